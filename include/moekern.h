@@ -1,0 +1,492 @@
+/* moekern: the mixture-of-experts layer of LLM inference.
+ * SPDX-License-Identifier: Apache-2.0
+ *
+ * This header is the whole public surface and its reference manual. It is
+ * strict C89, valid C++, and needs no CUDA header.
+ *
+ *   T tokens    E experts    k experts per token    H hidden size
+ *   I expert width           route t*k + j: the j-th choice of token t
+ *
+ * These rules hold for every call.
+ *
+ * Statuses. A fallible call returns a moekern_status. If `error` is not NULL
+ * it receives that status and a message naming the argument, its value and the
+ * rule it broke (on success, an empty one). Arguments are checked before
+ * anything is written or enqueued, and handles stay usable after a refusal.
+ * Nothing throws, prints or aborts. Any call can give INVALID_ARGUMENT,
+ * INVALID_HANDLE and OUT_OF_MEMORY; any call on a CUDA context, DEVICE_ERROR.
+ * Each call lists the others.
+ *
+ * Structs. One that begins with `struct_size` only ever grows at its end. Fill
+ * it with zero bytes, then set `struct_size` to its sizeof: zero is the default
+ * of every other field. A shorter struct from an older header works. A longer
+ * one from a newer header works if the bytes unknown to this library are zero,
+ * and is otherwise refused as UNSUPPORTED. Structs live in host memory and are
+ * not kept after the call.
+ *
+ * Memory. The `data` of every tensor, and scratch memory, is in the context's
+ * memory space: host memory for the CPU; for CUDA, memory that the context's
+ * device can address. The caller owns it. What a call writes must not overlap
+ * anything else it reads or writes, unless the call says so.
+ *
+ * Streams. On the CPU, `stream` must be NULL and a call returns when its work
+ * is done. On CUDA it is a cudaStream_t or CUstream of the bound CUDA context
+ * (NULL, 0x1 and the per-thread 0x2 included). Calls marked "enqueues" do no
+ * allocation, synchronisation or lazy set-up, so even the first can be captured
+ * in a CUDA graph. Their memory and handles must outlive the enqueued work.
+ *
+ * Threads. Any thread may make any call, and threads may share every handle.
+ * Work that can run at the same time needs one workspace each.
+ *
+ * Bits. A token's results depend on that token alone: never on the size of the
+ * batch, its position in it, its neighbours, the thread or SM count, or the
+ * run. This holds within one release and one architecture.
+ */
+#ifndef MOEKERN_H
+#define MOEKERN_H
+
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Version and limits ------------------------------------------------- */
+
+/* major * 1000000 + minor * 1000 + patch */
+#define MOEKERN_VERSION 1000
+
+/* The MOEKERN_VERSION that the library was built with. */
+int moekern_version(void);
+
+/* Input past a limit is refused as INVALID_ARGUMENT. Zero tokens are valid,
+ * with NULL data too. H, I and both sides of a weight matrix are positive
+ * multiples of MOEKERN_WIDTH_MULTIPLE. */
+#define MOEKERN_MAX_EXPERTS 4096
+#define MOEKERN_MAX_TOP_K 32
+#define MOEKERN_MAX_TOKENS 131072
+#define MOEKERN_MAX_WIDTH 65536
+#define MOEKERN_WIDTH_MULTIPLE 16
+#define MOEKERN_MAX_BLOCK_SIZE 65536
+#define MOEKERN_MAX_THREADS 1024
+
+/* ---- Statuses ----------------------------------------------------------- */
+
+typedef int moekern_status;
+enum {
+  MOEKERN_STATUS_OK = 0,
+  /* An argument breaks a rule of this header. */
+  MOEKERN_STATUS_INVALID_ARGUMENT = 1,
+  /* A handle is null, destroyed, or of another kind. */
+  MOEKERN_STATUS_INVALID_HANDLE = 2,
+  /* The request is well formed, but this release or back end cannot run it. */
+  MOEKERN_STATUS_UNSUPPORTED = 3,
+  /* The back end is not in this build, or has no driver or no usable GPU. */
+  MOEKERN_STATUS_UNAVAILABLE = 4,
+  MOEKERN_STATUS_OUT_OF_MEMORY = 5,
+  /* The driver reported a failure, possibly one left by earlier work. */
+  MOEKERN_STATUS_DEVICE_ERROR = 6,
+  /* A fault of the library's own. */
+  MOEKERN_STATUS_INTERNAL = 7
+};
+
+/* Owned by the caller. Its layout is fixed. */
+typedef struct moekern_error {
+  moekern_status status;
+  char message[508]; /* always terminated */
+} moekern_error;
+
+/* A static string such as "invalid argument"; never NULL. */
+const char *moekern_status_name(moekern_status status);
+
+/* ---- Handles ------------------------------------------------------------ */
+
+/* Handles are opaque values, passed by copy; all-zero is the null handle. Each
+ * keeps alive what it was made from, so they may be destroyed in any order. A
+ * destroyed handle is refused from then on. Destroying the null handle does
+ * nothing and succeeds. A failed create leaves its outputs untouched. */
+typedef struct moekern_context {
+  size_t opaque;
+} moekern_context;
+
+typedef struct moekern_buffer {
+  size_t opaque;
+} moekern_buffer;
+
+typedef struct moekern_workspace {
+  size_t opaque;
+} moekern_workspace;
+
+typedef struct moekern_layer {
+  size_t opaque;
+} moekern_layer;
+
+/* ---- Tensors ------------------------------------------------------------ */
+
+enum {
+  MOEKERN_DTYPE_NONE = 0, /* marks an absent tensor */
+  MOEKERN_DTYPE_F32 = 1,
+  MOEKERN_DTYPE_BF16 = 2,
+  MOEKERN_DTYPE_F16 = 3,
+  MOEKERN_DTYPE_F8_E4M3 = 4, /* the OCP "fn" form: no infinities, largest 448 */
+  MOEKERN_DTYPE_I32 = 5,
+  MOEKERN_DTYPE_I64 = 6
+};
+
+#define MOEKERN_MAX_RANK 4
+
+/* A view of memory. Its layout is fixed; a zeroed one is absent.
+ *
+ * Strides count elements. If all are zero the tensor is dense and row-major.
+ * Otherwise the last dimension has stride 1 and each other stride is at least
+ * the span of the dimensions after it, so rows may be padded or interleaved
+ * with another tensor's. The stride of a dimension of size 1 is ignored.
+ *
+ * `data` is aligned to its element. On CUDA, a tensor marked "wide" also needs
+ * `data` and every stride but the last to be multiples of 16 bytes. */
+typedef struct moekern_tensor {
+  void *data;
+  int dtype; /* MOEKERN_DTYPE_* */
+  int rank;
+  size_t shape[MOEKERN_MAX_RANK];
+  size_t strides[MOEKERN_MAX_RANK];
+} moekern_tensor;
+
+enum {
+  /* `values` are the weights: bf16, or on the CPU f32. No scales. */
+  MOEKERN_ENCODING_PLAIN = 0,
+  /* weight[e][n][c] = values[e][n][c] * scales[e][n/block_rows][c/block_cols],
+   * with e4m3 values and blocks of 128 x 128. (Checkpoints name these scales
+   * weight_scale_inv.) Activations meet them as moekern_quantize writes them. */
+  MOEKERN_ENCODING_SCALED = 1
+};
+
+/* One weight matrix per expert, N outputs by K inputs, used where it lies. */
+typedef struct moekern_matrix {
+  size_t struct_size;
+  moekern_tensor values; /* [E, N, K], wide */
+  moekern_tensor scales; /* f32 [E, ceil(N/block_rows), ceil(K/block_cols)] */
+  size_t block_rows;     /* 0 means 128 */
+  size_t block_cols;     /* 0 means 128 */
+  int encoding;          /* MOEKERN_ENCODING_* */
+  int reserved;          /* zero */
+} moekern_matrix;
+
+/* ---- Contexts ----------------------------------------------------------- */
+
+enum {
+  /* CUDA if `device` is a GPU that this build runs on, else the CPU. */
+  MOEKERN_BACKEND_AUTO = 0,
+  MOEKERN_BACKEND_CPU = 1,
+  MOEKERN_BACKEND_CUDA = 2
+};
+
+enum {
+  MOEKERN_KERNELS_BEST = 0,
+  /* CPU: plain C++, whatever the processor offers. CUDA: UNSUPPORTED. */
+  MOEKERN_KERNELS_PORTABLE = 1
+};
+
+/* Programmatic dependent launch lets a kernel start while the one before it in
+ * the stream ends. Results are the same either way. */
+enum { MOEKERN_PDL_ON = 0, MOEKERN_PDL_OFF = 1 };
+
+/* Fields for the back end that is not chosen are ignored. */
+typedef struct moekern_context_options {
+  size_t struct_size;
+  int backend; /* MOEKERN_BACKEND_* */
+  int kernels; /* MOEKERN_KERNELS_* */
+  int threads; /* CPU: 0 means one per processor that the process may use */
+  int device;  /* CUDA: the device's ordinal */
+  int pdl;     /* CUDA: MOEKERN_PDL_* */
+  int max_sms; /* CUDA: the expert GEMMs use at most this many SMs; 0 means all */
+} moekern_context_options;
+
+/* Creates a context; `options` may be NULL. A CPU context starts its threads.
+ * A CUDA context loads its kernels and binds the calling thread's current CUDA
+ * context if that is on `device`, else the device's primary one; every later
+ * call makes it current and restores what it found. A bound context that is
+ * not a primary one must outlive all handles made from it.
+ * Statuses: UNAVAILABLE, UNSUPPORTED. */
+moekern_status moekern_context_create(const moekern_context_options *options,
+                                      moekern_context *context, moekern_error *error);
+
+moekern_status moekern_context_destroy(moekern_context context, moekern_error *error);
+
+typedef struct moekern_context_info {
+  size_t struct_size; /* set by the caller: no more bytes than this are written */
+  int backend;        /* MOEKERN_BACKEND_CPU or MOEKERN_BACKEND_CUDA */
+  int device;         /* CUDA: the ordinal; CPU: 0 */
+  int sm_version;     /* CUDA: 90 for Hopper; CPU: 0 */
+  int workers;        /* threads or SMs in use */
+  char name[128];     /* the device, for people to read */
+  char kernels[32];   /* "sm_90a", "avx2" or "portable" */
+} moekern_context_info;
+
+moekern_status moekern_context_describe(moekern_context context, moekern_context_info *info,
+                                        moekern_error *error);
+
+/* ---- Memory, for programs with no CUDA binding of their own -------------- */
+
+/* Allocates `bytes` (at least 1) of the context's memory, uninitialised and
+ * aligned to 256 bytes. `*data` is valid until the buffer is destroyed. */
+moekern_status moekern_buffer_create(moekern_context context, size_t bytes, moekern_buffer *buffer,
+                                     void **data, moekern_error *error);
+
+moekern_status moekern_buffer_destroy(moekern_buffer buffer, moekern_error *error);
+
+/* Copies between any two of host memory and the context's memory, after the
+ * work already in `stream`, and blocks until the copy is done. */
+moekern_status moekern_context_copy(moekern_context context, void *destination, const void *source,
+                                    size_t bytes, void *stream, moekern_error *error);
+
+/* Blocks until the work in `stream` is done. */
+moekern_status moekern_context_synchronize(moekern_context context, void *stream,
+                                           moekern_error *error);
+
+/* ---- Workspaces --------------------------------------------------------- */
+
+typedef struct moekern_workspace_options {
+  size_t struct_size;
+  /* The caller's memory, aligned to 16 bytes. It may hold anything, and is
+   * free for other uses between calls. It may be NULL if scratch_bytes is 0. */
+  void *scratch;
+  /* The largest answer of the *_scratch_size calls for the work to be done. */
+  size_t scratch_bytes;
+} moekern_workspace_options;
+
+/* Wraps scratch memory for the calls of one stream, and allocates a few
+ * counters of its own. Layers and stages of the same context may share it. A
+ * call that needs more scratch than it has is refused as INVALID_ARGUMENT. */
+moekern_status moekern_workspace_create(moekern_context context,
+                                        const moekern_workspace_options *options,
+                                        moekern_workspace *workspace, moekern_error *error);
+
+moekern_status moekern_workspace_destroy(moekern_workspace workspace, moekern_error *error);
+
+/* ---- Routing recipes ---------------------------------------------------- */
+
+enum { MOEKERN_SCORE_SOFTMAX = 0, MOEKERN_SCORE_SIGMOID = 1 };
+
+enum {
+  MOEKERN_GROUP_RANK_TOP2_SUM = 0, /* a group of one expert ranks by that one */
+  MOEKERN_GROUP_RANK_MAX = 1
+};
+
+enum {
+  MOEKERN_RENORMALIZE_SUM = 0, /* divide by (the sum of the k scores + 1e-20) */
+  MOEKERN_RENORMALIZE_OFF = 1
+};
+
+/* How logits become ids and weights. For each token, in fp32:
+ *  1. A NaN logit counts as -infinity; logits are clamped to the finite range.
+ *  2. score = softmax or sigmoid of the logits; key = score + bias. A NaN key
+ *     counts as -infinity. With no bias and no groups the key is the logit.
+ *  3. With groups, only the experts of the `top_groups` best groups compete.
+ *  4. The k largest keys win, in descending order. Ties, between groups too, go
+ *     to the lower index. Ids are valid and distinct whatever the logits hold.
+ *  5. weight = score (without the bias), renormalised, times `scale`. */
+typedef struct moekern_routing {
+  size_t struct_size;
+  moekern_tensor bias; /* f32 [E], or absent */
+  int top_k;           /* from 1 to the number of experts that compete */
+  int score;           /* MOEKERN_SCORE_* */
+  int groups;          /* equal runs of experts, so it divides E; 0 means 1 */
+  int top_groups;      /* at most `groups`; 0 means all */
+  int group_rank;      /* MOEKERN_GROUP_RANK_* */
+  int renormalize;     /* MOEKERN_RENORMALIZE_* */
+  float scale;         /* finite; 0 means 1 */
+  int reserved;        /* zero */
+} moekern_routing;
+
+/* ---- The layer ---------------------------------------------------------- */
+
+enum { MOEKERN_ACTIVATION_SWIGLU = 0 /* silu(gate) * up */ };
+
+/* Experts of one width and format: expert(x) = down(activation(gate x, up x)).
+ * The three matrices have the same dtype and encoding. A fused [E, 2I, H]
+ * tensor is described as two views of it, with its strides. */
+typedef struct moekern_bank {
+  size_t struct_size;
+  const moekern_matrix *gate; /* [E, I, H] */
+  const moekern_matrix *up;   /* [E, I, H] */
+  const moekern_matrix *down; /* [E, H, I] */
+  int activation;             /* MOEKERN_ACTIVATION_* */
+  int reserved;               /* zero */
+} moekern_bank;
+
+typedef struct moekern_layer_options {
+  size_t struct_size;
+  const moekern_bank *const *banks;
+  size_t bank_count;              /* more than 1 is UNSUPPORTED */
+  const moekern_routing *routing; /* NULL if every call brings its ids */
+} moekern_layer_options;
+
+/* Validates and plans an immutable layer. Weights, scales and the routing bias
+ * are not copied: they must outlive it, and must not change while it runs.
+ * Statuses: UNSUPPORTED (a format that the back end lacks). */
+moekern_status moekern_layer_create(moekern_context context, const moekern_layer_options *options,
+                                    moekern_layer *layer, moekern_error *error);
+
+moekern_status moekern_layer_destroy(moekern_layer layer, moekern_error *error);
+
+typedef struct moekern_batch_limits {
+  size_t struct_size;
+  size_t tokens;
+  size_t top_k; /* 0 means that of the layer's routing */
+} moekern_batch_limits;
+
+/* Scratch bytes that suffice for every run within `limits`. */
+moekern_status moekern_layer_scratch_size(moekern_layer layer, const moekern_batch_limits *limits,
+                                          size_t *bytes, moekern_error *error);
+
+/* Give either `logits`, or `ids` with `weights`. */
+typedef struct moekern_layer_args {
+  size_t struct_size;
+  moekern_tensor input;   /* [T, H], wide; f32 with f32 weights, else bf16 */
+  moekern_tensor output;  /* as `input`, and may be the very same view */
+  moekern_tensor logits;  /* f32, bf16 or f16 [T, E]; needs the layer's routing */
+  moekern_tensor ids;     /* i32 or i64 [T, k]; an id may repeat within a token */
+  moekern_tensor weights; /* f32 [T, k] */
+} moekern_layer_args;
+
+/* Enqueues output[t] = the sum over j of weights[t][j] * expert ids[t][j] of
+ * input[t]. An id outside [0, E) means no expert and adds nothing. The bits are
+ * those of the stages below, called in turn: route, align, quantize (for scaled
+ * weights), gemm with `up` (to e4m3 for scaled weights), gemm, combine. The
+ * workspace belongs to the layer's context. */
+moekern_status moekern_layer_run(moekern_layer layer, moekern_workspace workspace,
+                                 const moekern_layer_args *args, void *stream,
+                                 moekern_error *error);
+
+/* ---- Stage: route ------------------------------------------------------- */
+
+typedef struct moekern_route_args {
+  size_t struct_size;
+  const moekern_routing *routing;
+  moekern_tensor logits;  /* f32, bf16 or f16 [T, E] */
+  moekern_tensor ids;     /* written: i32 or i64 [T, k] */
+  moekern_tensor weights; /* written: f32 [T, k] */
+} moekern_route_args;
+
+/* Enqueues the choice of experts that moekern_routing describes. */
+moekern_status moekern_route(moekern_context context, const moekern_route_args *args, void *stream,
+                             moekern_error *error);
+
+/* ---- Stage: align ------------------------------------------------------- */
+
+/* Routes sorted by expert, in blocks that each belong to one expert. The three
+ * tensors are i32. With N = T * k routes:
+ *
+ * `sorted_ids` [L] lists the routes of each expert in ascending order, experts
+ * ascending, each padded to a multiple of `block_size`. Experts with no route
+ * take no room. Padding, and every cell from P up to L, holds N.
+ * `block_experts` [at least ceil(L / block_size)] holds each block's expert,
+ * and -1 from block P / block_size to its end.
+ * `padded_count` [1] holds P, the sum of the padded counts. */
+typedef struct moekern_alignment {
+  size_t struct_size;
+  moekern_tensor sorted_ids;
+  moekern_tensor block_experts;
+  moekern_tensor padded_count;
+  size_t block_size; /* 1 to MOEKERN_MAX_BLOCK_SIZE */
+} moekern_alignment;
+
+typedef struct moekern_align_args {
+  size_t struct_size;
+  moekern_tensor ids;                 /* i32 or i64 [T, k]; those outside [0, E) are left out */
+  size_t experts;                     /* E */
+  const moekern_alignment *alignment; /* its tensors are written */
+} moekern_align_args;
+
+/* The shortest `sorted_ids` and `block_experts` that moekern_align accepts: L
+ * is the largest P that any ids of that shape give. Like the next call, it
+ * reads only the shape of `ids`, `experts` and `alignment->block_size`. */
+moekern_status moekern_align_lengths(const moekern_align_args *args, size_t *sorted_length,
+                                     size_t *block_count, moekern_error *error);
+
+/* Scratch bytes that suffice for these arguments, and for fewer tokens. */
+moekern_status moekern_align_scratch_size(moekern_context context, const moekern_align_args *args,
+                                          size_t *bytes, moekern_error *error);
+
+/* Enqueues the sort. */
+moekern_status moekern_align(moekern_workspace workspace, const moekern_align_args *args,
+                             void *stream, moekern_error *error);
+
+/* ---- Stage: quantize ---------------------------------------------------- */
+
+/* R is at most MOEKERN_MAX_TOKENS * MOEKERN_MAX_TOP_K, here and in gemm. */
+typedef struct moekern_quantize_args {
+  size_t struct_size;
+  moekern_tensor input;  /* bf16, or on the CPU f32, [R, K], wide */
+  moekern_tensor output; /* written: e4m3 [R, K], wide */
+  moekern_tensor scales; /* written: f32 [R, ceil(K/128)] */
+} moekern_quantize_args;
+
+/* Enqueues, for each 128 values of a row: scale = max(largest magnitude, 1e-10)
+ * / 448, and output = input / scale, rounded to nearest and saturated.
+ * Statuses: UNSUPPORTED. */
+moekern_status moekern_quantize(moekern_context context, const moekern_quantize_args *args,
+                                void *stream, moekern_error *error);
+
+/* ---- Stage: grouped expert GEMM ------------------------------------------ */
+
+typedef struct moekern_gemm_args {
+  size_t struct_size;
+  const moekern_matrix *matrix;       /* [E, N, K]; the gate if `up` is given */
+  const moekern_matrix *up;           /* NULL, or like `matrix` in shape and format */
+  const moekern_alignment *alignment; /* read */
+  /* [R / routes_per_row, K], wide, of the weights' dtype. */
+  moekern_tensor input;
+  moekern_tensor input_scales; /* with e4m3 input: f32 [its rows, ceil(K/128)] */
+  /* Written: [R, N], wide, a row per route; f32 with f32 weights, else bf16.
+   * With scaled weights and `up` it may be e4m3 instead: the fp32 activations
+   * are then quantised by moekern_quantize's rule. */
+  moekern_tensor output;
+  moekern_tensor output_scales; /* written with e4m3 output: f32 [R, ceil(N/128)] */
+  /* 1 to MOEKERN_MAX_TOP_K; 0 means 1. Use k if `input` has a row per token. */
+  size_t routes_per_row;
+  int activation; /* MOEKERN_ACTIVATION_*, used with `up` */
+  int reserved;   /* zero */
+} moekern_gemm_args;
+
+/* Scratch bytes that suffice for these arguments, and for fewer routes. It
+ * reads shapes and formats only, so every `data` may be NULL. */
+moekern_status moekern_gemm_scratch_size(moekern_context context, const moekern_gemm_args *args,
+                                         size_t *bytes, moekern_error *error);
+
+/* Enqueues, for each route r in a block of expert e, with x the row
+ * r / routes_per_row of `input`: output[r] = matrix[e] x, or with `up`,
+ * activation(matrix[e] x, up[e] x). Rows of other routes are left as they were.
+ *
+ * The alignment may come from elsewhere, with its routes in any order within an
+ * expert. Routes outside [0, R) and blocks whose expert is outside [0, E) are
+ * skipped. If an expert's blocks are not adjacent or a route is listed twice,
+ * the rows concerned are unspecified. No values in it cause a stray access.
+ * Statuses: UNSUPPORTED. */
+moekern_status moekern_gemm(moekern_workspace workspace, const moekern_gemm_args *args,
+                            void *stream, moekern_error *error);
+
+/* ---- Stage: combine ----------------------------------------------------- */
+
+typedef struct moekern_combine_args {
+  size_t struct_size;
+  moekern_tensor input;   /* bf16, or on the CPU f32, [T * k, H], wide */
+  moekern_tensor weights; /* f32 [T, k] */
+  /* i32 or i64 [T, k], or absent. A route whose id is outside [0, experts) adds
+   * nothing, whatever its row and its weight hold. */
+  moekern_tensor ids;
+  size_t experts;        /* used with `ids` */
+  moekern_tensor output; /* written: [T, H], wide, of the input's dtype */
+} moekern_combine_args;
+
+/* Enqueues output[t] = the sum of weights[t][j] * input[t * k + j], in fp32 and
+ * in ascending j. Statuses: UNSUPPORTED. */
+moekern_status moekern_combine(moekern_context context, const moekern_combine_args *args,
+                               void *stream, moekern_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
