@@ -1,0 +1,64 @@
+project(
+  'moekern',
+  ['c', 'cpp'],
+  version: '0.1.0',
+  license: 'Apache-2.0',
+  meson_version: '>=1.1',
+  default_options: ['buildtype=release', 'cpp_std=c++20', 'warning_level=2'],
+)
+
+fs = import('fs')
+project_includes = include_directories('.', 'include')
+
+if fs.exists('kernels/cpu/meson.build')
+  subdir('kernels/cpu')
+endif
+
+cuda = get_option('cuda')
+cuda_home = run_command('sh', '-c', 'echo "${CUDA_HOME:-/usr/local/cuda}"', check: true)
+nvcc = find_program('nvcc', cuda_home.stdout().strip() / 'bin/nvcc', required: cuda)
+if nvcc.found()
+  nvcc_banner = run_command(nvcc, '--version', check: true).stdout()
+  nvcc_release = nvcc_banner.split('release ')[1].split(',')[0]
+  cuda = cuda.require(
+    nvcc_release.version_compare('>=12.5'),
+    error_message: f'nvcc is release @nvcc_release@, but must be 12.5 or later',
+  )
+  summary('nvcc', f'@nvcc_release@ (12.5 or later is needed)')
+endif
+with_cuda = nvcc.found() and cuda.allowed() and fs.exists('kernels/cuda/meson.build')
+summary('CUDA back end', with_cuda, bool_yn: true)
+if with_cuda
+  subdir('kernels/cuda')
+endif
+
+if fs.exists('src/meson.build')
+  subdir('src')
+
+  exports = files('abi/exports.map')
+  libmoekern = shared_library(
+    'moekern',
+    entry_points,
+    include_directories: project_includes,
+    dependencies: core_dep,
+    gnu_symbol_visibility: 'inlineshidden',
+    link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'abi/exports.map'],
+    link_depends: exports,
+    # The ABI check reads signatures and struct layouts from the entry points' debug information.
+    override_options: ['debug=true'],
+    version: meson.project_version(),
+    install: true,
+  )
+  install_headers('include/moekern.h')
+  moekern_dep = declare_dependency(link_with: libmoekern, include_directories: 'include')
+  meson.override_dependency('moekern', moekern_dep)
+
+  foreach dir : ['examples', 'bindings/python']
+    if fs.exists(dir / 'meson.build')
+      subdir(dir)
+    endif
+  endforeach
+  if get_option('tests') and fs.exists('tests/meson.build')
+    subdir('tests')
+  endif
+endif
