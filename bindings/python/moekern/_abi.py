@@ -1,0 +1,245 @@
+"""The declarations of moekern.h, under the header's names without their prefix."""
+
+from ctypes import POINTER, Structure, c_char, c_char_p, c_float, c_int, c_size_t, c_void_p
+from typing import Any
+
+MAX_EXPERTS = 4096
+MAX_TOP_K = 32
+MAX_TOKENS = 131072
+MAX_WIDTH = 65536
+WIDTH_MULTIPLE = 16
+MAX_BLOCK_SIZE = 65536
+MAX_THREADS = 1024
+MAX_RANK = 4
+
+STATUS_OK = 0
+STATUS_INVALID_ARGUMENT = 1
+STATUS_INVALID_HANDLE = 2
+STATUS_UNSUPPORTED = 3
+STATUS_UNAVAILABLE = 4
+STATUS_OUT_OF_MEMORY = 5
+STATUS_DEVICE_ERROR = 6
+STATUS_INTERNAL = 7
+
+DTYPE_NONE = 0
+DTYPE_F32 = 1
+DTYPE_BF16 = 2
+DTYPE_F16 = 3
+DTYPE_F8_E4M3 = 4
+DTYPE_I32 = 5
+DTYPE_I64 = 6
+
+ENCODING_PLAIN = 0
+ENCODING_SCALED = 1
+BACKEND_AUTO = 0
+BACKEND_CPU = 1
+BACKEND_CUDA = 2
+KERNELS_BEST = 0
+KERNELS_PORTABLE = 1
+PDL_ON = 0
+PDL_OFF = 1
+SCORE_SOFTMAX = 0
+SCORE_SIGMOID = 1
+GROUP_RANK_TOP2_SUM = 0
+GROUP_RANK_MAX = 1
+RENORMALIZE_SUM = 0
+RENORMALIZE_OFF = 1
+ACTIVATION_SWIGLU = 0
+
+
+def _fields(**types: Any) -> list[tuple[str, Any]]:
+    return list(types.items())
+
+
+class Error(Structure):
+    _fields_ = _fields(status=c_int, message=c_char * 508)
+
+
+class Handle(Structure):
+    """All four kinds of handle have this layout."""
+
+    _fields_ = _fields(opaque=c_size_t)
+
+
+class Tensor(Structure):
+    _fields_ = _fields(
+        data=c_void_p,
+        dtype=c_int,
+        rank=c_int,
+        shape=c_size_t * MAX_RANK,
+        strides=c_size_t * MAX_RANK,
+    )
+
+
+class Matrix(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        values=Tensor,
+        scales=Tensor,
+        block_rows=c_size_t,
+        block_cols=c_size_t,
+        encoding=c_int,
+        reserved=c_int,
+    )
+
+
+class ContextOptions(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        backend=c_int,
+        kernels=c_int,
+        threads=c_int,
+        device=c_int,
+        pdl=c_int,
+        max_sms=c_int,
+    )
+
+
+class ContextInfo(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        backend=c_int,
+        device=c_int,
+        sm_version=c_int,
+        workers=c_int,
+        name=c_char * 128,
+        kernels=c_char * 32,
+    )
+
+
+class WorkspaceOptions(Structure):
+    _fields_ = _fields(struct_size=c_size_t, scratch=c_void_p, scratch_bytes=c_size_t)
+
+
+class Routing(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        bias=Tensor,
+        top_k=c_int,
+        score=c_int,
+        groups=c_int,
+        top_groups=c_int,
+        group_rank=c_int,
+        renormalize=c_int,
+        scale=c_float,
+        reserved=c_int,
+    )
+
+
+class Bank(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        gate=POINTER(Matrix),
+        up=POINTER(Matrix),
+        down=POINTER(Matrix),
+        activation=c_int,
+        reserved=c_int,
+    )
+
+
+class LayerOptions(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        banks=POINTER(POINTER(Bank)),
+        bank_count=c_size_t,
+        routing=POINTER(Routing),
+    )
+
+
+class BatchLimits(Structure):
+    _fields_ = _fields(struct_size=c_size_t, tokens=c_size_t, top_k=c_size_t)
+
+
+class LayerArgs(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t, input=Tensor, output=Tensor, logits=Tensor, ids=Tensor, weights=Tensor
+    )
+
+
+class RouteArgs(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t, routing=POINTER(Routing), logits=Tensor, ids=Tensor, weights=Tensor
+    )
+
+
+class Alignment(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        sorted_ids=Tensor,
+        block_experts=Tensor,
+        padded_count=Tensor,
+        block_size=c_size_t,
+    )
+
+
+class AlignArgs(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t, ids=Tensor, experts=c_size_t, alignment=POINTER(Alignment)
+    )
+
+
+class QuantizeArgs(Structure):
+    _fields_ = _fields(struct_size=c_size_t, input=Tensor, output=Tensor, scales=Tensor)
+
+
+class GemmArgs(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        matrix=POINTER(Matrix),
+        up=POINTER(Matrix),
+        alignment=POINTER(Alignment),
+        input=Tensor,
+        input_scales=Tensor,
+        output=Tensor,
+        output_scales=Tensor,
+        routes_per_row=c_size_t,
+        activation=c_int,
+        reserved=c_int,
+    )
+
+
+class CombineArgs(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        input=Tensor,
+        weights=Tensor,
+        ids=Tensor,
+        experts=c_size_t,
+        output=Tensor,
+    )
+
+
+def _fallible(*parameters: Any) -> tuple[Any, list[Any]]:
+    return c_int, [*parameters, POINTER(Error)]
+
+
+_Stream = c_void_p
+_SizeOut = POINTER(c_size_t)
+_HandleOut = POINTER(Handle)
+
+# name: (result, parameters)
+FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
+    "version": (c_int, []),
+    "status_name": (c_char_p, [c_int]),
+    "context_create": _fallible(POINTER(ContextOptions), _HandleOut),
+    "context_destroy": _fallible(Handle),
+    "context_describe": _fallible(Handle, POINTER(ContextInfo)),
+    "buffer_create": _fallible(Handle, c_size_t, _HandleOut, POINTER(c_void_p)),
+    "buffer_destroy": _fallible(Handle),
+    "context_copy": _fallible(Handle, c_void_p, c_void_p, c_size_t, _Stream),
+    "context_synchronize": _fallible(Handle, _Stream),
+    "workspace_create": _fallible(Handle, POINTER(WorkspaceOptions), _HandleOut),
+    "workspace_destroy": _fallible(Handle),
+    "layer_create": _fallible(Handle, POINTER(LayerOptions), _HandleOut),
+    "layer_destroy": _fallible(Handle),
+    "layer_scratch_size": _fallible(Handle, POINTER(BatchLimits), _SizeOut),
+    "layer_run": _fallible(Handle, Handle, POINTER(LayerArgs), _Stream),
+    "route": _fallible(Handle, POINTER(RouteArgs), _Stream),
+    "align_lengths": _fallible(POINTER(AlignArgs), _SizeOut, _SizeOut),
+    "align_scratch_size": _fallible(Handle, POINTER(AlignArgs), _SizeOut),
+    "align": _fallible(Handle, POINTER(AlignArgs), _Stream),
+    "quantize": _fallible(Handle, POINTER(QuantizeArgs), _Stream),
+    "gemm_scratch_size": _fallible(Handle, POINTER(GemmArgs), _SizeOut),
+    "gemm": _fallible(Handle, POINTER(GemmArgs), _Stream),
+    "combine": _fallible(Handle, POINTER(CombineArgs), _Stream),
+}

@@ -1,0 +1,130 @@
+"""Describes NumPy arrays and torch tensors to the library, and makes new ones."""
+
+import importlib
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from . import _abi
+from ._devices import CPU, Device, cuda_device
+from ._errors import Error
+
+
+class Array(Protocol):
+    """A numpy.ndarray or a torch.Tensor."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> Any: ...
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+ArrayT = TypeVar("ArrayT", bound=Array)
+
+# NumPy (with ml_dtypes) and torch agree on these names.
+_DTYPES = {
+    "float32": _abi.DTYPE_F32,
+    "bfloat16": _abi.DTYPE_BF16,
+    "float16": _abi.DTYPE_F16,
+    "float8_e4m3fn": _abi.DTYPE_F8_E4M3,
+    "int32": _abi.DTYPE_I32,
+    "int64": _abi.DTYPE_I64,
+}
+_dtype_codes: dict[object, int] = {}
+
+# One pack is several times faster than setting a ctypes struct field by field.
+_pack_tensor = struct.Struct(f"Pii{2 * _abi.MAX_RANK}N").pack
+_ZEROS = (0,) * _abi.MAX_RANK
+_ABSENT = _abi.Tensor()
+
+
+def device_of(name: str, array: Any) -> Device:
+    if isinstance(array, np.ndarray):
+        return CPU
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(array, torch.Tensor)):
+        raise Error(f"{name} is a {type(array).__name__}; it must be a NumPy array or torch tensor")
+    if array.layout is not torch.strided or array.is_nested or array.is_neg():
+        raise Error(f"{name} is sparse, nested or lazily negated; it must be a plain tensor")
+    if array.is_cuda:
+        return cuda_device(array.get_device())
+    if array.is_cpu:
+        return CPU
+    raise Error(f"{name} is on {array.device}; it must be on the CPU or a CUDA device")
+
+
+def view(name: str, array: Any, rank: int, device: Device) -> _abi.Tensor:
+    """Describes `array`, which the caller keeps alive."""
+    if (found := device_of(name, array)) is not device:
+        raise Error(f"{name} is on {found.name}; it must be on {device.name}, as the context is")
+    shape = array.shape
+    if len(shape) != rank:
+        raise Error(f"{name} has shape {list(shape)}; it must have {rank} dimensions")
+    dtype = _dtype_codes.get(array.dtype) or _learn_dtype(name, array.dtype)
+    if isinstance(array, np.ndarray):
+        data = array.ctypes.data
+        dense = array.flags.c_contiguous
+        strides = _ZEROS if dense else _strides(name, shape, array.strides, array.itemsize)
+    else:
+        data = array.data_ptr()
+        strides = _ZEROS if array.is_contiguous() else _strides(name, shape, array.stride(), 1)
+    packed = _pack_tensor(data, dtype, rank, *shape, *_ZEROS[rank:], *strides)
+    return _abi.Tensor.from_buffer_copy(packed)
+
+
+def optional_view(name: str, array: Any, rank: int, device: Device) -> _abi.Tensor:
+    return _ABSENT if array is None else view(name, array, rank, device)
+
+
+def output_view(name: str, array: Any, rank: int, device: Device) -> _abi.Tensor:
+    tensor = view(name, array, rank, device)
+    if isinstance(array, np.ndarray):
+        if not array.flags.writeable:
+            raise Error(f"{name} is read-only; it must be writable")
+    elif array.requires_grad:
+        raise Error(f"{name} requires a gradient; moekern computes none")
+    return tensor
+
+
+def empty(like: ArrayT, shape: Sequence[int], dtype: str | None = None) -> ArrayT:
+    """A dense array of the same library and device as `like`, and by default of its dtype."""
+    source: Any = like
+    result: Any
+    if isinstance(source, np.ndarray):
+        if dtype in ("bfloat16", "float8_e4m3fn"):
+            importlib.import_module("ml_dtypes")  # teaches NumPy these names
+        result = np.empty(shape, dtype or source.dtype)
+    else:
+        result = source.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], dtype))
+    typed: ArrayT = result
+    return typed
+
+
+def alias(array: Any) -> Any:
+    """A view that keeps this memory, even if a tensor is given other data, as Module.to does."""
+    return array if array is None or isinstance(array, np.ndarray) else array.detach()
+
+
+def _learn_dtype(name: str, dtype: object) -> int:
+    code = _DTYPES.get(str(dtype).removeprefix("torch."))  # a byte-swapped one prints as ">f4"
+    if code is None:
+        raise Error(f"{name} has dtype {dtype}; moekern knows only {', '.join(_DTYPES)}")
+    _dtype_codes[dtype] = code
+    return code
+
+
+def _strides(name: str, shape: Sequence[int], strides: Sequence[int], unit: int) -> Sequence[int]:
+    # The library would take all-zero strides for a dense tensor, and negative ones for huge ones.
+    steps = [stride if size > 1 else unit for size, stride in zip(shape, strides, strict=True)]
+    if any(step <= 0 or step % unit for step in steps):
+        raise Error(
+            f"{name} has strides {list(strides)}; each must be a positive number of elements, "
+            "so copy a broadcast or reversed view first"
+        )
+    return [step // unit for step in steps] + [0] * (_abi.MAX_RANK - len(steps))

@@ -1,0 +1,92 @@
+"""Contexts, and the default one of each device."""
+
+import dataclasses
+import functools
+import threading
+
+from . import _abi
+from ._arrays import device_of
+from ._devices import CPU, Device, parse_device
+from ._errors import INT_MAX, Error, integer
+from ._library import Owner, call, sized
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ContextInfo:
+    backend: str  # "cpu" or "cuda"
+    device: int  # the CUDA ordinal; 0 on the CPU
+    sm_version: int  # 90 for Hopper; 0 on the CPU
+    workers: int  # threads or SMs in use
+    name: str
+    kernels: str  # such as "sm_90a", "avx2" or "portable"
+
+
+class Context(Owner):
+    """The CPU with its threads, or one GPU with its kernels.
+
+    `device` is "cpu", "cuda" (torch's current device), "cuda:N" or a torch.device. `threads` and
+    `portable` concern the CPU, `pdl` and `max_sms` a GPU; a count of 0 means all there are.
+    """
+
+    def __init__(
+        self,
+        device: object = "cpu",
+        threads: int = 0,
+        pdl: bool = True,
+        max_sms: int = 0,
+        portable: bool = False,
+    ) -> None:
+        place = parse_device(device)
+        options = sized(
+            _abi.ContextOptions,
+            backend=_abi.BACKEND_CPU if place is CPU else _abi.BACKEND_CUDA,
+            kernels=_abi.KERNELS_PORTABLE if portable else _abi.KERNELS_BEST,
+            threads=integer("threads", threads, 0, _abi.MAX_THREADS),
+            device=max(place.ordinal, 0),
+            pdl=_abi.PDL_ON if pdl else _abi.PDL_OFF,
+            max_sms=integer("max_sms", max_sms, 0, INT_MAX),
+        )
+        super().__init__("context", place, options)
+        self._per_thread = threading.local()
+        self._captured: set[object] = set()  # workspaces that graphs of stage calls point into
+
+    @property
+    def device(self) -> str:
+        """Either "cpu" or "cuda:N"."""
+        return self._device.name
+
+    @property
+    def info(self) -> ContextInfo:
+        info = sized(_abi.ContextInfo)
+        call("context_describe", self._handle, info)
+        return ContextInfo(
+            backend="cpu" if info.backend == _abi.BACKEND_CPU else "cuda",
+            device=info.device,
+            sm_version=info.sm_version,
+            workers=info.workers,
+            name=info.name.decode(errors="replace"),
+            kernels=info.kernels.decode(),
+        )
+
+
+@functools.cache
+def _default_context(device: Device) -> Context:
+    return Context(device.name)
+
+
+_creating_default = threading.Lock()
+
+
+def checked_context(context: object) -> Context:
+    if not isinstance(context, Context):
+        raise Error(f"context is {context!r}; it must be a moekern.Context")
+    return context
+
+
+def context_for(name: str, array: object, context: Context | None) -> Context:
+    """`context`, or else the default for the device of the argument `name`."""
+    if context is not None:
+        return checked_context(context)
+    device = device_of(name, array)
+    with _creating_default:
+        return _default_context(device)

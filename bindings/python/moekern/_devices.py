@@ -1,0 +1,92 @@
+"""Where memory lives and work is queued. Only torch holds CUDA memory, and it is never imported
+here unless a CUDA workspace is asked for."""
+
+import functools
+import importlib
+import re
+import sys
+from typing import Any
+
+import numpy as np
+
+from ._errors import INT_MAX, Error, integer
+
+
+class Device:
+    """The CPU, whose calls are done when they return."""
+
+    name = "cpu"
+    ordinal = -1  # as torch's get_device() has it
+
+    def current_stream(self) -> int:
+        return 0
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def synchronize(self) -> None:
+        pass
+
+    def allocate(self, size: int) -> tuple[object, int]:
+        """What owns `size` new bytes, and their address."""
+        memory = np.empty(size, np.uint8)
+        return memory, memory.ctypes.data
+
+
+class CudaDevice(Device):
+    def __init__(self, ordinal: int) -> None:
+        self.name = f"cuda:{ordinal}"
+        self.ordinal = ordinal
+
+    def current_stream(self) -> int:
+        # What torch's own compiled code calls; the public way builds a Stream object each time.
+        stream: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(self.ordinal)
+        return stream
+
+    def is_capturing(self) -> bool:
+        cuda = _started_cuda()
+        if cuda is None:
+            return False
+        if cuda.current_device() == self.ordinal:
+            return bool(cuda.is_current_stream_capturing())
+        with cuda.device(self.ordinal):
+            return bool(cuda.is_current_stream_capturing())
+
+    def synchronize(self) -> None:
+        if cuda := _started_cuda():
+            cuda.synchronize(self.ordinal)
+
+    def allocate(self, size: int) -> tuple[object, int]:
+        # From torch's allocator, which may have cached all the memory that is free.
+        torch = importlib.import_module("torch")
+        try:
+            memory = torch.empty(size, dtype=torch.uint8, device=self.name)
+        except torch.OutOfMemoryError as reason:
+            raise MemoryError(reason) from None
+        return memory, memory.data_ptr()
+
+
+def _started_cuda() -> Any:
+    torch = sys.modules.get("torch")
+    return torch.cuda if torch and torch.cuda.is_initialized() else None
+
+
+CPU = Device()
+
+
+@functools.cache
+def cuda_device(ordinal: int) -> Device:
+    return CudaDevice(ordinal)
+
+
+def parse_device(device: object) -> Device:
+    """Devices are unique, so they compare by identity."""
+    match = re.fullmatch(r"cpu|cuda(?::([0-9]+))?", str(device))
+    if not match:
+        raise Error(f"device is {device!r}; it must be 'cpu', 'cuda' or 'cuda:N'")
+    if match[0] == "cpu":
+        return CPU
+    if match[1]:
+        return cuda_device(integer("the device's ordinal", int(match[1]), 0, INT_MAX))
+    cuda = _started_cuda()
+    return cuda_device(cuda.current_device() if cuda else 0)

@@ -1,0 +1,101 @@
+"""Finds the shared library, calls it, and destroys its handles."""
+
+import ctypes
+import functools
+import os
+import weakref
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from . import _abi
+from ._devices import Device
+from ._errors import Error, Status
+
+Struct = TypeVar("Struct", bound=ctypes.Structure)
+
+_FILE_NAME = "libmoekern.so"
+_SONAME = "libmoekern.so.0"
+
+
+def _library_path() -> str:
+    if chosen := os.environ.get("MOEKERN_LIBRARY"):
+        return chosen
+    package = Path(__file__).resolve().parent
+    folders = [package]
+    if package.match("bindings/python/moekern"):
+        folders.append(package.parents[2] / "build")
+    files = (folder / _FILE_NAME for folder in folders)
+    return next((str(file) for file in files if file.exists()), _SONAME)
+
+
+@functools.cache
+def _functions() -> dict[str, Any]:
+    path = _library_path()
+    try:
+        library = ctypes.CDLL(path)
+        functions = {name: getattr(library, f"moekern_{name}") for name in _abi.FUNCTIONS}
+    except (OSError, AttributeError) as reason:
+        raise Error(
+            f"cannot load the moekern library ({reason}); build it, "
+            f"or set MOEKERN_LIBRARY to the path of {_FILE_NAME}",
+            Status.UNAVAILABLE,
+        ) from None
+    for name, function in functions.items():
+        function.restype, function.argtypes = _abi.FUNCTIONS[name]
+    return functions
+
+
+def version() -> tuple[int, int, int]:
+    """The loaded library's major, minor and patch numbers."""
+    number = _functions()["version"]()
+    return number // 1_000_000, number // 1000 % 1000, number % 1000
+
+
+def sized(kind: type[Struct], **fields: Any) -> Struct:
+    """An options struct with its `struct_size` set."""
+    return kind(ctypes.sizeof(kind), **fields)
+
+
+def call(name: str, *arguments: Any) -> None:
+    error = _abi.Error()
+    if status := _functions()[name](*arguments, error):
+        raise Error(error.message.decode(errors="replace"), status)
+
+
+def query_size(name: str, *arguments: Any) -> int:
+    size = ctypes.c_size_t()
+    call(name, *arguments, size)
+    return size.value
+
+
+class Owner:
+    """Owns a handle, and keeps `memory` alive until the handle is destroyed."""
+
+    def __init__(self, kind: str, device: Device, *arguments: Any, memory: object = None) -> None:
+        self._handle = _abi.Handle()
+        call(f"{kind}_create", *arguments, self._handle)
+        self._device = device
+        finalizer = weakref.finalize(self, _retire, kind, self._handle, device, memory)
+        finalizer.atexit = False  # other exit hooks and daemon threads may still use it
+
+    def __reduce__(self) -> NoReturn:
+        raise Error(f"a {type(self).__name__} cannot be copied or pickled; create another")
+
+
+_retired: list[tuple[str, _abi.Handle, Device, object]] = []
+
+
+def _retire(*entry: Any) -> None:
+    # The collector can run in the middle of a graph capture, which waiting or freeing would ruin.
+    # What it drops then is destroyed along with the next handle.
+    _retired.append(entry)
+    for _ in range(len(_retired)):
+        try:
+            kind, handle, device, memory = _retired.pop(0)
+        except IndexError:  # another thread took it
+            return
+        if device.is_capturing():
+            _retired.append((kind, handle, device, memory))
+        else:
+            device.synchronize()  # enqueued work may still use the handle or its memory
+            call(f"{kind}_destroy", handle)
