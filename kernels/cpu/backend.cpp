@@ -1,0 +1,110 @@
+#include "kernels/backend.h"
+
+#include "kernels/cpu/stages.h"
+#include "kernels/failure.h"
+
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+#include <string>
+
+namespace moekern::cpu {
+namespace {
+
+const Kernels &best_kernels() {
+#ifdef __x86_64__
+  // Every processor with these two has F16C, which older compilers cannot ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return kAvx2Kernels;
+  }
+#endif
+  return kPortableKernels;
+}
+
+std::string processor_name() {
+  const std::string label = "model name\t: ";
+  std::ifstream description("/proc/cpuinfo");
+  for (std::string line; std::getline(description, line);) {
+    if (line.starts_with(label)) {
+      return line.substr(label.size());
+    }
+  }
+  return "CPU";
+}
+
+class CpuBackend final : public Backend {
+public:
+  explicit CpuBackend(const BackendOptions &options)
+      : machine_{options.portable ? kPortableKernels : best_kernels(), Pool(options.threads)},
+        info_{.backend = MOEKERN_BACKEND_CPU,
+              .workers = machine_.pool.threads(),
+              .name = processor_name(),
+              .kernels = machine_.kernels.name,
+              .runs_f32 = true} {}
+
+  const BackendInfo &info() const override { return info_; }
+
+  void *allocate(size_t bytes) override {
+    void *data = nullptr;
+    if (posix_memalign(&data, 256, bytes) != 0) {
+      throw Failure(MOEKERN_STATUS_OUT_OF_MEMORY,
+                    "bytes is " + std::to_string(bytes) + ", more than the system can allocate");
+    }
+    return data;
+  }
+
+  void release(void *data) noexcept override { std::free(data); }
+
+  void copy(void *destination, const void *source, size_t bytes, void * /*stream*/) override {
+    std::memmove(destination, source, bytes);
+  }
+
+  void synchronize(void * /*stream*/) override {}
+
+  bool can_address(const void * /*data*/) const override { return true; }
+
+  std::unique_ptr<LayerRunner> plan_layer(const LayerSpec &spec) override {
+    return cpu::plan_layer(machine_, spec);
+  }
+
+  size_t align_scratch_bytes(const AlignCall &call) const override {
+    Scratch scratch;
+    take_align_memory(call.experts, scratch);
+    return scratch.bytes_needed();
+  }
+
+  size_t gemm_scratch_bytes(const GemmCall &call) const override {
+    Scratch scratch;
+    reserve_gemm_memory(machine_, call, scratch);
+    return scratch.bytes_needed();
+  }
+
+  void route(const RouteCall &call, void * /*stream*/) override { cpu::route(machine_, call); }
+
+  void align(const AlignCall &call, const Resources &resources) override {
+    cpu::align(call, Scratch(resources.scratch));
+  }
+
+  void quantize(const QuantizeCall &call, void * /*stream*/) override {
+    cpu::quantize(machine_, call);
+  }
+
+  void gemm(const GemmCall &call, const Resources &resources) override {
+    cpu::gemm(machine_, call, Scratch(resources.scratch));
+  }
+
+  void combine(const CombineCall &call, void * /*stream*/) override {
+    cpu::combine(machine_, call);
+  }
+
+private:
+  Machine machine_;
+  BackendInfo info_;
+};
+
+} // namespace
+} // namespace moekern::cpu
+
+std::unique_ptr<moekern::Backend> moekern::make_cpu_backend(const BackendOptions &options) {
+  return std::make_unique<cpu::CpuBackend>(options);
+}

@@ -1,0 +1,133 @@
+// Cuts a grouped GEMM into tasks and shares them among the threads.
+//
+// Tasks are numbered by group of routes, then by columns. A thread draws a number from a counter
+// and walks the alignment up to that task, so no list of tasks is ever built.
+#include "kernels/arithmetic.h"
+#include "kernels/cpu/stages.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+
+namespace moekern::cpu {
+namespace {
+
+// It binds even a faulty alignment, which may list a route many times.
+int largest_group(int routes) { return std::min(routes, kTaskRows); }
+
+// Walks an alignment that may hold anything, and yields its valid routes in groups of one expert.
+// An expert with more than kTaskRows routes gets groups of nearly equal size.
+class GroupWalk {
+public:
+  GroupWalk(const Alignment &alignment, int experts, int routes)
+      : alignment_(alignment), experts_(experts), route_count_(routes),
+        end_(std::clamp(*alignment.padded_count, 0, alignment.sorted_length)) {}
+
+  // Moves to the next group; false if there is none.
+  bool advance() {
+    while (routes_left_ == 0) {
+      if (run_end_ == end_) {
+        return false;
+      }
+      enter_next_run();
+    }
+    const int groups_left = ceil_div(routes_left_, largest_group(route_count_));
+    const int wanted = ceil_div(routes_left_, groups_left);
+    for (rows_ = 0; rows_ < wanted; ++cell_) {
+      if (is_route(alignment_.sorted_ids[cell_])) {
+        routes_[rows_++] = alignment_.sorted_ids[cell_];
+      }
+    }
+    routes_left_ -= rows_;
+    return true;
+  }
+
+  Task task(int first_column, int columns) const {
+    return {expert_, routes_.data(), rows_, first_column, columns};
+  }
+
+private:
+  bool is_route(int32_t route) const { return route >= 0 && route < route_count_; }
+
+  // A run is a stretch of blocks with the same expert.
+  void enter_next_run() {
+    cell_ = run_end_;
+    int64_t block = cell_ / alignment_.block_size;
+    expert_ = alignment_.block_experts[block];
+    do {
+      ++block;
+    } while (block * alignment_.block_size < end_ && alignment_.block_experts[block] == expert_);
+    run_end_ = static_cast<int>(std::min<int64_t>(end_, block * alignment_.block_size));
+    if (is_expert(expert_, experts_)) {
+      routes_left_ = static_cast<int>(
+          std::count_if(alignment_.sorted_ids + cell_, alignment_.sorted_ids + run_end_,
+                        [this](int32_t route) { return is_route(route); }));
+    }
+  }
+
+  Alignment alignment_;
+  int experts_;
+  int route_count_;
+  int end_;
+  int cell_ = 0;
+  int run_end_ = 0;
+  int routes_left_ = 0; // in this run
+  int expert_ = 0;
+  int rows_ = 0;
+  std::array<int32_t, kTaskRows> routes_{};
+};
+
+// As many threads as could each get a task, and enough work to repay waking it.
+int seats_for(const Machine &machine, const GemmCall &call) {
+  constexpr int64_t kProductsPerSeat = 1 << 16;
+  const int64_t routes = call.output.rows;
+  const int64_t most_tasks = routes * ceil_div(call.matrix.rows, kTaskColumns);
+  const int64_t products = routes * call.matrix.rows * call.matrix.cols;
+  return static_cast<int>(std::clamp<int64_t>(std::min(most_tasks, products / kProductsPerSeat), 1,
+                                              machine.pool.threads()));
+}
+
+TaskMemory take_task_memory(const GemmCall &call, Scratch &scratch) {
+  const size_t rows = largest_group(call.output.rows);
+  return {.inputs = scratch.take<float>(std::min<size_t>(rows * call.matrix.cols, kWidenedInputs)),
+          .panel =
+              scratch.take<float>(size_t{kPanelRows} * std::min(call.matrix.cols, kPanelDepth)),
+          .sums = scratch.take<float>(rows * kSumStride)};
+}
+
+TaskMemory memory_of_seat(const GemmCall &call, Scratch scratch, int seat) {
+  for (int earlier = 0; earlier < seat; ++earlier) {
+    take_task_memory(call, scratch);
+  }
+  return take_task_memory(call, scratch);
+}
+
+} // namespace
+
+void reserve_gemm_memory(const Machine &machine, const GemmCall &call, Scratch &scratch) {
+  for (int seat = seats_for(machine, call); seat > 0; --seat) {
+    take_task_memory(call, scratch);
+  }
+}
+
+void gemm(const Machine &machine, const GemmCall &call, Scratch scratch) {
+  const int tasks_per_group = ceil_div(call.matrix.rows, kTaskColumns);
+  std::atomic<int64_t> next_task = 0;
+  machine.pool.run(seats_for(machine, call), [&](int seat) {
+    const TaskMemory memory = memory_of_seat(call, scratch, seat);
+    GroupWalk walk(call.alignment, call.matrix.experts, call.output.rows);
+    for (int64_t groups_entered = 0;;) {
+      const int64_t task = next_task++;
+      for (; groups_entered <= task / tasks_per_group; ++groups_entered) {
+        if (!walk.advance()) {
+          return;
+        }
+      }
+      const int first = static_cast<int>(task % tasks_per_group) * kTaskColumns;
+      machine.kernels.multiply(
+          call, walk.task(first, std::min(kTaskColumns, call.matrix.rows - first)), memory);
+    }
+  });
+}
+
+} // namespace moekern::cpu

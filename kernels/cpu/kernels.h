@@ -1,0 +1,47 @@
+// The inner loops, which are compiled once for each instruction set and run on one thread.
+#pragma once
+
+#include "kernels/calls.h"
+
+#include <cstdint>
+
+namespace moekern::cpu {
+
+// A task is the product of up to kTaskRows routes of one expert with up to kTaskColumns rows of its
+// matrix, or of both its matrices. Its columns share their scales, in the weights and the output.
+constexpr int kTaskRows = 96;
+constexpr int kTaskColumns = kScaleBlock;
+// Weights are taken in panels of kPanelRows by up to kPanelDepth, which stay in the L1 cache.
+constexpr int kPanelRows = 4;
+constexpr int kPanelDepth = 512;
+// Inputs are widened to fp32 this many at a time, which stay in the L2 cache.
+constexpr int kWidenedInputs = kTaskRows * kPanelDepth;
+// A row of sums holds the gate's, the up matrix's, and a cache line that staggers the rows.
+constexpr int kSumStride = 2 * kTaskColumns + 16;
+
+// One thread's scratch memory.
+struct TaskMemory {
+  float *inputs = nullptr; // rows * K, or kWidenedInputs if that is less
+  float *panel = nullptr;  // kPanelRows * kPanelDepth
+  float *sums = nullptr;   // rows * kSumStride
+};
+
+struct Task {
+  int expert = 0;
+  const int32_t *routes = nullptr;
+  int rows = 0;
+  int first_column = 0;
+  int columns = 0;
+};
+
+struct Kernels {
+  const char *name;
+  void (*multiply)(const GemmCall &call, const Task &task, const TaskMemory &memory);
+  void (*quantize_row)(const QuantizeCall &call, int row);
+  void (*combine_token)(const CombineCall &call, int token);
+};
+
+extern const Kernels kPortableKernels;
+extern const Kernels kAvx2Kernels; // on x86-64 only; needs AVX2, FMA and F16C
+
+} // namespace moekern::cpu

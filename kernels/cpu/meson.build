@@ -1,0 +1,37 @@
+cpu_library_options = {
+  'include_directories': project_includes,
+  'gnu_symbol_visibility': 'hidden',
+  'pic': true,
+  # In every build type: the kernels count on inlining, unrolling and the vectoriser.
+  'override_options': ['optimization=3'],
+}
+# A fused multiply-add of the compiler's choosing would let bits depend on the batch. Traps are
+# masked while kernels run, and knowing so lets it vectorise loops that select.
+cpu_arguments = ['-fno-fast-math', '-ffp-contract=off', '-fno-trapping-math']
+
+cpu_instruction_sets = []
+if host_machine.cpu_family() == 'x86_64'
+  cpu_instruction_sets += static_library(
+    'moekern_cpu_avx2',
+    'avx2.cpp',
+    cpp_args: cpu_arguments + ['-mavx2', '-mfma', '-mf16c'],
+    kwargs: cpu_library_options,
+  )
+endif
+
+cpu_backend_dep = declare_dependency(
+  link_with: static_library(
+    'moekern_cpu',
+    'align.cpp',
+    'backend.cpp',
+    'gemm.cpp',
+    'layer.cpp',
+    'pool.cpp',
+    'portable.cpp',
+    'route.cpp',
+    cpp_args: cpu_arguments,
+    link_with: cpu_instruction_sets,
+    kwargs: cpu_library_options,
+  ),
+  dependencies: dependency('threads'),
+)

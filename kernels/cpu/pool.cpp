@@ -1,0 +1,188 @@
+#include "kernels/cpu/pool.h"
+
+#include "kernels/failure.h"
+
+#include <cfenv>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <sched.h>
+#include <string>
+#include <system_error>
+#include <thread>
+#include <unistd.h>
+#include <vector>
+
+namespace moekern::cpu {
+namespace {
+
+int usable_processors() {
+  cpu_set_t allowed;
+  // The call fails only on machines with more processors than the set, or a pool, can hold.
+  return sched_getaffinity(0, sizeof allowed, &allowed) == 0
+             ? std::min(CPU_COUNT(&allowed), MOEKERN_MAX_THREADS)
+             : MOEKERN_MAX_THREADS;
+}
+
+// Polls for about as long as waking from sleep takes. That bridges the gaps between the stages of a
+// layer, and leaves the processor to the program's other threads soon after it.
+template <class Condition> void poll_briefly(const Condition &condition) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
+  while (!condition() && std::chrono::steady_clock::now() < deadline) {
+  }
+}
+
+// Rounding to nearest, subnormals kept and no traps, whatever the thread had chosen.
+class DefaultFloatEnvironment {
+public:
+  DefaultFloatEnvironment() {
+    std::fegetenv(&found_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatEnvironment() { std::fesetenv(&found_); }
+  DefaultFloatEnvironment(const DefaultFloatEnvironment &) = delete;
+  DefaultFloatEnvironment &operator=(const DefaultFloatEnvironment &) = delete;
+  DefaultFloatEnvironment(DefaultFloatEnvironment &&) = delete;
+  DefaultFloatEnvironment &operator=(DefaultFloatEnvironment &&) = delete;
+
+private:
+  std::fenv_t found_{};
+};
+
+} // namespace
+
+// Lives on its caller's stack, in a list of the jobs that still have a free seat.
+struct Pool::Job {
+  Function function = nullptr;
+  const void *body = nullptr;
+  int seats = 0;
+  int seats_taken = 1;
+  std::atomic<int> busy_workers = 0;
+  Job *next = nullptr;
+};
+
+// The atomics change only under the mutex; polling reads them without it.
+class Pool::Crew {
+public:
+  Crew() = default;
+  Crew(const Crew &) = delete;
+  Crew &operator=(const Crew &) = delete;
+  Crew(Crew &&) = delete;
+  Crew &operator=(Crew &&) = delete;
+
+  ~Crew() {
+    {
+      const std::lock_guard lock(mutex_);
+      stopping_ = true;
+    }
+    job_opened_.notify_all();
+    for (std::thread &worker : workers_) {
+      worker.join();
+    }
+  }
+
+  void add_worker() {
+    workers_.emplace_back([this] { serve(); });
+  }
+
+  void run(Job &job) {
+    {
+      const std::lock_guard lock(mutex_);
+      job.next = open_jobs_;
+      open_jobs_ = &job;
+    }
+    if (job.seats > static_cast<int>(workers_.size())) {
+      job_opened_.notify_all();
+    } else {
+      for (int seat = 1; seat < job.seats; ++seat) {
+        job_opened_.notify_one();
+      }
+    }
+    job.function(job.body, 0);
+
+    const auto workers_left = [&] { return job.busy_workers == 0; };
+    poll_briefly(workers_left);
+    std::unique_lock lock(mutex_);
+    close(job);
+    worker_left_.wait(lock, workers_left);
+  }
+
+private:
+  void close(const Job &job) {
+    if (open_jobs_ == &job) {
+      open_jobs_ = job.next;
+    }
+    for (Job *earlier = open_jobs_; earlier != nullptr; earlier = earlier->next) {
+      if (earlier->next == &job) {
+        earlier->next = job.next;
+      }
+    }
+  }
+
+  void serve() {
+    const DefaultFloatEnvironment environment;
+    const auto called = [this] { return open_jobs_ != nullptr || stopping_; };
+    while (true) {
+      poll_briefly(called);
+      std::unique_lock lock(mutex_);
+      job_opened_.wait(lock, called);
+      if (stopping_) {
+        return;
+      }
+      Job &job = *open_jobs_;
+      const int seat = job.seats_taken++;
+      if (job.seats_taken == job.seats) {
+        close(job);
+      }
+      ++job.busy_workers;
+      lock.unlock();
+      job.function(job.body, seat);
+      lock.lock();
+      close(job); // its supply of work has run out
+      if (--job.busy_workers == 0) {
+        worker_left_.notify_all();
+      }
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable job_opened_;
+  std::condition_variable worker_left_;
+  std::atomic<Job *> open_jobs_ = nullptr;
+  std::atomic<bool> stopping_ = false;
+  std::vector<std::thread> workers_;
+};
+
+Pool::Pool(int threads)
+    : threads_(threads > 0 ? threads : usable_processors()), process_(getpid()),
+      crew_(std::make_unique<Crew>()) {
+  for (int running = 1; running < threads_; ++running) {
+    try {
+      crew_->add_worker();
+    } catch (const std::system_error &error) {
+      throw Failure(MOEKERN_STATUS_OUT_OF_MEMORY,
+                    "options.threads asks for " + std::to_string(threads_) +
+                        " threads, but the system allowed only " + std::to_string(running) + ": " +
+                        error.what());
+    }
+  }
+}
+
+Pool::~Pool() {
+  if (getpid() != process_) {
+    // A fork copies no workers to join, and may have caught the mutex locked.
+    [[maybe_unused]] const Crew *abandoned = crew_.release();
+  }
+}
+
+void Pool::run(int seats, Function function, const void *body) const {
+  const DefaultFloatEnvironment environment;
+  Job job{.function = function, .body = body, .seats = std::min(seats, threads_)};
+  if (job.seats > 1 && getpid() == process_) {
+    crew_->run(job);
+  } else {
+    function(body, 0);
+  }
+}
+
+} // namespace moekern::cpu

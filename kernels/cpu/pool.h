@@ -1,0 +1,61 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <sys/types.h>
+
+namespace moekern::cpu {
+
+// The threads of a context. A caller works on its own job and idle workers join in, so any number
+// of callers may share a pool, and none waits for a worker that has not begun. All work runs in the
+// default floating-point environment. In the child of a fork, callers work alone.
+class Pool {
+public:
+  // `threads` counts the caller; 0 means one per usable processor.
+  explicit Pool(int threads);
+  ~Pool();
+  Pool(const Pool &) = delete;
+  Pool &operator=(const Pool &) = delete;
+  Pool(Pool &&) = delete;
+  Pool &operator=(Pool &&) = delete;
+
+  int threads() const { return threads_; }
+
+  // Calls body(0) here, and body(seat) on idle workers, with distinct seats below `seats`. Only
+  // seat 0 is sure to be taken, so the calls must draw their work from a common supply.
+  template <class Body> void run(int seats, const Body &body) const {
+    run(
+        seats, [](const void *erased, int seat) { (*static_cast<const Body *>(erased))(seat); },
+        &body);
+  }
+
+  // Calls body(row) for every row, in batches that are worth a thread's while. `row_cost` is about
+  // the number of elements that a row reads.
+  template <class Body> void for_each_row(int rows, int64_t row_cost, const Body &body) const {
+    constexpr int64_t kBatchCost = 1 << 16;
+    const int batch = static_cast<int>(std::max<int64_t>(1, kBatchCost / (row_cost + 1)));
+    std::atomic<int> next = 0;
+    run(rows / batch, [&](int /*seat*/) {
+      for (int first = next.fetch_add(batch); first < rows; first = next.fetch_add(batch)) {
+        for (int row = first; row < std::min(rows, first + batch); ++row) {
+          body(row);
+        }
+      }
+    });
+  }
+
+private:
+  using Function = void (*)(const void *body, int seat);
+  struct Job;
+  class Crew;
+
+  void run(int seats, Function function, const void *body) const;
+
+  int threads_;
+  pid_t process_;
+  std::unique_ptr<Crew> crew_;
+};
+
+} // namespace moekern::cpu

@@ -1,0 +1,41 @@
+// The stages of the CPU back end. The layer is these, called in turn.
+#pragma once
+
+#include "kernels/backend.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/pool.h"
+#include "kernels/cpu/scratch.h"
+
+#include <memory>
+
+namespace moekern::cpu {
+
+// What a context computes with.
+struct Machine {
+  const Kernels &kernels;
+  Pool pool;
+};
+
+void route(const Machine &machine, const RouteCall &call);
+
+// Takes from `scratch` what align() needs.
+int32_t *take_align_memory(int experts, Scratch &scratch);
+void align(const AlignCall &call, Scratch scratch);
+
+inline void quantize(const Machine &machine, const QuantizeCall &call) {
+  machine.pool.for_each_row(call.input.rows, call.input.cols,
+                            [&](int row) { machine.kernels.quantize_row(call, row); });
+}
+
+// Takes from `scratch` what gemm() needs.
+void reserve_gemm_memory(const Machine &machine, const GemmCall &call, Scratch &scratch);
+void gemm(const Machine &machine, const GemmCall &call, Scratch scratch);
+
+inline void combine(const Machine &machine, const CombineCall &call) {
+  machine.pool.for_each_row(call.output.rows, int64_t{call.weights.cols} * call.output.cols,
+                            [&](int token) { machine.kernels.combine_token(call, token); });
+}
+
+std::unique_ptr<LayerRunner> plan_layer(const Machine &machine, const LayerSpec &spec);
+
+} // namespace moekern::cpu
