@@ -32,19 +32,24 @@ if with_cuda
   subdir('kernels/cuda')
 endif
 
-if fs.exists('src/meson.build')
+if fs.exists('kernels/cpu/meson.build')
   subdir('src')
 
   exports = files('abi/exports.map')
   libmoekern = shared_library(
     'moekern',
-    entry_points,
+    library_sources,
     include_directories: project_includes,
-    dependencies: core_dep,
+    cpp_args: with_cuda ? ['-DMOEKERN_WITH_CUDA'] : [],
+    dependencies: [cpu_backend_dep, with_cuda ? cuda_backend_dep : [], dependency('threads')],
     gnu_symbol_visibility: 'inlineshidden',
-    link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'abi/exports.map'],
+    link_args: [
+      '-Wl,--version-script=' + meson.current_source_dir() / 'abi/exports.map',
+      # Handles and their threads outlive a dlclose, so their code must too.
+      '-Wl,-z,nodelete',
+    ],
     link_depends: exports,
-    # The ABI check reads signatures and struct layouts from the entry points' debug information.
+    # The ABI check reads signatures and struct layouts from the debug information of src/.
     override_options: ['debug=true'],
     version: meson.project_version(),
     install: true,

@@ -1,0 +1,46 @@
+#include "src/buffer.h"
+
+#include "src/edge.h"
+#include "src/fields.h"
+#include "src/footprint.h"
+
+using namespace moekern;
+
+MOEKERN_EXPORT moekern_status moekern_buffer_create(moekern_context context, size_t bytes,
+                                                    moekern_buffer *buffer, void **data,
+                                                    moekern_error *error) {
+  return guarded(error, [&] {
+    const auto owner = find<Context>(context);
+    check_not_null(buffer, "buffer");
+    check_not_null(static_cast<void *>(data), "data");
+    if (bytes == 0) {
+      refuse({"bytes is 0, but must be at least 1"});
+    }
+    if (bytes > kLargestSpan) {
+      fail(MOEKERN_STATUS_OUT_OF_MEMORY,
+           {"bytes is ", bytes, ", but must fit in the address space"});
+    }
+    const auto memory = std::make_shared<Buffer>(owner, bytes);
+    *buffer = publish(memory);
+    *data = memory->data();
+  });
+}
+
+MOEKERN_EXPORT moekern_status moekern_buffer_destroy(moekern_buffer buffer, moekern_error *error) {
+  return guarded(error, [&] { erase_object(Kind::buffer, buffer.opaque); });
+}
+
+MOEKERN_EXPORT moekern_status moekern_context_copy(moekern_context context, void *destination,
+                                                   const void *source, size_t bytes, void *stream,
+                                                   moekern_error *error) {
+  return guarded(error, [&] {
+    const auto owner = find<Context>(context);
+    owner->check_stream(stream);
+    Footprint footprint;
+    footprint.add(contiguous_region(destination, bytes, "destination"), Access::write);
+    footprint.add(contiguous_region(source, bytes, "source"), Access::read);
+    if (bytes != 0) {
+      owner->backend->copy(destination, source, bytes, stream);
+    }
+  });
+}

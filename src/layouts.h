@@ -1,0 +1,42 @@
+// The fields of each size-tagged struct, so that a struct_size that cuts through one is refused.
+// Structured bindings make the build fail here when the header gains a field that is not listed.
+#pragma once
+
+#include "moekern.h"
+
+#include <array>
+
+namespace moekern {
+
+template <class... Fields>
+std::array<const void *, sizeof...(Fields)> addresses(const Fields &...fields) {
+  return {static_cast<const void *>(&fields)...};
+}
+
+#define MOEKERN_FIELDS(Struct, ...)                                                                \
+  inline auto fields_of(const Struct &value) {                                                     \
+    const auto &[struct_size, __VA_ARGS__] = value;                                                \
+    return addresses(__VA_ARGS__);                                                                 \
+  }
+
+MOEKERN_FIELDS(moekern_matrix, values, scales, block_rows, block_cols, encoding, reserved)
+MOEKERN_FIELDS(moekern_context_options, backend, kernels, threads, device, pdl, max_sms)
+MOEKERN_FIELDS(moekern_context_info, backend, device, sm_version, workers, name, kernels)
+MOEKERN_FIELDS(moekern_workspace_options, scratch, scratch_bytes)
+MOEKERN_FIELDS(moekern_routing, bias, top_k, score, groups, top_groups, group_rank, renormalize,
+               scale, reserved)
+MOEKERN_FIELDS(moekern_bank, gate, up, down, activation, reserved)
+MOEKERN_FIELDS(moekern_layer_options, banks, bank_count, routing)
+MOEKERN_FIELDS(moekern_batch_limits, tokens, top_k)
+MOEKERN_FIELDS(moekern_layer_args, input, output, logits, ids, weights)
+MOEKERN_FIELDS(moekern_route_args, routing, logits, ids, weights)
+MOEKERN_FIELDS(moekern_alignment, sorted_ids, block_experts, padded_count, block_size)
+MOEKERN_FIELDS(moekern_align_args, ids, experts, alignment)
+MOEKERN_FIELDS(moekern_quantize_args, input, output, scales)
+MOEKERN_FIELDS(moekern_gemm_args, matrix, up, alignment, input, input_scales, output, output_scales,
+               routes_per_row, activation, reserved)
+MOEKERN_FIELDS(moekern_combine_args, input, weights, ids, experts, output)
+
+#undef MOEKERN_FIELDS
+
+} // namespace moekern

@@ -1,0 +1,17 @@
+library_sources = files(
+  'align.cpp',
+  'buffer.cpp',
+  'context.cpp',
+  'edge.cpp',
+  'fields.cpp',
+  'footprint.cpp',
+  'gemm.cpp',
+  'handles.cpp',
+  'layer.cpp',
+  'recipes.cpp',
+  'refusal.cpp',
+  'row_stages.cpp',
+  'structs.cpp',
+  'tensors.cpp',
+  'workspace.cpp',
+)

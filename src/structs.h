@@ -1,0 +1,28 @@
+// Reads the size-tagged structs of callers built with older or newer headers.
+#pragma once
+
+#include "src/layouts.h"
+#include "src/refusal.h"
+
+#include <span>
+
+namespace moekern {
+
+// Copies the part of `source` that both sides know into `destination`. A shorter source must end
+// where one of the destination's `fields` begins.
+void copy_struct(void *destination, size_t known_size, const void *source, const Name &name,
+                 std::span<const void *const> fields);
+
+// The result has this library's layout, with the caller's struct_size.
+template <class Struct> Struct read_struct(const Struct *source, const Name &name) {
+  Struct copy{};
+  copy_struct(&copy, sizeof copy, source, name, fields_of(copy));
+  if constexpr (requires { copy.reserved; }) {
+    if (copy.reserved != 0) {
+      refuse({name / "reserved", " is ", copy.reserved, ", but must be zero"});
+    }
+  }
+  return copy;
+}
+
+} // namespace moekern

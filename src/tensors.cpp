@@ -1,0 +1,162 @@
+#include "src/tensors.h"
+
+#include <algorithm>
+#include <iterator>
+
+namespace moekern {
+namespace {
+
+constexpr int kStrideAlignment = 16; // bytes, for strides that the library chooses
+
+void check_dtype(const moekern_tensor &view, const Name &name, DTypes dtypes) {
+  if (!dtypes.holds(view.dtype)) {
+    refuse({name / "dtype", " is ", view.dtype, " (",
+            present(view) ? Phrase(static_cast<DType>(view.dtype)) : Phrase("absent"),
+            "), but must be ", dtypes.text()});
+  }
+}
+
+// `span` is that of the dimensions after `dim`, in elements.
+void check_stride(const moekern_tensor &view, const Name &name, int dim, size_t span,
+                  size_t alignment) {
+  const size_t stride = view.strides[dim];
+  const size_t element = size_of(static_cast<DType>(view.dtype));
+  const auto broken = [&](const Phrase &rule, const Phrase &bound, const Phrase &unit) {
+    refuse({name, ".strides[", dim, "] is ", stride, ", but must ", rule, bound, unit});
+  };
+  if (dim == view.rank - 1) {
+    if (stride != 1) {
+      broken("be ", 1, " in the last dimension");
+    }
+    return;
+  }
+  if (stride < span) {
+    broken("be at least ", span, ", the span of the dimensions after it");
+  }
+  if (stride > kLargestSpan / element / view.shape[dim]) {
+    broken("let its ", view.shape[dim], " steps fit in the address space");
+  }
+  if (stride * element % alignment != 0) {
+    broken("be a multiple of ", alignment / element, " elements, as the tensor is a wide one");
+  }
+}
+
+// Fills in the strides of `tensor` from those of `view`, or as dense ones if `dense`.
+void resolve_strides(Tensor &tensor, const moekern_tensor &view, const Name &name, bool dense,
+                     size_t alignment) {
+  int64_t span = 1;
+  int64_t packed = 1; // the stride of a dense array of what follows this dimension
+  for (int dim = view.rank - 1; dim >= 0; --dim) {
+    const int64_t size = std::max(tensor.shape[dim], 1);
+    int64_t stride = packed;
+    if (size == 1 && dim != view.rank - 1) {
+      stride = round_up<int64_t>(packed, kStrideAlignment / size_of(tensor.dtype));
+    } else if (size > 1 && !dense) {
+      check_stride(view, name, dim, span, alignment);
+      stride = static_cast<int64_t>(view.strides[dim]);
+    }
+    tensor.strides[dim] = stride;
+    span += (size - 1) * stride;
+    packed = size == 1 ? packed : size * stride;
+  }
+}
+
+Region region_of(const Tensor &tensor, int rank, const Name &name) {
+  const size_t element = size_of(tensor.dtype);
+  const auto count = [&](int dim) -> size_t { return dim < 0 ? 1 : tensor.shape[dim]; };
+  const auto pitch = [&](int dim) { return count(dim) == 1 ? 0 : tensor.strides[dim] * element; };
+  return {.name = name,
+          .begin = reinterpret_cast<uintptr_t>(tensor.data),
+          .row_bytes = count(rank - 1) * element,
+          .rows = count(rank - 2),
+          .row_pitch = pitch(rank - 2),
+          .planes = count(rank - 3),
+          .plane_pitch = pitch(rank - 3)};
+}
+
+} // namespace
+
+std::string DTypes::text() const {
+  std::string list;
+  for (int dtype = 0; dtype < static_cast<int>(kCapacity); ++dtype) {
+    if (holds(dtype)) {
+      list.append(list.empty() ? "" : " or ").append(Phrase(static_cast<DType>(dtype)).text);
+    }
+  }
+  return list;
+}
+
+void check_absent(const moekern_tensor &view, const Name &name, const char *reason) {
+  if (present(view)) {
+    refuse({name, " is given (dtype ", view.dtype, "), but must be absent ", reason});
+  }
+}
+
+void check_shape(const moekern_tensor &view, const Name &name, Shape shape) {
+  if (std::cmp_not_equal(view.rank, shape.size())) {
+    refuse({name / "rank", " is ", view.rank, ", but must be ", shape.size()});
+  }
+  for (int dim = 0; dim < view.rank; ++dim) {
+    const Range &range = std::data(shape)[dim];
+    if (!range.holds(view.shape[dim])) {
+      refuse({name, ".shape[", dim, "] is ", view.shape[dim], ", but must ", range.rule()});
+    }
+  }
+}
+
+void check_address(const Backend &backend, const void *data, const Name &name, size_t alignment) {
+  if (reinterpret_cast<uintptr_t>(data) % alignment != 0) {
+    refuse({name, " is ", data, ", but must be aligned to ", alignment, " bytes"});
+  }
+  if (!backend.can_address(data)) {
+    refuse({name, " is ", data, ", but must be memory that the context's device (",
+            backend.info().name, ") can address"});
+  }
+}
+
+Tensor TensorChecker::tensor(const moekern_tensor &view, const Name &name, DTypes dtypes,
+                             Shape shape, Use use) {
+  check_dtype(view, name, dtypes);
+  check_shape(view, name, shape);
+  Tensor tensor{.data = view.data, .dtype = static_cast<DType>(view.dtype)};
+  std::copy_n(view.shape, view.rank, tensor.shape.begin());
+
+  const size_t alignment =
+      std::max<size_t>(size_of(tensor.dtype), use.wide ? backend_.info().wide_alignment : 1);
+  const bool empty = std::count(view.shape, view.shape + view.rank, 0) != 0;
+  const bool touched = !empty && reading_ == Reading::everything;
+  // Dense strides suit a wide tensor, since its last side is a multiple of 16.
+  const bool dense = std::count(view.strides, view.strides + view.rank, 0) == view.rank;
+  resolve_strides(tensor, view, name, dense || !touched, alignment);
+
+  if (touched) {
+    const Region region = region_of(tensor, view.rank, name);
+    const Name data_name = name / "data";
+    check_span(view.data, region.bytes(), data_name);
+    check_address(backend_, view.data, data_name, alignment);
+    footprint_.add(region, use.access);
+  }
+  return tensor;
+}
+
+Rows TensorChecker::rows(const moekern_tensor &view, const Name &name, DTypes dtypes,
+                         const Range &rows, const Range &cols, Use use) {
+  const Tensor checked = tensor(view, name, dtypes, {rows, cols}, use);
+  return {checked.data, checked.dtype, checked.shape[0], checked.shape[1], checked.strides[0]};
+}
+
+Rows TensorChecker::scales(const moekern_tensor &view, const Name &name, const Rows &values,
+                           Use use) {
+  return rows(view, name, {DType::f32}, exactly(values.rows, "the scaled tensor's row count"),
+              exactly(ceil_div(values.cols, kScaleBlock), "the count of 128-wide groups"), use);
+}
+
+void TensorChecker::check_supported(const moekern_tensor &view, const Name &name) const {
+  if (view.dtype == MOEKERN_DTYPE_F32 && !backend_.info().runs_f32) {
+    fail(MOEKERN_STATUS_UNSUPPORTED,
+         {name / "dtype", " is ", view.dtype, " (f32), but the ", backend_.info().kernels,
+          " kernels lack f32 weights and activations: use bf16"});
+  }
+}
+
+} // namespace moekern

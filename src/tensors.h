@@ -1,0 +1,85 @@
+// Checks the tensors of one call, each alone and against the others.
+#pragma once
+
+#include "kernels/backend.h"
+#include "src/fields.h"
+#include "src/footprint.h"
+
+namespace moekern {
+
+class DTypes {
+public:
+  constexpr DTypes(std::initializer_list<DType> dtypes) {
+    for (const DType dtype : dtypes) {
+      mask_ |= 1U << static_cast<unsigned>(dtype);
+    }
+  }
+  constexpr bool holds(int dtype) const {
+    return static_cast<unsigned>(dtype) < kCapacity && (mask_ >> dtype & 1U) != 0;
+  }
+  std::string text() const;
+
+private:
+  static constexpr unsigned kCapacity = 32;
+  unsigned mask_ = 0;
+};
+
+constexpr DTypes kFloatTypes{DType::f32, DType::bf16};
+constexpr DTypes kLogitTypes{DType::f32, DType::bf16, DType::f16};
+constexpr DTypes kIdTypes{DType::i32, DType::i64};
+
+using Shape = std::initializer_list<Range>;
+
+struct Use {
+  Access access = Access::read;
+  bool wide = false;
+};
+constexpr Use kRead{Access::read, false};
+constexpr Use kReadWide{Access::read, true};
+constexpr Use kWrite{Access::write, false};
+constexpr Use kWriteWide{Access::write, true};
+
+// A checked tensor of rank one to three. No stride is zero, and that of a dimension of size one is
+// a multiple of 16 bytes, whatever the caller gave.
+struct Tensor {
+  void *data = nullptr;
+  DType dtype = DType::none;
+  std::array<int, 3> shape{};
+  std::array<int64_t, 3> strides{};
+};
+
+constexpr bool present(const moekern_tensor &view) { return view.dtype != MOEKERN_DTYPE_NONE; }
+
+// `reason` completes "but must be absent ...".
+void check_absent(const moekern_tensor &view, const Name &name, const char *reason);
+
+void check_shape(const moekern_tensor &view, const Name &name, Shape shape);
+
+// Refuses `data` unless it is aligned to `alignment` bytes and in the back end's memory space.
+void check_address(const Backend &backend, const void *data, const Name &name, size_t alignment);
+
+// Size queries look at neither `data` nor strides.
+enum class Reading { everything, shapes_only };
+
+class TensorChecker {
+public:
+  explicit TensorChecker(const Backend &backend, Reading reading = Reading::everything)
+      : backend_(backend), reading_(reading) {}
+
+  Tensor tensor(const moekern_tensor &view, const Name &name, DTypes dtypes, Shape shape, Use use);
+  Rows rows(const moekern_tensor &view, const Name &name, DTypes dtypes, const Range &rows,
+            const Range &cols, Use use);
+  // The f32 scales, one for each kScaleBlock values of each row of `values`.
+  Rows scales(const moekern_tensor &view, const Name &name, const Rows &values, Use use);
+  // Refuses f32 weights or activations on a back end that has no kernels for them.
+  void check_supported(const moekern_tensor &view, const Name &name) const;
+
+  Footprint &footprint() { return footprint_; }
+
+private:
+  const Backend &backend_;
+  Reading reading_;
+  Footprint footprint_;
+};
+
+} // namespace moekern

@@ -1,0 +1,54 @@
+#include "src/workspace.h"
+
+#include "src/edge.h"
+#include "src/structs.h"
+#include "src/tensors.h"
+
+#include <vector>
+
+namespace moekern {
+
+constexpr size_t kScratchAlignment = 16;
+
+Workspace::Workspace(std::shared_ptr<Context> context, const moekern_workspace_options &options)
+    : context_(std::move(context)), scratch_(options.scratch),
+      scratch_bytes_(options.scratch_bytes) {
+  Backend &backend = *context_->backend;
+  if (scratch_bytes_ != 0) {
+    const Name name = Name("options") / "scratch";
+    check_span(scratch_, scratch_bytes_, name);
+    check_address(backend, scratch_, name, kScratchAlignment);
+  }
+  if (const size_t bytes = backend.info().counter_bytes; bytes != 0) {
+    const std::vector<char> zeros(bytes);
+    backend.copy(counters_.emplace(context_, bytes).data(), zeros.data(), bytes, nullptr);
+  }
+}
+
+void Workspace::check_scratch(Footprint &footprint, size_t needed, const char *size_query) const {
+  if (needed > scratch_bytes_) {
+    refuse({"workspace.scratch_bytes is ", scratch_bytes_, ", but must be at least ", needed,
+            " for this call (see ", size_query, ")"});
+  }
+  footprint.add(contiguous_region(scratch_, scratch_bytes_, "workspace.scratch"), Access::write);
+}
+
+} // namespace moekern
+
+using namespace moekern;
+
+MOEKERN_EXPORT moekern_status moekern_workspace_create(moekern_context context,
+                                                       const moekern_workspace_options *options,
+                                                       moekern_workspace *workspace,
+                                                       moekern_error *error) {
+  return guarded(error, [&] {
+    const auto owner = find<Context>(context);
+    check_not_null(workspace, "workspace");
+    *workspace = publish(std::make_shared<Workspace>(owner, read_struct(options, "options")));
+  });
+}
+
+MOEKERN_EXPORT moekern_status moekern_workspace_destroy(moekern_workspace workspace,
+                                                        moekern_error *error) {
+  return guarded(error, [&] { erase_object(Kind::workspace, workspace.opaque); });
+}
