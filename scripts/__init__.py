@@ -1,0 +1,1 @@
+"""The code behind `./dev`. It needs only Python's standard library."""

@@ -1,0 +1,107 @@
+"""Builds, runs and checks moekern. Tools that the machine lacks are fetched into .tools/."""
+
+from __future__ import annotations
+
+import argparse
+from collections import Counter
+from collections.abc import Sequence
+
+from scripts import abi, build, fetch, lint, suites
+from scripts.shell import ROOT, Stop, say, succeeds
+
+BINDING_PACKAGES = ("numpy", "ml_dtypes", "torch", "transformers", "safetensors")
+BENCH_PACKAGES = (*BINDING_PACKAGES, "matplotlib")
+PYTEST_FOLDERS = {"python": "bindings/python/tests", "bench": "bench/tests"}
+SUITES = ("native", *PYTEST_FOLDERS)
+
+
+def run_demo() -> bool:
+    folder = build.BUILD
+    if build.has_gpu():
+        build.configure(folder)
+    else:
+        say("found no GPU, so the demo runs on the CPU and CUDA is not built")
+        folder = ROOT / "build-cpu"
+        build.configure(folder, "-Dcuda=disabled")
+    build.compile_targets(folder, "examples/demo")
+    return succeeds(folder / "examples/demo")
+
+
+def run_tests(chosen: Sequence[str]) -> bool:
+    tally: suites.Tally = Counter()
+    try:
+        if "native" in chosen:
+            build.configure_with_tests()
+            build.compile_targets(build.BUILD)
+            tally += suites.run_native()
+        else:
+            build.build_library()
+        build.expose_to_python()
+        for name, folder in PYTEST_FOLDERS.items():
+            if name in chosen:
+                tally += suites.run_pytest(fetch.python_with(*BENCH_PACKAGES, "pytest"), folder)
+    except Stop as stop:
+        say(str(stop))
+        tally["failed"] += 1
+    print(suites.summary(tally))
+    return tally["failed"] == 0
+
+
+def run_bench(arguments: Sequence[str]) -> bool:
+    python = fetch.python_with(*BENCH_PACKAGES)
+    build.build_library()
+    build.expose_to_python()
+    return succeeds(python, "-m", "bench", *arguments)
+
+
+def run_linters() -> bool:
+    python = fetch.python_with(*BENCH_PACKAGES, "ruff", "mypy")
+    build.configure_with_tests()
+    build.refresh(build.BUILD)
+    failing = lint.failing_linters(python)
+    say(f"failed: {', '.join(failing)}" if failing else "the linters found nothing")
+    return not failing
+
+
+def check_abi(update: bool) -> bool:
+    build.build_library()
+    if update:
+        abi.update(build.LIBRARY)
+    elif not abi.matches(build.LIBRARY):
+        raise Stop("the ABI differs from abi/. If that is meant, run ./dev abi --update")
+    say("the ABI matches the baseline in abi/")
+    return True
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="./dev", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("demo", help="run one layer from C, on the GPU if there is one")
+    test = commands.add_parser("test", help="build in build/ and run every test")
+    test.add_argument("--only", nargs="+", choices=SUITES, default=SUITES, help="these suites")
+    commands.add_parser("bench", help="run the benchmark; see ./dev bench --help")
+    commands.add_parser("lint", help="run clang-format, clang-tidy, ruff and mypy")
+    check = commands.add_parser("abi", help="compare the ABI with the baseline in abi/")
+    check.add_argument("--update", action="store_true", help="record the present ABI instead")
+    return parser
+
+
+def _dispatch(arguments: Sequence[str]) -> bool:
+    if arguments and arguments[0] == "bench":  # it parses its own arguments
+        return run_bench(arguments[1:])
+    options = _parser().parse_args(arguments)
+    if options.command == "test":
+        return run_tests(options.only)
+    if options.command == "abi":
+        return check_abi(options.update)
+    return run_demo() if options.command == "demo" else run_linters()
+
+
+def main(arguments: Sequence[str]) -> int:
+    try:
+        return 0 if _dispatch(arguments) else 1
+    except Stop as stop:
+        say(str(stop))
+        return 1
+    except KeyboardInterrupt:
+        return 130
