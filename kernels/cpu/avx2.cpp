@@ -34,7 +34,11 @@ struct Avx2 {
                                      : _mm256_extracti128_si256(halves, 1));
   }
 
-  static Vector multiply_add(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
+  // Given the intrinsic, GCC reorders a tile until its sums spill, which halves the speed.
+  static Vector multiply_add(Vector a, Vector b, Vector c) {
+    asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+    return c;
+  }
 
   static Quad add_lanes(const std::array<Vector, kPanelRows> &vectors) {
     const Vector halves =

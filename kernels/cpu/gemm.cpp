@@ -12,7 +12,7 @@
 namespace moekern::cpu {
 namespace {
 
-// It binds even a faulty alignment, which may list a route many times.
+// Scratch memory is sized by this, so it must hold even if an alignment repeats its routes.
 int largest_group(int routes) { return std::min(routes, kTaskRows); }
 
 // Walks an alignment that may hold anything, and yields its valid routes in groups of one expert.

@@ -2,7 +2,6 @@
 //
 // The task's input rows are widened to fp32 for as long a span of K as the L2 cache holds. The
 // weights then pass by once, panel by panel, each being fetched while an earlier one is multiplied.
-// A single tile of rows reads them where they lie; more rows share a widened copy in the L1 cache.
 #pragma once
 
 #include "kernels/cpu/kernels.h"
@@ -43,6 +42,7 @@ public:
 private:
   int input_row(int row) const { return task_.routes[row] / call_.routes_per_row; }
   float *sums(int row) const { return memory_.sums + int64_t{row} * kSumStride; }
+  int panels() const { return task_.columns / kPanelRows; }
   int depth_from(int channel) const { return std::min(kPanelDepth, end_ - channel); }
 
   // Inputs lie in the order they are read: by panel of channels, then by tile of rows.
@@ -51,10 +51,12 @@ private:
            int64_t{first_row} * depth_from(channel);
   }
 
-  StoredPanel<T> panel_at(const Matrix &matrix, int column, int channel) const {
+  // A panel takes one row from each quarter of the task's, so the weights are read as four long
+  // streams. Neighbouring rows would make many short ones, which hardware prefetchers lose.
+  StoredPanel<T> panel_at(const Matrix &matrix, int index, int channel) const {
     return {static_cast<const T *>(matrix.data) + task_.expert * matrix.expert_stride +
-                (task_.first_column + column) * matrix.row_stride + channel,
-            matrix.row_stride};
+                (task_.first_column + index) * matrix.row_stride + channel,
+            panels() * matrix.row_stride};
   }
 
   void widen_inputs() const {
@@ -64,14 +66,25 @@ private:
       const T *input = call_.input.row<const T>(input_row(row));
       const int first_row = row - row % kTileRows;
       for (int channel = begin_; channel < end_; channel += kPanelDepth) {
-        const Widened tile{tile_inputs(first_row, channel),
-                           std::min(kTileRows, task_.rows - first_row)};
+        Widened tile{tile_inputs(first_row, channel), std::min(kTileRows, task_.rows - first_row)};
         const int depth = depth_from(channel);
         for (int step = 0; step < depth; step += kStep) {
-          widen_step<Isa>(input + channel + step, tile.at(row - first_row, step), kFactor);
+          widen_step<Isa>(input + channel + step, tile.row(row - first_row), kFactor);
+          tile.advance();
         }
       }
     }
+  }
+
+  // One tile of rows waits for memory, and is fastest with a short lead on its own panel. More
+  // tiles have time to fetch the next panel, and spread that over their steps.
+  Fetcher fetcher(const StoredPanel<T> &panel, const StoredPanel<T> &upcoming) const {
+    constexpr int kLeadBytes = 384;
+    constexpr int kElementBytes = sizeof(T);
+    const int tiles = std::min(ceil_div(task_.rows, kTileRows), kFetchingTiles);
+    const StoredPanel<T> &target = tiles == 1 ? panel : upcoming;
+    return {reinterpret_cast<const char *>(target.data) + (tiles == 1 ? kLeadBytes : 0),
+            target.stride * kElementBytes, ceil_div(kStep * kElementBytes, tiles)};
   }
 
   void multiply_span(const Matrix &matrix, const Matrix *next_matrix, float *matrix_sums) const {
@@ -80,72 +93,41 @@ private:
       weight_scales = matrix.scales + task_.expert * matrix.scale_expert_stride +
                       task_.first_column / kScaleBlock * matrix.scale_row_stride;
     }
-    for (int column = 0; column < task_.columns; column += kPanelRows) {
-      const bool last = column + kPanelRows == task_.columns;
+    for (int index = 0; index < panels(); ++index) {
       for (int channel = begin_; channel < end_; channel += kPanelDepth) {
-        const StoredPanel<T> panel = panel_at(matrix, column, channel);
+        const StoredPanel<T> panel = panel_at(matrix, index, channel);
         StoredPanel<T> upcoming = panel;
-        if (!last) {
-          upcoming = panel_at(matrix, column + kPanelRows, channel);
+        if (index + 1 < panels()) {
+          upcoming = panel_at(matrix, index + 1, channel);
         } else if (next_matrix != nullptr) {
           upcoming = panel_at(*next_matrix, 0, channel);
         }
-        multiply_panel(panel, {.inputs = tile_inputs(0, channel),
-                               .sums = matrix_sums + column,
-                               .depth = depth_from(channel),
-                               .input_scales = input_scales_.data(),
-                               .weight_scales = weight_scales,
-                               .first_scale = channel / kScaleBlock,
-                               .upcoming = upcoming});
+        const Tile tile{.inputs = tile_inputs(0, channel),
+                        .sums = matrix_sums + ptrdiff_t{index} * kPanelRows,
+                        .depth = depth_from(channel),
+                        .input_scales = input_scales_.data(),
+                        .weight_scales = weight_scales,
+                        .first_scale = channel / kScaleBlock,
+                        .fetcher = fetcher(panel, upcoming)};
+        multiply_panel<Isa>(panel, tile, task_.rows, memory_.panel);
       }
-    }
-  }
-
-  void multiply_panel(const StoredPanel<T> &panel, const Tile<T> &first_tile) const {
-    if (task_.rows <= kTileRows) {
-      multiply_rows<kPanelRows>(panel, first_tile, task_.rows);
-    } else {
-      multiply_widened(panel, first_tile, task_.rows, memory_.panel);
-    }
-  }
-
-  [[gnu::noinline, gnu::flatten]] static void multiply_widened(StoredPanel<T> stored, Tile<T> tile,
-                                                               int rows, float *panel_memory) {
-    const Widened panel{panel_memory, kPanelRows};
-    for (int channel = 0; channel < tile.depth; channel += kStep) {
-      for (int n = 0; n < kPanelRows; ++n) {
-        widen_step<Isa>(stored.at(n, channel), panel.at(n, channel));
-      }
-    }
-    const StoredPanel<T> upcoming = tile.upcoming;
-    for (int row = 0; row < rows; row += kTileRows) {
-      const int index = row / kTileRows;
-      tile.upcoming.data = upcoming.at(std::min(index, kPanelRows - 1), 0);
-      multiply_rows<1>(panel, tile, rows - row);
-      tile.inputs += int64_t{kTileRows} * tile.depth;
-      tile.sums += int64_t{kTileRows} * kSumStride;
-      tile.input_scales += kTileRows;
-    }
-  }
-
-  template <int Fetched, class Panel>
-  static void multiply_rows(const Panel &panel, const Tile<T> &tile, int rows) {
-    if (rows >= kTileRows) {
-      multiply_tile<Isa, kTileRows, Fetched>(panel, tile);
-    } else if (rows == 2) {
-      multiply_tile<Isa, 2, Fetched>(panel, tile);
-    } else {
-      multiply_tile<Isa, 1, Fetched>(panel, tile);
     }
   }
 
   void finish_row(int row) const {
-    float *values = sums(row);
+    float *by_panel = sums(row);
+    if (call_.up.present()) {
+      swiglu_in_place(by_panel, by_panel + kTaskColumns, task_.columns);
+    }
+    std::array<float, kTaskColumns> by_column;
+    for (int index = 0; index < panels(); ++index) {
+      for (int n = 0; n < kPanelRows; ++n) {
+        by_column[n * panels() + index] = by_panel[index * kPanelRows + n];
+      }
+    }
+    const float *values = by_column.data();
     const int route = task_.routes[row];
     const int first = task_.first_column;
-    if (call_.up.present()) {
-      swiglu_in_place(values, values + kTaskColumns, task_.columns);
-    }
     if (call_.output.dtype == DType::e4m3) {
       call_.output_scales.row<float>(route)[first / kScaleBlock] =
           quantize_group(values, task_.columns, call_.output.row<E4m3>(route) + first);

@@ -24,13 +24,20 @@ int usable_processors() {
              : MOEKERN_MAX_THREADS;
 }
 
-// Polls for about as long as waking from sleep takes. That bridges the gaps between the stages of a
-// layer, and leaves the processor to the program's other threads soon after it.
-template <class Condition> void poll_briefly(const Condition &condition) {
+// Locks `mutex` once `ready()` holds, or regardless after about as long as waking from sleep takes.
+// Polling that long bridges the gaps between the stages of a layer, and keeps workers that arrive
+// together from sleeping on the mutex, yet soon leaves the processor to other threads.
+template <class Ready> std::unique_lock<std::mutex> lock_eagerly(std::mutex &mutex, Ready ready) {
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
-  while (!condition() && std::chrono::steady_clock::now() < deadline) {
-  }
+  do {
+    if (ready() && mutex.try_lock()) {
+      return {mutex, std::adopt_lock};
+    }
+  } while (std::chrono::steady_clock::now() < deadline);
+  return std::unique_lock(mutex);
 }
+
+bool at_once() { return true; }
 
 // Rounding to nearest, subnormals kept and no traps, whatever the thread had chosen.
 class DefaultFloatEnvironment {
@@ -87,7 +94,7 @@ public:
 
   void run(Job &job) {
     {
-      const std::lock_guard lock(mutex_);
+      const auto lock = lock_eagerly(mutex_, at_once);
       job.next = open_jobs_;
       open_jobs_ = &job;
     }
@@ -101,8 +108,7 @@ public:
     job.function(job.body, 0);
 
     const auto workers_left = [&] { return job.busy_workers == 0; };
-    poll_briefly(workers_left);
-    std::unique_lock lock(mutex_);
+    auto lock = lock_eagerly(mutex_, workers_left);
     close(job);
     worker_left_.wait(lock, workers_left);
   }
@@ -123,8 +129,7 @@ private:
     const DefaultFloatEnvironment environment;
     const auto called = [this] { return open_jobs_ != nullptr || stopping_; };
     while (true) {
-      poll_briefly(called);
-      std::unique_lock lock(mutex_);
+      auto lock = lock_eagerly(mutex_, called);
       job_opened_.wait(lock, called);
       if (stopping_) {
         return;
@@ -137,7 +142,7 @@ private:
       ++job.busy_workers;
       lock.unlock();
       job.function(job.body, seat);
-      lock.lock();
+      lock = lock_eagerly(mutex_, at_once);
       close(job); // its supply of work has run out
       if (--job.busy_workers == 0) {
         worker_left_.notify_all();

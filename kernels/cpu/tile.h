@@ -31,80 +31,103 @@ using Quad [[gnu::vector_size(16)]] = float;
 
 constexpr int kStep = 16;    // channels per turn of the loop; every K is a multiple
 constexpr int kTileRows = 3; // 12 sums, 3 inputs and a weight fill 16 registers
+// So many tiles take long enough to hide the fetch of a panel; later ones save the instructions.
+constexpr int kFetchingTiles = 8;
 
 template <class T> constexpr bool kScaled = std::is_same_v<T, E4m3>;
 
 // Rows of weights, where the caller keeps them.
 template <class T> struct StoredPanel {
   const T *data;
-  int64_t stride;
+  ptrdiff_t stride;
 
-  const T *at(int row, int channel) const { return data + row * stride + channel; }
+  const T *row(int index) const { return data + index * stride; }
+  void advance() { data += kStep; }
 };
 
 // Rows widened to fp32 and interleaved step by step, so that they are read as one stream.
 struct Widened {
   float *data;
-  int rows;
+  ptrdiff_t rows;
 
-  float *at(int row, int channel) const {
-    return data + int64_t{channel} * rows + int64_t{row} * kStep;
+  float *row(ptrdiff_t index) const { return data + index * kStep; }
+  void advance() { data += rows * kStep; }
+};
+
+// Brings later weights into the cache, a little at each step. It gives hints, which never fault.
+struct Fetcher {
+  const char *data;
+  ptrdiff_t stride;
+  ptrdiff_t bytes_per_step;
+
+  void advance() {
+#pragma GCC unroll 4
+    for (int row = 0; row < kPanelRows; ++row) {
+      __builtin_prefetch(data + row * stride, 0, 2);
+    }
+    data += bytes_per_step;
   }
 };
 
-template <class T> struct Tile {
+// What multiply_tile() works on. It leaves this at the next tile of rows.
+struct Tile {
   float *inputs;                    // laid out as Widened
   float *sums;                      // added to; rows are kSumStride apart
   int depth;                        // channels
   const float *const *input_scales; // e4m3: the scales of each input row
   const float *weight_scales;       // e4m3: the scales of the panel's rows
   int first_scale;                  // e4m3: the index in both of the first segment's
-  StoredPanel<T> upcoming;          // weights to fetch into the cache meanwhile
+  Fetcher fetcher;
 };
 
 template <class Isa, class T>
 void widen_step(const T *step, float *destination, float factor = 1.0F) {
-  for (int part = 0; part < kStep / Isa::kLanes; ++part) {
-    const typename Isa::Vector values = Isa::load(step, part) * factor;
-    std::memcpy(destination + part * Isa::kLanes, &values, sizeof values);
+  std::array<typename Isa::Vector, kStep / Isa::kLanes> parts;
+  for (size_t part = 0; part < parts.size(); ++part) {
+    parts[part] = Isa::load(step, part) * factor;
+  }
+  // Only now, since a store in between would keep the parts from sharing their decoding.
+  for (size_t part = 0; part < parts.size(); ++part) {
+    std::memcpy(destination + part * Isa::kLanes, &parts[part], sizeof parts[part]);
   }
 }
 
-// Fetches the first `Fetched` rows of `tile.upcoming`.
-template <class Isa, int InputRows, int Fetched, class T, class Panel>
-void multiply_tile(const Panel &panel, const Tile<T> &tile) {
-  using Vector = typename Isa::Vector;
-  constexpr int kSegment = kScaled<T> ? kScaleBlock : kPanelDepth;
-  const Widened inputs{tile.inputs, InputRows};
+template <class Isa, int InputRows, class Panel, class Lanes>
+void multiply_step(const Panel &panel, const Widened &inputs, Lanes &lanes) {
+#pragma GCC unroll 4
+  for (int part = 0; part < kStep / Isa::kLanes; ++part) {
+#pragma GCC unroll 4
+    for (int n = 0; n < kPanelRows; ++n) {
+      const typename Isa::Vector weights = Isa::load(panel.row(n), part);
+#pragma GCC unroll 4
+      for (int m = 0; m < InputRows; ++m) {
+        lanes[m][n] = Isa::multiply_add(weights, Isa::load(inputs.row(m), part), lanes[m][n]);
+      }
+    }
+  }
+}
 
-  for (int first = 0; first < tile.depth; first += kSegment) {
-    std::array<std::array<Vector, kPanelRows>, InputRows> lanes{};
-    const int end = std::min(tile.depth, first + kSegment);
-    int channel = first;
+template <class Isa, int InputRows, bool Scaled, bool Fetching, class Panel>
+void multiply_tile(Panel panel, Tile &tile) {
+  Widened inputs{tile.inputs, InputRows};
+  int first = 0;
+  do {
+    const int channels = Scaled ? std::min(kScaleBlock, tile.depth - first) : tile.depth;
+    const float *end = inputs.data + ptrdiff_t{channels} * InputRows;
+    std::array<std::array<typename Isa::Vector, kPanelRows>, InputRows> lanes{};
     do {
-#pragma GCC unroll 4
-      for (int n = 0; n < Fetched; ++n) {
-        __builtin_prefetch(tile.upcoming.at(n, channel), 0, 2);
+      multiply_step<Isa, InputRows>(panel, inputs, lanes);
+      panel.advance();
+      inputs.advance();
+      if constexpr (Fetching) {
+        tile.fetcher.advance();
       }
-#pragma GCC unroll 4
-      for (int part = 0; part < kStep / Isa::kLanes; ++part) {
-#pragma GCC unroll 4
-        for (int n = 0; n < kPanelRows; ++n) {
-          const Vector weights = Isa::load(panel.at(n, channel), part);
-#pragma GCC unroll 4
-          for (int m = 0; m < InputRows; ++m) {
-            lanes[m][n] =
-                Isa::multiply_add(weights, Isa::load(inputs.at(m, channel), part), lanes[m][n]);
-          }
-        }
-      }
-      channel += kStep;
-    } while (channel < end);
+    } while (inputs.data != end);
 
 #pragma GCC unroll 4
-    for (int m = 0; m < InputRows; ++m) {
+    for (ptrdiff_t m = 0; m < InputRows; ++m) {
       Quad segment = Isa::add_lanes(lanes[m]);
-      if constexpr (kScaled<T>) {
+      if constexpr (Scaled) {
         const int index = tile.first_scale + first / kScaleBlock;
         segment *= tile.input_scales[m][index] * tile.weight_scales[index];
       }
@@ -113,7 +136,49 @@ void multiply_tile(const Panel &panel, const Tile<T> &tile) {
       sums += segment;
       std::memcpy(tile.sums + m * kSumStride, &sums, sizeof sums);
     }
+    first += channels;
+  } while (first < tile.depth);
+
+  tile.inputs = inputs.data;
+  tile.sums += ptrdiff_t{InputRows} * kSumStride;
+  tile.input_scales += InputRows;
+}
+
+template <class Isa, bool Scaled, class Panel>
+void multiply_rows(const Panel &panel, Tile tile, int rows) {
+  for (int index = 0; index < rows / kTileRows; ++index) {
+    if (index < kFetchingTiles) {
+      multiply_tile<Isa, kTileRows, Scaled, true>(panel, tile);
+    } else {
+      multiply_tile<Isa, kTileRows, Scaled, false>(panel, tile);
+    }
   }
+  if (rows % kTileRows == 2) {
+    multiply_tile<Isa, 2, Scaled, true>(panel, tile);
+  } else if (rows % kTileRows == 1) {
+    multiply_tile<Isa, 1, Scaled, true>(panel, tile);
+  }
+}
+
+// Multiplies a panel by all the input rows. A few read it where it lies; more share a widened copy.
+// Out of line, so that the tiles have the registers to themselves.
+template <class Isa, class T>
+[[gnu::noinline, gnu::flatten]] void multiply_panel(StoredPanel<T> stored, const Tile &tile,
+                                                    int rows, float *panel_memory) {
+  constexpr int kFewRows = std::is_same_v<T, float> ? 3 * kTileRows : kTileRows;
+  if (rows <= kFewRows) {
+    multiply_rows<Isa, kScaled<T>>(stored, tile, rows);
+    return;
+  }
+  Widened widened{panel_memory, kPanelRows};
+  for (int channel = 0; channel < tile.depth; channel += kStep) {
+    for (int n = 0; n < kPanelRows; ++n) {
+      widen_step<Isa>(stored.row(n), widened.row(n));
+    }
+    stored.advance();
+    widened.advance();
+  }
+  multiply_rows<Isa, kScaled<T>>(Widened{panel_memory, kPanelRows}, tile, rows);
 }
 
 } // namespace moekern::cpu
