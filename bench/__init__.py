@@ -1,0 +1,1 @@
+"""The benchmark of moekern. `python -m bench --help` lists its options."""

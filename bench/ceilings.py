@@ -1,0 +1,30 @@
+"""What the device can do at best: read memory, and multiply dense matrices."""
+
+import torch
+
+from .kernels import read_all
+from .results import Ceilings
+from .timing import Replay, Work
+
+
+def measure_ceilings(device: torch.device, read_bytes: int = 1 << 32, side: int = 8192) -> Ceilings:
+    def us(work: Work) -> float:
+        replay = Replay([work] * 2, device)
+        return replay.us_per_call(replay.once())
+
+    # Random data, since zeros draw less power and so run at a higher clock.
+    random = torch.Generator(device).manual_seed(0)
+    memory = torch.rand(read_bytes // 4, device=device, generator=random)
+    read_us = us(lambda: read_all(memory))
+
+    a, b = torch.randn(2, side, side, dtype=torch.bfloat16, device=device, generator=random)
+    a8, b8 = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn)
+    one = torch.ones((), device=device)
+    gemm_us = {
+        "bf16": us(lambda: a @ b.T),
+        "fp8": us(
+            lambda: torch._scaled_mm(a8, b8.T, one, one, out_dtype=a.dtype, use_fast_accum=True)
+        ),
+    }
+    tflops = {name: 2 * side**3 / time / 1e6 for name, time in gemm_us.items()}
+    return Ceilings(read_bytes / read_us / 1e6, tflops)

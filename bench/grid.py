@@ -1,0 +1,108 @@
+"""The layer shapes and the cells that are timed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+
+WEIGHT_BYTES = {"fp8": 1, "bf16": 2, "f32": 4}
+LOADS = ("uniform", "skewed", "same")
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    hidden: int
+    width: int
+    experts: int
+    top_k: int
+    format: str
+    # The defaults route by softmax. Groups go with sigmoid scores and a selection bias.
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+
+    @property
+    def score(self) -> str:
+        return "sigmoid" if self.groups > 1 else "softmax"
+
+    def flops(self, tokens: int) -> int:
+        return 6 * tokens * self.top_k * self.hidden * self.width
+
+    def least_bytes(self, tokens: int, active_experts: float) -> float:
+        """What any implementation must move: active weights, input, logits and output."""
+        weights = active_experts * 3 * self.hidden * self.width * WEIGHT_BYTES[self.format]
+        activation_bytes = 4 if self.format == "f32" else 2
+        return weights + tokens * (2 * self.hidden * activation_bytes + 4 * self.experts)
+
+
+GPU_SHAPES = (
+    Shape("dsv3-tp8", 7168, 256, 256, 8, "fp8", groups=8, top_groups=4, scale=2.5),
+    Shape("dsv3-ep8", 7168, 2048, 32, 2, "fp8"),
+    Shape("qwen3-30b-fp8", 2048, 768, 128, 8, "fp8"),
+    Shape("qwen3-next-fp8", 2048, 512, 512, 10, "fp8"),
+    Shape("maverick-tp8", 5120, 1024, 128, 1, "fp8"),
+    Shape("qwen3-30b", 2048, 768, 128, 8, "bf16"),
+    Shape("mixtral", 4096, 14336, 8, 2, "bf16"),
+    Shape("olmoe", 2048, 1024, 64, 8, "bf16"),
+)
+CPU_SHAPES = (
+    Shape("granite-1b", 1024, 512, 32, 8, "bf16"),
+    Shape("granite-1b-f32", 1024, 512, 32, 8, "f32"),
+)
+SHAPES = {shape.name: shape for shape in GPU_SHAPES + CPU_SHAPES}
+UNEVEN_SHAPES = tuple(SHAPES[name] for name in ("dsv3-tp8", "qwen3-30b-fp8", "qwen3-30b", "olmoe"))
+
+GPU_TOKENS = (1, 8, 64, 512, 4096, 16384)
+CPU_TOKENS = (1, 64, 512)
+UNEVEN_TOKENS = (64, 512, 4096)
+
+
+@dataclass(frozen=True)
+class Cell:
+    shape: Shape
+    load: str
+    tokens: int
+
+    @property
+    def calls(self) -> int:
+        """Calls per replay, each with its own batch, so that weights come from memory."""
+        if self.tokens < 512:
+            return 16
+        return 4 if self.tokens == 512 else 2
+
+
+def parse_shape(text: str) -> Shape:
+    if text in SHAPES:
+        return SHAPES[text]
+    *sizes, weight_format = text.split(",")
+    if len(sizes) != 4 or weight_format not in WEIGHT_BYTES:
+        raise ValueError(
+            f"shape {text!r} must be H,I,E,k,format with a format of {', '.join(WEIGHT_BYTES)}, "
+            f"or one of {', '.join(SHAPES)}"
+        )
+    hidden, width, experts, top_k = parse_counts(",".join(sizes))
+    if top_k > experts:
+        raise ValueError(f"shape {text!r} must have k at most E")
+    return Shape(text, hidden, width, experts, top_k, weight_format)
+
+
+def parse_counts(text: str) -> list[int]:
+    parts = text.split(",")
+    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise ValueError(f"{text!r} must be positive integers separated by commas")
+    return [int(part) for part in parts]
+
+
+def select_cells(
+    device: str, shapes: Sequence[Shape], tokens: Sequence[int], loads: Sequence[str]
+) -> list[Cell]:
+    """The cells to time, those of one shape together. Empty `shapes` or `tokens` mean defaults."""
+    by_shape: dict[Shape, list[Cell]] = {}
+    for load in loads:
+        defaults: tuple[Sequence[Shape], Sequence[int]] = CPU_SHAPES, CPU_TOKENS
+        if device == "cuda":
+            even = load == "uniform"
+            defaults = (GPU_SHAPES, GPU_TOKENS) if even else (UNEVEN_SHAPES, UNEVEN_TOKENS)
+        for shape, count in product(shapes or defaults[0], tokens or defaults[1]):
+            by_shape.setdefault(shape, []).append(Cell(shape, load, count))
+    return [cell for cells in by_shape.values() for cell in cells]

@@ -1,0 +1,32 @@
+"""The layer around a grouped GEMM that takes its rows already sorted by expert."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..kernels import Operand, Order, make_operand, sum_routes
+from ..library import Library
+from ..workload import Batch, Call, Matrix
+
+
+def layer_on_sorted_rows(
+    library: Library,
+    block_size: int,
+    describe_groups: Callable[[Tensor], Tensor],
+    gemm: Callable[[Operand, Matrix, Tensor], Tensor],
+) -> Call:
+    """`describe_groups` turns the expert of each block into the last argument of `gemm`."""
+    weights = library.weights
+    fp8 = weights.shape.format == "fp8"
+
+    def call(batch: Batch) -> None:
+        route_weights, ids = library.route(batch.logits)
+        sorted_ids, block_experts, _ = library.align(ids, block_size)
+        order = Order(sorted_ids, positions=torch.empty_like(ids))
+        groups = describe_groups(block_experts)
+        gate_up = gemm(make_operand(batch.x, fp8=fp8, order=order), weights.gate_up, groups)
+        rows = gemm(make_operand(gate_up, fp8=fp8, gated=True, order=order), weights.down, groups)
+        sum_routes(rows, batch.out, weights.shape.top_k, order.positions, route_weights)
+
+    return call

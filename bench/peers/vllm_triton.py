@@ -1,0 +1,136 @@
+# mypy: disable-error-code="import-untyped, import-not-found"
+"""vLLM's Triton fused_moe kernel, with the tiles that vLLM would choose. Written for vLLM 0.20.
+
+Only its kernel file and tuning tables are read, so vLLM's other needs do not have to be installed.
+"""
+
+import ast
+import json
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..grid import Shape
+from ..kernels import Operand, make_operand, sum_routes
+from ..library import Library
+from ..workload import SCALE_BLOCK, Batch, Call, Matrix
+from . import Peer
+from .vllm_files import vllm_folder
+
+_FUNCTIONS = {
+    "write_zeros_to_output",
+    "fused_moe_kernel",
+    "invoke_fused_moe_triton_kernel",
+    "get_config_file_name",
+    "get_default_config",
+}
+# Counts and strides of scalar loads. Specialising on them would only multiply compilations.
+_UNSPECIALISED = ["EM", "num_valid_tokens", "stride_asm", "stride_bse", "stride_bsn"]
+# Up to this share of the experts in use, vLLM gives each route a block and does not align.
+_SPARSE_SHARE = 0.25
+
+
+def _load_functions(file: Path, device_name: str) -> SimpleNamespace:
+    tree = ast.parse(file.read_text(encoding="utf-8"))
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    if missing := _FUNCTIONS - functions.keys():
+        raise ImportError(f"{file} lacks {', '.join(sorted(missing))}, which vLLM 0.20 has")
+    tree.body = [functions[name] for name in _FUNCTIONS]
+    platform = SimpleNamespace(is_rocm=lambda: False, get_device_name=lambda: device_name)
+    names: dict[str, Any] = {
+        "__name__": "vllm_fused_moe",
+        "Any": Any,
+        "torch": torch,
+        "triton": triton,
+        "tl": tl,
+        "envs": SimpleNamespace(VLLM_BATCH_INVARIANT=False),
+        "current_platform": platform,
+    }
+    exec(compile(tree, file, "exec"), names)
+    kernel = names["fused_moe_kernel"].fn
+    names["fused_moe_kernel"] = triton.jit(kernel, do_not_specialize=_UNSPECIALISED)
+    return SimpleNamespace(**names)
+
+
+class FusedMoe:
+    def __init__(self, device_name: str) -> None:
+        self._folder = vllm_folder() / "model_executor/layers/fused_moe"
+        self._vllm = _load_functions(self._folder / "fused_moe.py", device_name)
+
+    def _tiles(self, shape: Shape, tokens: int, blocks: list[int] | None) -> Any:
+        dtype = "fp8_w8a8" if blocks else None
+        name = self._vllm.get_config_file_name(shape.experts, shape.width, dtype, blocks)
+        file = self._folder / "configs" / name
+        if not file.exists():
+            return self._vllm.get_default_config(
+                tokens, shape.experts, shape.width, shape.hidden, shape.top_k, dtype, blocks
+            )
+        table = json.loads(file.read_text())
+        return table[min(filter(str.isdecimal, table), key=lambda key: abs(int(key) - tokens))]
+
+    def prepare(self, library: Library, batches: Sequence[Batch]) -> Call | None:
+        weights, shape, x = library.weights, library.weights.shape, batches[0].x
+        fp8 = shape.format == "fp8"
+        if fp8 and shape.width % SCALE_BLOCK:
+            return None  # its scale blocks would straddle gate and up
+        blocks = [SCALE_BLOCK, SCALE_BLOCK] if fp8 else None
+        tiles = self._tiles(shape, len(x), blocks)
+        block_size, routes = tiles["BLOCK_SIZE_M"], len(x) * shape.top_k
+        sparse = routes <= _SPARSE_SHARE * shape.experts
+        sparse_count = x.new_full((1,), routes * block_size, dtype=torch.int32)
+
+        def gemm(
+            operand: Operand,
+            matrix: Matrix,
+            alignment: Sequence[Tensor | None],
+            route_weights: Tensor | None,
+        ) -> Tensor:
+            out = x.new_empty(len(x), shape.top_k, matrix.values.shape[1])
+            self._vllm.invoke_fused_moe_triton_kernel(
+                operand.values,
+                matrix.values,
+                out,
+                operand.scales,
+                matrix.scales,
+                route_weights,
+                *alignment,
+                mul_routed_weight=route_weights is not None,
+                top_k=routes // len(operand.values),
+                config=tiles,
+                compute_type=tl.float32 if shape.format == "f32" else tl.bfloat16,
+                use_fp8_w8a8=fp8,
+                use_int8_w8a8=False,
+                use_int8_w8a16=False,
+                use_int4_w4a16=False,
+                per_channel_quant=False,
+                block_shape=blocks,
+            )
+            return out.flatten(0, 1)
+
+        def call(batch: Batch) -> None:
+            route_weights, ids = library.route(batch.logits)
+            alignment = (
+                (None, ids.flatten(), sparse_count) if sparse else library.align(ids, block_size)
+            )
+            operand = make_operand(batch.x, fp8=True) if fp8 else Operand(batch.x)
+            gate_up = gemm(operand, weights.gate_up, alignment, None)
+            hidden = make_operand(gate_up, fp8=fp8, gated=True)
+            sum_routes(gemm(hidden, weights.down, alignment, route_weights), batch.out, shape.top_k)
+
+        return call
+
+
+def load(name: str) -> Peer:
+    kernel = FusedMoe(torch.cuda.get_device_name())
+    return Peer(
+        f"the fused_moe kernel of vLLM {version('vllm')} on Triton {triton.__version__}, "
+        "with the tiles of vLLM's table for this card, or else its default ones",
+        kernel.prepare,
+    )

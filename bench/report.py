@@ -1,0 +1,199 @@
+"""Results as text and as Markdown."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+from .baseline import Baseline
+from .results import CellResult, Results
+
+_BANDS: dict[str, Callable[[int], bool]] = {
+    "1": lambda tokens: tokens == 1,
+    "2-512": lambda tokens: 1 < tokens <= 512,
+    "513+": lambda tokens: tokens > 512,
+    "all": lambda tokens: True,
+}
+_CELL_COLUMNS = "{:<24} {:<7} {:>6} {:>6} {:>9} {:>6} {:>7} {:>8} {:>6} {:>11} {:>7} {:>8}"
+
+
+def _ratio(numerator: float | None, denominator: float | None) -> float | None:
+    return numerator / denominator if numerator and denominator else None
+
+
+def _text(value: float | None, style: str = ".2f") -> str:
+    return "-" if value is None else format(value, style)
+
+
+def _distinct(values: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(values))
+
+
+def _recorded(baseline: Baseline, cell: CellResult, column: str) -> float | None:
+    return baseline.get(cell.key, {}).get(column)
+
+
+def _best_peer_us(cell: CellResult) -> float | None:
+    return min(cell.peers_us.values(), default=None)
+
+
+def describe_run(results: Results) -> list[str]:
+    lines = [results.device, *results.notes]
+    if results.ceilings:
+        gemms = ", ".join(f"{name} {rate:.0f}" for name, rate in results.ceilings.tflops.items())
+        read = results.ceilings.read_tb_per_s
+        lines.append(f"Ceilings: memory read {read:.2f} TB/s; dense GEMM {gemms} TFLOPS.")
+    return lines
+
+
+def header(results: Results) -> str:
+    columns = "shape,load,tokens,active,µs,TB/s,TFLOPS,floor µs,/floor,workspace B,host µs,error"
+    return "\n".join([*describe_run(results), "", _CELL_COLUMNS.format(*columns.split(","))])
+
+
+def cell_lines(cell: CellResult, baseline: Baseline) -> str:
+    line = _CELL_COLUMNS.format(
+        cell.shape,
+        cell.load,
+        cell.tokens,
+        _text(cell.active_experts, ".1f"),
+        _text(cell.us, ".1f"),
+        _text(_ratio(cell.least_bytes / 1e6, cell.us), ".3f"),
+        _text(_ratio(cell.flops / 1e6, cell.us), ".4g"),
+        _text(cell.floor_us, ".1f"),
+        _text(_ratio(cell.us, cell.floor_us)),
+        _text(cell.workspace_bytes, "d"),
+        _text(cell.host_us, ".1f"),
+        _text(cell.error, ".2e"),
+    )
+    for column in ("best", "triton"):
+        if speed_up := _ratio(_recorded(baseline, cell, column), cell.passed_us):
+            line += f"  {speed_up:.2f}x {column}"
+    stages = [
+        _timed(name, us, _ratio(_recorded(baseline, cell, name), us))
+        for name, us in cell.stages_us.items()
+    ]
+    peers = [_timed(name, us, _ratio(us, cell.passed_us)) for name, us in cell.peers_us.items()]
+    details = [
+        f"{title}: {', '.join(times)}"
+        for title, times in (("stages", stages), ("peers", peers))
+        if times
+    ]
+    details += [f"peer skipped: {failure}" for failure in cell.peer_failures]
+    details += [f"FAILED: {failure}" for failure in cell.failures]
+    return "\n    ".join([line, *details])
+
+
+def _timed(name: str, us: float, speed_up: float | None) -> str:
+    return f"{name} {us:.1f}" + (f" ({speed_up:.2f}x)" if speed_up else "")
+
+
+@dataclass(frozen=True)
+class _Metric:
+    title: str
+    of: Callable[[CellResult], float | None]
+    higher_is_better: bool = True
+
+
+def _metrics(cells: Sequence[CellResult], baseline: Baseline) -> list[_Metric]:
+    uniform = {(c.shape, c.tokens): c.us for c in cells if c.load == "uniform"}
+
+    def over_recorded(column: str, ours: Callable[[CellResult], float | None]) -> _Metric:
+        return _Metric(
+            f"speed-up over recorded {column}",
+            lambda cell: _ratio(_recorded(baseline, cell, column), ours(cell)),
+        )
+
+    def of_peer(name: str) -> list[_Metric]:
+        return [
+            _Metric(f"speed-up over {name}", lambda c: _ratio(c.peers_us.get(name), c.us)),
+            _Metric(
+                f"{name} here / recorded",
+                lambda c: _ratio(c.peers_us.get(name), _recorded(baseline, c, name)),
+                higher_is_better=False,
+            ),
+        ]
+
+    peers = _distinct(name for cell in cells for name in cell.peers_us)
+    return [
+        _Metric("time / floor", lambda c: _ratio(c.us, c.floor_us), higher_is_better=False),
+        over_recorded("best", lambda c: c.us),
+        over_recorded("triton", lambda c: c.us),
+        over_recorded("route", lambda c: c.stages_us.get("route")),
+        over_recorded("align", lambda c: c.stages_us.get("align")),
+        _Metric("speed-up over fastest peer here", lambda c: _ratio(_best_peer_us(c), c.us)),
+        *(metric for name in peers for metric in of_peer(name)),
+        _Metric(
+            "time / uniform load's",
+            lambda c: _ratio(c.us, uniform.get((c.shape, c.tokens)) if c.load != "uniform" else 0),
+            higher_is_better=False,
+        ),
+    ]
+
+
+def summary_rows(results: Results, baseline: Baseline) -> list[list[str]]:
+    """Geometric means by band of tokens, each load apart, under a header. No failed cell counts."""
+    cells = [cell for cell in results.cells if cell.passed_us]
+    rows = [["geometric mean by tokens", "load", *_BANDS, "cells", "worst cell"]]
+    for load in _distinct(cell.load for cell in cells):
+        for metric in _metrics(cells, baseline):
+            values = [(value, c) for c in cells if c.load == load and (value := metric.of(c))]
+            if not values:
+                continue
+            bands = [[v for v, c in values if holds(c.tokens)] for holds in _BANDS.values()]
+            means = [_text(geometric_mean(band) if band else None) for band in bands]
+            worst, cell = (min if metric.higher_is_better else max)(values, key=lambda v: v[0])
+            place = f"{worst:.2f} ({cell.shape} at {cell.tokens})"
+            rows.append([metric.title, load, *means, str(len(values)), place])
+    return rows
+
+
+def _verdict(results: Results) -> str:
+    failed = [f"{c.shape} {c.load} at {c.tokens}" for c in results.cells if c.failures]
+    if failed:
+        return f"FAILED, and left out of the means: {'; '.join(failed)}."
+    return f"Cells that passed their checks: all {len(results.cells)}."
+
+
+def summary(results: Results, baseline: Baseline) -> str:
+    rows = summary_rows(results, baseline)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join(["", *(lines if len(rows) > 1 else []), _verdict(results)])
+
+
+def _markdown_table(rows: Sequence[Sequence[str]]) -> str:
+    rule = ["---"] * len(rows[0])
+    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], rule, *rows[1:]])
+
+
+def _markdown_cell(cell: CellResult | None, baseline: Baseline) -> str:
+    if cell is None:
+        return ""
+    if cell.passed_us is None:
+        return "failed"
+    peer_us = _recorded(baseline, cell, "best") if baseline else _best_peer_us(cell)
+    text = f"{cell.us:.1f}"
+    if multiple := _ratio(cell.us, cell.floor_us):
+        text += f" ({multiple:.2f})"
+    if speed_up := _ratio(peer_us, cell.us):
+        text += f" **{speed_up:.2f}x**"
+    return text
+
+
+def markdown(results: Results, baseline: Baseline) -> str:
+    by_key = {cell.key: cell for cell in results.cells}
+    tokens = sorted({cell.tokens for cell in results.cells})
+    grid = [["shape", "load", *map(str, tokens)]]
+    for shape, load in dict.fromkeys((cell.shape, cell.load) for cell in results.cells):
+        texts = [_markdown_cell(by_key.get((shape, load, count)), baseline) for count in tokens]
+        grid.append([shape, load, *texts])
+    floor = ", (multiple of the floor)" if results.ceilings else ""
+    peer = "best recorded peer" if baseline else "fastest peer timed in the run"
+    parts = [
+        "\n".join(f"- {line}" for line in describe_run(results)),
+        f"By tokens: µs{floor} and **speed-up over the {peer}**.",
+        _markdown_table(grid),
+        _markdown_table(summary_rows(results, baseline)),
+        _verdict(results),
+    ]
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,84 @@
+"""What a run measures, and its JSON file."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+CellKey = tuple[str, str, int]
+
+
+@dataclass
+class Ceilings:
+    read_tb_per_s: float
+    tflops: dict[str, float]  # by weight format
+
+    def floor_us(self, cell: "CellResult", weight_format: str) -> float:
+        memory = cell.least_bytes / self.read_tb_per_s
+        return max(memory, cell.flops / self.tflops[weight_format]) / 1e6
+
+
+@dataclass
+class CellResult:
+    shape: str
+    load: str
+    tokens: int
+    active_experts: float
+    least_bytes: float
+    flops: int
+    floor_us: float | None = None
+    us: float | None = None
+    host_us: float | None = None
+    workspace_bytes: int | None = None
+    error: float | None = None  # relative L2, over the checked rows
+    stages_us: dict[str, float] = field(default_factory=dict)
+    peers_us: dict[str, float] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)  # moekern's; they fail the run
+    peer_failures: list[str] = field(default_factory=list)
+
+    @property
+    def key(self) -> CellKey:
+        return self.shape, self.load, self.tokens
+
+    @property
+    def passed_us(self) -> float | None:
+        """The time, if it is that of a right answer."""
+        return None if self.failures else self.us
+
+
+@dataclass
+class Results:
+    device: str
+    notes: list[str]
+    ceilings: Ceilings | None
+    cells: list[CellResult] = field(default_factory=list)
+
+    def save(self, path: Path) -> None:
+        """Replaces the file in one step, so that a killed run leaves valid JSON."""
+        partial = path.with_name(path.name + ".partial")
+        partial.write_text(json.dumps(asdict(self), indent=1) + "\n")
+        partial.replace(path)
+
+    @staticmethod
+    def load(path: Path) -> "Results":
+        try:
+            saved = json.loads(path.read_text())
+            ceilings = saved["ceilings"] and Ceilings(**saved["ceilings"])
+            cells = [CellResult(**cell) for cell in saved["cells"]]
+            return Results(saved["device"], saved["notes"], ceilings, cells)
+        except (KeyError, TypeError, json.JSONDecodeError) as error:
+            raise ValueError(f"{path} must be a file written by --json: {error!r}") from error
+
+
+def best_of(runs: Sequence[Results]) -> Results:
+    """Each cell from the run that was fastest in it. A failure in any run is kept instead."""
+    devices = sorted({run.device for run in runs})
+    if len(devices) > 1:
+        raise ValueError(f"the runs must be of one device, not of {' and '.join(devices)}")
+    by_key: dict[CellKey, list[CellResult]] = {}
+    for run in runs:
+        for cell in run.cells:
+            by_key.setdefault(cell.key, []).append(cell)
+    cells = [min(same, key=lambda cell: cell.passed_us or 0.0) for same in by_key.values()]
+    notes = list(dict.fromkeys(note for run in runs for note in run.notes))
+    return Results(devices[0], notes, runs[0].ceilings, cells)

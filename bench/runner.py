@@ -1,0 +1,141 @@
+"""Checks and times cells: moekern's layer, its stages, then the peers."""
+
+import traceback
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import groupby
+
+import moekern
+import torch
+
+from .grid import Cell
+from .library import Library
+from .peers import load_peers
+from .reference import Reference
+from .results import CellResult, Results
+from .timing import Replay, host_us_per_call
+from .workload import Batch, make_batches, make_weights
+
+# A peer's check only shows that it did the same work; some round more often than moekern does.
+_PEER_SLACK = 2.0
+_SMALL_BATCH = 512
+
+
+class Runner:
+    def __init__(
+        self,
+        *,
+        device: str | None,
+        threads: int,
+        max_sms: int,
+        pdl: bool,
+        peers: str | None,
+        stages: bool,
+        loads: Sequence[float],
+    ) -> None:
+        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self._stages = stages
+        self._loads = loads
+        self._peers, peer_notes = load_peers(self.device.type, peers)
+        try:
+            self._context = moekern.Context(self.device, threads, pdl, max_sms)
+        except moekern.Error as error:
+            raise ValueError(str(error)) from error
+        info = self._context.info
+        note = f"moekern {'.'.join(map(str, moekern.version()))}, {info.kernels} kernels"
+        ceilings = None
+        if self.device.type == "cuda":
+            from .ceilings import measure_ceilings  # needs Triton, which comes with CUDA torch
+
+            # The default stream cannot be captured.
+            torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+            ceilings = measure_ceilings(self.device)
+            note += f", {info.workers} SMs, PDL {'on' if pdl else 'off'}. "
+            note += "Host time includes the Python binding's."
+        else:
+            torch.set_num_threads(info.workers)
+            note += f", threads: {info.workers}, for torch too."
+        self.results = Results(info.name, [note, *peer_notes], ceilings)
+
+    def run(self, cells: Sequence[Cell]) -> Iterator[CellResult]:
+        """Adds each cell to `results`, and yields it."""
+        for shape, same_shape in groupby(cells, lambda cell: cell.shape):
+            library = Library(make_weights(shape, self.device), self._context)
+            for index, cell in enumerate(same_shape):
+                # A capture cannot reclaim the memory of earlier graphs, but freeing it is slow.
+                if index == 0 or cell.tokens > _SMALL_BATCH:
+                    torch.cuda.empty_cache()
+                self.results.cells.append(self._measure(cell, library))
+                yield self.results.cells[-1]
+
+    def _measure(self, cell: Cell, library: Library) -> CellResult:
+        batches = make_batches(cell, self._loads, self.device)
+        reference = Reference(library.weights, batches)
+        result = CellResult(
+            cell.shape.name,
+            cell.load,
+            cell.tokens,
+            reference.active_experts,
+            cell.shape.least_bytes(cell.tokens, reference.active_experts),
+            cell.shape.flops(cell.tokens),
+        )
+        try:
+            self._time_layer(result, library, batches, reference)
+            if self._stages:
+                self._time_stages(result, library, batches, reference)
+        except moekern.Error as error:
+            result.failures.append(str(error))
+        for name in self._peers:
+            try:
+                self._time_peer(name, result, library, batches, reference)
+            except Exception as error:  # others' code may fail in any way
+                traceback.print_exc(limit=-3)
+                result.peer_failures.append(f"{name}: {error!r:.300}")
+        return result
+
+    def _time_layer(
+        self, result: CellResult, library: Library, batches: Sequence[Batch], reference: Reference
+    ) -> None:
+        call, result.workspace_bytes = library.layer(result.tokens)
+        if ceilings := self.results.ceilings:
+            result.floor_us = ceilings.floor_us(result, library.weights.shape.format)
+        calls = [partial(call, batch) for batch in batches]
+        replay = Replay(calls, self.device)
+        reference.poison()
+        seconds = replay.once()
+        result.error, fault = reference.check()
+        result.us = replay.us_per_call(seconds)
+        # A race may show only in one of the many replays that were timed.
+        if fault := fault or reference.check()[1]:
+            result.failures.append(fault)
+        if self.device.type == "cuda":
+            result.host_us = host_us_per_call(calls)
+
+    def _time_stages(
+        self, result: CellResult, library: Library, batches: Sequence[Batch], reference: Reference
+    ) -> None:
+        stages = library.run_stages(batches)
+        if fault := reference.check()[1]:
+            result.failures.append(f"stages: {fault}")
+        for name, calls in stages.items():
+            replay = Replay(calls, self.device)
+            result.stages_us[name] = replay.us_per_call(replay.once())
+
+    def _time_peer(
+        self,
+        name: str,
+        result: CellResult,
+        library: Library,
+        batches: Sequence[Batch],
+        reference: Reference,
+    ) -> None:
+        call = self._peers[name].prepare(library, batches)
+        if call is None:
+            return
+        replay = Replay([partial(call, batch) for batch in batches], self.device)
+        reference.poison()
+        seconds = replay.once()
+        if fault := reference.check(_PEER_SLACK)[1]:
+            result.peer_failures.append(f"{name}: {fault}")
+        else:
+            result.peers_us[name] = replay.us_per_call(seconds)

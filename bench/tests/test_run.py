@@ -1,0 +1,96 @@
+"""Whole runs on the CPU, with tiny shapes."""
+
+import pytest
+import torch
+
+from bench import runner, timing
+from bench.__main__ import main
+from bench.grid import SHAPES, Cell, Shape
+from bench.library import Library
+from bench.peers import Peer
+from bench.reference import Reference, route
+from bench.results import Results
+from bench.workload import make_batches, make_weights
+
+CPU = torch.device("cpu")
+GROUPED = Shape("grouped", 256, 144, 16, 4, "fp8", groups=4, top_groups=2, scale=2.5)
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    monkeypatch.setitem(timing._BURST_SECONDS, "cpu", 0)
+    monkeypatch.setitem(SHAPES, GROUPED.name, GROUPED)
+
+    def run(options):
+        saved = tmp_path / "run.json"
+        status = main(["--device", "cpu", "--threads", "1", "--json", str(saved), *options.split()])
+        return status, Results.load(saved).cells
+
+    return run
+
+
+@pytest.mark.parametrize("shape", ["64,32,8,2,f32", "64,32,8,2,bf16", "grouped"])
+def test_layer_and_stages_pass_their_checks(bench, shape):
+    status, cells = bench(f"--shape {shape} --tokens 1,9 --stages --peers none")
+    assert [cell.failures for cell in cells] == [[], []]
+    assert status == 0
+    stages = {"route", "align", "gate_up", "down", "combine"}
+    assert set(cells[1].stages_us) == (stages | {"quantize"} if shape == "grouped" else stages)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda out: out.mul_(1.01), "the error"),
+        (lambda out: out[-1].mul_(1.009), "a row's error"),
+        (lambda out: out[1].fill_(torch.nan), "not finite"),
+    ],
+)
+def test_a_wrong_output_fails_the_run_but_does_not_end_it(bench, monkeypatch, spoil, message):
+    right_layer = Library.layer
+
+    def layer(self, tokens):
+        call, size = right_layer(self, tokens)
+        return (call if tokens == 1 else lambda batch: (call(batch), spoil(batch.out))), size
+
+    monkeypatch.setattr(Library, "layer", layer)
+    status, (spoiled, right) = bench("--shape 64,512,2,1,bf16 --tokens 20,1 --peers none")
+    assert status == 1
+    assert message in spoiled.failures[0]
+    assert right.passed_us
+
+
+def test_a_refused_shape_fails_the_run_but_does_not_end_it(bench):
+    status, cells = bench("--shape 60,32,4,2,f32 --shape 64,32,4,2,f32 --tokens 1 --peers none")
+    assert (status, [bool(cell.failures) for cell in cells]) == (1, [True, False])
+
+
+def test_failing_peers_are_skipped(bench, monkeypatch):
+    peers = {
+        "raises": Peer("", lambda library, batches: lambda batch: 1 / 0),
+        "idle": Peer("", lambda library, batches: lambda batch: None),
+        "right": Peer("", lambda library, batches: library.layer(1)[0]),
+    }
+    monkeypatch.setattr(runner, "load_peers", lambda device, choice: (peers, []))
+    status, (cell,) = bench("--shape 64,32,4,2,f32 --tokens 1")
+    assert (status, list(cell.peers_us)) == (0, ["right"])
+    assert [failure.split(":")[0] for failure in cell.peer_failures] == ["raises", "idle"]
+
+
+def test_transformers_is_timed(bench):
+    pytest.importorskip("transformers")
+    _, (cell,) = bench("--shape 64,32,4,2,f32 --tokens 3")
+    assert list(cell.peers_us) == ["hf-eager", "hf-grouped_mm", "hf-batched_mm"]
+
+
+def test_skewed_routing_follows_the_loads_repeated_over_the_experts():
+    shape = Shape("", 16, 16, 6, 1, "f32")
+    logits = make_batches(Cell(shape, "skewed", 20000), [3, 1, 0], CPU)[0].logits
+    shares = route(make_weights(shape, CPU), logits).ids.flatten().bincount(minlength=6) / 20000
+    assert shares.tolist() == pytest.approx([3 / 8, 1 / 8, 0] * 2, abs=0.01)
+
+
+@pytest.mark.parametrize(("load", "active"), [("same", 4), ("uniform", 16)])
+def test_active_experts_are_counted(load, active):
+    batches = make_batches(Cell(GROUPED, load, 200), [], CPU)
+    assert Reference(make_weights(GROUPED, CPU), batches).active_experts == active

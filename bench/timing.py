@@ -1,0 +1,87 @@
+"""Times a list of calls: as one CUDA graph on a GPU, and in turn on the CPU."""
+
+import time
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from statistics import median
+
+import torch
+
+Work = Callable[[], object]
+
+_RUNS = 2
+_MIN_REPLAYS, _MAX_REPLAYS = 3, 25
+# A GPU is timed in short bursts, since its power limit lowers the clock in long ones.
+_BURST_SECONDS = {"cuda": 0.015, "cpu": 0.5}
+_MAX_PAUSE_SECONDS = 0.2
+
+
+class Replay:
+    """Calls recorded to be run again and again. On a GPU the current stream is not the default."""
+
+    def __init__(self, calls: Sequence[Work], device: torch.device) -> None:
+        self._calls = calls
+        self._device = device
+        self._graph: torch.cuda.CUDAGraph | None = None
+        if device.type == "cuda":
+            calls[0]()  # peers compile and set themselves up on their first call
+            # torch.cuda.graph would also empty the allocator's cache, for every graph.
+            self._graph = torch.cuda.CUDAGraph()
+            self._graph.capture_begin()
+            try:
+                self._call_all()
+            finally:
+                self._graph.capture_end()
+
+    def _call_all(self) -> None:
+        for call in self._calls:
+            call()
+
+    def _seconds(self, replays: int) -> list[float]:
+        """Runs the calls so many times back to back, and gives the time of each."""
+        if self._graph is None:
+            marks = [time.perf_counter()]
+            for _ in range(replays):
+                self._call_all()
+                marks.append(time.perf_counter())
+            return [end - start for start, end in pairwise(marks)]
+        events = [
+            torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+            for _ in range(replays + 1)
+        ]
+        events[0].record()
+        for event in events[1:]:
+            self._graph.replay()
+            event.record()
+        events[-1].synchronize()
+        return [start.elapsed_time(end) / 1e3 for start, end in pairwise(events)]
+
+    def once(self) -> float:
+        """Runs the calls once, which warms them up, and gives the seconds that took."""
+        return self._seconds(1)[0]
+
+    def us_per_call(self, estimate: float) -> float:
+        """The median replay over the number of calls, in the better of two runs.
+
+        `estimate` is the answer of `once`, and sets the number of replays.
+        """
+        burst = _BURST_SECONDS[self._device.type]
+        medians = []
+        for _ in range(_RUNS):
+            replays = min(max(round(burst / estimate), _MIN_REPLAYS), _MAX_REPLAYS)
+            time.sleep(min(replays * estimate, _MAX_PAUSE_SECONDS))
+            estimate = median(self._seconds(replays))
+            medians.append(estimate)
+        return min(medians) / len(self._calls) * 1e6
+
+
+def host_us_per_call(calls: Sequence[Work]) -> float:
+    """The median time for which a call outside a graph keeps the host, on a GPU."""
+    seconds = []
+    for index in range(max(len(calls), 5)):
+        call = calls[index % len(calls)]
+        start = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - start)
+    torch.cuda.synchronize()
+    return median(seconds) * 1e6
