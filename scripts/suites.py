@@ -6,6 +6,7 @@ import os
 import subprocess
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -63,6 +64,12 @@ def _run_suite(
     return tally
 
 
+def _with_own_reporters(command: list[str]) -> list[str]:
+    """Those that the build names are for `meson test`."""
+    kept = [word for before, word in pairwise(["", *command]) if "--reporter" not in (before, word)]
+    return [*kept, "--reporter", "console", "--reporter", f"xml::out={REPORT}"]
+
+
 def run_native() -> Tally:
     """Every test that Meson knows of."""
     tests = introspect(BUILD, "tests")
@@ -72,10 +79,9 @@ def run_native() -> Tally:
     tally: Tally = Counter()
     for test in tests:
         is_catch2 = b"Catch2" in Path(test["cmd"][0]).read_bytes()
-        reporters = ["--reporter", "console", "--reporter", f"xml::out={REPORT}"]
         tally += _run_suite(
             test["name"],
-            test["cmd"] + (reporters if is_catch2 else []),
+            _with_own_reporters(test["cmd"]) if is_catch2 else test["cmd"],
             _catch2_cases if is_catch2 else None,
             test["timeout"] if test["timeout"] > 0 else None,
             {**os.environ, **test["env"]},
