@@ -10,9 +10,9 @@ _LABELS = ("shape", "load", "tokens", "best_peer")
 
 
 def read_baseline(path: Path) -> Baseline:
-    """Reads a CSV with the columns shape, load and tokens, and times in µs in the others.
+    """Reads a CSV with the columns shape, load and tokens, and numbers in the others.
 
-    The columns that are used are best, route, align and those named after a peer.
+    Those used are active_experts and, in µs, best, route, align and each peer's name.
     """
     with path.open(newline="") as file:
         try:

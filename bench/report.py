@@ -120,6 +120,10 @@ def _metrics(cells: Sequence[CellResult], baseline: Baseline) -> list[_Metric]:
         over_recorded("triton", lambda c: c.us),
         over_recorded("route", lambda c: c.stages_us.get("route")),
         over_recorded("align", lambda c: c.stages_us.get("align")),
+        _Metric(
+            "active experts / recorded",
+            lambda c: _ratio(c.active_experts, _recorded(baseline, c, "active_experts")),
+        ),
         _Metric("speed-up over fastest peer here", lambda c: _ratio(_best_peer_us(c), c.us)),
         *(metric for name in peers for metric in of_peer(name)),
         _Metric(

@@ -10,9 +10,10 @@ import torch
 Work = Callable[[], object]
 
 _RUNS = 2
-_MIN_REPLAYS, _MAX_REPLAYS = 3, 25
+_MIN_REPLAYS = {"cuda": 3, "cpu": 1}  # on the CPU, a replay of a peer can take many seconds
+_MAX_REPLAYS = 25
 # A GPU is timed in short bursts, since its power limit lowers the clock in long ones.
-_BURST_SECONDS = {"cuda": 0.015, "cpu": 0.5}
+_BURST_SECONDS = {"cuda": 0.015, "cpu": 1.0}
 _MAX_PAUSE_SECONDS = 0.2
 
 
@@ -65,10 +66,10 @@ class Replay:
 
         `estimate` is the answer of `once`, and sets the number of replays.
         """
-        burst = _BURST_SECONDS[self._device.type]
+        burst, fewest = _BURST_SECONDS[self._device.type], _MIN_REPLAYS[self._device.type]
         medians = []
         for _ in range(_RUNS):
-            replays = min(max(round(burst / estimate), _MIN_REPLAYS), _MAX_REPLAYS)
+            replays = min(max(round(burst / estimate), fewest), _MAX_REPLAYS)
             time.sleep(min(replays * estimate, _MAX_PAUSE_SECONDS))
             estimate = median(self._seconds(replays))
             medians.append(estimate)

@@ -104,7 +104,7 @@ class FusedMoe:
                 mul_routed_weight=route_weights is not None,
                 top_k=routes // len(operand.values),
                 config=tiles,
-                compute_type=tl.float32 if shape.format == "f32" else tl.bfloat16,
+                compute_type=tl.bfloat16,
                 use_fp8_w8a8=fp8,
                 use_int8_w8a8=False,
                 use_int8_w8a16=False,

@@ -11,6 +11,8 @@ import torch
 
 pytest.importorskip("triton")
 
+from triton.runtime import interpreter
+
 from bench import kernels
 from bench.grid import Cell, Shape
 from bench.library import Library
@@ -28,14 +30,20 @@ FLOATS = {
 
 
 @pytest.fixture(autouse=True)
-def round_as_the_gpu_does(monkeypatch):
-    """The interpreter's own narrowing casts do not round to nearest."""
+def compute_as_the_gpu_does(monkeypatch):
+    """The interpreter's own casts do not round to nearest, and its dot takes bf16 for integers."""
+    builder = interpreter.InterpreterBuilder
+    dot, f32 = builder.create_dot, interpreter.tl.float32
+
+    def dot_in_f32(self, a, b, *rest):
+        return dot(self, *(self.create_fp_to_fp(side, f32, None) for side in (a, b)), *rest)
 
     def convert(values, source, target, rounding):
         converted = values.view(FLOATS[source.name]).astype(FLOATS[target.name])
         return converted.view(f"u{converted.itemsize}")
 
-    monkeypatch.setattr("triton.runtime.interpreter._convert_float", convert)
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+    monkeypatch.setattr(builder, "create_dot", dot_in_f32)
 
 
 def fault_of(prepare, shape, tokens):
@@ -56,7 +64,7 @@ def test_grouped_mm():
     np.lib.NumpyVersion(np.__version__) >= "2.4.0",
     reason="Triton 3.6 cannot interpret loops under NumPy 2.4",
 )
-@pytest.mark.parametrize("weight_format", ["f32", "fp8"])
+@pytest.mark.parametrize("weight_format", ["bf16", "fp8"])
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_vllm_kernel(weight_format, tokens):
     prepare = vllm_triton.FusedMoe("no card").prepare
