@@ -1,0 +1,36 @@
+"""Tests are written in NumPy; `put` and `get` move arrays to and from the kind under test."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+
+class NumpyArrays:
+    device = "cpu"
+
+    def put(self, array):
+        return array
+
+    def get(self, array):
+        assert isinstance(array, np.ndarray)
+        return array
+
+
+class TorchArrays:
+    def __init__(self, device):
+        self.torch = pytest.importorskip("torch")
+        self.device = device
+
+    def put(self, array):
+        if array is None:
+            return None
+        tensor = self.torch.empty(array.shape, dtype=getattr(self.torch, array.dtype.name))
+        if array.size:
+            tensor.view(self.torch.uint8).numpy()[:] = np.ascontiguousarray(array).view(np.uint8)
+        return tensor.to(self.device)
+
+    def get(self, tensor):
+        assert tensor.device.type == self.device
+        name = str(tensor.dtype).removeprefix("torch.")
+        raw = tensor.cpu().contiguous().flatten().view(self.torch.uint8).numpy()
+        return raw.view(getattr(ml_dtypes, name, name)).reshape(tensor.shape)

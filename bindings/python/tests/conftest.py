@@ -1,0 +1,57 @@
+import functools
+
+import moekern
+import pytest
+import record_granite
+from array_kinds import NumpyArrays, TorchArrays
+
+
+@functools.cache
+def why_no_gpu():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        return "torch sees no GPU"
+    torch.cuda.synchronize()  # starts CUDA once, so that the context below does not stop it again
+    try:
+        moekern.Context("cuda")
+    except moekern.Error as error:
+        if error.status != moekern.Status.UNAVAILABLE:
+            raise
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        moekern.version()  # a missing library is a failure, not a missing GPU
+        if reason := why_no_gpu():
+            pytest.skip(reason)
+
+
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+
+
+@pytest.fixture(params=["numpy", "cpu", CUDA])
+def arrays(request):
+    return NumpyArrays() if request.param == "numpy" else TorchArrays(request.param)
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def tensors(request):
+    return TorchArrays(request.param)
+
+
+@pytest.fixture
+def gpu():
+    return TorchArrays("cuda")
+
+
+@pytest.fixture(scope="session")
+def granite():
+    """The float32 model and its tokenizer. Tests leave the model as they found it."""
+    pytest.importorskip("torch")
+    pytest.importorskip("transformers")
+    try:
+        return record_granite.load_model()
+    except OSError as reason:
+        pytest.skip(f"{record_granite.MODEL} cannot be had: {reason}")

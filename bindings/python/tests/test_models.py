@@ -1,0 +1,146 @@
+"""Whole models with moekern in place of their experts, against transformers' own."""
+
+import contextlib
+import copy
+
+import moekern
+import oracle
+import pytest
+import record_granite
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+F32_BOUND = 1e-5
+# Both bf16 runs round everywhere else alike, and either can flip a close routing decision.
+BF16_MARGIN = 1.25
+
+SMALL = {
+    "vocab_size": 128,
+    "hidden_size": 64,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+
+
+def small_model(kind="granitemoe", **options):
+    torch.manual_seed(0)
+    routing = {"num_local_experts": 8, "num_experts_per_tok": 3}
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **routing, **options)
+    return transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+
+
+def small_tokens():
+    return torch.randint(2, 128, (4, 64), generator=torch.Generator().manual_seed(1))
+
+
+@contextlib.contextmanager
+def on_moekern(model):
+    from moekern.transformers import install
+
+    own = model.get_experts_implementation()
+    assert install(model) == model.config.num_hidden_layers
+    try:
+        yield
+    finally:
+        model.set_experts_implementation(own)
+
+
+def logits(model, tokens):
+    return model(tokens.to(model.device)).logits.cpu().double().numpy()
+
+
+def check_float32(model, tokens, prompt):
+    def greedy():
+        return model.generate(prompt, max_new_tokens=16, do_sample=False).tolist()
+
+    exact, text = logits(model, tokens), greedy()
+    with on_moekern(model):
+        error = oracle.error(logits(model, tokens), exact)
+        print(f"\nf32 logits: error {error:.2e}")
+        assert 0 < error < F32_BOUND  # equal bits would mean that moekern never ran
+        assert greedy() == text
+
+
+def check_bfloat16(model, tokens, device="cpu"):
+    """`model` is float32 with weights that bf16 holds exactly."""
+    exact = logits(model, tokens)
+    model = copy.deepcopy(model).to(device)
+    for parameter in model.parameters():  # buffers stay float32, as when loading in bf16
+        parameter.data = parameter.data.bfloat16()
+    model.set_experts_implementation("eager")
+    theirs = oracle.error(logits(model, tokens), exact, axis=-1)
+    with on_moekern(model):
+        ours = oracle.error(logits(model, tokens), exact, axis=-1)
+    for name, errors in (("moekern", ours), ("transformers", theirs)):
+        print(f"\n{name}, bf16 on {device}: mean error of a position's logits {errors.mean():.3%}")
+    assert (ours != theirs).any()
+    assert ours.mean() < BF16_MARGIN * theirs.mean()
+
+
+@pytest.mark.model
+def test_granite_in_float32(granite):
+    model, tokenizer = granite
+    prompt = tokenizer("The three largest cities of Europe are", return_tensors="pt").input_ids
+    check_float32(model, record_granite.prose(tokenizer, 128), prompt)
+
+
+@pytest.mark.model
+def test_granite_in_bfloat16(granite):
+    model, tokenizer = granite
+    check_bfloat16(model, record_granite.prose(tokenizer, 128))
+
+
+def test_small_model_in_float32():
+    check_float32(small_model(), small_tokens(), small_tokens()[:1, :8])
+
+
+def test_small_model_in_bfloat16(tensors):
+    model = small_model()
+    for parameter in model.parameters():
+        parameter.copy_(parameter.bfloat16())
+    check_bfloat16(model, small_tokens(), tensors.device)
+
+
+def test_weights_replaced_after_installing_are_used():
+    model = small_model()
+    with on_moekern(model):
+        logits(model, small_tokens())
+        experts = model.model.layers[0].block_sparse_moe.experts
+        experts.down_proj.data = -experts.down_proj.data
+        found = logits(model, small_tokens())
+    assert oracle.error(found, logits(model, small_tokens())) < F32_BOUND
+
+
+def test_backward_is_refused():
+    model = small_model().requires_grad_()
+    with on_moekern(model):
+        loss = model(small_tokens()).logits.sum()
+    with pytest.raises(moekern.Error, match="no gradients"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: small_model("llama"), "LlamaForCausalLM has no MoE layer"),
+        (lambda: small_model(hidden_act="gelu"), "has the activation GELUActivation;"),
+        (lambda: small_model().half(), "has weights in torch.float16;"),
+        (
+            lambda: small_model("gpt_oss"),
+            "has biases, transposed weights, interleaved gate and up rows, its own gate function;",
+        ),
+    ],
+)
+def test_models_that_cannot_run_are_refused_and_left_alone(build, message):
+    model = build()
+    own = model.get_experts_implementation()
+    with pytest.raises(moekern.Error, match=message), on_moekern(model):
+        pass
+    assert model.get_experts_implementation() == own

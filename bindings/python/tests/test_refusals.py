@@ -1,0 +1,144 @@
+"""Bad arguments raise moekern.Error naming the argument, and write nothing."""
+
+import copy
+
+import cases
+import moekern
+import numpy as np
+import pytest
+from cases import EXPERTS, HIDDEN, TOP_K
+from moekern import Context, Error, Layer, Workspace, align, combine, gemm, route
+from oracle import same_bits
+
+X, LOGITS = cases.batch(4)
+BF16, FP8 = cases.experts(), cases.experts("fp8")
+IDS, WEIGHTS = np.zeros((4, 1), np.int32), np.ones((4, 1), "f")
+WRAPS_TO_2 = 2**64 + 2
+
+REFUSED = {
+    "top_k is 18446744073709551618": lambda: route(LOGITS, WRAPS_TO_2),
+    "top_k is 2.0": lambda: route(LOGITS, 2.0),
+    "top_k is 7": lambda: route(LOGITS, 7),
+    "groups is 4294967298": lambda: route(LOGITS, 2, groups=2**32 + 2),
+    "top_groups is 0": lambda: route(LOGITS, 2, top_groups=0),
+    "score is 'tanh'": lambda: route(LOGITS, 2, "tanh"),
+    "scale is 0": lambda: route(LOGITS, 2, scale=0),
+    "scale is 1e-60": lambda: route(LOGITS, 2, scale=1e-60),
+    "scale is 1e.60": lambda: route(LOGITS, 2, scale=1e60),
+    "scale is nan": lambda: route(LOGITS, 2, scale=float("nan")),
+    "logits is a list": lambda: route([[1.0, 2.0]], 1),
+    "logits has dtype float64": lambda: route(LOGITS.astype("d"), 2),
+    "logits has dtype >f4": lambda: route(LOGITS.astype(">f4"), 2),
+    r"logits has shape \[6\]": lambda: route(LOGITS[0], 2),
+    "context is 'cpu'": lambda: route(LOGITS, 2, context="cpu"),
+    "num_experts is 1844": lambda: align(IDS, WRAPS_TO_2, 16),
+    "block_size is -1": lambda: align(IDS, 2, -1),
+    "alignment must be": lambda: gemm(X, BF16[0], IDS, 16),
+    "routes is 1844": lambda: gemm(X, BF16[0], align(IDS, EXPERTS, 16), 16, routes=WRAPS_TO_2),
+    "up_scale is given": lambda: gemm(X, BF16[0], align(IDS, EXPERTS, 16), 16, up_scale=FP8[2]),
+    "num_experts is None": lambda: combine(X, WEIGHTS, IDS),
+    "device is 'tpu'": lambda: Context("tpu"),
+    "ordinal is 4294967296": lambda: Context("cuda:4294967296"),
+    "threads is 4294967297": lambda: Context(threads=2**32 + 1),
+    "max_sms is -1": lambda: Context(max_sms=-1),
+    "bytes is -1": lambda: Workspace(-1, Context()),
+    "no room": lambda: Workspace(2**62, Context()),
+    "as many up as gate rows": lambda: Layer(BF16[0][:, 1:], BF16[1]),
+    "gate_up_scale must be given": lambda: Layer(*FP8[:2]),
+    "down_scale must be given": lambda: Layer(*BF16[:3], FP8[3]),
+    r"it must be \[6, 4, 3\]": lambda: Layer(*FP8[:2], FP8[2][:, :3], FP8[3]),
+    "with the other routing options": lambda: Layer(*BF16, score="sigmoid"),
+    "created with top_k": lambda: Layer(*BF16)(X, logits=LOGITS),
+    "either logits": lambda: Layer(*BF16)(X, ids=IDS),
+    "tokens is 1844": lambda: Layer(*BF16).scratch_size(WRAPS_TO_2, 1),
+    "top_k is None": lambda: Layer(*BF16).scratch_size(1),
+    "workspace is a int": lambda: Layer(*BF16)(X, ids=IDS, weights=WEIGHTS, workspace=4096),
+    "cannot be copied": lambda: copy.deepcopy(Layer(*BF16)),
+    "w has dtype float8": lambda: moekern.quantize_weights(FP8[0]),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_refused(message):
+    with pytest.raises(Error, match=message):
+        REFUSED[message]()
+
+
+def test_the_librarys_status_and_message_come_through():
+    with pytest.raises(Error, match="groups") as refusal:
+        route(LOGITS, 1, groups=4)
+    assert refusal.value.status == moekern.Status.INVALID_ARGUMENT
+    with pytest.raises(Error) as refusal:
+        Context("cuda:1000")
+    assert refusal.value.status == moekern.Status.UNAVAILABLE
+
+
+@pytest.mark.parametrize(
+    "logits",
+    [
+        np.broadcast_to(np.float32(1), LOGITS.shape),
+        np.broadcast_to(LOGITS[0], LOGITS.shape),
+        LOGITS[::-1],
+        LOGITS[:, ::-1],
+        np.asfortranarray(LOGITS),
+        np.zeros(4, [("row", "f", EXPERTS), ("tag", "u1")])["row"],
+    ],
+    ids=["scalar", "row", "rows reversed", "columns reversed", "transposed", "odd bytes"],
+)
+def test_numpy_views_that_the_library_cannot_describe(logits):
+    with pytest.raises(Error, match=r"logits.*stride"):
+        route(logits, 2)
+
+
+def test_the_stride_of_a_single_row_does_not_matter():
+    assert same_bits(route(LOGITS[::-1][:1], 2)[0], route(LOGITS[-1:], 2)[0])
+
+
+def test_torch_tensors_that_the_library_cannot_describe(tensors):
+    logits = tensors.put(LOGITS)
+    for view in (logits[0, 0].expand(4, EXPERTS), logits[0].expand(4, EXPERTS), logits.T):
+        with pytest.raises(Error, match=r"logits.*stride"):
+            route(view, 2)
+    with pytest.raises(Error, match="logits is on meta"):
+        route(logits.to("meta"), 2)
+    with pytest.raises(Error, match="logits is sparse"):
+        route(logits.cpu().to_sparse(), 2)
+
+
+def test_outputs_that_must_not_be_written():
+    layer = Layer(*BF16, top_k=TOP_K)
+    out = np.zeros_like(X)
+    out.flags.writeable = False
+    with pytest.raises(Error, match="out is read-only"):
+        layer(X, logits=LOGITS, out=out)
+    assert not out.any()
+    assert layer(out, logits=LOGITS).shape == X.shape  # as an input it is fine
+
+    torch = pytest.importorskip("torch")
+    out = torch.zeros(X.shape, dtype=torch.bfloat16, requires_grad=True)
+    with pytest.raises(Error, match="out requires a gradient"):
+        layer(X, logits=LOGITS, out=out)
+
+
+def test_a_refusal_writes_nothing_and_leaves_the_layer_usable(arrays):
+    layer = Layer(*map(arrays.put, BF16), top_k=TOP_K)
+    x, logits, out = map(arrays.put, (X, LOGITS, np.zeros_like(X)))
+    with pytest.raises(Error, match="logits"):
+        layer(x, logits=logits[:3], out=out)
+    with pytest.raises(Error, match="input"):
+        layer(x[:, : HIDDEN - 16], logits=logits, out=out)
+    with pytest.raises(Error, match="scratch"):
+        layer(x, logits=logits, out=out, workspace=Workspace(0, layer.context))
+    assert not arrays.get(out).any()
+    assert arrays.get(layer(x, logits=logits, out=out)).any()
+
+
+@pytest.mark.cuda
+def test_mixed_devices(gpu):
+    layer = Layer(*map(gpu.put, BF16), top_k=TOP_K)
+    with pytest.raises(Error, match="logits is on cpu; it must be on cuda:0"):
+        layer(gpu.put(X), logits=LOGITS)
+    with pytest.raises(Error, match="down is on cuda:0; it must be on cpu"):
+        Layer(BF16[0], gpu.put(BF16[1]))
+    with pytest.raises(Error, match="logits is on cuda:0; it must be on cpu"):
+        route(gpu.put(LOGITS), 2, context=Context("cpu"))
