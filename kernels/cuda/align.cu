@@ -1,0 +1,264 @@
+// A stable counting sort of routes by expert, and the GEMM's tile list.
+//
+// Each block places one part of the routes. To know where, it needs every expert's count before and
+// after its part: it counts its own span of parts itself, and takes other spans from a first
+// kernel. A small batch is one span, and so one launch with no traffic between blocks.
+#include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/expert_ranges.cuh"
+#include "kernels/cuda/stages.h"
+#include "moekern.h"
+
+namespace moekern::cuda {
+namespace {
+
+constexpr int kWarps = kSortThreads / kWarpSize;
+static_assert(kWarps == sizeof(uint4), "an expert's counts by warp are read as one vector");
+
+struct SortParams {
+  Rows ids;
+  TokenOfRoute token_of;
+  int experts;
+  int routes;
+  SortPlan plan;
+  int *span_counts;    // [spans][experts]
+  Alignment alignment; // only sorted_ids and block_size are set for the layer
+  SortedRoutes sorted; // empty for the stage
+};
+
+__device__ int thread_index() { return static_cast<int>(threadIdx.x); }
+
+template <class Id> __device__ Id load_id(const SortParams &params, int route) {
+  const int token = params.token_of(route);
+  return params.ids.row<Id>(token)[route - token * params.ids.cols];
+}
+
+template <class Id>
+__device__ void count_ids(const SortParams &params, int span, int split, int *before, int *after) {
+  constexpr int kInFlight = 8;
+  const int end = min((span + 1) * params.plan.span, params.routes);
+  for (int base = span * params.plan.span + thread_index(); base < end;
+       base += kInFlight * kSortThreads) {
+    Id ids[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int route = base + i * kSortThreads;
+      ids[i] = route < end ? load_id<Id>(params, route) : -1;
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (is_expert(ids[i], params.experts)) {
+        atomicAdd((base + i * kSortThreads < split ? before : after) + ids[i], 1);
+      }
+    }
+  }
+}
+
+// Adds the routes of `span` below `split` to `before`, and the others to `after`.
+__device__ void count_span(const SortParams &params, int span, int split, int *before, int *after) {
+  if (params.ids.dtype == DType::i64) {
+    count_ids<int64_t>(params, span, split, before, after);
+  } else {
+    count_ids<int32_t>(params, span, split, before, after);
+  }
+}
+
+__global__ void __launch_bounds__(kSortThreads)
+    count_spans(const __grid_constant__ SortParams params) {
+  __shared__ int counts[MOEKERN_MAX_EXPERTS];
+  allow_next_kernel();
+  const int span = static_cast<int>(blockIdx.x);
+  for (int expert = thread_index(); expert < params.experts; expert += kSortThreads) {
+    counts[expert] = 0;
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+  count_span(params, span, 0, counts, counts);
+  __syncthreads();
+  for (int expert = thread_index(); expert < params.experts; expert += kSortThreads) {
+    params.span_counts[span * params.experts + expert] = counts[expert];
+  }
+}
+
+__device__ void add_other_spans(const SortParams &params, int own_span, int *before, int *after) {
+  for (int expert = thread_index(); expert < params.experts; expert += kSortThreads) {
+    int earlier = 0;
+    int later = 0;
+#pragma unroll
+    for (int span = 0; span < kMostSpans; ++span) {
+      const int count =
+          span < params.plan.spans ? params.span_counts[span * params.experts + expert] : 0;
+      earlier += span < own_span ? count : 0;
+      later += span > own_span ? count : 0;
+    }
+    atomicAdd(before + expert, earlier);
+    atomicAdd(after + expert, later);
+  }
+}
+
+// The lanes that hold the same expert. A ballot per bit is faster than match.any on spread ids.
+__device__ unsigned lanes_with(int expert, int experts) {
+  unsigned same = __ballot_sync(kAllLanes, expert >= 0);
+  for (int bit = 1; bit < experts; bit *= 2) {
+    const unsigned set = __ballot_sync(kAllLanes, (expert & bit) != 0);
+    same &= (expert & bit) != 0 ? set : ~set;
+  }
+  return same;
+}
+
+// The sum of the first `count` bytes.
+__device__ int sum_bytes(const uint4 &bytes, int count) {
+  const auto ones = [count](int word) {
+    return __funnelshift_lc(0x01010101U, 0U, 8 * max(count - 4 * word, 0));
+  };
+  return static_cast<int>(__dp4a(
+      bytes.x, ones(0),
+      __dp4a(bytes.y, ones(1), __dp4a(bytes.z, ones(2), __dp4a(bytes.w, ones(3), 0U)))));
+}
+
+__device__ int expert_of(const SortParams &params, int route, int end) {
+  if (route >= end) {
+    return -1;
+  }
+  const int token = params.token_of(route);
+  return load_expert(params.ids, token, route - token * params.ids.cols, params.experts);
+}
+
+// Places the routes from `first` to `end`, a route per thread at a time.
+__device__ void place_part(const SortParams &params, int first, int end, int expert,
+                           const int *starts, int *placed, uint4 *by_warp) {
+  const int warp = warp_index();
+  for (int base = first; base < end; base += kSortThreads) {
+    const int route = base + thread_index();
+    const int next_expert = expert_of(params, route + kSortThreads, end);
+    const unsigned same = lanes_with(expert, params.experts);
+    const bool leads = expert >= 0 && (same & lanes_below()) == 0;
+    if (leads) {
+      reinterpret_cast<uint8_t *>(by_warp + expert)[warp] = __popc(same);
+    }
+    __syncthreads();
+    int position = -1;
+    if (expert >= 0) {
+      position = starts[expert] + placed[expert] + sum_bytes(by_warp[expert], warp) +
+                 __popc(same & lanes_below());
+      params.alignment.sorted_ids[position] = route;
+    }
+    if (params.sorted.positions != nullptr && route < end) {
+      params.sorted.positions[route] = position;
+    }
+    if (base + kSortThreads < end) {
+      __syncthreads();
+      if (leads) {
+        atomicAdd(placed + expert, __popc(same));
+        reinterpret_cast<uint8_t *>(by_warp + expert)[warp] = 0;
+      }
+      __syncwarp();
+    }
+    expert = next_expert;
+  }
+}
+
+// Writes all of an alignment but its routes. The whole grid calls it.
+__device__ void write_padding(const SortParams &params, const ExpertRanges &ranges) {
+  const Alignment &alignment = params.alignment;
+  const int padded = ranges.starts[ranges.experts];
+  const int thread = static_cast<int>(blockIdx.x) * kSortThreads + thread_index();
+  const int64_t threads = gridDim.x * kSortThreads;
+  if (thread == 0) {
+    *alignment.padded_count = padded;
+  }
+  for (int cell = thread; cell < padded; cell += static_cast<int>(threads)) {
+    const int expert = ranges.owner(ranges.starts, cell);
+    if (cell - ranges.starts[expert] >= ranges.counts[expert]) {
+      alignment.sorted_ids[cell] = params.routes;
+    }
+    if (cell % alignment.block_size == 0) {
+      alignment.block_experts[cell / alignment.block_size] = expert;
+    }
+  }
+  for (int64_t cell = padded + thread; cell < alignment.sorted_length; cell += threads) {
+    alignment.sorted_ids[cell] = params.routes;
+  }
+  for (int64_t block = padded / alignment.block_size + thread; block < alignment.block_count;
+       block += threads) {
+    alignment.block_experts[block] = -1;
+  }
+}
+
+size_t sort_shared_bytes(int experts) {
+  return experts * (sizeof(uint4) + sizeof(int)) + ExpertRanges::shared_words(experts) * sizeof(int);
+}
+
+__global__ void __launch_bounds__(kSortThreads)
+    sort_routes(const __grid_constant__ SortParams params) {
+  extern __shared__ uint4 by_warp[]; // per expert, a byte per warp
+  allow_next_kernel();
+  int *before = reinterpret_cast<int *>(by_warp + params.experts);
+  const ExpertRanges ranges(params.experts, before + params.experts);
+  for (int expert = thread_index(); expert < params.experts; expert += kSortThreads) {
+    by_warp[expert] = {};
+    before[expert] = ranges.counts[expert] = 0;
+  }
+  // Blocks past the last part only help with padding.
+  const int first = min(static_cast<int>(blockIdx.x) * params.plan.part, params.routes);
+  const int end = min(first + params.plan.part, params.routes);
+  const int span = first / params.plan.span;
+  __syncthreads();
+  wait_for_previous_kernel();
+
+  const int first_expert = expert_of(params, first + thread_index(), end);
+  if (params.plan.spans > 1) {
+    add_other_spans(params, span, before, ranges.counts);
+  }
+  count_span(params, params.plan.spans > 1 ? span : 0, first, before, ranges.counts);
+  __syncthreads();
+  for (int expert = thread_index(); expert < params.experts; expert += kSortThreads) {
+    ranges.counts[expert] += before[expert];
+  }
+  ranges.accumulate(params.alignment.block_size);
+
+  if (params.sorted.positions != nullptr) {
+    ranges.list_tiles(params.sorted.queue, ranges.starts);
+  } else {
+    write_padding(params, ranges);
+  }
+  place_part(params, first, end, first_expert, ranges.starts, before, by_warp);
+}
+
+void sort(const Rows &ids, int experts, const Alignment &alignment, const SortedRoutes &sorted,
+          int *span_counts, const Stream &stream) {
+  const int routes = ids.rows * ids.cols;
+  const SortParams params{ids,
+                          TokenOfRoute(std::max(ids.cols, 1)),
+                          experts,
+                          routes,
+                          plan_sort(routes, alignment.sorted_length),
+                          span_counts,
+                          alignment,
+                          sorted};
+  if (params.plan.spans > 1) {
+    launch(count_spans, {.blocks = params.plan.spans, .threads = kSortThreads}, stream, params);
+  }
+  launch(sort_routes,
+         {.blocks = params.plan.blocks,
+          .threads = kSortThreads,
+          .shared_bytes = sort_shared_bytes(experts)},
+         stream, params);
+}
+
+} // namespace
+
+void load_align_kernels() {
+  load_kernel(count_spans, 0);
+  load_kernel(sort_routes, sort_shared_bytes(MOEKERN_MAX_EXPERTS));
+}
+
+void launch_align(const AlignCall &call, int *span_counts, const Stream &stream) {
+  sort(call.ids, call.experts, call.alignment, {}, span_counts, stream);
+}
+
+void launch_sort(const Rows &ids, int experts, const SortedRoutes &sorted, int *span_counts,
+                 const Stream &stream) {
+  sort(ids, experts, {.sorted_ids = sorted.routes, .block_size = 1}, sorted, span_counts, stream);
+}
+
+} // namespace moekern::cuda

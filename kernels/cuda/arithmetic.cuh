@@ -1,0 +1,90 @@
+// The one copy of each rounding step on the GPU. Every operation names its rounding, so that the
+// compiler cannot fuse it differently in two kernels and give a token different bits.
+#pragma once
+
+#include "kernels/arithmetic.h"
+#include "kernels/calls.h"
+#include "kernels/cuda/ptx.cuh"
+
+namespace moekern::cuda {
+
+__device__ inline float low_bf16(uint32_t pair) { return __uint_as_float(pair << 16); }
+__device__ inline float high_bf16(uint32_t pair) { return __uint_as_float(pair & 0xFFFF0000U); }
+
+// silu(g) = g/2 * (1 + tanh(g/2)) takes one special-function operation, where exp takes two.
+__device__ inline float swiglu(float gate, float up) {
+  const float half = __fmul_rn(gate, 0.5F);
+  return __fmul_rn(__fmaf_rn(half, approximate_tanh(half), half), up);
+}
+
+// Adds the product over one scale block to its running total.
+__device__ inline float promote(float total, float product, float token_scale, float weight_scale) {
+  return __fmaf_rn(product, __fmul_rn(token_scale, weight_scale), total);
+}
+
+// Ignores a NaN, so that the order of comparisons cannot matter.
+__device__ inline float larger_magnitude(float largest, float value) {
+  return fmaxf(largest, fabsf(value));
+}
+
+// The largest of `magnitude` over each aligned run of kLanes lanes.
+template <int kLanes> __device__ float largest_over_lanes(float magnitude) {
+  if constexpr (kLanes == kWarpSize) {
+    return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(magnitude)));
+  } else {
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      magnitude = fmaxf(magnitude, __shfl_xor_sync(kAllLanes, magnitude, distance));
+    }
+    return magnitude;
+  }
+}
+
+struct Quantizer {
+  float scale;
+  float inverse;
+
+  __device__ explicit Quantizer(float largest_magnitude)
+      : scale(scale_for(largest_magnitude)), inverse(approximate_reciprocal(scale)) {}
+
+  __device__ uint16_t operator()(float low, float high) const {
+    return pack_e4m3(__fmul_rn(low, inverse), __fmul_rn(high, inverse));
+  }
+  __device__ uint32_t operator()(const float4 &values) const {
+    return (*this)(values.x, values.y) | static_cast<uint32_t>((*this)(values.z, values.w)) << 16;
+  }
+};
+
+__device__ inline float largest_magnitude(const float4 &values, float largest = 0.0F) {
+  return larger_magnitude(
+      larger_magnitude(larger_magnitude(larger_magnitude(largest, values.x), values.y), values.z),
+      values.w);
+}
+
+__device__ inline float4 unpack_bf16(uint32_t first, uint32_t second) {
+  return {low_bf16(first), high_bf16(first), low_bf16(second), high_bf16(second)};
+}
+
+// Quantises a scale block that 16 lanes hold as 8 bf16 values each. The whole warp calls it.
+__device__ inline uint2 quantize_block(const uint4 &packed, float &scale) {
+  const float4 low = unpack_bf16(packed.x, packed.y);
+  const float4 high = unpack_bf16(packed.z, packed.w);
+  const Quantizer quantize(
+      largest_over_lanes<kScaleBlock / 8>(largest_magnitude(high, largest_magnitude(low))));
+  scale = quantize.scale;
+  return {quantize(low), quantize(high)};
+}
+
+// One step of the weighted sum over a token's routes.
+__device__ inline float add_route(float total, float weight, float route_output) {
+  return __fmaf_rn(weight, route_output, total);
+}
+
+// The expert that `ids` names for one slot of a token, or -1 if none.
+__device__ inline int load_expert(const Rows &ids, int token, int slot, int experts) {
+  const int64_t id =
+      ids.dtype == DType::i64 ? ids.row<int64_t>(token)[slot] : ids.row<int32_t>(token)[slot];
+  return is_expert(id, experts) ? static_cast<int>(id) : -1;
+}
+
+} // namespace moekern::cuda

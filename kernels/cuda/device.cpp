@@ -1,0 +1,159 @@
+#include "kernels/cuda/device.h"
+
+#include "kernels/cuda/tiles.h"
+#include "kernels/failure.h"
+
+#include <algorithm>
+
+namespace moekern::cuda {
+namespace {
+
+constexpr int kHopper = 90;
+constexpr size_t kCounterBytes = 4096;
+
+template <class Function> Function *find_in_driver(const char *name) {
+  constexpr unsigned kApiVersion = 12000;
+  void *address = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &address, kApiVersion, cudaEnableDefault, nullptr),
+        name);
+  if (address == nullptr) {
+    throw Failure(MOEKERN_STATUS_UNAVAILABLE, std::string("the CUDA driver lacks ") + name);
+  }
+  return reinterpret_cast<Function *>(address);
+}
+
+cudaDeviceProp describe_gpu(int ordinal) {
+  int count = 0;
+  if (const cudaError_t error = cudaGetDeviceCount(&count); error != cudaSuccess) {
+    throw Failure(MOEKERN_STATUS_UNAVAILABLE,
+                  "CUDA is unavailable (it needs a GPU, and a driver for CUDA " +
+                      std::to_string(CUDART_VERSION / 1000) + "): " + cudaGetErrorString(error));
+  }
+  if (ordinal >= count) {
+    throw Failure(MOEKERN_STATUS_UNAVAILABLE, "options.device is " + std::to_string(ordinal) +
+                                                  ", but must be below the number of GPUs, " +
+                                                  std::to_string(count));
+  }
+  cudaDeviceProp properties;
+  check(cudaGetDeviceProperties(&properties, ordinal), "describing the GPU");
+  const int version = properties.major * 10 + properties.minor;
+  if (version != kHopper) {
+    throw Failure(MOEKERN_STATUS_UNAVAILABLE,
+                  "options.device is " + std::to_string(ordinal) + ", " + properties.name +
+                      " (sm_" + std::to_string(version) + "), but must be a Hopper GPU (sm_90)");
+  }
+  return properties;
+}
+
+} // namespace
+
+// Found at run time, so that the library loads on a machine with no driver.
+struct Driver {
+#define MOEKERN_DRIVER_CALL(name) decltype(::name) *name = find_in_driver<decltype(::name)>(#name)
+  MOEKERN_DRIVER_CALL(cuGetErrorString);
+  MOEKERN_DRIVER_CALL(cuDeviceGet);
+  MOEKERN_DRIVER_CALL(cuDevicePrimaryCtxRetain);
+  MOEKERN_DRIVER_CALL(cuDevicePrimaryCtxRelease);
+  MOEKERN_DRIVER_CALL(cuCtxGetCurrent);
+  MOEKERN_DRIVER_CALL(cuCtxGetDevice);
+  MOEKERN_DRIVER_CALL(cuCtxPushCurrent);
+  MOEKERN_DRIVER_CALL(cuCtxPopCurrent);
+  MOEKERN_DRIVER_CALL(cuDevicePrimaryCtxGetState);
+  MOEKERN_DRIVER_CALL(cuPointerGetAttribute);
+  MOEKERN_DRIVER_CALL(cuTensorMapEncodeTiled);
+#undef MOEKERN_DRIVER_CALL
+
+  void check(CUresult result, const char *action) const {
+    if (result != CUDA_SUCCESS) {
+      const char *reason = nullptr;
+      cuGetErrorString(result, &reason);
+      throw Failure(result == CUDA_ERROR_OUT_OF_MEMORY ? MOEKERN_STATUS_OUT_OF_MEMORY
+                                                       : MOEKERN_STATUS_DEVICE_ERROR,
+                    std::string(action) + " failed: " + (reason != nullptr ? reason : "unknown"));
+    }
+  }
+};
+
+Device::Device(const BackendOptions &options) : pdl_(options.pdl) {
+  const cudaDeviceProp properties = describe_gpu(options.device);
+  const int sms = properties.multiProcessorCount;
+  reads_pageable_memory_ = properties.pageableMemoryAccess != 0;
+  info_ = {.backend = MOEKERN_BACKEND_CUDA,
+           .device = options.device,
+           .sm_version = kHopper,
+           .workers = options.max_sms > 0 ? std::min(options.max_sms, sms) : sms,
+           .name = properties.name,
+           .kernels = "sm_90a",
+           .wide_alignment = 16,
+           .runs_f32 = false,
+           .counter_bytes = kCounterBytes};
+
+  driver_ = std::make_unique<const Driver>();
+  driver_->check(driver_->cuDeviceGet(&device_, options.device), "finding the GPU");
+  CUcontext current = nullptr;
+  CUdevice current_device = 0;
+  driver_->check(driver_->cuCtxGetCurrent(&current), "reading the current context");
+  if (current != nullptr &&
+      (driver_->cuCtxGetDevice(&current_device) != CUDA_SUCCESS || current_device != device_)) {
+    current = nullptr;
+  }
+  // The caller's context may be the primary one, which we then keep alive too. If the primary one
+  // is not active it cannot be, and retaining it would only waste memory.
+  unsigned flags = 0;
+  int primary_is_active = 0;
+  driver_->check(driver_->cuDevicePrimaryCtxGetState(device_, &flags, &primary_is_active),
+                 "reading the primary context's state");
+  if (current == nullptr || primary_is_active != 0) {
+    driver_->check(driver_->cuDevicePrimaryCtxRetain(&context_, device_),
+                   "retaining the primary context");
+    holds_primary_ = true;
+  }
+  if (current != nullptr) {
+    context_ = current;
+  }
+}
+
+Device::~Device() {
+  if (holds_primary_) {
+    driver_->cuDevicePrimaryCtxRelease(device_);
+  }
+}
+
+Device::Scope::Scope(const Device &device) : driver_(*device.driver_) {
+  driver_.check(driver_.cuCtxPushCurrent(device.context_), "making the context current");
+}
+
+Device::Scope::~Scope() {
+  CUcontext popped = nullptr;
+  driver_.cuCtxPopCurrent(&popped);
+}
+
+bool Device::can_address(const void *data) const {
+  const Scope scope(*this);
+  CUdeviceptr address = 0;
+  return reads_pageable_memory_ ||
+         driver_->cuPointerGetAttribute(&address, CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+                                        reinterpret_cast<CUdeviceptr>(data)) !=
+             CUDA_ERROR_INVALID_VALUE;
+}
+
+CUtensorMap Device::map(const ByteTensor &tensor, int box_rows) const {
+  const std::array<cuuint64_t, 3> sizes{static_cast<cuuint64_t>(tensor.row_bytes),
+                                        static_cast<cuuint64_t>(tensor.rows),
+                                        static_cast<cuuint64_t>(tensor.experts)};
+  const std::array<cuuint64_t, 2> strides{static_cast<cuuint64_t>(tensor.row_stride),
+                                          static_cast<cuuint64_t>(tensor.expert_stride)};
+  const std::array<cuuint32_t, 3> box{kStepBytes, static_cast<cuuint32_t>(box_rows), 1};
+  const std::array<cuuint32_t, 3> element_strides{1, 1, 1};
+  CUtensorMap map;
+  driver_->check(driver_->cuTensorMapEncodeTiled(
+                     &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, sizes.size(),
+                     const_cast<void *>(tensor.data), sizes.data(), strides.data(), box.data(),
+                     element_strides.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                 "describing a tensor to TMA");
+  return map;
+}
+
+} // namespace moekern::cuda

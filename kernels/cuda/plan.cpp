@@ -1,0 +1,77 @@
+#include "kernels/cuda/plan.h"
+
+#include <algorithm>
+
+namespace moekern::cuda {
+namespace {
+
+constexpr int kCacheLine = 128;
+
+Rows carve_rows(ScratchCarver &carver, DType dtype, int rows, int cols, int stride) {
+  return {carver.take<char>(static_cast<size_t>(rows) * stride * size_of(dtype)), dtype, rows, cols,
+          stride};
+}
+
+} // namespace
+
+SortPlan plan_sort(int routes, int cells) {
+  constexpr int kPartsPerSpan = 8;
+  constexpr int kMostBlocks = kPartsPerSpan * kMostSpans;
+  constexpr int kLongestLoneSpan = 8192; // counting this many costs less than another launch
+  routes = std::max(routes, 1);
+  const int part = round_up(ceil_div(routes, kMostBlocks), kSortThreads);
+  const int span = routes <= kLongestLoneSpan ? kLongestLoneSpan : kPartsPerSpan * part;
+  const int padding_blocks = std::min(cells / kSortThreads, kMostBlocks);
+  return {part, span, ceil_div(routes, span), std::max(ceil_div(routes, part), padding_blocks)};
+}
+
+GemmPlan plan_gemm(int routes, int experts, int columns, int sms) {
+  constexpr int kTallestBand = 16; // about as tall as it is wide, on some 130 SMs
+  const int routes_per_expert = routes / experts;
+  GemmPlan plan;
+  plan.paired = sms >= 2 && routes_per_expert >= lab("PAIR", kTileRoutes);
+  plan.band = std::clamp(2 * routes_per_expert / kTileRoutes, 1, kTallestBand);
+  plan.band = lab("BAND", plan.band);
+  plan.evict_first = lab("EVICT", 1) != 0;
+  plan.tma_store = lab("TMAST", 1) != 0;
+  const int64_t tiles = int64_t{most_tiles(routes, experts)} * columns;
+  plan.blocks = static_cast<int>(std::clamp<int64_t>(tiles, 1, sms));
+  if (plan.paired) {
+    plan.blocks = std::max(plan.blocks / 2, 1) * 2;
+  }
+  return plan;
+}
+
+int *carve_span_counts(ScratchCarver &carver, int experts) {
+  return carver.take<int>(static_cast<size_t>(kMostSpans) * experts);
+}
+
+TileQueue carve_tile_queue(ScratchCarver &carver, int routes, int experts) {
+  const int tiles = most_tiles(routes, experts);
+  return {carver.take<Tile>(tiles), carver.take<int>(tiles), carver.take<int>(1),
+          carver.take<int>(1)};
+}
+
+LayerScratch carve_layer(ScratchCarver &carver, const LayerShape &shape, int tokens, int top_k) {
+  const int routes = tokens * top_k;
+  LayerScratch scratch{};
+  scratch.ids = carve_rows(carver, DType::i32, tokens, top_k, top_k);
+  scratch.weights = carve_rows(carver, DType::f32, tokens, top_k, top_k);
+  if (shape.weights == DType::e4m3) {
+    const int blocks = ceil_div(shape.hidden, kScaleBlock);
+    scratch.input = carve_rows(carver, DType::e4m3, tokens, shape.hidden, shape.hidden);
+    scratch.input_scales = carve_rows(carver, DType::f32, tokens, blocks, blocks);
+    scratch.activation_scales =
+        carve_rows(carver, DType::f32, ceil_div(shape.width, kScaleBlock), routes, routes);
+  }
+  scratch.activations = carve_rows(carver, shape.weights, routes, shape.width, shape.width);
+  scratch.outputs = carve_rows(carver, DType::bf16, routes, shape.hidden,
+                               round_up(shape.hidden, kCacheLine / size_of(DType::bf16)));
+  scratch.sorted_routes = carver.take<int>(routes);
+  scratch.positions = carver.take<int>(routes);
+  scratch.span_counts = carve_span_counts(carver, shape.experts);
+  scratch.queue = carve_tile_queue(carver, routes, shape.experts);
+  return scratch;
+}
+
+} // namespace moekern::cuda

@@ -1,0 +1,91 @@
+// Launch shapes and scratch layouts, as pure functions of the problem and the SM count.
+#pragma once
+
+#include "kernels/cuda/tiles.h"
+
+#include <cstdlib>
+
+namespace moekern::cuda {
+
+inline int lab(const char *name, int otherwise) {
+  const char *value = std::getenv(name);
+  return value != nullptr ? std::atoi(value) : otherwise;
+}
+
+constexpr int kSortThreads = 512;
+constexpr int kMostSpans = 16;
+
+// A block places one part of the routes, and counts one span of them.
+struct SortPlan {
+  int part;
+  int span;
+  int spans;
+  int blocks;
+};
+
+// `cells` is the length of the output if that has padding to write, else 0.
+SortPlan plan_sort(int routes, int cells);
+
+struct GemmPlan {
+  int blocks = 0;
+  int band = 1;        // see read_ticket
+  bool paired = false; // CTAs run in clusters of two that share weights
+  bool evict_first = true;
+  bool tma_store = true;
+};
+
+// `columns` counts the tile columns of both passes.
+GemmPlan plan_gemm(int routes, int experts, int columns, int sms);
+
+// Scratch stops growing here: a larger batch runs as several chunks of equal size.
+constexpr int kMostChunkTokens = 16384;
+
+constexpr int chunk_tokens(int tokens) {
+  return ceil_div(tokens, ceil_div(tokens, kMostChunkTokens));
+}
+
+// Hands out consecutive pieces of scratch memory. Given no memory, it only measures.
+class ScratchCarver {
+public:
+  static constexpr size_t kAlignment = 256;
+
+  explicit ScratchCarver(void *scratch)
+      : scratch_(static_cast<char *>(scratch)),
+        used_(scratch != nullptr ? -reinterpret_cast<uintptr_t>(scratch) % kAlignment : kAlignment) {
+  }
+
+  template <class T> T *take(size_t count) {
+    T *piece = scratch_ != nullptr ? reinterpret_cast<T *>(scratch_ + used_) : nullptr;
+    used_ += round_up(count * sizeof(T), kAlignment);
+    return piece;
+  }
+  size_t used() const { return used_; }
+
+private:
+  char *scratch_;
+  size_t used_;
+};
+
+int *carve_span_counts(ScratchCarver &carver, int experts);
+TileQueue carve_tile_queue(ScratchCarver &carver, int routes, int experts);
+
+struct LayerShape {
+  DType weights;
+  int experts;
+  int hidden;
+  int width;
+};
+
+struct LayerScratch {
+  Rows ids, weights;        // from routing
+  Rows input, input_scales; // quantised; absent for bf16
+  Rows activations;         // like `outputs`, a row per sorted route
+  Rows activation_scales;   // a row per scale block; absent for bf16
+  Rows outputs;             // rows fill whole cache lines
+  int *sorted_routes, *positions, *span_counts;
+  TileQueue queue;
+};
+
+LayerScratch carve_layer(ScratchCarver &carver, const LayerShape &shape, int tokens, int top_k);
+
+} // namespace moekern::cuda

@@ -1,0 +1,97 @@
+// Thin wrappers of the PTX that is not particular to one GEMM family.
+#pragma once
+
+#include <cstdint>
+
+namespace moekern::cuda {
+
+constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+constexpr int kWarpSize = 32;
+
+__device__ inline int lane_index() { return static_cast<int>(threadIdx.x) % kWarpSize; }
+
+// Tells the compiler that every lane holds the same value.
+__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+__device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x) / kWarpSize); }
+
+__device__ inline unsigned lanes_below() { return (1U << lane_index()) - 1; }
+
+// Programmatic dependent launch. Every thread that touches global memory waits first.
+__device__ inline void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ inline void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+__device__ inline uint32_t shared_address(const void *pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ inline void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ inline int load_acquire(const int *counter) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+__device__ inline void add_release(int *counter, int value) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
+// Copies 16 bytes past L1, or writes zeros if `bytes` is 0.
+__device__ inline void copy_async_16(uint32_t destination, const void *source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(destination),
+               "l"(source), "r"(bytes)
+               : "memory");
+}
+
+__device__ inline void copy_async_4(uint32_t destination, const void *source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source)
+               : "memory");
+}
+
+__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Keeps what is computed from `value` inside its loop, where hoisting it would cost registers.
+__device__ inline int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Drops a 128-byte line from L2 without writing it back; its contents become undefined.
+__device__ inline void discard_line(const void *line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
+__device__ inline float approximate_tanh(float value) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ inline float approximate_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ inline uint32_t pack_bf16(float low, float high) {
+  uint32_t packed;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return packed;
+}
+
+// Packs eight values.
+__device__ inline uint4 pack_bf16(const float *values) {
+  return {pack_bf16(values[0], values[1]), pack_bf16(values[2], values[3]),
+          pack_bf16(values[4], values[5]), pack_bf16(values[6], values[7])};
+}
+
+__device__ inline uint16_t pack_e4m3(float low, float high) {
+  uint16_t packed;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(packed) : "f"(high), "f"(low));
+  return packed;
+}
+
+} // namespace moekern::cuda

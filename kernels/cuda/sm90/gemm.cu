@@ -1,0 +1,127 @@
+// The Hopper grouped GEMM: one persistent kernel for gate/up with SwiGLU, for down, or for both.
+//
+// Tile    up to 128 routes of one expert by 256 weight rows, in steps of 128 bytes of K.
+// Warps   0-7 multiply and store; 8 takes tickets and loads weights by TMA; 9 publishes finished
+//         tiles; 10 and 11 gather token rows by cp.async.
+// Memory  4 stages of 48 KB and 32 KB for output: see GemmShared, which also counts arrivals.
+// Sums    ascending K. bf16 adds inside the tensor core; e4m3 starts each step from zero and
+//         promotes it to fp32 with its scales.
+#include "kernels/cuda/sm90/gemm_load.cuh"
+#include "kernels/cuda/sm90/gemm_multiply.cuh"
+#include "kernels/cuda/sm90/gemm_store.cuh"
+
+namespace moekern::cuda::sm90 {
+namespace {
+
+constexpr int kThreads = 3 * kWarpGroupSize;
+constexpr int kMostNarrowRoutes = 96;
+
+// Runs the narrowest tile that holds the work's routes.
+template <DType kType, int kRoutes = kRouteStep>
+__device__ void run_tile(const Work &work, int steps, StageReader &reader,
+                         TileWriter<kType> &writer) {
+  if constexpr (kRoutes > kMostNarrowRoutes) {
+    float sums[kBoxRows] = {};
+    multiply_wide<kType>(reader, steps, sums);
+    writer.write_wide(work, sums);
+  } else if (work.count <= kRoutes) {
+    float sums[2][kRoutes / 2] = {};
+    multiply_narrow<kType>(reader, steps, sums);
+    writer.write_narrow(work, sums);
+  } else {
+    run_tile<kType, kRoutes + kRouteStep>(work, steps, reader, writer);
+  }
+}
+
+template <DType kType>
+__device__ void run_tiles(const GemmParams &params, GemmShared &shared, int warp) {
+  StageReader reader{shared, params.plan.paired, warp / 4, {}};
+  TileWriter<kType> writer(params, shared, warp);
+  for (WorkCursor cursor;; cursor.advance()) {
+    Work work = await_work(shared, cursor);
+    work.pass = uniform(work.pass);
+    work.count = uniform(work.count);
+    if (work.pass == kNoMoreWork) {
+      break;
+    }
+    run_tile<kType>(work, params.passes[work.pass].steps, reader, writer);
+    __syncwarp();
+    if (lane_index() == 0) {
+      shared.stored[cursor.slot()].arrive();
+    }
+  }
+  writer.finish();
+}
+
+__device__ void init_barriers(GemmShared &shared, bool paired) {
+  const int lane = lane_index();
+  if (lane < kStages) {
+    shared.full[lane].init(1 + kGatherThreads);
+    shared.empty[lane].init(paired ? 2 * kMmaWarps : kMmaWarps);
+  }
+  if (lane < kWorkSlots) {
+    shared.ticket[lane].init(1);
+    shared.posted[lane].init(1);
+    shared.stored[lane].init(kMmaWarps);
+    shared.retired[lane].init(1);
+  }
+  fence_barrier_init();
+}
+
+template <DType kType>
+__global__ void __launch_bounds__(kThreads, 1)
+    grouped_gemm(const __grid_constant__ GemmParams params) {
+  extern __shared__ GemmShared gemm_shared[];
+  GemmShared &shared = gemm_shared[0];
+  const int warp = warp_index();
+  const int lane = lane_index();
+  if (warp == 0) {
+    init_barriers(shared, params.plan.paired);
+  } else if (warp == 1 && lane < 4 && params.passes[lane / 2].columns > 0) {
+    prefetch_map(params.passes[lane / 2].boxes[lane % 2].map);
+  }
+  sync_cluster();
+  wait_for_previous_kernel();
+
+  if (warp < kMmaWarps) {
+    grow_registers<224>();
+    run_tiles<kType>(params, shared, warp);
+  } else {
+    shrink_registers<56>();
+    if (warp >= kMmaWarps + 2) {
+      gather_tokens<kType>(params, shared, static_cast<int>(threadIdx.x) % kGatherThreads);
+    } else if (warp == kMmaWarps && lane == 0) {
+      WeightLoader(params, shared).run();
+    } else if (lane == 0) {
+      publish_tiles(params, shared);
+    }
+    __syncwarp();
+  }
+  // Only now, or the next kernel would sit on the SMs that max_sms keeps free.
+  allow_next_kernel();
+  if (params.plan.paired) {
+    sync_cluster(); // neither CTA may leave while the other can still signal it
+  }
+}
+
+auto kernel_for(DType weights) {
+  return weights == DType::e4m3 ? grouped_gemm<DType::e4m3> : grouped_gemm<DType::bf16>;
+}
+
+} // namespace
+
+void load_gemm_kernels() {
+  load_kernel(kernel_for(DType::bf16), sizeof(GemmShared));
+  load_kernel(kernel_for(DType::e4m3), sizeof(GemmShared));
+}
+
+void launch_gemm(const GemmParams &params, DType weights, const Stream &stream) {
+  launch(kernel_for(weights),
+         {.blocks = params.plan.blocks,
+          .threads = kThreads,
+          .shared_bytes = sizeof(GemmShared),
+          .cluster = params.plan.paired ? 2 : 1},
+         stream, params);
+}
+
+} // namespace moekern::cuda::sm90

@@ -1,0 +1,92 @@
+// Shared memory and barriers of the grouped GEMM. gemm.cu describes the roles that use them.
+#pragma once
+
+#include "kernels/cuda/sm90/gemm.h"
+#include "kernels/cuda/sm90/wgmma.cuh"
+
+namespace moekern::cuda::sm90 {
+
+constexpr int kStages = 4;
+constexpr int kWorkSlots = 8; // more than a loader can get ahead of either CTA's MMAs
+constexpr int kMmaWarps = 8;
+constexpr int kGatherThreads = 64;
+constexpr int kBoxBytes = kBoxRows * kStepBytes;
+constexpr int kPieceRows = 64;
+constexpr int kNoMoreWork = -1;
+
+// A ticket, resolved for this CTA.
+struct alignas(16) Work {
+  int pass; // kGated, kPlain or kNoMoreWork
+  int expert;
+  int first;
+  int count; // 0 if the CTA only keeps step with its partner
+  int column;
+  int tile;
+  bool shares_weights;
+  bool reads_weights_once;
+};
+
+struct Stage {
+  char weights[2][kBoxBytes];
+  char tokens[kTileRoutes * kStepBytes];
+};
+
+struct alignas(16) StageScales {
+  float tokens[kTileRoutes];
+  float weights[2];
+};
+
+struct alignas(1024) GemmShared {
+  Stage stages[kStages];
+  union {
+    char pieces[2][2][kPieceRows * 128];     // by warp group, double-buffered: output on its way
+    float activations[kPieceRows][kBoxRows]; // before they are quantised
+  };
+  StageScales scales[kStages];
+  Work work[kWorkSlots];
+  int tickets[kWorkSlots];     // from the first CTA of a pair to the second
+  Barrier full[kStages];       // the weight loader with its bytes, and each gather thread
+  Barrier empty[kStages];      // each MMA warp of the CTA or the pair
+  Barrier ticket[kWorkSlots];  // the second CTA's weight loader, with 4 bytes
+  Barrier posted[kWorkSlots];  // the weight loader
+  Barrier stored[kWorkSlots];  // each MMA warp
+  Barrier retired[kWorkSlots]; // the publisher
+};
+static_assert(sizeof(GemmShared) <= 227 * 1024);
+
+// A position in a ring of barriers.
+template <int kSize> struct Cursor {
+  unsigned count = 0;
+
+  __device__ int slot() const { return static_cast<int>(count % kSize); }
+  __device__ int phase() const { return static_cast<int>(count / kSize); }
+  __device__ void advance() { ++count; }
+};
+
+using StageCursor = Cursor<kStages>;
+using WorkCursor = Cursor<kWorkSlots>;
+
+__device__ inline const Work &await_work(GemmShared &shared, const WorkCursor &cursor) {
+  shared.posted[cursor.slot()].wait(cursor.phase());
+  return shared.work[cursor.slot()];
+}
+
+// The first weight row of box 0 or 1.
+__device__ inline int box_row(const Work &work, int box) {
+  return work.pass == kGated ? work.column * kBoxRows : (2 * work.column + box) * kBoxRows;
+}
+
+// The row of `rows` for route `index` of the tile, or -1 if there is no such route.
+__device__ inline int row_of(const GemmParams &params, const Activations &rows, const Work &work,
+                             int index) {
+  if (index >= work.count) {
+    return -1;
+  }
+  if (!rows.row_of_route.present()) {
+    return work.first + index;
+  }
+  const int route = params.sorted_routes[work.first + index];
+  return route >= 0 && route < params.routes ? rows.row_of_route(route) : -1;
+}
+
+} // namespace moekern::cuda::sm90

@@ -1,0 +1,117 @@
+// How the expert GEMMs are cut into tiles, and in what order tiles are handed out. The align kernel
+// writes the list and the GEMM kernel reads it, so both take their sizes from here.
+#pragma once
+
+#include "kernels/calls.h"
+
+namespace moekern::cuda {
+
+constexpr int kTileRoutes = 128; // most routes in a tile
+constexpr int kRouteStep = 16;   // a tile's MMAs cover a multiple of this many routes
+constexpr int kBoxRows = 128;    // a tile multiplies two boxes of weight rows
+constexpr int kStepBytes = 128;  // of K, in one pipeline stage
+
+// An expert's routes are cut into spans of two tiles. Twins can share one load of the weights.
+enum class TileRole : int {
+  only,        // the expert's one tile, so its weights are read once
+  last,        // what is left after the twins
+  first_twin,  // `first` and `count` cover both twins
+  second_twin, // likewise
+};
+
+struct alignas(16) Tile {
+  int expert;
+  int first; // position in the sorted routes
+  int count;
+  TileRole role;
+};
+
+// route / top_k by one multiplication, exact within the header's limits.
+class TokenOfRoute {
+public:
+  constexpr TokenOfRoute() = default;
+  constexpr explicit TokenOfRoute(int top_k) : multiplier_(ceil_div(1 << kShift, top_k)) {}
+
+  constexpr bool present() const { return multiplier_ != 0; }
+  constexpr int operator()(int route) const {
+    return static_cast<int>(uint64_t{static_cast<uint32_t>(route)} * multiplier_ >> kShift);
+  }
+
+private:
+  static constexpr int kShift = 27;
+  uint32_t multiplier_ = 0;
+};
+
+constexpr int tiles_for(int routes) { return ceil_div(routes, kTileRoutes); }
+
+constexpr int most_tiles(int routes, int experts) {
+  const int active = routes < experts ? routes : experts;
+  return active + (routes - active) / kTileRoutes;
+}
+
+// Tile `index` of an expert whose `routes` routes start at `first`.
+constexpr Tile make_tile(int expert, int first, int routes, int index) {
+  const int before = index / 2 * 2 * kTileRoutes;
+  const int left = routes - before;
+  if (left <= kTileRoutes) {
+    return {expert, first + before, left, index == 0 ? TileRole::only : TileRole::last};
+  }
+  return {expert, first + before, left < 2 * kTileRoutes ? left : 2 * kTileRoutes,
+          index % 2 == 0 ? TileRole::first_twin : TileRole::second_twin};
+}
+
+// Output channels of a tile: its two boxes are gate and up, or follow each other.
+constexpr int tile_channels(bool gated) { return gated ? kBoxRows : 2 * kBoxRows; }
+
+// A ticket buys one tile of the list at one column, or at two for a pair of CTAs.
+struct Ticket {
+  int tile;
+  int column;
+};
+
+constexpr int tickets_per_tile(int columns, bool paired) {
+  return paired ? ceil_div(columns, 2) : columns;
+}
+
+// Tickets run down `band` tiles before they move to the next column, so that tiles running at the
+// same time share both weights and tokens in L2.
+constexpr Ticket read_ticket(int number, int tiles, int columns, int band) {
+  const int band_start = number / (band * columns) * band;
+  const int height = tiles - band_start < band ? tiles - band_start : band;
+  const int within = number - band_start * columns;
+  return {band_start + within % height, within / height};
+}
+
+// What one CTA computes for a ticket.
+struct Share {
+  int tile; // in the list
+  int first;
+  int count;
+  int column;
+  bool shares_weights; // with the other CTA of its pair
+};
+
+// A pair takes both twins at one column, or else one tile at two columns. The column may then be
+// one past the last.
+constexpr Share share_of(const Ticket &ticket, const Tile &tile, bool paired, int rank) {
+  if (tile.role == TileRole::only || tile.role == TileRole::last) {
+    return {ticket.tile, tile.first, tile.count, paired ? 2 * ticket.column + rank : ticket.column,
+            false};
+  }
+  const int listed = tile.role == TileRole::second_twin ? 1 : 0;
+  const int twin = paired ? rank : listed;
+  const int split = round_up(ceil_div(tile.count, 2), kRouteStep);
+  return {ticket.tile - listed + twin, tile.first + twin * split,
+          twin == 0 ? split : tile.count - split,
+          paired ? 2 * ticket.column + listed : ticket.column, paired};
+}
+
+// The list in device memory. Whoever writes it also zeroes `next_ticket` and `finished`.
+struct TileQueue {
+  Tile *tiles = nullptr;
+  int *finished = nullptr; // per tile: columns of gate/up that are stored
+  int *tile_count = nullptr;
+  int *next_ticket = nullptr;
+};
+
+} // namespace moekern::cuda
