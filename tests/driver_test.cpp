@@ -1,0 +1,140 @@
+// Graphs, streams and contexts of the CUDA driver.
+#include "suite.h"
+#include "support/driver.h"
+#include "support/scene.h"
+
+#include <future>
+
+namespace test {
+namespace {
+
+// Gives the scene new inputs and poisoned outputs, at the same addresses.
+void change_inputs(Scene &scene) {
+  scene.batch = batch_with_logits(scene.random, scene.shape, scene.model.experts.gate.dtype);
+  scene.output = scene.stages.output = Table(kBf16, scene.shape.tokens, scene.shape.hidden);
+  scene.frame.refresh();
+  scene.stages.frame.refresh();
+}
+
+TEST_CASE("cuda: the very first calls can be captured in a graph", "[cuda][streams]") {
+  device_or_skip(Backend::cuda);
+  // No kernel has been loaded into a new context, whatever tests ran before.
+  const driver::Handle context = driver::fresh_context();
+  const Device device(options_for(Backend::cuda));
+  const driver::Handle stream = driver::new_stream();
+  std::deque<Scene> scenes;
+  std::vector<driver::Handle> graphs;
+  for (const int format : device.formats()) {
+    for (const size_t tokens : {1, 8, 100, 3000}) {
+      CAPTURE(name_of(format), tokens);
+      const Scene &scene = scenes.emplace_back(device, tokens, format);
+      graphs.push_back(driver::capture(stream.get(), [&] { scene.enqueue(stream.get()); }));
+      REQUIRE((scene.frame.untouched() && scene.stages.frame.untouched()));
+    }
+  }
+  for (int round = 0; round < 3; ++round) {
+    for (size_t index = 0; index < scenes.size(); ++index) {
+      Scene &scene = scenes[index];
+      CAPTURE(round, name_of(scene.model.experts.gate.dtype), scene.shape.tokens);
+      change_inputs(scene);
+      for (int launch = 0; launch <= round; ++launch) {
+        driver::call("cuGraphLaunch", graphs[index].get(), stream.get());
+      }
+      REQUIRE(scene.finish(stream.get()));
+      REQUIRE(same_bits("replay, against eager", scene.output, scene.model.layer.run(scene.batch)));
+    }
+  }
+}
+
+TEST_CASE("cuda: the special streams work", "[cuda][streams]") {
+  const Device &device = device_or_skip(Backend::cuda);
+  for (void *stream : {reinterpret_cast<void *>(0x1), reinterpret_cast<void *>(0x2)}) {
+    CAPTURE(stream);
+    Scene scene(device, 50, kE4m3);
+    scene.enqueue(stream);
+    CHECK(scene.finish(stream));
+  }
+}
+
+TEST_CASE("cuda: two streams can run one layer at once", "[cuda][streams]") {
+  const Device &device = device_or_skip(Backend::cuda);
+  const driver::Handle context = driver::primary_context();
+  struct Lane {
+    Lane(const Device &device, const Layer &layer, Batch tokens)
+        : batch(std::move(tokens)), frame(device, false), args(layer_args(frame, batch, output)),
+          workspace(device, layer.scratch_bytes(batch.input.rows)) {}
+
+    driver::Handle stream = driver::new_stream();
+    Batch batch;
+    Table output;
+    Frame frame;
+    moekern_layer_args args;
+    Workspace workspace;
+  };
+  for (const int format : device.formats()) {
+    Random random("two streams");
+    const Shape shape{2000, 16, 4, 1024, 512};
+    const Model model(device, random, shape, format);
+    const Batch batch = batch_with_logits(random, shape, format);
+    const Table want = model.layer.run(batch);
+    for (const Indices &counts : {Indices{4, 4}, Indices{8, 1000}, Indices{1000, 1000}}) {
+      CAPTURE(name_of(format), counts);
+      const std::vector<Indices> tokens{range(0, counts[0]), range(1000, 1000 + counts[1])};
+      std::deque<Lane> lanes;
+      for (const Indices &own : tokens) {
+        lanes.emplace_back(device, model.layer, batch.select(own));
+      }
+      for (int round = 0; round < 30; ++round) {
+        for (const Lane &lane : lanes) {
+          model.layer.enqueue(lane.workspace, lane.args, lane.stream.get());
+        }
+      }
+      for (size_t index = 0; index < lanes.size(); ++index) {
+        lanes[index].frame.finish(lanes[index].stream.get());
+        CHECK(same_bits(text("stream ", index), lanes[index].output, want.select(tokens[index])));
+      }
+    }
+  }
+}
+
+TEST_CASE("cuda: calls restore the caller's current context", "[cuda][streams]") {
+  const Device &shared = device_or_skip(Backend::cuda);
+  const auto use_library = [](const Device &device) {
+    Scene scene(device, 20, kE4m3);
+    scene.enqueue();
+    return scene.finish();
+  };
+  SECTION("another one") {
+    const driver::Handle context = driver::fresh_context();
+    CHECK(use_library(shared));
+    CHECK(driver::current_context() == context.get());
+  }
+  SECTION("none, on a new thread") {
+    Verdict verdict;
+    const auto context_after_use = [&] {
+      verdict = use_library(Device(shared.options));
+      return driver::current_context();
+    };
+    CHECK(std::async(std::launch::async, context_after_use).get() == nullptr);
+    CHECK(verdict);
+  }
+}
+
+TEST_CASE("cuda: host memory is refused unless the GPU can address it", "[cuda][abi]") {
+  Scene scene(device_or_skip(Backend::cuda), 20, kBf16);
+  moekern_layer_args args = scene.args;
+  args.logits.data = scene.batch.logits.bytes.data();
+  const Outcome outcome =
+      attempt(moekern_layer_run, scene.model.layer.handle, scene.workspace.handle, &args, nullptr);
+  if (outcome.status == MOEKERN_STATUS_OK && driver::addresses_pageable_memory()) {
+    scene.stages.enqueue();
+  } else {
+    CHECK(refused(outcome, MOEKERN_STATUS_INVALID_ARGUMENT, "logits.data is 0x"));
+    CHECK(scene.frame.untouched());
+    scene.enqueue();
+  }
+  CHECK(scene.finish());
+}
+
+} // namespace
+} // namespace test

@@ -1,0 +1,56 @@
+catch2_dep = dependency('catch2-with-main', version: '>=3.3', include_type: 'system')
+
+c89_client = static_library(
+  'c89_client',
+  'c89_client.c',
+  c_args: ['-pedantic-errors'],
+  dependencies: moekern_dep,
+  override_options: ['c_std=c89'],
+)
+
+suite = executable(
+  'moekern_tests',
+  'support/contract.cpp',
+  'support/device.cpp',
+  'support/inputs.cpp',
+  'support/model.cpp',
+  'support/oracle.cpp',
+  'support/stages.cpp',
+  'support/table.cpp',
+  'support/verdict.cpp',
+  'abi_test.cpp',
+  'align_test.cpp',
+  'concurrency_test.cpp',
+  'driver_test.cpp',
+  'gemm_test.cpp',
+  'invariance_test.cpp',
+  'layer_test.cpp',
+  'refusal_test.cpp',
+  'route_test.cpp',
+  'rowwise_test.cpp',
+  'support_test.cpp',
+  dependencies: [catch2_dep, moekern_dep, dependency('dl'), dependency('threads')],
+  link_with: c89_client,
+  override_options: ['optimization=2'],
+)
+
+# TAP is how Meson learns of skipped tests; the console report is for people.
+foreach tag : ['host', 'cpu', 'portable', 'cuda']
+  test(
+    tag,
+    suite,
+    args: [
+      f'[@tag@]',
+      ['--order', 'decl'],
+      '--allow-running-no-tests',
+      ['--reporter', 'tap'],
+      ['--reporter', 'console::out=%stderr'],
+    ],
+    protocol: 'tap',
+    timeout: 1800,
+  )
+endforeach
+
+if with_cuda and fs.exists('cuda/meson.build')
+  subdir('cuda')
+endif

@@ -1,0 +1,227 @@
+#include "contract.h"
+
+#include "oracle.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <limits>
+
+namespace test {
+namespace {
+
+constexpr double kUnbounded = std::numeric_limits<double>::infinity();
+constexpr Bounds kF32Bounds{.row = 1e-5, .batch = 1e-5};
+constexpr Bounds kGemmBounds{.row = 0.005, .batch = 0.005};
+constexpr Bounds kCombineBounds{.row = 0.004, .batch = 0.004}; // one rounding to bf16
+constexpr Bounds kBf16LayerBounds{.row = 0.008, .batch = 0.0045};
+constexpr Bounds kFp8LayerBounds{.row = 0.07, .batch = 0.047};
+constexpr size_t kWidthForRowBound = 512; // narrower experts scatter more
+constexpr size_t kTokensForBatchBound = 16;
+constexpr double kRouteWeightBound = 1e-5;
+constexpr double kE4m3Max = 448;
+constexpr double kSmallestMagnitude = 1e-10;
+
+double largest_in_group(const Values &values, size_t first) {
+  double largest = 0;
+  for (size_t col = first; col < std::min(first + kGroup, values.size()); ++col) {
+    largest = std::max(largest, std::abs(values[col]));
+  }
+  return largest;
+}
+
+// How far a dequantised value may be from the exact one.
+struct QuantizeSlack {
+  double steps, share_of_largest;
+};
+
+constexpr QuantizeSlack kRoundedToNearest{0.5, 1e-6};
+constexpr QuantizeSlack kAfterGemm{1, 0.002};
+
+// A group's largest must become 448, which pins its scale; one that does not shows as `want` 448.
+Verdict quantized_from(const std::string &what, const Activations &got, const Indices &rows,
+                       size_t multiplies_per_row, const ExactRow &exact, QuantizeSlack slack) {
+  const auto inspect = [&](size_t row, WrongCells &wrong) {
+    const Values codes = got.values.row(row);
+    const Values want = exact(row);
+    for (size_t first = 0; first < want.size(); first += kGroup) {
+      const double largest = largest_in_group(want, first);
+      const double want_scale = std::max(largest, kSmallestMagnitude) / kE4m3Max;
+      const double scale = got.scales.at(row, first / kGroup);
+      for (size_t col = first; col < std::min(first + kGroup, want.size()); ++col) {
+        const double allowed = slack.steps * e4m3_step(want[col] / want_scale) * want_scale +
+                               slack.share_of_largest * largest;
+        if (!(std::abs(codes[col] * scale - want[col]) <= allowed)) {
+          wrong.add(row, col, codes[col] * scale, want[col]);
+        }
+      }
+      if (largest > kSmallestMagnitude && largest_in_group(codes, first) != kE4m3Max) {
+        wrong.add(row, first, largest_in_group(codes, first), kE4m3Max);
+      }
+    }
+  };
+  const size_t cost = multiplies_per_row + 50 * got.values.cols;
+  return inspect_rows(affordable(rows, cost), cost, inspect)
+      .verdict(text(what, " [", got.values.rows, ", ", got.values.cols, "], dequantised"));
+}
+
+Table one_row(Values values, size_t length, double filler) {
+  values.resize(length, filler);
+  return {kI32, 1, length, values};
+}
+
+// Where the wrong routes lie, in the terms that a kernel's tiles are chosen by.
+std::string blame_experts(const std::vector<Indices> &routes,
+                          const std::function<Verdict(const Indices &)> &judge) {
+  std::string blamed = "\nfirst wrong experts, as id:rows(wrong from row)";
+  size_t shown = 0;
+  for (size_t expert = 0; expert < routes.size() && shown < 12; ++expert) {
+    const Indices &own = routes[expert];
+    const Indices looked_at = range(0, std::min<size_t>(own.size(), 1024));
+    const auto first =
+        std::ranges::find_if(looked_at, [&](size_t place) { return !judge({own[place]}); });
+    if (first != looked_at.end()) {
+      blamed += text(" ", expert, ":", own.size(), "(", *first, ")");
+      ++shown;
+    }
+  }
+  return blamed;
+}
+
+} // namespace
+
+Activations::Activations(int dtype, size_t rows, size_t cols) : values(dtype, rows, cols) {
+  if (dtype == kE4m3) {
+    scales = Table(kF32, rows, blocks_of(cols, kGroup));
+  }
+}
+
+Verdict obeys_route(const Router &router, const Table &logits, const Table &ids,
+                    const Table &weights) {
+  const size_t cost = 300 * logits.cols;
+  const Indices tokens = affordable(range(0, logits.rows), cost);
+  std::atomic<size_t> close_calls = 0;
+  const auto inspect = [&](size_t token, WrongCells &wrong) {
+    const oracle::Choice want = oracle::route(router, logits.row(token));
+    close_calls += want.close_call ? 1 : 0;
+    Indices chosen;
+    for (size_t slot = 0; slot < router.top_k; ++slot) {
+      const double id = ids.at(token, slot);
+      const auto want_id = static_cast<double>(want.ids[slot]);
+      if (!oracle::is_expert(id, logits.cols) || std::ranges::count(chosen, id) > 0 ||
+          (id != want_id && !want.close_call)) {
+        wrong.add(token, slot, id, want_id);
+        return;
+      }
+      chosen.push_back(static_cast<size_t>(id));
+    }
+    const Values exact = oracle::route_weights(router.recipe, want.scores, chosen);
+    for (size_t slot = 0; slot < router.top_k; ++slot) {
+      const double weight = weights.at(token, slot);
+      if (!(std::abs(weight - exact[slot]) <= kRouteWeightBound * std::abs(exact[slot]) + 1e-12)) {
+        wrong.add(token, router.top_k + slot, weight, exact[slot]);
+      }
+    }
+  };
+  const WrongCells wrong = inspect_rows(tokens, cost, inspect);
+  if (close_calls > tokens.size() / 4) {
+    return {text("route: the case is too weak, with ", close_calls.load(), " close calls")};
+  }
+  return wrong.verdict(text("route (", router.top_k, " columns of ids, then the weights)"));
+}
+
+Verdict obeys_align(const Table &ids, size_t experts, const AlignmentTables &got) {
+  const oracle::Alignment want = oracle::align(ids, experts, got.block_size);
+  const auto padded = static_cast<double>(want.sorted_ids.size());
+  const auto routes = static_cast<double>(ids.rows * ids.cols);
+  Verdict verdict = same_bits("align: padded_count", got.padded_count, one_row({padded}, 1, 0));
+  if (verdict) {
+    verdict = same_bits("align: block_experts", got.block_experts,
+                        one_row(want.block_experts, got.block_experts.cols, -1));
+  }
+  if (verdict) {
+    verdict = same_bits("align: sorted_ids", got.sorted_ids,
+                        one_row(want.sorted_ids, got.sorted_ids.cols, routes));
+  }
+  return verdict;
+}
+
+Verdict obeys_quantize(const Table &input, const Activations &got) {
+  const Indices rows = range(0, input.rows);
+  const auto inspect_scales = [&](size_t row, WrongCells &wrong) {
+    const Values values = input.row(row);
+    for (size_t group = 0; group < got.scales.cols; ++group) {
+      const double want =
+          std::max(largest_in_group(values, group * kGroup), kSmallestMagnitude) / kE4m3Max;
+      if (!(std::abs(got.scales.at(row, group) - want) <= 3e-7 * want)) {
+        wrong.add(row, group, got.scales.at(row, group), want);
+      }
+    }
+  };
+  const Verdict scales =
+      inspect_rows(rows, 8 * input.cols, inspect_scales).verdict("quantize: scales");
+  const auto exact = [&](size_t row) { return input.row(row); };
+  return scales ? quantized_from("quantize", got, rows, 0, exact, kRoundedToNearest) : scales;
+}
+
+Verdict obeys_gemm(const Weights &matrix, const Weights *up, const Table &ids,
+                   const Activations &input, const Activations &got) {
+  const std::string what = up != nullptr ? "gate/up gemm" : "plain gemm";
+  Indices live;
+  for (size_t route = 0; route < got.values.rows; ++route) {
+    if (oracle::is_expert(ids.at(0, route), matrix.experts)) {
+      live.push_back(route);
+    } else if (!got.values.is_poison(route) ||
+               (got.scales.present() && !got.scales.is_poison(route))) {
+      return {text(what, " wrote the row of route ", route, ", which has no expert")};
+    }
+  }
+  const auto exact = [&](size_t route) {
+    const auto expert = static_cast<size_t>(ids.at(0, route));
+    const size_t routes_per_row = got.values.rows / input.values.rows;
+    const Values row = oracle::dequantize(input.values, input.scales, route / routes_per_row);
+    return up != nullptr ? oracle::swiglu(matrix, *up, expert, row)
+                         : oracle::multiply(matrix, expert, row);
+  };
+  const size_t cost = matrix.rows * matrix.cols * (up != nullptr ? 2 : 1);
+  const auto judge = [&](const Indices &routes) {
+    return got.scales.present() ? quantized_from(what, got, routes, cost, exact, kAfterGemm)
+                                : close_to(what, got.values, routes, cost, exact,
+                                           matrix.dtype == kF32 ? kF32Bounds : kGemmBounds);
+  };
+  Verdict verdict = judge(live);
+  if (!verdict && affordable(live, cost).size() == live.size()) {
+    verdict.problem += blame_experts(oracle::routes_by_expert(ids, matrix.experts), judge);
+  }
+  return verdict;
+}
+
+Verdict obeys_combine(const Table &input, const Table &weights, const Table &ids, size_t experts,
+                      const Table &got) {
+  const auto exact = [&](size_t token) {
+    Values sum(got.cols);
+    for (size_t slot = 0; slot < weights.cols; ++slot) {
+      if (!ids.present() || oracle::is_expert(ids.at(token, slot), experts)) {
+        oracle::accumulate(sum, weights.at(token, slot), input.row(token * weights.cols + slot));
+      }
+    }
+    return sum;
+  };
+  return close_to("combine", got, range(0, got.rows), 8 * weights.cols * got.cols, exact,
+                  got.dtype == kF32 ? kF32Bounds : kCombineBounds);
+}
+
+Verdict obeys_layer(const Experts &experts, const Batch &batch, const Table &got) {
+  const Weights &gate = experts.gate;
+  Bounds bounds = kF32Bounds;
+  if (gate.dtype != kF32) {
+    bounds = gate.dtype == kBf16 ? kBf16LayerBounds : kFp8LayerBounds;
+    bounds.row = gate.rows >= kWidthForRowBound ? bounds.row : kUnbounded;
+    bounds.batch = got.rows >= kTokensForBatchBound ? bounds.batch : bounds.row;
+  }
+  return close_to(
+      "layer", got, range(0, got.rows), 3 * batch.ids.cols * gate.rows * gate.cols,
+      [&](size_t token) { return oracle::layer(experts, batch, token); }, bounds);
+}
+
+} // namespace test

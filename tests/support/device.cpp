@@ -1,0 +1,262 @@
+#include "device.h"
+
+#include "inputs.h"
+
+#include <algorithm>
+
+namespace test {
+namespace {
+
+constexpr size_t kGuardBytes = 1024;
+constexpr size_t kScratchFront = kGuardBytes + 16; // aligned no better than the header asks
+constexpr uint8_t kScratchGuard = 0x5A;
+constexpr size_t kPatternBytes = 65536;
+
+size_t padding_bytes(Padding padding, int dtype) {
+  return padding == Padding::wide ? 48 : padding == Padding::narrow ? 3 * size_of(dtype) : 0;
+}
+
+Bytes pattern_of(uint8_t value, size_t count) {
+  Bytes pattern(std::min(count, kPatternBytes), value);
+  return pattern;
+}
+
+std::deque<Device> make_twins(moekern_context_options options) {
+  std::deque<Device> twins;
+  if (options.backend == MOEKERN_BACKEND_CUDA) {
+    options.pdl = MOEKERN_PDL_OFF;
+    twins.emplace_back(options);
+    options.pdl = MOEKERN_PDL_ON;
+    options.max_sms = 3;
+  } else {
+    options.threads = 5;
+  }
+  twins.emplace_back(options);
+  return twins;
+}
+
+template <Backend kBackend> const Device &device_once() {
+  static const Device device(options_for(kBackend));
+  return device;
+}
+
+template <Backend kBackend> const std::deque<Device> &twins_once() {
+  static const std::deque<Device> twins = make_twins(options_for(kBackend));
+  return twins;
+}
+
+} // namespace
+
+moekern_context_options options_for(Backend backend) {
+  auto options = sized<moekern_context_options>();
+  options.backend = backend == Backend::cuda ? MOEKERN_BACKEND_CUDA : MOEKERN_BACKEND_CPU;
+  options.kernels = backend == Backend::portable ? MOEKERN_KERNELS_PORTABLE : MOEKERN_KERNELS_BEST;
+  return options;
+}
+
+Device::Device(const moekern_context_options &chosen) : options(chosen) {
+  call(moekern_context_create, &options, &handle);
+}
+
+std::vector<int> Device::formats() const {
+  return is_cuda() ? std::vector{kBf16, kE4m3} : std::vector{kBf16, kE4m3, kF32};
+}
+
+void Device::copy(void *destination, const void *source, size_t bytes) const {
+  if (bytes > 0) {
+    call(moekern_context_copy, handle, destination, source, bytes, nullptr);
+  }
+}
+
+void Device::synchronize(void *stream) const { call(moekern_context_synchronize, handle, stream); }
+
+const Device &shared_device(Backend backend) {
+  return backend == Backend::cuda       ? device_once<Backend::cuda>()
+         : backend == Backend::portable ? device_once<Backend::portable>()
+                                        : device_once<Backend::cpu>();
+}
+
+const std::deque<Device> &twins_of(const Device &device) {
+  const bool portable = device.options.kernels == MOEKERN_KERNELS_PORTABLE;
+  return device.is_cuda() ? twins_once<Backend::cuda>()
+         : portable       ? twins_once<Backend::portable>()
+                          : twins_once<Backend::cpu>();
+}
+
+Memory::Memory(const Device &device, size_t bytes) : device_(device) {
+  void *data = nullptr;
+  call(moekern_buffer_create, device.handle, std::max<size_t>(bytes, 1), &handle, &data);
+  data_ = static_cast<uint8_t *>(data);
+}
+
+void Memory::write(size_t offset, std::span<const uint8_t> bytes) const {
+  device_.copy(at(offset), bytes.data(), bytes.size());
+}
+
+void Memory::read(size_t offset, std::span<uint8_t> bytes) const {
+  device_.copy(bytes.data(), at(offset), bytes.size());
+}
+
+void Memory::fill(size_t offset, size_t count, const Bytes &pattern) const {
+  size_t done = std::min(count, pattern.size());
+  write(offset, std::span(pattern).first(done));
+  for (; done < count; done *= 2) {
+    device_.copy(at(offset + done), at(offset), std::min(done, count - done));
+  }
+}
+
+void Memory::expect(size_t offset, size_t count, uint8_t value, const std::string &what) const {
+  Bytes bytes(count);
+  read(offset, bytes);
+  const auto other = std::ranges::find_if(bytes, [&](uint8_t byte) { return byte != value; });
+  if (other != bytes.end()) {
+    throw std::runtime_error(text("stray write at byte ", other - bytes.begin(), " of the ", count,
+                                  "-byte guard ", what));
+  }
+}
+
+Placed::Placed(const Device &device, int dtype, size_t rows, size_t cols, Padding padding,
+               Role role)
+    : dtype_(dtype), rows_(rows), cols_(cols),
+      pitch_(cols * size_of(dtype) + padding_bytes(padding, dtype)),
+      front_((role == Role::output ? kGuardBytes : 0) + padding_bytes(padding, dtype)),
+      back_(role == Role::output ? kGuardBytes : 0),
+      memory_(device, front_ + rows * pitch_ + back_) {
+  const size_t total = front_ + rows * pitch_ + back_;
+  memory_.fill(0, total, pattern_of(poison_of(dtype), total));
+}
+
+Placed::Placed(const Device &device, const Table &table, Padding padding, Role role)
+    : Placed(device, table.dtype, table.rows, table.cols, padding, role) {
+  write(table);
+}
+
+moekern_tensor Placed::view(size_t first, size_t count) const {
+  moekern_tensor tensor{};
+  tensor.data = count * cols_ > 0 ? memory_.at(front_ + first * pitch_) : nullptr;
+  tensor.dtype = dtype_;
+  tensor.rank = 2;
+  tensor.shape[0] = count;
+  tensor.shape[1] = cols_;
+  if (stride() != cols_) {
+    tensor.strides[0] = stride();
+    tensor.strides[1] = 1;
+  }
+  return tensor;
+}
+
+void Placed::write(const Table &table, size_t first) const {
+  Table padded;
+  if (stride() != cols_) {
+    padded = Table(dtype_, table.rows, stride());
+    for (size_t row = 0; row < table.rows; ++row) {
+      std::ranges::copy(table.raw(row), padded.raw(row).begin());
+    }
+  }
+  memory_.write(front_ + first * pitch_, padded.present() ? padded.bytes : table.bytes);
+}
+
+void Placed::poison(size_t rows) const {
+  memory_.fill(front_, rows * pitch_, pattern_of(poison_of(dtype_), rows * pitch_));
+}
+
+Table Placed::read(size_t rows) const {
+  const std::string name = text(name_of(dtype_), " [", rows_, ", ", cols_, "]");
+  memory_.expect(0, front_, poison_of(dtype_), "before " + name);
+  memory_.expect(front_ + rows_ * pitch_, back_, poison_of(dtype_), "after " + name);
+  Table padded(dtype_, rows, stride());
+  memory_.read(front_, padded.bytes);
+  if (stride() == cols_) {
+    return padded;
+  }
+  Table table(dtype_, rows, cols_);
+  for (size_t row = 0; row < rows; ++row) {
+    const auto cells = padded.raw(row).first(table.row_bytes());
+    std::ranges::copy(cells, table.raw(row).begin());
+    std::ranges::fill(cells, poison_of(dtype_));
+    if (!padded.is_poison(row)) {
+      throw std::runtime_error(text("stray write in the padding of row ", row, " of ", name));
+    }
+  }
+  return table;
+}
+
+Workspace::Workspace(const Device &device, size_t bytes, Dirt dirt)
+    : bytes_(bytes), memory_(device, kScratchFront + bytes + kGuardBytes) {
+  memory_.write(0, pattern_of(kScratchGuard, kScratchFront));
+  memory_.write(kScratchFront + bytes, pattern_of(kScratchGuard, kGuardBytes));
+  soil(dirt, bytes);
+  auto options = sized<moekern_workspace_options>();
+  options.scratch = bytes > 0 ? memory_.at(kScratchFront) : nullptr;
+  options.scratch_bytes = bytes;
+  call(moekern_workspace_create, device.handle, &options, &handle);
+}
+
+void Workspace::soil(Dirt dirt, size_t bytes) const {
+  Bytes pattern = pattern_of(dirt == Dirt::ones ? 0xFF : 0, bytes);
+  if (dirt == Dirt::noise) {
+    Random random(bytes);
+    std::ranges::generate(pattern, [&] { return static_cast<uint8_t>(random.bits()); });
+  }
+  memory_.fill(kScratchFront, std::min(bytes, bytes_), pattern);
+}
+
+void Workspace::check_guards() const {
+  const std::string name = text(bytes_, " bytes of scratch");
+  memory_.expect(0, kScratchFront, kScratchGuard, "before " + name);
+  memory_.expect(kScratchFront + bytes_, kGuardBytes, kScratchGuard, "after " + name);
+}
+
+Frame::Entry::Entry(const Device &device, const Table &table, Table *written, Padding padding)
+    : source(&table), destination(written),
+      placed(device, table, padding, written != nullptr ? Role::output : Role::input) {}
+
+moekern_tensor Frame::add(const Table &table, Table *destination, Padding padding) {
+  if (!table.present()) {
+    return {};
+  }
+  return entries_.emplace_back(device_, table, destination, padded_ ? padding : Padding::none)
+      .placed.view();
+}
+
+moekern_tensor Frame::in(const Table &table, Padding padding) {
+  return add(table, nullptr, padding);
+}
+
+moekern_tensor Frame::out(Table &table, Padding padding) { return add(table, &table, padding); }
+
+void Frame::finish(void *stream) {
+  device_.synchronize(stream);
+  for (const Entry &entry : entries_) {
+    Table now = entry.placed.read();
+    if (entry.destination != nullptr) {
+      *entry.destination = std::move(now);
+    } else if (now.bytes != entry.source->bytes) {
+      throw std::runtime_error(
+          text("the input ", name_of(now.dtype), " [", now.rows, ", ", now.cols, "] was changed"));
+    }
+  }
+}
+
+bool Frame::untouched() const {
+  device_.synchronize();
+  return std::ranges::all_of(entries_, [](const Entry &entry) {
+    return entry.placed.read().bytes == entry.source->bytes;
+  });
+}
+
+void Frame::refresh() const {
+  for (const Entry &entry : entries_) {
+    entry.placed.write(*entry.source);
+  }
+}
+
+moekern_tensor flat(moekern_tensor row) {
+  moekern_tensor vector{};
+  if (row.dtype != MOEKERN_DTYPE_NONE) {
+    vector = {row.data, row.dtype, 1, {row.shape[1]}, {}};
+  }
+  return vector;
+}
+
+} // namespace test

@@ -1,0 +1,159 @@
+// Contexts and their memory, reached through the C ABI alone, with guards round what calls write.
+#pragma once
+
+#include "table.h"
+
+#include <deque>
+#include <stdexcept>
+
+namespace test {
+
+struct Refusal : std::runtime_error {
+  Refusal(moekern_status code, const char *message)
+      : std::runtime_error(text(moekern_status_name(code), ": ", message)), status(code) {}
+
+  moekern_status status;
+};
+
+// Calls a function of the ABI, which must succeed.
+template <class Function, class... Args> void call(Function function, Args... args) {
+  moekern_error error{};
+  if (const moekern_status status = function(args..., &error); status != MOEKERN_STATUS_OK) {
+    throw Refusal(status, error.message);
+  }
+}
+
+template <class Struct> Struct sized() {
+  Struct value{};
+  value.struct_size = sizeof value;
+  return value;
+}
+
+template <class Handle, moekern_status (*kDestroy)(Handle, moekern_error *)> struct Owned {
+  Owned() = default;
+  Owned(const Owned &) = delete;
+  Owned &operator=(const Owned &) = delete;
+  ~Owned() { kDestroy(handle, nullptr); }
+
+  Handle handle{};
+};
+
+enum class Backend { cpu, portable, cuda };
+
+moekern_context_options options_for(Backend backend);
+
+class Device : public Owned<moekern_context, moekern_context_destroy> {
+public:
+  explicit Device(const moekern_context_options &chosen);
+
+  bool is_cuda() const { return options.backend == MOEKERN_BACKEND_CUDA; }
+  std::vector<int> formats() const;
+  void copy(void *destination, const void *source, size_t bytes) const;
+  void synchronize(void *stream = nullptr) const;
+
+  moekern_context_options options;
+};
+
+// Each is created once. These throw a Refusal if the back end is unavailable.
+const Device &shared_device(Backend backend);
+// Contexts that must give the same bits: other thread counts, fewer SMs, no PDL.
+const std::deque<Device> &twins_of(const Device &device);
+
+class Memory : Owned<moekern_buffer, moekern_buffer_destroy> {
+public:
+  Memory(const Device &device, size_t bytes);
+
+  uint8_t *at(size_t offset) const { return data_ + offset; }
+  void write(size_t offset, std::span<const uint8_t> bytes) const;
+  void read(size_t offset, std::span<uint8_t> bytes) const;
+  // Repeats `pattern` over the first `count` bytes from `offset`.
+  void fill(size_t offset, size_t count, const Bytes &pattern) const;
+  // Throws unless these bytes all hold `value`.
+  void expect(size_t offset, size_t count, uint8_t value, const std::string &what) const;
+
+private:
+  const Device &device_;
+  uint8_t *data_ = nullptr;
+};
+
+// What follows each row. The first row is moved by as much, to the least alignment allowed.
+enum class Padding { none, narrow, wide };
+
+// Inputs end where their allocation ends, so that a sanitizer sees reads past them.
+enum class Role { input, output };
+
+// A table in a context's memory. Its padding and guards are poison.
+class Placed {
+public:
+  // All poison.
+  Placed(const Device &device, int dtype, size_t rows, size_t cols, Padding padding, Role role);
+  Placed(const Device &device, const Table &table, Padding padding, Role role);
+
+  moekern_tensor view(size_t first, size_t count) const;
+  moekern_tensor view() const { return view(0, rows_); }
+  size_t stride() const { return pitch_ / size_of(dtype_); }
+
+  void write(const Table &table, size_t first = 0) const;
+  void poison(size_t rows) const;
+  // The first `rows` rows. Throws if their padding, or a guard, was written to.
+  Table read(size_t rows) const;
+  Table read() const { return read(rows_); }
+
+private:
+  int dtype_;
+  size_t rows_, cols_;
+  size_t pitch_, front_, back_; // in bytes
+  Memory memory_;
+};
+
+enum class Dirt { ones, noise, zeros };
+
+// A workspace with exactly the scratch memory asked for, dirty and between guards.
+class Workspace : public Owned<moekern_workspace, moekern_workspace_destroy> {
+public:
+  Workspace(const Device &device, size_t bytes, Dirt dirt = Dirt::ones);
+
+  void soil(Dirt dirt, size_t bytes) const;
+  void check_guards() const;
+
+private:
+  size_t bytes_;
+  Memory memory_;
+};
+
+// The tensors of one or more calls. The tables it is given must outlive it.
+class Frame {
+public:
+  Frame(const Device &device, bool padded) : device_(device), padded_(padded) {}
+
+  // An absent table gives an absent tensor.
+  moekern_tensor in(const Table &table, Padding padding = Padding::narrow);
+  moekern_tensor out(Table &table, Padding padding = Padding::narrow);
+
+  // Waits for the stream and fetches the outputs. Throws if anything else was written.
+  void finish(void *stream = nullptr);
+  // Whether the outputs, too, are as they were when last placed or fetched.
+  bool untouched() const;
+  // Places every table anew.
+  void refresh() const;
+
+private:
+  struct Entry {
+    Entry(const Device &device, const Table &table, Table *written, Padding padding);
+
+    const Table *source;
+    Table *destination; // null for an input
+    Placed placed;
+  };
+
+  moekern_tensor add(const Table &table, Table *destination, Padding padding);
+
+  const Device &device_;
+  bool padded_;
+  std::deque<Entry> entries_;
+};
+
+// A one-row tensor as a vector.
+moekern_tensor flat(moekern_tensor row);
+
+} // namespace test

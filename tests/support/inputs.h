@@ -1,0 +1,126 @@
+// Seeded inputs: activations, expert ids, routing recipes and weights.
+#pragma once
+
+#include "table.h"
+
+#include <string_view>
+
+namespace test {
+
+// SplitMix64, with its own distributions so that every standard library gives the same data.
+class Random {
+public:
+  explicit Random(uint64_t seed) : state_(seed) {}
+  explicit Random(std::string_view seed);
+
+  uint64_t bits() {
+    uint64_t mixed = state_ += 0x9E3779B97F4A7C15;
+    mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9;
+    mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB;
+    return mixed ^ (mixed >> 31);
+  }
+  size_t below(size_t limit) { return bits() % limit; }
+  double uniform() { return static_cast<double>(bits() >> 11) * 0x1p-53; }
+  double normal();
+  Indices permutation(size_t count);
+
+private:
+  uint64_t state_;
+};
+
+Table normal_table(Random &random, int dtype, size_t rows, size_t cols, double deviation = 1);
+
+// f32 values around `typical` that span a factor of eight, so that a misplaced one shows.
+Table scale_table(Random &random, size_t rows, size_t cols, double typical);
+
+struct Shape {
+  size_t tokens, experts, top_k, hidden = 0, width = 0;
+
+  size_t routes() const { return tokens * top_k; }
+  size_t multiplies_per_token() const { return 3 * top_k * hidden * width; }
+};
+
+enum class Load {
+  uniform,
+  skewed,    // a few experts get most routes, and many get none
+  same,      // every token picks the last k experts
+  single,    // every route goes to one expert, so ids repeat within a token
+  staircase, // expert e gets about 8 (e + 1) routes, and the last one all that remain
+  wild,      // a third of the ids, and all of every fifth token's, name no expert
+  none,      // no id names an expert
+};
+
+Table make_ids(Random &random, const Shape &shape, Load load, int dtype = kI32);
+
+// moekern_routing on the host, with the same defaults.
+struct Recipe {
+  int score = MOEKERN_SCORE_SOFTMAX;
+  double bias_deviation = 0; // 0: no bias
+  double bias_mean = 0;
+  int groups = 0;
+  int top_groups = 0;
+  int group_rank = MOEKERN_GROUP_RANK_TOP2_SUM;
+  int renormalize = MOEKERN_RENORMALIZE_SUM;
+  float scale = 0;
+};
+
+constexpr Recipe kDeepSeekV3{.score = MOEKERN_SCORE_SIGMOID,
+                             .bias_deviation = 0.1,
+                             .groups = 8,
+                             .top_groups = 4,
+                             .scale = 2.5F};
+
+struct Router {
+  Recipe recipe;
+  size_t top_k = 0;
+  Table bias{}; // [1, E], or absent
+};
+
+Router make_router(Random &random, const Shape &shape, const Recipe &recipe);
+
+// One matrix per expert. Each row is a window on a small pool of normal values, so that a
+// gigabyte of weights costs no host memory and no time to draw.
+class Weights {
+public:
+  Weights(Random &random, int element, size_t expert_count, size_t row_count, size_t col_count);
+
+  std::span<const uint8_t> raw(size_t expert, size_t row) const;
+  std::span<const double> unscaled(size_t expert, size_t row) const;
+
+  int dtype;
+  size_t experts, rows, cols;
+  Table scales; // with e4m3: [experts * row blocks, column blocks]
+
+private:
+  size_t window(size_t expert, size_t row) const;
+
+  uint64_t seed_;
+  Table pool_;
+  Values decoded_pool_;
+};
+
+struct Experts {
+  Experts(Random &random, const Shape &shape, int format);
+
+  Weights gate, up, down;
+};
+
+constexpr int activation_dtype(int format) { return format == kF32 ? kF32 : kBf16; }
+
+// What a layer is called with. Routed by `logits` if they are present.
+struct Batch {
+  Table input{}, logits{}, ids{}, weights{};
+
+  Batch select(const Indices &tokens) const {
+    return {input.select(tokens), logits.select(tokens), ids.select(tokens),
+            weights.select(tokens)};
+  }
+};
+
+Batch batch_with_logits(Random &random, const Shape &shape, int format, int logits_dtype = kF32);
+
+// Routes that name no expert get NaN weights.
+Batch batch_with_ids(Random &random, const Shape &shape, int format, Load load,
+                     int ids_dtype = kI32);
+
+} // namespace test

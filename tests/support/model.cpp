@@ -1,0 +1,177 @@
+#include "model.h"
+
+#include <algorithm>
+#include <functional>
+
+namespace test {
+namespace {
+
+constexpr size_t kUploadBytes = size_t{4} << 20;
+
+// The values or the scales of one matrix per expert, and where their view belongs.
+struct Plane {
+  int dtype;
+  size_t experts, rows, cols;
+  std::function<std::span<const uint8_t>(size_t expert, size_t row)> raw;
+  moekern_tensor *view;
+};
+
+// Stores planes of one shape in one allocation, each expert's rows in turn or interleaved.
+void store(const Device &device, std::deque<Placed> &storage, const std::vector<Plane> &planes,
+           bool interleaved, Padding padding) {
+  const Plane &shape = planes.front();
+  const size_t row_step = interleaved ? planes.size() : 1;
+  const size_t plane_step = interleaved ? 1 : shape.rows;
+  const size_t expert_rows = planes.size() * shape.rows + (padding == Padding::none ? 0 : 1);
+  const Placed &placed = storage.emplace_back(device, shape.dtype, shape.experts * expert_rows,
+                                              shape.cols, padding, Role::input);
+  const size_t at_once = blocks_of(kUploadBytes, expert_rows * shape.cols * size_of(shape.dtype));
+  Table staging;
+  for (size_t first = 0; first < shape.experts; first += at_once) {
+    const size_t count = std::min(at_once, shape.experts - first);
+    if (staging.rows != count * expert_rows) {
+      staging = Table(shape.dtype, count * expert_rows, shape.cols);
+    }
+    for (size_t plane = 0; plane < planes.size(); ++plane) {
+      for (size_t index = 0; index < count * shape.rows; ++index) {
+        const size_t expert = index / shape.rows;
+        const size_t row = index % shape.rows;
+        std::ranges::copy(
+            planes[plane].raw(first + expert, row),
+            staging.raw(expert * expert_rows + plane * plane_step + row * row_step).begin());
+      }
+    }
+    placed.write(staging, first * expert_rows);
+  }
+  for (size_t plane = 0; plane < planes.size(); ++plane) {
+    moekern_tensor &view = *planes[plane].view;
+    view = {placed.view(plane * plane_step, 1).data,
+            shape.dtype,
+            3,
+            {shape.experts, shape.rows, shape.cols},
+            {}};
+    if (expert_rows != shape.rows) {
+      view.strides[0] = expert_rows * placed.stride();
+      view.strides[1] = row_step * placed.stride();
+      view.strides[2] = 1;
+    }
+  }
+}
+
+using Destination = std::pair<const Weights *, moekern_matrix *>;
+
+void store_together(const Device &device, std::deque<Placed> &storage,
+                    const std::vector<Destination> &matrices, bool interleaved, bool padded) {
+  std::vector<Plane> values;
+  std::vector<Plane> scales;
+  for (const Destination &destination : matrices) {
+    const Weights &weights = *destination.first;
+    moekern_matrix &matrix = *destination.second = sized<moekern_matrix>();
+    values.push_back({weights.dtype, weights.experts, weights.rows, weights.cols,
+                      [&weights](size_t expert, size_t row) { return weights.raw(expert, row); },
+                      &matrix.values});
+    if (weights.scales.present()) {
+      matrix.encoding = MOEKERN_ENCODING_SCALED;
+      matrix.block_rows = matrix.block_cols = padded ? kGroup : 0;
+      const size_t rows = blocks_of(weights.rows, kGroup);
+      const auto raw = [&weights, rows](size_t expert, size_t row) {
+        return weights.scales.raw(expert * rows + row);
+      };
+      scales.push_back({kF32, weights.experts, rows, weights.scales.cols, raw, &matrix.scales});
+    }
+  }
+  store(device, storage, values, interleaved, padded ? Padding::wide : Padding::none);
+  if (!scales.empty()) {
+    store(device, storage, scales, interleaved, padded ? Padding::narrow : Padding::none);
+  }
+}
+
+} // namespace
+
+Bank::Bank(const Device &device, const Experts &experts, Layout layout, bool padded) {
+  std::vector<Destination> pair{{&experts.gate, &gate}, {&experts.up, &up}};
+  if (layout == Layout::up_first) {
+    std::swap(pair[0], pair[1]);
+  } else if (layout == Layout::separate) {
+    // Padding only one of them gives gate and up different strides.
+    store_together(device, storage_, {pair.back()}, false, false);
+    pair.pop_back();
+  }
+  store_together(device, storage_, pair, layout == Layout::interleaved, padded);
+  store_together(device, storage_, {{&experts.down, &down}}, false, padded);
+}
+
+PlacedRouter::PlacedRouter(const Device &device, const Router &router)
+    : routing(sized<moekern_routing>()), frame_(device, true) {
+  routing.bias = flat(frame_.in(router.bias));
+  routing.top_k = static_cast<int>(router.top_k);
+  routing.score = router.recipe.score;
+  routing.groups = router.recipe.groups;
+  routing.top_groups = router.recipe.top_groups;
+  routing.group_rank = router.recipe.group_rank;
+  routing.renormalize = router.recipe.renormalize;
+  routing.scale = router.recipe.scale;
+}
+
+LayerOptions::LayerOptions(const Bank &weights, const moekern_routing *routing)
+    : gate(weights.gate), up(weights.up), down(weights.down), bank(sized<moekern_bank>()),
+      options(sized<moekern_layer_options>()) {
+  bank.gate = &gate;
+  bank.up = &up;
+  bank.down = &down;
+  options.banks = &bank_pointer;
+  options.bank_count = 1;
+  options.routing = routing;
+}
+
+Layer::Layer(const Device &device, const LayerOptions &options) : device_(device) {
+  call(moekern_layer_create, device.handle, &options.options, &handle);
+}
+
+size_t Layer::scratch_bytes(size_t tokens, size_t top_k) const {
+  const moekern_batch_limits limits{sizeof limits, tokens, top_k};
+  size_t bytes = 0;
+  call(moekern_layer_scratch_size, handle, &limits, &bytes);
+  return bytes;
+}
+
+void Layer::enqueue(const Workspace &workspace, const moekern_layer_args &args,
+                    void *stream) const {
+  call(moekern_layer_run, handle, workspace.handle, &args, stream);
+}
+
+Table Layer::run(const Batch &batch, const RunStyle &style) const {
+  Table output;
+  Frame frame(device_, style.padded);
+  const moekern_layer_args args = layer_args(frame, batch, output, style.in_place);
+  const Workspace workspace(device_, scratch_bytes(batch.input.rows, args.ids.shape[1]),
+                            style.dirt);
+  enqueue(workspace, args, style.stream);
+  frame.finish(style.stream);
+  workspace.check_guards();
+  return output;
+}
+
+moekern_layer_args layer_args(Frame &frame, const Batch &batch, Table &output, bool in_place) {
+  const Table &input = batch.input;
+  output = in_place ? input : Table(input.dtype, input.rows, input.cols);
+  auto args = sized<moekern_layer_args>();
+  args.output = frame.out(output, Padding::wide);
+  args.input = in_place ? args.output : frame.in(input, Padding::wide);
+  if (batch.logits.present()) {
+    args.logits = frame.in(batch.logits);
+  } else {
+    args.ids = frame.in(batch.ids);
+    args.weights = frame.in(batch.weights);
+  }
+  return args;
+}
+
+Model::Model(const Device &device, Random &random, const Shape &shape, int format,
+             const Recipe &recipe, Layout layout, bool padded)
+    : experts(random, shape, format), router(make_router(random, shape, recipe)),
+      bank(device, experts, layout, padded), placed_router(device, router),
+      options(bank, shape.top_k <= shape.experts ? &placed_router.routing : nullptr),
+      layer(device, options) {}
+
+} // namespace test

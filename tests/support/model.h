@@ -1,0 +1,83 @@
+// Weights and routing recipes in a context's memory, and layers made of them.
+#pragma once
+
+#include "device.h"
+#include "inputs.h"
+
+namespace test {
+
+// How gate and up share memory.
+enum class Layout { gate_first, up_first, interleaved, separate };
+
+class Bank {
+public:
+  Bank(const Device &device, const Experts &experts, Layout layout = Layout::gate_first,
+       bool padded = false);
+
+  moekern_matrix gate{}, up{}, down{};
+
+private:
+  std::deque<Placed> storage_;
+};
+
+class PlacedRouter {
+public:
+  PlacedRouter(const Device &device, const Router &router);
+
+  moekern_routing routing;
+
+private:
+  Frame frame_;
+};
+
+// A layer's options, as structs that point to one another.
+struct LayerOptions {
+  LayerOptions(const Bank &weights, const moekern_routing *routing);
+  LayerOptions(const LayerOptions &) = delete;
+  LayerOptions &operator=(const LayerOptions &) = delete;
+
+  moekern_matrix gate, up, down;
+  moekern_bank bank;
+  const moekern_bank *bank_pointer = &bank;
+  moekern_layer_options options;
+};
+
+struct RunStyle {
+  bool padded = false;
+  bool in_place = false;
+  Dirt dirt = Dirt::ones;
+  void *stream = nullptr;
+};
+
+class Layer : public Owned<moekern_layer, moekern_layer_destroy> {
+public:
+  Layer(const Device &device, const LayerOptions &options);
+
+  size_t scratch_bytes(size_t tokens, size_t top_k = 0) const;
+  void enqueue(const Workspace &workspace, const moekern_layer_args &args,
+               void *stream = nullptr) const;
+  // With fresh tensors and a fresh workspace, all of them checked afterwards.
+  Table run(const Batch &batch, const RunStyle &style = {}) const;
+
+private:
+  const Device &device_;
+};
+
+// Places a batch and its output, which it first makes poison, or the input if `in_place`.
+moekern_layer_args layer_args(Frame &frame, const Batch &batch, Table &output,
+                              bool in_place = false);
+
+// Seeded weights and a recipe, placed and planned.
+struct Model {
+  Model(const Device &device, Random &random, const Shape &shape, int format,
+        const Recipe &recipe = {}, Layout layout = Layout::gate_first, bool padded = false);
+
+  Experts experts;
+  Router router;
+  Bank bank;
+  PlacedRouter placed_router;
+  LayerOptions options;
+  Layer layer;
+};
+
+} // namespace test

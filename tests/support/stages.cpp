@@ -1,0 +1,172 @@
+#include "stages.h"
+
+#include <algorithm>
+
+namespace test {
+namespace {
+
+moekern_route_args route_args(Frame &frame, const PlacedRouter &router, const Table &logits,
+                              int ids_dtype, Routed &routed) {
+  const auto top_k = static_cast<size_t>(router.routing.top_k);
+  routed = {Table(ids_dtype, logits.rows, top_k), Table(kF32, logits.rows, top_k)};
+  return {sizeof(moekern_route_args), &router.routing, frame.in(logits), frame.out(routed.ids),
+          frame.out(routed.weights)};
+}
+
+moekern_tensor place(Frame &frame, Table &table, Role role, Padding padding = Padding::narrow) {
+  return role == Role::input ? frame.in(table, padding) : frame.out(table, padding);
+}
+
+} // namespace
+
+Routed route(const Device &device, const Router &router, const Table &logits, int ids_dtype,
+             bool padded) {
+  Routed routed;
+  Frame frame(device, padded);
+  const PlacedRouter placed(device, router);
+  const moekern_route_args args = route_args(frame, placed, logits, ids_dtype, routed);
+  call(moekern_route, device.handle, &args, nullptr);
+  frame.finish();
+  return routed;
+}
+
+AlignmentTables blank_alignment(const Shape &shape, size_t block_size, size_t spare) {
+  auto alignment = sized<moekern_alignment>();
+  alignment.block_size = block_size;
+  const moekern_align_args args{
+      sizeof args, {nullptr, kI32, 2, {shape.tokens, shape.top_k}, {}}, shape.experts, &alignment};
+  size_t length = 0;
+  size_t blocks = 0;
+  call(moekern_align_lengths, &args, &length, &blocks);
+  return {Table(kI32, 1, length + spare), Table(kI32, 1, blocks + spare), Table(kI32, 1, 1),
+          block_size};
+}
+
+moekern_alignment place(Frame &frame, AlignmentTables &tables, Role role) {
+  return {sizeof(moekern_alignment), flat(place(frame, tables.sorted_ids, role)),
+          flat(place(frame, tables.block_experts, role)),
+          flat(place(frame, tables.padded_count, role)), tables.block_size};
+}
+
+PlacedActivations place(Frame &frame, Activations &activations, Role role) {
+  return {place(frame, activations.values, role, Padding::wide),
+          place(frame, activations.scales, role)};
+}
+
+moekern_gemm_args gemm_args(const moekern_matrix &matrix, const moekern_matrix *up,
+                            const moekern_alignment &alignment, const PlacedActivations &input,
+                            const PlacedActivations &output, size_t routes_per_row) {
+  auto args = sized<moekern_gemm_args>();
+  args.matrix = &matrix;
+  args.up = up;
+  args.alignment = &alignment;
+  args.input = input.values;
+  args.input_scales = input.scales;
+  args.output = output.values;
+  args.output_scales = output.scales;
+  args.routes_per_row = routes_per_row;
+  return args;
+}
+
+size_t scratch_bytes(const Device &device, const moekern_align_args &args) {
+  size_t bytes = 0;
+  call(moekern_align_scratch_size, device.handle, &args, &bytes);
+  return bytes;
+}
+
+size_t scratch_bytes(const Device &device, const moekern_gemm_args &args) {
+  size_t bytes = 0;
+  call(moekern_gemm_scratch_size, device.handle, &args, &bytes);
+  return bytes;
+}
+
+Pipeline::Pipeline(const Device &device, const Model &model, const Batch &batch, size_t block_size,
+                   bool padded)
+    : frame(device, padded), device_(device), model_(model), batch_(batch) {
+  const Weights &gate = model.experts.gate;
+  const Shape shape{batch.input.rows, gate.experts, model.router.top_k, gate.cols, gate.rows};
+  combine = sized<moekern_combine_args>();
+  if (batch.logits.present()) {
+    route = route_args(frame, model.placed_router, batch.logits, kI32, routed);
+    combine.ids = route.ids;
+    combine.weights = route.weights;
+  } else {
+    routed = {batch.ids, batch.weights};
+    combine.ids = frame.in(routed.ids);
+    combine.weights = frame.in(routed.weights);
+  }
+
+  aligned_ = blank_alignment(shape, block_size);
+  alignment = place(frame, aligned_, Role::output);
+  align = {sizeof align, combine.ids, shape.experts, &alignment};
+
+  PlacedActivations operand{frame.in(batch.input, Padding::wide), {}};
+  if (gate.dtype == kE4m3) {
+    quantized_ = Activations(kE4m3, shape.tokens, shape.hidden);
+    const PlacedActivations quantized = place(frame, quantized_, Role::output);
+    quantize = {sizeof quantize, operand.values, quantized.values, quantized.scales};
+    operand = quantized;
+  }
+
+  hidden_ = Activations(gate.dtype, shape.routes(), shape.width);
+  per_route_ = Activations(batch.input.dtype, shape.routes(), shape.hidden);
+  const PlacedActivations hidden = place(frame, hidden_, Role::output);
+  const PlacedActivations per_route = place(frame, per_route_, Role::output);
+  gate_up = gemm_args(model.bank.gate, &model.bank.up, alignment, operand, hidden, shape.top_k);
+  down = gemm_args(model.bank.down, nullptr, alignment, hidden, per_route, 0);
+
+  output = Table(batch.input.dtype, shape.tokens, shape.hidden);
+  combine.input = per_route.values;
+  combine.experts = shape.experts;
+  combine.output = frame.out(output, Padding::wide);
+
+  workspace.emplace(device, std::max({scratch_bytes(device, align), scratch_bytes(device, gate_up),
+                                      scratch_bytes(device, down)}));
+}
+
+void Pipeline::enqueue(void *stream) const {
+  if (batch_.logits.present()) {
+    call(moekern_route, device_.handle, &route, stream);
+  }
+  call(moekern_align, workspace->handle, &align, stream);
+  if (quantized_.values.present()) {
+    call(moekern_quantize, device_.handle, &quantize, stream);
+  }
+  call(moekern_gemm, workspace->handle, &gate_up, stream);
+  call(moekern_gemm, workspace->handle, &down, stream);
+  call(moekern_combine, device_.handle, &combine, stream);
+}
+
+void Pipeline::finish(void *stream) {
+  frame.finish(stream);
+  workspace->check_guards();
+}
+
+Verdict Pipeline::obeys_contract() const {
+  const Experts &experts = model_.experts;
+  const bool scaled = quantized_.values.present();
+  Verdict verdict;
+  if (batch_.logits.present()) {
+    verdict = obeys_route(model_.router, batch_.logits, routed.ids, routed.weights);
+  }
+  if (verdict) {
+    verdict = obeys_align(routed.ids, experts.gate.experts, aligned_);
+  }
+  if (verdict && scaled) {
+    verdict = obeys_quantize(batch_.input, quantized_);
+  }
+  if (verdict) {
+    verdict = obeys_gemm(experts.gate, &experts.up, routed.ids,
+                         scaled ? quantized_ : Activations(batch_.input), hidden_);
+  }
+  if (verdict) {
+    verdict = obeys_gemm(experts.down, nullptr, routed.ids, hidden_, per_route_);
+  }
+  if (verdict) {
+    verdict =
+        obeys_combine(per_route_.values, routed.weights, routed.ids, experts.gate.experts, output);
+  }
+  return verdict;
+}
+
+} // namespace test

@@ -1,0 +1,68 @@
+// The stage calls: one at a time, and chained into a layer.
+#pragma once
+
+#include "contract.h"
+#include "model.h"
+
+#include <optional>
+
+namespace test {
+
+struct Routed {
+  Table ids, weights;
+};
+
+Routed route(const Device &device, const Router &router, const Table &logits, int ids_dtype = kI32,
+             bool padded = false);
+
+// Poison, in the shortest lengths that moekern_align accepts plus `spare` cells.
+AlignmentTables blank_alignment(const Shape &shape, size_t block_size, size_t spare = 0);
+
+moekern_alignment place(Frame &frame, AlignmentTables &tables, Role role);
+
+struct PlacedActivations {
+  moekern_tensor values, scales;
+};
+
+PlacedActivations place(Frame &frame, Activations &activations, Role role);
+
+moekern_gemm_args gemm_args(const moekern_matrix &matrix, const moekern_matrix *up,
+                            const moekern_alignment &alignment, const PlacedActivations &input,
+                            const PlacedActivations &output, size_t routes_per_row);
+
+size_t scratch_bytes(const Device &device, const moekern_align_args &args);
+size_t scratch_bytes(const Device &device, const moekern_gemm_args &args);
+
+// A layer as its stages, with every tensor between them kept. The model and batch outlive it.
+class Pipeline {
+public:
+  Pipeline(const Device &device, const Model &model, const Batch &batch, size_t block_size,
+           bool padded = false);
+
+  // Nothing waits between the stages.
+  void enqueue(void *stream = nullptr) const;
+  void finish(void *stream = nullptr);
+  // Judges each stage on the operands that it was given, and names the first that is wrong.
+  Verdict obeys_contract() const;
+
+  Frame frame;
+  Routed routed;
+  Table output;
+
+  moekern_alignment alignment{};
+  moekern_route_args route{};
+  moekern_align_args align{};
+  moekern_quantize_args quantize{};
+  moekern_gemm_args gate_up{}, down{};
+  moekern_combine_args combine{};
+  std::optional<Workspace> workspace;
+
+private:
+  const Device &device_;
+  const Model &model_;
+  const Batch &batch_;
+  AlignmentTables aligned_;
+  Activations quantized_, hidden_, per_route_;
+};
+
+} // namespace test

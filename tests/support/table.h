@@ -1,0 +1,74 @@
+// Host-side test data, with number formats written apart from the library's.
+#pragma once
+
+#include "moekern.h"
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <sstream>
+#include <string>
+#include <vector>
+
+namespace test {
+
+constexpr int kF32 = MOEKERN_DTYPE_F32;
+constexpr int kBf16 = MOEKERN_DTYPE_BF16;
+constexpr int kF16 = MOEKERN_DTYPE_F16;
+constexpr int kE4m3 = MOEKERN_DTYPE_F8_E4M3;
+constexpr int kI32 = MOEKERN_DTYPE_I32;
+constexpr int kI64 = MOEKERN_DTYPE_I64;
+
+constexpr size_t kGroup = 128; // channels that share an fp8 scale
+
+using Bytes = std::vector<uint8_t>;
+using Values = std::vector<double>;
+using Indices = std::vector<size_t>;
+
+constexpr size_t blocks_of(size_t count, size_t block) { return (count + block - 1) / block; }
+
+template <class... Parts> std::string text(const Parts &...parts) {
+  std::ostringstream out;
+  (out << ... << parts);
+  return out.str();
+}
+
+size_t size_of(int dtype);
+const char *name_of(int dtype);
+
+// A NaN in every float format; in integers, a value that no call writes.
+uint8_t poison_of(int dtype);
+
+// The distance between neighbouring e4m3 numbers around `value`.
+double e4m3_step(double value);
+
+// A dense matrix. A default one is absent, and a new one is all poison.
+struct Table {
+  Table() = default;
+  Table(int element, size_t row_count, size_t col_count);
+  Table(int element, size_t row_count, size_t col_count, const Values &values);
+
+  bool present() const { return dtype != MOEKERN_DTYPE_NONE; }
+  size_t row_bytes() const { return cols * size_of(dtype); }
+  std::span<uint8_t> raw(size_t row) { return {bytes.data() + row * row_bytes(), row_bytes()}; }
+  std::span<const uint8_t> raw(size_t row) const {
+    return {bytes.data() + row * row_bytes(), row_bytes()};
+  }
+
+  double at(size_t row, size_t col) const;
+  void set(size_t row, size_t col, double value); // rounds to nearest, ties to even
+  Values row(size_t index) const;
+  Values values() const;
+  bool is_poison(size_t row) const;
+  Table select(const Indices &chosen) const;
+
+  int dtype = MOEKERN_DTYPE_NONE;
+  size_t rows = 0;
+  size_t cols = 0;
+  Bytes bytes;
+};
+
+// first, first + 1, ... up to but not including `last`
+Indices range(size_t first, size_t last);
+
+} // namespace test
