@@ -10,9 +10,7 @@ project(
 fs = import('fs')
 project_includes = include_directories('.', 'include')
 
-if fs.exists('kernels/cpu/meson.build')
-  subdir('kernels/cpu')
-endif
+subdir('kernels/cpu')
 
 cuda = get_option('cuda')
 cuda_home = run_command('sh', '-c', 'echo "${CUDA_HOME:-/usr/local/cuda}"', check: true)
@@ -26,44 +24,38 @@ if nvcc.found()
   )
   summary('nvcc', f'@nvcc_release@ (12.5 or later is needed)')
 endif
-with_cuda = nvcc.found() and cuda.allowed() and fs.exists('kernels/cuda/meson.build')
+with_cuda = nvcc.found() and cuda.allowed()
 summary('CUDA back end', with_cuda, bool_yn: true)
 if with_cuda
   subdir('kernels/cuda')
 endif
 
-if fs.exists('kernels/cpu/meson.build')
-  subdir('src')
+subdir('src')
 
-  exports = files('abi/exports.map')
-  libmoekern = shared_library(
-    'moekern',
-    library_sources,
-    include_directories: project_includes,
-    cpp_args: with_cuda ? ['-DMOEKERN_WITH_CUDA'] : [],
-    dependencies: [cpu_backend_dep, with_cuda ? cuda_backend_dep : [], dependency('threads')],
-    gnu_symbol_visibility: 'inlineshidden',
-    link_args: [
-      '-Wl,--version-script=' + meson.current_source_dir() / 'abi/exports.map',
-      # Handles and their threads outlive a dlclose, so their code must too.
-      '-Wl,-z,nodelete',
-    ],
-    link_depends: exports,
-    # The ABI check reads signatures and struct layouts from the debug information of src/.
-    override_options: ['debug=true'],
-    version: meson.project_version(),
-    install: true,
-  )
-  install_headers('include/moekern.h')
-  moekern_dep = declare_dependency(link_with: libmoekern, include_directories: 'include')
-  meson.override_dependency('moekern', moekern_dep)
+exports = meson.current_source_dir() / 'abi/exports.map'
+libmoekern = shared_library(
+  'moekern',
+  library_sources,
+  include_directories: project_includes,
+  cpp_args: with_cuda ? ['-DMOEKERN_WITH_CUDA'] : [],
+  dependencies: [cpu_backend_dep, with_cuda ? cuda_backend_dep : [], dependency('threads')],
+  gnu_symbol_visibility: 'inlineshidden',
+  link_args: [
+    '-Wl,--version-script=' + exports,
+    # Handles and their threads outlive a dlclose, so their code must too.
+    '-Wl,-z,nodelete',
+  ],
+  link_depends: exports,
+  # The ABI check reads signatures and struct layouts from the debug information of src/.
+  override_options: ['debug=true'],
+  version: meson.project_version(),
+  install: true,
+)
+install_headers('include/moekern.h')
+moekern_dep = declare_dependency(link_with: libmoekern, include_directories: 'include')
+meson.override_dependency('moekern', moekern_dep)
 
-  foreach dir : ['examples', 'bindings/python']
-    if fs.exists(dir / 'meson.build')
-      subdir(dir)
-    endif
-  endforeach
-  if get_option('tests') and fs.exists('tests/meson.build')
-    subdir('tests')
-  endif
+subdir('examples')
+if get_option('tests')
+  subdir('tests')
 endif
