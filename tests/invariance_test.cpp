@@ -20,7 +20,7 @@ struct Case {
   int logits_dtype = kF32;
 };
 
-// The CPU has no kernel boundary above a few hundred rows, and runs as many tokens as this buys.
+// A CPU runs as many of a case's tokens as this buys; the narrow cases still cross its boundaries.
 constexpr size_t kCpuMultiplies = 400'000'000;
 constexpr size_t kFewTokens = 33;
 

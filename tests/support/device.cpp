@@ -150,7 +150,7 @@ void Placed::write(const Table &table, size_t first) const {
   if (stride() != cols_) {
     padded = Table(dtype_, table.rows, stride());
     for (size_t row = 0; row < table.rows; ++row) {
-      std::ranges::copy(table.raw(row), padded.raw(row).begin());
+      padded.set_raw(row, table.raw(row));
     }
   }
   memory_.write(front_ + first * pitch_, padded.present() ? padded.bytes : table.bytes);
@@ -172,8 +172,8 @@ Table Placed::read(size_t rows) const {
   Table table(dtype_, rows, cols_);
   for (size_t row = 0; row < rows; ++row) {
     const auto cells = padded.raw(row).first(table.row_bytes());
-    std::ranges::copy(cells, table.raw(row).begin());
-    std::ranges::fill(cells, poison_of(dtype_));
+    table.set_raw(row, cells);
+    std::fill(cells.begin(), cells.end(), poison_of(dtype_));
     if (!padded.is_poison(row)) {
       throw std::runtime_error(text("stray write in the padding of row ", row, " of ", name));
     }

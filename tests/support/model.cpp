@@ -36,9 +36,8 @@ void store(const Device &device, std::deque<Placed> &storage, const std::vector<
       for (size_t index = 0; index < count * shape.rows; ++index) {
         const size_t expert = index / shape.rows;
         const size_t row = index % shape.rows;
-        std::ranges::copy(
-            planes[plane].raw(first + expert, row),
-            staging.raw(expert * expert_rows + plane * plane_step + row * row_step).begin());
+        staging.set_raw(expert * expert_rows + plane * plane_step + row * row_step,
+                        planes[plane].raw(first + expert, row));
       }
     }
     placed.write(staging, first * expert_rows);

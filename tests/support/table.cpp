@@ -72,33 +72,35 @@ template <class T, class From> void store(uint8_t *cell, From value) {
   std::memcpy(cell, &converted, sizeof converted);
 }
 
-double decode(int dtype, const uint8_t *cell) {
-  static const Values bf16 = kBf16Format.every_value();
-  static const Values f16 = kF16Format.every_value();
-  static const Values e4m3 = kE4m3Format.every_value();
-  switch (dtype) {
-  case kBf16:
-    return bf16[load<uint16_t>(cell)];
-  case kF16:
-    return f16[load<uint16_t>(cell)];
-  case kE4m3:
-    return e4m3[*cell];
-  case kF32:
-    return load<float>(cell);
-  case kI32:
-    return load<int32_t>(cell);
-  default:
-    return static_cast<double>(load<int64_t>(cell));
+template <class Cell> void convert(const uint8_t *cells, std::span<double> values) {
+  for (size_t index = 0; index < values.size(); ++index) {
+    values[index] = static_cast<double>(load<Cell>(cells + index * sizeof(Cell)));
   }
 }
 
-Values decode_all(int dtype, std::span<const uint8_t> bytes) {
-  const size_t size = size_of(dtype);
-  Values values(bytes.empty() ? 0 : bytes.size() / size);
+template <class Code, const SmallFloat &kFormat>
+void look_up(const uint8_t *cells, std::span<double> values) {
+  static const Values meanings = kFormat.every_value();
   for (size_t index = 0; index < values.size(); ++index) {
-    values[index] = decode(dtype, &bytes[index * size]);
+    values[index] = meanings[load<Code>(cells + index * sizeof(Code))];
   }
-  return values;
+}
+
+void decode(int dtype, const uint8_t *cells, std::span<double> values) {
+  switch (dtype) {
+  case kBf16:
+    return look_up<uint16_t, kBf16Format>(cells, values);
+  case kF16:
+    return look_up<uint16_t, kF16Format>(cells, values);
+  case kE4m3:
+    return look_up<uint8_t, kE4m3Format>(cells, values);
+  case kF32:
+    return convert<float>(cells, values);
+  case kI32:
+    return convert<int32_t>(cells, values);
+  default:
+    return convert<int64_t>(cells, values);
+  }
 }
 
 } // namespace
@@ -131,7 +133,9 @@ Table::Table(int element, size_t row_count, size_t col_count, const Values &valu
 }
 
 double Table::at(size_t row, size_t col) const {
-  return decode(dtype, &bytes[(row * cols + col) * size_of(dtype)]);
+  double value = 0;
+  decode(dtype, &bytes[(row * cols + col) * size_of(dtype)], {&value, 1});
+  return value;
 }
 
 void Table::set(size_t row, size_t col, double value) {
@@ -152,12 +156,26 @@ void Table::set(size_t row, size_t col, double value) {
   }
 }
 
-Values Table::row(size_t index) const { return decode_all(dtype, raw(index)); }
+void Table::set_raw(size_t row, std::span<const uint8_t> cells) {
+  std::memcpy(raw(row).data(), cells.data(), cells.size());
+}
 
-Values Table::values() const { return decode_all(dtype, bytes); }
+Values Table::row(size_t index) const {
+  Values decoded(cols);
+  decode(dtype, raw(index).data(), decoded);
+  return decoded;
+}
+
+Values Table::values() const {
+  Values decoded(rows * cols);
+  decode(dtype, bytes.data(), decoded);
+  return decoded;
+}
 
 bool Table::is_poison(size_t row) const {
-  return static_cast<size_t>(std::ranges::count(raw(row), poison_of(dtype))) == row_bytes();
+  const std::span<const uint8_t> cells = raw(row);
+  return cells.front() == poison_of(dtype) &&
+         std::equal(cells.begin() + 1, cells.end(), cells.begin());
 }
 
 Table Table::select(const Indices &chosen) const {
@@ -166,7 +184,7 @@ Table Table::select(const Indices &chosen) const {
   }
   Table result(dtype, chosen.size(), cols);
   for (size_t row = 0; row < chosen.size(); ++row) {
-    std::ranges::copy(raw(chosen[row]), result.raw(row).begin());
+    result.set_raw(row, raw(chosen[row]));
   }
   return result;
 }

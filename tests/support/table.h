@@ -56,7 +56,8 @@ struct Table {
   }
 
   double at(size_t row, size_t col) const;
-  void set(size_t row, size_t col, double value); // rounds to nearest, ties to even
+  void set(size_t row, size_t col, double value);           // rounds to nearest, ties to even
+  void set_raw(size_t row, std::span<const uint8_t> cells); // from the row's start
   Values row(size_t index) const;
   Values values() const;
   bool is_poison(size_t row) const;
