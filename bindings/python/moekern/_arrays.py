@@ -106,6 +106,13 @@ def empty(like: ArrayT, shape: Sequence[int], dtype: str | None = None) -> Array
     return typed
 
 
+def empty_like(like: ArrayT) -> ArrayT:
+    """`empty(like, like.shape)` for a row-major `like`, in a third of the time."""
+    library: Any = np if isinstance(like, np.ndarray) else sys.modules["torch"]
+    result: ArrayT = library.empty_like(like)
+    return result
+
+
 def alias(array: Any) -> Any:
     """A view that keeps this memory, even if a tensor is given other data, as Module.to does."""
     return array if array is None or isinstance(array, np.ndarray) else array.detach()

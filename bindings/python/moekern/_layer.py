@@ -3,7 +3,7 @@
 import ctypes
 
 from . import _abi
-from ._arrays import Array, ArrayT, alias, empty, optional_view, output_view, view
+from ._arrays import Array, ArrayT, alias, empty_like, optional_view, output_view, view
 from ._context import Context, context_for
 from ._devices import Device
 from ._errors import Error, integer
@@ -90,7 +90,7 @@ class Layer(Owner):
         device = self._device
         source = view("x", x, 2, device)
         if out is None:
-            out = empty(x, x.shape)
+            out = empty_like(x)
         args = _abi.LayerArgs(
             _ARGS_SIZE,
             source,
