@@ -103,7 +103,7 @@ public:
     params.queue = carve_gemm(carver, call);
     params.sorted_routes = call.alignment.sorted_ids;
     params.routes = call.output.rows;
-    params.plan = plan_gemm(params.routes, experts, pass.columns, info().workers);
+    params.plan = plan_gemm(params.routes, experts, pass.channels, pass.columns, info().workers);
     launch_list_tiles(call.alignment, experts, params.routes, params.queue, stream);
     sm90::launch_gemm(params, call.matrix.dtype, stream);
   }

@@ -48,7 +48,7 @@ private:
         .queue = scratch.queue,
         .sorted_routes = scratch.sorted_routes,
         .routes = outputs.rows,
-        .plan = plan_gemm(outputs.rows, shape_.experts, gated_.columns + plain_.columns,
+        .plan = plan_gemm(outputs.rows, shape_.experts, shape_.hidden, gated_.columns + plain_.columns,
                           device_.info().workers)};
     sm90::Pass &gated = params.passes[sm90::kGated];
     sm90::Pass &plain = params.passes[sm90::kPlain];

@@ -25,15 +25,16 @@ SortPlan plan_sort(int routes, int cells) {
   return {part, span, ceil_div(routes, span), std::max(ceil_div(routes, part), padding_blocks)};
 }
 
-GemmPlan plan_gemm(int routes, int experts, int columns, int sms) {
+GemmPlan plan_gemm(int routes, int experts, int channels, int columns, int sms) {
   constexpr int kTallestBand = 16; // about as tall as it is wide, on some 130 SMs
   const int routes_per_expert = routes / experts;
   GemmPlan plan;
-  plan.paired = sms >= 2 && routes_per_expert >= lab("PAIR", kTileRoutes);
+  plan.paired = sms >= 2 && routes_per_expert >= lab("PAIR", kTileRoutes * 3 / 4);
   plan.band = std::clamp(2 * routes_per_expert / kTileRoutes, 1, kTallestBand);
   plan.band = lab("BAND", plan.band);
-  plan.evict_first = lab("EVICT", 1) != 0;
-  plan.tma_store = lab("TMAST", 1) != 0;
+  const bool outputs_fit = int64_t{routes} * channels * size_of(DType::bf16) <= 32 << 20;
+  plan.evict_first = lab("EVICT", outputs_fit) != 0;
+  plan.evict_outputs = lab("EVOUT", 0) != 0 && !outputs_fit;
   const int64_t tiles = int64_t{most_tiles(routes, experts)} * columns;
   plan.blocks = static_cast<int>(std::clamp<int64_t>(tiles, 1, sms));
   if (plan.paired) {

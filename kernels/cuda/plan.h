@@ -31,11 +31,12 @@ struct GemmPlan {
   int band = 1;        // see read_ticket
   bool paired = false; // CTAs run in clusters of two that share weights
   bool evict_first = true;
-  bool tma_store = true;
+  bool evict_outputs = false;
+  bool ordered = false;
 };
 
 // `columns` counts the tile columns of both passes.
-GemmPlan plan_gemm(int routes, int experts, int columns, int sms);
+GemmPlan plan_gemm(int routes, int experts, int channels, int columns, int sms);
 
 // Scratch stops growing here: a larger batch runs as several chunks of equal size.
 constexpr int kMostChunkTokens = 16384;

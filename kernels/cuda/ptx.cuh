@@ -8,12 +8,12 @@ namespace moekern::cuda {
 constexpr unsigned kAllLanes = 0xFFFFFFFFU;
 constexpr int kWarpSize = 32;
 
-__device__ inline int lane_index() { return static_cast<int>(threadIdx.x) % kWarpSize; }
+__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
 // Tells the compiler that every lane holds the same value.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-__device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x) / kWarpSize); }
+__device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
 
 __device__ inline unsigned lanes_below() { return (1U << lane_index()) - 1; }
 
@@ -31,6 +31,10 @@ __device__ inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+__device__ inline void arrive_threads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 __device__ inline int load_acquire(const int *counter) {
   int value;
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
@@ -41,22 +45,43 @@ __device__ inline void add_release(int *counter, int value) {
   asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
 }
 
+// The accesses below take a predicate: an `if` around each would become a branch, and keep them
+// from overlapping.
+#define MOEKERN_IF "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n@wanted "
+
 // Copies 16 bytes past L1, or writes zeros if `bytes` is 0.
-__device__ inline void copy_async_16(uint32_t destination, const void *source, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(destination),
-               "l"(source), "r"(bytes)
+__device__ inline void copy_16_if(bool wanted, uint32_t destination, const void *source, int bytes) {
+  asm volatile(MOEKERN_IF "cp.async.cg.shared.global.L2::256B [%1], [%2], 16, %3;\n}" ::"r"(int{wanted}),
+               "r"(destination), "l"(source), "r"(bytes)
                : "memory");
 }
 
-__device__ inline void copy_async_4(uint32_t destination, const void *source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source)
+__device__ inline void copy_4_if(bool wanted, void *destination, const void *source) {
+  asm volatile(MOEKERN_IF "cp.async.ca.shared.global [%1], [%2], 4;\n}" ::"r"(int{wanted}),
+               "r"(shared_address(destination)), "l"(source)
                : "memory");
+}
+
+__device__ inline void store_if(bool wanted, void *address, const uint4 &value) {
+  asm volatile(MOEKERN_IF "st.global.v4.b32 [%1], {%2, %3, %4, %5};\n}" ::"r"(int{wanted}),
+               "l"(address), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
+__device__ inline void store_if(bool wanted, void *address, uint32_t value) {
+  asm volatile(MOEKERN_IF "st.global.b32 [%1], %2;\n}" ::"r"(int{wanted}), "l"(address), "r"(value));
+}
+
+// base + index * stride, computed here and now.
+__device__ inline const char *address_now(const char *base, unsigned index, unsigned stride) {
+  const char *address;
+  asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(stride), "l"(base));
+  return address;
 }
 
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Keeps what is computed from `value` inside its loop, where hoisting it would cost registers.
-__device__ inline int opaque(int value) {
+__device__ inline unsigned opaque(unsigned value) {
   asm volatile("" : "+r"(value));
   return value;
 }

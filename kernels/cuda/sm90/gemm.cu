@@ -22,8 +22,14 @@ __device__ void run_tile(const Work &work, int steps, StageReader &reader,
                          TileWriter<kType> &writer) {
   if constexpr (kRoutes > kMostNarrowRoutes) {
     float sums[kBoxRows] = {};
-    multiply_wide<kType>(reader, steps, sums);
-    writer.write_wide(work, sums);
+    const int last_slot = multiply_wide<kType>(reader, steps, sums);
+    if (work.pass == kPlain) {
+      writer.write_wide_plain(work, sums, reader.shared.stages[last_slot]);
+      reader.release_once_stored(last_slot);
+    } else {
+      reader.release(last_slot);
+      writer.write_wide_gated(work, sums);
+    }
   } else if (work.count <= kRoutes) {
     float sums[2][kRoutes / 2] = {};
     multiply_narrow<kType>(reader, steps, sums);
@@ -35,7 +41,7 @@ __device__ void run_tile(const Work &work, int steps, StageReader &reader,
 
 template <DType kType>
 __device__ void run_tiles(const GemmParams &params, GemmShared &shared, int warp) {
-  StageReader reader{shared, params.plan.paired, warp / 4, {}};
+  StageReader reader(shared, params.plan.paired, warp / 4);
   TileWriter<kType> writer(params, shared, warp);
   for (WorkCursor cursor;; cursor.advance()) {
     Work work = await_work(shared, cursor);
@@ -84,12 +90,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   wait_for_previous_kernel();
 
   if (warp < kMmaWarps) {
-    grow_registers<224>();
+    grow_registers<216>();
     run_tiles<kType>(params, shared, warp);
   } else {
-    shrink_registers<56>();
+    shrink_registers<72>();
     if (warp >= kMmaWarps + 2) {
-      gather_tokens<kType>(params, shared, static_cast<int>(threadIdx.x) % kGatherThreads);
+      gather_tokens<kType>(params, shared, threadIdx.x % kGatherThreads);
     } else if (warp == kMmaWarps && lane == 0) {
       WeightLoader(params, shared).run();
     } else if (lane == 0) {

@@ -115,71 +115,81 @@ __device__ inline void await_activations(const GemmParams &params, const Work &w
   }
 }
 
-// Copies the tile's token rows, and all scales, into the stages. Rows past the tile's count keep
-// stale bytes: they only reach outputs that are never stored.
+// Copies the tile's token rows, and all scales, into the stages. Where there is no route a stage
+// holds row 0 or stale bytes, which only reach outputs that are never stored.
 template <DType kType>
 __device__ void gather_tile(const GemmParams &params, GemmShared &shared, const Work &work,
-                            int thread, StageCursor &stage) {
+                            unsigned thread, StageCursor &stage) {
   constexpr int kRowsAtOnce = kGatherThreads / 8;
-  constexpr int kScalesPerThread = kTileRoutes / kGatherThreads;
+  constexpr int kCopies = kTileRoutes / kRowsAtOnce;
   const Pass &pass = params.passes[work.pass];
   const Activations &input = pass.input;
+  // A shuffle keeps these in registers: ptxas would read them from constant memory at every use.
+  const int steps = uniform(pass.steps);
+  const int stride = uniform(input.stride);
+  const int count = uniform(work.count);
+  int bytes_left = uniform(input.row_bytes) - static_cast<int>(thread % 8 * 16);
 
-  int rows[kTileRoutes / kRowsAtOnce];
-#pragma unroll
-  for (int i = 0; i < kTileRoutes / kRowsAtOnce; ++i) {
-    rows[i] = row_of(params, input, work, i * kRowsAtOnce + thread / 8);
-  }
-  int scale_rows[kScalesPerThread];
+  int rows[kCopies];
+  find_rows<kRowsAtOnce>(params, input, work, thread / 8, rows);
+  const float *token_scales[2];
   const float *weight_scales = nullptr;
+  int scale_stride = 0;
   if constexpr (kType == DType::e4m3) {
+    int scale_rows[2];
+    find_rows<kGatherThreads>(params, input, work, thread, scale_rows);
+    token_scales[0] = input.scale(max(scale_rows[0], 0), 0);
+    token_scales[1] = input.scale(max(scale_rows[1], 0), 0);
+    scale_stride = uniform(input.scale_block_stride);
+    const WeightBox &box = pass.boxes[thread % 2];
+    weight_scales = box.scales + work.expert * box.scale_expert_stride +
+                    min(box_row(work, thread % 2), pass.channels - 1) / kScaleBlock *
+                        box.scale_row_stride;
+  }
+  const char *start = input.data + thread % 8 * 16;
 #pragma unroll
-    for (int i = 0; i < kScalesPerThread; ++i) {
-      scale_rows[i] = row_of(params, input, work, i * kGatherThreads + thread);
-    }
-    if (thread < 2 && box_row(work, thread) < pass.channels) {
-      const WeightBox &box = pass.boxes[thread];
-      weight_scales = box.scales + work.expert * box.scale_expert_stride +
-                      box_row(work, thread) / kScaleBlock * box.scale_row_stride;
-    }
+  for (int &row : rows) {
+    row = max(row, 0);
   }
   await_activations(params, work);
 
-  for (int step = 0; step < pass.steps; ++step, stage.advance()) {
-    // Past the end of K the weights are zero, but a stale NaN would still spoil the sum.
-    const int byte = step * kStepBytes + thread % 8 * 16;
-    const bool inside = byte < input.row_bytes;
-    const char *source = input.data + (inside ? byte : 0);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, stage.advance(), bytes_left -= kStepBytes) {
     const uint32_t destination =
         shared_address(shared.stages[stage.slot()].tokens) + swizzled(thread / 8, thread % 8);
-    shared.empty[stage.slot()].wait(stage.phase() - 1);
+    // A copy holds its address registers until the memory pipe takes it. Computed before the wait,
+    // each has its own, and none waits for another.
+    const char *sources[kCopies];
 #pragma unroll
-    for (int i = 0; i < kTileRoutes / kRowsAtOnce; ++i) {
-      if (rows[i] >= 0) {
-        copy_async_16(destination + i * kRowsAtOnce * kStepBytes,
-                      source + static_cast<int64_t>(opaque(rows[i])) * input.stride,
-                      inside ? 16 : 0);
-      }
+    for (int i = 0; i < kCopies; ++i) {
+      sources[i] = address_now(start, rows[i], stride);
+    }
+    start += kStepBytes;
+    shared.empty[stage.slot()].wait(stage.phase() - 1);
+    // Past the end of K the weights are zero, but a stale NaN would still spoil the sum.
+    const int bytes = bytes_left > 0 ? 16 : 0;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      const int fewest = i < 4 ? i / 2 * kRouteStep : i / 4 * 2 * kRouteStep; // few predicates
+      copy_16_if(i < 2 || fewest < count, destination + i * kRowsAtOnce * kStepBytes, sources[i],
+                 bytes);
     }
     if constexpr (kType == DType::e4m3) {
       StageScales &scales = shared.scales[stage.slot()];
 #pragma unroll
-      for (int i = 0; i < kScalesPerThread; ++i) {
-        if (scale_rows[i] >= 0) {
-          copy_async_4(shared_address(&scales.tokens[i * kGatherThreads + thread]),
-                       input.scale(opaque(scale_rows[i]), step));
-        }
+      for (int i = 0; i < 2; ++i) {
+        const int route = i * kGatherThreads + thread;
+        copy_4_if(route < count, &scales.tokens[route], token_scales[i]);
+        token_scales[i] += scale_stride;
       }
-      if (weight_scales != nullptr) {
-        copy_async_4(shared_address(&scales.weights[thread]), weight_scales + step);
-      }
+      copy_4_if(thread < 2, &scales.weights[thread % 2], weight_scales++);
     }
     shared.full[stage.slot()].arrive_after_copies();
   }
 }
 
 template <DType kType>
-__device__ void gather_tokens(const GemmParams &params, GemmShared &shared, int thread) {
+__device__ void gather_tokens(const GemmParams &params, GemmShared &shared, unsigned thread) {
   StageCursor stage;
   for (WorkCursor cursor;; cursor.advance()) {
     const Work work = await_work(shared, cursor);

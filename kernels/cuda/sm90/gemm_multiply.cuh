@@ -10,9 +10,17 @@ namespace moekern::cuda::sm90 {
 // An MMA warp's side of the ring of stages.
 struct StageReader {
   GemmShared &shared;
-  bool paired;
   int group; // this warp's warp group, 0 or 1
+  bool signals;
+  int lent = -1; // a stage that still holds output
   StageCursor cursor;
+
+  __device__ StageReader(GemmShared &shared, bool paired, int group)
+      : shared(shared), group(group), signals(lane_index() < (paired ? 2 : 1)) {
+#ifdef LAB_ORDER
+    if (group == 1) arrive_threads(4, 256);
+#endif
+  }
 
   // Returns the slot of the next stage, once it is full.
   __device__ int acquire() {
@@ -24,55 +32,85 @@ struct StageReader {
     cursor.advance();
     return slot;
   }
+
   __device__ void release(int slot) const {
     __syncwarp();
-    if (lane_index() < (paired ? 2 : 1)) {
+    if (signals) {
       shared.empty[slot].arrive_in(lane_index());
     }
   }
+
+  // Keeps a stage until TMA has read all but this warp's latest stores.
+  __device__ void release_once_stored(int slot) { lent = slot; }
+
+  // Every K loop calls this in its first step, as late as it can.
+  __device__ void return_lent() {
+    if (lent >= 0) {
+      wait_for_store_sources<1>();
+      release(lent);
+      lent = -1;
+    }
+  }
+
+  __device__ Operand weights(int slot, int box) const {
+    return Operand(shared.stages) + slot * sizeof(Stage) + box * kBoxBytes;
+  }
+  __device__ Operand tokens(int slot) const { return weights(slot, 2); }
+  __device__ unsigned own_rows() const { return group * kMmaRows * kStepBytes; }
 };
 
 // Wide tiles: a warp group multiplies 64 tokens by both boxes. sums[64 * box + i] is element i.
+// Returns the last stage's slot, which is not yet released.
 template <DType kType>
-__device__ void multiply_wide(StageReader &reader, int steps, float (&sums)[kBoxRows]) {
-  const int token_offset = reader.group * kMmaRows * kStepBytes;
+__device__ int multiply_wide(StageReader &reader, int steps, float (&sums)[kBoxRows]) {
+  int slot = 0;
   if constexpr (kType == DType::bf16) {
-    int previous = 0;
+#pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      const int slot = reader.acquire();
-      const Stage &stage = reader.shared.stages[slot];
+      const int previous = slot;
+      slot = reader.acquire();
       pin(sums);
       begin_mmas();
-      multiply_step<kType>(sums, stage.tokens + token_offset, stage.weights, true);
+      multiply_step<kType>(sums, reader.tokens(slot) + reader.own_rows(), reader.weights(slot, 0),
+                           true);
       commit_mmas();
       wait_for_mmas<1>();
       if (step > 0) {
         reader.release(previous);
       }
-      previous = slot;
+      reader.return_lent();
     }
     wait_for_mmas<0>();
     pin(sums);
-    reader.release(previous);
   } else {
     constexpr int kCount = kBoxRows / 2;
-    const int token = static_cast<int>(threadIdx.x) / kWarpSize * 16 + lane_index() / 4;
+    const unsigned token = threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / 4;
     float product[kCount] = {};
-    for (int step = 0; step < steps; ++step) {
-      const int slot = reader.acquire();
-      const Stage &stage = reader.shared.stages[slot];
+#pragma unroll 1
+    for (int left = steps; left > 0; --left) {
+      slot = reader.acquire();
       const StageScales &scales = reader.shared.scales[slot];
       const float token_scales[2] = {scales.tokens[token], scales.tokens[token + 8]};
       const float weight_scales[2] = {scales.weights[0], scales.weights[1]};
 #pragma unroll
       for (int box = 0; box < 2; ++box) {
         pin(product);
+#ifdef LAB_ORDER
+        sync_threads(4 + reader.group, 256);
+#endif
         begin_mmas();
-        multiply_step<kType>(product, stage.tokens + token_offset, stage.weights[box], false);
+        multiply_step<kType>(product, reader.tokens(slot) + reader.own_rows(),
+                             reader.weights(slot, box), false);
         commit_mmas();
+#ifdef LAB_ORDER
+        arrive_threads(5 - reader.group, 256);
+#endif
+        if (box == 1) {
+          reader.return_lent();
+        }
         wait_for_mmas<0>();
         pin(product);
-        if (box == 1) {
+        if (box == 1 && left > 1) {
           reader.release(slot);
         }
 #pragma unroll
@@ -83,24 +121,31 @@ __device__ void multiply_wide(StageReader &reader, int steps, float (&sums)[kBox
       }
     }
   }
+  return slot;
 }
 
 // Narrow tiles swap the operands, so that no MMA is spent on absent tokens: a warp group multiplies
 // 64 rows of each box by 2 * kCount tokens.
 template <DType kType, int kCount>
 __device__ void multiply_narrow(StageReader &reader, int steps, float (&sums)[2][kCount]) {
-  const int row_offset = reader.group * kMmaRows * kStepBytes;
-  [[maybe_unused]] float product[kCount] = {};
+  // Both boxes go to the tensor cores at once if there are registers for both products.
+  constexpr int kAtOnce = kCount <= 32 ? 2 : 1;
+  [[maybe_unused]] float products[kAtOnce][kCount] = {};
+#pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     const int slot = reader.acquire();
-    const Stage &stage = reader.shared.stages[slot];
+    const auto multiply = [&](float(&into)[kCount], int box) {
+      multiply_step<kType>(into, reader.weights(slot, box) + reader.own_rows(), reader.tokens(slot),
+                           kType == DType::bf16);
+    };
     if constexpr (kType == DType::bf16) {
       pin(sums[0]);
       pin(sums[1]);
       begin_mmas();
-      multiply_step<kType>(sums[0], stage.weights[0] + row_offset, stage.tokens, true);
-      multiply_step<kType>(sums[1], stage.weights[1] + row_offset, stage.tokens, true);
+      multiply(sums[0], 0);
+      multiply(sums[1], 1);
       commit_mmas();
+      reader.return_lent();
       wait_for_mmas<0>();
       pin(sums[0]);
       pin(sums[1]);
@@ -110,26 +155,36 @@ __device__ void multiply_narrow(StageReader &reader, int steps, float (&sums)[2]
       float token_scales[kCount / 2];
 #pragma unroll
       for (int i = 0; i < kCount / 2; ++i) {
-        token_scales[i] = scales.tokens[i / 2 * 8 + lane_index() % 4 * 2 + i % 2];
+        token_scales[i] = scales.tokens[i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2];
       }
       const float weight_scales[2] = {scales.weights[0], scales.weights[1]};
 #pragma unroll
-      for (int box = 0; box < 2; ++box) {
-        pin(product);
+      for (int first = 0; first < 2; first += kAtOnce) {
+#pragma unroll
+        for (auto &product : products) {
+          pin(product);
+        }
         begin_mmas();
-        multiply_step<kType>(product, stage.weights[box] + row_offset, stage.tokens, false);
+#pragma unroll
+        for (int box = first; box < first + kAtOnce; ++box) {
+          multiply(products[box - first], box);
+        }
         commit_mmas();
         wait_for_mmas<0>();
-        pin(product);
-        if (box == 1) {
+        if (first + kAtOnce == 2) {
           reader.release(slot);
         }
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-          sums[box][i] = promote(sums[box][i], product[i], token_scales[i / 4 * 2 + i % 2],
-                                 weight_scales[box]);
+        for (int box = first; box < first + kAtOnce; ++box) {
+          pin(products[box - first]);
+#pragma unroll
+          for (int i = 0; i < kCount; ++i) {
+            sums[box][i] = promote(sums[box][i], products[box - first][i],
+                                   token_scales[i / 4 * 2 + i % 2], weight_scales[box]);
+          }
         }
       }
+      reader.return_lent();
     }
   }
 }

@@ -12,6 +12,7 @@ constexpr int kMmaWarps = 8;
 constexpr int kGatherThreads = 64;
 constexpr int kBoxBytes = kBoxRows * kStepBytes;
 constexpr int kPieceRows = 64;
+constexpr int kPieceBytes = kPieceRows * 128;
 constexpr int kNoMoreWork = -1;
 
 // A ticket, resolved for this CTA.
@@ -39,7 +40,7 @@ struct alignas(16) StageScales {
 struct alignas(1024) GemmShared {
   Stage stages[kStages];
   union {
-    char pieces[2][2][kPieceRows * 128];     // by warp group, double-buffered: output on its way
+    char pieces[2][2][kPieceBytes];          // two for each warp group: output on its way
     float activations[kPieceRows][kBoxRows]; // before they are quantised
   };
   StageScales scales[kStages];
@@ -76,17 +77,26 @@ __device__ inline int box_row(const Work &work, int box) {
   return work.pass == kGated ? work.column * kBoxRows : (2 * work.column + box) * kBoxRows;
 }
 
-// The row of `rows` for route `index` of the tile, or -1 if there is no such route.
-__device__ inline int row_of(const GemmParams &params, const Activations &rows, const Work &work,
-                             int index) {
-  if (index >= work.count) {
-    return -1;
+// The rows of `rows` for routes first, first + kStep, ... of the tile; -1 where there is no route.
+template <int kStep, int kCount>
+__device__ void find_rows(const GemmParams &params, const Activations &rows, const Work &work,
+                          int first, int (&found)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    found[i] = first + i * kStep < work.count ? work.first + first + i * kStep : -1;
   }
-  if (!rows.row_of_route.present()) {
-    return work.first + index;
+  const TokenOfRoute row_of_route = rows.row_of_route;
+  if (row_of_route.present()) {
+    const int *routes = params.sorted_routes + work.first + first;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      found[i] = found[i] >= 0 ? routes[i * kStep] : -1;
+    }
+#pragma unroll
+    for (int &row : found) {
+      row = static_cast<unsigned>(row) < static_cast<unsigned>(params.routes) ? row_of_route(row) : -1;
+    }
   }
-  const int route = params.sorted_routes[work.first + index];
-  return route >= 0 && route < params.routes ? rows.row_of_route(route) : -1;
 }
 
 } // namespace moekern::cuda::sm90

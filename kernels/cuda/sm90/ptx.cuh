@@ -89,14 +89,9 @@ template <int kRegisters> __device__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-__device__ inline uint64_t cache_policy(bool read_once) {
-  uint64_t policy;
-  if (read_once) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  }
-  return policy;
+// What createpolicy gives for L2::evict_first and L2::evict_normal.
+constexpr uint64_t cache_policy(bool used_once) {
+  return used_once ? 0x12F0000000000000 : 0x1000000000000000;
 }
 
 __device__ inline void prefetch_map(const CUtensorMap &map) {
@@ -132,10 +127,11 @@ __device__ inline void load_box_for_pair(void *destination, const CUtensorMap &m
 }
 
 __device__ inline void store_box(const CUtensorMap &map, const BoxOrigin &origin,
-                                 const void *source) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::
-                   "l"(&map),
-               "r"(origin.byte), "r"(origin.row), "r"(origin.expert), "r"(shared_address(source))
+                                 const void *source, uint64_t policy) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
+               " [%0, {%1, %2, %3}], [%4], %5;" ::"l"(&map),
+               "r"(origin.byte), "r"(origin.row), "r"(origin.expert), "r"(shared_address(source)),
+               "l"(policy)
                : "memory");
 }
 

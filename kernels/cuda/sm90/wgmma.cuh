@@ -10,16 +10,29 @@ constexpr int kMmaRows = 64;
 constexpr int kMmaBytes = 32; // of K, in one instruction
 
 // Where chunk `chunk` (16 bytes) of a 128-byte row lies in a tile that is aligned to 1024 bytes.
-__device__ constexpr int swizzled(int row, int chunk) {
+__device__ constexpr unsigned swizzled(unsigned row, unsigned chunk) {
   return row * 128 + ((chunk ^ (row % 8)) * 16);
 }
 
-// Describes a tile that is aligned to 1024 bytes.
-__device__ inline uint64_t describe(const void *tile) {
-  constexpr uint64_t kEightRowStride = uint64_t{1024 / 16} << 32;
-  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  return kSwizzle128 | kEightRowStride | (shared_address(tile) & 0x3FFFF) / 16;
-}
+// A tile that is aligned to 1024 bytes, as wgmma addresses it.
+class Operand {
+public:
+  __device__ explicit Operand(const void *tile) : start_((shared_address(tile) & 0x3FFFF) / 16) {}
+
+  __device__ Operand operator+(unsigned bytes) const {
+    Operand moved = *this;
+    moved.start_ += bytes / 16;
+    return moved;
+  }
+  __device__ uint64_t descriptor() const {
+    constexpr uint64_t kEightRowStride = uint64_t{1024 / 16} << 32;
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+    return kSwizzle128 | kEightRowStride | start_;
+  }
+
+private:
+  uint32_t start_;
+};
 
 __device__ inline void begin_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void commit_mmas() {
@@ -94,12 +107,10 @@ MOEKERN_DEFINE_MMA(256, 128)
 // sums (+)= a * transpose(b) over 128 bytes of K, for 64 rows of `a` and 2 * kCount rows of `b`.
 // Element i of lane l in warp w is row 16w + l/4 + 8 * (i/2 % 2), column 8 * (i/4) + 2 * (l%4) + i%2.
 template <DType kType, int kCount>
-__device__ void multiply_step(float (&sums)[kCount], const void *a, const void *b, bool add) {
-  const uint64_t a_descriptor = describe(a);
-  const uint64_t b_descriptor = describe(b);
+__device__ void multiply_step(float (&sums)[kCount], Operand a, Operand b, bool add) {
 #pragma unroll
   for (int byte = 0; byte < 128; byte += kMmaBytes) {
-    mma<kType>(sums, a_descriptor + byte / 16, b_descriptor + byte / 16, add || byte > 0);
+    mma<kType>(sums, (a + byte).descriptor(), (b + byte).descriptor(), add || byte > 0);
   }
 }
 
