@@ -46,6 +46,8 @@ foreach tag : ['host', 'cpu', 'portable', 'cuda']
       ['--reporter', 'tap'],
       ['--reporter', 'console::out=%stderr'],
     ],
+    # The tests poison memory themselves, and one relies on gigabytes of it staying untouched.
+    env: {'MALLOC_PERTURB_': '0'},
     protocol: 'tap',
     timeout: 1800,
   )
