@@ -1,6 +1,5 @@
 #include "kernels/cuda/device.h"
 
-#include "kernels/cuda/tiles.h"
 #include "kernels/failure.h"
 
 #include <algorithm>
@@ -137,18 +136,21 @@ bool Device::can_address(const void *data) const {
              CUDA_ERROR_INVALID_VALUE;
 }
 
-CUtensorMap Device::map(const ByteTensor &tensor, int box_rows) const {
-  const std::array<cuuint64_t, 3> sizes{static_cast<cuuint64_t>(tensor.row_bytes),
-                                        static_cast<cuuint64_t>(tensor.rows),
-                                        static_cast<cuuint64_t>(tensor.experts)};
-  const std::array<cuuint64_t, 2> strides{static_cast<cuuint64_t>(tensor.row_stride),
-                                          static_cast<cuuint64_t>(tensor.expert_stride)};
-  const std::array<cuuint32_t, 3> box{kStepBytes, static_cast<cuuint32_t>(box_rows), 1};
-  const std::array<cuuint32_t, 3> element_strides{1, 1, 1};
+CUtensorMap Device::map(const void *data, std::initializer_list<Axis> axes) const {
+  constexpr size_t kMostAxes = 5;
+  std::array<cuuint64_t, kMostAxes> sizes{};
+  std::array<cuuint64_t, kMostAxes> strides{};
+  std::array<cuuint32_t, kMostAxes> box{};
+  const std::array<cuuint32_t, kMostAxes> element_strides{1, 1, 1, 1, 1};
+  for (size_t i = 0; const Axis &axis : axes) {
+    sizes[i] = axis.size;
+    strides[i] = axis.stride;
+    box[i++] = axis.box;
+  }
   CUtensorMap map;
   driver_->check(driver_->cuTensorMapEncodeTiled(
-                     &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, sizes.size(),
-                     const_cast<void *>(tensor.data), sizes.data(), strides.data(), box.data(),
+                     &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, axes.size(),
+                     const_cast<void *>(data), sizes.data(), &strides[1], box.data(),
                      element_strides.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
                      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),

@@ -10,14 +10,11 @@ namespace moekern::cuda {
 
 struct Driver;
 
-// Rows of bytes, for each of several experts.
-struct ByteTensor {
-  const void *data;
-  int row_bytes;
-  int rows;
-  int experts;
-  int64_t row_stride;
-  int64_t expert_stride;
+// One side of a tensor of bytes, and of the box that TMA moves at once.
+struct Axis {
+  int64_t size;
+  int64_t stride; // ignored for the first, whose box is 128 bytes
+  int box;
 };
 
 class Device {
@@ -44,8 +41,8 @@ public:
   Stream stream(void *handle) const { return {static_cast<cudaStream_t>(handle), pdl_}; }
   bool can_address(const void *data) const;
 
-  // A TMA descriptor for boxes of `box_rows` rows by 128 bytes, swizzled.
-  CUtensorMap map(const ByteTensor &tensor, int box_rows) const;
+  // A TMA descriptor with 128-byte swizzling.
+  CUtensorMap map(const void *data, std::initializer_list<Axis> axes) const;
 
 private:
   std::unique_ptr<const Driver> driver_;

@@ -39,12 +39,9 @@ public:
 private:
   sm90::GemmParams gemm_params(const Rows &input, const LayerScratch &scratch) const {
     const Rows &outputs = scratch.outputs;
-    const int64_t stride = outputs.stride * size_of(outputs.dtype);
     sm90::GemmParams params{
         .passes = {gated_, plain_},
-        .plain_output = device_.map({outputs.data, outputs.cols * size_of(outputs.dtype),
-                                     outputs.rows, 1, stride, outputs.rows * stride},
-                                    sm90::kStoreBoxRows),
+        .plain_output = sm90::make_clipping_map(device_, outputs),
         .queue = scratch.queue,
         .sorted_routes = scratch.sorted_routes,
         .routes = outputs.rows,

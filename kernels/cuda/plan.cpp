@@ -34,7 +34,6 @@ GemmPlan plan_gemm(int routes, int experts, int channels, int columns, int sms) 
   plan.band = lab("BAND", plan.band);
   const bool outputs_fit = int64_t{routes} * channels * size_of(DType::bf16) <= 32 << 20;
   plan.evict_first = lab("EVICT", outputs_fit) != 0;
-  plan.evict_outputs = lab("EVOUT", 0) != 0 && !outputs_fit;
   const int64_t tiles = int64_t{most_tiles(routes, experts)} * columns;
   plan.blocks = static_cast<int>(std::clamp<int64_t>(tiles, 1, sms));
   if (plan.paired) {

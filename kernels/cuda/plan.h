@@ -31,8 +31,7 @@ struct GemmPlan {
   int band = 1;        // see read_ticket
   bool paired = false; // CTAs run in clusters of two that share weights
   bool evict_first = true;
-  bool evict_outputs = false;
-  bool ordered = false;
+
 };
 
 // `columns` counts the tile columns of both passes.

@@ -32,7 +32,7 @@ __device__ void run_tile(const Work &work, int steps, StageReader &reader,
     }
   } else if (work.count <= kRoutes) {
     float sums[2][kRoutes / 2] = {};
-    multiply_narrow<kType>(reader, steps, sums);
+    multiply_narrow<kType>(reader, work.pass == kGated, steps, sums);
     writer.write_narrow(work, sums);
   } else {
     run_tile<kType, kRoutes + kRouteStep>(work, steps, reader, writer);

@@ -8,7 +8,7 @@
 
 namespace moekern::cuda::sm90 {
 
-constexpr int kStoreBoxRows = 16;
+constexpr int kPieceRows = 64; // routes in one store
 
 // Rows of activations, as bytes, with their scales if they are e4m3.
 struct Activations {

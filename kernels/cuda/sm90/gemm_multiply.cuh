@@ -17,18 +17,13 @@ struct StageReader {
 
   __device__ StageReader(GemmShared &shared, bool paired, int group)
       : shared(shared), group(group), signals(lane_index() < (paired ? 2 : 1)) {
-#ifdef LAB_ORDER
-    if (group == 1) arrive_threads(4, 256);
-#endif
   }
 
   // Returns the slot of the next stage, once it is full.
   __device__ int acquire() {
     const int slot = cursor.slot();
     shared.full[slot].wait(cursor.phase());
-#ifndef LAB_NO_FENCE
     fence_async_shared(); // the tokens came by cp.async
-#endif
     cursor.advance();
     return slot;
   }
@@ -95,16 +90,10 @@ __device__ int multiply_wide(StageReader &reader, int steps, float (&sums)[kBoxR
 #pragma unroll
       for (int box = 0; box < 2; ++box) {
         pin(product);
-#ifdef LAB_ORDER
-        sync_threads(4 + reader.group, 256);
-#endif
         begin_mmas();
         multiply_step<kType>(product, reader.tokens(slot) + reader.own_rows(),
                              reader.weights(slot, box), false);
         commit_mmas();
-#ifdef LAB_ORDER
-        arrive_threads(5 - reader.group, 256);
-#endif
         if (box == 1) {
           reader.return_lent();
         }
@@ -125,9 +114,13 @@ __device__ int multiply_wide(StageReader &reader, int steps, float (&sums)[kBoxR
 }
 
 // Narrow tiles swap the operands, so that no MMA is spent on absent tokens: a warp group multiplies
-// 64 rows of each box by 2 * kCount tokens.
+// twice 64 weight rows by 2 * kCount tokens. Gated, these are matching rows of gate and up; plain,
+// the halves of one box.
 template <DType kType, int kCount>
-__device__ void multiply_narrow(StageReader &reader, int steps, float (&sums)[2][kCount]) {
+__device__ void multiply_narrow(StageReader &reader, bool gated, int steps,
+                                float (&sums)[2][kCount]) {
+  const unsigned first_rows = gated ? reader.own_rows() : 2 * reader.own_rows();
+  const unsigned next_rows = gated ? kBoxBytes : kBoxBytes / 2;
   // Both boxes go to the tensor cores at once if there are registers for both products.
   constexpr int kAtOnce = kCount <= 32 ? 2 : 1;
   [[maybe_unused]] float products[kAtOnce][kCount] = {};
@@ -135,7 +128,7 @@ __device__ void multiply_narrow(StageReader &reader, int steps, float (&sums)[2]
   for (int step = 0; step < steps; ++step) {
     const int slot = reader.acquire();
     const auto multiply = [&](float(&into)[kCount], int box) {
-      multiply_step<kType>(into, reader.weights(slot, box) + reader.own_rows(), reader.tokens(slot),
+      multiply_step<kType>(into, reader.weights(slot, 0) + (first_rows + box * next_rows), reader.tokens(slot),
                            kType == DType::bf16);
     };
     if constexpr (kType == DType::bf16) {
@@ -157,7 +150,8 @@ __device__ void multiply_narrow(StageReader &reader, int steps, float (&sums)[2]
       for (int i = 0; i < kCount / 2; ++i) {
         token_scales[i] = scales.tokens[i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2];
       }
-      const float weight_scales[2] = {scales.weights[0], scales.weights[1]};
+      const float weight_scales[2] = {scales.weights[gated ? 0 : reader.group],
+                                      scales.weights[gated ? 1 : reader.group]};
 #pragma unroll
       for (int first = 0; first < 2; first += kAtOnce) {
 #pragma unroll

@@ -11,7 +11,6 @@ constexpr int kWorkSlots = 8; // more than a loader can get ahead of either CTA'
 constexpr int kMmaWarps = 8;
 constexpr int kGatherThreads = 64;
 constexpr int kBoxBytes = kBoxRows * kStepBytes;
-constexpr int kPieceRows = 64;
 constexpr int kPieceBytes = kPieceRows * 128;
 constexpr int kNoMoreWork = -1;
 

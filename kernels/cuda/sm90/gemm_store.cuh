@@ -1,5 +1,6 @@
 // The epilogues of the grouped GEMM. Output leaves in pieces of 64 routes by 128 bytes: a warp
-// group lays them out in shared memory, and each of its warps sends 16 rows of each on.
+// group lays them out in shared memory, and TMA or each warp for its 16 rows sends them on. Only
+// plain tiles use TMA, and they come after all gated ones, which therefore never wait for it.
 #pragma once
 
 #include "kernels/cuda/arithmetic.cuh"
@@ -16,18 +17,12 @@ public:
   // need not wait for that.
   __device__ void write_wide_plain(const Work &work, const float *sums, Stage &spent) const {
     char *lent = spent.weights[group()];
-    wait_for_own_rows();
-    lay_out_wide(own_pieces(), sums);
+    wait_for_store_sources<0>();
     sync_both_groups();
-    lay_out_wide(lent, sums + 2 * kPieceSums);
-    fence_async_shared();
-    __syncwarp();
-    const int byte = 2 * work.column * kBoxRows * 2;
-#pragma unroll 1
-    for (int box = 1; box >= 0; --box) {
-      send<kPlain, 2>(work, box == 1 ? lent : own_pieces(), group() * kPieceRows,
-                      byte + box * 2 * 128, 128);
-    }
+    lay_out_wide(lent, sums);
+    send_plain(work, lent, group() * kPieceRows, 0);
+    lay_out_wide(own_pieces(), sums + 2 * kPieceSums);
+    send_plain(work, own_pieces(), group() * kPieceRows, 1);
   }
 
   __device__ void write_wide_gated(const Work &work, float (&sums)[kBoxRows]) const {
@@ -36,15 +31,15 @@ public:
     for (int i = 0; i < kCount; ++i) {
       sums[i] = swiglu(sums[i], sums[kCount + i]);
     }
-    wait_for_own_rows();
+    __syncwarp();
     if (quantizes()) {
       quantize_wide(work, sums);
       __syncwarp();
-      send<kGated, 1>(work, own_pieces(), group() * kPieceRows, work.column * kBoxRows, 0);
+      send<kGated, 1>(work, own_pieces(), group() * kPieceRows, work.column * kBoxRows);
     } else {
       lay_out_wide(own_pieces(), sums);
       __syncwarp();
-      send<kGated, 2>(work, own_pieces(), group() * kPieceRows, work.column * kBoxRows * 2, 128);
+      send<kGated, 2>(work, own_pieces(), group() * kPieceRows, work.column * kBoxRows * 2);
     }
   }
 
@@ -71,55 +66,57 @@ public:
 private:
   static constexpr int kPieceChannels = 64;             // of bf16
   static constexpr int kPieceSums = kPieceChannels / 2; // in a thread, either way round
+  static constexpr int kWarpRows = kPieceRows / 4;
   static constexpr int kBothGroupsBarrier = 3;
 
   // Opaque, or the addresses of every epilogue would hold registers during the K loops.
   __device__ static unsigned own_lane() { return opaque(threadIdx.x) % kWarpSize; }
   __device__ unsigned group() const { return warp_ / 4; }
-  __device__ unsigned own_row() const { return warp_ % 4 * kStoreBoxRows; }
+  __device__ unsigned own_row() const { return warp_ % 4 * kWarpRows; }
   __device__ char *own_pieces() const { return shared_.pieces[group()][0]; }
   __device__ void sync_group() const { sync_threads(1 + group(), kWarpGroupSize); }
   __device__ void sync_both_groups() const { sync_threads(kBothGroupsBarrier, 2 * kWarpGroupSize); }
-  __device__ void wait_for_own_rows() const {
-    wait_for_store_sources<0>();
-    __syncwarp();
-  }
 
   __device__ bool quantizes() const {
     return kType == DType::e4m3 && params_.passes[kGated].output.scales != nullptr;
   }
 
-  // Sends this warp's rows of pieces that start at route `first` of the tile. The first piece goes
-  // to `byte` of each row, and the second `spacing` further.
+  // Copies out this warp's rows of pieces that start at route `first` of the tile and at `byte`.
   template <int kPass, int kPieces>
-  __device__ void send(const Work &work, const char *pieces, int first, int byte,
-                       int spacing) const {
+  __device__ void send(const Work &work, const char *pieces, int first, int byte) const {
     const Activations &output = params_.passes[kPass].output;
     const unsigned lane = own_lane();
     const char *source = pieces + own_row() * 128;
     first += own_row();
-    // TMA clips only at the tensor's edge, so a partial box would overwrite the next expert's rows.
-    if (kPass == kPlain && first + kStoreBoxRows <= work.count && !output.row_of_route.present()) {
-      if (lane == 0) {
+    if (first >= work.count) {
+      return;
+    }
+    int rows[kWarpRows / 4];
+    find_rows<4>(params_, output, work, first + lane / 8, rows);
+    byte += lane % 8 * 16;
 #pragma unroll
-        for (int piece = 0; piece < kPieces; ++piece) {
-          store_box(params_.plain_output, {byte + piece * spacing, work.first + first, 0},
-                    source + piece * kPieceBytes, cache_policy(params_.plan.evict_outputs));
-        }
+    for (int piece = 0; piece < kPieces; ++piece, byte += 128) {
+#pragma unroll
+      for (int i = 0; i < kWarpRows / 4; ++i) {
+        const uint4 values = *reinterpret_cast<const uint4 *>(
+            source + piece * kPieceBytes + swizzled(4 * i + lane / 8, lane % 8));
+        store_if(rows[i] >= 0 && byte < output.row_bytes, output.row(rows[i]) + byte, values);
       }
-    } else if (first < work.count) {
-      int rows[kStoreBoxRows / 4];
-      find_rows<4>(params_, output, work, first + lane / 8, rows);
-      byte += lane % 8 * 16;
-#pragma unroll
-      for (int piece = 0; piece < kPieces; ++piece, byte += spacing) {
-#pragma unroll
-        for (int i = 0; i < kStoreBoxRows / 4; ++i) {
-          const uint4 values = *reinterpret_cast<const uint4 *>(
-              source + piece * kPieceBytes + swizzled(4 * i + lane / 8, lane % 8));
-          store_if(rows[i] >= 0 && byte < output.row_bytes, output.row(rows[i]) + byte, values);
-        }
-      }
+    }
+  }
+
+  // Sends the two pieces that hold box `box` for the routes from `first`. The warp group calls it.
+  __device__ void send_plain(const Work &work, const char *pieces, int first, int box) const {
+    const int line = 2 * (2 * work.column + box);
+    const int routes = min(work.count - first, kPieceRows);
+    fence_async_shared();
+    sync_group();
+    if (params_.passes[kPlain].output.row_of_route.present()) {
+      send<kPlain, 2>(work, pieces, first, line * 128);
+    } else if (threadIdx.x % kWarpGroupSize == 0 && routes > 0) {
+      // See make_clipping_map.
+      store_box(params_.plain_output, {kPieceRows - routes, work.first + first + routes, line},
+                pieces);
     }
     commit_stores();
   }
@@ -140,7 +137,7 @@ private:
     const Activations &output = params_.passes[kGated].output;
     const unsigned lane = own_lane();
     int rows[2];
-    find_rows<8>(params_, output, work, warp_ * kStoreBoxRows + lane / 4, rows);
+    find_rows<8>(params_, output, work, warp_ * kWarpRows + lane / 4, rows);
     float largest[2] = {};
 #pragma unroll
     for (int i = 0; i < kBoxRows / 2; ++i) {
@@ -179,12 +176,12 @@ private:
         }
       }
       if constexpr (kPass == kPlain) {
-        fence_async_shared();
+        send_plain(work, own_pieces(), 2 * start, group());
+      } else {
+        sync_group();
+        send<kGated, 1>(work, own_pieces(), 2 * start,
+                        (work.column * kBoxRows + group() * kPieceChannels) * 2);
       }
-      sync_group();
-      send<kPass, kBoxes>(work, own_pieces(), 2 * start,
-                          (kBoxes * work.column * kBoxRows + group() * kPieceChannels) * 2,
-                          kBoxRows * 2);
     }
   }
 
@@ -198,7 +195,6 @@ private:
     const unsigned lane = own_lane();
     float *halves[2] = {activation(lane % 4 * 2, warp_ * 16 + lane / 4),
                         activation(lane % 4 * 2, warp_ * 16 + lane / 4 + 8)};
-    wait_for_store_sources<0>();
     sync_both_groups();
 #pragma unroll
     for (int start = 0; start < kCount; start += kPieceSums) {

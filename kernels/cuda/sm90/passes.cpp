@@ -28,16 +28,27 @@ Activations view(const Rows &rows, const Rows &scales) {
 }
 
 WeightBox make_box(const Device &device, const Matrix &matrix) {
-  return {device.map(bytes_of(matrix), kBoxRows), matrix.scales, matrix.scale_expert_stride,
+  return {make_weight_map(device, matrix, kBoxRows), matrix.scales, matrix.scale_expert_stride,
           matrix.scale_row_stride};
 }
 
 } // namespace
 
-ByteTensor bytes_of(const Matrix &matrix) {
-  const int size = size_of(matrix.dtype);
-  return {matrix.data,    matrix.cols * size,       matrix.rows,
-          matrix.experts, matrix.row_stride * size, matrix.expert_stride * size};
+CUtensorMap make_weight_map(const Device &device, const Matrix &matrix, int box_rows) {
+  const int64_t size = size_of(matrix.dtype);
+  return device.map(matrix.data, {{matrix.cols * size, 1, kStepBytes},
+                                  {matrix.rows, matrix.row_stride * size, box_rows},
+                                  {matrix.experts, matrix.expert_stride * size, 1}});
+}
+
+CUtensorMap make_clipping_map(const Device &device, const Rows &rows) {
+  constexpr int kLine = 128;
+  const int64_t stride = rows.stride * size_of(rows.dtype);
+  return device.map(static_cast<char *>(rows.data) - kPieceRows * stride,
+                    {{kLine, 1, kLine},
+                     {kPieceRows, stride, kPieceRows},
+                     {rows.rows + 1, stride, 1},
+                     {stride / kLine, kLine, 2}});
 }
 
 Pass make_pass(const Device &device, const Matrix &matrix, const Matrix &up) {

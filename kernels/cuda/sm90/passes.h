@@ -6,7 +6,13 @@
 
 namespace moekern::cuda::sm90 {
 
-ByteTensor bytes_of(const Matrix &matrix);
+// For boxes of `box_rows` rows by 128 bytes.
+CUtensorMap make_weight_map(const Device &device, const Matrix &matrix, int box_rows);
+
+// For stores of two 128-byte lines of up to kPieceRows rows. TMA clips only at a tensor's edge, so
+// the rows appear on two axes, of which the first ends after one box: a store at (kPieceRows - n,
+// r + n) writes just the n rows from r. The rows must fill whole lines.
+CUtensorMap make_clipping_map(const Device &device, const Rows &rows);
 
 // A pass with no activations yet. It is gated if `up` is present.
 Pass make_pass(const Device &device, const Matrix &matrix, const Matrix &up);

@@ -126,12 +126,11 @@ __device__ inline void load_box_for_pair(void *destination, const CUtensorMap &m
                : "memory");
 }
 
-__device__ inline void store_box(const CUtensorMap &map, const BoxOrigin &origin,
-                                 const void *source, uint64_t policy) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
-               " [%0, {%1, %2, %3}], [%4], %5;" ::"l"(&map),
-               "r"(origin.byte), "r"(origin.row), "r"(origin.expert), "r"(shared_address(source)),
-               "l"(policy)
+// Stores a box through a four-dimensional map, from byte 0 of its first dimension.
+__device__ inline void store_box(const CUtensorMap &map, const int3 &origin, const void *source) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {0, %1, %2, %3}], [%4];" ::
+                   "l"(&map),
+               "r"(origin.x), "r"(origin.y), "r"(origin.z), "r"(shared_address(source))
                : "memory");
 }
 
