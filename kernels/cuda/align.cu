@@ -2,10 +2,9 @@
 //
 // Each block places one part of the routes. To know where, it needs every expert's count before and
 // after its part: it counts its own span of parts itself, and takes other spans from a first
-// kernel. A small batch is one span, and so one launch with no traffic between blocks.
-#include "kernels/cuda/arithmetic.cuh"
+// kernel. A middling batch is one span, and so one launch with no traffic between blocks.
 #include "kernels/cuda/expert_ranges.cuh"
-#include "kernels/cuda/stages.h"
+#include "kernels/cuda/sorting.cuh"
 #include "moekern.h"
 
 namespace moekern::cuda {
@@ -14,35 +13,32 @@ namespace {
 constexpr int kWarps = kSortThreads / kWarpSize;
 static_assert(kWarps == sizeof(uint4), "an expert's counts by warp are read as one vector");
 
-struct SortParams {
-  Rows ids;
-  TokenOfRoute token_of;
-  int experts;
-  int routes;
+struct SortParams : SortJob {
   SortPlan plan;
-  int *span_counts;    // [spans][experts]
-  Alignment alignment; // only sorted_ids and block_size are set for the layer
-  SortedRoutes sorted; // empty for the stage
+  int *span_counts; // [spans][experts]
 };
 
 __device__ int thread_index() { return static_cast<int>(threadIdx.x); }
-
-template <class Id> __device__ Id load_id(const SortParams &params, int route) {
-  const int token = params.token_of(route);
-  return params.ids.row<Id>(token)[route - token * params.ids.cols];
-}
 
 template <class Id>
 __device__ void count_ids(const SortParams &params, int span, int split, int *before, int *after) {
   constexpr int kInFlight = 8;
   const int end = min((span + 1) * params.plan.span, params.routes);
+  const bool dense = params.ids.stride == params.ids.cols;
   for (int base = span * params.plan.span + thread_index(); base < end;
        base += kInFlight * kSortThreads) {
     Id ids[kInFlight];
+    if (dense) {
+      const Id *from = params.ids.row<Id>(0) + base;
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int route = base + i * kSortThreads;
-      ids[i] = route < end ? load_id<Id>(params, route) : -1;
+      for (int i = 0; i < kInFlight; ++i) {
+        ids[i] = i * kSortThreads < end - base ? from[i * kSortThreads] : -1;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        ids[i] = params.expert_of(base + i * kSortThreads, end);
+      }
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
@@ -62,7 +58,7 @@ __device__ void count_span(const SortParams &params, int span, int split, int *b
   }
 }
 
-__global__ void __launch_bounds__(kSortThreads)
+__global__ void __launch_bounds__(kSortThreads, 1)
     count_spans(const __grid_constant__ SortParams params) {
   __shared__ int counts[MOEKERN_MAX_EXPERTS];
   allow_next_kernel();
@@ -70,6 +66,7 @@ __global__ void __launch_bounds__(kSortThreads)
   for (int expert = thread_index(); expert < params.experts; expert += kSortThreads) {
     counts[expert] = 0;
   }
+  warm_up(params);
   __syncthreads();
   wait_for_previous_kernel();
   count_span(params, span, 0, counts, counts);
@@ -95,41 +92,13 @@ __device__ void add_other_spans(const SortParams &params, int own_span, int *bef
   }
 }
 
-// The lanes that hold the same expert. A ballot per bit is faster than match.any on spread ids.
-__device__ unsigned lanes_with(int expert, int experts) {
-  unsigned same = __ballot_sync(kAllLanes, expert >= 0);
-  for (int bit = 1; bit < experts; bit *= 2) {
-    const unsigned set = __ballot_sync(kAllLanes, (expert & bit) != 0);
-    same &= (expert & bit) != 0 ? set : ~set;
-  }
-  return same;
-}
-
-// The sum of the first `count` bytes.
-__device__ int sum_bytes(const uint4 &bytes, int count) {
-  const auto ones = [count](int word) {
-    return __funnelshift_lc(0x01010101U, 0U, 8 * max(count - 4 * word, 0));
-  };
-  return static_cast<int>(__dp4a(
-      bytes.x, ones(0),
-      __dp4a(bytes.y, ones(1), __dp4a(bytes.z, ones(2), __dp4a(bytes.w, ones(3), 0U)))));
-}
-
-__device__ int expert_of(const SortParams &params, int route, int end) {
-  if (route >= end) {
-    return -1;
-  }
-  const int token = params.token_of(route);
-  return load_expert(params.ids, token, route - token * params.ids.cols, params.experts);
-}
-
 // Places the routes from `first` to `end`, a route per thread at a time.
 __device__ void place_part(const SortParams &params, int first, int end, int expert,
                            const int *starts, int *placed, uint4 *by_warp) {
   const int warp = warp_index();
   for (int base = first; base < end; base += kSortThreads) {
     const int route = base + thread_index();
-    const int next_expert = expert_of(params, route + kSortThreads, end);
+    const int next_expert = params.expert_of(route + kSortThreads, end);
     const unsigned same = lanes_with(expert, params.experts);
     const bool leads = expert >= 0 && (same & lanes_below()) == 0;
     if (leads) {
@@ -142,7 +111,7 @@ __device__ void place_part(const SortParams &params, int first, int end, int exp
                  __popc(same & lanes_below());
       params.alignment.sorted_ids[position] = route;
     }
-    if (params.sorted.positions != nullptr && route < end) {
+    if (params.lists_tiles() && route < end) {
       params.sorted.positions[route] = position;
     }
     if (base + kSortThreads < end) {
@@ -188,7 +157,7 @@ size_t sort_shared_bytes(int experts) {
   return experts * (sizeof(uint4) + sizeof(int)) + ExpertRanges::shared_words(experts) * sizeof(int);
 }
 
-__global__ void __launch_bounds__(kSortThreads)
+__global__ void __launch_bounds__(kSortThreads, 1)
     sort_routes(const __grid_constant__ SortParams params) {
   extern __shared__ uint4 by_warp[]; // per expert, a byte per warp
   allow_next_kernel();
@@ -202,10 +171,11 @@ __global__ void __launch_bounds__(kSortThreads)
   const int first = min(static_cast<int>(blockIdx.x) * params.plan.part, params.routes);
   const int end = min(first + params.plan.part, params.routes);
   const int span = first / params.plan.span;
+  warm_up(params);
   __syncthreads();
   wait_for_previous_kernel();
 
-  const int first_expert = expert_of(params, first + thread_index(), end);
+  const int first_expert = params.expert_of(first + thread_index(), end);
   if (params.plan.spans > 1) {
     add_other_spans(params, span, before, ranges.counts);
   }
@@ -216,7 +186,7 @@ __global__ void __launch_bounds__(kSortThreads)
   }
   ranges.accumulate(params.alignment.block_size);
 
-  if (params.sorted.positions != nullptr) {
+  if (params.lists_tiles()) {
     ranges.list_tiles(params.sorted.queue, ranges.starts);
   } else {
     write_padding(params, ranges);
@@ -227,14 +197,11 @@ __global__ void __launch_bounds__(kSortThreads)
 void sort(const Rows &ids, int experts, const Alignment &alignment, const SortedRoutes &sorted,
           int *span_counts, const Stream &stream) {
   const int routes = ids.rows * ids.cols;
-  const SortParams params{ids,
-                          TokenOfRoute(std::max(ids.cols, 1)),
-                          experts,
-                          routes,
-                          plan_sort(routes, alignment.sorted_length),
-                          span_counts,
-                          alignment,
-                          sorted};
+  const SortJob job{ids, Divider(std::max(ids.cols, 1)), experts, routes, alignment, sorted};
+  if (launch_small_sort(job, stream)) {
+    return;
+  }
+  const SortParams params{job, plan_sort(routes, alignment.sorted_length), span_counts};
   if (params.plan.spans > 1) {
     launch(count_spans, {.blocks = params.plan.spans, .threads = kSortThreads}, stream, params);
   }
@@ -248,6 +215,7 @@ void sort(const Rows &ids, int experts, const Alignment &alignment, const Sorted
 } // namespace
 
 void load_align_kernels() {
+  load_small_sort_kernel();
   load_kernel(count_spans, 0);
   load_kernel(sort_routes, sort_shared_bytes(MOEKERN_MAX_EXPERTS));
 }

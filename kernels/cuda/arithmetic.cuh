@@ -65,14 +65,21 @@ __device__ inline float4 unpack_bf16(uint32_t first, uint32_t second) {
   return {low_bf16(first), high_bf16(first), low_bf16(second), high_bf16(second)};
 }
 
-// Quantises a scale block that 16 lanes hold as 8 bf16 values each. The whole warp calls it.
-__device__ inline uint2 quantize_block(const uint4 &packed, float &scale) {
-  const float4 low = unpack_bf16(packed.x, packed.y);
-  const float4 high = unpack_bf16(packed.z, packed.w);
+__device__ inline float4 as_floats(const uint4 &bits) {
+  return {__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z),
+          __uint_as_float(bits.w)};
+}
+
+// Quantises a scale block that 16 lanes hold as 8 values each. The whole warp calls it.
+__device__ inline uint2 quantize_block(const float4 &low, const float4 &high, float &scale) {
   const Quantizer quantize(
       largest_over_lanes<kScaleBlock / 8>(largest_magnitude(high, largest_magnitude(low))));
   scale = quantize.scale;
   return {quantize(low), quantize(high)};
+}
+
+__device__ inline uint2 quantize_block(const uint4 &bf16, float &scale) {
+  return quantize_block(unpack_bf16(bf16.x, bf16.y), unpack_bf16(bf16.z, bf16.w), scale);
 }
 
 // One step of the weighted sum over a token's routes.

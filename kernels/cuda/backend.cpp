@@ -1,4 +1,5 @@
 #include "kernels/cuda/layer.h"
+#include "kernels/cuda/sm90/decode.h"
 #include "kernels/cuda/sm90/passes.h"
 #include "kernels/cuda/stages.h"
 #include "kernels/failure.h"
@@ -23,6 +24,7 @@ public:
     load_align_kernels();
     load_list_tiles_kernel();
     sm90::load_gemm_kernels();
+    sm90::load_decode_kernels();
     load_combine_kernels();
   }
 

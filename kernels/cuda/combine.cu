@@ -8,71 +8,85 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kChannelsPerWarp = kWarpSize * 8;
 
+struct CombineParams : CombineCall {
+  const int *positions;
+  unsigned jobs_per_token;
+  bool discards;
+};
+
 // The input row of one slot of a token, or -1 if it adds nothing.
-__device__ int row_of(const CombineCall &call, const int *positions, int token, int slot) {
-  const int route = token * call.weights.cols + slot;
-  if (positions != nullptr) {
-    return positions[route];
+__device__ int row_of(const CombineParams &params, int token, int slot) {
+  const int route = token * params.weights.cols + slot;
+  if (params.positions != nullptr) {
+    return params.positions[route];
   }
-  return !call.ids.present() || load_expert(call.ids, token, slot, call.experts) >= 0 ? route : -1;
+  return !params.ids.present() || load_expert(params.ids, token, slot, params.experts) >= 0 ? route
+                                                                                            : -1;
+}
+
+__device__ void add_row(float (&sums)[8], float weight, const uint4 &row) {
+  const uint32_t pairs[] = {row.x, row.y, row.z, row.w};
+#pragma unroll
+  for (int pair = 0; pair < 4; ++pair) {
+    sums[2 * pair] = add_route(sums[2 * pair], weight, low_bf16(pairs[pair]));
+    sums[2 * pair + 1] = add_route(sums[2 * pair + 1], weight, high_bf16(pairs[pair]));
+  }
 }
 
 // kInFlight rows are loaded before the first is added.
 template <int kInFlight>
-__global__ void __launch_bounds__(kWarps *kWarpSize)
-    combine(const __grid_constant__ CombineCall call, const int *positions, bool discard) {
+__global__ void __launch_bounds__(kWarps *kWarpSize, 4)
+    combine(const __grid_constant__ CombineParams params) {
   allow_next_kernel();
   const int lane = lane_index();
-  const int top_k = call.weights.cols;
-  const int job = static_cast<int>(blockIdx.x) * kWarps + warp_index();
-  const int jobs_per_token = ceil_div(call.output.cols, kChannelsPerWarp);
-  const int token = job / jobs_per_token;
-  const int channel = job % jobs_per_token * kChannelsPerWarp + lane * 8;
-  const bool inside = channel < call.output.cols;
+  const int top_k = params.weights.cols;
+  const unsigned job = blockIdx.x * kWarps + warp_index();
+  const int token = static_cast<int>(job / params.jobs_per_token);
+  const int channel = static_cast<int>(job % params.jobs_per_token) * kChannelsPerWarp + lane * 8;
+  const bool inside = channel < params.output.cols;
+  warm_up(params);
   wait_for_previous_kernel();
-  if (token >= call.output.rows) {
+  if (token >= params.output.rows) {
     return;
   }
-  const int own_row = lane < top_k ? row_of(call, positions, token, lane) : -1;
-  const float own_weight = lane < top_k ? call.weights.row<float>(token)[lane] : 0.0F;
+  // Lane j looks up slot j. An absent route becomes a weight of zero on a row of zeros.
+  uint64_t own_row = 0;
+  float own_weight = 0.0F;
+  if (lane < top_k) {
+    const float weight = params.weights.row<float>(token)[lane];
+    if (const int row = row_of(params, token, lane); row >= 0) {
+      own_row = reinterpret_cast<uint64_t>(params.input.row<uint16_t>(row));
+      own_weight = weight;
+    }
+  }
 
   float sums[8] = {};
+#pragma unroll 1
   for (int base = 0; base < top_k; base += kInFlight) {
+    const uint16_t *rows[kInFlight];
+    bool present[kInFlight];
     uint4 loaded[kInFlight];
-    int rows[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      rows[i] = __shfl_sync(kAllLanes, own_row, base + i);
-      if (rows[i] >= 0 && inside) {
-        loaded[i] = __ldcs(reinterpret_cast<uint4 *>(call.input.row<uint16_t>(rows[i]) + channel));
-      }
+      const uint64_t row = __shfl_sync(kAllLanes, own_row, base + i);
+      present[i] = row != 0 && inside;
+      rows[i] = reinterpret_cast<const uint16_t *>(row) + channel;
+      loaded[i] = load_once_if(present[i], rows[i]);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const float weight = __shfl_sync(kAllLanes, own_weight, base + i);
-      if (rows[i] >= 0 && inside) {
-        const uint32_t pairs[] = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
-#pragma unroll
-        for (int pair = 0; pair < 4; ++pair) {
-          sums[2 * pair] = add_route(sums[2 * pair], weight, low_bf16(pairs[pair]));
-          sums[2 * pair + 1] = add_route(sums[2 * pair + 1], weight, high_bf16(pairs[pair]));
-        }
-      }
+      add_row(sums, __shfl_sync(kAllLanes, own_weight, base + i), loaded[i]);
     }
     // Rows still in L2 would be written to memory during the next layer, for nobody to read.
-    if (discard) {
+    if (params.discards) {
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (rows[i] >= 0 && inside && lane % 8 == 0) {
-          discard_line(call.input.row<uint16_t>(rows[i]) + channel);
-        }
+        discard_line_if(present[i] && lane % 8 == 0, rows[i]);
       }
     }
   }
-  if (inside) {
-    *reinterpret_cast<uint4 *>(call.output.row<uint16_t>(token) + channel) = pack_bf16(sums);
-  }
+  store_if(inside, params.output.row<uint16_t>(token) + channel, pack_bf16(sums));
 }
 
 auto kernel_for(int top_k) { return top_k <= 2 ? combine<2> : combine<8>; }
@@ -85,10 +99,12 @@ void load_combine_kernels() {
 }
 
 void launch_combine(const CombineCall &call, const int *positions, const Stream &stream) {
-  const int jobs = call.output.rows * ceil_div(call.output.cols, kChannelsPerWarp);
+  const int jobs_per_token = ceil_div(call.output.cols, kChannelsPerWarp);
+  const bool discards = positions != nullptr && call.output.rows >= lab("DISCARD", 32);
   launch(kernel_for(call.weights.cols),
-         {.blocks = ceil_div(jobs, kWarps), .threads = kWarps * kWarpSize}, stream, call, positions,
-         positions != nullptr && lab("DISCARD", 1) != 0);
+         {.blocks = ceil_div(call.output.rows * jobs_per_token, kWarps),
+          .threads = kWarps * kWarpSize},
+         stream, {call, positions, static_cast<unsigned>(jobs_per_token), discards});
 }
 
 } // namespace moekern::cuda

@@ -1,6 +1,7 @@
-// The layer on a GPU: route and quantise, sort, both GEMMs, combine.
+// The layer on a GPU: route and quantise, sort, both GEMMs, combine; or, for a few routes, one kernel.
 #include "kernels/cuda/layer.h"
 
+#include "kernels/cuda/sm90/decode.h"
 #include "kernels/cuda/sm90/passes.h"
 #include "kernels/cuda/stages.h"
 
@@ -13,18 +14,27 @@ class CudaLayer final : public LayerRunner {
 public:
   CudaLayer(const Device &device, const LayerSpec &spec)
       : gated_(sm90::make_pass(device, spec.gate, spec.up)),
-        plain_(sm90::make_pass(device, spec.down, {})), device_(device), routing_(spec.routing),
+        plain_(sm90::make_pass(device, spec.down, {})),
+        strips_{sm90::make_strips(device, spec.gate), sm90::make_strips(device, spec.up),
+                sm90::make_strips(device, spec.down)},
+        device_(device), routing_(spec.routing),
+        router_(plan_router(spec.gate.experts, spec.routing.groups)),
         shape_{spec.gate.dtype, spec.gate.experts, spec.gate.cols, spec.gate.rows} {}
 
   size_t scratch_bytes(int tokens, int top_k) const override {
     ScratchCarver carver(nullptr);
     carve_layer(carver, shape_, std::min(tokens, kMostChunkTokens), top_k);
-    return carver.used();
+    ScratchCarver decode_carver(nullptr);
+    carve_decode(decode_carver, std::min(tokens * top_k, sm90::kMostDecodeRoutes));
+    return std::max(carver.used(), decode_carver.used());
   }
 
   void run(const LayerCall &call, const Resources &resources) const override {
     const Device::Scope scope(device_);
     const int tokens = call.input.rows;
+    if (run_decode(call, resources)) {
+      return;
+    }
     const int chunk = chunk_tokens(tokens);
     for (int first = 0; first < tokens; first += chunk) {
       const auto slice = [&](const Rows &rows) {
@@ -37,6 +47,36 @@ public:
   }
 
 private:
+  int top_k_of(const LayerCall &call) const {
+    return call.logits.present() ? routing_.top_k : call.ids.cols;
+  }
+
+  float *carve_decode(ScratchCarver &carver, int routes) const {
+    return carver.take<float>(static_cast<size_t>(routes) * shape_.width);
+  }
+
+  // Returns false if the batch is not one for the decode kernel.
+  bool run_decode(const LayerCall &call, const Resources &resources) const {
+    Routing routing = routing_;
+    routing.top_k = top_k_of(call);
+    const std::optional<sm90::DecodePlan> plan =
+        sm90::plan_decode(shape_, call.input.rows, routing.top_k, device_.info().workers);
+    if (!plan || (call.logits.present() && !router_.in_registers())) {
+      return false;
+    }
+    ScratchCarver carver(resources.scratch);
+    sm90::launch_decode({call,
+                         routing,
+                         router_,
+                         shape_,
+                         *plan,
+                         carve_decode(carver, plan->activations.rows),
+                         static_cast<sm90::DecodeCounters *>(resources.counters),
+                         {strips_[0], strips_[1], strips_[2]}},
+                        device_.stream(resources.stream));
+    return true;
+  }
+
   sm90::GemmParams gemm_params(const Rows &input, const LayerScratch &scratch) const {
     const Rows &outputs = scratch.outputs;
     sm90::GemmParams params{
@@ -61,7 +101,7 @@ private:
     const bool quantizes = shape_.weights == DType::e4m3;
     ScratchCarver carver(resources.scratch);
     const LayerScratch scratch =
-        carve_layer(carver, shape_, call.input.rows, routes_itself ? routing_.top_k : call.ids.cols);
+        carve_layer(carver, shape_, call.input.rows, top_k_of(call));
     const Rows &ids = routes_itself ? scratch.ids : call.ids;
     const Rows &weights = routes_itself ? scratch.weights : call.weights;
     const sm90::GemmParams gemm = gemm_params(quantizes ? scratch.input : call.input, scratch);
@@ -78,8 +118,10 @@ private:
 
   sm90::Pass gated_;
   sm90::Pass plain_;
+  std::array<sm90::WeightBox, 3> strips_;
   const Device &device_;
   Routing routing_;
+  RouterPlan router_;
   LayerShape shape_;
 };
 

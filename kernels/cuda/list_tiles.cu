@@ -31,7 +31,7 @@ __device__ void find_runs(const Alignment &alignment, int experts, int *firsts, 
   }
 }
 
-__global__ void __launch_bounds__(kSortThreads)
+__global__ void __launch_bounds__(kSortThreads, 1)
     list_tiles(const Alignment alignment, int experts, int routes, const TileQueue queue) {
   extern __shared__ int firsts[];
   allow_next_kernel();

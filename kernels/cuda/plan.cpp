@@ -1,6 +1,8 @@
 #include "kernels/cuda/plan.h"
 
 #include <algorithm>
+#include <bit>
+#include <limits>
 
 namespace moekern::cuda {
 namespace {
@@ -13,6 +15,15 @@ Rows carve_rows(ScratchCarver &carver, DType dtype, int rows, int cols, int stri
 }
 
 } // namespace
+
+RouterPlan plan_router(int experts, int groups) {
+  constexpr int kLanes = 32;
+  if (groups > kLanes) {
+    return {.run = std::numeric_limits<int>::max()};
+  }
+  const int lane_shift = static_cast<int>(std::bit_width(static_cast<unsigned>(kLanes / groups))) - 1;
+  return {experts / groups, lane_shift, ceil_div(experts / groups, 1 << lane_shift)};
+}
 
 SortPlan plan_sort(int routes, int cells) {
   constexpr int kPartsPerSpan = 8;

@@ -1,6 +1,7 @@
 // Launch shapes and scratch layouts, as pure functions of the problem and the SM count.
 #pragma once
 
+#include "kernels/cuda/divider.h"
 #include "kernels/cuda/tiles.h"
 
 #include <cstdlib>
@@ -11,6 +12,21 @@ inline int lab(const char *name, int otherwise) {
   const char *value = std::getenv(name);
   return value != nullptr ? std::atoi(value) : otherwise;
 }
+
+constexpr int kMostSharedBytes = 227 * 1024; // of one block, on Hopper
+
+// How a warp holds a token's keys: 2^lane_shift lanes for each group, `run` keys in each lane.
+struct RouterPlan {
+  static constexpr int kLongestRun = 16;
+
+  int group_size = 0;
+  int lane_shift = 0;
+  int run = 0;
+
+  constexpr bool in_registers() const { return run <= kLongestRun; }
+};
+
+RouterPlan plan_router(int experts, int groups);
 
 constexpr int kSortThreads = 512;
 constexpr int kMostSpans = 16;

@@ -23,6 +23,21 @@ __device__ inline void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
+// Reads each cache line of a kernel's parameters while the kernel before it still runs. They are
+// new with every launch, and each first use would otherwise stall the work that waits on it.
+template <class Params> __device__ void warm_up(const Params &params) {
+  constexpr unsigned kLine = 64;
+#ifndef LAB_COLD
+  if (threadIdx.x % 8 == 0 && threadIdx.x / 8 < sizeof(Params) / kLine + 1) {
+    const unsigned word = min(threadIdx.x / 8 * kLine, unsigned{sizeof(Params) - 1}) / sizeof(int);
+    if (reinterpret_cast<const unsigned *>(&params)[word] == 0x9E3779B9U) {
+      __nanosleep(1); // harmless, and keeps the read from being removed
+    }
+  }
+  __syncwarp();
+#endif
+}
+
 __device__ inline uint32_t shared_address(const void *pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -38,6 +53,12 @@ __device__ inline void arrive_threads(int barrier, int threads) {
 __device__ inline int load_acquire(const int *counter) {
   int value;
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+__device__ inline int load_relaxed(const int *counter) {
+  int value;
+  asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
   return value;
 }
 
@@ -86,9 +107,31 @@ __device__ inline unsigned opaque(unsigned value) {
   return value;
 }
 
+// Both loads give zeros if not wanted. This one marks the line as the first to evict.
+__device__ inline uint4 load_once_if(bool wanted, const void *address) {
+  uint4 value = {};
+  int flag = wanted;
+  asm volatile(MOEKERN_IF "ld.global.cs.v4.b32 {%1, %2, %3, %4}, [%5];\n}"
+               : "+r"(flag), "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+               : "l"(address)
+               : "memory");
+  return value;
+}
+
+// This one goes past L1.
+__device__ inline uint4 load_fresh_if(bool wanted, const void *address) {
+  uint4 value = {};
+  int flag = wanted;
+  asm volatile(MOEKERN_IF "ld.global.cg.v4.b32 {%1, %2, %3, %4}, [%5];\n}"
+               : "+r"(flag), "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+               : "l"(address)
+               : "memory");
+  return value;
+}
+
 // Drops a 128-byte line from L2 without writing it back; its contents become undefined.
-__device__ inline void discard_line(const void *line) {
-  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+__device__ inline void discard_line_if(bool wanted, const void *line) {
+  asm volatile(MOEKERN_IF "discard.global.L2 [%1], 128;\n}" ::"r"(int{wanted}), "l"(line) : "memory");
 }
 
 __device__ inline float approximate_tanh(float value) {

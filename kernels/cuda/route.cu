@@ -1,6 +1,7 @@
 // Routing and input quantisation: the first blocks route a token per warp, and the others quantise
 // up to 1024 channels of a row per warp.
-#include "kernels/cuda/routing.cuh"
+#include "kernels/cuda/route_in_registers.cuh"
+#include "kernels/cuda/route_in_shared.cuh"
 #include "kernels/cuda/stages.h"
 #include "moekern.h"
 
@@ -12,22 +13,30 @@ constexpr int kLoadsPerLane = 4;
 constexpr int kChannelsPerWarp = kLoadsPerLane * kWarpSize * 8;
 
 size_t shared_bytes(int experts) {
-  return sizeof(uint32_t) * kWarps * TokenRouter::shared_words(experts);
+  return sizeof(uint32_t) * kWarps * SharedRouter::shared_words(experts);
 }
 
-__device__ void route_token(const RouteCall &call, int token, uint32_t *shared) {
-  const Choice choice =
-      TokenRouter(call.routing, call.logits.cols, shared).choose(call.logits, token);
+template <bool kInRegisters>
+__device__ void route_token(const RouteCall &call, const RouterPlan &plan, int token, int warp) {
+  extern __shared__ __align__(16) uint32_t routing_shared[];
+  Scores scores{call.routing};
+  const int experts = call.logits.cols;
+  const int expert =
+      kInRegisters
+          ? choose_in_registers(plan, scores, call.logits, token)
+          : SharedRouter(scores, experts, routing_shared + warp * SharedRouter::shared_words(experts))
+                .choose(call.logits, token);
+  const float weight = scores.weigh(call.logits, token, expert);
   const int slot = lane_index();
   if (slot >= call.routing.top_k) {
     return;
   }
   if (call.ids.dtype == DType::i64) {
-    call.ids.row<int64_t>(token)[slot] = choice.expert;
+    call.ids.row<int64_t>(token)[slot] = expert;
   } else {
-    call.ids.row<int32_t>(token)[slot] = choice.expert;
+    call.ids.row<int32_t>(token)[slot] = expert;
   }
-  call.weights.row<float>(token)[slot] = choice.weight;
+  call.weights.row<float>(token)[slot] = weight;
 }
 
 __device__ void quantize_channels(const QuantizeCall &call, int row, int first) {
@@ -53,16 +62,23 @@ __device__ void quantize_channels(const QuantizeCall &call, int row, int first) 
   }
 }
 
+struct RouteParams {
+  RouteCall route;
+  RouterPlan plan;
+  QuantizeCall quantize;
+};
+
+template <bool kInRegisters>
 __global__ void __launch_bounds__(kWarps *kWarpSize)
-    route_and_quantize(const __grid_constant__ RouteCall route,
-                       const __grid_constant__ QuantizeCall quantize) {
-  extern __shared__ __align__(16) uint32_t routing_shared[];
+    route_and_quantize(const __grid_constant__ RouteParams params) {
+  const auto &[route, plan, quantize] = params;
   allow_next_kernel();
   const int warp = warp_index();
   const int job = static_cast<int>(blockIdx.x) * kWarps + warp;
+  warm_up(params);
   wait_for_previous_kernel();
   if (job < route.logits.rows) {
-    route_token(route, job, routing_shared + warp * TokenRouter::shared_words(route.logits.cols));
+    route_token<kInRegisters>(route, plan, job, warp);
     return;
   }
   const int piece = job - route.logits.rows;
@@ -74,18 +90,22 @@ __global__ void __launch_bounds__(kWarps *kWarpSize)
 
 } // namespace
 
-void load_route_kernels() { load_kernel(route_and_quantize, shared_bytes(MOEKERN_MAX_EXPERTS)); }
+void load_route_kernels() {
+  load_kernel(route_and_quantize<true>, 0);
+  load_kernel(route_and_quantize<false>, shared_bytes(MOEKERN_MAX_EXPERTS));
+}
 
 void launch_route_and_quantize(const RouteCall &route, const QuantizeCall &quantize,
                                const Stream &stream) {
   const int jobs =
       route.logits.rows + quantize.input.rows * ceil_div(quantize.input.cols, kChannelsPerWarp);
   if (jobs > 0) {
-    launch(route_and_quantize,
+    const RouterPlan plan = plan_router(route.logits.cols, route.routing.groups);
+    launch(plan.in_registers() ? route_and_quantize<true> : route_and_quantize<false>,
            {.blocks = ceil_div(jobs, kWarps),
             .threads = kWarps * kWarpSize,
-            .shared_bytes = shared_bytes(route.logits.cols)},
-           stream, route, quantize);
+            .shared_bytes = plan.in_registers() ? 0 : shared_bytes(route.logits.cols)},
+           stream, {route, plan, quantize});
   }
 }
 

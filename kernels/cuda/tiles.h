@@ -26,22 +26,6 @@ struct alignas(16) Tile {
   TileRole role;
 };
 
-// route / top_k by one multiplication, exact within the header's limits.
-class TokenOfRoute {
-public:
-  constexpr TokenOfRoute() = default;
-  constexpr explicit TokenOfRoute(int top_k) : multiplier_(ceil_div(1 << kShift, top_k)) {}
-
-  constexpr bool present() const { return multiplier_ != 0; }
-  constexpr int operator()(int route) const {
-    return static_cast<int>(uint64_t{static_cast<uint32_t>(route)} * multiplier_ >> kShift);
-  }
-
-private:
-  static constexpr int kShift = 27;
-  uint32_t multiplier_ = 0;
-};
-
 constexpr int tiles_for(int routes) { return ceil_div(routes, kTileRoutes); }
 
 constexpr int most_tiles(int routes, int experts) {

@@ -86,6 +86,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   } else if (warp == 1 && lane < 4 && params.passes[lane / 2].columns > 0) {
     prefetch_map(params.passes[lane / 2].boxes[lane % 2].map);
   }
+  warm_up(params);
   sync_cluster();
   wait_for_previous_kernel();
 

@@ -18,7 +18,7 @@ struct Activations {
   int stride = 0; // bytes
   int scale_row_stride = 0;
   int scale_block_stride = 0;
-  TokenOfRoute row_of_route; // if absent, rows are in the order of the sorted routes
+  Divider row_of_route; // if absent, rows are in the order of the sorted routes
 
   constexpr char *row(int index) const { return data + static_cast<int64_t>(index) * stride; }
   constexpr float *scale(int index, int block) const {

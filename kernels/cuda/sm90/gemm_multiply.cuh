@@ -81,33 +81,43 @@ __device__ int multiply_wide(StageReader &reader, int steps, float (&sums)[kBoxR
     constexpr int kCount = kBoxRows / 2;
     const unsigned token = threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / 4;
     float product[kCount] = {};
+    const auto start = [&](int box) {
+      pin(product);
+      begin_mmas();
+      multiply_step<kType>(product, reader.tokens(slot) + reader.own_rows(),
+                           reader.weights(slot, box), false);
+      commit_mmas();
+    };
+    const auto finish = [&](int box, const float(&token_scales)[2], float weight_scale) {
+      wait_for_mmas<0>();
+      pin(product);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        float &sum = sums[box * kCount + i];
+        sum = promote(sum, product[i], token_scales[i / 2 % 2], weight_scale);
+      }
+    };
+    // The other warp group covers for this one only as long as a promotion takes. So barriers and
+    // scales are dealt with while this group's own MMAs run.
+    slot = reader.acquire();
+    int previous = -1;
 #pragma unroll 1
     for (int left = steps; left > 0; --left) {
-      slot = reader.acquire();
+      start(0);
       const StageScales &scales = reader.shared.scales[slot];
       const float token_scales[2] = {scales.tokens[token], scales.tokens[token + 8]};
       const float weight_scales[2] = {scales.weights[0], scales.weights[1]};
-#pragma unroll
-      for (int box = 0; box < 2; ++box) {
-        pin(product);
-        begin_mmas();
-        multiply_step<kType>(product, reader.tokens(slot) + reader.own_rows(),
-                             reader.weights(slot, box), false);
-        commit_mmas();
-        if (box == 1) {
-          reader.return_lent();
-        }
-        wait_for_mmas<0>();
-        pin(product);
-        if (box == 1 && left > 1) {
-          reader.release(slot);
-        }
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-          float &sum = sums[box * kCount + i];
-          sum = promote(sum, product[i], token_scales[i / 2 % 2], weight_scales[box]);
-        }
+      if (previous >= 0) {
+        reader.release(previous);
       }
+      finish(0, token_scales, weight_scales[0]);
+      start(1);
+      previous = slot;
+      reader.return_lent();
+      if (left > 1) {
+        slot = reader.acquire();
+      }
+      finish(1, token_scales, weight_scales[1]);
     }
   }
   return slot;

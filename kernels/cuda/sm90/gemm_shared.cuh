@@ -52,7 +52,7 @@ struct alignas(1024) GemmShared {
   Barrier stored[kWorkSlots];  // each MMA warp
   Barrier retired[kWorkSlots]; // the publisher
 };
-static_assert(sizeof(GemmShared) <= 227 * 1024);
+static_assert(sizeof(GemmShared) <= kMostSharedBytes);
 
 // A position in a ring of barriers.
 template <int kSize> struct Cursor {
@@ -84,7 +84,7 @@ __device__ void find_rows(const GemmParams &params, const Activations &rows, con
   for (int i = 0; i < kCount; ++i) {
     found[i] = first + i * kStep < work.count ? work.first + first + i * kStep : -1;
   }
-  const TokenOfRoute row_of_route = rows.row_of_route;
+  const Divider row_of_route = rows.row_of_route;
   if (row_of_route.present()) {
     const int *routes = params.sorted_routes + work.first + first;
 #pragma unroll

@@ -1,5 +1,6 @@
 #include "kernels/cuda/sm90/passes.h"
 
+#include "kernels/cuda/sm90/decode_plan.h"
 #include "kernels/failure.h"
 
 #include <limits>
@@ -27,18 +28,28 @@ Activations view(const Rows &rows, const Rows &scales) {
   return activations;
 }
 
+WeightBox with_scales(const CUtensorMap &map, const Matrix &matrix) {
+  return {map, matrix.scales, matrix.scale_expert_stride, matrix.scale_row_stride};
+}
+
 WeightBox make_box(const Device &device, const Matrix &matrix) {
-  return {make_weight_map(device, matrix, kBoxRows), matrix.scales, matrix.scale_expert_stride,
-          matrix.scale_row_stride};
+  const int64_t size = size_of(matrix.dtype);
+  return with_scales(device.map(matrix.data, {{matrix.cols * size, 1, kStepBytes},
+                                              {matrix.rows, matrix.row_stride * size, kBoxRows},
+                                              {matrix.experts, matrix.expert_stride * size, 1}}),
+                     matrix);
 }
 
 } // namespace
 
-CUtensorMap make_weight_map(const Device &device, const Matrix &matrix, int box_rows) {
+WeightBox make_strips(const Device &device, const Matrix &matrix) {
   const int64_t size = size_of(matrix.dtype);
-  return device.map(matrix.data, {{matrix.cols * size, 1, kStepBytes},
-                                  {matrix.rows, matrix.row_stride * size, box_rows},
-                                  {matrix.experts, matrix.expert_stride * size, 1}});
+  const int64_t steps = ceil_div<int64_t>(matrix.cols * size, kStepBytes);
+  return with_scales(device.map(matrix.data, {{kStepBytes, 1, kStepBytes},
+                                              {matrix.rows, matrix.row_stride * size, kStripRows},
+                                              {steps, kStepBytes, kStageSteps},
+                                              {matrix.experts, matrix.expert_stride * size, 1}}),
+                     matrix);
 }
 
 CUtensorMap make_clipping_map(const Device &device, const Rows &rows) {
@@ -65,7 +76,7 @@ Activations by_route(const Rows &rows, const Rows &scales, int routes_per_row) {
   Activations activations = view(rows, scales);
   activations.scale_row_stride = narrow_stride(scales, 1);
   activations.scale_block_stride = 1;
-  activations.row_of_route = TokenOfRoute(routes_per_row);
+  activations.row_of_route = Divider(routes_per_row);
   return activations;
 }
 

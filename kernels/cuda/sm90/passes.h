@@ -6,8 +6,8 @@
 
 namespace moekern::cuda::sm90 {
 
-// For boxes of `box_rows` rows by 128 bytes.
-CUtensorMap make_weight_map(const Device &device, const Matrix &matrix, int box_rows);
+// The matrix for the decode kernel, which loads 8 rows by 4 steps at once. Rows must be whole steps.
+WeightBox make_strips(const Device &device, const Matrix &matrix);
 
 // For stores of two 128-byte lines of up to kPieceRows rows. TMA clips only at a tensor's edge, so
 // the rows appear on two axes, of which the first ends after one box: a store at (kPieceRows - n,

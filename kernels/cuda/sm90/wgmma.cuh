@@ -14,24 +14,33 @@ __device__ constexpr unsigned swizzled(unsigned row, unsigned chunk) {
   return row * 128 + ((chunk ^ (row % 8)) * 16);
 }
 
-// A tile that is aligned to 1024 bytes, as wgmma addresses it.
+// A tile in shared memory, as wgmma addresses it.
 class Operand {
 public:
-  __device__ explicit Operand(const void *tile) : start_((shared_address(tile) & 0x3FFFF) / 16) {}
+  // Swizzled, in groups of 8 rows by 128 bytes that are aligned to 1024 and `group_stride` apart.
+  __device__ explicit Operand(const void *tile, unsigned group_stride = 1024)
+      : low_((shared_address(tile) & 0x3FFFF) / 16), high_(kSwizzle128 | group_stride / 16) {}
 
-  __device__ Operand operator+(unsigned bytes) const {
+  // Eight rows whose 16-byte chunks lie side by side, and `chunk_stride` apart along K.
+  __device__ static Operand unswizzled(const void *tile, unsigned chunk_stride) {
+    Operand operand(tile);
+    operand.low_ |= chunk_stride / 16 << 16;
+    operand.high_ = 0;
+    return operand;
+  }
+
+  __device__ Operand advanced(unsigned chunks) const {
     Operand moved = *this;
-    moved.start_ += bytes / 16;
+    moved.low_ += chunks;
     return moved;
   }
-  __device__ uint64_t descriptor() const {
-    constexpr uint64_t kEightRowStride = uint64_t{1024 / 16} << 32;
-    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-    return kSwizzle128 | kEightRowStride | start_;
-  }
+  __device__ Operand operator+(unsigned bytes) const { return advanced(bytes / 16); }
+  __device__ uint64_t descriptor() const { return uint64_t{high_} << 32 | low_; }
 
 private:
-  uint32_t start_;
+  static constexpr uint32_t kSwizzle128 = 1U << 30;
+  uint32_t low_;
+  uint32_t high_;
 };
 
 __device__ inline void begin_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

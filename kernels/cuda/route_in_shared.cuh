@@ -1,63 +1,45 @@
-// One warp chooses one token's experts, by the rules of moekern_routing.
+// One warp chooses one token's experts, with the keys in shared memory: for more experts or groups
+// than registers hold.
 #pragma once
 
-#include "kernels/cuda/arithmetic.cuh"
-
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
+#include "kernels/cuda/scores.cuh"
 
 namespace moekern::cuda {
 
-// Lane j holds the token's j-th choice.
-struct Choice {
-  int expert;
-  float weight;
-};
-
-class TokenRouter {
+class SharedRouter {
 public:
   // Words of shared memory that a warp needs, aligned to 16 bytes.
   static constexpr int shared_words(int experts) {
     return 2 * round_up(experts, kWarpSize) + kWarpSize;
   }
 
-  __device__ TokenRouter(const Routing &routing, int experts, uint32_t *shared)
-      : routing_(routing), experts_(experts), lane_(lane_index()), exchange_(shared),
-        keys_(shared + kWarpSize), spare_(keys_ + round_up(experts, kWarpSize)) {}
+  __device__ SharedRouter(Scores &scores, int experts, uint32_t *shared)
+      : routing_(scores.routing), scores_(scores), experts_(experts), lane_(lane_index()),
+        exchange_(shared), keys_(shared + kWarpSize), spare_(keys_ + round_up(experts, kWarpSize)) {
+  }
 
-  __device__ Choice choose(const Rows &logits, int token) {
-    if (logits.dtype == DType::f32) {
-      return choose(logits.row<float>(token));
+  // Lane j gets the j-th choice.
+  __device__ int choose(const Rows &logits, int token) {
+    uint32_t best = kExcluded;
+    visit_logits(logits, token, [&](const auto *row) { best = load_keys(row); });
+    scores_.largest_logit = from_key(__reduce_max_sync(kAllLanes, best));
+    if (scores_.need_sum()) {
+      float sum = 0.0F;
+      for (int expert = lane_; expert < experts_; expert += kWarpSize) {
+        sum = __fadd_rn(sum, scores_.softmax(from_key(keys_[expert])));
+      }
+      scores_.inverse_sum = approximate_reciprocal(warp_sum(sum));
     }
-    return logits.dtype == DType::bf16 ? choose(logits.row<__nv_bfloat16>(token))
-                                       : choose(logits.row<__half>(token));
+    if (scores_.are_keys()) {
+      best = key_by_score();
+    }
+    if (routing_.top_groups < routing_.groups) {
+      best = exclude_groups();
+    }
+    return rank(list_candidates(threshold(best)));
   }
 
 private:
-  static constexpr uint32_t kExcluded = 0;
-
-  // An unsigned integer that sorts as the float does, and above kExcluded.
-  __device__ static uint32_t to_key(float value) {
-    const uint32_t bits = __float_as_uint(__fadd_rn(fmaxf(value, -INFINITY), 0.0F));
-    return bits ^ (static_cast<uint32_t>(static_cast<int>(bits) >> 31) | 0x80000000U);
-  }
-  __device__ static float from_key(uint32_t key) {
-    return __uint_as_float(key ^ (static_cast<uint32_t>(static_cast<int>(~key) >> 31) | 0x80000000U));
-  }
-
-  __device__ static float warp_sum(float value) {
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      value = __fadd_rn(value, __shfl_xor_sync(kAllLanes, value, distance));
-    }
-    return value;
-  }
-
-  template <class Logit> __device__ Choice choose(const Logit *logits) {
-    const int expert = select(load_keys(logits));
-    return {expert, weigh(finite_logit(static_cast<float>(logits[expert])))};
-  }
-
   // Returns the largest key of this lane, which owns every 32nd expert.
   template <class Logit> __device__ uint32_t load_keys(const Logit *logits) {
     constexpr int kInFlight = 8;
@@ -71,7 +53,7 @@ private:
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (base + i * kWarpSize < experts_) {
-          const uint32_t key = to_key(finite_logit(static_cast<float>(loaded[i])));
+          const uint32_t key = to_key(clamp_logit(static_cast<float>(loaded[i])));
           keys_[base + i * kWarpSize] = key;
           best = max(best, key);
         }
@@ -80,41 +62,12 @@ private:
     return best;
   }
 
-  __device__ float score(float logit) const {
-    return routing_.score == Score::softmax
-               ? __fmul_rn(expf(__fsub_rn(logit, largest_logit_)), inverse_sum_)
-               : approximate_reciprocal(__fadd_rn(1.0F, expf(-logit)));
-  }
-
-  __device__ int select(uint32_t best) {
-    const bool keyed_by_score = routing_.bias != nullptr || routing_.groups > 1;
-    if (routing_.score == Score::softmax) {
-      largest_logit_ = from_key(__reduce_max_sync(kAllLanes, best));
-      // Renormalising the largest scores cancels their denominator.
-      if (keyed_by_score || !routing_.renormalize) {
-        float sum = 0.0F;
-#pragma unroll 4
-        for (int expert = lane_; expert < experts_; expert += kWarpSize) {
-          sum = __fadd_rn(sum, score(from_key(keys_[expert])));
-        }
-        inverse_sum_ = approximate_reciprocal(warp_sum(sum));
-      }
-    }
-    if (keyed_by_score) {
-      best = key_by_score();
-    }
-    if (routing_.top_groups < routing_.groups) {
-      best = exclude_groups();
-    }
-    return rank(list_candidates(threshold(best)));
-  }
-
   __device__ uint32_t key_by_score() const {
     uint32_t best = kExcluded;
 #pragma unroll 8
     for (int expert = lane_; expert < experts_; expert += kWarpSize) {
-      const float bias = routing_.bias != nullptr ? __ldg(routing_.bias + expert) : 0.0F;
-      const uint32_t key = to_key(__fadd_rn(score(from_key(keys_[expert])), bias));
+      const float bias = routing_.bias != nullptr ? routing_.bias[expert] : 0.0F;
+      const uint32_t key = to_key(__fadd_rn(scores_.of(from_key(keys_[expert])), bias));
       keys_[expert] = key;
       best = max(best, key);
     }
@@ -139,25 +92,13 @@ private:
     const int lanes = 1 << shift;
     for (int base = 0; base < groups; base += kWarpSize) {
       const int group = base + (lane_ >> shift);
-      uint32_t first = kExcluded;
-      uint32_t second = kExcluded;
-      if (group < groups) {
-#pragma unroll 8
-        for (int member = lane_ & (lanes - 1); member < size; member += lanes) {
-          const uint32_t key = keys_[group * size + member];
-          second = max(second, min(first, key));
-          first = max(first, key);
-        }
+      TopTwo top;
+      for (int member = lane_ & (lanes - 1); group < groups && member < size; member += lanes) {
+        top.add(keys_[group * size + member]);
       }
-      for (int distance = 1; distance < lanes; distance *= 2) {
-        const uint32_t other = __shfl_xor_sync(kAllLanes, first, distance);
-        second = max(max(second, __shfl_xor_sync(kAllLanes, second, distance)), min(first, other));
-        first = max(first, other);
-      }
+      top.merge(lanes);
       if (group < groups && (lane_ & (lanes - 1)) == 0) {
-        spare_[group] = routing_.group_rank == GroupRank::max || size == 1
-                            ? first
-                            : to_key(__fadd_rn(from_key(first), from_key(second)));
+        spare_[group] = top.group_key(routing_.group_rank);
       }
     }
   }
@@ -239,22 +180,13 @@ private:
     return static_cast<int>(exchange_[min(lane_, routing_.top_k - 1)]);
   }
 
-  __device__ float weigh(float logit) const {
-    float weight = lane_ < routing_.top_k ? score(logit) : 0.0F;
-    if (routing_.renormalize) {
-      weight = __fdividef(weight, __fadd_rn(warp_sum(weight), kRenormalizeEpsilon));
-    }
-    return __fmul_rn(weight, routing_.scale);
-  }
-
   const Routing &routing_;
+  Scores &scores_;
   int experts_;
   int lane_;
   uint32_t *exchange_; // a word per lane
   uint32_t *keys_;
   uint32_t *spare_;
-  float largest_logit_ = 0.0F;
-  float inverse_sum_ = 1.0F;
 };
 
 } // namespace moekern::cuda

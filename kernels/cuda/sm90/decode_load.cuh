@@ -1,0 +1,164 @@
+// What the decode kernel brings into shared memory: weights by TMA, activations through registers.
+#pragma once
+
+#include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/sm90/decode_shared.cuh"
+
+namespace moekern::cuda::sm90 {
+
+// Run by one warp. Lane l serves strip l / 4 of a stack, and step l % 4 of its scales.
+template <DType kType> class StripLoader {
+public:
+  __device__ StripLoader(const DecodeParams &params, DecodeShared &shared)
+      : params_(params), plan_(params.plan), shared_(shared) {}
+
+  // Blocks claim shares instead of owning them, so that gate/up ends however few are resident.
+  __device__ void run() {
+    int *taken = &params_.counters->shares_taken;
+    const int claimed = lane_index() == 0 ? atomicAdd(taken, 1) : 0;
+    sync_threads(kRouted, (plan_.input.rows + 1) * kWarpSize);
+    // By now every share is usually claimed, and knowing so saves a round trip under load.
+    const int seen = load_relaxed(taken);
+    int share = uniform(claimed);
+    for (; share < plan_.shares; ++posts_) {
+      post(share);
+      load_share(StripShare(plan_, share));
+      share = uniform(seen >= plan_.shares || lane_index() > 0 ? seen : atomicAdd(taken, 1));
+    }
+    post(kNoMoreShares);
+
+    const OwnRuns runs(params_);
+    for (int place = 0; place < runs.places(plan_); place += kStackStrips) {
+      load_stack(params_.matrices[2], runs.strip(plan_, place + own_strip()), plan_.activations,
+                 params_.shape.width);
+    }
+    wait_for_copies();
+  }
+
+private:
+  __device__ static int own_strip() { return lane_index() / kStageSteps; }
+
+  __device__ void post(int share) const {
+    if (lane_index() == 0) {
+      shared_.shares[posts_ % kShareSlots] = share;
+      shared_.posted[posts_ % kShareSlots].arrive();
+    }
+  }
+
+  // Gate and up strips alternate, which puts both sums of a channel in one thread.
+  __device__ void load_share(const StripShare &share) {
+    for (int first = share.first; first < share.end; first += kStackStrips / 2) {
+      load_stack(params_.matrices[own_strip() % 2], share.strip(plan_, first + own_strip() / 2),
+                 plan_.input, params_.shape.hidden);
+    }
+  }
+
+  __device__ void load_stack(const WeightBox &matrix, const Strip &strip,
+                             const OperandPlan &operand, int channels) {
+    const int own_step = lane_index() % kStageSteps;
+    const int expert = strip.route >= 0 ? shared_.experts[strip.route] : -1;
+    const bool copies = expert >= 0 && own_step == 0;
+    const int bytes = __popc(__ballot_sync(kAllLanes, copies)) * kStripBytes;
+    const int steps = uniform(operand.steps());
+    const int window = uniform(operand.window);
+    const int ring = uniform(plan_.ring_stages);
+    const float *scales = matrix.scales + expert * matrix.scale_expert_stride +
+                          strip.row / kScaleBlock * matrix.scale_row_stride;
+#pragma unroll 1
+    for (int step = 0; step < steps; step += kStageSteps) {
+      for (; in_flight_ >= min(window, ring); --in_flight_, oldest_.advance(ring)) {
+        shared_.full[oldest_.slot].wait(oldest_.phase);
+      }
+      Barrier &full = shared_.full[next_.slot];
+      shared_.empty[next_.slot].wait(next_.phase - 1);
+      __syncwarp();
+      if (copies) {
+        load_strip(shared_.stage(next_.slot) + own_strip() * kStripBytes, matrix.map,
+                   {strip.row, step, expert}, full, cache_policy(true));
+      }
+      __syncwarp();
+      if constexpr (kType == DType::e4m3) {
+        // Padding steps repeat the last scale: their product is zero, but the scale must be finite.
+        copy_4_if(expert >= 0, &shared_.weight_scales[next_.slot][own_strip()][own_step],
+                  scales + min(step + own_step, channels / kScaleBlock - 1));
+        full.arrive_after_copies();
+      }
+      if (lane_index() == 0) {
+        full.arrive_expecting(bytes);
+      }
+      next_.advance(ring);
+      ++in_flight_;
+    }
+  }
+
+  const DecodeParams &params_;
+  const DecodePlan &plan_;
+  DecodeShared &shared_;
+  unsigned posts_ = 0;
+  int in_flight_ = 0;
+  RingCursor next_;
+  RingCursor oldest_;
+};
+
+// Eight values of a row, as they come from global memory.
+template <class Value> struct Item {
+  uint4 parts[sizeof(Value) / 2];
+
+  __device__ void load_if(bool wanted, const Value *values) {
+#pragma unroll
+    for (int i = 0; i < int{sizeof(Value)} / 2; ++i) {
+      parts[i] = load_fresh_if(wanted, values + i * 4);
+    }
+  }
+  __device__ uint2 quantize(float &scale) const {
+    if constexpr (sizeof(Value) == 2) {
+      return quantize_block(parts[0], scale);
+    } else {
+      return quantize_block(as_floats(parts[0]), as_floats(parts[1]), scale);
+    }
+  }
+};
+
+// Lays out rows of bf16 or f32 as the MMAs' operand, quantised for e4m3 weights. Whole warps call
+// it, `threads` in all.
+template <DType kType, class Value>
+__device__ void fill_operand(DecodeShared &shared, const DecodePlan &plan,
+                             const OperandPlan &operand, const Value *source, int64_t stride,
+                             int channels, int thread, int threads) {
+  constexpr int kInFlight = 8 / sizeof(Value);
+  const int items_per_row = operand.steps() * kStepBytes / size_of(kType) / 8;
+  const int items = operand.rows * items_per_row;
+  char *destination = shared.operand(plan);
+#pragma unroll 1
+  for (int base = thread; base < items; base += kInFlight * threads) {
+    Item<Value> loaded[kInFlight];
+    int rows[kInFlight];
+    int columns[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int item = base + i * threads;
+      rows[i] = operand.row_of_item(item);
+      columns[i] = item - rows[i] * items_per_row;
+      loaded[i].load_if(item < items && columns[i] * 8 < channels,
+                        source + rows[i] * stride + columns[i] * 8);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight && base + i * threads < items; ++i) {
+      const unsigned column = columns[i];
+      if constexpr (kType == DType::e4m3) {
+        float scale;
+        *reinterpret_cast<uint2 *>(destination + (column / 2 * operand.pitch + rows[i]) * 16 +
+                                   column % 2 * 8) = loaded[i].quantize(scale);
+        if (column % (kScaleBlock / 8) == 0) {
+          shared.operand_scales(plan)[(base + i * threads) / (kScaleBlock / 8)] = scale;
+        }
+      } else {
+        *reinterpret_cast<uint4 *>(destination + (column * operand.pitch + rows[i]) * 16) =
+            loaded[i].parts[0];
+      }
+    }
+  }
+  fence_async_shared();
+}
+
+} // namespace moekern::cuda::sm90

@@ -1,0 +1,54 @@
+// What both sorts share. A route's rank within its expert is the count in earlier warps, which
+// shared memory holds as a byte per expert and warp, plus the count in lower lanes.
+#pragma once
+
+#include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/stages.h"
+
+namespace moekern::cuda {
+
+struct SortJob {
+  Rows ids;
+  Divider token_of;
+  int experts;
+  int routes;
+  Alignment alignment; // only sorted_ids and block_size are set for the layer
+  SortedRoutes sorted; // empty for the stage
+
+  constexpr bool lists_tiles() const { return sorted.positions != nullptr; }
+
+  // -1 from route `end` on.
+  __device__ int expert_of(int route, int end) const {
+    if (route >= end) {
+      return -1;
+    }
+    const int token = token_of(route);
+    return load_expert(ids, token, route - token * ids.cols, experts);
+  }
+};
+
+// The lanes that hold the same expert. A ballot per bit is faster than match.any on spread ids.
+__device__ inline unsigned lanes_with(int expert, int experts) {
+  unsigned same = __ballot_sync(kAllLanes, expert >= 0);
+  for (int bit = 1; bit < experts; bit *= 2) {
+    const unsigned set = __ballot_sync(kAllLanes, (expert & bit) != 0);
+    same &= (expert & bit) != 0 ? set : ~set;
+  }
+  return same;
+}
+
+// The sum of the first `count` bytes.
+__device__ inline int sum_bytes(const uint4 &bytes, int count) {
+  const auto ones = [count](int word) {
+    return __funnelshift_lc(0x01010101U, 0U, 8 * max(count - 4 * word, 0));
+  };
+  return static_cast<int>(__dp4a(
+      bytes.x, ones(0),
+      __dp4a(bytes.y, ones(1), __dp4a(bytes.z, ones(2), __dp4a(bytes.w, ones(3), 0U)))));
+}
+
+void load_small_sort_kernel();
+// Returns false, and launches nothing, if the job is too large for one block.
+bool launch_small_sort(const SortJob &job, const Stream &stream);
+
+} // namespace moekern::cuda
