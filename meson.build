@@ -7,7 +7,6 @@ project(
   default_options: ['buildtype=release', 'cpp_std=c++20', 'warning_level=2'],
 )
 
-fs = import('fs')
 project_includes = include_directories('.', 'include')
 
 subdir('kernels/cpu')

@@ -53,6 +53,6 @@ foreach tag : ['host', 'cpu', 'portable', 'cuda']
   )
 endforeach
 
-if with_cuda and fs.exists('cuda/meson.build')
+if with_cuda
   subdir('cuda')
 endif
