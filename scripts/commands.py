@@ -47,11 +47,12 @@ def run_tests(chosen: Sequence[str]) -> bool:
     return tally["failed"] == 0
 
 
-def run_bench(arguments: Sequence[str]) -> bool:
-    python = fetch.python_with(*BENCH_PACKAGES)
+def run_python(packages: Sequence[str], *arguments: str) -> bool:
+    """Runs a program that uses the binding."""
+    python = fetch.python_with(*packages)
     build.build_library()
     build.expose_to_python()
-    return succeeds(python, "-m", "bench", *arguments)
+    return succeeds(python, *arguments)
 
 
 def run_linters() -> bool:
@@ -80,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     test = commands.add_parser("test", help="build in build/ and run every test")
     test.add_argument("--only", nargs="+", choices=SUITES, default=SUITES, help="these suites")
     commands.add_parser("bench", help="run the benchmark; see ./dev bench --help")
+    commands.add_parser("generate", help="run a Hugging Face model; see ./dev generate --help")
     commands.add_parser("lint", help="run clang-format, clang-tidy, ruff and mypy")
     check = commands.add_parser("abi", help="compare the ABI with the baseline in abi/")
     check.add_argument("--update", action="store_true", help="record the present ABI instead")
@@ -87,8 +89,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _dispatch(arguments: Sequence[str]) -> bool:
-    if arguments and arguments[0] == "bench":  # it parses its own arguments
-        return run_bench(arguments[1:])
+    # These two parse their own arguments.
+    if arguments and arguments[0] == "bench":
+        return run_python(BENCH_PACKAGES, "-m", "bench", *arguments[1:])
+    if arguments and arguments[0] == "generate":
+        return run_python(BINDING_PACKAGES, "examples/python/generate.py", *arguments[1:])
     options = _parser().parse_args(arguments)
     if options.command == "test":
         return run_tests(options.only)
