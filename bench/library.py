@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle, islice
 from typing import Any, TypeVar
+from unittest import mock
 
 import moekern
+from moekern._library import call as call_library
 from torch import Tensor
 
 from .timing import Work
@@ -45,6 +47,13 @@ class Library:
             layer(batch.x, logits=batch.logits, out=batch.out, workspace=workspace)
 
         return call, workspace.bytes
+
+    @staticmethod
+    def without_binding(call: Call, batch: Batch) -> Work:
+        """The C call that `call` makes for `batch`, with its arguments ready."""
+        with mock.patch("moekern._layer.call") as made:
+            call(batch)
+        return partial(call_library, *made.call_args.args)
 
     def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return moekern.route(logits, **self._routing)

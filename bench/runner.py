@@ -51,7 +51,7 @@ class Runner:
             torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
             ceilings = measure_ceilings(self.device)
             note += f", {info.workers} SMs, PDL {'on' if pdl else 'off'}. "
-            note += "Host time includes the Python binding's."
+            note += "Host time is that of the C call, made through ctypes."
         else:
             torch.set_num_threads(info.workers)
             note += f", threads: {info.workers}, for torch too."
@@ -109,7 +109,7 @@ class Runner:
         if fault := fault or reference.check()[1]:
             result.failures.append(fault)
         if self.device.type == "cuda":
-            result.host_us = host_us_per_call(calls)
+            result.host_us = host_us_per_call(library.without_binding(call, batches[0]))
 
     def _time_stages(
         self, result: CellResult, library: Library, batches: Sequence[Batch], reference: Reference

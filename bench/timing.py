@@ -15,6 +15,7 @@ _MAX_REPLAYS = 25
 # A GPU is timed in short bursts, since its power limit lowers the clock in long ones.
 _BURST_SECONDS = {"cuda": 0.015, "cpu": 1.0}
 _MAX_PAUSE_SECONDS = 0.2
+_HOST_CALLS = 15
 
 
 class Replay:
@@ -76,11 +77,10 @@ class Replay:
         return min(medians) / len(self._calls) * 1e6
 
 
-def host_us_per_call(calls: Sequence[Work]) -> float:
+def host_us_per_call(call: Work) -> float:
     """The median time for which a call outside a graph keeps the host, on a GPU."""
     seconds = []
-    for index in range(max(len(calls), 5)):
-        call = calls[index % len(calls)]
+    for _ in range(_HOST_CALLS):
         start = time.perf_counter()
         call()
         seconds.append(time.perf_counter() - start)

@@ -21,8 +21,9 @@
  * it with zero bytes, then set `struct_size` to its sizeof: zero is the default
  * of every other field. A shorter struct from an older header works. A longer
  * one from a newer header works if the bytes unknown to this library are zero,
- * and is otherwise refused as UNSUPPORTED. Structs live in host memory and are
- * not kept after the call.
+ * and is otherwise refused as UNSUPPORTED. `struct_size` is at most 4096 and
+ * does not end inside a field. Structs live in host memory and are not kept
+ * after the call.
  *
  * Memory. The `data` of every tensor, and scratch memory, is in the context's
  * memory space: host memory for the CPU; for CUDA, memory that the context's
@@ -68,6 +69,8 @@ int moekern_version(void);
 #define MOEKERN_MAX_WIDTH 65536
 #define MOEKERN_WIDTH_MULTIPLE 16
 #define MOEKERN_MAX_BLOCK_SIZE 65536
+/* Of each tensor of an alignment: above what moekern_align_lengths ever gives. */
+#define MOEKERN_MAX_ALIGNMENT_LENGTH 272629760
 #define MOEKERN_MAX_THREADS 1024
 
 /* ---- Statuses ----------------------------------------------------------- */
@@ -143,7 +146,8 @@ enum {
  * with another tensor's. The stride of a dimension of size 1 is ignored.
  *
  * `data` is aligned to its element. On CUDA, a tensor marked "wide" also needs
- * `data` and every stride but the last to be multiples of 16 bytes. */
+ * `data` and every stride but the last to be multiples of 16 bytes, with rows
+ * less than 2^31 bytes apart and experts less than 2^40. */
 typedef struct moekern_tensor {
   void *data;
   int dtype; /* MOEKERN_DTYPE_* */
@@ -166,8 +170,8 @@ typedef struct moekern_matrix {
   size_t struct_size;
   moekern_tensor values; /* [E, N, K], wide */
   moekern_tensor scales; /* f32 [E, ceil(N/block_rows), ceil(K/block_cols)] */
-  size_t block_rows;     /* 0 means 128 */
-  size_t block_cols;     /* 0 means 128 */
+  size_t block_rows;     /* 0 means 128; any other size is UNSUPPORTED */
+  size_t block_cols;     /* likewise */
   int encoding;          /* MOEKERN_ENCODING_* */
   int reserved;          /* zero */
 } moekern_matrix;
@@ -424,7 +428,9 @@ typedef struct moekern_quantize_args {
 } moekern_quantize_args;
 
 /* Enqueues, for each 128 values of a row: scale = max(largest magnitude, 1e-10)
- * / 448, and output = input / scale, rounded to nearest and saturated.
+ * * (1 / 448), and output = input / scale, rounded to nearest and saturated; a
+ * quotient within an fp32 step of a tie may go either way. A NaN stays one, and
+ * does not count for the scale. K is a multiple of MOEKERN_WIDTH_MULTIPLE.
  * Statuses: UNSUPPORTED. */
 moekern_status moekern_quantize(moekern_context context, const moekern_quantize_args *args,
                                 void *stream, moekern_error *error);
@@ -460,9 +466,10 @@ moekern_status moekern_gemm_scratch_size(moekern_context context, const moekern_
  * activation(matrix[e] x, up[e] x). Rows of other routes are left as they were.
  *
  * The alignment may come from elsewhere, with its routes in any order within an
- * expert. Routes outside [0, R) and blocks whose expert is outside [0, E) are
- * skipped. If an expert's blocks are not adjacent or a route is listed twice,
- * the rows concerned are unspecified. No values in it cause a stray access.
+ * expert. Cells from `padded_count` on, routes outside [0, R) and blocks whose
+ * expert is outside [0, E) are skipped. If an expert's blocks are not adjacent
+ * or a route is listed twice, the rows concerned are unspecified. No values in
+ * it cause a stray access.
  * Statuses: UNSUPPORTED. */
 moekern_status moekern_gemm(moekern_workspace workspace, const moekern_gemm_args *args,
                             void *stream, moekern_error *error);

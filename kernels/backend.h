@@ -25,6 +25,8 @@ struct BackendInfo {
   std::string name;
   std::string kernels;
   size_t wide_alignment = 1; // bytes, for the data and strides of "wide" tensors
+  size_t wide_row_stride_limit = SIZE_MAX; // bytes; such a tensor's row stride is below this
+  size_t wide_stride_limit = SIZE_MAX;     // and its other strides are below this
   bool runs_f32 = false;     // f32 weights and activations
   size_t counter_bytes = 0;  // what each workspace owns
 };

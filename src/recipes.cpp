@@ -7,9 +7,6 @@
 namespace moekern {
 namespace {
 
-// Nearly four times the longest that moekern_align needs; kernels may add a block to it in an int.
-constexpr int kLongestAlignment = 1 << 30;
-
 void check_scale_block(size_t side, const Name &name) {
   if (side != 0 && side != kScaleBlock) {
     fail(MOEKERN_STATUS_UNSUPPORTED,
@@ -115,9 +112,9 @@ Alignment check_alignment(TensorChecker &checker, const moekern_alignment &align
     return checker.tensor(view, name / field, {DType::i32}, {length}, use);
   };
   const Tensor sorted = cells(alignment.sorted_ids, "sorted_ids",
-                              {shortest, kLongestAlignment, "see moekern_align_lengths"});
+                              {shortest, MOEKERN_MAX_ALIGNMENT_LENGTH, "see moekern_align_lengths"});
   const Tensor blocks = cells(alignment.block_experts, "block_experts",
-                              {ceil_div(sorted.shape[0], block_size), kLongestAlignment,
+                              {ceil_div(sorted.shape[0], block_size), MOEKERN_MAX_ALIGNMENT_LENGTH,
                                "at least one for each block of sorted_ids"});
   const Tensor count = cells(alignment.padded_count, "padded_count", exactly(1, "the length"));
   return {.sorted_ids = static_cast<int32_t *>(sorted.data),

@@ -61,6 +61,17 @@ void resolve_strides(Tensor &tensor, const moekern_tensor &view, const Name &nam
   }
 }
 
+void check_wide_strides(const Tensor &tensor, int rank, const Name &name, const BackendInfo &info) {
+  for (int dim = 0; dim < rank - 1; ++dim) {
+    const size_t limit = (dim == rank - 2 ? info.wide_row_stride_limit : info.wide_stride_limit) /
+                         size_of(tensor.dtype);
+    if (std::cmp_greater_equal(tensor.strides[dim], limit)) {
+      refuse({name, ".strides[", dim, "] is ", tensor.strides[dim], ", but must be below ", limit,
+              " elements, as the tensor is a wide one"});
+    }
+  }
+}
+
 Region region_of(const Tensor &tensor, int rank, const Name &name) {
   const size_t element = size_of(tensor.dtype);
   const auto count = [&](int dim) -> size_t { return dim < 0 ? 1 : tensor.shape[dim]; };
@@ -129,6 +140,9 @@ Tensor TensorChecker::tensor(const moekern_tensor &view, const Name &name, DType
   const bool dense = std::count(view.strides, view.strides + view.rank, 0) == view.rank;
   resolve_strides(tensor, view, name, dense || !touched, alignment);
 
+  if (touched && use.wide) {
+    check_wide_strides(tensor, view.rank, name, backend_.info());
+  }
   if (touched) {
     const Region region = region_of(tensor, view.rank, name);
     const Name data_name = name / "data";

@@ -214,10 +214,10 @@ void sort(const Rows &ids, int experts, const Alignment &alignment, const Sorted
 
 } // namespace
 
-void load_align_kernels() {
-  load_small_sort_kernel();
-  load_kernel(count_spans, 0);
-  load_kernel(sort_routes, sort_shared_bytes(MOEKERN_MAX_EXPERTS));
+void load_align_kernels(Kernels &kernels) {
+  load_small_sort_kernel(kernels);
+  kernels.load(count_spans);
+  kernels.load(sort_routes, sort_shared_bytes(MOEKERN_MAX_EXPERTS));
 }
 
 void launch_align(const AlignCall &call, int *span_counts, const Stream &stream) {

@@ -87,6 +87,16 @@ __device__ inline float add_route(float total, float weight, float route_output)
   return __fmaf_rn(weight, route_output, total);
 }
 
+// The same for eight channels in bf16.
+__device__ inline void add_row(float (&sums)[8], float weight, const uint4 &row) {
+  const uint32_t pairs[] = {row.x, row.y, row.z, row.w};
+#pragma unroll
+  for (int pair = 0; pair < 4; ++pair) {
+    sums[2 * pair] = add_route(sums[2 * pair], weight, low_bf16(pairs[pair]));
+    sums[2 * pair + 1] = add_route(sums[2 * pair + 1], weight, high_bf16(pairs[pair]));
+  }
+}
+
 // The expert that `ids` names for one slot of a token, or -1 if none.
 __device__ inline int load_expert(const Rows &ids, int token, int slot, int experts) {
   const int64_t id =

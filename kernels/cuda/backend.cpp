@@ -13,19 +13,19 @@ TileQueue carve_gemm(ScratchCarver &carver, const GemmCall &call) {
 
 class CudaBackend final : public Backend {
 public:
-  explicit CudaBackend(const BackendOptions &options) : device_(options) {
+  explicit CudaBackend(const BackendOptions &options) : device_(options), kernels_(device_.driver(), options.pdl) {
     if (options.portable) {
       throw Failure(MOEKERN_STATUS_UNSUPPORTED,
                     "options.kernels is MOEKERN_KERNELS_PORTABLE, but on CUDA it must be "
                     "MOEKERN_KERNELS_BEST");
     }
     const Device::Scope scope(device_);
-    load_route_kernels();
-    load_align_kernels();
-    load_list_tiles_kernel();
-    sm90::load_gemm_kernels();
-    sm90::load_decode_kernels();
-    load_combine_kernels();
+    load_route_kernels(kernels_);
+    load_align_kernels(kernels_);
+    load_list_tiles_kernel(kernels_);
+    sm90::load_gemm_kernels(kernels_);
+    sm90::load_decode_kernels(kernels_);
+    load_combine_kernels(kernels_);
   }
 
   const BackendInfo &info() const override { return device_.info(); }
@@ -48,20 +48,20 @@ public:
   void copy(void *destination, const void *source, size_t bytes, void *stream) override {
     const Device::Scope scope(device_);
     check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault,
-                          device_.stream(stream).handle),
+                          static_cast<CUstream>(stream)),
           "copying");
     synchronize(stream);
   }
 
   void synchronize(void *stream) override {
     const Device::Scope scope(device_);
-    check(cudaStreamSynchronize(device_.stream(stream).handle), "waiting for the stream");
+    check(cudaStreamSynchronize(static_cast<CUstream>(stream)), "waiting for the stream");
   }
 
   bool can_address(const void *data) const override { return device_.can_address(data); }
 
   std::unique_ptr<LayerRunner> plan_layer(const LayerSpec &spec) override {
-    return make_layer(device_, spec);
+    return make_layer(device_, kernels_, spec);
   }
 
   size_t align_scratch_bytes(const AlignCall &call) const override {
@@ -78,23 +78,23 @@ public:
 
   void route(const RouteCall &call, void *stream) override {
     const Device::Scope scope(device_);
-    launch_route_and_quantize(call, {}, device_.stream(stream));
+    launch_route_and_quantize(call, {}, on(stream));
   }
 
   void align(const AlignCall &call, const Resources &resources) override {
     const Device::Scope scope(device_);
     ScratchCarver carver(resources.scratch);
-    launch_align(call, carve_span_counts(carver, call.experts), device_.stream(resources.stream));
+    launch_align(call, carve_span_counts(carver, call.experts), on(resources.stream));
   }
 
   void quantize(const QuantizeCall &call, void *stream) override {
     const Device::Scope scope(device_);
-    launch_route_and_quantize({}, call, device_.stream(stream));
+    launch_route_and_quantize({}, call, on(stream));
   }
 
   void gemm(const GemmCall &call, const Resources &resources) override {
     const Device::Scope scope(device_);
-    const Stream stream = device_.stream(resources.stream);
+    const Stream stream = on(resources.stream);
     const int experts = call.matrix.experts;
     ScratchCarver carver(resources.scratch);
     sm90::GemmParams params{};
@@ -112,11 +112,14 @@ public:
 
   void combine(const CombineCall &call, void *stream) override {
     const Device::Scope scope(device_);
-    launch_combine(call, nullptr, device_.stream(stream));
+    launch_combine(call, nullptr, on(stream));
   }
 
 private:
+  Stream on(void *stream) const { return {kernels_, static_cast<CUstream>(stream)}; }
+
   Device device_;
+  Kernels kernels_;
 };
 
 } // namespace

@@ -24,15 +24,6 @@ __device__ int row_of(const CombineParams &params, int token, int slot) {
                                                                                             : -1;
 }
 
-__device__ void add_row(float (&sums)[8], float weight, const uint4 &row) {
-  const uint32_t pairs[] = {row.x, row.y, row.z, row.w};
-#pragma unroll
-  for (int pair = 0; pair < 4; ++pair) {
-    sums[2 * pair] = add_route(sums[2 * pair], weight, low_bf16(pairs[pair]));
-    sums[2 * pair + 1] = add_route(sums[2 * pair + 1], weight, high_bf16(pairs[pair]));
-  }
-}
-
 // kInFlight rows are loaded before the first is added.
 template <int kInFlight>
 __global__ void __launch_bounds__(kWarps *kWarpSize, 4)
@@ -49,9 +40,9 @@ __global__ void __launch_bounds__(kWarps *kWarpSize, 4)
   if (token >= params.output.rows) {
     return;
   }
-  // Lane j looks up slot j. An absent route becomes a weight of zero on a row of zeros.
+  // Lane j looks up slot j. An absent route adds -0 times a row of zeros, which changes no bit.
   uint64_t own_row = 0;
-  float own_weight = 0.0F;
+  float own_weight = -0.0F;
   if (lane < top_k) {
     const float weight = params.weights.row<float>(token)[lane];
     if (const int row = row_of(params, token, lane); row >= 0) {
@@ -89,19 +80,18 @@ __global__ void __launch_bounds__(kWarps *kWarpSize, 4)
   store_if(inside, params.output.row<uint16_t>(token) + channel, pack_bf16(sums));
 }
 
-auto kernel_for(int top_k) { return top_k <= 2 ? combine<2> : combine<8>; }
-
 } // namespace
 
-void load_combine_kernels() {
-  load_kernel(combine<2>, 0);
-  load_kernel(combine<8>, 0);
+void load_combine_kernels(Kernels &kernels) {
+  kernels.load(combine<2>);
+  kernels.load(combine<8>);
 }
 
 void launch_combine(const CombineCall &call, const int *positions, const Stream &stream) {
   const int jobs_per_token = ceil_div(call.output.cols, kChannelsPerWarp);
-  const bool discards = positions != nullptr && call.output.rows >= lab("DISCARD", 32);
-  launch(kernel_for(call.weights.cols),
+  const CombinePlan plan = plan_combine(call.output.rows, call.weights.cols, call.output.cols);
+  const bool discards = positions != nullptr && plan.discards;
+  launch(plan.loads_many ? combine<8> : combine<2>,
          {.blocks = ceil_div(call.output.rows * jobs_per_token, kWarps),
           .threads = kWarps * kWarpSize},
          stream, {call, positions, static_cast<unsigned>(jobs_per_token), discards});

@@ -3,23 +3,13 @@
 #include "kernels/failure.h"
 
 #include <algorithm>
+#include <array>
 
 namespace moekern::cuda {
 namespace {
 
 constexpr int kHopper = 90;
 constexpr size_t kCounterBytes = 4096;
-
-template <class Function> Function *find_in_driver(const char *name) {
-  constexpr unsigned kApiVersion = 12000;
-  void *address = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &address, kApiVersion, cudaEnableDefault, nullptr),
-        name);
-  if (address == nullptr) {
-    throw Failure(MOEKERN_STATUS_UNAVAILABLE, std::string("the CUDA driver lacks ") + name);
-  }
-  return reinterpret_cast<Function *>(address);
-}
 
 cudaDeviceProp describe_gpu(int ordinal) {
   int count = 0;
@@ -46,37 +36,11 @@ cudaDeviceProp describe_gpu(int ordinal) {
 
 } // namespace
 
-// Found at run time, so that the library loads on a machine with no driver.
-struct Driver {
-#define MOEKERN_DRIVER_CALL(name) decltype(::name) *name = find_in_driver<decltype(::name)>(#name)
-  MOEKERN_DRIVER_CALL(cuGetErrorString);
-  MOEKERN_DRIVER_CALL(cuDeviceGet);
-  MOEKERN_DRIVER_CALL(cuDevicePrimaryCtxRetain);
-  MOEKERN_DRIVER_CALL(cuDevicePrimaryCtxRelease);
-  MOEKERN_DRIVER_CALL(cuCtxGetCurrent);
-  MOEKERN_DRIVER_CALL(cuCtxGetDevice);
-  MOEKERN_DRIVER_CALL(cuCtxPushCurrent);
-  MOEKERN_DRIVER_CALL(cuCtxPopCurrent);
-  MOEKERN_DRIVER_CALL(cuDevicePrimaryCtxGetState);
-  MOEKERN_DRIVER_CALL(cuPointerGetAttribute);
-  MOEKERN_DRIVER_CALL(cuTensorMapEncodeTiled);
-#undef MOEKERN_DRIVER_CALL
+Device::Device(const BackendOptions &options) : Device(options, describe_gpu(options.device)) {}
 
-  void check(CUresult result, const char *action) const {
-    if (result != CUDA_SUCCESS) {
-      const char *reason = nullptr;
-      cuGetErrorString(result, &reason);
-      throw Failure(result == CUDA_ERROR_OUT_OF_MEMORY ? MOEKERN_STATUS_OUT_OF_MEMORY
-                                                       : MOEKERN_STATUS_DEVICE_ERROR,
-                    std::string(action) + " failed: " + (reason != nullptr ? reason : "unknown"));
-    }
-  }
-};
-
-Device::Device(const BackendOptions &options) : pdl_(options.pdl) {
-  const cudaDeviceProp properties = describe_gpu(options.device);
+Device::Device(const BackendOptions &options, const cudaDeviceProp &properties)
+    : reads_pageable_memory_(properties.pageableMemoryAccess != 0) {
   const int sms = properties.multiProcessorCount;
-  reads_pageable_memory_ = properties.pageableMemoryAccess != 0;
   info_ = {.backend = MOEKERN_BACKEND_CUDA,
            .device = options.device,
            .sm_version = kHopper,
@@ -84,26 +48,27 @@ Device::Device(const BackendOptions &options) : pdl_(options.pdl) {
            .name = properties.name,
            .kernels = "sm_90a",
            .wide_alignment = 16,
+           .wide_row_stride_limit = size_t{1} << 31,
+           .wide_stride_limit = size_t{1} << 40,
            .runs_f32 = false,
            .counter_bytes = kCounterBytes};
 
-  driver_ = std::make_unique<const Driver>();
-  driver_->check(driver_->cuDeviceGet(&device_, options.device), "finding the GPU");
+  driver_.check(driver_.cuDeviceGet(&device_, options.device), "finding the GPU");
   CUcontext current = nullptr;
   CUdevice current_device = 0;
-  driver_->check(driver_->cuCtxGetCurrent(&current), "reading the current context");
+  driver_.check(driver_.cuCtxGetCurrent(&current), "reading the current context");
   if (current != nullptr &&
-      (driver_->cuCtxGetDevice(&current_device) != CUDA_SUCCESS || current_device != device_)) {
+      (driver_.cuCtxGetDevice(&current_device) != CUDA_SUCCESS || current_device != device_)) {
     current = nullptr;
   }
   // The caller's context may be the primary one, which we then keep alive too. If the primary one
   // is not active it cannot be, and retaining it would only waste memory.
   unsigned flags = 0;
   int primary_is_active = 0;
-  driver_->check(driver_->cuDevicePrimaryCtxGetState(device_, &flags, &primary_is_active),
+  driver_.check(driver_.cuDevicePrimaryCtxGetState(device_, &flags, &primary_is_active),
                  "reading the primary context's state");
   if (current == nullptr || primary_is_active != 0) {
-    driver_->check(driver_->cuDevicePrimaryCtxRetain(&context_, device_),
+    driver_.check(driver_.cuDevicePrimaryCtxRetain(&context_, device_),
                    "retaining the primary context");
     holds_primary_ = true;
   }
@@ -114,11 +79,11 @@ Device::Device(const BackendOptions &options) : pdl_(options.pdl) {
 
 Device::~Device() {
   if (holds_primary_) {
-    driver_->cuDevicePrimaryCtxRelease(device_);
+    driver_.cuDevicePrimaryCtxRelease(device_);
   }
 }
 
-Device::Scope::Scope(const Device &device) : driver_(*device.driver_) {
+Device::Scope::Scope(const Device &device) : driver_(device.driver_) {
   driver_.check(driver_.cuCtxPushCurrent(device.context_), "making the context current");
 }
 
@@ -128,12 +93,14 @@ Device::Scope::~Scope() {
 }
 
 bool Device::can_address(const void *data) const {
+  if (reads_pageable_memory_) {
+    return true;
+  }
   const Scope scope(*this);
   CUdeviceptr address = 0;
-  return reads_pageable_memory_ ||
-         driver_->cuPointerGetAttribute(&address, CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
-                                        reinterpret_cast<CUdeviceptr>(data)) !=
-             CUDA_ERROR_INVALID_VALUE;
+  return driver_.cuPointerGetAttribute(&address, CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+                                       reinterpret_cast<CUdeviceptr>(data)) !=
+         CUDA_ERROR_INVALID_VALUE;
 }
 
 CUtensorMap Device::map(const void *data, std::initializer_list<Axis> axes) const {
@@ -148,7 +115,7 @@ CUtensorMap Device::map(const void *data, std::initializer_list<Axis> axes) cons
     box[i++] = axis.box;
   }
   CUtensorMap map;
-  driver_->check(driver_->cuTensorMapEncodeTiled(
+  driver_.check(driver_.cuTensorMapEncodeTiled(
                      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, axes.size(),
                      const_cast<void *>(data), sizes.data(), &strides[1], box.data(),
                      element_strides.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,

@@ -2,13 +2,9 @@
 #pragma once
 
 #include "kernels/backend.h"
-#include "kernels/cuda/launch.h"
-
-#include <cuda.h>
+#include "kernels/cuda/driver.h"
 
 namespace moekern::cuda {
-
-struct Driver;
 
 // One side of a tensor of bytes, and of the box that TMA moves at once.
 struct Axis {
@@ -38,20 +34,21 @@ public:
   };
 
   const BackendInfo &info() const { return info_; }
-  Stream stream(void *handle) const { return {static_cast<cudaStream_t>(handle), pdl_}; }
+  const Driver &driver() const { return driver_; }
   bool can_address(const void *data) const;
 
   // A TMA descriptor with 128-byte swizzling.
   CUtensorMap map(const void *data, std::initializer_list<Axis> axes) const;
 
 private:
-  std::unique_ptr<const Driver> driver_;
+  Device(const BackendOptions &options, const cudaDeviceProp &properties);
+
+  Driver driver_;
   BackendInfo info_;
   CUdevice device_ = 0;
   CUcontext context_ = nullptr;
   bool holds_primary_ = false;
-  bool reads_pageable_memory_ = false;
-  bool pdl_;
+  bool reads_pageable_memory_;
 };
 
 } // namespace moekern::cuda

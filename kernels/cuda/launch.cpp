@@ -2,42 +2,49 @@
 
 #include "kernels/failure.h"
 
+#include <algorithm>
+
 namespace moekern::cuda {
 
-void check(cudaError_t error, const char *action) {
-  if (error != cudaSuccess) {
-    throw Failure(error == cudaErrorMemoryAllocation ? MOEKERN_STATUS_OUT_OF_MEMORY
-                                                     : MOEKERN_STATUS_DEVICE_ERROR,
-                  std::string(action) + " failed: " + cudaGetErrorString(error));
-  }
-}
-
-void load_untyped(const void *kernel, size_t most_shared_bytes) {
-  cudaFuncAttributes attributes;
+void Kernels::load(const void *kernel, size_t most_shared_bytes) {
+  CUfunction function = nullptr;
+  cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              static_cast<int>(most_shared_bytes)),
         "reserving shared memory");
+  check(cudaGetFuncBySymbol(&function, kernel), "finding a kernel");
+  loaded_.push_back({kernel, function});
 }
 
-void launch_untyped(const void *kernel, const Grid &grid, const Stream &stream, void **arguments) {
-  std::array<cudaLaunchAttribute, 2> attributes{};
-  unsigned count = 0;
-  if (stream.pdl) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+void Kernels::launch(const void *kernel, const Grid &grid, CUstream stream,
+                     const void *params) const {
+  const auto found = std::find_if(loaded_.begin(), loaded_.end(),
+                                  [kernel](const Loaded &loaded) { return loaded.kernel == kernel; });
+  if (found == loaded_.end()) {
+    throw Failure(MOEKERN_STATUS_INTERNAL, "a kernel was launched without having been loaded");
+  }
+  std::array<CUlaunchAttribute, 2> attributes{};
+  CUlaunchConfig config{};
+  config.gridDimX = grid.blocks;
+  config.blockDimX = grid.threads;
+  config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
+  config.sharedMemBytes = grid.shared_bytes;
+  config.hStream = stream;
+  config.attrs = attributes.data();
+  if (pdl_) {
+    CUlaunchAttribute &attribute = attributes.at(config.numAttrs++);
+    attribute.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attribute.value.programmaticStreamSerializationAllowed = 1;
   }
   if (grid.cluster > 1) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+    CUlaunchAttribute &attribute = attributes.at(config.numAttrs++);
+    attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attribute.value.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   }
-  const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
-                                  .blockDim = dim3(grid.threads),
-                                  .dynamicSmemBytes = grid.shared_bytes,
-                                  .stream = stream.handle,
-                                  .attrs = attributes.data(),
-                                  .numAttrs = count};
-  check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+  void *argument = const_cast<void *>(params);
+  driver_.check(driver_.cuLaunchKernelEx(&config, found->function, &argument, nullptr),
+                "launching a kernel");
 }
 
 } // namespace moekern::cuda

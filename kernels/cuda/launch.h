@@ -1,20 +1,13 @@
 // Loading and launching kernels, with failures as exceptions.
 #pragma once
 
-#include <cuda_runtime_api.h>
+#include "kernels/cuda/driver.h"
 
 #include <array>
 #include <type_traits>
+#include <vector>
 
 namespace moekern::cuda {
-
-// Throws a Failure that names `action`.
-void check(cudaError_t error, const char *action);
-
-struct Stream {
-  cudaStream_t handle = nullptr;
-  bool pdl = false;
-};
 
 struct Grid {
   int blocks = 1;
@@ -23,20 +16,40 @@ struct Grid {
   int cluster = 1;
 };
 
-void load_untyped(const void *kernel, size_t most_shared_bytes);
-void launch_untyped(const void *kernel, const Grid &grid, const Stream &stream, void **arguments);
+// The library's kernels in one CUDA context, which must be current. Left to the runtime, a kernel
+// would be loaded at its first launch, which a graph capture forbids, and looked up at every one.
+class Kernels {
+public:
+  Kernels(const Driver &driver, bool pdl) : driver_(driver), pdl_(pdl) {}
 
-// The runtime would otherwise load a kernel at its first launch, which a graph capture forbids.
-template <class... Params> void load_kernel(void (*kernel)(Params...), size_t most_shared_bytes) {
-  load_untyped(reinterpret_cast<const void *>(kernel), most_shared_bytes);
-}
+  template <class Params> void load(void (*kernel)(Params), size_t most_shared_bytes = 0) {
+    load(reinterpret_cast<const void *>(kernel), most_shared_bytes);
+  }
+  void launch(const void *kernel, const Grid &grid, CUstream stream, const void *params) const;
+
+private:
+  struct Loaded {
+    const void *kernel;
+    CUfunction function;
+  };
+
+  void load(const void *kernel, size_t most_shared_bytes);
+
+  const Driver &driver_;
+  bool pdl_;
+  std::vector<Loaded> loaded_;
+};
+
+struct Stream {
+  const Kernels &kernels;
+  CUstream handle;
+};
 
 // The kernel must call wait_for_previous_kernel before it touches global memory.
-template <class... Params>
-void launch(void (*kernel)(Params...), const Grid &grid, const Stream &stream,
-            const std::type_identity_t<Params> &...arguments) {
-  std::array<void *, sizeof...(Params)> pointers{const_cast<Params *>(&arguments)...};
-  launch_untyped(reinterpret_cast<const void *>(kernel), grid, stream, pointers.data());
+template <class Params>
+void launch(void (*kernel)(Params), const Grid &grid, const Stream &stream,
+            const std::type_identity_t<Params> &params) {
+  stream.kernels.launch(reinterpret_cast<const void *>(kernel), grid, stream.handle, &params);
 }
 
 } // namespace moekern::cuda

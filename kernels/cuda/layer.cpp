@@ -12,12 +12,12 @@ namespace {
 
 class CudaLayer final : public LayerRunner {
 public:
-  CudaLayer(const Device &device, const LayerSpec &spec)
+  CudaLayer(const Device &device, const Kernels &kernels, const LayerSpec &spec)
       : gated_(sm90::make_pass(device, spec.gate, spec.up)),
         plain_(sm90::make_pass(device, spec.down, {})),
         strips_{sm90::make_strips(device, spec.gate), sm90::make_strips(device, spec.up),
                 sm90::make_strips(device, spec.down)},
-        device_(device), routing_(spec.routing),
+        guess_(sm90::guess_weights(spec.down)), device_(device), kernels_(kernels), routing_(spec.routing),
         router_(plan_router(spec.gate.experts, spec.routing.groups)),
         shape_{spec.gate.dtype, spec.gate.experts, spec.gate.cols, spec.gate.rows} {}
 
@@ -32,17 +32,16 @@ public:
   void run(const LayerCall &call, const Resources &resources) const override {
     const Device::Scope scope(device_);
     const int tokens = call.input.rows;
-    if (run_decode(call, resources)) {
-      return;
-    }
-    const int chunk = chunk_tokens(tokens);
-    for (int first = 0; first < tokens; first += chunk) {
+    for (int first = 0, count = 0; first < tokens; first += count) {
+      count = next_chunk(tokens - first, top_k_of(call), shape_.experts);
       const auto slice = [&](const Rows &rows) {
-        return rows.present() ? rows.slice(first, std::min(chunk, tokens - first)) : rows;
+        return rows.present() ? rows.slice(first, count) : rows;
       };
-      run_chunk({slice(call.input), slice(call.output), slice(call.logits), slice(call.ids),
-                 slice(call.weights)},
-                resources);
+      const LayerCall chunk{slice(call.input), slice(call.output), slice(call.logits),
+                            slice(call.ids), slice(call.weights)};
+      if (!run_decode(chunk, resources)) {
+        run_general(chunk, resources);
+      }
     }
   }
 
@@ -73,7 +72,7 @@ private:
                          carve_decode(carver, plan->activations.rows),
                          static_cast<sm90::DecodeCounters *>(resources.counters),
                          {strips_[0], strips_[1], strips_[2]}},
-                        device_.stream(resources.stream));
+                        Stream{kernels_, static_cast<CUstream>(resources.stream)});
     return true;
   }
 
@@ -92,11 +91,14 @@ private:
     gated.input = sm90::by_route(input, scratch.input_scales, scratch.ids.cols);
     gated.output = plain.input = sm90::by_position(scratch.activations, scratch.activation_scales);
     plain.output = sm90::by_position(outputs, {});
+    if (params.plan.guesses_weights) {
+      params.guess = guess_;
+    }
     return params;
   }
 
-  void run_chunk(const LayerCall &call, const Resources &resources) const {
-    const Stream stream = device_.stream(resources.stream);
+  void run_general(const LayerCall &call, const Resources &resources) const {
+    const Stream stream{kernels_, static_cast<CUstream>(resources.stream)};
     const bool routes_itself = call.logits.present();
     const bool quantizes = shape_.weights == DType::e4m3;
     ScratchCarver carver(resources.scratch);
@@ -104,7 +106,13 @@ private:
         carve_layer(carver, shape_, call.input.rows, top_k_of(call));
     const Rows &ids = routes_itself ? scratch.ids : call.ids;
     const Rows &weights = routes_itself ? scratch.weights : call.weights;
-    const sm90::GemmParams gemm = gemm_params(quantizes ? scratch.input : call.input, scratch);
+    sm90::GemmParams gemm = gemm_params(quantizes ? scratch.input : call.input, scratch);
+    // A caller's ids may name no expert, and only the combine kernel writes such a token's zeros.
+    const bool combines_in_gemm = routes_itself && ids.cols == 1;
+    if (combines_in_gemm) {
+      gemm.route_weights = weights.row<float>(0);
+      gemm.passes[sm90::kPlain].output = sm90::by_route(call.output, {}, 1);
+    }
 
     launch_route_and_quantize(
         routes_itself ? RouteCall{routing_, call.logits, ids, weights} : RouteCall{},
@@ -113,13 +121,17 @@ private:
     launch_sort(ids, shape_.experts, {scratch.sorted_routes, scratch.positions, scratch.queue},
                 scratch.span_counts, stream);
     sm90::launch_gemm(gemm, shape_.weights, stream);
-    launch_combine({scratch.outputs, weights, {}, call.output}, scratch.positions, stream);
+    if (!combines_in_gemm) {
+      launch_combine({scratch.outputs, weights, {}, call.output}, scratch.positions, stream);
+    }
   }
 
   sm90::Pass gated_;
   sm90::Pass plain_;
   std::array<sm90::WeightBox, 3> strips_;
+  sm90::WeightGuess guess_;
   const Device &device_;
+  const Kernels &kernels_;
   Routing routing_;
   RouterPlan router_;
   LayerShape shape_;
@@ -127,9 +139,9 @@ private:
 
 } // namespace
 
-std::unique_ptr<LayerRunner> make_layer(const Device &device, const LayerSpec &spec) {
+std::unique_ptr<LayerRunner> make_layer(const Device &device, const Kernels &kernels, const LayerSpec &spec) {
   const Device::Scope scope(device);
-  return std::make_unique<CudaLayer>(device, spec);
+  return std::make_unique<CudaLayer>(device, kernels, spec);
 }
 
 } // namespace moekern::cuda

@@ -10,6 +10,13 @@
 namespace moekern::cuda {
 namespace {
 
+struct ListParams {
+  Alignment alignment;
+  int experts;
+  int routes;
+  TileQueue queue;
+};
+
 size_t shared_bytes(int experts) {
   return (2 * experts + ExpertRanges::shared_words(experts)) * sizeof(int);
 }
@@ -32,7 +39,8 @@ __device__ void find_runs(const Alignment &alignment, int experts, int *firsts, 
 }
 
 __global__ void __launch_bounds__(kSortThreads, 1)
-    list_tiles(const Alignment alignment, int experts, int routes, const TileQueue queue) {
+    list_tiles(const __grid_constant__ ListParams params) {
+  const auto &[alignment, experts, routes, queue] = params;
   extern __shared__ int firsts[];
   allow_next_kernel();
   int *ends = firsts + experts;
@@ -70,12 +78,12 @@ __global__ void __launch_bounds__(kSortThreads, 1)
 
 } // namespace
 
-void load_list_tiles_kernel() { load_kernel(list_tiles, shared_bytes(MOEKERN_MAX_EXPERTS)); }
+void load_list_tiles_kernel(Kernels &kernels) { kernels.load(list_tiles, shared_bytes(MOEKERN_MAX_EXPERTS)); }
 
 void launch_list_tiles(const Alignment &alignment, int experts, int routes, const TileQueue &queue,
                        const Stream &stream) {
   launch(list_tiles, {.threads = kSortThreads, .shared_bytes = shared_bytes(experts)}, stream,
-         alignment, experts, routes, queue);
+         {alignment, experts, routes, queue});
 }
 
 } // namespace moekern::cuda

@@ -40,7 +40,7 @@ cuda_plan_sources = files('plan.cpp', 'sm90/decode_plan.cpp')
 cuda_backend = static_library(
   'cuda_backend',
   cuda_plan_sources,
-  files('backend.cpp', 'device.cpp', 'launch.cpp', 'layer.cpp', 'sm90/passes.cpp'),
+  files('backend.cpp', 'device.cpp', 'driver.cpp', 'launch.cpp', 'layer.cpp', 'sm90/passes.cpp'),
   compile_cuda.process('align.cu', 'combine.cu', 'list_tiles.cu', 'route.cu', 'small_sort.cu'),
   compile_cuda.process('sm90/decode.cu', 'sm90/gemm.cu'),
   include_directories: project_includes,

@@ -8,6 +8,11 @@ namespace moekern::cuda {
 namespace {
 
 constexpr int kCacheLine = 128;
+constexpr int64_t kUsableL2Bytes = 32 << 20;
+
+int64_t output_bytes(int routes, int channels) {
+  return int64_t{routes} * channels * size_of(DType::bf16);
+}
 
 Rows carve_rows(ScratchCarver &carver, DType dtype, int rows, int cols, int stride) {
   return {carver.take<char>(static_cast<size_t>(rows) * stride * size_of(dtype)), dtype, rows, cols,
@@ -38,19 +43,40 @@ SortPlan plan_sort(int routes, int cells) {
 
 GemmPlan plan_gemm(int routes, int experts, int channels, int columns, int sms) {
   constexpr int kTallestBand = 16; // about as tall as it is wide, on some 130 SMs
+  constexpr int kMostRoutesToGuess = 1024;
   const int routes_per_expert = routes / experts;
   GemmPlan plan;
-  plan.paired = sms >= 2 && routes_per_expert >= lab("PAIR", kTileRoutes * 3 / 4);
+  // From here on enough experts have two tiles.
+  plan.paired = sms >= 2 && routes_per_expert >= kTileRoutes * 3 / 4;
   plan.band = std::clamp(2 * routes_per_expert / kTileRoutes, 1, kTallestBand);
-  plan.band = lab("BAND", plan.band);
-  const bool outputs_fit = int64_t{routes} * channels * size_of(DType::bf16) <= 32 << 20;
-  plan.evict_first = lab("EVICT", outputs_fit) != 0;
+  // In an L2 full of outputs, such weights would be evicted before their second half is read.
+  plan.evict_first = output_bytes(routes, channels) <= kUsableL2Bytes;
+  // Enough experts must be active, and L2 must have room to spare.
+  plan.guesses_weights = routes >= experts / 8 && routes <= kMostRoutesToGuess;
   const int64_t tiles = int64_t{most_tiles(routes, experts)} * columns;
   plan.blocks = static_cast<int>(std::clamp<int64_t>(tiles, 1, sms));
   if (plan.paired) {
     plan.blocks = std::max(plan.blocks / 2, 1) * 2;
   }
   return plan;
+}
+
+CombinePlan plan_combine(int tokens, int top_k, int channels) {
+  constexpr int64_t kNotWorthDiscarding = 1 << 20;
+  const int64_t bytes = output_bytes(tokens * top_k, channels);
+  return {.loads_many = top_k > 2 && bytes <= kUsableL2Bytes,
+          .discards = bytes > kNotWorthDiscarding && bytes <= 2 * kUsableL2Bytes};
+}
+
+int next_chunk(int tokens, int top_k, int experts) {
+  constexpr int kRoutesThatReachAll = 3; // per expert: 95% of them are then active
+  const int excess = tokens - kMostChunkTokens;
+  if (excess <= 0) {
+    return tokens;
+  }
+  // A last chunk that reads all weights again hides that best behind half of the arithmetic.
+  const bool halves = excess <= kMostChunkTokens && excess * top_k >= kRoutesThatReachAll * experts;
+  return halves ? ceil_div(tokens, 2) : kMostChunkTokens;
 }
 
 int *carve_span_counts(ScratchCarver &carver, int experts) {

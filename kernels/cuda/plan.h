@@ -44,21 +44,27 @@ SortPlan plan_sort(int routes, int cells);
 
 struct GemmPlan {
   int blocks = 0;
-  int band = 1;        // see read_ticket
-  bool paired = false; // CTAs run in clusters of two that share weights
-  bool evict_first = true;
-
+  int band = 1;                 // see read_ticket
+  bool paired = false;          // CTAs run in clusters of two that share weights
+  bool evict_first = false;     // weights that are read once make way in L2 for the outputs
+  bool guesses_weights = false; // see WeightGuess
 };
 
-// `columns` counts the tile columns of both passes.
+// `channels` is the width of the last pass, and `columns` counts the tile columns of both.
 GemmPlan plan_gemm(int routes, int experts, int channels, int columns, int sms);
 
-// Scratch stops growing here: a larger batch runs as several chunks of equal size.
+struct CombinePlan {
+  bool loads_many; // rows at once, for latency; few leave room for more warps, for bandwidth
+  bool discards;   // rows from L2 once they are read
+};
+
+CombinePlan plan_combine(int tokens, int top_k, int channels);
+
+// Scratch stops growing here: a larger batch runs in chunks.
 constexpr int kMostChunkTokens = 16384;
 
-constexpr int chunk_tokens(int tokens) {
-  return ceil_div(tokens, ceil_div(tokens, kMostChunkTokens));
-}
+// How many of the `tokens` that are left to run next.
+int next_chunk(int tokens, int top_k, int experts);
 
 // Hands out consecutive pieces of scratch memory. Given no memory, it only measures.
 class ScratchCarver {

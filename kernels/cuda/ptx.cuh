@@ -27,7 +27,6 @@ __device__ inline void wait_for_previous_kernel() {
 // new with every launch, and each first use would otherwise stall the work that waits on it.
 template <class Params> __device__ void warm_up(const Params &params) {
   constexpr unsigned kLine = 64;
-#ifndef LAB_COLD
   if (threadIdx.x % 8 == 0 && threadIdx.x / 8 < sizeof(Params) / kLine + 1) {
     const unsigned word = min(threadIdx.x / 8 * kLine, unsigned{sizeof(Params) - 1}) / sizeof(int);
     if (reinterpret_cast<const unsigned *>(&params)[word] == 0x9E3779B9U) {
@@ -35,7 +34,6 @@ template <class Params> __device__ void warm_up(const Params &params) {
     }
   }
   __syncwarp();
-#endif
 }
 
 __device__ inline uint32_t shared_address(const void *pointer) {

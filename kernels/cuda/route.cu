@@ -1,9 +1,12 @@
-// Routing and input quantisation: the first blocks route a token per warp, and the others quantise
-// up to 1024 channels of a row per warp.
+// Routing and input quantisation. A block takes four rows, a warp each, and either routes them or
+// quantises 1024 of their channels. The two kinds alternate, since one is bound by arithmetic and
+// the other by memory.
 #include "kernels/cuda/route_in_registers.cuh"
 #include "kernels/cuda/route_in_shared.cuh"
 #include "kernels/cuda/stages.h"
 #include "moekern.h"
+
+#include <algorithm>
 
 namespace moekern::cuda {
 namespace {
@@ -66,46 +69,49 @@ struct RouteParams {
   RouteCall route;
   RouterPlan plan;
   QuantizeCall quantize;
+  int rows;
+  unsigned blocks_per_row;
 };
 
 template <bool kInRegisters>
 __global__ void __launch_bounds__(kWarps *kWarpSize)
     route_and_quantize(const __grid_constant__ RouteParams params) {
-  const auto &[route, plan, quantize] = params;
   allow_next_kernel();
   const int warp = warp_index();
-  const int job = static_cast<int>(blockIdx.x) * kWarps + warp;
+  const int row = static_cast<int>(blockIdx.x / params.blocks_per_row) * kWarps + warp;
+  const int piece =
+      static_cast<int>(blockIdx.x % params.blocks_per_row) - (params.route.logits.present() ? 1 : 0);
   warm_up(params);
   wait_for_previous_kernel();
-  if (job < route.logits.rows) {
-    route_token<kInRegisters>(route, plan, job, warp);
+  if (row >= params.rows) {
     return;
   }
-  const int piece = job - route.logits.rows;
-  const int pieces_per_row = ceil_div(quantize.input.cols, kChannelsPerWarp);
-  if (piece < quantize.input.rows * pieces_per_row) {
-    quantize_channels(quantize, piece / pieces_per_row, piece % pieces_per_row * kChannelsPerWarp);
+  if (piece < 0) {
+    route_token<kInRegisters>(params.route, params.plan, row, warp);
+  } else {
+    quantize_channels(params.quantize, row, piece * kChannelsPerWarp);
   }
 }
 
 } // namespace
 
-void load_route_kernels() {
-  load_kernel(route_and_quantize<true>, 0);
-  load_kernel(route_and_quantize<false>, shared_bytes(MOEKERN_MAX_EXPERTS));
+void load_route_kernels(Kernels &kernels) {
+  kernels.load(route_and_quantize<true>);
+  kernels.load(route_and_quantize<false>, shared_bytes(MOEKERN_MAX_EXPERTS));
 }
 
 void launch_route_and_quantize(const RouteCall &route, const QuantizeCall &quantize,
                                const Stream &stream) {
-  const int jobs =
-      route.logits.rows + quantize.input.rows * ceil_div(quantize.input.cols, kChannelsPerWarp);
-  if (jobs > 0) {
+  const int rows = std::max(route.logits.rows, quantize.input.rows);
+  const int blocks_per_row =
+      (route.logits.present() ? 1 : 0) + ceil_div(quantize.input.cols, kChannelsPerWarp);
+  if (rows > 0) {
     const RouterPlan plan = plan_router(route.logits.cols, route.routing.groups);
     launch(plan.in_registers() ? route_and_quantize<true> : route_and_quantize<false>,
-           {.blocks = ceil_div(jobs, kWarps),
+           {.blocks = ceil_div(rows, kWarps) * blocks_per_row,
             .threads = kWarps * kWarpSize,
             .shared_bytes = plan.in_registers() ? 0 : shared_bytes(route.logits.cols)},
-           stream, {route, plan, quantize});
+           stream, {route, plan, quantize, rows, static_cast<unsigned>(blocks_per_row)});
   }
 }
 

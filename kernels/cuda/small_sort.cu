@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kMostThreads)
 
 } // namespace
 
-void load_small_sort_kernel() { load_kernel(sort_few_routes, 0); }
+void load_small_sort_kernel(Kernels &kernels) { kernels.load(sort_few_routes); }
 
 bool launch_small_sort(const SortJob &job, const Stream &stream) {
   const Alignment &alignment = job.alignment;

@@ -47,7 +47,7 @@ __device__ inline int sum_bytes(const uint4 &bytes, int count) {
       __dp4a(bytes.y, ones(1), __dp4a(bytes.z, ones(2), __dp4a(bytes.w, ones(3), 0U)))));
 }
 
-void load_small_sort_kernel();
+void load_small_sort_kernel(Kernels &kernels);
 // Returns false, and launches nothing, if the job is too large for one block.
 bool launch_small_sort(const SortJob &job, const Stream &stream);
 

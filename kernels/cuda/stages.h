@@ -6,8 +6,8 @@
 
 namespace moekern::cuda {
 
-void load_route_kernels();
-// Either call may be empty. They share a launch because neither depends on the other.
+void load_route_kernels(Kernels &kernels);
+// Either call may be empty; if neither is, they have the same rows. They share a launch because neither depends on the other.
 void launch_route_and_quantize(const RouteCall &route, const QuantizeCall &quantize,
                                const Stream &stream);
 
@@ -18,18 +18,18 @@ struct SortedRoutes {
   TileQueue queue;
 };
 
-void load_align_kernels();
+void load_align_kernels(Kernels &kernels);
 // `span_counts` has room for span_count_cells(experts).
 void launch_align(const AlignCall &call, int *span_counts, const Stream &stream);
 void launch_sort(const Rows &ids, int experts, const SortedRoutes &sorted, int *span_counts,
                  const Stream &stream);
 
-void load_list_tiles_kernel();
+void load_list_tiles_kernel(Kernels &kernels);
 // `queue` has room for most_tiles(alignment.sorted_length, experts).
 void launch_list_tiles(const Alignment &alignment, int experts, int routes, const TileQueue &queue,
                        const Stream &stream);
 
-void load_combine_kernels();
+void load_combine_kernels(Kernels &kernels);
 // With `positions`, that is where each route's row is, and the rows are scratch that may be spoilt.
 void launch_combine(const CombineCall &call, const int *positions, const Stream &stream);
 

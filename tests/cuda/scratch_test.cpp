@@ -74,12 +74,13 @@ TEST_CASE("scratch pieces are aligned, disjoint and within what was asked for") 
   Draw draw;
   for_many_layers([&](const LayerShape &shape, int tokens, int top_k) {
     char *start = memory + (draw.below(sizeof(memory)) & ~15); // as aligned as the header asks
+    const int chunk = next_chunk(tokens, top_k, shape.experts);
     ScratchCarver carver(start);
-    const LayerScratch scratch = carve_layer(carver, shape, chunk_tokens(tokens), top_k);
+    const LayerScratch scratch = carve_layer(carver, shape, chunk, top_k);
     // Combine discards whole lines, which must not hold part of another row.
     REQUIRE(scratch.outputs.stride * size_of(DType::bf16) % kLine == 0);
 
-    std::vector<Piece> pieces = pieces_of(scratch, shape, chunk_tokens(tokens), top_k);
+    std::vector<Piece> pieces = pieces_of(scratch, shape, chunk, top_k);
     std::ranges::sort(pieces, {}, &Piece::start);
     auto end = reinterpret_cast<uintptr_t>(start);
     for (const Piece &piece : pieces) {
@@ -103,12 +104,20 @@ TEST_CASE("scratch for a batch suffices for any smaller one") {
 
 TEST_CASE("a large batch runs in the fewest chunks that scratch holds") {
   STATIC_REQUIRE(kMostChunkTokens <= kTokensThatCount);
-  for (int tokens = 1; tokens <= MOEKERN_MAX_TOKENS; ++tokens) {
-    CAPTURE(tokens);
-    const int chunk = chunk_tokens(tokens);
-    REQUIRE(chunk <= std::min(tokens, kMostChunkTokens));
-    REQUIRE(ceil_div(tokens, chunk) == ceil_div(tokens, kMostChunkTokens));
-  }
+  for_many_layers([](const LayerShape &shape, int tokens, int top_k) {
+    int chunks = 0;
+    for (int left = tokens; left > 0; ++chunks) {
+      const int chunk = next_chunk(left, top_k, shape.experts);
+      REQUIRE(chunk >= 1);
+      REQUIRE(chunk <= std::min(left, kMostChunkTokens));
+      left -= chunk;
+    }
+    REQUIRE(chunks == ceil_div(tokens, kMostChunkTokens));
+  });
+}
+
+TEST_CASE("a token past a whole chunk does not make all weights be read twice") {
+  REQUIRE(next_chunk(kMostChunkTokens + 1, 8, 128) == kMostChunkTokens);
 }
 
 void check_budget(const LayerShape &shape, int tokens, int top_k) {

@@ -24,6 +24,9 @@ __device__ void init_barriers(DecodeShared &shared, bool copies_scales) {
   if (lane < kShareSlots) {
     shared.posted[lane].init(1);
   }
+  if (lane == 0) {
+    shared.down_may_load.init(1);
+  }
   fence_barrier_init();
 }
 
@@ -57,11 +60,14 @@ __device__ void route_token(const DecodeParams &params, DecodeShared &shared, in
 }
 
 // Tells all blocks that this one's shares are stored, and waits for all others. By the MMA warps.
-__device__ void exchange(const DecodeParams &params, int shares) {
+__device__ void exchange(const DecodeParams &params, DecodeShared &shared, int shares) {
   sync_threads(kAmongMmaWarps, kWarpGroupSize);
   if (threadIdx.x == 0) {
     int *done = &params.counters->shares_done;
     add_release(done, shares);
+    while (load_relaxed(done) < params.plan.shares_before_down) {
+    }
+    shared.down_may_load.arrive();
     while (load_acquire(done) < params.plan.shares) {
     }
   }
@@ -120,7 +126,7 @@ __device__ void work(const DecodeParams &params, DecodeShared &shared, int warp)
     sync_threads(kInputReady, threads);
   }
   if (multiplies) {
-    exchange(params, multiplier.run_gate_up());
+    exchange(params, shared, multiplier.run_gate_up());
   }
   sync_threads(kAmongWorkers, kWorkers);
   allow_next_kernel(); // not before, or it would sit on the SMs that max_sms keeps free
@@ -165,9 +171,9 @@ auto kernel_for(DType weights) {
 
 } // namespace
 
-void load_decode_kernels() {
-  load_kernel(kernel_for(DType::bf16), kMostSharedBytes);
-  load_kernel(kernel_for(DType::e4m3), kMostSharedBytes);
+void load_decode_kernels(Kernels &kernels) {
+  kernels.load(kernel_for(DType::bf16), kMostSharedBytes);
+  kernels.load(kernel_for(DType::e4m3), kMostSharedBytes);
 }
 
 void launch_decode(const DecodeParams &params, const Stream &stream) {

@@ -24,7 +24,7 @@ struct DecodeParams {
   WeightBox matrices[3]; // gate, up and down, with the maps of make_strip_map
 };
 
-void load_decode_kernels();
+void load_decode_kernels(Kernels &kernels);
 void launch_decode(const DecodeParams &params, const Stream &stream);
 
 } // namespace moekern::cuda::sm90

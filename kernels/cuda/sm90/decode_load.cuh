@@ -27,6 +27,9 @@ public:
     }
     post(kNoMoreShares);
 
+    if (plan_.shares_before_down > 0) {
+      shared_.down_may_load.wait(0);
+    }
     const OwnRuns runs(params_);
     for (int place = 0; place < runs.places(plan_); place += kStackStrips) {
       load_stack(params_.matrices[2], runs.strip(plan_, place + own_strip()), plan_.activations,

@@ -8,17 +8,19 @@ namespace {
 constexpr int kFewestStages = 3;
 
 // More bytes on their way add no bandwidth, but delay the exchange of activations.
-int window_for(int strips, int k_bytes) {
-  const int enough = lab("WIN", 48) * 1024;
+constexpr int kGateUpBytesInFlight = 96 * 1024;
+constexpr int kDownBytesInFlight = 48 * 1024;
+
+int window_for(int strips, int k_bytes, int enough) {
   const int stage_bytes =
       std::min(strips, kStackStrips) * kStripRows * std::min(k_bytes, kStageSteps * kStepBytes);
   return std::max(ceil_div(enough, stage_bytes), 2);
 }
 
-OperandPlan plan_operand(int rows, int k_bytes, int element_bytes, int strips) {
+OperandPlan plan_operand(int rows, int k_bytes, int element_bytes, int strips, int in_flight) {
   const int stages = ceil_div(k_bytes, kStageSteps * kStepBytes);
   // An odd pitch spreads a row's chunks over all banks.
-  return {rows, rows <= 2 ? rows : rows | 1, stages, window_for(strips, k_bytes),
+  return {rows, rows <= 2 ? rows : rows | 1, stages, window_for(strips, k_bytes, in_flight),
           Divider(stages * kStageSteps * kStepBytes / element_bytes / 8)};
 }
 
@@ -45,13 +47,14 @@ std::optional<DecodePlan> plan_decode(const LayerShape &shape, int tokens, int t
   plan.route_of_strip = Divider(plan.strips_per_route);
   plan.strips_per_share = ceil_div(routes * plan.strips_per_route, sms);
   plan.shares = ceil_div(routes * plan.strips_per_route, plan.strips_per_share);
+  plan.shares_before_down = plan.shares / 5;
   plan.runs = ceil_div(shape.hidden / kStripRows, sms);
   plan.places = routes <= kStackStrips ? routes : round_up(routes, kStackStrips);
   plan.run_of_place = Divider(plan.places);
   plan.blocks = std::max(plan.shares, ceil_div(shape.hidden / kStripRows, plan.runs));
   plan.token_of_route = Divider(top_k);
-  plan.input = plan_operand(tokens, shape.hidden * size, size, 2 * plan.strips_per_share);
-  plan.activations = plan_operand(routes, shape.width * size, size, plan.runs * routes);
+  plan.input = plan_operand(tokens, shape.hidden * size, size, 2 * plan.strips_per_share, kGateUpBytesInFlight);
+  plan.activations = plan_operand(routes, shape.width * size, size, plan.runs * routes, kDownBytesInFlight);
 
   const int operand_bytes = std::max(bytes_of(plan.input), bytes_of(plan.activations));
   const int scale_bytes = size_of(DType::f32) * std::max(kMostDecodeTokens * plan.input.steps(),

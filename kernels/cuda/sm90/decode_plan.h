@@ -38,6 +38,8 @@ struct DecodePlan {
   Divider route_of_strip;
   int shares;
   int strips_per_share;
+  // So many are done before any block loads down's weights, which would hold up the last ones.
+  int shares_before_down;
 
   // For down, a block takes `runs` runs of 8 channels for all routes. A run has `places` places, so
   // that the routes of one stack lie within one MMA's columns.

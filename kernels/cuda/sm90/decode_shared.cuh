@@ -22,6 +22,7 @@ struct alignas(1024) DecodeShared {
   Barrier full[kMostDecodeStages];  // the loader with its bytes, and each lane for a scale
   Barrier empty[kMostDecodeStages]; // each MMA warp
   Barrier posted[kShareSlots];      // the loader
+  Barrier down_may_load;            // the thread that waits for the other blocks
 
   __device__ char *at(int offset) { return reinterpret_cast<char *>(this) + offset; }
   __device__ char *stage(int slot) { return at(kDecodeFixedBytes + slot * kDecodeStageBytes); }

@@ -88,6 +88,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   warm_up(params);
   sync_cluster();
+  if (warp == kMmaWarps + 1 && lane == 0) {
+    prefetch_guess(params.guess, shared);
+  }
+  __syncwarp();
   wait_for_previous_kernel();
 
   if (warp < kMmaWarps) {
@@ -117,9 +121,9 @@ auto kernel_for(DType weights) {
 
 } // namespace
 
-void load_gemm_kernels() {
-  load_kernel(kernel_for(DType::bf16), sizeof(GemmShared));
-  load_kernel(kernel_for(DType::e4m3), sizeof(GemmShared));
+void load_gemm_kernels(Kernels &kernels) {
+  kernels.load(kernel_for(DType::bf16), sizeof(GemmShared));
+  kernels.load(kernel_for(DType::e4m3), sizeof(GemmShared));
 }
 
 void launch_gemm(const GemmParams &params, DType weights, const Stream &stream) {

@@ -111,6 +111,7 @@ __device__ inline void await_activations(const GemmParams &params, const Work &w
   const int columns = params.passes[kGated].columns;
   if (work.pass == kPlain && columns > 0) {
     while (load_acquire(params.queue.finished + work.tile) < columns) {
+      __nanosleep(100);
     }
   }
 }
@@ -198,6 +199,21 @@ __device__ void gather_tokens(const GemmParams &params, GemmShared &shared, unsi
       return;
     }
     gather_tile<kType>(params, shared, work, thread, stage);
+  }
+}
+
+// Runs before the wait for the previous kernel, until the first ticket is in. It keeps below the
+// memory's speed, or routing and sorting would queue behind it. Run by one thread.
+__device__ inline void prefetch_guess(const WeightGuess &guess, GemmShared &shared) {
+  constexpr unsigned kCyclesPerRun = 380; // some 2.5 TB/s over all SMs
+  unsigned due = clock();
+  for (int run = static_cast<int>(blockIdx.x); run < guess.runs && !shared.posted[0].has_passed(0);
+       run += static_cast<int>(gridDim.x)) {
+    prefetch_to_l2(guess.data + run / guess.runs_per_expert * guess.expert_stride +
+                       run % guess.runs_per_expert * WeightGuess::kRunBytes,
+                   WeightGuess::kRunBytes);
+    for (due += kCyclesPerRun; static_cast<int>(due - static_cast<unsigned>(clock())) > 0;) {
+    }
   }
 }
 

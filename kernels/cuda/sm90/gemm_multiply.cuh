@@ -79,13 +79,15 @@ __device__ int multiply_wide(StageReader &reader, int steps, float (&sums)[kBoxR
     pin(sums);
   } else {
     constexpr int kCount = kBoxRows / 2;
-    const unsigned token = threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / 4;
+    const unsigned token = opaque(threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / 4);
     float product[kCount] = {};
+    slot = reader.acquire();
+    Operand weights = reader.weights(slot, 0);
+    Operand tokens = reader.tokens(slot) + reader.own_rows();
     const auto start = [&](int box) {
       pin(product);
       begin_mmas();
-      multiply_step<kType>(product, reader.tokens(slot) + reader.own_rows(),
-                           reader.weights(slot, box), false);
+      multiply_step<kType>(product, tokens, weights + box * kBoxBytes, false);
       commit_mmas();
     };
     const auto finish = [&](int box, const float(&token_scales)[2], float weight_scale) {
@@ -99,7 +101,6 @@ __device__ int multiply_wide(StageReader &reader, int steps, float (&sums)[kBoxR
     };
     // The other warp group covers for this one only as long as a promotion takes. So barriers and
     // scales are dealt with while this group's own MMAs run.
-    slot = reader.acquire();
     int previous = -1;
 #pragma unroll 1
     for (int left = steps; left > 0; --left) {
@@ -116,6 +117,9 @@ __device__ int multiply_wide(StageReader &reader, int steps, float (&sums)[kBoxR
       reader.return_lent();
       if (left > 1) {
         slot = reader.acquire();
+        const int moved = (slot - previous) * int{sizeof(Stage) / 16};
+        weights = weights.advanced(moved);
+        tokens = tokens.advanced(moved);
       }
       finish(1, token_scales, weight_scales[1]);
     }

@@ -93,13 +93,26 @@ private:
     }
     int rows[kWarpRows / 4];
     find_rows<4>(params_, output, work, first + lane / 8, rows);
-    byte += lane % 8 * 16;
+    const float *route_weights = kPass == kPlain ? params_.route_weights : nullptr;
+    float weights[kWarpRows / 4] = {};
+    if (route_weights != nullptr) {
 #pragma unroll
+      for (int i = 0; i < kWarpRows / 4; ++i) {
+        weights[i] = route_weights[max(rows[i], 0)];
+      }
+    }
+    byte += lane % 8 * 16;
+#pragma unroll(kPass == kPlain ? 1 : kPieces)
     for (int piece = 0; piece < kPieces; ++piece, byte += 128) {
 #pragma unroll
       for (int i = 0; i < kWarpRows / 4; ++i) {
-        const uint4 values = *reinterpret_cast<const uint4 *>(
-            source + piece * kPieceBytes + swizzled(4 * i + lane / 8, lane % 8));
+        uint4 values = *reinterpret_cast<const uint4 *>(source + piece * kPieceBytes +
+                                                        swizzled(4 * i + lane / 8, lane % 8));
+        if (route_weights != nullptr) {
+          float sums[8] = {};
+          add_row(sums, weights[i], values);
+          values = pack_bf16(sums);
+        }
         store_if(rows[i] >= 0 && byte < output.row_bytes, output.row(rows[i]) + byte, values);
       }
     }

@@ -1,30 +1,18 @@
 #include "kernels/cuda/sm90/passes.h"
 
 #include "kernels/cuda/sm90/decode_plan.h"
-#include "kernels/failure.h"
 
-#include <limits>
+#include <algorithm>
 
 namespace moekern::cuda::sm90 {
 namespace {
-
-// The kernel spends one multiplication on a row's address.
-int narrow_stride(const Rows &rows, int unit) {
-  const int64_t stride = rows.stride * unit;
-  if (stride > std::numeric_limits<int>::max()) {
-    throw Failure(MOEKERN_STATUS_UNSUPPORTED,
-                  "an input or output has a row stride of " + std::to_string(rows.stride) +
-                      " elements, but on CUDA its rows must be less than 2 GiB apart");
-  }
-  return static_cast<int>(stride);
-}
 
 Activations view(const Rows &rows, const Rows &scales) {
   Activations activations;
   activations.data = static_cast<char *>(rows.data);
   activations.scales = static_cast<float *>(scales.data);
   activations.row_bytes = rows.cols * size_of(rows.dtype);
-  activations.stride = narrow_stride(rows, size_of(rows.dtype));
+  activations.stride = static_cast<int>(rows.stride * size_of(rows.dtype));
   return activations;
 }
 
@@ -52,6 +40,19 @@ WeightBox make_strips(const Device &device, const Matrix &matrix) {
                      matrix);
 }
 
+WeightGuess guess_weights(const Matrix &matrix) {
+  if (matrix.row_stride != matrix.cols) {
+    return {};
+  }
+  constexpr int kMostRuns = (10 << 20) / WeightGuess::kRunBytes; // what the idle time can fetch
+  const int64_t size = size_of(matrix.dtype);
+  // Spread over all experts, so that the share that is of use does not depend on luck.
+  const auto runs_per_expert = static_cast<int>(std::min<int64_t>(
+      matrix.rows * (matrix.cols * size) / WeightGuess::kRunBytes, kMostRuns / matrix.experts));
+  return {static_cast<const char *>(matrix.data), matrix.expert_stride * size, runs_per_expert,
+          runs_per_expert * matrix.experts};
+}
+
 CUtensorMap make_clipping_map(const Device &device, const Rows &rows) {
   constexpr int kLine = 128;
   const int64_t stride = rows.stride * size_of(rows.dtype);
@@ -74,7 +75,7 @@ Pass make_pass(const Device &device, const Matrix &matrix, const Matrix &up) {
 
 Activations by_route(const Rows &rows, const Rows &scales, int routes_per_row) {
   Activations activations = view(rows, scales);
-  activations.scale_row_stride = narrow_stride(scales, 1);
+  activations.scale_row_stride = scales.stride;
   activations.scale_block_stride = 1;
   activations.row_of_route = Divider(routes_per_row);
   return activations;
@@ -83,7 +84,7 @@ Activations by_route(const Rows &rows, const Rows &scales, int routes_per_row) {
 Activations by_position(const Rows &rows, const Rows &scales) {
   Activations activations = view(rows, scales);
   activations.scale_row_stride = 1;
-  activations.scale_block_stride = narrow_stride(scales, 1);
+  activations.scale_block_stride = static_cast<int>(scales.stride);
   return activations;
 }
 

@@ -9,6 +9,8 @@ namespace moekern::cuda::sm90 {
 // The matrix for the decode kernel, which loads 8 rows by 4 steps at once. Rows must be whole steps.
 WeightBox make_strips(const Device &device, const Matrix &matrix);
 
+WeightGuess guess_weights(const Matrix &matrix);
+
 // For stores of two 128-byte lines of up to kPieceRows rows. TMA clips only at a tensor's edge, so
 // the rows appear on two axes, of which the first ends after one box: a store at (kPieceRows - n,
 // r + n) writes just the n rows from r. The rows must fill whole lines.

@@ -14,6 +14,10 @@ __device__ inline void fence_async_shared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+__device__ inline void prefetch_to_l2(const void *source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+}
+
 __device__ inline void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
@@ -62,6 +66,15 @@ struct Barrier {
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
                  : "memory");
+  }
+  __device__ bool has_passed(int phase) {
+    int passed;
+    asm volatile("{\n.reg .pred done;\nmbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+                 "selp.b32 %0, 1, 0, done;\n}"
+                 : "=r"(passed)
+                 : "r"(shared_address(this)), "r"(phase & 1)
+                 : "memory");
+    return passed != 0;
   }
   // Waits until the barrier has completed phase number `phase`; -1 passes at once.
   __device__ void wait(int phase) {
