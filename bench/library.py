@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from unittest import mock
 
 import moekern
-from moekern._library import call as call_library
+from moekern import _abi, _library
 from torch import Tensor
 
 from .timing import Work
@@ -50,10 +50,11 @@ class Library:
 
     @staticmethod
     def without_binding(call: Call, batch: Batch) -> Work:
-        """The C call that `call` makes for `batch`, with its arguments ready."""
+        """The C call that `call` makes for `batch`, with its arguments ready; gives its status."""
         with mock.patch("moekern._layer.call") as made:
             call(batch)
-        return partial(call_library, *made.call_args.args)
+        name, *arguments = made.call_args.args
+        return partial(_library._functions()[name], *arguments, _abi.Error())
 
     def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return moekern.route(logits, **self._routing)

@@ -78,11 +78,13 @@ class Replay:
 
 
 def host_us_per_call(call: Work) -> float:
-    """The median time for which a call outside a graph keeps the host, on a GPU."""
+    """The median time for which a C call outside a graph keeps the host, on a GPU."""
     seconds = []
     for _ in range(_HOST_CALLS):
         start = time.perf_counter()
-        call()
+        status = call()
         seconds.append(time.perf_counter() - start)
+        if status:
+            raise ValueError(f"the timed call gave status {status}")
     torch.cuda.synchronize()
     return median(seconds) * 1e6

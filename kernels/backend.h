@@ -24,11 +24,11 @@ struct BackendInfo {
   int workers = 0;
   std::string name;
   std::string kernels;
-  size_t wide_alignment = 1; // bytes, for the data and strides of "wide" tensors
+  size_t wide_alignment = 1;               // bytes, for the data and strides of "wide" tensors
   size_t wide_row_stride_limit = SIZE_MAX; // bytes; such a tensor's row stride is below this
   size_t wide_stride_limit = SIZE_MAX;     // and its other strides are below this
-  bool runs_f32 = false;     // f32 weights and activations
-  size_t counter_bytes = 0;  // what each workspace owns
+  bool runs_f32 = false;                   // f32 weights and activations
+  size_t counter_bytes = 0;                // what each workspace owns
 };
 
 // A workspace and a stream, for one call at a time.

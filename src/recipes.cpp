@@ -111,8 +111,9 @@ Alignment check_alignment(TensorChecker &checker, const moekern_alignment &align
   const auto cells = [&](const moekern_tensor &view, const char *field, const Range &length) {
     return checker.tensor(view, name / field, {DType::i32}, {length}, use);
   };
-  const Tensor sorted = cells(alignment.sorted_ids, "sorted_ids",
-                              {shortest, MOEKERN_MAX_ALIGNMENT_LENGTH, "see moekern_align_lengths"});
+  const Tensor sorted =
+      cells(alignment.sorted_ids, "sorted_ids",
+            {shortest, MOEKERN_MAX_ALIGNMENT_LENGTH, "see moekern_align_lengths"});
   const Tensor blocks = cells(alignment.block_experts, "block_experts",
                               {ceil_div(sorted.shape[0], block_size), MOEKERN_MAX_ALIGNMENT_LENGTH,
                                "at least one for each block of sorted_ids"});

@@ -56,28 +56,31 @@ TEST_CASE("cuda: the special streams work", "[cuda][streams]") {
   }
 }
 
+// A batch with a stream and a workspace of its own.
+struct Lane {
+  Lane(const Device &device, const Layer &layer, Batch tokens)
+      : batch(std::move(tokens)), frame(device, false), args(layer_args(frame, batch, output)),
+        workspace(device, layer.scratch_bytes(batch.input.rows)) {}
+
+  driver::Handle stream = driver::new_stream();
+  Batch batch;
+  Table output;
+  Frame frame;
+  moekern_layer_args args;
+  Workspace workspace;
+};
+
 TEST_CASE("cuda: two streams can run one layer at once", "[cuda][streams]") {
   const Device &device = device_or_skip(Backend::cuda);
   const driver::Handle context = driver::primary_context();
-  struct Lane {
-    Lane(const Device &device, const Layer &layer, Batch tokens)
-        : batch(std::move(tokens)), frame(device, false), args(layer_args(frame, batch, output)),
-          workspace(device, layer.scratch_bytes(batch.input.rows)) {}
-
-    driver::Handle stream = driver::new_stream();
-    Batch batch;
-    Table output;
-    Frame frame;
-    moekern_layer_args args;
-    Workspace workspace;
-  };
   for (const int format : device.formats()) {
     Random random("two streams");
     const Shape shape{2000, 16, 4, 1024, 512};
     const Model model(device, random, shape, format);
     const Batch batch = batch_with_logits(random, shape, format);
     const Table want = model.layer.run(batch);
-    for (const Indices &counts : {Indices{4, 4}, Indices{8, 1000}, Indices{1000, 1000}}) {
+    for (const Indices &counts :
+         {Indices{1, 1}, Indices{4, 4}, Indices{8, 1000}, Indices{1000, 1000}}) {
       CAPTURE(name_of(format), counts);
       const std::vector<Indices> tokens{range(0, counts[0]), range(1000, 1000 + counts[1])};
       std::deque<Lane> lanes;
@@ -94,6 +97,39 @@ TEST_CASE("cuda: two streams can run one layer at once", "[cuda][streams]") {
         CHECK(same_bits(text("stream ", index), lanes[index].output, want.select(tokens[index])));
       }
     }
+  }
+}
+
+TEST_CASE("cuda: a layer ends while another holds nearly all SMs", "[cuda][streams]") {
+  const Device &device = device_or_skip(Backend::cuda);
+  const driver::Handle context = driver::primary_context();
+  auto info = sized<moekern_context_info>();
+  call(moekern_context_describe, device.handle, &info);
+  moekern_context_options options = device.options;
+  options.max_sms = info.workers - 4;
+  const Device greedy(options);
+
+  Random random("nearly all SMs");
+  const Shape shape{16'000, 16, 4, 1024, 1024};
+  const Model model(device, random, shape, kBf16);
+  const Layer long_layer(greedy, model.options);
+  const Batch batch = batch_with_logits(random, shape, kBf16);
+  const Table want = model.layer.run(batch);
+  // One launch, unpaired tiles, and paired tiles after a sort whose blocks meet.
+  for (const size_t count : {1, 40, 2500}) {
+    CAPTURE(count);
+    Lane holder(greedy, long_layer, batch);
+    Lane lane(device, model.layer, batch.select(range(0, count)));
+    for (int round = 0; round < 10; ++round) {
+      long_layer.enqueue(holder.workspace, holder.args, holder.stream.get());
+      for (int repeat = 0; repeat < 8; ++repeat) {
+        model.layer.enqueue(lane.workspace, lane.args, lane.stream.get());
+      }
+    }
+    lane.frame.finish(lane.stream.get());
+    holder.frame.finish(holder.stream.get());
+    CHECK(same_bits("on the free SMs", lane.output, want.select(range(0, count))));
+    CHECK(same_bits("on the others", holder.output, want));
   }
 }
 

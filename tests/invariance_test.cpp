@@ -24,9 +24,13 @@ struct Case {
 constexpr size_t kCpuMultiplies = 400'000'000;
 constexpr size_t kFewTokens = 33;
 
+constexpr Recipe kBiasedSigmoid{
+    .score = MOEKERN_SCORE_SIGMOID, .bias_deviation = 0.1, .renormalize = MOEKERN_RENORMALIZE_OFF};
+
 // With as many experts as a token picks, each expert has exactly a row per token.
 const std::vector<Case> kSmallCases{
     {"a row per token", {530, 2, 2, 272, 144}, Ladder::dense},
+    {"whole scale blocks", {40, 128, 3, 640, 128}, Ladder::sparse},
     {"many experts", {1100, 160, 8, 144, 32}, Ladder::sparse, kDeepSeekV3, kBf16},
 };
 
@@ -35,6 +39,7 @@ const std::vector<Case> kLargeCases{
     {"few experts", {16'500, 6, 2, 400, 272}, Ladder::dense, {}, kF16},
     {"many experts", {16'500, 384, 6, 272, 144}, Ladder::dense, kDeepSeekV3},
     {"three chunks, narrow", {33'000, 24, 3, 32, 32}, Ladder::dense},
+    {"top-1, whole scale blocks", {600, 40, 1, 1152, 384}, Ladder::dense, kBiasedSigmoid},
     {"top-1", {8300, 16, 1, 144, 16}, Ladder::dense, {.score = MOEKERN_SCORE_SIGMOID}},
 };
 

@@ -46,6 +46,21 @@ const std::vector<Case> kSmallCases{
     {"wild i32 ids", {2100, 40, 4, 32, 32}, Load::wild},
     {"no valid id, few tokens", {2, 8, 2, 64, 64}, Load::none},
     {"no valid id", {90, 8, 2, 64, 64}, Load::none},
+    // Few routes, many experts and widths in whole scale blocks are one launch on a GPU.
+    {"one launch, groups", {1, 64, 8, 640, 384}, kLogits, kDeepSeekV3, Layout::up_first, kBf16},
+    {"one launch, top-10",
+     {2, 64, 10, 128, 640},
+     kLogits,
+     kRawSoftmax,
+     Layout::separate,
+     kF16,
+     true},
+    {"one launch, top-3", {2, 16, 3, 1152, 128}, kLogits, kBiased, Layout::interleaved},
+    {"one launch, top-32", {1, 512, 32, 128, 128}},
+    {"one launch, wild ids", {8, 160, 4, 128, 128}, Load::wild, {}, Layout::gate_first, kI64, true},
+    {"one launch, no valid id", {3, 32, 2, 128, 128}, Load::none},
+    {"one launch, one id 32 times", {1, 3, 32, 256, 128}, Load::single},
+    {"top-1", {700, 5, 1, 400, 48}, kLogits, kBiased, Layout::up_first, kF32, true},
     {"every tile height", {2950, 36, 2, 144, 144}, Load::staircase},
     {"two chunks", {16'400, 5, 2, 16, 16}, Load::wild, {}, Layout::gate_first, kI32, true},
 };
@@ -140,6 +155,17 @@ TEST_ON_EVERY_BACKEND(layouts, "the layout of the weights changes no bit", "[lay
       }
     }
   }
+}
+
+TEST_ON_EVERY_BACKEND(underflow, "a sum that underflows keeps its sign of zero", "[layer]") {
+  Random random("underflow");
+  const Shape shape{40, 8, 1, 128, 128};
+  const Model model(device, random, shape, kBf16);
+  Batch batch = batch_with_ids(random, shape, kBf16, Load::uniform);
+  for (size_t token = 0; token < shape.tokens; ++token) {
+    batch.weights.set(token, 0, 1e-44);
+  }
+  CHECK(same_bits("alone", model.layer.run(batch.select({0})), model.layer.run(batch).select({0})));
 }
 
 // Spreads the first dimension of several tensors so far apart that offsets pass 2^32 elements.

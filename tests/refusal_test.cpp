@@ -217,6 +217,7 @@ const std::vector<Fault> kCpuFaults{
 const std::vector<Fault> kCudaFaults{
     {run, SPOIL(shift(a.run.input.data, 8)), "input.data is 0x"},
     {run, SPOIL(set_strides(a.run.output, 148)), "output.strides[0] is 148"},
+    {run, SPOIL(set_strides(a.run.input, size_t{1} << 30)), "input.strides[0] is 1073741824"},
     {plan, SPOIL(shift(a.plan.down.values.data, 8)), "down.values.data is 0x"},
     {plan,
      SPOIL(a.plan.gate.values.dtype = kF32; a.plan.gate.scales = {}; a.plan.gate.encoding = 0),

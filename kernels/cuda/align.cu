@@ -1,9 +1,10 @@
 // A stable counting sort of routes by expert, and the GEMM's tile list.
 //
 // Each block places one part of the routes. To know where, it needs every expert's count before and
-// after its part: it counts its own span of parts itself, and takes other spans from a first
-// kernel. A middling batch is one span, and so one launch with no traffic between blocks.
+// after its part: it counts its own span of parts itself, and takes other spans from the blocks
+// that claimed them. A middling batch is one span, and so needs no traffic between blocks.
 #include "kernels/cuda/expert_ranges.cuh"
+#include "kernels/cuda/rendezvous.cuh"
 #include "kernels/cuda/sorting.cuh"
 #include "moekern.h"
 
@@ -15,7 +16,7 @@ static_assert(kWarps == sizeof(uint4), "an expert's counts by warp are read as o
 
 struct SortParams : SortJob {
   SortPlan plan;
-  int *span_counts; // [spans][experts]
+  SortMemory memory;
 };
 
 __device__ int thread_index() { return static_cast<int>(threadIdx.x); }
@@ -58,32 +59,43 @@ __device__ void count_span(const SortParams &params, int span, int split, int *b
   }
 }
 
-__global__ void __launch_bounds__(kSortThreads, 1)
-    count_spans(const __grid_constant__ SortParams params) {
-  __shared__ int counts[MOEKERN_MAX_EXPERTS];
-  allow_next_kernel();
-  const int span = static_cast<int>(blockIdx.x);
-  for (int expert = thread_index(); expert < params.experts; expert += kSortThreads) {
-    counts[expert] = 0;
-  }
-  warm_up(params);
-  __syncthreads();
-  wait_for_previous_kernel();
-  count_span(params, span, 0, counts, counts);
-  __syncthreads();
-  for (int expert = thread_index(); expert < params.experts; expert += kSortThreads) {
-    params.span_counts[span * params.experts + expert] = counts[expert];
+// Counts for all blocks the spans that this one can claim. `counts` is zero before and after.
+__device__ void publish_spans(const SortParams &params, int *counts) {
+  __shared__ int claimed;
+  for (;;) {
+    if (threadIdx.x == 0) {
+      claimed = claim_job(*params.memory.rendezvous);
+    }
+    __syncthreads();
+    const int span = claimed;
+    if (span >= params.plan.spans) {
+      return;
+    }
+    count_span(params, span, 0, counts, counts);
+    __syncthreads();
+    for (int expert = thread_index(); expert < params.experts; expert += kSortThreads) {
+      params.memory.span_counts[span * params.experts + expert] = counts[expert];
+      counts[expert] = 0;
+    }
+    __syncthreads();
+    if (threadIdx.x == kWarpSize) { // not the thread that claims, which need not wait for this
+      finish_jobs(*params.memory.rendezvous, 1);
+    }
   }
 }
 
 __device__ void add_other_spans(const SortParams &params, int own_span, int *before, int *after) {
+  if (threadIdx.x == 0) {
+    await_jobs(*params.memory.rendezvous, params.plan.spans);
+  }
+  __syncthreads();
   for (int expert = thread_index(); expert < params.experts; expert += kSortThreads) {
     int earlier = 0;
     int later = 0;
 #pragma unroll
     for (int span = 0; span < kMostSpans; ++span) {
       const int count =
-          span < params.plan.spans ? params.span_counts[span * params.experts + expert] : 0;
+          span < params.plan.spans ? params.memory.span_counts[span * params.experts + expert] : 0;
       earlier += span < own_span ? count : 0;
       later += span > own_span ? count : 0;
     }
@@ -154,7 +166,8 @@ __device__ void write_padding(const SortParams &params, const ExpertRanges &rang
 }
 
 size_t sort_shared_bytes(int experts) {
-  return experts * (sizeof(uint4) + sizeof(int)) + ExpertRanges::shared_words(experts) * sizeof(int);
+  return experts * (sizeof(uint4) + sizeof(int)) +
+         ExpertRanges::shared_words(experts) * sizeof(int);
 }
 
 __global__ void __launch_bounds__(kSortThreads, 1)
@@ -177,9 +190,12 @@ __global__ void __launch_bounds__(kSortThreads, 1)
 
   const int first_expert = params.expert_of(first + thread_index(), end);
   if (params.plan.spans > 1) {
+    publish_spans(params, before);
+    count_span(params, span, first, before, ranges.counts);
     add_other_spans(params, span, before, ranges.counts);
+  } else {
+    count_span(params, 0, first, before, ranges.counts);
   }
-  count_span(params, params.plan.spans > 1 ? span : 0, first, before, ranges.counts);
   __syncthreads();
   for (int expert = thread_index(); expert < params.experts; expert += kSortThreads) {
     ranges.counts[expert] += before[expert];
@@ -192,19 +208,19 @@ __global__ void __launch_bounds__(kSortThreads, 1)
     write_padding(params, ranges);
   }
   place_part(params, first, end, first_expert, ranges.starts, before, by_warp);
+  if (params.plan.spans > 1 && threadIdx.x == 0) {
+    leave(*params.memory.rendezvous);
+  }
 }
 
 void sort(const Rows &ids, int experts, const Alignment &alignment, const SortedRoutes &sorted,
-          int *span_counts, const Stream &stream) {
+          const SortMemory &memory, const Stream &stream) {
   const int routes = ids.rows * ids.cols;
   const SortJob job{ids, Divider(std::max(ids.cols, 1)), experts, routes, alignment, sorted};
   if (launch_small_sort(job, stream)) {
     return;
   }
-  const SortParams params{job, plan_sort(routes, alignment.sorted_length), span_counts};
-  if (params.plan.spans > 1) {
-    launch(count_spans, {.blocks = params.plan.spans, .threads = kSortThreads}, stream, params);
-  }
+  const SortParams params{job, plan_sort(routes, alignment.sorted_length), memory};
   launch(sort_routes,
          {.blocks = params.plan.blocks,
           .threads = kSortThreads,
@@ -216,17 +232,16 @@ void sort(const Rows &ids, int experts, const Alignment &alignment, const Sorted
 
 void load_align_kernels(Kernels &kernels) {
   load_small_sort_kernel(kernels);
-  kernels.load(count_spans);
   kernels.load(sort_routes, sort_shared_bytes(MOEKERN_MAX_EXPERTS));
 }
 
-void launch_align(const AlignCall &call, int *span_counts, const Stream &stream) {
-  sort(call.ids, call.experts, call.alignment, {}, span_counts, stream);
+void launch_align(const AlignCall &call, const SortMemory &memory, const Stream &stream) {
+  sort(call.ids, call.experts, call.alignment, {}, memory, stream);
 }
 
-void launch_sort(const Rows &ids, int experts, const SortedRoutes &sorted, int *span_counts,
+void launch_sort(const Rows &ids, int experts, const SortedRoutes &sorted, const SortMemory &memory,
                  const Stream &stream) {
-  sort(ids, experts, {.sorted_ids = sorted.routes, .block_size = 1}, sorted, span_counts, stream);
+  sort(ids, experts, {.sorted_ids = sorted.routes, .block_size = 1}, sorted, memory, stream);
 }
 
 } // namespace moekern::cuda

@@ -13,7 +13,8 @@ TileQueue carve_gemm(ScratchCarver &carver, const GemmCall &call) {
 
 class CudaBackend final : public Backend {
 public:
-  explicit CudaBackend(const BackendOptions &options) : device_(options), kernels_(device_.driver(), options.pdl) {
+  explicit CudaBackend(const BackendOptions &options)
+      : device_(options), kernels_(device_.driver(), options.pdl) {
     if (options.portable) {
       throw Failure(MOEKERN_STATUS_UNSUPPORTED,
                     "options.kernels is MOEKERN_KERNELS_PORTABLE, but on CUDA it must be "
@@ -84,7 +85,10 @@ public:
   void align(const AlignCall &call, const Resources &resources) override {
     const Device::Scope scope(device_);
     ScratchCarver carver(resources.scratch);
-    launch_align(call, carve_span_counts(carver, call.experts), on(resources.stream));
+    launch_align(
+        call,
+        {carve_span_counts(carver, call.experts), static_cast<Rendezvous *>(resources.counters)},
+        on(resources.stream));
   }
 
   void quantize(const QuantizeCall &call, void *stream) override {

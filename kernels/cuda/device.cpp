@@ -1,5 +1,6 @@
 #include "kernels/cuda/device.h"
 
+#include "kernels/cuda/plan.h"
 #include "kernels/failure.h"
 
 #include <algorithm>
@@ -9,7 +10,6 @@ namespace moekern::cuda {
 namespace {
 
 constexpr int kHopper = 90;
-constexpr size_t kCounterBytes = 4096;
 
 cudaDeviceProp describe_gpu(int ordinal) {
   int count = 0;
@@ -51,7 +51,7 @@ Device::Device(const BackendOptions &options, const cudaDeviceProp &properties)
            .wide_row_stride_limit = size_t{1} << 31,
            .wide_stride_limit = size_t{1} << 40,
            .runs_f32 = false,
-           .counter_bytes = kCounterBytes};
+           .counter_bytes = sizeof(Rendezvous)};
 
   driver_.check(driver_.cuDeviceGet(&device_, options.device), "finding the GPU");
   CUcontext current = nullptr;
@@ -66,10 +66,10 @@ Device::Device(const BackendOptions &options, const cudaDeviceProp &properties)
   unsigned flags = 0;
   int primary_is_active = 0;
   driver_.check(driver_.cuDevicePrimaryCtxGetState(device_, &flags, &primary_is_active),
-                 "reading the primary context's state");
+                "reading the primary context's state");
   if (current == nullptr || primary_is_active != 0) {
     driver_.check(driver_.cuDevicePrimaryCtxRetain(&context_, device_),
-                   "retaining the primary context");
+                  "retaining the primary context");
     holds_primary_ = true;
   }
   if (current != nullptr) {
@@ -116,12 +116,11 @@ CUtensorMap Device::map(const void *data, std::initializer_list<Axis> axes) cons
   }
   CUtensorMap map;
   driver_.check(driver_.cuTensorMapEncodeTiled(
-                     &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, axes.size(),
-                     const_cast<void *>(data), sizes.data(), &strides[1], box.data(),
-                     element_strides.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-                 "describing a tensor to TMA");
+                    &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, axes.size(), const_cast<void *>(data),
+                    sizes.data(), &strides[1], box.data(), element_strides.data(),
+                    CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                "describing a tensor to TMA");
   return map;
 }
 

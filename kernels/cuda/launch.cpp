@@ -19,8 +19,9 @@ void Kernels::load(const void *kernel, size_t most_shared_bytes) {
 
 void Kernels::launch(const void *kernel, const Grid &grid, CUstream stream,
                      const void *params) const {
-  const auto found = std::find_if(loaded_.begin(), loaded_.end(),
-                                  [kernel](const Loaded &loaded) { return loaded.kernel == kernel; });
+  const auto found = std::find_if(loaded_.begin(), loaded_.end(), [kernel](const Loaded &loaded) {
+    return loaded.kernel == kernel;
+  });
   if (found == loaded_.end()) {
     throw Failure(MOEKERN_STATUS_INTERNAL, "a kernel was launched without having been loaded");
   }

@@ -1,4 +1,5 @@
-// The layer on a GPU: route and quantise, sort, both GEMMs, combine; or, for a few routes, one kernel.
+// The layer on a GPU: route and quantise, sort, both GEMMs, combine; or, for a few routes, one
+// kernel.
 #include "kernels/cuda/layer.h"
 
 #include "kernels/cuda/sm90/decode.h"
@@ -17,9 +18,12 @@ public:
         plain_(sm90::make_pass(device, spec.down, {})),
         strips_{sm90::make_strips(device, spec.gate), sm90::make_strips(device, spec.up),
                 sm90::make_strips(device, spec.down)},
-        guess_(sm90::guess_weights(spec.down)), device_(device), kernels_(kernels), routing_(spec.routing),
-        router_(plan_router(spec.gate.experts, spec.routing.groups)),
-        shape_{spec.gate.dtype, spec.gate.experts, spec.gate.cols, spec.gate.rows} {}
+        guess_(sm90::guess_weights(spec.down)), device_(device), kernels_(kernels),
+        routing_(spec.routing),
+        router_(plan_router(spec.gate.experts, spec.routing.groups)), shape_{spec.gate.dtype,
+                                                                             spec.gate.experts,
+                                                                             spec.gate.cols,
+                                                                             spec.gate.rows} {}
 
   size_t scratch_bytes(int tokens, int top_k) const override {
     ScratchCarver carver(nullptr);
@@ -70,7 +74,7 @@ private:
                          shape_,
                          *plan,
                          carve_decode(carver, plan->activations.rows),
-                         static_cast<sm90::DecodeCounters *>(resources.counters),
+                         static_cast<Rendezvous *>(resources.counters),
                          {strips_[0], strips_[1], strips_[2]}},
                         Stream{kernels_, static_cast<CUstream>(resources.stream)});
     return true;
@@ -78,14 +82,14 @@ private:
 
   sm90::GemmParams gemm_params(const Rows &input, const LayerScratch &scratch) const {
     const Rows &outputs = scratch.outputs;
-    sm90::GemmParams params{
-        .passes = {gated_, plain_},
-        .plain_output = sm90::make_clipping_map(device_, outputs),
-        .queue = scratch.queue,
-        .sorted_routes = scratch.sorted_routes,
-        .routes = outputs.rows,
-        .plan = plan_gemm(outputs.rows, shape_.experts, shape_.hidden, gated_.columns + plain_.columns,
-                          device_.info().workers)};
+    sm90::GemmParams params{.passes = {gated_, plain_},
+                            .plain_output = sm90::make_clipping_map(device_, outputs),
+                            .queue = scratch.queue,
+                            .sorted_routes = scratch.sorted_routes,
+                            .routes = outputs.rows,
+                            .plan =
+                                plan_gemm(outputs.rows, shape_.experts, shape_.hidden,
+                                          gated_.columns + plain_.columns, device_.info().workers)};
     sm90::Pass &gated = params.passes[sm90::kGated];
     sm90::Pass &plain = params.passes[sm90::kPlain];
     gated.input = sm90::by_route(input, scratch.input_scales, scratch.ids.cols);
@@ -102,8 +106,7 @@ private:
     const bool routes_itself = call.logits.present();
     const bool quantizes = shape_.weights == DType::e4m3;
     ScratchCarver carver(resources.scratch);
-    const LayerScratch scratch =
-        carve_layer(carver, shape_, call.input.rows, top_k_of(call));
+    const LayerScratch scratch = carve_layer(carver, shape_, call.input.rows, top_k_of(call));
     const Rows &ids = routes_itself ? scratch.ids : call.ids;
     const Rows &weights = routes_itself ? scratch.weights : call.weights;
     sm90::GemmParams gemm = gemm_params(quantizes ? scratch.input : call.input, scratch);
@@ -119,7 +122,7 @@ private:
         quantizes ? QuantizeCall{call.input, scratch.input, scratch.input_scales} : QuantizeCall{},
         stream);
     launch_sort(ids, shape_.experts, {scratch.sorted_routes, scratch.positions, scratch.queue},
-                scratch.span_counts, stream);
+                {scratch.span_counts, static_cast<Rendezvous *>(resources.counters)}, stream);
     sm90::launch_gemm(gemm, shape_.weights, stream);
     if (!combines_in_gemm) {
       launch_combine({scratch.outputs, weights, {}, call.output}, scratch.positions, stream);
@@ -139,7 +142,8 @@ private:
 
 } // namespace
 
-std::unique_ptr<LayerRunner> make_layer(const Device &device, const Kernels &kernels, const LayerSpec &spec) {
+std::unique_ptr<LayerRunner> make_layer(const Device &device, const Kernels &kernels,
+                                        const LayerSpec &spec) {
   const Device::Scope scope(device);
   return std::make_unique<CudaLayer>(device, kernels, spec);
 }

@@ -5,6 +5,7 @@
 
 namespace moekern::cuda {
 
-std::unique_ptr<LayerRunner> make_layer(const Device &device, const Kernels &kernels, const LayerSpec &spec);
+std::unique_ptr<LayerRunner> make_layer(const Device &device, const Kernels &kernels,
+                                        const LayerSpec &spec);
 
 } // namespace moekern::cuda

@@ -78,7 +78,9 @@ __global__ void __launch_bounds__(kSortThreads, 1)
 
 } // namespace
 
-void load_list_tiles_kernel(Kernels &kernels) { kernels.load(list_tiles, shared_bytes(MOEKERN_MAX_EXPERTS)); }
+void load_list_tiles_kernel(Kernels &kernels) {
+  kernels.load(list_tiles, shared_bytes(MOEKERN_MAX_EXPERTS));
+}
 
 void launch_list_tiles(const Alignment &alignment, int experts, int routes, const TileQueue &queue,
                        const Stream &stream) {

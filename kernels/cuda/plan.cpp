@@ -26,7 +26,8 @@ RouterPlan plan_router(int experts, int groups) {
   if (groups > kLanes) {
     return {.run = std::numeric_limits<int>::max()};
   }
-  const int lane_shift = static_cast<int>(std::bit_width(static_cast<unsigned>(kLanes / groups))) - 1;
+  const int lane_shift =
+      static_cast<int>(std::bit_width(static_cast<unsigned>(kLanes / groups))) - 1;
   return {experts / groups, lane_shift, ceil_div(experts / groups, 1 << lane_shift)};
 }
 

@@ -4,16 +4,16 @@
 #include "kernels/cuda/divider.h"
 #include "kernels/cuda/tiles.h"
 
-#include <cstdlib>
-
 namespace moekern::cuda {
 
-inline int lab(const char *name, int otherwise) {
-  const char *value = std::getenv(name);
-  return value != nullptr ? std::atoi(value) : otherwise;
-}
-
 constexpr int kMostSharedBytes = 227 * 1024; // of one block, on Hopper
+
+// A workspace's own memory, zero between launches: see rendezvous.cuh.
+struct Rendezvous {
+  alignas(128) int claimed;
+  alignas(128) int finished;
+  alignas(128) int left;
+};
 
 // How a warp holds a token's keys: 2^lane_shift lanes for each group, `run` keys in each lane.
 struct RouterPlan {
@@ -73,8 +73,8 @@ public:
 
   explicit ScratchCarver(void *scratch)
       : scratch_(static_cast<char *>(scratch)),
-        used_(scratch != nullptr ? -reinterpret_cast<uintptr_t>(scratch) % kAlignment : kAlignment) {
-  }
+        used_(scratch != nullptr ? -reinterpret_cast<uintptr_t>(scratch) % kAlignment
+                                 : kAlignment) {}
 
   template <class T> T *take(size_t count) {
     T *piece = scratch_ != nullptr ? reinterpret_cast<T *>(scratch_ + used_) : nullptr;

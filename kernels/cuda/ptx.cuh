@@ -69,8 +69,10 @@ __device__ inline void add_release(int *counter, int value) {
 #define MOEKERN_IF "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n@wanted "
 
 // Copies 16 bytes past L1, or writes zeros if `bytes` is 0.
-__device__ inline void copy_16_if(bool wanted, uint32_t destination, const void *source, int bytes) {
-  asm volatile(MOEKERN_IF "cp.async.cg.shared.global.L2::256B [%1], [%2], 16, %3;\n}" ::"r"(int{wanted}),
+__device__ inline void copy_16_if(bool wanted, uint32_t destination, const void *source,
+                                  int bytes) {
+  asm volatile(MOEKERN_IF
+               "cp.async.cg.shared.global.L2::256B [%1], [%2], 16, %3;\n}" ::"r"(int{wanted}),
                "r"(destination), "l"(source), "r"(bytes)
                : "memory");
 }
@@ -87,7 +89,8 @@ __device__ inline void store_if(bool wanted, void *address, const uint4 &value) 
 }
 
 __device__ inline void store_if(bool wanted, void *address, uint32_t value) {
-  asm volatile(MOEKERN_IF "st.global.b32 [%1], %2;\n}" ::"r"(int{wanted}), "l"(address), "r"(value));
+  asm volatile(MOEKERN_IF "st.global.b32 [%1], %2;\n}" ::"r"(int{wanted}), "l"(address),
+               "r"(value));
 }
 
 // base + index * stride, computed here and now.
@@ -129,7 +132,8 @@ __device__ inline uint4 load_fresh_if(bool wanted, const void *address) {
 
 // Drops a 128-byte line from L2 without writing it back; its contents become undefined.
 __device__ inline void discard_line_if(bool wanted, const void *line) {
-  asm volatile(MOEKERN_IF "discard.global.L2 [%1], 128;\n}" ::"r"(int{wanted}), "l"(line) : "memory");
+  asm volatile(MOEKERN_IF "discard.global.L2 [%1], 128;\n}" ::"r"(int{wanted}), "l"(line)
+               : "memory");
 }
 
 __device__ inline float approximate_tanh(float value) {

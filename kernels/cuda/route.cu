@@ -24,11 +24,11 @@ __device__ void route_token(const RouteCall &call, const RouterPlan &plan, int t
   extern __shared__ __align__(16) uint32_t routing_shared[];
   Scores scores{call.routing};
   const int experts = call.logits.cols;
-  const int expert =
-      kInRegisters
-          ? choose_in_registers(plan, scores, call.logits, token)
-          : SharedRouter(scores, experts, routing_shared + warp * SharedRouter::shared_words(experts))
-                .choose(call.logits, token);
+  const int expert = kInRegisters
+                         ? choose_in_registers(plan, scores, call.logits, token)
+                         : SharedRouter(scores, experts,
+                                        routing_shared + warp * SharedRouter::shared_words(experts))
+                               .choose(call.logits, token);
   const float weight = scores.weigh(call.logits, token, expert);
   const int slot = lane_index();
   if (slot >= call.routing.top_k) {
@@ -79,8 +79,8 @@ __global__ void __launch_bounds__(kWarps *kWarpSize)
   allow_next_kernel();
   const int warp = warp_index();
   const int row = static_cast<int>(blockIdx.x / params.blocks_per_row) * kWarps + warp;
-  const int piece =
-      static_cast<int>(blockIdx.x % params.blocks_per_row) - (params.route.logits.present() ? 1 : 0);
+  const int piece = static_cast<int>(blockIdx.x % params.blocks_per_row) -
+                    (params.route.logits.present() ? 1 : 0);
   warm_up(params);
   wait_for_previous_kernel();
   if (row >= params.rows) {

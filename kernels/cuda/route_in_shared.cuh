@@ -154,7 +154,8 @@ private:
     for (int expert = lane_; expert - lane_ < experts_; expert += kWarpSize) {
       const uint32_t key = next;
       next = expert + kWarpSize < experts_ ? keys_[expert + kWarpSize] : kExcluded;
-      const bool listed = key > least || (key == least && key != kExcluded && equal < routing_.top_k);
+      const bool listed =
+          key > least || (key == least && key != kExcluded && equal < routing_.top_k);
       const unsigned listing = __ballot_sync(kAllLanes, listed);
       equal += __popc(__ballot_sync(kAllLanes, key == least));
       __syncwarp();

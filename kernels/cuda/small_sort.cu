@@ -62,7 +62,8 @@ __device__ void scan_experts(const SmallSortParams &params, SmallSortShared &sha
   }
   __syncthreads();
   if (warp_has_experts) {
-    through += __reduce_add_sync(kAllLanes, lane_index() < warp ? shared.warp_totals[lane_index()] : 0);
+    through +=
+        __reduce_add_sync(kAllLanes, lane_index() < warp ? shared.warp_totals[lane_index()] : 0);
     shared.starts[expert] = through - room;
     if (expert == params.experts - 1 && params.lists_tiles()) {
       *params.sorted.queue.tile_count = through >> kTileShift;

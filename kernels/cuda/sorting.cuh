@@ -42,9 +42,9 @@ __device__ inline int sum_bytes(const uint4 &bytes, int count) {
   const auto ones = [count](int word) {
     return __funnelshift_lc(0x01010101U, 0U, 8 * max(count - 4 * word, 0));
   };
-  return static_cast<int>(__dp4a(
-      bytes.x, ones(0),
-      __dp4a(bytes.y, ones(1), __dp4a(bytes.z, ones(2), __dp4a(bytes.w, ones(3), 0U)))));
+  return static_cast<int>(
+      __dp4a(bytes.x, ones(0),
+             __dp4a(bytes.y, ones(1), __dp4a(bytes.z, ones(2), __dp4a(bytes.w, ones(3), 0U)))));
 }
 
 void load_small_sort_kernel(Kernels &kernels);

@@ -7,7 +7,8 @@
 namespace moekern::cuda {
 
 void load_route_kernels(Kernels &kernels);
-// Either call may be empty; if neither is, they have the same rows. They share a launch because neither depends on the other.
+// Either call may be empty; if neither is, they have the same rows. They share a launch because
+// neither depends on the other.
 void launch_route_and_quantize(const RouteCall &route, const QuantizeCall &quantize,
                                const Stream &stream);
 
@@ -18,10 +19,14 @@ struct SortedRoutes {
   TileQueue queue;
 };
 
+struct SortMemory {
+  int *span_counts; // from carve_span_counts
+  Rendezvous *rendezvous;
+};
+
 void load_align_kernels(Kernels &kernels);
-// `span_counts` has room for span_count_cells(experts).
-void launch_align(const AlignCall &call, int *span_counts, const Stream &stream);
-void launch_sort(const Rows &ids, int experts, const SortedRoutes &sorted, int *span_counts,
+void launch_align(const AlignCall &call, const SortMemory &memory, const Stream &stream);
+void launch_sort(const Rows &ids, int experts, const SortedRoutes &sorted, const SortMemory &memory,
                  const Stream &stream);
 
 void load_list_tiles_kernel(Kernels &kernels);

@@ -1,7 +1,7 @@
 // A whole layer in one launch, for a few routes. Every block routes the tokens itself, and all
 // blocks share each GEMM equally, in strips of 8 weight rows. For down, a block takes the same
-// channels of every route, so it can finish their sum alone. The one exchange between blocks, of the
-// activations, is hidden behind the loading of down's weights.
+// channels of every route, so it can finish their sum alone. The one exchange between blocks, of
+// the activations, is hidden behind the loading of down's weights.
 //
 // Warps   0-3 multiply; 4 loads weights; 5 on route a token each. All but 4 lay out operands.
 // Memory  up to 6 stages of 64 rows by 512 bytes, and the operand: see DecodePlan.
@@ -63,22 +63,12 @@ __device__ void route_token(const DecodeParams &params, DecodeShared &shared, in
 __device__ void exchange(const DecodeParams &params, DecodeShared &shared, int shares) {
   sync_threads(kAmongMmaWarps, kWarpGroupSize);
   if (threadIdx.x == 0) {
-    int *done = &params.counters->shares_done;
-    add_release(done, shares);
-    while (load_relaxed(done) < params.plan.shares_before_down) {
-    }
+    finish_jobs(*params.rendezvous, shares);
+    await_jobs(*params.rendezvous, params.plan.shares_before_down);
     shared.down_may_load.arrive();
-    while (load_acquire(done) < params.plan.shares) {
-    }
+    await_jobs(*params.rendezvous, params.plan.shares);
   }
   __syncwarp();
-}
-
-// The last block to get here leaves the counters zero for the next launch.
-__device__ void leave_exchange(DecodeCounters &counters) {
-  if (atomicAdd(&counters.blocks_past_exchange, 1) == static_cast<int>(gridDim.x) - 1) {
-    counters.shares_taken = counters.shares_done = counters.blocks_past_exchange = 0;
-  }
 }
 
 // A thread of the MMA warps takes two channels of one token.
@@ -140,7 +130,7 @@ __device__ void work(const DecodeParams &params, DecodeShared &shared, int warp)
     sync_threads(kAmongMmaWarps, kWarpGroupSize);
     combine(params, shared, runs);
   } else if (worker == kWorkers - 1) {
-    leave_exchange(*params.counters);
+    leave(*params.rendezvous);
   }
 }
 

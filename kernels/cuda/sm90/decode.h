@@ -6,22 +6,15 @@
 
 namespace moekern::cuda::sm90 {
 
-// The workspace's own memory: zero between launches.
-struct DecodeCounters {
-  alignas(128) int shares_taken;
-  alignas(128) int shares_done;
-  alignas(128) int blocks_past_exchange;
-};
-
 struct DecodeParams {
   LayerCall call;
   Routing routing; // with top_k set, even if the call brings its ids
   RouterPlan router;
   LayerShape shape;
   DecodePlan plan;
-  void *activations; // [routes][width]: f32 for e4m3 weights, else bf16
-  DecodeCounters *counters;
-  WeightBox matrices[3]; // gate, up and down, with the maps of make_strip_map
+  void *activations;      // [routes][width]: f32 for e4m3 weights, else bf16
+  Rendezvous *rendezvous; // whose jobs are the shares
+  WeightBox matrices[3];  // gate, up and down, with the maps of make_strip_map
 };
 
 void load_decode_kernels(Kernels &kernels);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/rendezvous.cuh"
 #include "kernels/cuda/sm90/decode_shared.cuh"
 
 namespace moekern::cuda::sm90 {
@@ -12,18 +13,17 @@ public:
   __device__ StripLoader(const DecodeParams &params, DecodeShared &shared)
       : params_(params), plan_(params.plan), shared_(shared) {}
 
-  // Blocks claim shares instead of owning them, so that gate/up ends however few are resident.
   __device__ void run() {
-    int *taken = &params_.counters->shares_taken;
-    const int claimed = lane_index() == 0 ? atomicAdd(taken, 1) : 0;
+    Rendezvous &rendezvous = *params_.rendezvous;
+    const int claimed = lane_index() == 0 ? claim_job(rendezvous) : 0;
     sync_threads(kRouted, (plan_.input.rows + 1) * kWarpSize);
     // By now every share is usually claimed, and knowing so saves a round trip under load.
-    const int seen = load_relaxed(taken);
+    const int seen = load_relaxed(&rendezvous.claimed);
     int share = uniform(claimed);
     for (; share < plan_.shares; ++posts_) {
       post(share);
       load_share(StripShare(plan_, share));
-      share = uniform(seen >= plan_.shares || lane_index() > 0 ? seen : atomicAdd(taken, 1));
+      share = uniform(seen >= plan_.shares || lane_index() > 0 ? seen : claim_job(rendezvous));
     }
     post(kNoMoreShares);
 

@@ -33,13 +33,14 @@ int bytes_of(const OperandPlan &operand) {
 
 std::optional<DecodePlan> plan_decode(const LayerShape &shape, int tokens, int top_k, int sms) {
   const int size = size_of(shape.weights);
-  if (tokens > kMostDecodeTokens || tokens * top_k > lab("DECODE", kMostDecodeRoutes) ||
+  if (tokens > kMostDecodeTokens || tokens * top_k > kMostDecodeRoutes ||
       shape.hidden * size % kStepBytes != 0 || shape.width * size % kStepBytes != 0) {
     return std::nullopt;
   }
   // Two routes to one expert load it twice, so that must be rare.
+  constexpr int kFewestExpertsPerRoute = 5;
   const int routes = tokens * top_k;
-  if ((routes - top_k) * lab("RARE", 4) > shape.experts) {
+  if ((routes - top_k) * kFewestExpertsPerRoute > shape.experts) {
     return std::nullopt;
   }
   DecodePlan plan{};
@@ -53,15 +54,18 @@ std::optional<DecodePlan> plan_decode(const LayerShape &shape, int tokens, int t
   plan.run_of_place = Divider(plan.places);
   plan.blocks = std::max(plan.shares, ceil_div(shape.hidden / kStripRows, plan.runs));
   plan.token_of_route = Divider(top_k);
-  plan.input = plan_operand(tokens, shape.hidden * size, size, 2 * plan.strips_per_share, kGateUpBytesInFlight);
-  plan.activations = plan_operand(routes, shape.width * size, size, plan.runs * routes, kDownBytesInFlight);
+  plan.input = plan_operand(tokens, shape.hidden * size, size, 2 * plan.strips_per_share,
+                            kGateUpBytesInFlight);
+  plan.activations =
+      plan_operand(routes, shape.width * size, size, plan.runs * routes, kDownBytesInFlight);
 
   const int operand_bytes = std::max(bytes_of(plan.input), bytes_of(plan.activations));
   const int scale_bytes = size_of(DType::f32) * std::max(kMostDecodeTokens * plan.input.steps(),
                                                          plan.places * plan.activations.steps());
   const int result_bytes = plan.runs * plan.places * kStripRows * size_of(DType::bf16);
   const int outside_ring = kDecodeFixedBytes + operand_bytes + scale_bytes + result_bytes;
-  plan.ring_stages = std::min((kMostSharedBytes - outside_ring) / kDecodeStageBytes, kMostDecodeStages);
+  plan.ring_stages =
+      std::min((kMostSharedBytes - outside_ring) / kDecodeStageBytes, kMostDecodeStages);
   if (plan.ring_stages < kFewestStages) {
     return std::nullopt;
   }

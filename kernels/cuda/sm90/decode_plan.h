@@ -21,8 +21,8 @@ constexpr int kDecodeFixedBytes = 2048; // barriers and the like
 struct OperandPlan {
   int rows;
   int pitch;
-  int stages; // along K, which is padded with zeros to fill them
-  int window; // most stages that may be on their way at once
+  int stages;          // along K, which is padded with zeros to fill them
+  int window;          // most stages that may be on their way at once
   Divider row_of_item; // an item is 8 values of a padded row
 
   constexpr int steps() const { return stages * kStageSteps; }

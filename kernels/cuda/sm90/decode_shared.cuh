@@ -1,4 +1,5 @@
-// Shared memory of the decode kernel, and the work lists that its loader and its MMA warps both walk.
+// Shared memory of the decode kernel, and the work lists that its loader and its MMA warps both
+// walk.
 #pragma once
 
 #include "kernels/cuda/sm90/decode.h"

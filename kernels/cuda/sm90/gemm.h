@@ -22,8 +22,7 @@ struct Activations {
 
   constexpr char *row(int index) const { return data + static_cast<int64_t>(index) * stride; }
   constexpr float *scale(int index, int block) const {
-    return scales + index * scale_row_stride +
-           static_cast<int64_t>(block) * scale_block_stride;
+    return scales + index * scale_row_stride + static_cast<int64_t>(block) * scale_block_stride;
   }
 };
 

@@ -143,9 +143,9 @@ __device__ void gather_tile(const GemmParams &params, GemmShared &shared, const 
     token_scales[1] = input.scale(max(scale_rows[1], 0), 0);
     scale_stride = uniform(input.scale_block_stride);
     const WeightBox &box = pass.boxes[thread % 2];
-    weight_scales = box.scales + work.expert * box.scale_expert_stride +
-                    min(box_row(work, thread % 2), pass.channels - 1) / kScaleBlock *
-                        box.scale_row_stride;
+    weight_scales =
+        box.scales + work.expert * box.scale_expert_stride +
+        min(box_row(work, thread % 2), pass.channels - 1) / kScaleBlock * box.scale_row_stride;
   }
   const char *start = input.data + thread % 8 * 16;
 #pragma unroll

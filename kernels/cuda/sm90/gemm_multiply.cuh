@@ -16,8 +16,7 @@ struct StageReader {
   StageCursor cursor;
 
   __device__ StageReader(GemmShared &shared, bool paired, int group)
-      : shared(shared), group(group), signals(lane_index() < (paired ? 2 : 1)) {
-  }
+      : shared(shared), group(group), signals(lane_index() < (paired ? 2 : 1)) {}
 
   // Returns the slot of the next stage, once it is full.
   __device__ int acquire() {
@@ -142,8 +141,8 @@ __device__ void multiply_narrow(StageReader &reader, bool gated, int steps,
   for (int step = 0; step < steps; ++step) {
     const int slot = reader.acquire();
     const auto multiply = [&](float(&into)[kCount], int box) {
-      multiply_step<kType>(into, reader.weights(slot, 0) + (first_rows + box * next_rows), reader.tokens(slot),
-                           kType == DType::bf16);
+      multiply_step<kType>(into, reader.weights(slot, 0) + (first_rows + box * next_rows),
+                           reader.tokens(slot), kType == DType::bf16);
     };
     if constexpr (kType == DType::bf16) {
       pin(sums[0]);

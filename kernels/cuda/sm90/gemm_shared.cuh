@@ -93,7 +93,8 @@ __device__ void find_rows(const GemmParams &params, const Activations &rows, con
     }
 #pragma unroll
     for (int &row : found) {
-      row = static_cast<unsigned>(row) < static_cast<unsigned>(params.routes) ? row_of_route(row) : -1;
+      row = static_cast<unsigned>(row) < static_cast<unsigned>(params.routes) ? row_of_route(row)
+                                                                              : -1;
     }
   }
 }

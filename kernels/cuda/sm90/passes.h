@@ -6,7 +6,8 @@
 
 namespace moekern::cuda::sm90 {
 
-// The matrix for the decode kernel, which loads 8 rows by 4 steps at once. Rows must be whole steps.
+// The matrix for the decode kernel, which loads 8 rows by 4 steps at once. Rows must be whole
+// steps.
 WeightBox make_strips(const Device &device, const Matrix &matrix);
 
 WeightGuess guess_weights(const Matrix &matrix);

@@ -57,10 +57,10 @@ struct Barrier {
                  : "memory");
   }
   __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
-                     shared_address(this)),
-                 "r"(bytes)
-                 : "memory");
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
   }
   // Arrives once this thread's cp.async copies so far have landed.
   __device__ void arrive_after_copies() {
@@ -88,10 +88,11 @@ struct Barrier {
 
 // Writes `value` to `*slot` in CTA `rank`, and counts 4 bytes on that CTA's `barrier`.
 __device__ inline void send_to(int rank, int *slot, int value, Barrier &barrier) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::
-                   "r"(address_in(rank, slot)),
-               "r"(value), "r"(address_in(rank, &barrier))
-               : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+          address_in(rank, slot)),
+      "r"(value), "r"(address_in(rank, &barrier))
+      : "memory");
 }
 
 template <int kRegisters> __device__ void shrink_registers() {
@@ -119,12 +120,12 @@ struct BoxOrigin {
 
 __device__ inline void load_box(void *destination, const CUtensorMap &map, const BoxOrigin &origin,
                                 Barrier &barrier, uint64_t policy) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(
-                   shared_address(destination)),
-               "l"(&map), "r"(origin.byte), "r"(origin.row), "r"(origin.expert),
-               "r"(shared_address(&barrier)), "l"(policy)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(destination)),
+      "l"(&map), "r"(origin.byte), "r"(origin.row), "r"(origin.expert),
+      "r"(shared_address(&barrier)), "l"(policy)
+      : "memory");
 }
 
 // Delivers the box, and its bytes on the barrier, to both CTAs of a pair.
@@ -142,20 +143,21 @@ __device__ inline void load_box_for_pair(void *destination, const CUtensorMap &m
 // Loads a box through a four-dimensional map, from byte 0 of its first dimension.
 __device__ inline void load_strip(void *destination, const CUtensorMap &map, const int3 &origin,
                                   Barrier &barrier, uint64_t policy) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               ".L2::cache_hint [%0], [%1, {0, %2, %3, %4}], [%5], %6;" ::"r"(
-                   shared_address(destination)),
-               "l"(&map), "r"(origin.x), "r"(origin.y), "r"(origin.z),
-               "r"(shared_address(&barrier)), "l"(policy)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".L2::cache_hint [%0], [%1, {0, %2, %3, %4}], [%5], %6;" ::"r"(shared_address(destination)),
+      "l"(&map), "r"(origin.x), "r"(origin.y), "r"(origin.z), "r"(shared_address(&barrier)),
+      "l"(policy)
+      : "memory");
 }
 
 // Stores a box through a four-dimensional map, from byte 0 of its first dimension.
 __device__ inline void store_box(const CUtensorMap &map, const int3 &origin, const void *source) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {0, %1, %2, %3}], [%4];" ::
-                   "l"(&map),
-               "r"(origin.x), "r"(origin.y), "r"(origin.z), "r"(shared_address(source))
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {0, %1, %2, %3}], [%4];" ::"l"(
+          &map),
+      "r"(origin.x), "r"(origin.y), "r"(origin.z), "r"(shared_address(source))
+      : "memory");
 }
 
 __device__ inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

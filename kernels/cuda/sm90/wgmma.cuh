@@ -114,7 +114,8 @@ MOEKERN_DEFINE_MMA(256, 128)
 // clang-format on
 
 // sums (+)= a * transpose(b) over 128 bytes of K, for 64 rows of `a` and 2 * kCount rows of `b`.
-// Element i of lane l in warp w is row 16w + l/4 + 8 * (i/2 % 2), column 8 * (i/4) + 2 * (l%4) + i%2.
+// Element i of lane l in warp w is row 16w + l/4 + 8 * (i/2 % 2), column 8 * (i/4) + 2 * (l%4) +
+// i%2.
 template <DType kType, int kCount>
 __device__ void multiply_step(float (&sums)[kCount], Operand a, Operand b, bool add) {
 #pragma unroll
