@@ -1,5 +1,6 @@
 """moekern on one set of weights: the whole layer, and its stages."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle, islice
@@ -7,7 +8,7 @@ from typing import Any, TypeVar
 from unittest import mock
 
 import moekern
-from moekern import _abi, _library
+from moekern import _library
 from torch import Tensor
 
 from .timing import Work
@@ -53,8 +54,11 @@ class Library:
         """The C call that `call` makes for `batch`, with its arguments ready; gives its status."""
         with mock.patch("moekern._layer.call") as made:
             call(batch)
-        name, *arguments = made.call_args.args
-        return partial(_library._functions()[name], *arguments, _abi.Error())
+        name, layer, workspace, args, stream = made.call_args.args
+        # Plain words cost ctypes less than structs do.
+        words = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)
+        function = ctypes.cast(_library._functions()[name], words)
+        return partial(function, layer.opaque, workspace.opaque, ctypes.byref(args), stream, None)
 
     def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return moekern.route(logits, **self._routing)

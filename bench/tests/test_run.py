@@ -1,5 +1,6 @@
 """Whole runs on the CPU, with tiny shapes."""
 
+import moekern
 import pytest
 import torch
 
@@ -94,3 +95,15 @@ def test_skewed_routing_follows_the_loads_repeated_over_the_experts():
 def test_active_experts_are_counted(load, active):
     batches = make_batches(Cell(GROUPED, load, 200), [], CPU)
     assert Reference(make_weights(GROUPED, CPU), batches).active_experts == active
+
+
+def test_the_call_without_the_binding_does_the_same_work():
+    library = Library(make_weights(GROUPED, CPU), moekern.Context("cpu", threads=1))
+    batch = make_batches(Cell(GROUPED, "uniform", 3), [], CPU)[0]
+    call, _ = library.layer(3)
+    call(batch)
+    want = batch.out.clone()
+    bare = library.without_binding(call, batch)
+    batch.out.zero_()
+    assert bare() == 0
+    assert torch.equal(batch.out, want)

@@ -12,8 +12,10 @@ void check(cudaError_t error, const char *action);
 void *find_in_driver(const char *name);
 
 struct Driver {
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is the name being declared
 #define MOEKERN_DRIVER_CALL(name)                                                                  \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(find_in_driver(#name))
+  // NOLINTEND(bugprone-macro-parentheses)
   MOEKERN_DRIVER_CALL(cuCtxGetCurrent);
   MOEKERN_DRIVER_CALL(cuCtxGetDevice);
   MOEKERN_DRIVER_CALL(cuCtxPopCurrent);

@@ -1,7 +1,6 @@
 #include "kernels/cuda/plan.h"
 
 #include <algorithm>
-#include <bit>
 #include <limits>
 
 namespace moekern::cuda {
@@ -26,8 +25,10 @@ RouterPlan plan_router(int experts, int groups) {
   if (groups > kLanes) {
     return {.run = std::numeric_limits<int>::max()};
   }
-  const int lane_shift =
-      static_cast<int>(std::bit_width(static_cast<unsigned>(kLanes / groups))) - 1;
+  int lane_shift = 0;
+  while (groups << (lane_shift + 1) <= kLanes) {
+    ++lane_shift;
+  }
   return {experts / groups, lane_shift, ceil_div(experts / groups, 1 << lane_shift)};
 }
 
