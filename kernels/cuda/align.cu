@@ -4,7 +4,6 @@
 // after its part: it counts its own span of parts itself, and takes other spans from the blocks
 // that claimed them. A middling batch is one span, and so needs no traffic between blocks.
 #include "kernels/cuda/expert_ranges.cuh"
-#include "kernels/cuda/rendezvous.cuh"
 #include "kernels/cuda/sorting.cuh"
 #include "moekern.h"
 
@@ -16,7 +15,7 @@ static_assert(kWarps == sizeof(uint4), "an expert's counts by warp are read as o
 
 struct SortParams : SortJob {
   SortPlan plan;
-  SortMemory memory;
+  PreludeParams prelude;
 };
 
 __device__ int thread_index() { return static_cast<int>(threadIdx.x); }
@@ -61,32 +60,19 @@ __device__ void count_span(const SortParams &params, int span, int split, int *b
 
 // Counts for all blocks the spans that this one can claim. `counts` is zero before and after.
 __device__ void publish_spans(const SortParams &params, int *counts) {
-  __shared__ int claimed;
-  for (;;) {
-    if (threadIdx.x == 0) {
-      claimed = claim_job(*params.memory.rendezvous);
-    }
-    __syncthreads();
-    const int span = claimed;
-    if (span >= params.plan.spans) {
-      return;
-    }
+  run_claimed_jobs(params.memory.counters->second, params.plan.spans, [&](int span) {
     count_span(params, span, 0, counts, counts);
     __syncthreads();
     for (int expert = thread_index(); expert < params.experts; expert += kSortThreads) {
       params.memory.span_counts[span * params.experts + expert] = counts[expert];
       counts[expert] = 0;
     }
-    __syncthreads();
-    if (threadIdx.x == kWarpSize) { // not the thread that claims, which need not wait for this
-      finish_jobs(*params.memory.rendezvous, 1);
-    }
-  }
+  });
 }
 
 __device__ void add_other_spans(const SortParams &params, int own_span, int *before, int *after) {
   if (threadIdx.x == 0) {
-    await_jobs(*params.memory.rendezvous, params.plan.spans);
+    await_jobs(params.memory.counters->second, params.plan.spans);
   }
   __syncthreads();
   for (int expert = thread_index(); expert < params.experts; expert += kSortThreads) {
@@ -138,12 +124,12 @@ __device__ void place_part(const SortParams &params, int first, int end, int exp
   }
 }
 
-// Writes all of an alignment but its routes. The whole grid calls it.
+// Writes all of an alignment but its routes. Every sorting block calls it.
 __device__ void write_padding(const SortParams &params, const ExpertRanges &ranges) {
   const Alignment &alignment = params.alignment;
   const int padded = ranges.starts[ranges.experts];
   const int thread = static_cast<int>(blockIdx.x) * kSortThreads + thread_index();
-  const int64_t threads = gridDim.x * kSortThreads;
+  const int64_t threads = int64_t{params.plan.blocks} * kSortThreads;
   if (thread == 0) {
     *alignment.padded_count = padded;
   }
@@ -170,10 +156,35 @@ size_t sort_shared_bytes(int experts) {
          ExpertRanges::shared_words(experts) * sizeof(int);
 }
 
-__global__ void __launch_bounds__(kSortThreads, 1)
+// Returns whether this block goes on to sort, and then only once every token is routed.
+__device__ bool route_first(const SortParams &params) {
+  const PreludeParams &prelude = params.prelude;
+  Rendezvous &routed = params.memory.counters->first;
+  const bool sorts = static_cast<int>(blockIdx.x) < params.plan.blocks;
+  run_claimed_jobs(routed, prelude.route_jobs, [&](int job) { prelude.route_job(job); });
+  if (sorts && threadIdx.x == 0) {
+    await_jobs(routed, prelude.route_jobs);
+  }
+  __syncthreads();
+  return sorts;
+}
+
+__device__ void leave_all(const SortParams &params, bool sorted) {
+  if (threadIdx.x == 0 && params.prelude.route_jobs > 0) {
+    leave(params.memory.counters->first, params.prelude.leading_blocks);
+  } else if (threadIdx.x == kWarpSize && sorted && params.plan.spans > 1) {
+    leave(params.memory.counters->second, params.plan.blocks);
+  }
+}
+
+__global__ void __launch_bounds__(kSortThreads, 2)
     sort_routes(const __grid_constant__ SortParams params) {
   extern __shared__ uint4 by_warp[]; // per expert, a byte per warp
   allow_next_kernel();
+  if (params.prelude.quantizes_here()) {
+    params.prelude.quantize_here();
+    return;
+  }
   int *before = reinterpret_cast<int *>(by_warp + params.experts);
   const ExpertRanges ranges(params.experts, before + params.experts);
   for (int expert = thread_index(); expert < params.experts; expert += kSortThreads) {
@@ -187,6 +198,10 @@ __global__ void __launch_bounds__(kSortThreads, 1)
   warm_up(params);
   __syncthreads();
   wait_for_previous_kernel();
+  if (params.prelude.route_jobs > 0 && !route_first(params)) {
+    leave_all(params, false);
+    return;
+  }
 
   const int first_expert = params.expert_of(first + thread_index(), end);
   if (params.plan.spans > 1) {
@@ -203,26 +218,27 @@ __global__ void __launch_bounds__(kSortThreads, 1)
   ranges.accumulate(params.alignment.block_size);
 
   if (params.lists_tiles()) {
-    ranges.list_tiles(params.sorted.queue, ranges.starts);
+    ranges.list_tiles(params.sorted.queue, ranges.starts, params.plan.blocks);
   } else {
     write_padding(params, ranges);
   }
   place_part(params, first, end, first_expert, ranges.starts, before, by_warp);
-  if (params.plan.spans > 1 && threadIdx.x == 0) {
-    leave(*params.memory.rendezvous);
-  }
+  leave_all(params, true);
 }
 
-void sort(const Rows &ids, int experts, const Alignment &alignment, const SortedRoutes &sorted,
-          const SortMemory &memory, const Stream &stream) {
+void sort(const Prelude &prelude, const Rows &ids, int experts, const Alignment &alignment,
+          const SortedRoutes &sorted, const SortMemory &memory, const Stream &stream) {
   const int routes = ids.rows * ids.cols;
-  const SortJob job{ids, Divider(std::max(ids.cols, 1)), experts, routes, alignment, sorted};
-  if (launch_small_sort(job, stream)) {
+  const SortJob job{ids,   Divider(std::max(ids.cols, 1)), experts, routes, alignment, sorted,
+                    memory};
+  if (launch_small_sort(prelude, job, stream)) {
     return;
   }
-  const SortParams params{job, plan_sort(routes, alignment.sorted_length), memory};
+  constexpr int kMostRouteJobs = 256; // two blocks fit on an SM
+  const SortPlan plan = plan_sort(routes, alignment.sorted_length);
+  const SortParams params{job, plan, PreludeParams(prelude, plan.blocks, kMostRouteJobs)};
   launch(sort_routes,
-         {.blocks = params.plan.blocks,
+         {.blocks = params.prelude.blocks(kSortThreads),
           .threads = kSortThreads,
           .shared_bytes = sort_shared_bytes(experts)},
          stream, params);
@@ -236,12 +252,13 @@ void load_align_kernels(Kernels &kernels) {
 }
 
 void launch_align(const AlignCall &call, const SortMemory &memory, const Stream &stream) {
-  sort(call.ids, call.experts, call.alignment, {}, memory, stream);
+  sort({}, call.ids, call.experts, call.alignment, {}, memory, stream);
 }
 
-void launch_sort(const Rows &ids, int experts, const SortedRoutes &sorted, const SortMemory &memory,
-                 const Stream &stream) {
-  sort(ids, experts, {.sorted_ids = sorted.routes, .block_size = 1}, sorted, memory, stream);
+void launch_sort(const Prelude &prelude, const Rows &ids, int experts, const SortedRoutes &sorted,
+                 const SortMemory &memory, const Stream &stream) {
+  sort(prelude, ids, experts, {.sorted_ids = sorted.routes, .block_size = 1}, sorted, memory,
+       stream);
 }
 
 } // namespace moekern::cuda

@@ -22,6 +22,7 @@ public:
     }
     const Device::Scope scope(device_);
     load_route_kernels(kernels_);
+    load_quantize_kernel(kernels_);
     load_align_kernels(kernels_);
     load_list_tiles_kernel(kernels_);
     sm90::load_gemm_kernels(kernels_);
@@ -79,7 +80,7 @@ public:
 
   void route(const RouteCall &call, void *stream) override {
     const Device::Scope scope(device_);
-    launch_route_and_quantize(call, {}, on(stream));
+    launch_route(call, on(stream));
   }
 
   void align(const AlignCall &call, const Resources &resources) override {
@@ -87,13 +88,13 @@ public:
     ScratchCarver carver(resources.scratch);
     launch_align(
         call,
-        {carve_span_counts(carver, call.experts), static_cast<Rendezvous *>(resources.counters)},
+        {carve_span_counts(carver, call.experts), static_cast<Counters *>(resources.counters)},
         on(resources.stream));
   }
 
   void quantize(const QuantizeCall &call, void *stream) override {
     const Device::Scope scope(device_);
-    launch_route_and_quantize({}, call, on(stream));
+    launch_quantize(call, on(stream));
   }
 
   void gemm(const GemmCall &call, const Resources &resources) override {

@@ -51,7 +51,7 @@ Device::Device(const BackendOptions &options, const cudaDeviceProp &properties)
            .wide_row_stride_limit = size_t{1} << 31,
            .wide_stride_limit = size_t{1} << 40,
            .runs_f32 = false,
-           .counter_bytes = sizeof(Rendezvous)};
+           .counter_bytes = sizeof(Counters)};
 
   driver_.check(driver_.cuDeviceGet(&device_, options.device), "finding the GPU");
   CUcontext current = nullptr;

@@ -55,15 +55,15 @@ struct ExpertRanges {
     return expert;
   }
 
-  // The whole grid calls it. Expert e's routes begin at firsts[e].
-  __device__ void list_tiles(const TileQueue &queue, const int *firsts) const {
+  // The first `blocks` blocks call it. Expert e's routes begin at firsts[e].
+  __device__ void list_tiles(const TileQueue &queue, const int *firsts, int blocks) const {
     const int tiles = tile_starts[experts];
     const int thread = static_cast<int>(blockIdx.x * kSortThreads + threadIdx.x);
     if (thread == 0) {
       *queue.tile_count = tiles;
       *queue.next_ticket = 0;
     }
-    for (int tile = thread; tile < tiles; tile += static_cast<int>(gridDim.x) * kSortThreads) {
+    for (int tile = thread; tile < tiles; tile += blocks * kSortThreads) {
       const int expert = owner(tile_starts, tile);
       queue.tiles[tile] =
           make_tile(expert, firsts[expert], counts[expert], tile - tile_starts[expert]);

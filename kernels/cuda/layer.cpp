@@ -74,7 +74,7 @@ private:
                          shape_,
                          *plan,
                          carve_decode(carver, plan->activations.rows),
-                         static_cast<Rendezvous *>(resources.counters),
+                         &static_cast<Counters *>(resources.counters)->first,
                          {strips_[0], strips_[1], strips_[2]}},
                         Stream{kernels_, static_cast<CUstream>(resources.stream)});
     return true;
@@ -117,12 +117,20 @@ private:
       gemm.passes[sm90::kPlain].output = sm90::by_route(call.output, {}, 1);
     }
 
-    launch_route_and_quantize(
-        routes_itself ? RouteCall{routing_, call.logits, ids, weights} : RouteCall{},
-        quantizes ? QuantizeCall{call.input, scratch.input, scratch.input_scales} : QuantizeCall{},
-        stream);
-    launch_sort(ids, shape_.experts, {scratch.sorted_routes, scratch.positions, scratch.queue},
-                {scratch.span_counts, static_cast<Rendezvous *>(resources.counters)}, stream);
+    Prelude prelude{.route = {}, .router = router_, .quantize = {}};
+    if (const RouteCall route{routing_, call.logits, ids, weights}; routes_itself) {
+      if (router_.in_registers()) {
+        prelude.route = route;
+      } else {
+        launch_route(route, stream);
+      }
+    }
+    if (quantizes) {
+      prelude.quantize = {call.input, scratch.input, scratch.input_scales};
+    }
+    launch_sort(prelude, ids, shape_.experts,
+                {scratch.sorted_routes, scratch.positions, scratch.queue},
+                {scratch.span_counts, static_cast<Counters *>(resources.counters)}, stream);
     sm90::launch_gemm(gemm, shape_.weights, stream);
     if (!combines_in_gemm) {
       launch_combine({scratch.outputs, weights, {}, call.output}, scratch.positions, stream);

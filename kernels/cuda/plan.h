@@ -8,11 +8,16 @@ namespace moekern::cuda {
 
 constexpr int kMostSharedBytes = 227 * 1024; // of one block, on Hopper
 
-// A workspace's own memory, zero between launches: see rendezvous.cuh.
+// See rendezvous.cuh.
 struct Rendezvous {
   alignas(128) int claimed;
   alignas(128) int finished;
   alignas(128) int left;
+};
+
+// A workspace's own memory, zero between launches.
+struct Counters {
+  Rendezvous first, second;
 };
 
 // How a warp holds a token's keys: 2^lane_shift lanes for each group, `run` keys in each lane.

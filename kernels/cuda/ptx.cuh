@@ -60,6 +60,15 @@ __device__ inline int load_relaxed(const int *counter) {
   return value;
 }
 
+// Both acquires and releases.
+__device__ inline int exchange_add(int *counter, int value) {
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], %0;"
+               : "+r"(value)
+               : "l"(counter)
+               : "memory");
+  return value;
+}
+
 __device__ inline void add_release(int *counter, int value) {
   asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
 }

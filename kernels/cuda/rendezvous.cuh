@@ -7,7 +7,7 @@
 
 namespace moekern::cuda {
 
-// One thread of a block makes each of these calls.
+// One thread of a block makes each of these calls, unless it says otherwise.
 
 __device__ inline int claim_job(Rendezvous &rendezvous) {
   return atomicAdd(&rendezvous.claimed, 1);
@@ -23,11 +23,34 @@ __device__ inline void await_jobs(const Rendezvous &rendezvous, int count) {
   }
 }
 
-// Every block calls it after its last use. The last one leaves the counters zero for the next
-// launch.
-__device__ inline void leave(Rendezvous &rendezvous) {
-  if (atomicAdd(&rendezvous.left, 1) == static_cast<int>(gridDim.x) - 1) {
+// Each of the `blocks` calls it after its last use. The last one leaves the counters zero for the
+// next launch, gets true, and sees what the others wrote before.
+__device__ inline bool leave(Rendezvous &rendezvous, int blocks) {
+  const bool last = exchange_add(&rendezvous.left, 1) == blocks - 1;
+  if (last) {
     rendezvous.claimed = rendezvous.finished = rendezvous.left = 0;
+  }
+  return last;
+}
+
+// Runs `job` on every one of `count` jobs that this block can claim. The whole block calls it.
+template <class Job> __device__ void run_claimed_jobs(Rendezvous &rendezvous, int count, Job job) {
+  __shared__ int claimed;
+  for (;;) {
+    if (threadIdx.x == 0) {
+      claimed = claim_job(rendezvous);
+    }
+    __syncthreads();
+    const int index = uniform(claimed);
+    if (index >= count) {
+      __syncthreads();
+      return;
+    }
+    job(index);
+    __syncthreads();
+    if (threadIdx.x == kWarpSize) { // not the thread that claims, which need not wait for this
+      finish_jobs(rendezvous, 1);
+    }
   }
 }
 

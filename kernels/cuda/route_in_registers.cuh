@@ -161,4 +161,10 @@ __device__ int choose_in_registers(const RouterPlan &plan, Scores &scores, const
   return RegisterRouter<kKeys>(plan, scores).choose(logits, token);
 }
 
+__device__ inline void route_in_registers(const RouteCall &call, const RouterPlan &plan,
+                                          int token) {
+  Scores scores{call.routing};
+  store_choices(call, token, choose_in_registers(plan, scores, call.logits, token), scores);
+}
+
 } // namespace moekern::cuda

@@ -99,4 +99,20 @@ struct Scores {
   }
 };
 
+// Lane j brings the token's j-th expert.
+__device__ inline void store_choices(const RouteCall &call, int token, int expert,
+                                     const Scores &scores) {
+  const float weight = scores.weigh(call.logits, token, expert);
+  const int slot = lane_index();
+  if (slot >= call.routing.top_k) {
+    return;
+  }
+  if (call.ids.dtype == DType::i64) {
+    call.ids.row<int64_t>(token)[slot] = expert;
+  } else {
+    call.ids.row<int32_t>(token)[slot] = expert;
+  }
+  call.weights.row<float>(token)[slot] = weight;
+}
+
 } // namespace moekern::cuda

@@ -9,12 +9,14 @@
 namespace moekern::cuda {
 namespace {
 
+constexpr int kFewestThreads = 128;
 constexpr int kMostThreads = 1024;
 constexpr int kMostCells = 16384; // of padded output, which one SM has to write
 constexpr int kTileShift = 16;    // the layer's scan counts tiles above this bit, routes below
 
 struct SmallSortParams : SortJob {
   Divider block_of;
+  PreludeParams prelude;
 };
 
 struct WarpCounts {
@@ -95,17 +97,34 @@ __device__ void place(const SmallSortParams &params, const SmallSortShared &shar
   params.alignment.sorted_ids[start + rank] = route;
 }
 
+// Routes this block's tokens, and returns whether it is the last to finish, which then sorts.
+__device__ bool route_first(const SmallSortParams &params) {
+  const PreludeParams &prelude = params.prelude;
+  prelude.route_job(static_cast<int>(blockIdx.x));
+  __syncthreads();
+  return prelude.route_jobs == 1 ||
+         __syncthreads_or(threadIdx.x == 0 &&
+                          leave(params.memory.counters->first, prelude.route_jobs));
+}
+
 __global__ void __launch_bounds__(kMostThreads)
     sort_few_routes(const __grid_constant__ SmallSortParams params) {
   __shared__ SmallSortShared shared;
   allow_next_kernel();
+  warm_up(params);
+  if (params.prelude.quantizes_here()) {
+    params.prelude.quantize_here();
+    return;
+  }
   const int route = static_cast<int>(threadIdx.x);
   const int warp = warp_index();
   shared.by_warp[route] = {};
   shared.counts[route] = 0;
-  warm_up(params);
   __syncthreads();
   wait_for_previous_kernel();
+  if (params.prelude.route_jobs > 0 && !route_first(params)) {
+    return;
+  }
 
   const int expert = params.expert_of(route, params.routes);
   if (!params.lists_tiles()) {
@@ -136,7 +155,7 @@ __global__ void __launch_bounds__(kMostThreads)
 
 void load_small_sort_kernel(Kernels &kernels) { kernels.load(sort_few_routes); }
 
-bool launch_small_sort(const SortJob &job, const Stream &stream) {
+bool launch_small_sort(const Prelude &prelude, const SortJob &job, const Stream &stream) {
   const Alignment &alignment = job.alignment;
   const int cells =
       std::max({alignment.sorted_length, alignment.block_count, alignment.block_size});
@@ -144,9 +163,15 @@ bool launch_small_sort(const SortJob &job, const Stream &stream) {
     return false;
   }
   constexpr int kCellsPerThread = kMostCells / kMostThreads;
-  const int threads = std::max({job.routes, job.experts, cells / kCellsPerThread});
-  launch(sort_few_routes, {.threads = round_up(threads, kWarpSize)}, stream,
-         {job, Divider(alignment.block_size)});
+  constexpr int kMostRouteJobs = 64;
+  const PreludeParams before(prelude, 1, kMostRouteJobs);
+  const int routing_threads =
+      std::min(before.tokens_per_job, prelude.route.logits.rows) * kWarpSize;
+  const int threads = round_up(
+      std::max({job.routes, job.experts, cells / kCellsPerThread, routing_threads, kFewestThreads}),
+      kWarpSize);
+  launch(sort_few_routes, {.blocks = before.blocks(threads), .threads = threads}, stream,
+         {job, Divider(alignment.block_size), before});
   return true;
 }
 

@@ -2,8 +2,8 @@
 // shared memory holds as a byte per expert and warp, plus the count in lower lanes.
 #pragma once
 
-#include "kernels/cuda/arithmetic.cuh"
-#include "kernels/cuda/stages.h"
+#include "kernels/cuda/prelude.cuh"
+#include "kernels/cuda/rendezvous.cuh"
 
 namespace moekern::cuda {
 
@@ -14,6 +14,7 @@ struct SortJob {
   int routes;
   Alignment alignment; // only sorted_ids and block_size are set for the layer
   SortedRoutes sorted; // empty for the stage
+  SortMemory memory;
 
   constexpr bool lists_tiles() const { return sorted.positions != nullptr; }
 
@@ -49,6 +50,6 @@ __device__ inline int sum_bytes(const uint4 &bytes, int count) {
 
 void load_small_sort_kernel(Kernels &kernels);
 // Returns false, and launches nothing, if the job is too large for one block.
-bool launch_small_sort(const SortJob &job, const Stream &stream);
+bool launch_small_sort(const Prelude &prelude, const SortJob &job, const Stream &stream);
 
 } // namespace moekern::cuda

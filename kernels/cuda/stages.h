@@ -7,10 +7,17 @@
 namespace moekern::cuda {
 
 void load_route_kernels(Kernels &kernels);
-// Either call may be empty; if neither is, they have the same rows. They share a launch because
-// neither depends on the other.
-void launch_route_and_quantize(const RouteCall &route, const QuantizeCall &quantize,
-                               const Stream &stream);
+void launch_route(const RouteCall &call, const Stream &stream);
+
+void load_quantize_kernel(Kernels &kernels);
+void launch_quantize(const QuantizeCall &call, const Stream &stream);
+
+// Work that the layer's sort does first. Either call may be empty; the router fits in registers.
+struct Prelude {
+  RouteCall route;
+  RouterPlan router;
+  QuantizeCall quantize;
+};
 
 // The sort as the layer uses it: no padding, and tiles in place of blocks.
 struct SortedRoutes {
@@ -21,13 +28,13 @@ struct SortedRoutes {
 
 struct SortMemory {
   int *span_counts; // from carve_span_counts
-  Rendezvous *rendezvous;
+  Counters *counters;
 };
 
 void load_align_kernels(Kernels &kernels);
 void launch_align(const AlignCall &call, const SortMemory &memory, const Stream &stream);
-void launch_sort(const Rows &ids, int experts, const SortedRoutes &sorted, const SortMemory &memory,
-                 const Stream &stream);
+void launch_sort(const Prelude &prelude, const Rows &ids, int experts, const SortedRoutes &sorted,
+                 const SortMemory &memory, const Stream &stream);
 
 void load_list_tiles_kernel(Kernels &kernels);
 // `queue` has room for most_tiles(alignment.sorted_length, experts).

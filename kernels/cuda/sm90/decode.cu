@@ -130,7 +130,7 @@ __device__ void work(const DecodeParams &params, DecodeShared &shared, int warp)
     sync_threads(kAmongMmaWarps, kWarpGroupSize);
     combine(params, shared, runs);
   } else if (worker == kWorkers - 1) {
-    leave(*params.rendezvous);
+    leave(*params.rendezvous, static_cast<int>(gridDim.x));
   }
 }
 
