@@ -1,5 +1,5 @@
-// The layer on a GPU: route and quantise, sort, both GEMMs, combine; or, for a few routes, one
-// kernel.
+// The layer on a GPU is one launch for a few routes, and else three: route, quantise and sort; both
+// GEMMs; combine.
 #include "kernels/cuda/layer.h"
 
 #include "kernels/cuda/sm90/decode.h"
@@ -11,6 +11,8 @@
 namespace moekern::cuda {
 namespace {
 
+LayerShape shape_of(const Matrix &gate) { return {gate.dtype, gate.experts, gate.cols, gate.rows}; }
+
 class CudaLayer final : public LayerRunner {
 public:
   CudaLayer(const Device &device, const Kernels &kernels, const LayerSpec &spec)
@@ -19,11 +21,8 @@ public:
         strips_{sm90::make_strips(device, spec.gate), sm90::make_strips(device, spec.up),
                 sm90::make_strips(device, spec.down)},
         guess_(sm90::guess_weights(spec.down)), device_(device), kernels_(kernels),
-        routing_(spec.routing),
-        router_(plan_router(spec.gate.experts, spec.routing.groups)), shape_{spec.gate.dtype,
-                                                                             spec.gate.experts,
-                                                                             spec.gate.cols,
-                                                                             spec.gate.rows} {}
+        routing_(spec.routing), router_(plan_router(spec.gate.experts, spec.routing.groups)),
+        shape_(shape_of(spec.gate)) {}
 
   size_t scratch_bytes(int tokens, int top_k) const override {
     ScratchCarver carver(nullptr);

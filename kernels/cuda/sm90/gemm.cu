@@ -1,8 +1,9 @@
 // The Hopper grouped GEMM: one persistent kernel for gate/up with SwiGLU, for down, or for both.
 //
 // Tile    up to 128 routes of one expert by 256 weight rows, in steps of 128 bytes of K.
-// Warps   0-7 multiply and store; 8 takes tickets and loads weights by TMA; 9 publishes finished
-//         tiles; 10 and 11 gather token rows by cp.async.
+//         Past 96 routes it is wide, with tokens as the MMA's rows; else narrow, with weights.
+// Warps   0-7 multiply and store; 8 takes tickets and loads weights by TMA; 9 prefetches, then
+//         publishes finished tiles; 10 and 11 gather token rows by cp.async.
 // Memory  4 stages of 48 KB and 32 KB for output: see GemmShared, which also counts arrivals.
 // Sums    ascending K. bf16 adds inside the tensor core; e4m3 starts each step from zero and
 //         promotes it to fp32 with its scales.

@@ -11,21 +11,15 @@ public:
   __device__ WeightLoader(const GemmParams &params, GemmShared &shared)
       : params_(params), shared_(shared), rank_(cluster_rank()) {}
 
+  // A ticket is taken only once the last is loaded, so it goes to the CTA that frees up first. The
+  // stages in the ring cover the time that it takes.
   __device__ void run() {
-    // Late, so that the ticket goes to the CTA that frees up first, yet early enough for the gather
-    // warps to look up their rows while the ring is still full.
-    constexpr int kStepsOfNotice = 3;
     tiles_ = *params_.queue.tile_count;
-    const Work *next = &post_work();
-    while (next->pass != kNoMoreWork) {
-      const Work work = *next;
+    for (Work work = post_work(); work.pass != kNoMoreWork; work = post_work()) {
       const int steps = params_.passes[work.pass].steps;
       const uint64_t policy = cache_policy(work.reads_weights_once);
       for (int step = 0; step < steps; ++step) {
         load(work, step, policy);
-        if (step == max(steps - kStepsOfNotice, 0)) {
-          next = &post_work();
-        }
       }
     }
   }
@@ -68,14 +62,14 @@ private:
             .reads_weights_once = tile.role == TileRole::only && params_.plan.evict_first};
   }
 
-  __device__ const Work &post_work() {
+  __device__ Work post_work() {
     const int slot = cursor_.slot();
     const Work work = resolve(take_ticket());
     shared_.retired[slot].wait(cursor_.phase() - 1);
     shared_.work[slot] = work;
     shared_.posted[slot].arrive();
     cursor_.advance();
-    return shared_.work[slot];
+    return work;
   }
 
   __device__ void load(const Work &work, int step, uint64_t policy) {
