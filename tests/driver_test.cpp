@@ -75,7 +75,7 @@ TEST_CASE("cuda: two streams can run one layer at once", "[cuda][streams]") {
   const driver::Handle context = driver::primary_context();
   for (const int format : device.formats()) {
     Random random("two streams");
-    const Shape shape{2000, 16, 4, 1024, 512};
+    const Shape shape{2000, 64, 4, 1024, 256};
     const Model model(device, random, shape, format);
     const Batch batch = batch_with_logits(random, shape, format);
     const Table want = model.layer.run(batch);
@@ -110,13 +110,13 @@ TEST_CASE("cuda: a layer ends while another holds nearly all SMs", "[cuda][strea
   const Device greedy(options);
 
   Random random("nearly all SMs");
-  const Shape shape{16'000, 16, 4, 1024, 1024};
+  const Shape shape{16'000, 64, 4, 1024, 512};
   const Model model(device, random, shape, kBf16);
   const Layer long_layer(greedy, model.options);
   const Batch batch = batch_with_logits(random, shape, kBf16);
   const Table want = model.layer.run(batch);
-  // One launch, unpaired tiles, and paired tiles after a sort whose blocks meet.
-  for (const size_t count : {1, 40, 2500}) {
+  // One launch (twice), unpaired tiles, and paired tiles after a sort whose blocks meet.
+  for (const size_t count : {1, 4, 40, 2500}) {
     CAPTURE(count);
     Lane holder(greedy, long_layer, batch);
     Lane lane(device, model.layer, batch.select(range(0, count)));

@@ -1,4 +1,4 @@
-// A stable counting sort of routes by expert, and the GEMM's tile list.
+// A stable counting sort of routes by expert, and the GEMM's tile list, after the prelude if any.
 //
 // Each block places one part of the routes. To know where, it needs every expert's count before and
 // after its part: it counts its own span of parts itself, and takes other spans from the blocks

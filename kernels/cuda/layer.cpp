@@ -1,5 +1,5 @@
-// The layer on a GPU is one launch for a few routes, and else three: route, quantise and sort; both
-// GEMMs; combine.
+// The layer on a GPU is one launch for a few routes, and else as a rule three: route, quantise and
+// sort; both GEMMs; combine.
 #include "kernels/cuda/layer.h"
 
 #include "kernels/cuda/sm90/decode.h"

@@ -35,7 +35,7 @@ RouterPlan plan_router(int experts, int groups) {
 SortPlan plan_sort(int routes, int cells) {
   constexpr int kPartsPerSpan = 8;
   constexpr int kMostBlocks = kPartsPerSpan * kMostSpans;
-  constexpr int kLongestLoneSpan = 8192; // counting this many costs less than another launch
+  constexpr int kLongestLoneSpan = 8192; // counting this many costs less than a meeting
   routes = std::max(routes, 1);
   const int part = round_up(ceil_div(routes, kMostBlocks), kSortThreads);
   const int span = routes <= kLongestLoneSpan ? kLongestLoneSpan : kPartsPerSpan * part;

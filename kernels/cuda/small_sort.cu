@@ -1,5 +1,6 @@
-// The sort for a few routes: one block, a thread per route and per expert, and no loops. Its time
-// is the latency of its instructions, so it has as few as it can.
+// The sort for a few routes: one block, with a thread per route and per expert. Its time is the
+// latency of its instructions, so it has as few as it can. With a prelude, the block that is last
+// to route its tokens does the sort.
 #include "kernels/cuda/sorting.cuh"
 
 #include <cub/warp/warp_scan.cuh>

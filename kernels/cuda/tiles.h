@@ -1,5 +1,5 @@
-// How the expert GEMMs are cut into tiles, and in what order tiles are handed out. The align kernel
-// writes the list and the GEMM kernel reads it, so both take their sizes from here.
+// How the expert GEMMs are cut into tiles, and in what order tiles are handed out. The kernels that
+// write the list and the one that reads it all take their sizes from here.
 #pragma once
 
 #include "kernels/calls.h"

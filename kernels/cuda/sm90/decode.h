@@ -14,7 +14,7 @@ struct DecodeParams {
   DecodePlan plan;
   void *activations;      // [routes][width]: f32 for e4m3 weights, else bf16
   Rendezvous *rendezvous; // whose jobs are the shares
-  WeightBox matrices[3];  // gate, up and down, with the maps of make_strip_map
+  WeightBox matrices[3];  // gate, up and down, with the maps of make_strips
 };
 
 void load_decode_kernels(Kernels &kernels);
