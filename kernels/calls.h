@@ -131,6 +131,14 @@ struct LayerSpec {
 // Either `logits`, or `ids` and `weights`, are present. `output` may be `input`.
 struct LayerCall {
   Rows input, output, logits, ids, weights;
+
+  constexpr int top_k(const Routing &routing) const {
+    return logits.present() ? routing.top_k : ids.cols;
+  }
+  constexpr LayerCall slice(int first, int count) const {
+    return {input.slice(first, count), output.slice(first, count), logits.slice(first, count),
+            ids.slice(first, count), weights.slice(first, count)};
+  }
 };
 
 } // namespace moekern

@@ -134,7 +134,7 @@ MOEKERN_EXPORT moekern_status moekern_layer_run(moekern_layer layer, moekern_wor
     if (call.input.rows == 0) {
       return;
     }
-    const int top_k = call.ids.present() ? call.ids.cols : planned->spec.routing.top_k;
+    const int top_k = call.top_k(planned->spec.routing);
     space->use(checker.footprint(), planned->runner->scratch_bytes(call.input.rows, top_k),
                "moekern_layer_scratch_size", stream,
                [&](const Resources &resources) { planned->runner->run(call, resources); });

@@ -37,10 +37,7 @@ public:
   void run(const LayerCall &call, const Resources &resources) const override {
     for (int first = 0; first < call.input.rows; first += kChunkTokens) {
       const int count = std::min(kChunkTokens, call.input.rows - first);
-      run_chunk({call.input.slice(first, count), call.output.slice(first, count),
-                 call.logits.slice(first, count), call.ids.slice(first, count),
-                 call.weights.slice(first, count)},
-                Scratch(resources.scratch));
+      run_chunk(call.slice(first, count), Scratch(resources.scratch));
     }
   }
 
@@ -88,8 +85,7 @@ private:
   // Only the last stage writes the output, so that may be the input.
   void run_chunk(LayerCall call, Scratch scratch) const {
     const int experts = spec_.gate.experts;
-    const int top_k = call.logits.present() ? spec_.routing.top_k : call.ids.cols;
-    Pipeline pipeline = lay_out(call.input.rows, top_k, scratch);
+    Pipeline pipeline = lay_out(call.input.rows, call.top_k(spec_.routing), scratch);
 
     if (call.logits.present()) {
       call.ids = pipeline.ids;

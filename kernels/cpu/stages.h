@@ -4,11 +4,13 @@
 #include "kernels/backend.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/pool.h"
-#include "kernels/cpu/scratch.h"
+#include "kernels/scratch.h"
 
 #include <memory>
 
 namespace moekern::cpu {
+
+using Scratch = BasicScratch<64>; // pieces start on cache lines
 
 // What a context computes with.
 struct Machine {

@@ -18,7 +18,6 @@
 
 #include "kernels/cpu/formats.h"
 #include "kernels/cpu/kernels.h"
-#include "kernels/cpu/scratch.h"
 
 #include <algorithm>
 #include <array>

@@ -29,15 +29,11 @@ __device__ inline float larger_magnitude(float largest, float value) {
 
 // The largest of `magnitude` over each aligned run of kLanes lanes.
 template <int kLanes> __device__ float largest_over_lanes(float magnitude) {
-  if constexpr (kLanes == kWarpSize) {
-    return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(magnitude)));
-  } else {
 #pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2) {
-      magnitude = fmaxf(magnitude, __shfl_xor_sync(kAllLanes, magnitude, distance));
-    }
-    return magnitude;
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    magnitude = fmaxf(magnitude, __shfl_xor_sync(kAllLanes, magnitude, distance));
   }
+  return magnitude;
 }
 
 struct Quantizer {

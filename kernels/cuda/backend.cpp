@@ -67,15 +67,15 @@ public:
   }
 
   size_t align_scratch_bytes(const AlignCall &call) const override {
-    ScratchCarver carver(nullptr);
+    ScratchCarver carver;
     carve_span_counts(carver, call.experts);
-    return carver.used();
+    return carver.bytes_needed();
   }
 
   size_t gemm_scratch_bytes(const GemmCall &call) const override {
-    ScratchCarver carver(nullptr);
+    ScratchCarver carver;
     carve_gemm(carver, call);
-    return carver.used();
+    return carver.bytes_needed();
   }
 
   void route(const RouteCall &call, void *stream) override {

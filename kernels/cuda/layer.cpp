@@ -25,23 +25,19 @@ public:
         shape_(shape_of(spec.gate)) {}
 
   size_t scratch_bytes(int tokens, int top_k) const override {
-    ScratchCarver carver(nullptr);
+    ScratchCarver carver;
     carve_layer(carver, shape_, std::min(tokens, kMostChunkTokens), top_k);
-    ScratchCarver decode_carver(nullptr);
+    ScratchCarver decode_carver;
     carve_decode(decode_carver, std::min(tokens * top_k, sm90::kMostDecodeRoutes));
-    return std::max(carver.used(), decode_carver.used());
+    return std::max(carver.bytes_needed(), decode_carver.bytes_needed());
   }
 
   void run(const LayerCall &call, const Resources &resources) const override {
     const Device::Scope scope(device_);
     const int tokens = call.input.rows;
     for (int first = 0, count = 0; first < tokens; first += count) {
-      count = next_chunk(tokens - first, top_k_of(call), shape_.experts);
-      const auto slice = [&](const Rows &rows) {
-        return rows.present() ? rows.slice(first, count) : rows;
-      };
-      const LayerCall chunk{slice(call.input), slice(call.output), slice(call.logits),
-                            slice(call.ids), slice(call.weights)};
+      count = next_chunk(tokens - first, call.top_k(routing_), shape_.experts);
+      const LayerCall chunk = call.slice(first, count);
       if (!run_decode(chunk, resources)) {
         run_general(chunk, resources);
       }
@@ -49,10 +45,6 @@ public:
   }
 
 private:
-  int top_k_of(const LayerCall &call) const {
-    return call.logits.present() ? routing_.top_k : call.ids.cols;
-  }
-
   float *carve_decode(ScratchCarver &carver, int routes) const {
     return carver.take<float>(static_cast<size_t>(routes) * shape_.width);
   }
@@ -60,7 +52,7 @@ private:
   // Returns false if the batch is not one for the decode kernel.
   bool run_decode(const LayerCall &call, const Resources &resources) const {
     Routing routing = routing_;
-    routing.top_k = top_k_of(call);
+    routing.top_k = call.top_k(routing_);
     const std::optional<sm90::DecodePlan> plan =
         sm90::plan_decode(shape_, call.input.rows, routing.top_k, device_.info().workers);
     if (!plan || (call.logits.present() && !router_.in_registers())) {
@@ -105,7 +97,7 @@ private:
     const bool routes_itself = call.logits.present();
     const bool quantizes = shape_.weights == DType::e4m3;
     ScratchCarver carver(resources.scratch);
-    const LayerScratch scratch = carve_layer(carver, shape_, call.input.rows, top_k_of(call));
+    const LayerScratch scratch = carve_layer(carver, shape_, call.input.rows, call.top_k(routing_));
     const Rows &ids = routes_itself ? scratch.ids : call.ids;
     const Rows &weights = routes_itself ? scratch.weights : call.weights;
     sm90::GemmParams gemm = gemm_params(quantizes ? scratch.input : call.input, scratch);

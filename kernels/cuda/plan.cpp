@@ -13,11 +13,6 @@ int64_t output_bytes(int routes, int channels) {
   return int64_t{routes} * channels * size_of(DType::bf16);
 }
 
-Rows carve_rows(ScratchCarver &carver, DType dtype, int rows, int cols, int stride) {
-  return {carver.take<char>(static_cast<size_t>(rows) * stride * size_of(dtype)), dtype, rows, cols,
-          stride};
-}
-
 } // namespace
 
 RouterPlan plan_router(int experts, int groups) {
@@ -94,18 +89,18 @@ TileQueue carve_tile_queue(ScratchCarver &carver, int routes, int experts) {
 LayerScratch carve_layer(ScratchCarver &carver, const LayerShape &shape, int tokens, int top_k) {
   const int routes = tokens * top_k;
   LayerScratch scratch{};
-  scratch.ids = carve_rows(carver, DType::i32, tokens, top_k, top_k);
-  scratch.weights = carve_rows(carver, DType::f32, tokens, top_k, top_k);
+  scratch.ids = carver.take_rows(DType::i32, tokens, top_k);
+  scratch.weights = carver.take_rows(DType::f32, tokens, top_k);
   if (shape.weights == DType::e4m3) {
-    const int blocks = ceil_div(shape.hidden, kScaleBlock);
-    scratch.input = carve_rows(carver, DType::e4m3, tokens, shape.hidden, shape.hidden);
-    scratch.input_scales = carve_rows(carver, DType::f32, tokens, blocks, blocks);
+    scratch.input = carver.take_rows(DType::e4m3, tokens, shape.hidden);
+    scratch.input_scales =
+        carver.take_rows(DType::f32, tokens, ceil_div(shape.hidden, kScaleBlock));
     scratch.activation_scales =
-        carve_rows(carver, DType::f32, ceil_div(shape.width, kScaleBlock), routes, routes);
+        carver.take_rows(DType::f32, ceil_div(shape.width, kScaleBlock), routes);
   }
-  scratch.activations = carve_rows(carver, shape.weights, routes, shape.width, shape.width);
-  scratch.outputs = carve_rows(carver, DType::bf16, routes, shape.hidden,
-                               round_up(shape.hidden, kCacheLine / size_of(DType::bf16)));
+  scratch.activations = carver.take_rows(shape.weights, routes, shape.width);
+  scratch.outputs =
+      carver.take_rows(DType::bf16, routes, shape.hidden, kCacheLine / size_of(DType::bf16));
   scratch.sorted_routes = carver.take<int>(routes);
   scratch.positions = carver.take<int>(routes);
   scratch.span_counts = carve_span_counts(carver, shape.experts);

@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/divider.h"
 #include "kernels/cuda/tiles.h"
+#include "kernels/scratch.h"
 
 namespace moekern::cuda {
 
@@ -71,27 +72,7 @@ constexpr int kMostChunkTokens = 16384;
 // How many of the `tokens` that are left to run next.
 int next_chunk(int tokens, int top_k, int experts);
 
-// Hands out consecutive pieces of scratch memory. Given no memory, it only measures.
-class ScratchCarver {
-public:
-  static constexpr size_t kAlignment = 256;
-
-  explicit ScratchCarver(void *scratch)
-      : scratch_(static_cast<char *>(scratch)),
-        used_(scratch != nullptr ? -reinterpret_cast<uintptr_t>(scratch) % kAlignment
-                                 : kAlignment) {}
-
-  template <class T> T *take(size_t count) {
-    T *piece = scratch_ != nullptr ? reinterpret_cast<T *>(scratch_ + used_) : nullptr;
-    used_ += round_up(count * sizeof(T), kAlignment);
-    return piece;
-  }
-  size_t used() const { return used_; }
-
-private:
-  char *scratch_;
-  size_t used_;
-};
+using ScratchCarver = BasicScratch<256>;
 
 int *carve_span_counts(ScratchCarver &carver, int experts);
 TileQueue carve_tile_queue(ScratchCarver &carver, int routes, int experts);

@@ -12,9 +12,9 @@ constexpr uintptr_t kLine = 128;
 
 // What the layer asks for.
 size_t scratch_bytes(const LayerShape &shape, int tokens, int top_k) {
-  ScratchCarver carver(nullptr);
+  ScratchCarver carver;
   carve_layer(carver, shape, std::min(tokens, kMostChunkTokens), top_k);
-  return carver.used();
+  return carver.bytes_needed();
 }
 
 struct Piece {
