@@ -62,7 +62,8 @@ int moekern_version(void);
 
 /* Input past a limit is refused as INVALID_ARGUMENT. Zero tokens are valid,
  * with NULL data too. H, I and both sides of a weight matrix are positive
- * multiples of MOEKERN_WIDTH_MULTIPLE. */
+ * multiples of MOEKERN_WIDTH_MULTIPLE, except in a router and in moekern_linear.
+ * MOEKERN_MAX_EXPERTS also bounds slots, token types and expert maps. */
 #define MOEKERN_MAX_EXPERTS 4096
 #define MOEKERN_MAX_TOP_K 32
 #define MOEKERN_MAX_TOKENS 131072
@@ -72,6 +73,9 @@ int moekern_version(void);
 /* Of each tensor of an alignment: above what moekern_align_lengths ever gives. */
 #define MOEKERN_MAX_ALIGNMENT_LENGTH 272629760
 #define MOEKERN_MAX_THREADS 1024
+#define MOEKERN_MAX_BANKS 3
+#define MOEKERN_MAX_VOCABULARY 16777216
+#define MOEKERN_MAX_BALANCED_LAYERS 1024
 
 /* ---- Statuses ----------------------------------------------------------- */
 
@@ -133,7 +137,8 @@ enum {
   MOEKERN_DTYPE_F16 = 3,
   MOEKERN_DTYPE_F8_E4M3 = 4, /* the OCP "fn" form: no infinities, largest 448 */
   MOEKERN_DTYPE_I32 = 5,
-  MOEKERN_DTYPE_I64 = 6
+  MOEKERN_DTYPE_I64 = 6,
+  MOEKERN_DTYPE_U32 = 7
 };
 
 #define MOEKERN_MAX_RANK 4
@@ -147,7 +152,10 @@ enum {
  *
  * `data` is aligned to its element. On CUDA, a tensor marked "wide" also needs
  * `data` and every stride but the last to be multiples of 16 bytes, with rows
- * less than 2^31 bytes apart and experts less than 2^40. */
+ * less than 2^31 bytes apart and experts less than 2^40.
+ *
+ * A tensor marked "index" is i32, u32 or i64. u32 is read and written as the
+ * bits of an i32, so its values from 2^31 on count as negative. */
 typedef struct moekern_tensor {
   void *data;
   int dtype; /* MOEKERN_DTYPE_* */
@@ -160,21 +168,47 @@ enum {
   /* `values` are the weights: bf16, or on the CPU f32. No scales. */
   MOEKERN_ENCODING_PLAIN = 0,
   /* weight[e][n][c] = values[e][n][c] * scales[e][n/block_rows][c/block_cols],
-   * with e4m3 values and blocks of 128 x 128. (Checkpoints name these scales
-   * weight_scale_inv.) Activations meet them as moekern_quantize writes them. */
+   * with e4m3 values. (Checkpoints name block scales weight_scale_inv.)
+   * Activations meet them as moekern_quantize writes them. */
   MOEKERN_ENCODING_SCALED = 1
 };
 
-/* One weight matrix per expert, N outputs by K inputs, used where it lies. */
+/* One weight matrix per expert, N outputs by K inputs, used where it lies. If E
+ * is 1, all three tensors may leave that dimension out together. */
 typedef struct moekern_matrix {
   size_t struct_size;
   moekern_tensor values; /* [E, N, K], wide */
   moekern_tensor scales; /* f32 [E, ceil(N/block_rows), ceil(K/block_cols)] */
-  size_t block_rows;     /* 0 means 128; any other size is UNSUPPORTED */
-  size_t block_cols;     /* likewise */
-  int encoding;          /* MOEKERN_ENCODING_* */
-  int reserved;          /* zero */
+  /* 128, which 0 also means, or at least N. Others are UNSUPPORTED. For one
+   * scale per matrix, set both to MOEKERN_MAX_WIDTH. */
+  size_t block_rows;
+  size_t block_cols; /* likewise, with K */
+  int encoding;      /* MOEKERN_ENCODING_* */
+  int reserved;      /* zero */
+  /* Added to the product in fp32: f32 or bf16 [E, N], or absent. The shape
+   * [E, N, 1] is taken too: its strides can pick every other value. */
+  moekern_tensor bias;
 } moekern_matrix;
+
+enum {
+  MOEKERN_ACTIVATION_SILU = 0,      /* x * sigmoid(alpha * x) */
+  MOEKERN_ACTIVATION_GELU_TANH = 1, /* GELU in its tanh form */
+  MOEKERN_ACTIVATION_GELU = 2,      /* x * the normal distribution function of x */
+  MOEKERN_ACTIVATION_RELU = 3,      /* max(x, 0) */
+  MOEKERN_ACTIVATION_RELU2 = 4      /* max(x, 0) squared */
+};
+
+/* In fp32, with f the function. A NaN stays one.
+ *   gated:   f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)
+ *   ungated: f(min(up, limit))
+ * All zeros give SwiGLU. gpt-oss has limit 7, alpha 1.702 and up_offset 1. */
+typedef struct moekern_activation {
+  size_t struct_size;
+  int function;    /* MOEKERN_ACTIVATION_* */
+  float limit;     /* positive; 0 means none */
+  float alpha;     /* positive and finite; 0 means 1. Zero for all but SILU. */
+  float up_offset; /* finite; zero if ungated */
+} moekern_activation;
 
 /* ---- Contexts ----------------------------------------------------------- */
 
@@ -270,7 +304,19 @@ moekern_status moekern_workspace_destroy(moekern_workspace workspace, moekern_er
 
 /* ---- Routing recipes ---------------------------------------------------- */
 
-enum { MOEKERN_SCORE_SOFTMAX = 0, MOEKERN_SCORE_SIGMOID = 1 };
+enum {
+  MOEKERN_SCORE_SOFTMAX = 0,
+  MOEKERN_SCORE_SIGMOID = 1,
+  MOEKERN_SCORE_SQRT_SOFTPLUS = 2, /* sqrt(ln(1 + exp(logit))) */
+  /* The k largest logits win. A winner with logit m scores its share of the
+   * softmax over the logits s that did not win before it, without those where
+   * (m - s) / max(|s|, m) > 2 * sparsemixer_epsilon. No bias and no groups. */
+  MOEKERN_SCORE_SPARSEMIXER = 3,
+  /* `logits` holds the scores, and a call may bring the keys too. Step 1 does
+   * not apply: a key that is not finite counts as -infinity, and such a score
+   * as 0. If the first winner's key is -infinity, every weight is just 1/k. */
+  MOEKERN_SCORE_GIVEN = 4
+};
 
 enum {
   MOEKERN_GROUP_RANK_TOP2_SUM = 0, /* a group of one expert ranks by that one */
@@ -279,55 +325,141 @@ enum {
 
 enum {
   MOEKERN_RENORMALIZE_SUM = 0, /* divide by (the sum of the k scores + 1e-20) */
-  MOEKERN_RENORMALIZE_OFF = 1
+  MOEKERN_RENORMALIZE_OFF = 1,
+  MOEKERN_RENORMALIZE_FLOORED = 2 /* divide by max(that sum, 1e-12) */
 };
+
+enum {
+  MOEKERN_TIES_LOWER = 0,
+  /* UNSUPPORTED unless top_k is 1 and the key is the logit (step 2). */
+  MOEKERN_TIES_HIGHER = 1
+};
+
+/* Experts first to first + count - 1. Its layout is fixed. */
+typedef struct moekern_expert_range {
+  size_t first;
+  size_t count;
+} moekern_expert_range;
 
 /* How logits become ids and weights. For each token, in fp32:
  *  1. A NaN logit counts as -infinity; logits are clamped to the finite range.
- *  2. score = softmax or sigmoid of the logits; key = score + bias. A NaN key
+ *  2. score = the score function of the logits; key = score + bias. A NaN key
  *     counts as -infinity. With no bias and no groups the key is the logit.
  *  3. With groups, only the experts of the `top_groups` best groups compete.
  *  4. The k largest keys win, in descending order. Ties, between groups too, go
  *     to the lower index. Ids are valid and distinct whatever the logits hold.
- *  5. weight = score (without the bias), renormalised, times `scale`. */
+ *  5. weight = score (without the bias), renormalised, times `scale`, times the
+ *     expert's entry of `expert_scales`.
+ *  6. Each winner adds 1 to its entry of `load`, and then gives way to one of
+ *     its replicas.
+ *
+ * Tensors are read each time the work runs, so their values may change between
+ * the replays of a graph. No value in them causes a stray access: where one is
+ * out of range, the routes concerned get id -1, which means no expert. */
 typedef struct moekern_routing {
   size_t struct_size;
-  moekern_tensor bias; /* f32 [E], or absent */
-  int top_k;           /* from 1 to the number of experts that compete */
-  int score;           /* MOEKERN_SCORE_* */
-  int groups;          /* equal runs of experts, so it divides E; 0 means 1 */
-  int top_groups;      /* at most `groups`; 0 means all */
-  int group_rank;      /* MOEKERN_GROUP_RANK_* */
-  int renormalize;     /* MOEKERN_RENORMALIZE_* */
-  float scale;         /* finite; 0 means 1 */
-  int reserved;        /* zero */
+  moekern_tensor bias;          /* f32 [E], or absent */
+  int top_k;                    /* from 1 to the number of experts that compete */
+  int score;                    /* MOEKERN_SCORE_* */
+  int groups;                   /* equal runs of experts, so it divides E; 0 means 1 */
+  int top_groups;               /* at most `groups`; 0 means all */
+  int group_rank;               /* MOEKERN_GROUP_RANK_* */
+  int renormalize;              /* MOEKERN_RENORMALIZE_* */
+  float scale;                  /* finite; 0 means 1 */
+  int ties;                     /* MOEKERN_TIES_* */
+  float sparsemixer_epsilon;    /* finite and not negative; zero for other scores */
+  int reserved;                 /* zero */
+  moekern_tensor expert_scales; /* f32 [E], or absent */
+
+  /* In host memory and copied: a range for each token type, or NULL. Steps 1 to
+   * 5 treat a token as if the experts of its range were the only ones, so
+   * `groups` divides each range and top_k fits in each. Ranges may overlap. A
+   * token whose type is outside [0, type_count) gets ids -1 and weights 0. */
+  const moekern_expert_range *type_ranges;
+  size_t type_count;
+
+  /* index [vocabulary, k], or absent. Row token_ids[t] of it names the winners,
+   * in place of steps 3 and 4. A token id or an entry out of range gives id -1
+   * and weight 0. Not with a bias, groups, types, ties, SPARSEMIXER or GIVEN. */
+  moekern_tensor token_table;
+
+  /* index [E, R] and [E], both or neither, as moekern_rebalance writes them.
+   * Expert e becomes replica_slots[e][r % replica_counts[e]], where r starts as
+   * the token's row in the call and, in 32 unsigned bits, r ^= r >> 7,
+   * r ^= r << 9, r ^= r >> 13. So these ids do depend on a token's position. A
+   * count outside [1, R], or a slot outside [0, MOEKERN_MAX_EXPERTS), gives id
+   * -1 and leaves the weight. */
+  moekern_tensor replica_slots;
+  moekern_tensor replica_counts;
+
+  /* index [E], or absent. Added to atomically, never cleared; it wraps round. */
+  moekern_tensor load;
 } moekern_routing;
+
+/* What a call adds to its logits. Each tensor may be absent. */
+typedef struct moekern_token_routing {
+  size_t struct_size;
+  /* f32, bf16 or f16 [T, E]: the biased scores. Needs GIVEN, and no bias. */
+  moekern_tensor keys;
+  /* index [T]. Needs type_ranges. If absent, every token is of type 0. */
+  moekern_tensor types;
+  /* index [T]. Present exactly if there is a token_table. */
+  moekern_tensor token_ids;
+  /* Written: f32 [T, E], the weights at the winners (before replicas), else 0. */
+  moekern_tensor masked_scores;
+} moekern_token_routing;
 
 /* ---- The layer ---------------------------------------------------------- */
 
-enum { MOEKERN_ACTIVATION_SWIGLU = 0 /* silu(gate) * up */ };
-
 /* Experts of one width and format: expert(x) = down(activation(gate x, up x)).
- * The three matrices have the same dtype and encoding. A fused [E, 2I, H]
- * tensor is described as two views of it, with its strides. */
+ * The matrices have the same dtype and encoding. A fused [E, 2I, H] tensor, in
+ * either order or interleaved, is described as two views of it, with strides. */
 typedef struct moekern_bank {
   size_t struct_size;
-  const moekern_matrix *gate; /* [E, I, H] */
-  const moekern_matrix *up;   /* [E, I, H] */
-  const moekern_matrix *down; /* [E, H, I] */
-  int activation;             /* MOEKERN_ACTIVATION_* */
-  int reserved;               /* zero */
+  const moekern_matrix *gate;           /* [E, I, H], or NULL for ungated experts */
+  const moekern_matrix *up;             /* [E, I, H] */
+  const moekern_matrix *down;           /* [E, H, I] */
+  const moekern_activation *activation; /* NULL means all zeros */
+  /* Static scales for scaled weights, of the input and of down's input: f32 [1]
+   * each. Where one is absent, scales are worked out for each 128 values. */
+  moekern_tensor input_scale;
+  moekern_tensor down_input_scale;
 } moekern_bank;
 
+enum {
+  MOEKERN_WEIGHTING_OUTPUT = 0, /* weight * expert(x) */
+  /* expert(weight * x), as the weight times the products of gate and up.
+   * UNSUPPORTED with identity experts. */
+  MOEKERN_WEIGHTING_INPUT = 1
+};
+
+/* Ids count the experts of the banks in turn, and then the identity experts,
+ * which return their input. Routing and callers name them through `expert_map`,
+ * if there is one. So the routing's E is the number of rows of its replica
+ * tables, else the length of the map, else the number of those ids. */
 typedef struct moekern_layer_options {
   size_t struct_size;
+  /* Banks have the same H. Either all weights are f32, or none. */
   const moekern_bank *const *banks;
-  size_t bank_count;              /* more than 1 is UNSUPPORTED */
+  size_t bank_count;              /* 1 to MOEKERN_MAX_BANKS */
   const moekern_routing *routing; /* NULL if every call brings its ids */
+  /* NULL, or bf16 or f32 [the routing's E, any K], as for moekern_linear. */
+  const moekern_matrix *router;
+  /* NULL, or a bank of one expert that every token goes through. */
+  const moekern_bank *shared;
+  /* [H], wide, of the output's dtype, or absent. The shared expert's weight is
+   * sigmoid(x . shared_gate) in place of 1. */
+  moekern_tensor shared_gate;
+  /* i32 [global ids], or absent: this layer's id for each. An entry that is none
+   * of its ids, such as -1, and an id outside the map mean no expert. */
+  moekern_tensor expert_map;
+  size_t identity_experts;
+  int weighting; /* MOEKERN_WEIGHTING_*, for the routed experts */
+  int reserved;  /* zero */
 } moekern_layer_options;
 
-/* Validates and plans an immutable layer. Weights, scales and the routing bias
- * are not copied: they must outlive it, and must not change while it runs.
+/* Validates and plans an immutable layer. No tensor is copied: all must outlive
+ * it, and the caller must not change them while it runs.
  * Statuses: UNSUPPORTED (a format that the back end lacks). */
 moekern_status moekern_layer_create(moekern_context context, const moekern_layer_options *options,
                                     moekern_layer *layer, moekern_error *error);
@@ -344,21 +476,33 @@ typedef struct moekern_batch_limits {
 moekern_status moekern_layer_scratch_size(moekern_layer layer, const moekern_batch_limits *limits,
                                           size_t *bytes, moekern_error *error);
 
-/* Give either `logits`, or `ids` with `weights`. */
+/* Give `logits`, or `ids` with `weights`, or neither if the layer has a router. */
 typedef struct moekern_layer_args {
   size_t struct_size;
-  moekern_tensor input;   /* [T, H], wide; f32 with f32 weights, else bf16 */
-  moekern_tensor output;  /* as `input`, and may be the very same view */
+  /* [T, H], wide, of the output's dtype. It may be e4m3 instead if all weights
+   * are scaled and there is no shared_gate and no identity expert. Its scales
+   * are then `input_scales`, or else each bank's input_scale. */
+  moekern_tensor input;
+  /* [T, H], wide; f32 with f32 weights, else bf16. It may be the very same view
+   * as `input` or `router_input`. */
+  moekern_tensor output;
   moekern_tensor logits;  /* f32, bf16 or f16 [T, E]; needs the layer's routing */
-  moekern_tensor ids;     /* i32 or i64 [T, k]; an id may repeat within a token */
+  moekern_tensor ids;     /* index [T, k]; an id may repeat within a token */
   moekern_tensor weights; /* f32 [T, k] */
+  /* [T, the router's K], of the output's dtype; if absent, `input`. Only if the
+   * router runs. */
+  moekern_tensor router_input;
+  /* f32 [T, ceil(H/128)], for e4m3 input if no bank has an input_scale. */
+  moekern_tensor input_scales;
+  const moekern_token_routing *token_routing; /* may be NULL; not with `ids` */
 } moekern_layer_args;
 
 /* Enqueues output[t] = the sum over j of weights[t][j] * expert ids[t][j] of
- * input[t]. An id outside [0, E) means no expert and adds nothing. The bits are
- * those of the stages below, called in turn: route, align, quantize (for scaled
- * weights), gemm with `up` (to e4m3 for scaled weights), gemm, combine. The
- * workspace belongs to the layer's context. */
+ * input[t], plus the shared expert's share. An id that names no expert adds
+ * nothing. The bits are those of the stages below, called in turn: linear (to
+ * f32), route, align, quantize (for scaled weights), gemm with the activation
+ * (to e4m3 for scaled weights), gemm, combine. Only x . shared_gate is summed in
+ * an order of its own. The workspace belongs to the layer's context. */
 moekern_status moekern_layer_run(moekern_layer layer, moekern_workspace workspace,
                                  const moekern_layer_args *args, void *stream,
                                  moekern_error *error);
@@ -368,9 +512,10 @@ moekern_status moekern_layer_run(moekern_layer layer, moekern_workspace workspac
 typedef struct moekern_route_args {
   size_t struct_size;
   const moekern_routing *routing;
-  moekern_tensor logits;  /* f32, bf16 or f16 [T, E] */
-  moekern_tensor ids;     /* written: i32 or i64 [T, k] */
-  moekern_tensor weights; /* written: f32 [T, k] */
+  moekern_tensor logits;                      /* f32, bf16 or f16 [T, E] */
+  moekern_tensor ids;                         /* written: index [T, k] */
+  moekern_tensor weights;                     /* written: f32 [T, k] */
+  const moekern_token_routing *token_routing; /* may be NULL */
 } moekern_route_args;
 
 /* Enqueues the choice of experts that moekern_routing describes. */
@@ -386,7 +531,7 @@ moekern_status moekern_route(moekern_context context, const moekern_route_args *
  * ascending, each padded to a multiple of `block_size`. Experts with no route
  * take no room. Padding, and every cell from P up to L, holds N.
  * `block_experts` [at least ceil(L / block_size)] holds each block's expert,
- * and -1 from block P / block_size to its end.
+ * and a tail value from block P / block_size to its end.
  * `padded_count` [1] holds P, the sum of the padded counts. */
 typedef struct moekern_alignment {
   size_t struct_size;
@@ -396,16 +541,35 @@ typedef struct moekern_alignment {
   size_t block_size; /* 1 to MOEKERN_MAX_BLOCK_SIZE */
 } moekern_alignment;
 
+enum { MOEKERN_TAIL_MINUS_ONE = 0, MOEKERN_TAIL_ZERO = 1 };
+
+enum {
+  /* Routes are sorted by their own ids, and each cell of `block_experts` then
+   * goes through the map, whatever that holds. A tail of -1 becomes the map's
+   * last entry, and one of 0 its first. */
+  MOEKERN_MAP_BLOCKS = 0,
+  /* Ids go through the map first. Routes that it sends outside [0, E) are left
+   * out. */
+  MOEKERN_MAP_IDS = 1
+};
+
+/* Give `ids`, or for the batched form `counts` and `capacity`. There expert e
+ * has the routes from e * capacity on, N is E * capacity, and there is no map. */
 typedef struct moekern_align_args {
   size_t struct_size;
-  moekern_tensor ids;                 /* i32 or i64 [T, k]; those outside [0, E) are left out */
+  moekern_tensor ids;                 /* index [T, k]; those outside [0, E) are left out */
   size_t experts;                     /* E */
   const moekern_alignment *alignment; /* its tensors are written */
+  moekern_tensor expert_map;          /* i32 [E], or absent */
+  int map_mode;                       /* MOEKERN_MAP_* */
+  int tail;                           /* MOEKERN_TAIL_* */
+  moekern_tensor counts;              /* index [E], each clamped to [0, capacity] */
+  size_t capacity;                    /* N is at most MOEKERN_MAX_TOKENS * MOEKERN_MAX_TOP_K */
 } moekern_align_args;
 
 /* The shortest `sorted_ids` and `block_experts` that moekern_align accepts: L
- * is the largest P that any ids of that shape give. Like the next call, it
- * reads only the shape of `ids`, `experts` and `alignment->block_size`. */
+ * is the largest P that any ids or counts give. Like the next call, it reads no
+ * `data`, and of `alignment` only `block_size`. */
 moekern_status moekern_align_lengths(const moekern_align_args *args, size_t *sorted_length,
                                      size_t *block_count, moekern_error *error);
 
@@ -425,35 +589,43 @@ typedef struct moekern_quantize_args {
   moekern_tensor input;  /* bf16, or on the CPU f32, [R, K], wide */
   moekern_tensor output; /* written: e4m3 [R, K], wide */
   moekern_tensor scales; /* written: f32 [R, ceil(K/128)] */
+  moekern_tensor scale;  /* or in their place a static one, read: f32 [1] */
 } moekern_quantize_args;
 
 /* Enqueues, for each 128 values of a row: scale = max(largest magnitude, 1e-10)
  * * (1 / 448), and output = input / scale, rounded to nearest and saturated; a
  * quotient within an fp32 step of a tie may go either way. A NaN stays one, and
- * does not count for the scale. K is a multiple of MOEKERN_WIDTH_MULTIPLE.
+ * does not count for the scale. K is a multiple of MOEKERN_WIDTH_MULTIPLE. A
+ * static scale that is not a positive normal number gives unspecified values.
  * Statuses: UNSUPPORTED. */
 moekern_status moekern_quantize(moekern_context context, const moekern_quantize_args *args,
                                 void *stream, moekern_error *error);
 
 /* ---- Stage: grouped expert GEMM ------------------------------------------ */
 
+/* An e4m3 tensor comes with either its `*_scales` or a static `*_scale`. */
 typedef struct moekern_gemm_args {
   size_t struct_size;
   const moekern_matrix *matrix;       /* [E, N, K]; the gate if `up` is given */
-  const moekern_matrix *up;           /* NULL, or like `matrix` in shape and format */
+  const moekern_matrix *up;           /* NULL, or like `matrix` in shape and dtype */
   const moekern_alignment *alignment; /* read */
   /* [R / routes_per_row, K], wide, of the weights' dtype. */
   moekern_tensor input;
-  moekern_tensor input_scales; /* with e4m3 input: f32 [its rows, ceil(K/128)] */
+  moekern_tensor input_scales; /* f32 [its rows, ceil(K/128)] */
   /* Written: [R, N], wide, a row per route; f32 with f32 weights, else bf16.
-   * With scaled weights and `up` it may be e4m3 instead: the fp32 activations
-   * are then quantised by moekern_quantize's rule. */
+   * With scaled weights and an activation it may be e4m3 instead: the fp32
+   * activations are then quantised by moekern_quantize's rule. */
   moekern_tensor output;
-  moekern_tensor output_scales; /* written with e4m3 output: f32 [R, ceil(N/128)] */
+  moekern_tensor output_scales; /* written: f32 [R, ceil(N/128)] */
   /* 1 to MOEKERN_MAX_TOP_K; 0 means 1. Use k if `input` has a row per token. */
   size_t routes_per_row;
-  int activation; /* MOEKERN_ACTIVATION_*, used with `up` */
-  int reserved;   /* zero */
+  /* With `up`, NULL means all zeros. Without, it is ungated, and NULL means none. */
+  const moekern_activation *activation;
+  moekern_tensor input_scale;  /* f32 [1] */
+  moekern_tensor output_scale; /* read: f32 [1] */
+  /* f32 [rows of input, routes_per_row], or absent: multiplies each route's
+   * products, before their biases are added. */
+  moekern_tensor route_weights;
 } moekern_gemm_args;
 
 /* Scratch bytes that suffice for these arguments, and for fewer routes. It
@@ -462,8 +634,8 @@ moekern_status moekern_gemm_scratch_size(moekern_context context, const moekern_
                                          size_t *bytes, moekern_error *error);
 
 /* Enqueues, for each route r in a block of expert e, with x the row
- * r / routes_per_row of `input`: output[r] = matrix[e] x, or with `up`,
- * activation(matrix[e] x, up[e] x). Rows of other routes are left as they were.
+ * r / routes_per_row of `input`: output[r] = matrix[e] x, or the activation of
+ * that and up[e] x. Rows of other routes are left as they were.
  *
  * The alignment may come from elsewhere, with its routes in any order within an
  * expert. Cells from `padded_count` on, routes outside [0, R) and blocks whose
@@ -480,17 +652,118 @@ typedef struct moekern_combine_args {
   size_t struct_size;
   moekern_tensor input;   /* bf16, or on the CPU f32, [T * k, H], wide */
   moekern_tensor weights; /* f32 [T, k] */
-  /* i32 or i64 [T, k], or absent. A route whose id is outside [0, experts) adds
-   * nothing, whatever its row and its weight hold. */
+  /* index [T, k], or absent. A route whose id is outside [0, experts +
+   * identity_experts) adds nothing, whatever its row and its weight hold. */
   moekern_tensor ids;
   size_t experts;        /* used with `ids` */
   moekern_tensor output; /* written: [T, H], wide, of the input's dtype */
+  /* Needs `ids`. Ids from `experts` on take the token's row of `identity_input`,
+   * which is like `output`, in place of their own. */
+  size_t identity_experts;
+  moekern_tensor identity_input;
+  moekern_tensor shared;         /* like `output`, or absent: a last term */
+  moekern_tensor shared_weights; /* f32 [T], for that term; absent means 1 */
 } moekern_combine_args;
 
 /* Enqueues output[t] = the sum of weights[t][j] * input[t * k + j], in fp32 and
  * in ascending j. Statuses: UNSUPPORTED. */
 moekern_status moekern_combine(moekern_context context, const moekern_combine_args *args,
                                void *stream, moekern_error *error);
+
+/* ---- Dense GEMM, for routers and for few tokens --------------------------- */
+
+/* N and K are any sizes from 1 to MOEKERN_MAX_WIDTH, and no tensor need be wide.
+ * It is fastest if those along K are, with rows of whole 16 bytes. */
+typedef struct moekern_linear_args {
+  size_t struct_size;
+  /* [N, K] of one expert: bf16, f32, or e4m3 with one scale (more are
+   * UNSUPPORTED). The gate if `up` is given. */
+  const moekern_matrix *matrix;
+  const moekern_matrix *up;             /* NULL, or like `matrix` in shape and dtype */
+  const moekern_activation *activation; /* as in moekern_gemm_args */
+  /* [T, K]: e4m3 with e4m3 weights; else bf16, or on the CPU f32. */
+  moekern_tensor input;
+  moekern_tensor input_scale;  /* with e4m3 input: f32 [1]; absent means 1 */
+  moekern_tensor output;       /* written: f32, bf16 or e4m3 [T, N] */
+  moekern_tensor output_scale; /* with e4m3 output: f32 [1], which divides; absent means 1 */
+  /* index [T], or absent, and then the next three are zero. The first
+   * `scaled_columns` outputs are multiplied by 1 + position_scale *
+   * ln(1 + floor((position + 1) / position_period)). Positions are clamped to
+   * [0, 2^31 - 1]. */
+  moekern_tensor positions;
+  size_t scaled_columns;  /* 1 to N */
+  size_t position_period; /* 1 to 2^31 - 1; Llama-4 has 8192 */
+  float position_scale;   /* finite; Llama-4 has 0.1 */
+  int reserved;           /* zero */
+} moekern_linear_args;
+
+/* Enqueues, in fp32: the products, times (input scale * weight scale), plus the
+ * biases; the activation; the position's factor; one rounding to the output's
+ * dtype, saturated for e4m3. With PDL the weights are on their way to L2 while
+ * the kernel before it still runs. Statuses: UNSUPPORTED. */
+moekern_status moekern_linear(moekern_context context, const moekern_linear_args *args,
+                              void *stream, moekern_error *error);
+
+/* ---- Repacking weights, once ---------------------------------------------- */
+
+/* source[e][c][n] is the weight of output n and input c. */
+enum { MOEKERN_LAYOUT_TRANSPOSED = 0 };
+
+/* E is at most MOEKERN_MAX_EXPERTS, and both tensors may leave it out together.
+ * K and N are from 1 to 2 * MOEKERN_MAX_WIDTH. */
+typedef struct moekern_repack_args {
+  size_t struct_size;
+  moekern_tensor source;      /* f32, bf16, f16 or e4m3 [E, K, N] */
+  moekern_tensor destination; /* written: [E, N, K], of the same dtype */
+  int layout;                 /* of the source: MOEKERN_LAYOUT_* */
+  int reserved;               /* zero */
+} moekern_repack_args;
+
+/* Enqueues a copy into the layout of moekern_matrix. A fused tensor is repacked
+ * whole; gate and up are views of the result. */
+moekern_status moekern_repack(moekern_context context, const moekern_repack_args *args,
+                              void *stream, moekern_error *error);
+
+/* ---- Load balancing ------------------------------------------------------- */
+
+enum {
+  /* DeepSeek's EPLB, step for step. Equal weights keep their order. */
+  MOEKERN_BALANCE_EPLB = 0,
+  /* Searches on from there. Its hottest GPU never carries more than EPLB's. */
+  MOEKERN_BALANCE_REFINED = 1
+};
+
+/* Places E experts, and replicas of the busy ones, in P slots, for each of L
+ * layers. Slot p is on GPU p / (P / gpus), and GPU g on node g / (gpus / nodes).
+ * Replicas share their expert's load equally. If `nodes` divides `groups`, the
+ * placement is hierarchical: a group and its replicas stay on one node. Else it
+ * is global. All tensors are in HOST memory, and may leave L out together. */
+typedef struct moekern_rebalance_args {
+  size_t struct_size;
+  /* f32, i32, u32 or i64 [L, E]: finite and not negative. u32 is unsigned here. */
+  moekern_tensor load;
+  size_t groups; /* divides E; 0 means 1 */
+  size_t nodes;  /* divides `gpus`; 0 means 1 */
+  size_t gpus;   /* divides P */
+  /* Written: index [L, P], each slot's expert. P is at least E. */
+  moekern_tensor slot_experts;
+  /* Written: index [L, E, R], each expert's slots, padded with -1. R = P - E + 1
+   * always suffices; a placement that needs more than R is refused. */
+  moekern_tensor replica_slots;
+  moekern_tensor replica_counts; /* written: index [L, E] */
+  /* index [L, P], or absent: the present placement, with every expert in it. As
+   * few experts as the search can manage then move to another GPU, and those
+   * that stay on one keep their slot. It may be the very same view as
+   * `slot_experts`. */
+  moekern_tensor previous;
+  /* With `previous`, the hottest GPU may carry 1 + slack times what it would
+   * without. Finite and not negative. */
+  float slack;
+  int policy; /* MOEKERN_BALANCE_* */
+} moekern_rebalance_args;
+
+/* Runs on the calling thread, and gives the same placement for the same input. */
+moekern_status moekern_rebalance(const moekern_rebalance_args *args, moekern_error *error);
 
 #ifdef __cplusplus
 }

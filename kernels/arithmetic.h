@@ -1,6 +1,9 @@
 // Constants and small rules of the numerical contract that every back end shares.
 #pragma once
 
+#include "kernels/calls.h"
+#include "moekern.h"
+
 #include <cfloat>
 #include <cstdint>
 
@@ -9,6 +12,7 @@ namespace moekern {
 constexpr float kE4m3Max = 448.0F;
 constexpr float kSmallestMagnitude = 1e-10F; // keeps the scale of an all-zero group above zero
 constexpr float kRenormalizeEpsilon = 1e-20F;
+constexpr float kRenormalizeFloor = 1e-12F;
 
 // A NaN magnitude gives the smallest scale.
 constexpr float scale_for(float largest_magnitude) {
@@ -23,6 +27,42 @@ constexpr float finite_logit(float logit) {
 
 constexpr bool is_expert(int64_t id, int experts) {
   return static_cast<uint64_t>(id) < static_cast<uint64_t>(experts);
+}
+
+// The slot that serves `expert` for the token in `row` of the caller's batch, or kNoExpert.
+constexpr int replica_of(const Routing &routing, int expert, uint32_t row) {
+  row ^= row >> 7U;
+  row ^= row << 9U;
+  row ^= row >> 13U;
+  const int64_t count = routing.replica_counts.index(expert);
+  if (count < 1 || count > routing.replica_slots.cols) {
+    return kNoExpert;
+  }
+  const int64_t slot =
+      routing.replica_slots.index(expert, static_cast<int>(row % static_cast<uint32_t>(count)));
+  return is_expert(slot, MOEKERN_MAX_EXPERTS) ? static_cast<int>(slot) : kNoExpert;
+}
+
+// What the token table names for one slot of a token, or kNoExpert.
+constexpr int expert_in_table(const RouteCall &call, int token, int slot) {
+  const Rows &table = call.routing.token_table;
+  const int64_t token_id = call.tokens.token_ids.index(token);
+  const int64_t id = is_expert(token_id, table.rows) ? table.index(token_id, slot) : kNoExpert;
+  return is_expert(id, call.logits.cols) ? static_cast<int>(id) : kNoExpert;
+}
+
+// How many routes the batched form of alignment gives `expert`.
+constexpr int batched_count(const AlignCall &call, int expert) {
+  const int64_t count = call.counts.index(expert);
+  return count < 0 ? 0 : count < call.capacity ? static_cast<int>(count) : call.capacity;
+}
+
+// The number whose logarithm scales the attention of `token`.
+constexpr float periods_begun(const PositionScaling &scaling, int token) {
+  const int64_t position = scaling.positions.index(token);
+  const uint32_t clamped = position < 0 ? 0 : position < INT32_MAX ? position : INT32_MAX;
+  const uint32_t periods = 1 + (clamped + 1) / static_cast<uint32_t>(scaling.period);
+  return static_cast<float>(periods);
 }
 
 } // namespace moekern

@@ -75,6 +75,8 @@ public:
   virtual void quantize(const QuantizeCall &call, void *stream) = 0;
   virtual void gemm(const GemmCall &call, const Resources &resources) = 0;
   virtual void combine(const CombineCall &call, void *stream) = 0;
+  virtual void linear(const LinearCall &call, void *stream) = 0;
+  virtual void repack(const RepackCall &call, void *stream) = 0;
 };
 
 std::unique_ptr<Backend> make_cpu_backend(const BackendOptions &options);

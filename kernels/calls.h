@@ -1,12 +1,14 @@
 // What src/ hands to a back end: checked arguments, as plain data that device code can take too.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 
 namespace moekern {
 
-// The values are those of MOEKERN_DTYPE_*.
+// The values are those of MOEKERN_DTYPE_*. u32 arrives as i32.
 enum class DType : int { none = 0, f32 = 1, bf16 = 2, f16 = 3, e4m3 = 4, i32 = 5, i64 = 6 };
 
 constexpr int size_of(DType dtype) {
@@ -38,7 +40,7 @@ template <class T> constexpr T round_up(T value, T multiple) {
 // Channels that share an fp8 scale, in weights (both ways) and in activations.
 constexpr int kScaleBlock = 128;
 
-// A two-dimensional view. Absent if its dtype is none.
+// A two-dimensional view, or a vector as one column. Absent if its dtype is none.
 struct Rows {
   void *data = nullptr;
   DType dtype = DType::none;
@@ -50,10 +52,24 @@ struct Rows {
   template <class T> constexpr T *row(int64_t index) const {
     return static_cast<T *>(data) + index * stride;
   }
+  // Of i32 or i64.
+  constexpr int64_t index(int64_t at, int col = 0) const {
+    return dtype == DType::i64 ? row<int64_t>(at)[col] : row<int32_t>(at)[col];
+  }
   constexpr Rows slice(int first, int count) const {
     return {present() ? static_cast<char *>(data) + first * stride * size_of(dtype) : nullptr,
             dtype, count, cols, stride};
   }
+};
+
+// A value for each output of each expert.
+struct Bias {
+  const void *data = nullptr;
+  DType dtype = DType::none; // f32 or bf16
+  int64_t expert_stride = 0;
+  int64_t row_stride = 0;
+
+  constexpr bool present() const { return dtype != DType::none; }
 };
 
 // One [rows, cols] matrix per expert. `scales` is set exactly if the dtype is e4m3.
@@ -63,17 +79,39 @@ struct Matrix {
   int experts = 0;
   int rows = 0;
   int cols = 0;
-  int64_t expert_stride = 0; // strides count elements and are never zero
+  int64_t expert_stride = 0; // strides count elements, and those of `data` are never zero
   int64_t row_stride = 0;
   const float *scales = nullptr;
   int64_t scale_expert_stride = 0;
-  int64_t scale_row_stride = 0;
+  int64_t scale_row_stride = 0; // per kScaleBlock rows; 0 if one scale serves all
+  int scale_col_stride = 0;     // likewise: 1 or 0
+  Bias bias{};
 
   constexpr bool present() const { return dtype != DType::none; }
 };
 
-enum class Score : int { softmax = 0, sigmoid = 1 };
+// From `silu` on, the values are those of MOEKERN_ACTIVATION_*.
+enum class Function : int { none = -1, silu = 0, gelu_tanh = 1, gelu = 2, relu = 3, relu2 = 4 };
+
+// Defaults are filled in. The rules are those of moekern_activation.
+struct Activation {
+  Function function = Function::none;
+  float limit = std::numeric_limits<float>::infinity();
+  float alpha = 1.0F;
+  float up_offset = 0.0F;
+
+  constexpr bool present() const { return function != Function::none; }
+};
+
+// The values are those of the header's constants.
+enum class Score : int { softmax = 0, sigmoid = 1, sqrt_softplus = 2, sparsemixer = 3, given = 4 };
 enum class GroupRank : int { top2_sum = 0, max = 1 };
+enum class Renormalize : int { sum = 0, off = 1, floored = 2 };
+
+struct ExpertRange {
+  int first = 0;
+  int count = 0;
+};
 
 // Defaults are filled in. The rules are those of moekern_routing.
 struct Routing {
@@ -83,8 +121,47 @@ struct Routing {
   int groups = 1;
   int top_groups = 1;
   GroupRank group_rank = GroupRank::top2_sum;
-  bool renormalize = true;
+  Renormalize renormalize = Renormalize::sum;
   float scale = 1.0F;
+  bool higher_wins_ties = false;
+  float sparsemixer_epsilon = 0.0F;
+  int types = 0;
+  const ExpertRange *type_ranges = nullptr; // in host memory, for as long as the call or the layer
+  const float *expert_scales = nullptr;
+  Rows token_table{}, replica_slots{}, replica_counts{}, load{};
+};
+
+// As moekern_token_routing.
+struct TokenRouting {
+  Rows keys, types, token_ids, masked_scores;
+  int first_row = 0; // in the caller's batch, which the choice of replicas goes by
+
+  constexpr TokenRouting slice(int first, int count) const {
+    return {keys.slice(first, count), types.slice(first, count), token_ids.slice(first, count),
+            masked_scores.slice(first, count), first_row + first};
+  }
+};
+
+constexpr int kNoExpert = -1;
+constexpr int kIdentityExpert = -2;
+
+// What ids mean.
+struct ExpertIds {
+  int experts = 0;
+  int identity_experts = 0;
+  const int32_t *map = nullptr;
+  int map_length = 0;
+
+  // An expert below `experts`, kIdentityExpert or kNoExpert.
+  constexpr int resolve(int64_t id) const {
+    if (map != nullptr) {
+      id = id >= 0 && id < map_length ? map[id] : kNoExpert;
+    }
+    if (static_cast<uint64_t>(id) < static_cast<uint64_t>(experts)) {
+      return static_cast<int>(id);
+    }
+    return id >= 0 && id < experts + identity_experts ? kIdentityExpert : kNoExpert;
+  }
 };
 
 struct Alignment {
@@ -96,19 +173,37 @@ struct Alignment {
   int block_size = 0;
 };
 
+// What an alignment's block_experts holds.
+struct BlockLabels {
+  const int32_t *map = nullptr; // an entry for each expert
+  int tail = -1;                // or 0
+
+  constexpr int of(int expert) const { return map != nullptr ? map[expert] : expert; }
+  constexpr int of_tail(int experts) const {
+    return map != nullptr ? map[tail < 0 ? experts - 1 : 0] : tail;
+  }
+};
+
 struct RouteCall {
   Routing routing;
   Rows logits, ids, weights;
+  TokenRouting tokens{};
 };
 
+// Either `ids` is present, or `counts` with `capacity`.
 struct AlignCall {
   Rows ids;
-  int experts = 0;
+  ExpertIds meaning; // routes are sorted by what their ids resolve to, if that is an expert
   Alignment alignment;
+  BlockLabels labels{};
+  Rows counts{};
+  int capacity = 0;
 };
 
+// Here and below, a static `*scale` is one value, given in place of the `*scales`.
 struct QuantizeCall {
   Rows input, output, scales;
+  const float *scale = nullptr;
 };
 
 struct GemmCall {
@@ -116,28 +211,84 @@ struct GemmCall {
   Alignment alignment; // its device values are not checked: they may be anything
   Rows input, input_scales, output, output_scales;
   int routes_per_row = 1;
+  Activation activation{}; // present if `up` is
+  const float *input_scale = nullptr;
+  const float *output_scale = nullptr;
+  Rows route_weights{};
 };
 
 struct CombineCall {
   Rows input, weights, ids, output;
-  int experts = 0;
+  ExpertIds meaning{}; // used with `ids`
+  Rows identity_input{}, shared{}, shared_weights{};
+  bool weighs = true; // if not, each route's weight is 1, and `weights` only gives k
 };
+
+struct PositionScaling {
+  Rows positions; // absent if there is no scaling
+  int columns = 0;
+  int period = 1;
+  float scale = 0.0F;
+};
+
+// The matrices have one expert and at most one scale. Nothing is aligned beyond its elements.
+struct LinearCall {
+  Matrix matrix, up;
+  Activation activation; // present if `up` is
+  Rows input, output;
+  const float *input_scale = nullptr; // null means 1, for both
+  const float *output_scale = nullptr;
+  PositionScaling scaling{};
+};
+
+// destination[e][c][r] = source[e][r][c]. The views are those of expert 0.
+struct RepackCall {
+  Rows source, destination;
+  int experts = 0;
+  int64_t source_expert_stride = 0;
+  int64_t destination_expert_stride = 0;
+};
+
+struct Bank {
+  Matrix gate, up, down; // `gate` is absent if the experts are ungated
+  Activation activation;
+  const float *input_scale = nullptr;
+  const float *down_input_scale = nullptr;
+
+  constexpr bool present() const { return up.present(); }
+};
+
+constexpr int kMostRoutedBanks = 3;
 
 struct LayerSpec {
-  Matrix gate, up, down;
-  Routing routing;
+  std::array<Bank, kMostRoutedBanks> banks{};
+  int bank_count = 0;
+  Bank shared{};
+  const void *shared_gate = nullptr; // [hidden], of the output's dtype
+  Matrix router{};
+  Routing routing{};
+  int logit_count = 0; // the routing's E
+  ExpertIds meaning{}; // its `experts` are those of all banks
+  bool weighs_input = false;
+
+  constexpr int hidden() const { return banks[0].up.cols; }
 };
 
-// Either `logits`, or `ids` and `weights`, are present. `output` may be `input`.
+// One of `logits`, `ids` with `weights`, and `router_input` is present. `output` may be `input` or
+// `router_input`. An e4m3 `input` has `input_scales` or every bank has an input_scale, never both.
 struct LayerCall {
   Rows input, output, logits, ids, weights;
+  Rows router_input{}, input_scales{};
+  TokenRouting tokens{};
 
   constexpr int top_k(const Routing &routing) const {
-    return logits.present() ? routing.top_k : ids.cols;
+    return ids.present() ? ids.cols : routing.top_k;
   }
   constexpr LayerCall slice(int first, int count) const {
-    return {input.slice(first, count), output.slice(first, count), logits.slice(first, count),
-            ids.slice(first, count), weights.slice(first, count)};
+    return {input.slice(first, count),        output.slice(first, count),
+            logits.slice(first, count),       ids.slice(first, count),
+            weights.slice(first, count),      router_input.slice(first, count),
+            input_scales.slice(first, count), tokens.slice(first, count)};
   }
 };
 
