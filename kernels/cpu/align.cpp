@@ -13,7 +13,7 @@ template <class Visit> void for_each_route(const AlignCall &call, const Visit &v
   for (int token = 0; token < call.ids.rows; ++token) {
     for (int slot = 0; slot < call.ids.cols; ++slot) {
       const int64_t id = id_at(call.ids, token, slot);
-      if (is_expert(id, call.experts)) {
+      if (is_expert(id, call.meaning.experts)) {
         visit(token * call.ids.cols + slot, id);
       }
     }
@@ -27,12 +27,12 @@ int32_t *take_align_memory(int experts, Scratch &scratch) { return scratch.take<
 void align(const AlignCall &call, Scratch scratch) {
   const Alignment &alignment = call.alignment;
   // First each expert's count, then the next free cell of its run.
-  int32_t *cells = take_align_memory(call.experts, scratch);
-  std::fill_n(cells, call.experts, 0);
+  int32_t *cells = take_align_memory(call.meaning.experts, scratch);
+  std::fill_n(cells, call.meaning.experts, 0);
   for_each_route(call, [&](int /*route*/, int64_t expert) { ++cells[expert]; });
 
   int blocks = 0;
-  for (int expert = 0; expert < call.experts; ++expert) {
+  for (int expert = 0; expert < call.meaning.experts; ++expert) {
     const int expert_blocks = ceil_div(cells[expert], alignment.block_size);
     std::fill_n(alignment.block_experts + blocks, expert_blocks, expert);
     cells[expert] = blocks * alignment.block_size;

@@ -69,7 +69,7 @@ public:
 
   size_t align_scratch_bytes(const AlignCall &call) const override {
     Scratch scratch;
-    take_align_memory(call.experts, scratch);
+    take_align_memory(call.meaning.experts, scratch);
     return scratch.bytes_needed();
   }
 
@@ -95,6 +95,14 @@ public:
 
   void combine(const CombineCall &call, void * /*stream*/) override {
     cpu::combine(machine_, call);
+  }
+
+  void linear(const LinearCall & /*call*/, void * /*stream*/) override {
+    throw Failure(MOEKERN_STATUS_UNSUPPORTED, "linear is not written for the CPU yet");
+  }
+
+  void repack(const RepackCall & /*call*/, void * /*stream*/) override {
+    throw Failure(MOEKERN_STATUS_UNSUPPORTED, "repack is not written for the CPU yet");
   }
 
 private:

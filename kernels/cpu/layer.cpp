@@ -27,7 +27,7 @@ public:
     // What follows the tensors serves each stage in turn.
     Scratch for_gate_up = for_align;
     Scratch for_down = for_align;
-    take_align_memory(spec_.gate.experts, for_align);
+    take_align_memory(spec_.banks[0].gate.experts, for_align);
     reserve_gemm_memory(machine_, pipeline.gate_up, for_gate_up);
     reserve_gemm_memory(machine_, pipeline.down, for_down);
     return std::max(
@@ -42,13 +42,13 @@ public:
   }
 
 private:
-  bool scaled() const { return spec_.gate.dtype == DType::e4m3; }
+  bool scaled() const { return spec_.banks[0].gate.dtype == DType::e4m3; }
 
   Pipeline lay_out(int tokens, int top_k, Scratch &scratch) const {
     const int routes = tokens * top_k;
-    const int hidden = spec_.gate.cols;
-    const int width = spec_.gate.rows;
-    const DType operand = spec_.gate.dtype;
+    const int hidden = spec_.banks[0].gate.cols;
+    const int width = spec_.banks[0].gate.rows;
+    const DType operand = spec_.banks[0].gate.dtype;
 
     Pipeline pipeline;
     pipeline.ids = scratch.take_rows(DType::i32, tokens, top_k);
@@ -62,8 +62,8 @@ private:
                           .block_size = 1};
 
     GemmCall &gate_up = pipeline.gate_up;
-    gate_up.matrix = spec_.gate;
-    gate_up.up = spec_.up;
+    gate_up.matrix = spec_.banks[0].gate;
+    gate_up.up = spec_.banks[0].up;
     gate_up.alignment = pipeline.alignment;
     gate_up.routes_per_row = top_k;
     gate_up.output = scratch.take_rows(operand, routes, width);
@@ -74,7 +74,7 @@ private:
     }
 
     GemmCall &down = pipeline.down;
-    down.matrix = spec_.down;
+    down.matrix = spec_.banks[0].down;
     down.alignment = pipeline.alignment;
     down.input = gate_up.output;
     down.input_scales = gate_up.output_scales;
@@ -84,7 +84,7 @@ private:
 
   // Only the last stage writes the output, so that may be the input.
   void run_chunk(LayerCall call, Scratch scratch) const {
-    const int experts = spec_.gate.experts;
+    const int experts = spec_.banks[0].gate.experts;
     Pipeline pipeline = lay_out(call.input.rows, call.top_k(spec_.routing), scratch);
 
     if (call.logits.present()) {
@@ -92,7 +92,7 @@ private:
       call.weights = pipeline.weights;
       route(machine_, {spec_.routing, call.logits, call.ids, call.weights});
     }
-    align({call.ids, experts, pipeline.alignment}, scratch);
+    align({call.ids, {experts}, pipeline.alignment}, scratch);
     if (scaled()) {
       quantize(machine_, {call.input, pipeline.gate_up.input, pipeline.gate_up.input_scales});
     } else {
@@ -100,7 +100,7 @@ private:
     }
     gemm(machine_, pipeline.gate_up, scratch);
     gemm(machine_, pipeline.down, scratch);
-    combine(machine_, {pipeline.down.output, call.weights, call.ids, call.output, experts});
+    combine(machine_, {pipeline.down.output, call.weights, call.ids, call.output, {experts}});
   }
 
   const Machine &machine_;

@@ -82,7 +82,7 @@ void write_choice(const RouteCall &call, int token, std::span<const Index> winne
   for (const Index expert : winners) {
     sum += scores[expert];
   }
-  const float divisor = call.routing.renormalize ? sum + kRenormalizeEpsilon : 1.0F;
+  const float divisor = call.routing.renormalize == Renormalize::sum ? sum + kRenormalizeEpsilon : 1.0F;
   std::transform(winners.begin(), winners.end(), call.weights.row<float>(token),
                  [&](Index expert) { return scores[expert] / divisor * call.routing.scale; });
   if (call.ids.dtype == DType::i64) {

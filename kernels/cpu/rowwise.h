@@ -78,7 +78,7 @@ template <class T> static void combine_token_of(const CombineCall &call, int tok
     const int count = std::min(kPiece, call.output.cols - first);
     std::array<float, kPiece> sums{};
     for (int slot = 0; slot < top_k; ++slot) {
-      if (call.ids.present() && !is_expert(id_at(call.ids, token, slot), call.experts)) {
+      if (call.ids.present() && !is_expert(id_at(call.ids, token, slot), call.meaning.experts)) {
         continue;
       }
       const float weight = call.weights.row<float>(token)[slot];
