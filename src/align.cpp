@@ -26,7 +26,7 @@ AlignCall outline(const moekern_align_args &args, const moekern_alignment &align
   const int block_size = check_block_size(alignment, kAlignment);
   const int length = longest_padded_count(tokens * top_k, experts, block_size);
   return {.ids = {.dtype = DType::i32, .rows = tokens, .cols = top_k, .stride = top_k},
-          .experts = experts,
+          .meaning = {.experts = experts},
           .alignment = {.sorted_length = length,
                         .block_count = length / block_size,
                         .block_size = block_size}};
@@ -43,7 +43,7 @@ AlignCall read_call(TensorChecker &checker, const moekern_align_args *source) {
   const Rows ids = checker.rows(args.ids, kArgs / "ids", kIdTypes, kTokens, kTopK, kRead);
   const AlignCall shortest = outline(args, alignment);
   return {
-      ids, shortest.experts,
+      ids, shortest.meaning,
       check_alignment(checker, alignment, kAlignment, shortest.alignment.sorted_length, kWrite)};
 }
 

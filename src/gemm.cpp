@@ -19,13 +19,13 @@ Rows read_scales(TensorChecker &checker, const moekern_tensor &view, const Name 
 GemmCall read_call(TensorChecker &checker, const moekern_gemm_args *source) {
   const Name name = "args";
   const moekern_gemm_args args = read_struct(source, name);
-  check_activation(args.activation, name / "activation");
 
   GemmCall call;
   call.routes_per_row = check_count_or(1, args.routes_per_row, name / "routes_per_row", kTopK);
   call.matrix = read_matrix(checker, args.matrix, name / "matrix", {});
   if (args.up != nullptr) {
     call.up = read_matrix(checker, args.up, name / "up", like_gate(call.matrix));
+    call.activation.function = Function::silu;
   }
   call.alignment = check_alignment(checker, read_struct(args.alignment, name / "alignment"),
                                    name / "alignment", 0, kRead);

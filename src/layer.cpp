@@ -28,25 +28,28 @@ LayerSpec read_spec(TensorChecker &checker, const moekern_layer_options *source)
   check_not_null(static_cast<const void *>(options.banks), name / "banks");
   const Name bank_name = name / "banks[0]";
   const moekern_bank bank = read_struct(options.banks[0], bank_name);
-  check_activation(bank.activation, bank_name / "activation");
 
   LayerSpec spec;
-  spec.gate = read_matrix(checker, bank.gate, bank_name / "gate", {});
-  MatrixRule rule = like_gate(spec.gate);
-  spec.up = read_matrix(checker, bank.up, bank_name / "up", rule);
+  spec.banks[0].gate = read_matrix(checker, bank.gate, bank_name / "gate", {});
+  MatrixRule rule = like_gate(spec.banks[0].gate);
+  spec.banks[0].up = read_matrix(checker, bank.up, bank_name / "up", rule);
   std::swap(rule.rows, rule.cols);
-  spec.down = read_matrix(checker, bank.down, bank_name / "down", rule);
+  spec.banks[0].down = read_matrix(checker, bank.down, bank_name / "down", rule);
   if (options.routing != nullptr) {
-    spec.routing = read_routing(checker, options.routing, name / "routing", spec.gate.experts);
+    spec.routing =
+        read_routing(checker, options.routing, name / "routing", spec.banks[0].gate.experts);
   }
+  spec.bank_count = 1;
+  spec.banks[0].activation.function = Function::silu;
+  spec.logit_count = spec.meaning.experts = spec.banks[0].gate.experts;
   return spec;
 }
 
 LayerCall read_call(TensorChecker &checker, const Layer &layer, const moekern_layer_args *source) {
   const Name name = "args";
   const moekern_layer_args args = read_struct(source, name);
-  const DTypes dtype{activation_dtype(layer.spec.gate)};
-  const Range hidden = exactly(layer.spec.gate.cols, "the layer's hidden size");
+  const DTypes dtype{activation_dtype(layer.spec.banks[0].gate)};
+  const Range hidden = exactly(layer.spec.banks[0].gate.cols, "the layer's hidden size");
   const bool in_place = args.output.data == args.input.data;
 
   LayerCall call;
@@ -65,8 +68,9 @@ LayerCall read_call(TensorChecker &checker, const Layer &layer, const moekern_la
     if (!layer.has_routing()) {
       check_absent(args.logits, name / "logits", "for a layer created without a routing");
     }
-    call.logits = checker.rows(args.logits, name / "logits", kLogitTypes, tokens,
-                               exactly(layer.spec.gate.experts, "the layer's expert count"), kRead);
+    call.logits =
+        checker.rows(args.logits, name / "logits", kLogitTypes, tokens,
+                     exactly(layer.spec.banks[0].gate.experts, "the layer's expert count"), kRead);
   } else if (present(args.ids)) {
     call.ids = checker.rows(args.ids, name / "ids", kIdTypes, tokens, kTopK, kRead);
     call.weights = checker.rows(args.weights, name / "weights", {DType::f32}, tokens,

@@ -19,23 +19,35 @@ std::array<const void *, sizeof...(Fields)> addresses(const Fields &...fields) {
     return addresses(__VA_ARGS__);                                                                 \
   }
 
-MOEKERN_FIELDS(moekern_matrix, values, scales, block_rows, block_cols, encoding, reserved)
+MOEKERN_FIELDS(moekern_matrix, values, scales, block_rows, block_cols, encoding, reserved, bias)
+MOEKERN_FIELDS(moekern_activation, function, limit, alpha, up_offset)
 MOEKERN_FIELDS(moekern_context_options, backend, kernels, threads, device, pdl, max_sms)
 MOEKERN_FIELDS(moekern_context_info, backend, device, sm_version, workers, name, kernels)
 MOEKERN_FIELDS(moekern_workspace_options, scratch, scratch_bytes)
 MOEKERN_FIELDS(moekern_routing, bias, top_k, score, groups, top_groups, group_rank, renormalize,
-               scale, reserved)
-MOEKERN_FIELDS(moekern_bank, gate, up, down, activation, reserved)
-MOEKERN_FIELDS(moekern_layer_options, banks, bank_count, routing)
+               scale, ties, sparsemixer_epsilon, reserved, expert_scales, type_ranges, type_count,
+               token_table, replica_slots, replica_counts, load)
+MOEKERN_FIELDS(moekern_token_routing, keys, types, token_ids, masked_scores)
+MOEKERN_FIELDS(moekern_bank, gate, up, down, activation, input_scale, down_input_scale)
+MOEKERN_FIELDS(moekern_layer_options, banks, bank_count, routing, router, shared, shared_gate,
+               expert_map, identity_experts, weighting, reserved)
 MOEKERN_FIELDS(moekern_batch_limits, tokens, top_k)
-MOEKERN_FIELDS(moekern_layer_args, input, output, logits, ids, weights)
-MOEKERN_FIELDS(moekern_route_args, routing, logits, ids, weights)
+MOEKERN_FIELDS(moekern_layer_args, input, output, logits, ids, weights, router_input, input_scales,
+               token_routing)
+MOEKERN_FIELDS(moekern_route_args, routing, logits, ids, weights, token_routing)
 MOEKERN_FIELDS(moekern_alignment, sorted_ids, block_experts, padded_count, block_size)
-MOEKERN_FIELDS(moekern_align_args, ids, experts, alignment)
-MOEKERN_FIELDS(moekern_quantize_args, input, output, scales)
+MOEKERN_FIELDS(moekern_align_args, ids, experts, alignment, expert_map, map_mode, tail, counts,
+               capacity)
+MOEKERN_FIELDS(moekern_quantize_args, input, output, scales, scale)
 MOEKERN_FIELDS(moekern_gemm_args, matrix, up, alignment, input, input_scales, output, output_scales,
-               routes_per_row, activation, reserved)
-MOEKERN_FIELDS(moekern_combine_args, input, weights, ids, experts, output)
+               routes_per_row, activation, input_scale, output_scale, route_weights)
+MOEKERN_FIELDS(moekern_combine_args, input, weights, ids, experts, output, identity_experts,
+               identity_input, shared, shared_weights)
+MOEKERN_FIELDS(moekern_linear_args, matrix, up, activation, input, input_scale, output,
+               output_scale, positions, scaled_columns, position_period, position_scale, reserved)
+MOEKERN_FIELDS(moekern_repack_args, source, destination, layout, reserved)
+MOEKERN_FIELDS(moekern_rebalance_args, load, groups, nodes, gpus, slot_experts, replica_slots,
+               replica_counts, previous, slack, policy)
 
 #undef MOEKERN_FIELDS
 

@@ -57,11 +57,12 @@ Matrix read_matrix(TensorChecker &checker, const moekern_matrix *source, const N
   matrix.scales = static_cast<const float *>(scales.data);
   matrix.scale_expert_stride = scales.strides[0];
   matrix.scale_row_stride = scales.strides[1];
+  matrix.scale_col_stride = 1;
   return matrix;
 }
 
 void check_activation(int activation, const Name &name) {
-  check_enum(activation, name, MOEKERN_ACTIVATION_SWIGLU, "MOEKERN_ACTIVATION_*");
+  check_enum(activation, name, MOEKERN_ACTIVATION_SILU, "MOEKERN_ACTIVATION_*");
 }
 
 Routing read_routing(TensorChecker &checker, const moekern_routing *source, const Name &name,
@@ -72,8 +73,8 @@ Routing read_routing(TensorChecker &checker, const moekern_routing *source, cons
       check_enum(given.score, name / "score", MOEKERN_SCORE_SIGMOID, "MOEKERN_SCORE_*"));
   routing.group_rank = static_cast<GroupRank>(check_enum(
       given.group_rank, name / "group_rank", MOEKERN_GROUP_RANK_MAX, "MOEKERN_GROUP_RANK_*"));
-  routing.renormalize = check_enum(given.renormalize, name / "renormalize", MOEKERN_RENORMALIZE_OFF,
-                                   "MOEKERN_RENORMALIZE_*") == MOEKERN_RENORMALIZE_SUM;
+  routing.renormalize = static_cast<Renormalize>(check_enum(
+      given.renormalize, name / "renormalize", MOEKERN_RENORMALIZE_OFF, "MOEKERN_RENORMALIZE_*"));
 
   routing.groups = given.groups == 0 ? 1 : given.groups;
   if (routing.groups < 0 || experts % routing.groups != 0) {

@@ -41,7 +41,7 @@ CombineCall read_call(TensorChecker &checker, const moekern_combine_args &args) 
   if (present(args.ids)) {
     call.ids = checker.rows(args.ids, kArgs / "ids", kIdTypes, tokens,
                             exactly(call.weights.cols, "the width of args.weights"), kRead);
-    call.experts = check_count(args.experts, kArgs / "experts", kExperts);
+    call.meaning.experts = check_count(args.experts, kArgs / "experts", kExperts);
   }
   call.output = checker.rows(args.output, kArgs / "output", {call.input.dtype}, tokens,
                              exactly(call.input.cols, "the input's width"), kWriteWide);
