@@ -11,6 +11,9 @@ WIDTH_MULTIPLE = 16
 MAX_BLOCK_SIZE = 65536
 MAX_ALIGNMENT_LENGTH = 272629760
 MAX_THREADS = 1024
+MAX_BANKS = 3
+MAX_VOCABULARY = 16777216
+MAX_BALANCED_LAYERS = 1024
 MAX_RANK = 4
 
 STATUS_OK = 0
@@ -29,6 +32,7 @@ DTYPE_F16 = 3
 DTYPE_F8_E4M3 = 4
 DTYPE_I32 = 5
 DTYPE_I64 = 6
+DTYPE_U32 = 7
 
 ENCODING_PLAIN = 0
 ENCODING_SCALED = 1
@@ -41,11 +45,30 @@ PDL_ON = 0
 PDL_OFF = 1
 SCORE_SOFTMAX = 0
 SCORE_SIGMOID = 1
+SCORE_SQRT_SOFTPLUS = 2
+SCORE_SPARSEMIXER = 3
+SCORE_GIVEN = 4
 GROUP_RANK_TOP2_SUM = 0
 GROUP_RANK_MAX = 1
 RENORMALIZE_SUM = 0
 RENORMALIZE_OFF = 1
-ACTIVATION_SWIGLU = 0
+RENORMALIZE_FLOORED = 2
+TIES_LOWER = 0
+TIES_HIGHER = 1
+ACTIVATION_SILU = 0
+ACTIVATION_GELU_TANH = 1
+ACTIVATION_GELU = 2
+ACTIVATION_RELU = 3
+ACTIVATION_RELU2 = 4
+WEIGHTING_OUTPUT = 0
+WEIGHTING_INPUT = 1
+TAIL_MINUS_ONE = 0
+TAIL_ZERO = 1
+MAP_BLOCKS = 0
+MAP_IDS = 1
+LAYOUT_TRANSPOSED = 0
+BALANCE_EPLB = 0
+BALANCE_REFINED = 1
 
 
 def _fields(**types: Any) -> list[tuple[str, Any]]:
@@ -81,6 +104,17 @@ class Matrix(Structure):
         block_cols=c_size_t,
         encoding=c_int,
         reserved=c_int,
+        bias=Tensor,
+    )
+
+
+class Activation(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        function=c_int,
+        limit=c_float,
+        alpha=c_float,
+        up_offset=c_float,
     )
 
 
@@ -112,6 +146,10 @@ class WorkspaceOptions(Structure):
     _fields_ = _fields(struct_size=c_size_t, scratch=c_void_p, scratch_bytes=c_size_t)
 
 
+class ExpertRange(Structure):
+    _fields_ = _fields(first=c_size_t, count=c_size_t)
+
+
 class Routing(Structure):
     _fields_ = _fields(
         struct_size=c_size_t,
@@ -123,7 +161,26 @@ class Routing(Structure):
         group_rank=c_int,
         renormalize=c_int,
         scale=c_float,
+        ties=c_int,
+        sparsemixer_epsilon=c_float,
         reserved=c_int,
+        expert_scales=Tensor,
+        type_ranges=POINTER(ExpertRange),
+        type_count=c_size_t,
+        token_table=Tensor,
+        replica_slots=Tensor,
+        replica_counts=Tensor,
+        load=Tensor,
+    )
+
+
+class TokenRouting(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        keys=Tensor,
+        types=Tensor,
+        token_ids=Tensor,
+        masked_scores=Tensor,
     )
 
 
@@ -133,8 +190,9 @@ class Bank(Structure):
         gate=POINTER(Matrix),
         up=POINTER(Matrix),
         down=POINTER(Matrix),
-        activation=c_int,
-        reserved=c_int,
+        activation=POINTER(Activation),
+        input_scale=Tensor,
+        down_input_scale=Tensor,
     )
 
 
@@ -144,6 +202,13 @@ class LayerOptions(Structure):
         banks=POINTER(POINTER(Bank)),
         bank_count=c_size_t,
         routing=POINTER(Routing),
+        router=POINTER(Matrix),
+        shared=POINTER(Bank),
+        shared_gate=Tensor,
+        expert_map=Tensor,
+        identity_experts=c_size_t,
+        weighting=c_int,
+        reserved=c_int,
     )
 
 
@@ -153,13 +218,26 @@ class BatchLimits(Structure):
 
 class LayerArgs(Structure):
     _fields_ = _fields(
-        struct_size=c_size_t, input=Tensor, output=Tensor, logits=Tensor, ids=Tensor, weights=Tensor
+        struct_size=c_size_t,
+        input=Tensor,
+        output=Tensor,
+        logits=Tensor,
+        ids=Tensor,
+        weights=Tensor,
+        router_input=Tensor,
+        input_scales=Tensor,
+        token_routing=POINTER(TokenRouting),
     )
 
 
 class RouteArgs(Structure):
     _fields_ = _fields(
-        struct_size=c_size_t, routing=POINTER(Routing), logits=Tensor, ids=Tensor, weights=Tensor
+        struct_size=c_size_t,
+        routing=POINTER(Routing),
+        logits=Tensor,
+        ids=Tensor,
+        weights=Tensor,
+        token_routing=POINTER(TokenRouting),
     )
 
 
@@ -175,12 +253,26 @@ class Alignment(Structure):
 
 class AlignArgs(Structure):
     _fields_ = _fields(
-        struct_size=c_size_t, ids=Tensor, experts=c_size_t, alignment=POINTER(Alignment)
+        struct_size=c_size_t,
+        ids=Tensor,
+        experts=c_size_t,
+        alignment=POINTER(Alignment),
+        expert_map=Tensor,
+        map_mode=c_int,
+        tail=c_int,
+        counts=Tensor,
+        capacity=c_size_t,
     )
 
 
 class QuantizeArgs(Structure):
-    _fields_ = _fields(struct_size=c_size_t, input=Tensor, output=Tensor, scales=Tensor)
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        input=Tensor,
+        output=Tensor,
+        scales=Tensor,
+        scale=Tensor,
+    )
 
 
 class GemmArgs(Structure):
@@ -194,8 +286,10 @@ class GemmArgs(Structure):
         output=Tensor,
         output_scales=Tensor,
         routes_per_row=c_size_t,
-        activation=c_int,
-        reserved=c_int,
+        activation=POINTER(Activation),
+        input_scale=Tensor,
+        output_scale=Tensor,
+        route_weights=Tensor,
     )
 
 
@@ -207,6 +301,54 @@ class CombineArgs(Structure):
         ids=Tensor,
         experts=c_size_t,
         output=Tensor,
+        identity_experts=c_size_t,
+        identity_input=Tensor,
+        shared=Tensor,
+        shared_weights=Tensor,
+    )
+
+
+class LinearArgs(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        matrix=POINTER(Matrix),
+        up=POINTER(Matrix),
+        activation=POINTER(Activation),
+        input=Tensor,
+        input_scale=Tensor,
+        output=Tensor,
+        output_scale=Tensor,
+        positions=Tensor,
+        scaled_columns=c_size_t,
+        position_period=c_size_t,
+        position_scale=c_float,
+        reserved=c_int,
+    )
+
+
+class RepackArgs(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        source=Tensor,
+        destination=Tensor,
+        layout=c_int,
+        reserved=c_int,
+    )
+
+
+class RebalanceArgs(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        load=Tensor,
+        groups=c_size_t,
+        nodes=c_size_t,
+        gpus=c_size_t,
+        slot_experts=Tensor,
+        replica_slots=Tensor,
+        replica_counts=Tensor,
+        previous=Tensor,
+        slack=c_float,
+        policy=c_int,
     )
 
 
@@ -243,4 +385,7 @@ FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "gemm_scratch_size": _fallible(Handle, POINTER(GemmArgs), _SizeOut),
     "gemm": _fallible(Handle, POINTER(GemmArgs), _Stream),
     "combine": _fallible(Handle, POINTER(CombineArgs), _Stream),
+    "linear": _fallible(Handle, POINTER(LinearArgs), _Stream),
+    "repack": _fallible(Handle, POINTER(RepackArgs), _Stream),
+    "rebalance": _fallible(POINTER(RebalanceArgs)),
 }

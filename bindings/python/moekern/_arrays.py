@@ -35,6 +35,7 @@ _DTYPES = {
     "float8_e4m3fn": _abi.DTYPE_F8_E4M3,
     "int32": _abi.DTYPE_I32,
     "int64": _abi.DTYPE_I64,
+    "uint32": _abi.DTYPE_U32,
 }
 _dtype_codes: dict[object, int] = {}
 
