@@ -15,8 +15,8 @@ Activations quantize(const Device &device, const Table &input, bool padded = fal
   Activations output(kE4m3, input.rows, input.cols);
   Frame frame(device, padded);
   const PlacedActivations placed = place(frame, output, Role::output);
-  const moekern_quantize_args args{sizeof args, frame.in(input, Padding::wide), placed.values,
-                                   placed.scales};
+  const moekern_quantize_args args{
+      sizeof args, frame.in(input, Padding::wide), placed.values, placed.scales, {}};
   call(moekern_quantize, device.handle, &args, nullptr);
   frame.finish();
   return output;
@@ -26,9 +26,12 @@ Table combine(const Device &device, const Table &input, const Table &weights, co
               size_t experts = 0, bool padded = false) {
   Table output(input.dtype, weights.rows, input.cols);
   Frame frame(device, padded);
-  const moekern_combine_args args{sizeof args,       frame.in(input, Padding::wide),
-                                  frame.in(weights), frame.in(ids),
-                                  experts,           frame.out(output, Padding::wide)};
+  auto args = sized<moekern_combine_args>();
+  args.input = frame.in(input, Padding::wide);
+  args.weights = frame.in(weights);
+  args.ids = frame.in(ids);
+  args.experts = experts;
+  args.output = frame.out(output, Padding::wide);
   call(moekern_combine, device.handle, &args, nullptr);
   frame.finish();
   return output;

@@ -9,8 +9,8 @@ moekern_route_args route_args(Frame &frame, const PlacedRouter &router, const Ta
                               int ids_dtype, Routed &routed) {
   const auto top_k = static_cast<size_t>(router.routing.top_k);
   routed = {Table(ids_dtype, logits.rows, top_k), Table(kF32, logits.rows, top_k)};
-  return {sizeof(moekern_route_args), &router.routing, frame.in(logits), frame.out(routed.ids),
-          frame.out(routed.weights)};
+  return {sizeof(moekern_route_args), &router.routing,           frame.in(logits),
+          frame.out(routed.ids),      frame.out(routed.weights), nullptr};
 }
 
 moekern_tensor place(Frame &frame, Table &table, Role role, Padding padding = Padding::narrow) {
@@ -30,11 +30,20 @@ Routed route(const Device &device, const Router &router, const Table &logits, in
   return routed;
 }
 
+moekern_align_args align_args(const moekern_tensor &ids, size_t experts,
+                              const moekern_alignment &alignment) {
+  auto args = sized<moekern_align_args>();
+  args.ids = ids;
+  args.experts = experts;
+  args.alignment = &alignment;
+  return args;
+}
+
 AlignmentTables blank_alignment(const Shape &shape, size_t block_size, size_t spare) {
   auto alignment = sized<moekern_alignment>();
   alignment.block_size = block_size;
-  const moekern_align_args args{
-      sizeof args, {nullptr, kI32, 2, {shape.tokens, shape.top_k}, {}}, shape.experts, &alignment};
+  const moekern_align_args args =
+      align_args({nullptr, kI32, 2, {shape.tokens, shape.top_k}, {}}, shape.experts, alignment);
   size_t length = 0;
   size_t blocks = 0;
   call(moekern_align_lengths, &args, &length, &blocks);
@@ -98,13 +107,13 @@ Pipeline::Pipeline(const Device &device, const Model &model, const Batch &batch,
 
   aligned_ = blank_alignment(shape, block_size);
   alignment = place(frame, aligned_, Role::output);
-  align = {sizeof align, combine.ids, shape.experts, &alignment};
+  align = align_args(combine.ids, shape.experts, alignment);
 
   PlacedActivations operand{frame.in(batch.input, Padding::wide), {}};
   if (gate.dtype == kE4m3) {
     quantized_ = Activations(kE4m3, shape.tokens, shape.hidden);
     const PlacedActivations quantized = place(frame, quantized_, Role::output);
-    quantize = {sizeof quantize, operand.values, quantized.values, quantized.scales};
+    quantize = {sizeof quantize, operand.values, quantized.values, quantized.scales, {}};
     operand = quantized;
   }
 

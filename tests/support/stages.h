@@ -15,6 +15,9 @@ struct Routed {
 Routed route(const Device &device, const Router &router, const Table &logits, int ids_dtype = kI32,
              bool padded = false);
 
+moekern_align_args align_args(const moekern_tensor &ids, size_t experts,
+                              const moekern_alignment &alignment);
+
 // Poison, in the shortest lengths that moekern_align accepts plus `spare` cells.
 AlignmentTables blank_alignment(const Shape &shape, size_t block_size, size_t spare = 0);
 

@@ -97,6 +97,7 @@ void decode(int dtype, const uint8_t *cells, std::span<double> values) {
   case kF32:
     return convert<float>(cells, values);
   case kI32:
+  case kU32:
     return convert<int32_t>(cells, values);
   default:
     return convert<int64_t>(cells, values);
@@ -106,16 +107,18 @@ void decode(int dtype, const uint8_t *cells, std::span<double> values) {
 } // namespace
 
 size_t size_of(int dtype) {
-  static constexpr std::array<size_t, 7> kSizes{0, 4, 2, 2, 1, 4, 8};
+  static constexpr std::array<size_t, 8> kSizes{0, 4, 2, 2, 1, 4, 8, 4};
   return kSizes.at(static_cast<size_t>(dtype));
 }
 
 const char *name_of(int dtype) {
-  static constexpr std::array kNames{"none", "f32", "bf16", "f16", "fp8", "i32", "i64"};
+  static constexpr std::array kNames{"none", "f32", "bf16", "f16", "fp8", "i32", "i64", "u32"};
   return kNames.at(static_cast<size_t>(dtype));
 }
 
-uint8_t poison_of(int dtype) { return dtype == kI32 || dtype == kI64 ? 0xA5 : 0xFF; }
+uint8_t poison_of(int dtype) {
+  return dtype == kI32 || dtype == kI64 || dtype == kU32 ? 0xA5 : 0xFF;
+}
 
 double e4m3_step(double value) {
   return std::ldexp(1.0, kE4m3Format.exponent_of(value) - kE4m3Format.fraction_bits);
@@ -150,6 +153,7 @@ void Table::set(size_t row, size_t col, double value) {
   case kF32:
     return store<float>(cell, value);
   case kI32:
+  case kU32:
     return store<int32_t>(cell, value);
   default:
     return store<int64_t>(cell, value);

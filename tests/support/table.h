@@ -18,6 +18,7 @@ constexpr int kF16 = MOEKERN_DTYPE_F16;
 constexpr int kE4m3 = MOEKERN_DTYPE_F8_E4M3;
 constexpr int kI32 = MOEKERN_DTYPE_I32;
 constexpr int kI64 = MOEKERN_DTYPE_I64;
+constexpr int kU32 = MOEKERN_DTYPE_U32; // read and written as the bits of an i32
 
 constexpr size_t kGroup = 128; // channels that share an fp8 scale
 
