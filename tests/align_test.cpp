@@ -47,7 +47,7 @@ AlignmentTables align(const Device &device, const Table &ids, size_t experts, si
       blank_alignment({ids.rows, experts, ids.cols}, block_size, padded ? 37 : 0);
   Frame frame(device, padded);
   const moekern_alignment alignment = place(frame, tables, Role::output);
-  const moekern_align_args args{sizeof args, frame.in(ids), experts, &alignment};
+  const moekern_align_args args = align_args(frame.in(ids), experts, alignment);
   const Workspace workspace(device, scratch_bytes(device, args), padded ? Dirt::noise : Dirt::ones);
   for (int run = 0; run < (padded ? 2 : 1); ++run) {
     frame.refresh();

@@ -91,7 +91,7 @@ void check_case(const Device &device, const Case &test, int dtype) {
   // Another batch, in another order, layout and id type.
   Indices tokens = random.permutation(logits.rows);
   tokens.resize(tokens.size() - tokens.size() / 8);
-  const Routed other = route(device, router, logits.select(tokens), kI64, true);
+  const Routed other = route(device, router, logits.select(tokens), {}, {kI64, true});
   REQUIRE(same_bits("shuffled weights", other.weights, dense.weights.select(tokens)));
   const Table ids(kI64, tokens.size(), router.top_k, dense.ids.select(tokens).values());
   REQUIRE(same_bits("shuffled ids", other.ids, ids));

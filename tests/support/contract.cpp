@@ -3,7 +3,6 @@
 #include "oracle.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <limits>
 
@@ -18,7 +17,6 @@ constexpr Bounds kBf16LayerBounds{.row = 0.008, .batch = 0.0045};
 constexpr Bounds kFp8LayerBounds{.row = 0.07, .batch = 0.047};
 constexpr size_t kWidthForRowBound = 512; // narrower experts scatter more
 constexpr size_t kTokensForBatchBound = 16;
-constexpr double kRouteWeightBound = 1e-5;
 constexpr double kE4m3Max = 448;
 constexpr double kSmallestMagnitude = 1e-10;
 
@@ -94,40 +92,6 @@ Activations::Activations(int dtype, size_t rows, size_t cols) : values(dtype, ro
   if (dtype == kE4m3) {
     scales = Table(kF32, rows, blocks_of(cols, kGroup));
   }
-}
-
-Verdict obeys_route(const Router &router, const Table &logits, const Table &ids,
-                    const Table &weights) {
-  const size_t cost = 300 * logits.cols;
-  const Indices tokens = affordable(range(0, logits.rows), cost);
-  std::atomic<size_t> close_calls = 0;
-  const auto inspect = [&](size_t token, WrongCells &wrong) {
-    const oracle::Choice want = oracle::route(router, logits.row(token));
-    close_calls += want.close_call ? 1 : 0;
-    Indices chosen;
-    for (size_t slot = 0; slot < router.top_k; ++slot) {
-      const double id = ids.at(token, slot);
-      const auto want_id = static_cast<double>(want.ids[slot]);
-      if (!oracle::is_expert(id, logits.cols) || std::ranges::count(chosen, id) > 0 ||
-          (id != want_id && !want.close_call)) {
-        wrong.add(token, slot, id, want_id);
-        return;
-      }
-      chosen.push_back(static_cast<size_t>(id));
-    }
-    const Values exact = oracle::route_weights(router.recipe, want.scores, chosen);
-    for (size_t slot = 0; slot < router.top_k; ++slot) {
-      const double weight = weights.at(token, slot);
-      if (!(std::abs(weight - exact[slot]) <= kRouteWeightBound * std::abs(exact[slot]) + 1e-12)) {
-        wrong.add(token, router.top_k + slot, weight, exact[slot]);
-      }
-    }
-  };
-  const WrongCells wrong = inspect_rows(tokens, cost, inspect);
-  if (close_calls > tokens.size() / 4) {
-    return {text("route: the case is too weak, with ", close_calls.load(), " close calls")};
-  }
-  return wrong.verdict(text("route (", router.top_k, " columns of ids, then the weights)"));
 }
 
 Verdict obeys_align(const Table &ids, size_t experts, const AlignmentTables &got) {

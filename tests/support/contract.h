@@ -2,7 +2,7 @@
 #pragma once
 
 #include "inputs.h"
-#include "verdict.h"
+#include "routing_oracle.h"
 
 namespace test {
 
@@ -19,9 +19,6 @@ struct AlignmentTables {
   Table sorted_ids, block_experts, padded_count; // one row each
   size_t block_size = 0;
 };
-
-Verdict obeys_route(const Router &router, const Table &logits, const Table &ids,
-                    const Table &weights);
 
 Verdict obeys_align(const Table &ids, size_t experts, const AlignmentTables &got);
 

@@ -111,17 +111,6 @@ Table make_ids(Random &random, const Shape &shape, Load load, int dtype) {
   return ids;
 }
 
-Router make_router(Random &random, const Shape &shape, const Recipe &recipe) {
-  Router router{recipe, shape.top_k};
-  if (recipe.bias_deviation > 0) {
-    Values bias(shape.experts);
-    std::ranges::generate(
-        bias, [&] { return recipe.bias_mean + recipe.bias_deviation * random.normal(); });
-    router.bias = Table(kF32, 1, shape.experts, bias);
-  }
-  return router;
-}
-
 Weights::Weights(Random &random, int element, size_t expert_count, size_t row_count,
                  size_t col_count)
     : dtype(element), experts(expert_count), rows(row_count), cols(col_count),

@@ -1,7 +1,7 @@
-// Seeded inputs: activations, expert ids, routing recipes and weights.
+// Seeded inputs: activations, expert ids and weights.
 #pragma once
 
-#include "table.h"
+#include "routing_recipe.h"
 
 #include <string_view>
 
@@ -51,32 +51,6 @@ enum class Load {
 };
 
 Table make_ids(Random &random, const Shape &shape, Load load, int dtype = kI32);
-
-// moekern_routing on the host, with the same defaults.
-struct Recipe {
-  int score = MOEKERN_SCORE_SOFTMAX;
-  double bias_deviation = 0; // 0: no bias
-  double bias_mean = 0;
-  int groups = 0;
-  int top_groups = 0;
-  int group_rank = MOEKERN_GROUP_RANK_TOP2_SUM;
-  int renormalize = MOEKERN_RENORMALIZE_SUM;
-  float scale = 0;
-};
-
-constexpr Recipe kDeepSeekV3{.score = MOEKERN_SCORE_SIGMOID,
-                             .bias_deviation = 0.1,
-                             .groups = 8,
-                             .top_groups = 4,
-                             .scale = 2.5F};
-
-struct Router {
-  Recipe recipe;
-  size_t top_k = 0;
-  Table bias{}; // [1, E], or absent
-};
-
-Router make_router(Random &random, const Shape &shape, const Recipe &recipe);
 
 // One matrix per expert. Each row is a window on a small pool of normal values, so that a
 // gigabyte of weights costs no host memory and no time to draw.

@@ -100,18 +100,6 @@ Bank::Bank(const Device &device, const Experts &experts, Layout layout, bool pad
   store_together(device, storage_, {{&experts.down, &down}}, false, padded);
 }
 
-PlacedRouter::PlacedRouter(const Device &device, const Router &router)
-    : routing(sized<moekern_routing>()), frame_(device, true) {
-  routing.bias = flat(frame_.in(router.bias));
-  routing.top_k = static_cast<int>(router.top_k);
-  routing.score = router.recipe.score;
-  routing.groups = router.recipe.groups;
-  routing.top_groups = router.recipe.top_groups;
-  routing.group_rank = router.recipe.group_rank;
-  routing.renormalize = router.recipe.renormalize;
-  routing.scale = router.recipe.scale;
-}
-
 LayerOptions::LayerOptions(const Bank &weights, const moekern_routing *routing)
     : gate(weights.gate), up(weights.up), down(weights.down), bank(sized<moekern_bank>()),
       options(sized<moekern_layer_options>()) {

@@ -1,8 +1,8 @@
 // Weights and routing recipes in a context's memory, and layers made of them.
 #pragma once
 
-#include "device.h"
 #include "inputs.h"
+#include "routing_call.h"
 
 namespace test {
 
@@ -18,16 +18,6 @@ public:
 
 private:
   std::deque<Placed> storage_;
-};
-
-class PlacedRouter {
-public:
-  PlacedRouter(const Device &device, const Router &router);
-
-  moekern_routing routing;
-
-private:
-  Frame frame_;
 };
 
 // A layer's options, as structs that point to one another.

@@ -2,72 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cfloat>
 #include <cmath>
-#include <limits>
 #include <numeric>
 
 namespace test::oracle {
 namespace {
-
-constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
-
-struct Candidate {
-  double key;
-  double doubt; // how far fp32 arithmetic may move the key
-  size_t index;
-};
-
-// Keeps the best `count`, best first. Returns whether their choice or order is in doubt.
-bool keep_best(std::vector<Candidate> &candidates, size_t count) {
-  std::ranges::stable_sort(candidates, std::greater{}, &Candidate::key);
-  bool close_call = false;
-  for (size_t rank = 0; rank < count; ++rank) {
-    const Candidate &winner = candidates[rank];
-    const auto next = std::ranges::find_if(
-        candidates, [&](const Candidate &other) { return other.key < winner.key; });
-    close_call |= next != candidates.end() && winner.key - next->key < winner.doubt + next->doubt;
-  }
-  candidates.resize(count);
-  return close_call;
-}
-
-Values score(int function, const Values &logits) {
-  Values scores;
-  const double largest = std::ranges::max(logits);
-  for (const double logit : logits) {
-    scores.push_back(function == MOEKERN_SCORE_SIGMOID ? 1 / (1 + std::exp(-logit))
-                                                       : std::exp(logit - largest));
-  }
-  if (function == MOEKERN_SCORE_SOFTMAX) {
-    const double sum = std::accumulate(scores.begin(), scores.end(), 0.0);
-    for (double &share : scores) {
-      share /= sum;
-    }
-  }
-  return scores;
-}
-
-bool drop_losing_groups(const Recipe &recipe, std::vector<Candidate> &experts) {
-  const size_t size = experts.size() / static_cast<size_t>(recipe.groups);
-  const size_t counted = recipe.group_rank == MOEKERN_GROUP_RANK_MAX || size == 1 ? 1 : 2;
-  std::vector<Candidate> groups;
-  for (size_t first = 0; first < experts.size(); first += size) {
-    const auto run = std::span(experts).subspan(first, size);
-    std::vector<Candidate> members(run.begin(), run.end());
-    keep_best(members, counted);
-    Candidate &group = groups.emplace_back(Candidate{0, 0, first / size});
-    for (const Candidate &member : members) {
-      group.key += member.key;
-      group.doubt += member.doubt;
-    }
-  }
-  const bool close_call = keep_best(groups, static_cast<size_t>(recipe.top_groups));
-  std::erase_if(experts, [&](const Candidate &expert) {
-    return std::ranges::count(groups, expert.index / size, &Candidate::index) == 0;
-  });
-  return close_call;
-}
 
 // Eight partial sums keep the processor busy; every length is a multiple of 16.
 double dot(const double *left, const double *right, size_t length) {
@@ -82,47 +21,6 @@ double dot(const double *left, const double *right, size_t length) {
 }
 
 } // namespace
-
-Choice route(const Router &router, Values logits) {
-  const Recipe &recipe = router.recipe;
-  for (double &logit : logits) {
-    logit = std::isnan(logit) ? -FLT_MAX : std::clamp<double>(logit, -FLT_MAX, FLT_MAX);
-  }
-  Choice choice{.scores = score(recipe.score, logits), .ids = {}};
-  std::vector<Candidate> experts;
-  for (size_t expert = 0; expert < logits.size(); ++expert) {
-    const double bias = router.bias.present() ? router.bias.at(0, expert) : 0;
-    const double key = choice.scores[expert] + bias;
-    if (!router.bias.present() && recipe.groups <= 1) {
-      experts.push_back({logits[expert], 0, expert});
-    } else if (std::isfinite(key)) {
-      experts.push_back({key, 2e-6 * (choice.scores[expert] + std::abs(bias)) + FLT_MIN, expert});
-    } else {
-      experts.push_back({std::isnan(key) ? kMinusInfinity : key, 0, expert});
-    }
-  }
-  if (recipe.groups > 1 && recipe.top_groups > 0) {
-    choice.close_call = drop_losing_groups(recipe, experts);
-  }
-  choice.close_call |= keep_best(experts, router.top_k);
-  for (const Candidate &winner : experts) {
-    choice.ids.push_back(winner.index);
-  }
-  return choice;
-}
-
-Values route_weights(const Recipe &recipe, const Values &scores, const Indices &ids) {
-  double sum = 1e-20;
-  for (const size_t id : ids) {
-    sum += scores.at(id);
-  }
-  const double divisor = recipe.renormalize == MOEKERN_RENORMALIZE_SUM ? sum : 1;
-  Values weights;
-  for (const size_t id : ids) {
-    weights.push_back(scores[id] / divisor * (recipe.scale == 0 ? 1 : recipe.scale));
-  }
-  return weights;
-}
 
 std::vector<Indices> routes_by_expert(const Table &ids, size_t experts) {
   std::vector<Indices> routes(experts);

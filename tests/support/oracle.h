@@ -9,16 +9,6 @@ constexpr bool is_expert(double id, size_t experts) {
   return id >= 0 && id < static_cast<double>(experts);
 }
 
-// One token's routing.
-struct Choice {
-  Values scores;
-  Indices ids;
-  bool close_call = false; // two keys differ by so little that fp32 may order them otherwise
-};
-
-Choice route(const Router &router, Values logits);
-Values route_weights(const Recipe &recipe, const Values &scores, const Indices &ids);
-
 // The routes of each expert, ascending.
 std::vector<Indices> routes_by_expert(const Table &ids, size_t experts);
 

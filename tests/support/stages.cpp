@@ -5,30 +5,11 @@
 namespace test {
 namespace {
 
-moekern_route_args route_args(Frame &frame, const PlacedRouter &router, const Table &logits,
-                              int ids_dtype, Routed &routed) {
-  const auto top_k = static_cast<size_t>(router.routing.top_k);
-  routed = {Table(ids_dtype, logits.rows, top_k), Table(kF32, logits.rows, top_k)};
-  return {sizeof(moekern_route_args), &router.routing,           frame.in(logits),
-          frame.out(routed.ids),      frame.out(routed.weights), nullptr};
-}
-
 moekern_tensor place(Frame &frame, Table &table, Role role, Padding padding = Padding::narrow) {
   return role == Role::input ? frame.in(table, padding) : frame.out(table, padding);
 }
 
 } // namespace
-
-Routed route(const Device &device, const Router &router, const Table &logits, int ids_dtype,
-             bool padded) {
-  Routed routed;
-  Frame frame(device, padded);
-  const PlacedRouter placed(device, router);
-  const moekern_route_args args = route_args(frame, placed, logits, ids_dtype, routed);
-  call(moekern_route, device.handle, &args, nullptr);
-  frame.finish();
-  return routed;
-}
 
 moekern_align_args align_args(const moekern_tensor &ids, size_t experts,
                               const moekern_alignment &alignment) {

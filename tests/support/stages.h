@@ -8,13 +8,6 @@
 
 namespace test {
 
-struct Routed {
-  Table ids, weights;
-};
-
-Routed route(const Device &device, const Router &router, const Table &logits, int ids_dtype = kI32,
-             bool padded = false);
-
 moekern_align_args align_args(const moekern_tensor &ids, size_t experts,
                               const moekern_alignment &alignment);
 
