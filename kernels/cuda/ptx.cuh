@@ -25,10 +25,13 @@ __device__ inline void wait_for_previous_kernel() {
 
 // Reads each cache line of a kernel's parameters while the kernel before it still runs. They are
 // new with every launch, and each first use would otherwise stall the work that waits on it.
-template <class Params> __device__ void warm_up(const Params &params) {
+// A block of 128 threads reaches 2 KB.
+template <class Params>
+__device__ void warm_up(const Params &params, unsigned bytes = sizeof(Params)) {
   constexpr unsigned kLine = 64;
-  if (threadIdx.x % 8 == 0 && threadIdx.x / 8 < sizeof(Params) / kLine + 1) {
-    const unsigned word = min(threadIdx.x / 8 * kLine, unsigned{sizeof(Params) - 1}) / sizeof(int);
+  constexpr unsigned kThreads = sizeof(Params) < 16 * kLine ? 8 : 4; // for each line
+  if (threadIdx.x % kThreads == 0 && threadIdx.x / kThreads < bytes / kLine + 1) {
+    const unsigned word = min(threadIdx.x / kThreads * kLine, bytes - 1) / sizeof(int);
     if (reinterpret_cast<const unsigned *>(&params)[word] == 0x9E3779B9U) {
       __nanosleep(1); // harmless, and keeps the read from being removed
     }
@@ -152,6 +155,21 @@ __device__ inline float approximate_tanh(float value) {
 
 __device__ inline float approximate_reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ inline float approximate_sqrt(float value) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ inline float min_or_nan(float value, float other) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(other));
+  return value;
+}
+
+__device__ inline float max_or_nan(float value, float other) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(other));
   return value;
 }
 

@@ -45,4 +45,7 @@ void load_combine_kernels(Kernels &kernels);
 // With `positions`, that is where each route's row is, and the rows are scratch that may be spoilt.
 void launch_combine(const CombineCall &call, const int *positions, const Stream &stream);
 
+void load_repack_kernels(Kernels &kernels);
+void launch_repack(const RepackCall &call, const Stream &stream);
+
 } // namespace moekern::cuda
