@@ -97,13 +97,9 @@ public:
     cpu::combine(machine_, call);
   }
 
-  void linear(const LinearCall & /*call*/, void * /*stream*/) override {
-    throw Failure(MOEKERN_STATUS_UNSUPPORTED, "linear is not written for the CPU yet");
-  }
+  void linear(const LinearCall &call, void * /*stream*/) override { cpu::linear(machine_, call); }
 
-  void repack(const RepackCall & /*call*/, void * /*stream*/) override {
-    throw Failure(MOEKERN_STATUS_UNSUPPORTED, "repack is not written for the CPU yet");
-  }
+  void repack(const RepackCall &call, void * /*stream*/) override { cpu::repack(machine_, call); }
 
 private:
   Machine machine_;

@@ -67,8 +67,4 @@ template <> inline E4m3 narrow<E4m3>(float value) {
   return static_cast<E4m3>(std::isnan(value) ? 0x7FU : number);
 }
 
-inline int64_t id_at(const Rows &ids, int token, int slot) {
-  return ids.dtype == DType::i64 ? ids.row<int64_t>(token)[slot] : ids.row<int32_t>(token)[slot];
-}
-
 } // namespace moekern::cpu

@@ -19,7 +19,7 @@ int largest_group(int routes) { return std::min(routes, kTaskRows); }
 // An expert with more than kTaskRows routes gets groups of nearly equal size.
 class GroupWalk {
 public:
-  GroupWalk(const Alignment &alignment, int experts, int routes)
+  GroupWalk(const Alignment &alignment, ExpertRange experts, int routes)
       : alignment_(alignment), experts_(experts), route_count_(routes),
         end_(std::clamp(*alignment.padded_count, 0, alignment.sorted_length)) {}
 
@@ -43,7 +43,7 @@ public:
   }
 
   Task task(int first_column, int columns) const {
-    return {expert_, routes_.data(), rows_, first_column, columns};
+    return {expert_ - experts_.first, routes_.data(), rows_, first_column, columns};
   }
 
 private:
@@ -58,7 +58,7 @@ private:
       ++block;
     } while (block * alignment_.block_size < end_ && alignment_.block_experts[block] == expert_);
     run_end_ = static_cast<int>(std::min<int64_t>(end_, block * alignment_.block_size));
-    if (is_expert(expert_, experts_)) {
+    if (is_expert(int64_t{expert_} - experts_.first, experts_.count)) {
       routes_left_ = static_cast<int>(
           std::count_if(alignment_.sorted_ids + cell_, alignment_.sorted_ids + run_end_,
                         [this](int32_t route) { return is_route(route); }));
@@ -66,7 +66,7 @@ private:
   }
 
   Alignment alignment_;
-  int experts_;
+  ExpertRange experts_;
   int route_count_;
   int end_;
   int cell_ = 0;
@@ -110,12 +110,12 @@ void reserve_gemm_memory(const Machine &machine, const GemmCall &call, Scratch &
   }
 }
 
-void gemm(const Machine &machine, const GemmCall &call, Scratch scratch) {
+void gemm(const Machine &machine, const GemmCall &call, Scratch scratch, int first_expert) {
   const int tasks_per_group = ceil_div(call.matrix.rows, kTaskColumns);
   std::atomic<int64_t> next_task = 0;
   machine.pool.run(seats_for(machine, call), [&](int seat) {
     const TaskMemory memory = memory_of_seat(call, scratch, seat);
-    GroupWalk walk(call.alignment, call.matrix.experts, call.output.rows);
+    GroupWalk walk(call.alignment, {first_expert, call.matrix.experts}, call.output.rows);
     for (int64_t groups_entered = 0;;) {
       const int64_t task = next_task++;
       for (; groups_entered <= task / tasks_per_group; ++groups_entered) {

@@ -21,9 +21,10 @@ constexpr int kSumStride = 2 * kTaskColumns + 16;
 
 // One thread's scratch memory.
 struct TaskMemory {
-  float *inputs = nullptr; // rows * K, or kWidenedInputs if that is less
-  float *panel = nullptr;  // kPanelRows * kPanelDepth
-  float *sums = nullptr;   // rows * kSumStride
+  float *inputs = nullptr;          // rows * K, or input_limit if that is less
+  float *panel = nullptr;           // kPanelRows * kPanelDepth
+  float *sums = nullptr;            // rows * kSumStride
+  int input_limit = kWidenedInputs; // at least rows * kPanelDepth
 };
 
 struct Task {
@@ -32,10 +33,15 @@ struct Task {
   int rows = 0;
   int first_column = 0;
   int columns = 0;
+  const PositionScaling *scaling = nullptr; // by route
+
+  // Panel p holds the columns p, p + panels() and so on, and its sums lie side by side.
+  constexpr int panels() const { return ceil_div(columns, kPanelRows); }
 };
 
 struct Kernels {
   const char *name;
+  // Also takes what only linear() brings: any N and K, and f32 mixed with bf16.
   void (*multiply)(const GemmCall &call, const Task &task, const TaskMemory &memory);
   void (*quantize_row)(const QuantizeCall &call, int row);
   void (*combine_token)(const CombineCall &call, int token);

@@ -2,6 +2,8 @@
 #include "kernels/cpu/stages.h"
 
 #include <algorithm>
+#include <numeric>
+#include <span>
 
 namespace moekern::cpu {
 namespace {
@@ -10,28 +12,85 @@ namespace {
 // an expert has a few dozen rows.
 constexpr int kChunkTokens = 2048;
 
-// The calls of one chunk, joined by tensors in scratch memory. The caller's tensors are left out.
-struct Pipeline {
-  Rows ids, weights; // for routing by logits
-  Alignment alignment;
+// What the stages of one chunk hand on, in scratch memory.
+struct Intermediates {
+  Rows logits, ids, weights;
+  Alignment routes;
+  Rows route_outputs;
+  Alignment tokens; // for the shared expert, which takes them all
+  Rows shared_outputs, shared_weights;
+};
+
+// The calls that take one bank's routes from the layer's input to their outputs.
+struct BankCalls {
   GemmCall gate_up, down;
 };
+
+Alignment take_alignment(int routes, int block_size, Scratch &scratch) {
+  const int blocks = ceil_div(routes, block_size);
+  return {.sorted_ids = scratch.take<int32_t>(routes),
+          .block_experts = scratch.take<int32_t>(blocks),
+          .padded_count = scratch.take<int32_t>(1),
+          .sorted_length = routes,
+          .block_count = blocks,
+          .block_size = block_size};
+}
+
+// The scales that go with `rows`, if they need any.
+Rows take_scales(const Rows &rows, const float *static_scale, Scratch &scratch) {
+  return rows.dtype == DType::e4m3 && static_scale == nullptr
+             ? scratch.take_rows(DType::f32, rows.rows, ceil_div(rows.cols, kScaleBlock))
+             : Rows{};
+}
+
+// The input of gate_up is room for the quantised tokens, or absent if the weights are plain.
+BankCalls lay_out_bank(const Bank &bank, const Alignment &alignment, int tokens,
+                       int routes_per_token, const Rows &outputs, Scratch &scratch) {
+  const DType operand = bank.up.dtype;
+  GemmCall gate_up;
+  gate_up.matrix = bank.gate.present() ? bank.gate : bank.up;
+  gate_up.up = bank.gate.present() ? bank.up : Matrix{};
+  gate_up.activation = bank.activation;
+  gate_up.alignment = alignment;
+  gate_up.routes_per_row = routes_per_token;
+  if (operand == DType::e4m3) {
+    gate_up.input = scratch.take_rows(operand, tokens, bank.up.cols);
+  }
+  gate_up.input_scale = bank.input_scale;
+  gate_up.input_scales = take_scales(gate_up.input, bank.input_scale, scratch);
+  gate_up.output = scratch.take_rows(operand, outputs.rows, bank.up.rows);
+  gate_up.output_scale = bank.down_input_scale;
+  gate_up.output_scales = take_scales(gate_up.output, bank.down_input_scale, scratch);
+
+  GemmCall down;
+  down.matrix = bank.down;
+  down.alignment = alignment;
+  down.input = gate_up.output;
+  down.input_scale = gate_up.output_scale;
+  down.input_scales = gate_up.output_scales;
+  down.output = outputs;
+  return {gate_up, down};
+}
 
 class Layer final : public LayerRunner {
 public:
   Layer(const Machine &machine, const LayerSpec &spec) : machine_(machine), spec_(spec) {}
 
   size_t scratch_bytes(int tokens, int top_k) const override {
-    Scratch for_align;
-    const Pipeline pipeline = lay_out(std::min(tokens, kChunkTokens), top_k, for_align);
-    // What follows the tensors serves each stage in turn.
-    Scratch for_gate_up = for_align;
-    Scratch for_down = for_align;
-    take_align_memory(spec_.banks[0].gate.experts, for_align);
-    reserve_gemm_memory(machine_, pipeline.gate_up, for_gate_up);
-    reserve_gemm_memory(machine_, pipeline.down, for_down);
-    return std::max(
-        {for_align.bytes_needed(), for_gate_up.bytes_needed(), for_down.bytes_needed()});
+    tokens = std::min(tokens, kChunkTokens);
+    Scratch rest;
+    const Intermediates chunk = lay_out(tokens, top_k, rest);
+    // What follows the intermediates serves the alignment, and then each bank in turn.
+    Scratch for_align = rest;
+    take_align_memory(spec_.meaning.experts, for_align);
+    size_t bytes = for_align.bytes_needed();
+    for (const Bank &bank : routed_banks()) {
+      bytes = std::max(bytes, bytes_with_bank(bank, tokens, top_k, chunk.route_outputs, rest));
+    }
+    if (spec_.shared.present()) {
+      bytes = std::max(bytes, bytes_with_bank(spec_.shared, tokens, 1, chunk.shared_outputs, rest));
+    }
+    return bytes;
   }
 
   void run(const LayerCall &call, const Resources &resources) const override {
@@ -42,65 +101,121 @@ public:
   }
 
 private:
-  bool scaled() const { return spec_.banks[0].gate.dtype == DType::e4m3; }
-
-  Pipeline lay_out(int tokens, int top_k, Scratch &scratch) const {
-    const int routes = tokens * top_k;
-    const int hidden = spec_.banks[0].gate.cols;
-    const int width = spec_.banks[0].gate.rows;
-    const DType operand = spec_.banks[0].gate.dtype;
-
-    Pipeline pipeline;
-    pipeline.ids = scratch.take_rows(DType::i32, tokens, top_k);
-    pipeline.weights = scratch.take_rows(DType::f32, tokens, top_k);
-    // Tasks take any number of rows, so the blocks need no padding.
-    pipeline.alignment = {.sorted_ids = scratch.take<int32_t>(routes),
-                          .block_experts = scratch.take<int32_t>(routes),
-                          .padded_count = scratch.take<int32_t>(1),
-                          .sorted_length = routes,
-                          .block_count = routes,
-                          .block_size = 1};
-
-    GemmCall &gate_up = pipeline.gate_up;
-    gate_up.matrix = spec_.banks[0].gate;
-    gate_up.up = spec_.banks[0].up;
-    gate_up.alignment = pipeline.alignment;
-    gate_up.routes_per_row = top_k;
-    gate_up.output = scratch.take_rows(operand, routes, width);
-    if (scaled()) {
-      gate_up.input = scratch.take_rows(operand, tokens, hidden);
-      gate_up.input_scales = scratch.take_rows(DType::f32, tokens, ceil_div(hidden, kScaleBlock));
-      gate_up.output_scales = scratch.take_rows(DType::f32, routes, ceil_div(width, kScaleBlock));
-    }
-
-    GemmCall &down = pipeline.down;
-    down.matrix = spec_.banks[0].down;
-    down.alignment = pipeline.alignment;
-    down.input = gate_up.output;
-    down.input_scales = gate_up.output_scales;
-    down.output = scratch.take_rows(scaled() ? DType::bf16 : operand, routes, hidden);
-    return pipeline;
+  std::span<const Bank> routed_banks() const {
+    return {spec_.banks.data(), static_cast<size_t>(spec_.bank_count)};
   }
 
-  // Only the last stage writes the output, so that may be the input.
-  void run_chunk(LayerCall call, Scratch scratch) const {
-    const int experts = spec_.banks[0].gate.experts;
-    Pipeline pipeline = lay_out(call.input.rows, call.top_k(spec_.routing), scratch);
+  Intermediates lay_out(int tokens, int top_k, Scratch &scratch) const {
+    const DType output = spec_.banks[0].up.dtype == DType::f32 ? DType::f32 : DType::bf16;
+    Intermediates chunk;
+    if (spec_.router.present()) {
+      chunk.logits = scratch.take_rows(DType::f32, tokens, spec_.logit_count);
+    }
+    chunk.ids = scratch.take_rows(DType::i32, tokens, top_k);
+    chunk.weights = scratch.take_rows(DType::f32, tokens, top_k);
+    // Tasks take any number of rows, so the blocks need no padding.
+    chunk.routes = take_alignment(tokens * top_k, 1, scratch);
+    chunk.route_outputs = scratch.take_rows(output, tokens * top_k, spec_.hidden());
+    if (spec_.shared.present()) {
+      chunk.tokens = take_alignment(tokens, kChunkTokens, scratch);
+      chunk.shared_outputs = scratch.take_rows(output, tokens, spec_.hidden());
+    }
+    if (spec_.shared_gate != nullptr) {
+      chunk.shared_weights = scratch.take_rows(DType::f32, tokens, 1);
+    }
+    return chunk;
+  }
 
+  size_t bytes_with_bank(const Bank &bank, int tokens, int routes_per_token, const Rows &outputs,
+                         Scratch for_gate_up) const {
+    const BankCalls calls = lay_out_bank(bank, {}, tokens, routes_per_token, outputs, for_gate_up);
+    Scratch for_down = for_gate_up;
+    reserve_gemm_memory(machine_, calls.gate_up, for_gate_up);
+    reserve_gemm_memory(machine_, calls.down, for_down);
+    return std::max(for_gate_up.bytes_needed(), for_down.bytes_needed());
+  }
+
+  // Only the last stage writes the output, so that may be an input.
+  void run_chunk(LayerCall call, Scratch scratch) const {
+    const Intermediates chunk = lay_out(call.input.rows, call.top_k(spec_.routing), scratch);
+    if (call.router_input.present()) {
+      call.logits = chunk.logits;
+      linear(machine_, {spec_.router, {}, {}, call.router_input, call.logits});
+    }
     if (call.logits.present()) {
-      call.ids = pipeline.ids;
-      call.weights = pipeline.weights;
-      route(machine_, {spec_.routing, call.logits, call.ids, call.weights});
+      call.ids = chunk.ids;
+      call.weights = chunk.weights;
+      route(machine_, {spec_.routing, call.logits, call.ids, call.weights, call.tokens});
     }
-    align({call.ids, {experts}, pipeline.alignment}, scratch);
-    if (scaled()) {
-      quantize(machine_, {call.input, pipeline.gate_up.input, pipeline.gate_up.input_scales});
+    run_routed_experts(call, chunk, scratch);
+    if (spec_.shared.present()) {
+      run_shared_expert(call, chunk, scratch);
+    }
+    if (spec_.shared_gate != nullptr) {
+      weigh_shared_expert(call.input, chunk.shared_weights);
+    }
+    combine(machine_, {.input = chunk.route_outputs,
+                       .weights = call.weights,
+                       .ids = call.ids,
+                       .output = call.output,
+                       .meaning = spec_.meaning,
+                       .identity_input = call.input,
+                       .shared = chunk.shared_outputs,
+                       .shared_weights = chunk.shared_weights,
+                       .weighs = !spec_.weighs_input});
+  }
+
+  void run_routed_experts(const LayerCall &call, const Intermediates &chunk, Scratch rest) const {
+    align({call.ids, spec_.meaning, chunk.routes}, rest);
+    int first_expert = 0;
+    for (const Bank &bank : routed_banks()) {
+      Scratch scratch = rest;
+      BankCalls calls = lay_out_bank(bank, chunk.routes, call.ids.rows, call.ids.cols,
+                                     chunk.route_outputs, scratch);
+      if (spec_.weighs_input) {
+        calls.gate_up.route_weights = call.weights;
+      }
+      run_bank(call, calls, first_expert, scratch);
+      first_expert += bank.up.experts;
+    }
+  }
+
+  void run_shared_expert(const LayerCall &call, const Intermediates &chunk, Scratch scratch) const {
+    const int tokens = call.input.rows;
+    std::iota(chunk.tokens.sorted_ids, chunk.tokens.sorted_ids + tokens, 0);
+    *chunk.tokens.block_experts = 0;
+    *chunk.tokens.padded_count = tokens;
+    const BankCalls calls =
+        lay_out_bank(spec_.shared, chunk.tokens, tokens, 1, chunk.shared_outputs, scratch);
+    run_bank(call, calls, 0, scratch);
+  }
+
+  void run_bank(const LayerCall &call, BankCalls calls, int first_expert, Scratch scratch) const {
+    GemmCall &gate_up = calls.gate_up;
+    if (call.input.dtype == gate_up.matrix.dtype) {
+      gate_up.input = call.input;
+      gate_up.input_scales = call.input_scales;
     } else {
-      pipeline.gate_up.input = call.input;
+      quantize(machine_, {call.input, gate_up.input, gate_up.input_scales, gate_up.input_scale});
     }
-    gemm(machine_, pipeline.gate_up, scratch);
-    gemm(machine_, pipeline.down, scratch);
-    combine(machine_, {pipeline.down.output, call.weights, call.ids, call.output, {experts}});
+    gemm(machine_, gate_up, scratch, first_expert);
+    gemm(machine_, calls.down, scratch, first_expert);
+  }
+
+  void weigh_shared_expert(const Rows &input, const Rows &weights) const {
+    const Matrix gate{.data = spec_.shared_gate,
+                      .dtype = input.dtype,
+                      .experts = 1,
+                      .rows = 1,
+                      .cols = input.cols,
+                      .expert_stride = input.cols,
+                      .row_stride = input.cols};
+    linear(machine_, {gate, {}, {}, input, weights});
+    // In the pool, for its floating-point environment.
+    machine_.pool.for_each_row(weights.rows, 1, [&](int token) {
+      float &weight = *weights.row<float>(token);
+      weight = sigmoid(weight);
+    });
   }
 
   const Machine &machine_;

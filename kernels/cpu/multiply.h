@@ -1,18 +1,29 @@
-// One task of the expert GEMM: its cache blocking and its epilogue. tile.h has the arithmetic.
+// One task of the expert GEMM: its cache blocking. tile.h has the arithmetic.
 //
 // The task's input rows are widened to fp32 for as long a span of K as the L2 cache holds. The
 // weights then pass by once, panel by panel, each being fetched while an earlier one is multiplied.
+// Where N or K ends inside a panel, both operands are padded with zeros.
 #pragma once
 
+#include "kernels/cpu/epilogue.h"
 #include "kernels/cpu/kernels.h"
-#include "kernels/cpu/rowwise.h"
 #include "kernels/cpu/tile.h"
 
 #include <algorithm>
 #include <array>
+#include <type_traits>
 
 namespace moekern::cpu {
 
+using RowScales = std::array<float, MOEKERN_MAX_WIDTH / kScaleBlock>;
+
+constexpr RowScales kUnitScales = [] {
+  RowScales ones{};
+  ones.fill(1.0F);
+  return ones;
+}();
+
+// T is the format of the weights.
 template <class Isa, class T> class Multiplication {
 public:
   Multiplication(const GemmCall &call, const Task &task, const TaskMemory &memory)
@@ -22,10 +33,12 @@ public:
     for (int row = 0; row < task_.rows; ++row) {
       std::fill_n(sums(row), call_.up.present() ? 2 * kTaskColumns : kTaskColumns, 0.0F);
       if constexpr (kScaled<T>) {
-        input_scales_[row] = call_.input_scales.row<const float>(input_row(row));
+        input_scales_[row] = call_.input_scale != nullptr
+                                 ? kUnitScales.data()
+                                 : call_.input_scales.row<const float>(input_row(row));
       }
     }
-    const int span = kWidenedInputs / (task_.rows * kPanelDepth) * kPanelDepth;
+    const int span = memory_.input_limit / (task_.rows * kPanelDepth) * kPanelDepth;
     for (begin_ = 0; begin_ < call_.matrix.cols; begin_ += span) {
       end_ = std::min(call_.matrix.cols, begin_ + span);
       widen_inputs();
@@ -34,16 +47,14 @@ public:
         multiply_span(call_.up, nullptr, sums(0) + kTaskColumns);
       }
     }
-    for (int row = 0; row < task_.rows; ++row) {
-      finish_row(row);
-    }
   }
 
 private:
   int input_row(int row) const { return task_.routes[row] / call_.routes_per_row; }
   float *sums(int row) const { return memory_.sums + int64_t{row} * kSumStride; }
-  int panels() const { return task_.columns / kPanelRows; }
-  int depth_from(int channel) const { return std::min(kPanelDepth, end_ - channel); }
+  int panels() const { return task_.panels(); }
+  int channels_from(int channel) const { return std::min(kPanelDepth, end_ - channel); }
+  int depth_from(int channel) const { return round_up(channels_from(channel), kStep); }
 
   // Inputs lie in the order they are read: by panel of channels, then by tile of rows.
   float *tile_inputs(int first_row, int channel) const {
@@ -59,21 +70,80 @@ private:
             panels() * matrix.row_stride};
   }
 
-  void widen_inputs() const {
-    // The inputs make up for the gain of both operands, which is exact.
-    constexpr float kFactor = kScaled<T> ? 1.0F / (Isa::kE4m3Gain * Isa::kE4m3Gain) : 1.0F;
+  // A copy of a panel that N or K cuts short.
+  StoredPanel<T> padded(const StoredPanel<T> &panel, int index, int channel) {
+    const int depth = depth_from(channel);
+    std::fill_n(padded_panel_.begin(), kPanelRows * depth, T{});
+    for (int n = 0; n < kPanelRows && index + n * panels() < task_.columns; ++n) {
+      std::copy_n(panel.row(n), channels_from(channel), &padded_panel_[n * depth]);
+    }
+    return {padded_panel_.data(), depth};
+  }
+
+  // Calls widen_one(step, destination) for each kStep inputs of the span.
+  template <class Input, class Widen> void for_each_input_step(const Widen &widen_one) const {
     for (int row = 0; row < task_.rows; ++row) {
-      const T *input = call_.input.row<const T>(input_row(row));
+      const Input *input = call_.input.row<const Input>(input_row(row));
       const int first_row = row - row % kTileRows;
       for (int channel = begin_; channel < end_; channel += kPanelDepth) {
         Widened tile{tile_inputs(first_row, channel), std::min(kTileRows, task_.rows - first_row)};
-        const int depth = depth_from(channel);
-        for (int step = 0; step < depth; step += kStep) {
-          widen_step<Isa>(input + channel + step, tile.row(row - first_row), kFactor);
+        const int end = channel + channels_from(channel);
+        int step = channel;
+        for (; step + kStep <= end; step += kStep) {
+          widen_one(input + step, tile.row(row - first_row));
           tile.advance();
+        }
+        if (step < end) {
+          std::array<Input, kStep> last{};
+          std::copy(input + step, input + end, last.begin());
+          widen_one(last.data(), tile.row(row - first_row));
         }
       }
     }
+  }
+
+  // Inputs of another format must go to the lanes that the weights do. Widening weights that count
+  // from 0 shows which those are.
+  template <class Input> void widen_other_inputs() const {
+    std::array<T, kStep> counting;
+    for (int place = 0; place < kStep; ++place) {
+      counting[place] = narrow<T>(place);
+    }
+    std::array<float, kStep> widened;
+    widen_step<Isa>(counting.data(), widened.data());
+    std::array<int, kStep> sources;
+    std::copy(widened.begin(), widened.end(), sources.begin());
+    for_each_input_step<Input>([&](const Input *step, float *destination) {
+      for (int place = 0; place < kStep; ++place) {
+        destination[place] = widen(step[sources[place]]);
+      }
+    });
+  }
+
+  void widen_inputs() const {
+    if constexpr (!kScaled<T>) {
+      if (call_.input.dtype != call_.matrix.dtype) {
+        return widen_other_inputs<std::conditional_t<std::is_same_v<T, float>, Bf16, float>>();
+      }
+    }
+    for_each_input_step<T>([](const T *step, float *destination) {
+      // The inputs make up for the gain of both operands, which is exact.
+      constexpr float kFactor = kScaled<T> ? 1.0F / (Isa::kE4m3Gain * Isa::kE4m3Gain) : 1.0F;
+      widen_step<Isa>(step, destination, kFactor);
+    });
+  }
+
+  // The factor of each segment of the span, less the scales that belong to an input row.
+  const float *segment_scales(const Matrix &matrix) {
+    if (scales_whole_sums(call_, matrix)) {
+      return kUnitScales.data();
+    }
+    const float *scales = scales_of(matrix, task_);
+    const float input_scale = call_.input_scale != nullptr ? *call_.input_scale : 1.0F;
+    for (ptrdiff_t block = begin_ / kScaleBlock; block < ceil_div(end_, kScaleBlock); ++block) {
+      segment_scales_[block] = input_scale * scales[block * matrix.scale_col_stride];
+    }
+    return segment_scales_.data();
   }
 
   // One tile of rows waits for memory, and is fastest with a short lead on its own panel. More
@@ -87,12 +157,9 @@ private:
             target.stride * kElementBytes, ceil_div(kStep * kElementBytes, tiles)};
   }
 
-  void multiply_span(const Matrix &matrix, const Matrix *next_matrix, float *matrix_sums) const {
-    const float *weight_scales = nullptr;
-    if constexpr (kScaled<T>) {
-      weight_scales = matrix.scales + task_.expert * matrix.scale_expert_stride +
-                      task_.first_column / kScaleBlock * matrix.scale_row_stride;
-    }
+  void multiply_span(const Matrix &matrix, const Matrix *next_matrix, float *matrix_sums) {
+    const float *weight_scales = kScaled<T> ? segment_scales(matrix) : nullptr;
+    const int whole_panels = task_.columns - (kPanelRows - 1) * panels();
     for (int index = 0; index < panels(); ++index) {
       for (int channel = begin_; channel < end_; channel += kPanelDepth) {
         const StoredPanel<T> panel = panel_at(matrix, index, channel);
@@ -109,32 +176,10 @@ private:
                         .weight_scales = weight_scales,
                         .first_scale = channel / kScaleBlock,
                         .fetcher = fetcher(panel, upcoming)};
-        multiply_panel<Isa>(panel, tile, task_.rows, memory_.panel);
+        const bool whole = index < whole_panels && channels_from(channel) == tile.depth;
+        multiply_panel<Isa>(whole ? panel : padded(panel, index, channel), tile, task_.rows,
+                            memory_.panel);
       }
-    }
-  }
-
-  void finish_row(int row) const {
-    float *by_panel = sums(row);
-    if (call_.up.present()) {
-      swiglu_in_place(by_panel, by_panel + kTaskColumns, task_.columns);
-    }
-    std::array<float, kTaskColumns> by_column;
-    for (int index = 0; index < panels(); ++index) {
-      for (int n = 0; n < kPanelRows; ++n) {
-        by_column[n * panels() + index] = by_panel[index * kPanelRows + n];
-      }
-    }
-    const float *values = by_column.data();
-    const int route = task_.routes[row];
-    const int first = task_.first_column;
-    if (call_.output.dtype == DType::e4m3) {
-      call_.output_scales.row<float>(route)[first / kScaleBlock] =
-          quantize_group(values, task_.columns, call_.output.row<E4m3>(route) + first);
-    } else if (call_.output.dtype == DType::bf16) {
-      narrow_all(values, task_.columns, call_.output.row<Bf16>(route) + first);
-    } else {
-      narrow_all(values, task_.columns, call_.output.row<float>(route) + first);
     }
   }
 
@@ -142,6 +187,8 @@ private:
   Task task_;
   TaskMemory memory_;
   std::array<const float *, kTaskRows> input_scales_{};
+  RowScales segment_scales_;
+  std::array<T, size_t{kPanelRows} * kPanelDepth> padded_panel_;
   int begin_ = 0; // the span of channels whose inputs are widened
   int end_ = 0;
 };
@@ -155,6 +202,7 @@ template <class Isa>
   } else {
     Multiplication<Isa, float>(call, task, memory).run();
   }
+  finish_task(call, task, memory.sums);
 }
 
 } // namespace moekern::cpu

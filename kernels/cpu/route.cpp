@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cmath>
 #include <numeric>
 #include <span>
@@ -16,26 +17,75 @@ namespace {
 using Index = uint16_t; // of an expert or a group
 template <class T> using PerExpert = std::array<T, MOEKERN_MAX_EXPERTS>;
 
+// A token's winners, best first, and their weights. A slot may hold kNoExpert, with weight 0.
+struct Choice {
+  std::array<int, MOEKERN_MAX_TOP_K> experts;
+  std::array<float, MOEKERN_MAX_TOP_K> weights{};
+
+  Choice() { experts.fill(kNoExpert); }
+};
+
 float nan_to_lowest(float key) { return std::isnan(key) ? -kInfinity : key; }
 
-template <class T> void read_logits(const T *row, std::span<float> logits) {
-  std::transform(row, row + logits.size(), logits.begin(),
-                 [](T logit) { return finite_logit(widen(logit)); });
+template <class Rule> void replace_each(std::span<float> values, const Rule &rule) {
+  std::transform(values.begin(), values.end(), values.begin(), rule);
 }
 
-void compute_scores(Score score, std::span<const float> logits, std::span<float> scores) {
-  if (score == Score::sigmoid) {
-    std::transform(logits.begin(), logits.end(), scores.begin(),
-                   [](float logit) { return 1.0F / (1.0F + std::exp(-logit)); });
-    return;
+void read_row(const Rows &rows, int token, int first, std::span<float> values) {
+  const auto read = [&](const auto *row) {
+    std::transform(row + first, row + first + values.size(), values.begin(),
+                   [](auto value) { return widen(value); });
+  };
+  if (rows.dtype == DType::f32) {
+    read(rows.row<const float>(token));
+  } else if (rows.dtype == DType::bf16) {
+    read(rows.row<const Bf16>(token));
+  } else {
+    read(rows.row<const F16>(token));
   }
-  const float largest = *std::max_element(logits.begin(), logits.end());
-  std::transform(logits.begin(), logits.end(), scores.begin(),
-                 [&](float logit) { return std::exp(logit - largest); });
+}
+
+void softmax(std::span<float> values) {
+  const float largest = *std::max_element(values.begin(), values.end());
+  replace_each(values, [&](float logit) { return std::exp(logit - largest); });
   // A running fp32 sum of thousands of terms would drift by many units in the last place.
-  const auto sum = static_cast<float>(std::accumulate(scores.begin(), scores.end(), 0.0));
-  for (float &value : scores) {
-    value /= sum;
+  const auto sum = static_cast<float>(std::accumulate(values.begin(), values.end(), 0.0));
+  replace_each(values, [&](float value) { return value / sum; });
+}
+
+float sqrt_softplus(float logit) {
+  constexpr float kLinearFrom = 20.0F; // softplus is the logit in fp32, well before exp overflows
+  return std::sqrt(logit > kLinearFrom ? logit : std::log1p(std::exp(logit)));
+}
+
+// Steps 1 and 2, for the experts from `first` on. Sparsemixer's scores wait for the winners.
+void score_experts(const RouteCall &call, int token, int first, std::span<float> keys,
+                   std::span<float> scores) {
+  const Routing &routing = call.routing;
+  read_row(call.logits, token, first, keys);
+  if (routing.score != Score::given) {
+    replace_each(keys, [](float logit) { return finite_logit(logit); });
+  }
+  std::copy(keys.begin(), keys.end(), scores.begin());
+  if (routing.score == Score::softmax) {
+    softmax(scores);
+  } else if (routing.score == Score::sigmoid) {
+    replace_each(scores, [](float logit) { return sigmoid(logit); });
+  } else if (routing.score == Score::sqrt_softplus) {
+    replace_each(scores, sqrt_softplus);
+  }
+
+  if (call.tokens.keys.present()) {
+    read_row(call.tokens.keys, token, first, keys);
+  } else if (routing.bias != nullptr) {
+    std::transform(scores.begin(), scores.end(), routing.bias + first, keys.begin(),
+                   [](float score, float bias) { return nan_to_lowest(score + bias); });
+  } else if (routing.groups > 1) {
+    std::copy(scores.begin(), scores.end(), keys.begin());
+  }
+  if (routing.score == Score::given) {
+    replace_each(keys, [](float key) { return std::isfinite(key) ? key : -kInfinity; });
+    replace_each(scores, [](float score) { return std::isfinite(score) ? score : 0.0F; });
   }
 }
 
@@ -76,48 +126,137 @@ std::span<Index> competitors(const Routing &routing, std::span<const float> keys
   return {storage, routing.top_groups * group_size};
 }
 
-void write_choice(const RouteCall &call, int token, std::span<const Index> winners,
-                  std::span<const float> scores) {
-  float sum = 0.0F;
-  for (const Index expert : winners) {
-    sum += scores[expert];
+// The share of the first of `remaining`, which has their largest logit.
+float sparsemixer_score(std::span<const Index> remaining, const float *logits, float epsilon) {
+  const float largest = logits[remaining.front()];
+  double sum = 0.0;
+  for (const Index expert : remaining) {
+    const float logit = logits[expert];
+    const bool too_far = (largest - logit) / std::max(std::fabs(logit), largest) > 2 * epsilon;
+    sum += too_far ? 0.0F : std::exp(logit - largest);
   }
-  const float divisor = call.routing.renormalize == Renormalize::sum ? sum + kRenormalizeEpsilon : 1.0F;
-  std::transform(winners.begin(), winners.end(), call.weights.row<float>(token),
-                 [&](Index expert) { return scores[expert] / divisor * call.routing.scale; });
-  if (call.ids.dtype == DType::i64) {
-    std::copy(winners.begin(), winners.end(), call.ids.row<int64_t>(token));
+  return 1.0F / static_cast<float>(sum);
+}
+
+// Steps 3 and 4, among the experts from `first` on. The weights are still scores.
+Choice choose_by_keys(const Routing &routing, int first, std::span<const float> keys,
+                      std::span<const float> scores) {
+  PerExpert<Index> storage;
+  const std::span<Index> experts = competitors(routing, keys, storage.data());
+  if (routing.higher_wins_ties) { // there is one winner, and the experts are in ascending order
+    std::iter_swap(experts.begin(),
+                   std::max_element(experts.rbegin(), experts.rend(),
+                                    [&](Index a, Index b) { return keys[a] < keys[b]; }));
   } else {
-    std::copy(winners.begin(), winners.end(), call.ids.row<int32_t>(token));
+    rank(experts, routing.top_k, keys.data());
+  }
+  Choice choice;
+  for (int slot = 0; slot < routing.top_k; ++slot) {
+    choice.experts[slot] = first + experts[slot];
+    choice.weights[slot] =
+        routing.score == Score::sparsemixer
+            ? sparsemixer_score(experts.subspan(slot), keys.data(), routing.sparsemixer_epsilon)
+            : scores[experts[slot]];
+  }
+  return choice;
+}
+
+Choice choose_by_table(const RouteCall &call, int token, std::span<const float> scores) {
+  Choice choice;
+  for (int slot = 0; slot < call.routing.top_k; ++slot) {
+    const int expert = expert_in_table(call, token, slot);
+    choice.experts[slot] = expert;
+    choice.weights[slot] = expert == kNoExpert ? 0.0F : scores[expert];
+  }
+  return choice;
+}
+
+// Step 5.
+void scores_to_weights(const Routing &routing, Choice &choice) {
+  const float sum =
+      std::accumulate(choice.weights.begin(), choice.weights.begin() + routing.top_k, 0.0F);
+  float divisor = 1.0F;
+  if (routing.renormalize == Renormalize::sum) {
+    divisor = sum + kRenormalizeEpsilon;
+  } else if (routing.renormalize == Renormalize::floored) {
+    divisor = std::max(sum, kRenormalizeFloor);
+  }
+  for (int slot = 0; slot < routing.top_k; ++slot) {
+    if (const int expert = choice.experts[slot]; expert != kNoExpert) {
+      choice.weights[slot] = choice.weights[slot] / divisor * routing.scale *
+                             (routing.expert_scales != nullptr ? routing.expert_scales[expert] : 1);
+    }
   }
 }
 
-void route_token(const RouteCall &call, int token) {
+// Empty if the token's type is out of range.
+ExpertRange range_of(const RouteCall &call, int token) {
+  if (call.routing.types == 0) {
+    return {0, call.logits.cols};
+  }
+  const int64_t type = call.tokens.types.present() ? call.tokens.types.index(token) : 0;
+  return type >= 0 && type < call.routing.types ? call.routing.type_ranges[type] : ExpertRange{};
+}
+
+Choice choose(const RouteCall &call, int token) {
   const Routing &routing = call.routing;
+  const ExpertRange range = range_of(call, token);
+  if (range.count == 0) {
+    return {};
+  }
   PerExpert<float> key_storage;
   PerExpert<float> score_storage;
-  PerExpert<Index> index_storage;
-  const std::span<float> keys(key_storage.data(), call.logits.cols);
-  const std::span<float> scores(score_storage.data(), call.logits.cols);
+  const std::span<float> keys(key_storage.data(), range.count);
+  const std::span<float> scores(score_storage.data(), range.count);
+  score_experts(call, token, range.first, keys, scores);
 
-  if (call.logits.dtype == DType::f32) {
-    read_logits(call.logits.row<const float>(token), keys);
-  } else if (call.logits.dtype == DType::bf16) {
-    read_logits(call.logits.row<const Bf16>(token), keys);
+  Choice choice = routing.token_table.present()
+                      ? choose_by_table(call, token, scores)
+                      : choose_by_keys(routing, range.first, keys, scores);
+  if (routing.score == Score::given && keys[choice.experts[0] - range.first] == -kInfinity) {
+    choice.weights.fill(1.0F / routing.top_k);
   } else {
-    read_logits(call.logits.row<const F16>(token), keys);
+    scores_to_weights(routing, choice);
   }
-  compute_scores(routing.score, keys, scores);
-  if (routing.bias != nullptr) {
-    std::transform(scores.begin(), scores.end(), routing.bias, keys.begin(),
-                   [](float score, float bias) { return nan_to_lowest(score + bias); });
-  } else if (routing.groups > 1) {
-    std::copy(scores.begin(), scores.end(), keys.begin());
-  }
+  return choice;
+}
 
-  const std::span<Index> experts = competitors(routing, keys, index_storage.data());
-  rank(experts, routing.top_k, keys.data());
-  write_choice(call, token, experts.first(routing.top_k), scores);
+// Threads and callers share the counters. Unsigned ones wrap round.
+void count_route(const Rows &load, int expert) {
+  if (load.dtype == DType::i64) {
+    std::atomic_ref<uint64_t>(*load.row<uint64_t>(expert)).fetch_add(1, std::memory_order_relaxed);
+  } else {
+    std::atomic_ref<uint32_t>(*load.row<uint32_t>(expert)).fetch_add(1, std::memory_order_relaxed);
+  }
+}
+
+void write_choice(const RouteCall &call, int token, const Choice &choice) {
+  const Routing &routing = call.routing;
+  const Rows &masked = call.tokens.masked_scores;
+  if (masked.present()) {
+    std::fill_n(masked.row<float>(token), masked.cols, 0.0F);
+  }
+  for (int slot = 0; slot < routing.top_k; ++slot) {
+    const float weight = narrow<float>(choice.weights[slot]);
+    int id = choice.experts[slot];
+    if (id != kNoExpert) {
+      if (masked.present()) {
+        masked.row<float>(token)[id] = weight;
+      }
+      if (routing.load.present()) {
+        count_route(routing.load, id);
+      }
+      if (routing.replica_slots.present()) {
+        id = replica_of(routing, id, call.tokens.first_row + token);
+      }
+    }
+    call.weights.row<float>(token)[slot] = weight;
+    if (call.ids.dtype == DType::i64) {
+      call.ids.row<int64_t>(token)[slot] = id;
+    } else {
+      call.ids.row<int32_t>(token)[slot] = id;
+    }
+  }
 }
 
 } // namespace
@@ -125,7 +264,7 @@ void route_token(const RouteCall &call, int token) {
 void route(const Machine &machine, const RouteCall &call) {
   constexpr int64_t kCostPerLogit = 32; // an exponential and a share of the sort
   machine.pool.for_each_row(call.logits.rows, kCostPerLogit * call.logits.cols,
-                            [&](int token) { route_token(call, token); });
+                            [&](int token) { write_choice(call, token, choose(call, token)); });
 }
 
 } // namespace moekern::cpu

@@ -10,34 +10,16 @@
 
 namespace moekern::cpu {
 
-// e^x = 2^n * e^r, within 2 units in the last place; infinite from x = 88.4 up. Unlike std::exp it
-// vectorises, and gives the same bits in every lane.
-static inline float exponential(float x) {
-  constexpr float kRounder = 0x1.8p23F; // adding it leaves the nearest integer in the low bits
-  constexpr float kLog2E = 1.44269504F;
-  constexpr float kLn2High = 0x1.62ep-1F; // short enough that n times it is exact
-  constexpr float kLn2Low = 3.19461849e-5F;
-  const float above = x > -87.0F ? x : -87.0F;
-  const float clamped = above < 89.0F ? above : 89.0F;
-  const float rounded = clamped * kLog2E + kRounder;
-  const float n = rounded - kRounder;
-  const float r = clamped - n * kLn2High - n * kLn2Low;
-  float series = 1.0F / 5040;
-  for (const float coefficient : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
-    series = series * r + coefficient;
-  }
-  return series * std::bit_cast<float>((std::bit_cast<uint32_t>(rounded) + 127U) << 23U);
-}
-
-static inline void swiglu_in_place(float *gate, const float *up, int count) {
-  for (int i = 0; i < count; ++i) {
-    gate[i] = gate[i] / (1.0F + exponential(-gate[i])) * up[i];
-  }
-}
-
 template <class T> static void narrow_all(const float *values, int count, T *output) {
   for (int i = 0; i < count; ++i) {
     output[i] = narrow<T>(values[i]);
+  }
+}
+
+template <class T>
+static void quantize_with(float scale, const T *values, int count, E4m3 *output) {
+  for (int i = 0; i < count; ++i) {
+    output[i] = narrow<E4m3>(widen(values[i]) / scale);
   }
 }
 
@@ -49,17 +31,20 @@ template <class T> static float quantize_group(const T *values, int count, E4m3 
     largest = std::max(largest, std::bit_cast<int32_t>(magnitude > 0 ? magnitude : 0.0F));
   }
   const float scale = scale_for(std::bit_cast<float>(largest));
-  for (int i = 0; i < count; ++i) {
-    output[i] = narrow<E4m3>(widen(values[i]) / scale);
-  }
+  quantize_with(scale, values, count, output);
   return scale;
 }
 
 template <class T> static void quantize_row_of(const QuantizeCall &call, int row) {
+  const T *input = call.input.row<const T>(row);
+  E4m3 *output = call.output.row<E4m3>(row);
+  if (call.scale != nullptr) {
+    quantize_with(*call.scale, input, call.input.cols, output);
+    return;
+  }
   for (int first = 0; first < call.input.cols; first += kScaleBlock) {
     call.scales.row<float>(row)[first / kScaleBlock] = quantize_group(
-        call.input.row<const T>(row) + first, std::min(kScaleBlock, call.input.cols - first),
-        call.output.row<E4m3>(row) + first);
+        input + first, std::min(kScaleBlock, call.input.cols - first), output + first);
   }
 }
 
@@ -77,15 +62,22 @@ template <class T> static void combine_token_of(const CombineCall &call, int tok
   for (int first = 0; first < call.output.cols; first += kPiece) {
     const int count = std::min(kPiece, call.output.cols - first);
     std::array<float, kPiece> sums{};
-    for (int slot = 0; slot < top_k; ++slot) {
-      if (call.ids.present() && !is_expert(id_at(call.ids, token, slot), call.meaning.experts)) {
-        continue;
-      }
-      const float weight = call.weights.row<float>(token)[slot];
-      const T *values = call.input.row<const T>(int64_t{token} * top_k + slot) + first;
+    const auto add = [&](float weight, const T *row) {
       for (int i = 0; i < count; ++i) {
-        sums[i] += weight * widen(values[i]);
+        sums[i] += weight * widen(row[first + i]);
       }
+    };
+    for (int slot = 0; slot < top_k; ++slot) {
+      const int expert = call.ids.present() ? call.meaning.resolve(call.ids.index(token, slot)) : 0;
+      if (expert != kNoExpert) {
+        add(call.weighs ? call.weights.row<float>(token)[slot] : 1.0F,
+            expert == kIdentityExpert ? call.identity_input.row<const T>(token)
+                                      : call.input.row<const T>(int64_t{token} * top_k + slot));
+      }
+    }
+    if (call.shared.present()) {
+      add(call.shared_weights.present() ? *call.shared_weights.row<float>(token) : 1.0F,
+          call.shared.row<const T>(token));
     }
     narrow_all(sums.data(), count, call.output.row<T>(token) + first);
   }

@@ -6,6 +6,7 @@
 #include "kernels/cpu/pool.h"
 #include "kernels/scratch.h"
 
+#include <cmath>
 #include <memory>
 
 namespace moekern::cpu {
@@ -17,6 +18,8 @@ struct Machine {
   const Kernels &kernels;
   Pool pool;
 };
+
+inline float sigmoid(float x) { return 1.0F / (1.0F + std::exp(-x)); }
 
 void route(const Machine &machine, const RouteCall &call);
 
@@ -31,12 +34,16 @@ inline void quantize(const Machine &machine, const QuantizeCall &call) {
 
 // Takes from `scratch` what gemm() needs.
 void reserve_gemm_memory(const Machine &machine, const GemmCall &call, Scratch &scratch);
-void gemm(const Machine &machine, const GemmCall &call, Scratch scratch);
+// The matrices are those of the alignment's experts from `first_expert` on.
+void gemm(const Machine &machine, const GemmCall &call, Scratch scratch, int first_expert = 0);
 
 inline void combine(const Machine &machine, const CombineCall &call) {
   machine.pool.for_each_row(call.output.rows, int64_t{call.weights.cols} * call.output.cols,
                             [&](int token) { machine.kernels.combine_token(call, token); });
 }
+
+void linear(const Machine &machine, const LinearCall &call);
+void repack(const Machine &machine, const RepackCall &call);
 
 std::unique_ptr<LayerRunner> plan_layer(const Machine &machine, const LayerSpec &spec);
 

@@ -28,7 +28,7 @@ namespace moekern::cpu {
 
 using Quad [[gnu::vector_size(16)]] = float;
 
-constexpr int kStep = 16;    // channels per turn of the loop; every K is a multiple
+constexpr int kStep = 16;    // channels per turn of the loop
 constexpr int kTileRows = 3; // 12 sums, 3 inputs and a weight fill 16 registers
 // So many tiles take long enough to hide the fetch of a panel; later ones save the instructions.
 constexpr int kFetchingTiles = 8;
@@ -72,7 +72,7 @@ struct Fetcher {
 struct Tile {
   float *inputs;                    // laid out as Widened
   float *sums;                      // added to; rows are kSumStride apart
-  int depth;                        // channels
+  int depth;                        // channels, a multiple of kStep
   const float *const *input_scales; // e4m3: the scales of each input row
   const float *weight_scales;       // e4m3: the scales of the panel's rows
   int first_scale;                  // e4m3: the index in both of the first segment's
