@@ -1,5 +1,7 @@
 #include "src/fields.h"
 
+#include <cmath>
+
 namespace moekern {
 
 std::string Range::rule() const {
@@ -16,6 +18,26 @@ int check_enum(int value, const Name &name, int last, const char *family) {
     refuse({name, " is ", value, ", but must be one of ", family, " (0 to ", last, ")"});
   }
   return value;
+}
+
+float check_finite(float value, const Name &name) {
+  if (!std::isfinite(value)) {
+    refuse({name, " is ", value, ", but must be finite"});
+  }
+  return value;
+}
+
+float check_not_negative(float value, const Name &name) {
+  if (std::isnan(value) || value < 0) {
+    refuse({name, " is ", value, ", but must be zero or positive"});
+  }
+  return value;
+}
+
+void check_null(const void *pointer, const Name &name, const char *reason) {
+  if (pointer != nullptr) {
+    refuse({name, " is ", pointer, ", but must be NULL ", reason});
+  }
 }
 
 void check_not_null(const void *pointer, const Name &name) {

@@ -34,16 +34,22 @@ bool keep_to_own_columns(const Region &a, const Region &b) {
   return b_column >= a.row_bytes && b_column + b.row_bytes <= period;
 }
 
-// Exact. A written region has one plane.
+// Exact.
 bool overlap(const Region &written, const Region &other) {
   if (!touches(other, written.begin, written.begin + written.bytes()) ||
       keep_to_own_columns(written, other)) {
     return false;
   }
-  for (size_t row = 0; row < written.rows; ++row) {
-    const uintptr_t begin = written.begin + row * written.row_pitch;
-    if (touches(other, begin, begin + written.row_bytes)) {
-      return true;
+  for (size_t plane = 0; plane < written.planes; ++plane) {
+    const uintptr_t first = written.begin + plane * written.plane_pitch;
+    if (!touches(other, first, first + written.plane_bytes())) {
+      continue;
+    }
+    for (size_t row = 0; row < written.rows; ++row) {
+      const uintptr_t begin = first + row * written.row_pitch;
+      if (touches(other, begin, begin + written.row_bytes)) {
+        return true;
+      }
     }
   }
   return false;
@@ -78,16 +84,26 @@ void Footprint::add(const Region &region, Access access) {
   if (region.row_bytes == 0 || access == Access::aliased) {
     return;
   }
-  const bool written = access == Access::write;
-  for (size_t index = 0; index < count_; ++index) {
-    const Entry &entry = entries_[index];
-    if (written) {
-      check_apart(region, entry.region);
-    } else if (entry.written) {
-      check_apart(entry.region, region);
+  check(region, access);
+  if (base_ != nullptr) {
+    base_->check(region, access);
+  }
+  if (access == Access::write) {
+    written_.push_back(region);
+  } else {
+    read_.push_back(region);
+  }
+}
+
+void Footprint::check(const Region &region, Access access) const {
+  for (const Region &written : written_) {
+    check_apart(written, region);
+  }
+  if (access == Access::write) {
+    for (const Region &read : read_) {
+      check_apart(region, read);
     }
   }
-  entries_.at(count_++) = {region, written};
 }
 
 } // namespace moekern

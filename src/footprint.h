@@ -1,6 +1,7 @@
 // The memory that one call touches, kept to refuse a write that overlaps anything else.
 #pragma once
 
+#include "src/fixed_list.h"
 #include "src/refusal.h"
 
 namespace moekern {
@@ -35,15 +36,17 @@ enum class Access {
 
 class Footprint {
 public:
+  // `base` is what the call touches besides, such as a layer's weights. It must outlive this one.
+  explicit Footprint(const Footprint *base = nullptr) : base_(base) {}
+
   void add(const Region &region, Access access);
 
 private:
-  struct Entry {
-    Region region;
-    bool written = false;
-  };
-  std::array<Entry, 12> entries_; // the most: a scaled layer's seven, four tensors and scratch
-  size_t count_ = 0;
+  void check(const Region &region, Access access) const;
+
+  const Footprint *base_;
+  FixedList<Region, 64> read_;   // the most is a layer's 53, with four banks
+  FixedList<Region, 8> written_; // the most is an alignment's three and scratch
 };
 
 } // namespace moekern

@@ -1,49 +1,44 @@
+#include "src/alignment.h"
 #include "src/edge.h"
-#include "src/recipes.h"
+#include "src/matrices.h"
+#include "src/scales.h"
 #include "src/structs.h"
 #include "src/workspace.h"
+
+#include <tuple>
 
 namespace moekern {
 namespace {
 
-// A tensor has scales exactly if it is e4m3.
-Rows read_scales(TensorChecker &checker, const moekern_tensor &view, const Name &name,
-                 const Rows &values, Use use) {
-  if (values.dtype == DType::e4m3) {
-    return checker.scales(view, name, values, use);
-  }
-  check_absent(view, name, "unless the tensor that it scales is e4m3");
-  return {};
-}
-
 GemmCall read_call(TensorChecker &checker, const moekern_gemm_args *source) {
-  const Name name = "args";
-  const moekern_gemm_args args = read_struct(source, name);
-
+  const moekern_gemm_args args = read_struct(source, kArgs);
   GemmCall call;
-  call.routes_per_row = check_count_or(1, args.routes_per_row, name / "routes_per_row", kTopK);
-  call.matrix = read_matrix(checker, args.matrix, name / "matrix", {});
-  if (args.up != nullptr) {
-    call.up = read_matrix(checker, args.up, name / "up", like_gate(call.matrix));
-    call.activation.function = Function::silu;
-  }
-  call.alignment = check_alignment(checker, read_struct(args.alignment, name / "alignment"),
-                                   name / "alignment", 0, kRead);
+  call.routes_per_row = check_count_or(1, args.routes_per_row, kArgs / "routes_per_row", kTopK);
+  read_projection(checker, args, {}, call);
+  call.alignment = check_alignment(checker, read_struct(args.alignment, kArgs / "alignment"),
+                                   kArgs / "alignment", 0, kRead);
 
-  call.input = checker.rows(args.input, name / "input", {call.matrix.dtype},
+  call.input = checker.rows(args.input, kArgs / "input", {call.matrix.dtype},
                             {0, kRoutes.high / call.routes_per_row, "routes / routes_per_row"},
                             exactly(call.matrix.cols, "the matrix's input count"), kReadWide);
-  call.input_scales =
-      read_scales(checker, args.input_scales, name / "input_scales", call.input, kRead);
+  std::tie(call.input_scales, call.input_scale) =
+      read_scaling(checker, args.input_scales, kArgs / "input_scales", args.input_scale,
+                   kArgs / "input_scale", call.input, kRead);
+  if (present(args.route_weights)) {
+    call.route_weights = checker.rows(args.route_weights, kArgs / "route_weights", {DType::f32},
+                                      exactly(call.input.rows, "the input's row count"),
+                                      exactly(call.routes_per_row, "routes_per_row"), kRead);
+  }
 
   const DType plain = activation_dtype(call.matrix);
-  const bool may_quantize = call.up.dtype == DType::e4m3;
+  const bool may_quantize = call.matrix.dtype == DType::e4m3 && call.activation.present();
   call.output = checker.rows(
-      args.output, name / "output", may_quantize ? DTypes{plain, DType::e4m3} : DTypes{plain},
+      args.output, kArgs / "output", may_quantize ? DTypes{plain, DType::e4m3} : DTypes{plain},
       exactly(call.input.rows * call.routes_per_row, "the input's rows times routes_per_row,"),
       exactly(call.matrix.rows, "the matrix's output count"), kWriteWide);
-  call.output_scales =
-      read_scales(checker, args.output_scales, name / "output_scales", call.output, kWrite);
+  std::tie(call.output_scales, call.output_scale) =
+      read_scaling(checker, args.output_scales, kArgs / "output_scales", args.output_scale,
+                   kArgs / "output_scale", call.output, kWrite);
   return call;
 }
 

@@ -19,8 +19,14 @@ Phrase Phrase::address(uintptr_t value) {
   return value == 0 ? "NULL" : digits.data();
 }
 
+Phrase::Phrase(float number) {
+  std::array<char, 24> digits{};
+  std::snprintf(digits.data(), digits.size(), "%g", number);
+  text = digits.data();
+}
+
 Phrase::Phrase(DType dtype) {
-  static constexpr std::array kNames{"none", "f32", "bf16", "f16", "e4m3", "i32", "i64"};
+  static constexpr std::array kNames{"none", "f32", "bf16", "f16", "e4m3", "i32", "i64", "u32"};
   const auto index = static_cast<size_t>(dtype);
   text = index < kNames.size() ? kNames[index] : "unknown";
 }

@@ -30,12 +30,15 @@ private:
   size_t depth_ = 0;
 };
 
+constexpr Name kArgs = "args";
+
 // One piece of a message.
 struct Phrase {
   Phrase(const char *words) : text(words) {}
   Phrase(std::string words) : text(std::move(words)) {}
   Phrase(const Name &name) : text(name.text()) {}
   Phrase(std::integral auto number) : text(std::to_string(number)) {}
+  Phrase(float number);
   Phrase(const void *pointer) : Phrase(address(reinterpret_cast<uintptr_t>(pointer))) {}
   Phrase(DType dtype);
   static Phrase address(uintptr_t value);

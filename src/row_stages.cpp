@@ -1,37 +1,73 @@
 // The stages that work a row at a time and need no workspace: route, quantize and combine.
-#include "src/context.h"
-#include "src/edge.h"
-#include "src/recipes.h"
-#include "src/structs.h"
+#include "src/routing.h"
+#include "src/scales.h"
+#include "src/stage.h"
+
+#include <tuple>
 
 namespace moekern {
 namespace {
 
-constexpr Name kArgs = "args";
-
-RouteCall read_call(TensorChecker &checker, const moekern_route_args &args) {
+void route(Backend &backend, TensorChecker &checker, const moekern_route_args &args, void *stream) {
   RouteCall call;
   call.logits = checker.rows(args.logits, kArgs / "logits", kLogitTypes, kTokens, kExperts, kRead);
-  call.routing = read_routing(checker, args.routing, kArgs / "routing", call.logits.cols);
+  TypeRanges type_ranges;
+  call.routing = read_routing(checker, read_struct(args.routing, kArgs / "routing"),
+                              kArgs / "routing", call.logits.cols, type_ranges);
   const Range tokens = exactly(call.logits.rows, "the logits' token count");
   const Range top_k = exactly(call.routing.top_k, "the routing's top_k");
+  call.tokens =
+      read_token_routing(checker, args.token_routing, call.routing, tokens, call.logits.cols);
   call.ids = checker.rows(args.ids, kArgs / "ids", kIdTypes, tokens, top_k, kWrite);
   call.weights = checker.rows(args.weights, kArgs / "weights", {DType::f32}, tokens, top_k, kWrite);
-  return call;
+  if (call.logits.rows != 0) {
+    backend.route(call, stream);
+  }
 }
 
-QuantizeCall read_call(TensorChecker &checker, const moekern_quantize_args &args) {
+void quantize(Backend &backend, TensorChecker &checker, const moekern_quantize_args &args,
+              void *stream) {
   QuantizeCall call;
   checker.check_supported(args.input, kArgs / "input");
   call.input = checker.rows(args.input, kArgs / "input", kFloatTypes, kRoutes, kWidth, kReadWide);
   call.output = checker.rows(args.output, kArgs / "output", {DType::e4m3},
                              exactly(call.input.rows, "the input's row count"),
                              exactly(call.input.cols, "the input's width"), kWriteWide);
-  call.scales = checker.scales(args.scales, kArgs / "scales", call.output, kWrite);
-  return call;
+  std::tie(call.scales, call.scale) = read_scaling(
+      checker, args.scales, kArgs / "scales", args.scale, kArgs / "scale", call.output, kWrite);
+  if (call.input.rows != 0) {
+    backend.quantize(call, stream);
+  }
 }
 
-CombineCall read_call(TensorChecker &checker, const moekern_combine_args &args) {
+// The identity experts' input and the shared expert's term, which are both like the output.
+void read_extra_terms(TensorChecker &checker, const moekern_combine_args &args, CombineCall &call) {
+  const Range tokens = exactly(call.output.rows, "the output's token count");
+  const auto like_output = [&](const moekern_tensor &view, const Name &name) {
+    return checker.rows(view, name, {call.output.dtype}, tokens,
+                        exactly(call.output.cols, "the output's width"), kReadWide);
+  };
+  const Name identity_input = kArgs / "identity_input";
+  if (call.meaning.identity_experts != 0) {
+    check_present(args.identity_input, identity_input, "with identity experts");
+    call.identity_input = like_output(args.identity_input, identity_input);
+  } else {
+    check_absent(args.identity_input, identity_input, "when args.identity_experts is 0");
+  }
+  const Name shared_weights = kArgs / "shared_weights";
+  if (!present(args.shared)) {
+    check_absent(args.shared_weights, shared_weights, "unless args.shared is given");
+    return;
+  }
+  call.shared = like_output(args.shared, kArgs / "shared");
+  if (present(args.shared_weights)) {
+    call.shared_weights =
+        checker.column(args.shared_weights, shared_weights, {DType::f32}, tokens, kRead);
+  }
+}
+
+void combine(Backend &backend, TensorChecker &checker, const moekern_combine_args &args,
+             void *stream) {
   CombineCall call;
   call.weights = checker.rows(args.weights, kArgs / "weights", {DType::f32}, kTokens, kTopK, kRead);
   const Range tokens = exactly(call.weights.rows, "the token count of args.weights");
@@ -42,23 +78,16 @@ CombineCall read_call(TensorChecker &checker, const moekern_combine_args &args) 
     call.ids = checker.rows(args.ids, kArgs / "ids", kIdTypes, tokens,
                             exactly(call.weights.cols, "the width of args.weights"), kRead);
     call.meaning.experts = check_count(args.experts, kArgs / "experts", kExperts);
+    call.meaning.identity_experts = check_count(args.identity_experts, kArgs / "identity_experts",
+                                                spare_ids(call.meaning.experts));
+  } else {
+    check_zero(args.identity_experts, kArgs / "identity_experts", "unless args.ids is given");
   }
   call.output = checker.rows(args.output, kArgs / "output", {call.input.dtype}, tokens,
                              exactly(call.input.cols, "the input's width"), kWriteWide);
-  return call;
-}
-
-// Checks `args`, and runs `stage` unless the call's tensor `sized_by` has no rows.
-template <class Args, class Call>
-void run_stage(moekern_context context, const Args *args, void *stream,
-               void (Backend::*stage)(const Call &, void *), Rows Call::*sized_by) {
-  const auto owner = find<Context>(context);
-  owner->check_stream(stream);
-  Backend &backend = *owner->backend;
-  TensorChecker checker(backend);
-  const Call call = read_call(checker, read_struct(args, kArgs));
-  if ((call.*sized_by).rows != 0) {
-    (backend.*stage)(call, stream);
+  read_extra_terms(checker, args, call);
+  if (call.input.rows != 0) {
+    backend.combine(call, stream);
   }
 }
 
@@ -69,20 +98,17 @@ using namespace moekern;
 
 MOEKERN_EXPORT moekern_status moekern_route(moekern_context context, const moekern_route_args *args,
                                             void *stream, moekern_error *error) {
-  return guarded(error,
-                 [&] { run_stage(context, args, stream, &Backend::route, &RouteCall::logits); });
+  return run_stage(route, context, args, stream, error);
 }
 
 MOEKERN_EXPORT moekern_status moekern_quantize(moekern_context context,
                                                const moekern_quantize_args *args, void *stream,
                                                moekern_error *error) {
-  return guarded(
-      error, [&] { run_stage(context, args, stream, &Backend::quantize, &QuantizeCall::input); });
+  return run_stage(quantize, context, args, stream, error);
 }
 
 MOEKERN_EXPORT moekern_status moekern_combine(moekern_context context,
                                               const moekern_combine_args *args, void *stream,
                                               moekern_error *error) {
-  return guarded(error,
-                 [&] { run_stage(context, args, stream, &Backend::combine, &CombineCall::input); });
+  return run_stage(combine, context, args, stream, error);
 }

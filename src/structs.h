@@ -16,7 +16,11 @@ void copy_struct(void *destination, size_t known_size, const void *source, const
 // The result has this library's layout, with the caller's struct_size.
 template <class Struct> Struct read_struct(const Struct *source, const Name &name) {
   Struct copy{};
-  copy_struct(&copy, sizeof copy, source, name, fields_of(copy));
+  if (source != nullptr && source->struct_size == sizeof copy) {
+    copy = *source;
+  } else {
+    copy_struct(&copy, sizeof copy, source, name, fields_of(copy));
+  }
   if constexpr (requires { copy.reserved; }) {
     if (copy.reserved != 0) {
       refuse({name / "reserved", " is ", copy.reserved, ", but must be zero"});

@@ -1,12 +1,20 @@
 #include "src/tensors.h"
 
 #include <algorithm>
-#include <iterator>
 
 namespace moekern {
 namespace {
 
 constexpr int kStrideAlignment = 16; // bytes, for strides that the library chooses
+
+DType dtype_of(const moekern_tensor &view) {
+  return view.dtype == MOEKERN_DTYPE_U32 ? DType::i32 : static_cast<DType>(view.dtype);
+}
+
+// The stride of a dimension of size one, given that of a dense array of what follows it.
+int64_t lone_stride(int64_t packed, DType dtype) {
+  return round_up<int64_t>(packed, kStrideAlignment / size_of(dtype));
+}
 
 void check_dtype(const moekern_tensor &view, const Name &name, DTypes dtypes) {
   if (!dtypes.holds(view.dtype)) {
@@ -16,11 +24,22 @@ void check_dtype(const moekern_tensor &view, const Name &name, DTypes dtypes) {
   }
 }
 
+void check_sides(const moekern_tensor &view, const Name &name, std::span<const Range> shape) {
+  if (std::cmp_not_equal(view.rank, shape.size())) {
+    refuse({name / "rank", " is ", view.rank, ", but must be ", shape.size()});
+  }
+  for (int dim = 0; dim < view.rank; ++dim) {
+    if (!shape[dim].holds(view.shape[dim])) {
+      refuse({name, ".shape[", dim, "] is ", view.shape[dim], ", but must ", shape[dim].rule()});
+    }
+  }
+}
+
 // `span` is that of the dimensions after `dim`, in elements.
 void check_stride(const moekern_tensor &view, const Name &name, int dim, size_t span,
                   size_t alignment) {
   const size_t stride = view.strides[dim];
-  const size_t element = size_of(static_cast<DType>(view.dtype));
+  const size_t element = size_of(dtype_of(view));
   const auto broken = [&](const Phrase &rule, const Phrase &bound, const Phrase &unit) {
     refuse({name, ".strides[", dim, "] is ", stride, ", but must ", rule, bound, unit});
   };
@@ -50,7 +69,7 @@ void resolve_strides(Tensor &tensor, const moekern_tensor &view, const Name &nam
     const int64_t size = std::max(tensor.shape[dim], 1);
     int64_t stride = packed;
     if (size == 1 && dim != view.rank - 1) {
-      stride = round_up<int64_t>(packed, kStrideAlignment / size_of(tensor.dtype));
+      stride = lone_stride(packed, tensor.dtype);
     } else if (size > 1 && !dense) {
       check_stride(view, name, dim, span, alignment);
       stride = static_cast<int64_t>(view.strides[dim]);
@@ -97,22 +116,8 @@ std::string DTypes::text() const {
   return list;
 }
 
-void check_absent(const moekern_tensor &view, const Name &name, const char *reason) {
-  if (present(view)) {
-    refuse({name, " is given (dtype ", view.dtype, "), but must be absent ", reason});
-  }
-}
-
 void check_shape(const moekern_tensor &view, const Name &name, Shape shape) {
-  if (std::cmp_not_equal(view.rank, shape.size())) {
-    refuse({name / "rank", " is ", view.rank, ", but must be ", shape.size()});
-  }
-  for (int dim = 0; dim < view.rank; ++dim) {
-    const Range &range = std::data(shape)[dim];
-    if (!range.holds(view.shape[dim])) {
-      refuse({name, ".shape[", dim, "] is ", view.shape[dim], ", but must ", range.rule()});
-    }
-  }
+  check_sides(view, name, shape);
 }
 
 void check_address(const Backend &backend, const void *data, const Name &name, size_t alignment) {
@@ -125,11 +130,11 @@ void check_address(const Backend &backend, const void *data, const Name &name, s
   }
 }
 
-Tensor TensorChecker::tensor(const moekern_tensor &view, const Name &name, DTypes dtypes,
-                             Shape shape, Use use) {
+Tensor TensorChecker::check(const moekern_tensor &view, const Name &name, DTypes dtypes,
+                            std::span<const Range> shape, Use use) {
   check_dtype(view, name, dtypes);
-  check_shape(view, name, shape);
-  Tensor tensor{.data = view.data, .dtype = static_cast<DType>(view.dtype)};
+  check_sides(view, name, shape);
+  Tensor tensor{.data = view.data, .dtype = dtype_of(view)};
   std::copy_n(view.shape, view.rank, tensor.shape.begin());
 
   const size_t alignment =
@@ -153,16 +158,33 @@ Tensor TensorChecker::tensor(const moekern_tensor &view, const Name &name, DType
   return tensor;
 }
 
+Tensor TensorChecker::stack(const moekern_tensor &view, const Name &name, DTypes dtypes,
+                            Stacking stacking, Shape shape, Use use) {
+  if (stacking == Stacking::stacked) {
+    return check(view, name, dtypes, shape, use);
+  }
+  const Tensor one = check(view, name, dtypes, std::span(shape).subspan(1), use);
+  return {one.data,
+          one.dtype,
+          {1, one.shape[0], one.shape[1]},
+          {lone_stride(one.shape[0] * one.strides[0], one.dtype), one.strides[0], one.strides[1]}};
+}
+
 Rows TensorChecker::rows(const moekern_tensor &view, const Name &name, DTypes dtypes,
                          const Range &rows, const Range &cols, Use use) {
   const Tensor checked = tensor(view, name, dtypes, {rows, cols}, use);
   return {checked.data, checked.dtype, checked.shape[0], checked.shape[1], checked.strides[0]};
 }
 
-Rows TensorChecker::scales(const moekern_tensor &view, const Name &name, const Rows &values,
-                           Use use) {
-  return rows(view, name, {DType::f32}, exactly(values.rows, "the scaled tensor's row count"),
-              exactly(ceil_div(values.cols, kScaleBlock), "the count of 128-wide groups"), use);
+Rows TensorChecker::column(const moekern_tensor &view, const Name &name, DTypes dtypes,
+                           const Range &length, Use use) {
+  const Tensor checked = tensor(view, name, dtypes, {length}, use);
+  return {checked.data, checked.dtype, checked.shape[0], 1, 1};
+}
+
+const float *TensorChecker::optional_floats(const moekern_tensor &view, const Name &name,
+                                            const Range &length) {
+  return present(view) ? column(view, name, {DType::f32}, length, kRead).row<float>(0) : nullptr;
 }
 
 void TensorChecker::check_supported(const moekern_tensor &view, const Name &name) const {

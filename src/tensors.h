@@ -5,6 +5,8 @@
 #include "src/fields.h"
 #include "src/footprint.h"
 
+#include <span>
+
 namespace moekern {
 
 class DTypes {
@@ -26,7 +28,7 @@ private:
 
 constexpr DTypes kFloatTypes{DType::f32, DType::bf16};
 constexpr DTypes kLogitTypes{DType::f32, DType::bf16, DType::f16};
-constexpr DTypes kIdTypes{DType::i32, DType::i64};
+constexpr DTypes kIdTypes{DType::i32, static_cast<DType>(MOEKERN_DTYPE_U32), DType::i64};
 
 using Shape = std::initializer_list<Range>;
 
@@ -40,7 +42,7 @@ constexpr Use kWrite{Access::write, false};
 constexpr Use kWriteWide{Access::write, true};
 
 // A checked tensor of rank one to three. No stride is zero, and that of a dimension of size one is
-// a multiple of 16 bytes, whatever the caller gave.
+// a multiple of 16 bytes, whatever the caller gave. u32 has become i32.
 struct Tensor {
   void *data = nullptr;
   DType dtype = DType::none;
@@ -51,7 +53,18 @@ struct Tensor {
 constexpr bool present(const moekern_tensor &view) { return view.dtype != MOEKERN_DTYPE_NONE; }
 
 // `reason` completes "but must be absent ...".
-void check_absent(const moekern_tensor &view, const Name &name, const char *reason);
+inline void check_absent(const moekern_tensor &view, const Name &name, const char *reason) {
+  if (present(view)) {
+    refuse({name, " is given (dtype ", view.dtype, "), but must be absent ", reason});
+  }
+}
+
+// `reason` completes "but the tensor is required ...".
+inline void check_present(const moekern_tensor &view, const Name &name, const char *reason) {
+  if (!present(view)) {
+    refuse({name / "dtype", " is 0 (absent), but the tensor is required ", reason});
+  }
+}
 
 void check_shape(const moekern_tensor &view, const Name &name, Shape shape);
 
@@ -61,22 +74,39 @@ void check_address(const Backend &backend, const void *data, const Name &name, s
 // Size queries look at neither `data` nor strides.
 enum class Reading { everything, shapes_only };
 
+// Whether a tensor with a slice for each expert has the experts' dimension.
+enum class Stacking { stacked, single };
+
 class TensorChecker {
 public:
   explicit TensorChecker(const Backend &backend, Reading reading = Reading::everything)
       : backend_(backend), reading_(reading) {}
+  // For a call that also touches `base`, which must outlive the checker.
+  TensorChecker(const Backend &backend, const Footprint &base)
+      : backend_(backend), reading_(Reading::everything), footprint_(&base) {}
 
-  Tensor tensor(const moekern_tensor &view, const Name &name, DTypes dtypes, Shape shape, Use use);
+  Tensor tensor(const moekern_tensor &view, const Name &name, DTypes dtypes, Shape shape, Use use) {
+    return check(view, name, dtypes, shape, use);
+  }
+  // `shape` begins with the experts, and so does the result, even if `view` leaves them out.
+  Tensor stack(const moekern_tensor &view, const Name &name, DTypes dtypes, Stacking stacking,
+               Shape shape, Use use);
   Rows rows(const moekern_tensor &view, const Name &name, DTypes dtypes, const Range &rows,
             const Range &cols, Use use);
-  // The f32 scales, one for each kScaleBlock values of each row of `values`.
-  Rows scales(const moekern_tensor &view, const Name &name, const Rows &values, Use use);
+  // A tensor of rank one, as one column.
+  Rows column(const moekern_tensor &view, const Name &name, DTypes dtypes, const Range &length,
+              Use use);
+  // An f32 vector that is read, or null if it is absent.
+  const float *optional_floats(const moekern_tensor &view, const Name &name, const Range &length);
   // Refuses f32 weights or activations on a back end that has no kernels for them.
   void check_supported(const moekern_tensor &view, const Name &name) const;
 
   Footprint &footprint() { return footprint_; }
 
 private:
+  Tensor check(const moekern_tensor &view, const Name &name, DTypes dtypes,
+               std::span<const Range> shape, Use use);
+
   const Backend &backend_;
   Reading reading_;
   Footprint footprint_;

@@ -1,0 +1,134 @@
+#include "src/layer_spec.h"
+
+#include "src/matrices.h"
+#include "src/scales.h"
+#include "src/structs.h"
+
+namespace moekern {
+namespace {
+
+constexpr Name kOptions = "options";
+constexpr std::array kBankFields{"banks[0]", "banks[1]", "banks[2]"};
+static_assert(kBankFields.size() == MOEKERN_MAX_BANKS && kMostRoutedBanks == MOEKERN_MAX_BANKS);
+
+// `rule` is for the bank's first matrix.
+Bank read_bank(TensorChecker &checker, const moekern_bank *source, const Name &name,
+               MatrixRule rule) {
+  const moekern_bank given = read_struct(source, name);
+  Bank bank;
+  if (given.gate != nullptr) {
+    bank.gate = read_matrix(checker, given.gate, name / "gate", rule);
+    rule = like_gate(bank.gate, rule);
+  }
+  bank.up = read_matrix(checker, given.up, name / "up", rule);
+  bank.down = read_matrix(checker, given.down, name / "down",
+                          {{bank.up.dtype},
+                           exactly(bank.up.experts, "up's expert count"),
+                           exactly(bank.up.cols, "up's input count"),
+                           exactly(bank.up.rows, "up's output count")});
+  bank.activation = read_activation(given.activation, name / "activation", bank.gate.present());
+  bank.input_scale =
+      read_static_scale(checker, given.input_scale, name / "input_scale", bank.up.dtype);
+  bank.down_input_scale =
+      read_static_scale(checker, given.down_input_scale, name / "down_input_scale", bank.up.dtype);
+  return bank;
+}
+
+// The rule for a bank that shares a layer with `first`.
+MatrixRule beside(const Bank &first) {
+  return {.dtypes =
+              first.up.dtype == DType::f32 ? DTypes{DType::f32} : DTypes{DType::bf16, DType::e4m3},
+          .cols = exactly(first.up.cols, "the first bank's hidden size")};
+}
+
+void read_routed_banks(TensorChecker &checker, const moekern_layer_options &options,
+                       LayerSpec &spec) {
+  spec.bank_count =
+      check_count(options.bank_count, kOptions / "bank_count", {1, MOEKERN_MAX_BANKS, "banks"});
+  check_not_null(static_cast<const void *>(options.banks), kOptions / "banks");
+  for (int index = 0; index < spec.bank_count; ++index) {
+    const Name name = kOptions / kBankFields[index];
+    spec.banks[index] = read_bank(checker, options.banks[index], name,
+                                  index == 0 ? MatrixRule{} : beside(spec.banks[0]));
+    spec.meaning.experts += spec.banks[index].up.experts;
+    if (!kExperts.holds(spec.meaning.experts)) {
+      refuse({name, " brings the count of experts to ", spec.meaning.experts,
+              ", but a layer has at most ", kExperts.high});
+    }
+  }
+}
+
+void read_shared(TensorChecker &checker, const moekern_layer_options &options, LayerSpec &spec) {
+  if (options.shared == nullptr) {
+    check_absent(options.shared_gate, kOptions / "shared_gate", "when options.shared is NULL");
+    return;
+  }
+  MatrixRule rule = beside(spec.banks[0]);
+  rule.experts = exactly(1, "the number of shared experts,");
+  spec.shared = read_bank(checker, options.shared, kOptions / "shared", rule);
+  if (present(options.shared_gate)) {
+    const Rows gate = checker.column(options.shared_gate, kOptions / "shared_gate",
+                                     {activation_dtype(spec.shared.up)}, rule.cols, kReadWide);
+    spec.shared_gate = gate.data;
+  }
+}
+
+void read_meaning(TensorChecker &checker, const moekern_layer_options &options,
+                  ExpertIds &meaning) {
+  meaning.identity_experts = check_count(options.identity_experts, kOptions / "identity_experts",
+                                         spare_ids(meaning.experts));
+  if (present(options.expert_map)) {
+    const Rows map =
+        checker.column(options.expert_map, kOptions / "expert_map", {DType::i32}, kExperts, kRead);
+    meaning.map = map.row<int32_t>(0);
+    meaning.map_length = map.rows;
+  }
+}
+
+bool weighs_input(const moekern_layer_options &options) {
+  const Name name = kOptions / "weighting";
+  const bool on_input = check_enum(options.weighting, name, MOEKERN_WEIGHTING_INPUT,
+                                   "MOEKERN_WEIGHTING_*") == MOEKERN_WEIGHTING_INPUT;
+  if (on_input && options.identity_experts != 0) {
+    fail(MOEKERN_STATUS_UNSUPPORTED,
+         {name, " is ", options.weighting,
+          ", but this release runs MOEKERN_WEIGHTING_INPUT only without identity experts"});
+  }
+  return on_input;
+}
+
+void read_routing_and_router(TensorChecker &checker, const moekern_layer_options &options,
+                             TypeRanges &type_ranges, LayerSpec &spec) {
+  const ExpertIds &ids = spec.meaning;
+  spec.logit_count = ids.map != nullptr ? ids.map_length : ids.experts + ids.identity_experts;
+  if (options.routing == nullptr) {
+    check_null(options.router, kOptions / "router", "when options.routing is NULL");
+    return;
+  }
+  const Name name = kOptions / "routing";
+  const moekern_routing routing = read_struct(options.routing, name);
+  spec.logit_count = replicated_experts_or(spec.logit_count, routing, name);
+  spec.routing = read_routing(checker, routing, name, spec.logit_count, type_ranges);
+  if (options.router != nullptr) {
+    MatrixRule rule = kLinearRule;
+    rule.dtypes = kFloatTypes;
+    rule.rows = exactly(spec.logit_count, "the routing's expert count");
+    spec.router = read_matrix(checker, options.router, kOptions / "router", rule);
+  }
+}
+
+} // namespace
+
+LayerSpec read_layer_spec(TensorChecker &checker, const moekern_layer_options *source,
+                          TypeRanges &type_ranges) {
+  const moekern_layer_options options = read_struct(source, kOptions);
+  LayerSpec spec;
+  read_routed_banks(checker, options, spec);
+  read_shared(checker, options, spec);
+  read_meaning(checker, options, spec.meaning);
+  spec.weighs_input = weighs_input(options);
+  read_routing_and_router(checker, options, type_ranges, spec);
+  return spec;
+}
+
+} // namespace moekern

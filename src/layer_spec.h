@@ -1,0 +1,12 @@
+// Checks the options that a layer is created from.
+#pragma once
+
+#include "src/routing.h"
+
+namespace moekern {
+
+// The result points to `type_ranges`, which this fills.
+LayerSpec read_layer_spec(TensorChecker &checker, const moekern_layer_options *source,
+                          TypeRanges &type_ranges);
+
+} // namespace moekern

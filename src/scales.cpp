@@ -1,0 +1,41 @@
+#include "src/scales.h"
+
+namespace moekern {
+namespace {
+
+void check_scalable(const moekern_tensor &scale, const Name &name, DType scaled) {
+  if (scaled != DType::e4m3) {
+    check_absent(scale, name, "unless what it scales is e4m3");
+  }
+}
+
+} // namespace
+
+Rows read_group_scales(TensorChecker &checker, const moekern_tensor &view, const Name &name,
+                       const Rows &values, Use use) {
+  return checker.rows(
+      view, name, {DType::f32}, exactly(values.rows, "the scaled tensor's row count"),
+      exactly(ceil_div(values.cols, kScaleBlock), "the count of 128-wide groups"), use);
+}
+
+const float *read_static_scale(TensorChecker &checker, const moekern_tensor &view, const Name &name,
+                               DType scaled) {
+  check_scalable(view, name, scaled);
+  return checker.optional_floats(view, name, exactly(1, "the length of a static scale,"));
+}
+
+std::pair<Rows, const float *> read_scaling(TensorChecker &checker,
+                                            const moekern_tensor &group_scales,
+                                            const Name &group_name,
+                                            const moekern_tensor &static_scale,
+                                            const Name &static_name, const Rows &values, Use use) {
+  check_scalable(group_scales, group_name, values.dtype);
+  if (values.dtype == DType::e4m3 && !present(static_scale)) {
+    check_present(group_scales, group_name, "for e4m3 values that have no static scale");
+    return {read_group_scales(checker, group_scales, group_name, values, use), nullptr};
+  }
+  check_absent(group_scales, group_name, "when a static scale is given");
+  return {{}, read_static_scale(checker, static_scale, static_name, values.dtype)};
+}
+
+} // namespace moekern
