@@ -1,15 +1,22 @@
 """The mixture-of-experts layer of LLM inference, on NumPy arrays and torch tensors."""
 
+from ._activation import Activation
+from ._align import align, align_batched, align_batched_lengths, align_lengths
+from ._balance import rebalance
+from ._bank import Bank
 from ._context import Context, ContextInfo
 from ._errors import Error, Status
 from ._layer import Layer
 from ._library import version
+from ._linear import linear
 from ._routing import route
-from ._stages import align, combine, gemm, quantize
-from ._weights import quantize_weights
+from ._stages import combine, gemm, quantize
+from ._weights import quantize_weights, repack
 from ._workspace import Workspace
 
 __all__ = [
+    "Activation",
+    "Bank",
     "Context",
     "ContextInfo",
     "Error",
@@ -17,10 +24,16 @@ __all__ = [
     "Status",
     "Workspace",
     "align",
+    "align_batched",
+    "align_batched_lengths",
+    "align_lengths",
     "combine",
     "gemm",
+    "linear",
     "quantize",
     "quantize_weights",
+    "rebalance",
+    "repack",
     "route",
     "version",
 ]

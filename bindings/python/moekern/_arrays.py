@@ -3,7 +3,7 @@
 import importlib
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -83,6 +83,36 @@ def optional_view(name: str, array: Any, rank: int, device: Device) -> _abi.Tens
     return _ABSENT if array is None else view(name, array, rank, device)
 
 
+def shape_of(name: str, array: Any, *ranks: int) -> tuple[int, ...]:
+    """The shape of an argument that may have any of `ranks` dimensions."""
+    device_of(name, array)
+    shape: tuple[int, ...] = array.shape
+    if len(shape) not in ranks:
+        allowed = " or ".join(map(str, ranks))
+        raise Error(f"{name} has shape {list(shape)}; it must have {allowed} dimensions")
+    return shape
+
+
+def extended_view(name: str, array: Any, rank: int, device: Device) -> _abi.Tensor:
+    """Like `optional_view`, with trailing dimensions of size 1 for those that `array` lacks."""
+    if array is None:
+        return _ABSENT
+    own_rank = len(shape_of(name, array, *range(rank + 1)))
+    tensor = view(name, array, own_rank, device)
+    tensor.rank = rank
+    for axis in range(own_rank, rank):
+        tensor.shape[axis] = 1
+        tensor.strides[axis] = bool(tensor.strides[0])
+    return tensor
+
+
+def activation_scales(name: str, array: Any, device: Device) -> tuple[_abi.Tensor, _abi.Tensor]:
+    """Scales for each 128 values of a row, and a static scale: `array` is at most one of them."""
+    if array is None or len(shape_of(name, array, 0, 1, 2)) == 2:
+        return optional_view(name, array, 2, device), _ABSENT
+    return _ABSENT, extended_view(name, array, 1, device)
+
+
 def output_view(name: str, array: Any, rank: int, device: Device) -> _abi.Tensor:
     tensor = view(name, array, rank, device)
     if isinstance(array, np.ndarray):
@@ -117,6 +147,25 @@ def empty_like(like: ArrayT) -> ArrayT:
 def alias(array: Any) -> Any:
     """A view that keeps this memory, even if a tensor is given other data, as Module.to does."""
     return array if array is None or isinstance(array, np.ndarray) else array.detach()
+
+
+def aliases(values: Iterable[Any]) -> list[Any]:
+    """An alias of each array among `values`, and in the tuples and lists among them."""
+    found = []
+    for value in values:
+        if isinstance(value, tuple | list):
+            found += aliases(value)
+        elif hasattr(value, "dtype") and not isinstance(value, np.generic):
+            found.append(alias(value))
+    return found
+
+
+def dtype_name(name: str, dtype: object, *allowed: str) -> str:
+    """The name of `dtype`, which is a name already, or NumPy's or torch's object for it."""
+    text = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if text not in allowed:
+        raise Error(f"{name} is {dtype!r}; it must be {' or '.join(allowed)}")
+    return text
 
 
 def _learn_dtype(name: str, dtype: object) -> int:

@@ -1,6 +1,7 @@
 """The one exception, and checks of scalars that ctypes would silently wrap or coerce."""
 
 import enum
+import numbers
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from . import _abi
 
 INT_MAX = 2**31 - 1
+_FLOAT32_SMALLEST = 2.0**-149
+_FLOAT32_LARGEST = (2 - 2.0**-23) * 2.0**127
 
 
 class Status(enum.IntEnum):
@@ -40,7 +43,24 @@ def integer(name: str, value: Any, lowest: int, highest: int) -> int:
     return number
 
 
-def choice(name: str, value: object, options: Mapping[str, int]) -> int:
-    if not isinstance(value, str) or value not in options:
-        raise Error(f"{name} is {value!r}; it must be {' or '.join(map(repr, options))}")
-    return options[value]
+def real(name: str, value: Any) -> float:
+    is_real: bool = isinstance(value, float | numbers.Real)  # float first, as it is faster
+    if not (is_real and abs(value) <= _FLOAT32_LARGEST):
+        raise Error(f"{name} is {value!r}; it must be a number, finite in float32")
+    return float(value)
+
+
+def nonzero_real(name: str, value: Any) -> float:
+    """To the library a zero means "the default", which is not what a caller here would mean."""
+    number = real(name, value)
+    if abs(number) < _FLOAT32_SMALLEST:
+        raise Error(f"{name} is {value!r}; it must not be zero in float32")
+    return number
+
+
+def choice(name: str, value: object, options: Mapping[Any, int]) -> int:
+    try:
+        return options[value]
+    except (KeyError, TypeError):
+        allowed = " or ".join(map(repr, options))
+        raise Error(f"{name} is {value!r}; it must be {allowed}") from None

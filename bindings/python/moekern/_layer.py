@@ -1,56 +1,99 @@
 """The whole layer in one call."""
 
 import ctypes
+from collections.abc import Sequence
+from typing import Any, Literal, Unpack
 
 from . import _abi
-from ._arrays import Array, ArrayT, alias, empty_like, optional_view, output_view, view
+from ._arrays import (
+    Array,
+    ArrayT,
+    aliases,
+    empty,
+    empty_like,
+    optional_view,
+    output_view,
+    view,
+)
+from ._bank import Bank, GateUp, describe_bank
 from ._context import Context, context_for
-from ._devices import Device
-from ._errors import Error, integer
+from ._errors import Error, choice, integer
 from ._library import Owner, call, query_size, sized
-from ._routing import GroupRank, Score, recipe
-from ._weights import halves, matrix, scale_count
+from ._routing import Recipe, describe_routing, describe_tokens
+from ._weights import matrix
 from ._workspace import Workspace, borrow_workspace
 
 _ARGS_SIZE = ctypes.sizeof(_abi.LayerArgs)
+_WEIGHTINGS = {"output": _abi.WEIGHTING_OUTPUT, "input": _abi.WEIGHTING_INPUT}
 
 
 class Layer(Owner):
     """SwiGLU experts: `gate_up` [E, 2I, H] with the gate rows first, and `down` [E, H, I].
 
-    The weights are used in place and kept alive. With float8_e4m3fn weights, `gate_up_scale` is
-    float32 [E, 2*ceil(I/128), ceil(H/128)] and `down_scale` [E, ceil(H/128), ceil(I/128)].
-    With `top_k` the layer can route from logits, by the recipe that `route` describes.
+    For other experts, give a `Bank` or a list of banks in place of the first four arguments. Ids
+    count their experts in turn, and then the `identity_experts`, which return their input.
+    `expert_map` (int32) turns the ids of the routing or the caller into those.
+
+    With `top_k` the layer can route from logits, by the recipe that `route` describes, and with
+    `router` [E, K] it can compute them too. `weighting="input"` puts a route's weight on the
+    expert's input. Every token also goes through the one expert of `shared`, with the weight 1 or
+    sigmoid(x . `shared_gate`).
+
+    All arrays are used in place and kept alive, so their values may change between calls.
     """
 
     def __init__(
         self,
-        gate_up: Array,
-        down: Array,
-        gate_up_scale: Array | None = None,
+        gate_up: GateUp | Bank | Sequence[Bank],
+        down: Array | None = None,
+        gate_up_scale: GateUp | None = None,
         down_scale: Array | None = None,
         top_k: int | None = None,
         *,
-        score: Score = "softmax",
-        bias: Array | None = None,
-        groups: int = 1,
-        top_groups: int = 1,
-        renormalize: bool = True,
-        scale: float = 1.0,
-        group_rank: GroupRank = "top2_sum",
+        router: Array | None = None,
+        router_bias: Array | None = None,
+        shared: Bank | None = None,
+        shared_gate: Array | None = None,
+        expert_map: Array | None = None,
+        identity_experts: int = 0,
+        weighting: Literal["output", "input"] = "output",
         context: Context | None = None,
+        **recipe: Unpack[Recipe],
     ) -> None:
-        context = context_for("gate_up", gate_up, context)
+        banks = _banks(gate_up, down, gate_up_scale, down_scale)
+        first = banks[0].gate_up
+        context = context_for(
+            "gate_up", first[0] if isinstance(first, tuple) and first else first, context
+        )
         device = context._device
-        bank = _bank(gate_up, down, gate_up_scale, down_scale, device)
-        options = sized(_abi.LayerOptions, banks=ctypes.pointer(ctypes.pointer(bank)), bank_count=1)
-        rule = (groups, top_groups, renormalize, scale, group_rank)
+        described = [describe_bank(bank, device) for bank in banks]
+        options = sized(
+            _abi.LayerOptions,
+            banks=(ctypes.POINTER(_abi.Bank) * len(banks))(*described),
+            bank_count=len(banks),
+            shared_gate=optional_view("shared_gate", shared_gate, 1, device),
+            expert_map=optional_view("expert_map", expert_map, 1, device),
+            identity_experts=integer("identity_experts", identity_experts, 0, _abi.MAX_EXPERTS),
+            weighting=choice("weighting", weighting, _WEIGHTINGS),
+        )
+        if unknown := recipe.keys() - Recipe.__optional_keys__:
+            raise TypeError(f"Layer() got an unexpected keyword argument {min(unknown)!r}")
         if top_k is not None:
-            options.routing = ctypes.pointer(recipe(device, top_k, score, bias, *rule))
-        elif bias is not None or (score, *rule) != ("softmax", 1, 1, True, 1.0, "top2_sum"):
+            options.routing = describe_routing(device, top_k, **recipe)
+        elif any(value is not None for value in (router, *recipe.values())):
             raise Error("top_k is None; it must be given with the other routing options")
-        memory = [alias(array) for array in (gate_up, down, gate_up_scale, down_scale, bias)]
+        if router is not None or router_bias is not None:
+            names = ("router", "a scale", "router_bias")
+            options.router = matrix(names, router, None, router_bias, device, rank=2)
+        if shared is not None:
+            if not isinstance(shared, Bank):
+                raise Error(f"shared is a {type(shared).__name__}; it must be a Bank")
+            options.shared = describe_bank(shared, device)
+            banks.append(shared)
+        parts = [[*vars(bank).values()] for bank in banks]
+        memory = aliases([parts, router, router_bias, shared_gate, expert_map, *recipe.values()])
         super().__init__("layer", device, context._handle, options, memory=memory)
+        self._has_router = router is not None
         self._context = context
         self._top_k = top_k
         self._captured: set[object] = set()  # workspaces that graphs of this layer point into
@@ -76,29 +119,47 @@ class Layer(Owner):
         logits: Array | None = None,
         ids: Array | None = None,
         weights: Array | None = None,
+        router_input: Array | None = None,
+        x_scale: Array | None = None,
+        keys: Array | None = None,
+        token_types: Array | None = None,
+        token_ids: Array | None = None,
+        masked_scores: Array | None = None,
         out: ArrayT | None = None,
         workspace: Workspace | None = None,
     ) -> ArrayT:
-        """Runs `x` [T, H] with either `logits` [T, E], or `ids` and float32 `weights` [T, k].
+        """Runs `x` [T, H] with `logits` [T, E], or `ids` and float32 `weights` [T, k], or else
+        the layer's router, which reads `router_input` if that differs from `x`.
 
-        An id outside [0, E) adds nothing. `out` may be `x` itself.
+        An id that names no expert adds nothing. `out` may be `x` itself. An e4m3 `x` comes with
+        `x_scale` [T, ceil(H/128)], unless the banks have an `input_scale`. `route` describes
+        `keys`, `token_types`, `token_ids` and `masked_scores`.
         """
-        if (ids is None) == (logits is None) or (ids is None) != (weights is None):
-            raise Error("give either logits, or ids with weights")
-        if logits is not None and self._top_k is None:
-            raise Error("logits are given; they need a Layer that was created with top_k")
         device = self._device
         source = view("x", x, 2, device)
         if out is None:
-            out = empty_like(x)
-        args = _abi.LayerArgs(
-            _ARGS_SIZE,
-            source,
-            output_view("out", out, 2, device),
-            optional_view("logits", logits, 2, device),
-            optional_view("ids", ids, 2, device),
-            optional_view("weights", weights, 2, device),
-        )
+            quantized = source.dtype == _abi.DTYPE_F8_E4M3
+            out = empty(x, x.shape, "bfloat16") if quantized else empty_like(x)
+        args = _abi.LayerArgs(_ARGS_SIZE, source, output_view("out", out, 2, device))
+        if logits is not None and ids is None and weights is None:
+            if self._top_k is None:
+                raise Error("logits are given; they need a Layer that was created with top_k")
+            args.logits = view("logits", logits, 2, device)
+        elif logits is None and ids is not None and weights is not None:
+            args.ids = view("ids", ids, 2, device)
+            args.weights = view("weights", weights, 2, device)
+        elif not (logits is ids is weights is None and self._has_router):
+            raise Error(
+                "give either logits, or ids with weights, or neither to a Layer with a router"
+            )
+        if router_input is not None:
+            args.router_input = view("router_input", router_input, 2, device)
+        if x_scale is not None:
+            args.input_scales = view("x_scale", x_scale, 2, device)
+        if not (keys is token_types is token_ids is masked_scores is None):
+            args.token_routing = describe_tokens(
+                device, keys, token_types, token_ids, masked_scores
+            )
         stream = device.current_stream()
         if workspace is None:
             size = self._recent_scratch_size(x.shape[0], None if ids is None else ids.shape[1])
@@ -118,27 +179,14 @@ class Layer(Owner):
         return size
 
 
-def _bank(
-    gate_up: Array,
-    down: Array,
-    gate_up_scale: Array | None,
-    down_scale: Array | None,
-    device: Device,
-) -> _abi.Bank:
-    values = halves("gate_up", gate_up, device)
-    scales = (None, None)
-    if gate_up_scale is not None:
-        experts, width, hidden = values[0].shape
-        expected = [experts, 2 * scale_count(width), scale_count(hidden)]
-        if view("gate_up_scale", gate_up_scale, 3, device).shape[:3] != expected:
-            raise Error(
-                f"gate_up_scale has shape {list(gate_up_scale.shape)}; it must be {expected}, "
-                "with gate and up in blocks of their own, as from quantize_weights(fused=True)"
-            )
-        scales = halves("gate_up_scale", gate_up_scale, device)
-    return sized(
-        _abi.Bank,
-        gate=ctypes.pointer(matrix("gate_up", values[0], "gate_up_scale", scales[0], device)),
-        up=ctypes.pointer(matrix("gate_up", values[1], "gate_up_scale", scales[1], device)),
-        down=ctypes.pointer(matrix("down", down, "down_scale", down_scale, device)),
-    )
+def _banks(
+    gate_up: Any, down: Array | None, gate_up_scale: GateUp | None, down_scale: Array | None
+) -> list[Bank]:
+    banks = list(gate_up) if isinstance(gate_up, Sequence) else [gate_up]
+    if not (banks and all(isinstance(bank, Bank) for bank in banks)):
+        if down is None:
+            raise Error("down is None; it must be given, unless gate_up is one or more Banks")
+        return [Bank(gate_up, down, gate_up_scale, down_scale)]
+    if not (down is gate_up_scale is down_scale is None):
+        raise Error("down or a scale is given beside a Bank; it belongs in the Bank")
+    return banks

@@ -1,51 +1,143 @@
 """Routing recipes, and the routing stage."""
 
 import ctypes
-import numbers
-from typing import Literal
+import operator
+from collections.abc import Sequence
+from typing import Literal, TypedDict, Unpack
 
 from . import _abi
-from ._arrays import Array, ArrayT, empty, optional_view, view
+from ._arrays import Array, ArrayT, dtype_name, empty, optional_view, output_view, view
 from ._context import Context, context_for
 from ._devices import Device
-from ._errors import Error, choice, integer
+from ._errors import Error, choice, integer, nonzero_real, real
 from ._library import call, sized
 
-Score = Literal["softmax", "sigmoid"]
+Score = Literal["softmax", "sigmoid", "sqrt_softplus", "sparsemixer", "given"]
 GroupRank = Literal["top2_sum", "max"]
+Renormalize = bool | Literal["floored"]
+Ties = Literal["lower", "higher"]
 
-_SCORES = {"softmax": _abi.SCORE_SOFTMAX, "sigmoid": _abi.SCORE_SIGMOID}
+_SCORES = {
+    "softmax": _abi.SCORE_SOFTMAX,
+    "sigmoid": _abi.SCORE_SIGMOID,
+    "sqrt_softplus": _abi.SCORE_SQRT_SOFTPLUS,
+    "sparsemixer": _abi.SCORE_SPARSEMIXER,
+    "given": _abi.SCORE_GIVEN,
+}
 _GROUP_RANKS = {"top2_sum": _abi.GROUP_RANK_TOP2_SUM, "max": _abi.GROUP_RANK_MAX}
-_FLOAT32_SMALLEST = 2.0**-149
-_FLOAT32_LARGEST = (2 - 2.0**-23) * 2.0**127
+_RENORMALIZATIONS = {
+    True: _abi.RENORMALIZE_SUM,
+    False: _abi.RENORMALIZE_OFF,
+    "floored": _abi.RENORMALIZE_FLOORED,
+}
+_TIES = {"lower": _abi.TIES_LOWER, "higher": _abi.TIES_HIGHER}
+_PHI_EPSILON = 0.01
 
 
-def recipe(
+class _KeywordRecipe(TypedDict, total=False):
+    group_rank: GroupRank
+    ties: Ties
+    sparsemixer_epsilon: float | None
+    expert_scales: Array | None
+    type_ranges: Sequence[range] | None
+    token_table: Array | None
+    replica_slots: Array | None
+    replica_counts: Array | None
+    load: Array | None
+
+
+class Recipe(_KeywordRecipe, total=False):
+    """The keywords that say how logits become ids and weights."""
+
+    score: Score
+    bias: Array | None
+    groups: int
+    top_groups: int
+    renormalize: Renormalize
+    scale: float
+
+
+def describe_routing(
     device: Device,
     top_k: int,
-    score: Score,
-    bias: Array | None,
-    groups: int,
-    top_groups: int,
-    renormalize: bool,
-    scale: float,
-    group_rank: GroupRank,
-) -> _abi.Routing:
-    # To the library a zero means "the default", which is not what a caller here would mean.
-    real = isinstance(scale, numbers.Real)
-    if not (real and _FLOAT32_SMALLEST <= abs(scale) <= _FLOAT32_LARGEST):
-        raise Error(f"scale is {scale!r}; it must be a number, finite and not zero in float32")
-    return sized(
+    score: Score = "softmax",
+    bias: Array | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    renormalize: Renormalize = True,
+    scale: float = 1.0,
+    group_rank: GroupRank = "top2_sum",
+    ties: Ties = "lower",
+    sparsemixer_epsilon: float | None = None,
+    expert_scales: Array | None = None,
+    type_ranges: Sequence[range] | None = None,
+    token_table: Array | None = None,
+    replica_slots: Array | None = None,
+    replica_counts: Array | None = None,
+    load: Array | None = None,
+) -> "ctypes._Pointer[_abi.Routing]":
+    routing = sized(
         _abi.Routing,
-        bias=optional_view("bias", bias, 1, device),
         top_k=integer("top_k", top_k, 1, _abi.MAX_TOP_K),
         score=choice("score", score, _SCORES),
         groups=integer("groups", groups, 1, _abi.MAX_EXPERTS),
         top_groups=integer("top_groups", top_groups, 1, _abi.MAX_EXPERTS),
         group_rank=choice("group_rank", group_rank, _GROUP_RANKS),
-        renormalize=_abi.RENORMALIZE_SUM if renormalize else _abi.RENORMALIZE_OFF,
-        scale=scale,
+        renormalize=choice("renormalize", renormalize, _RENORMALIZATIONS),
+        scale=nonzero_real("scale", scale),
+        ties=choice("ties", ties, _TIES),
     )
+    if bias is not None:
+        routing.bias = view("bias", bias, 1, device)
+    if sparsemixer_epsilon is not None:
+        routing.sparsemixer_epsilon = real("sparsemixer_epsilon", sparsemixer_epsilon)
+    elif score == "sparsemixer":
+        routing.sparsemixer_epsilon = _PHI_EPSILON
+    if expert_scales is not None:
+        routing.expert_scales = view("expert_scales", expert_scales, 1, device)
+    if type_ranges is not None:
+        routing.type_ranges = _describe_ranges(type_ranges)
+        routing.type_count = len(type_ranges)
+    if token_table is not None:
+        routing.token_table = view("token_table", token_table, 2, device)
+    if replica_slots is not None or replica_counts is not None:
+        routing.replica_slots = view("replica_slots", replica_slots, 2, device)
+        routing.replica_counts = view("replica_counts", replica_counts, 1, device)
+    if load is not None:
+        routing.load = output_view("load", load, 1, device)
+    return ctypes.pointer(routing)
+
+
+def _describe_ranges(ranges: Sequence[range]) -> "ctypes.Array[_abi.ExpertRange]":
+    if not isinstance(ranges, Sequence):
+        raise Error(f"type_ranges is a {type(ranges).__name__}; it must be a list of ranges")
+    count = integer("the length of type_ranges", len(ranges), 1, _abi.MAX_EXPERTS)
+    for index, each in enumerate(ranges):
+        consecutive = isinstance(each, range) and each.step == 1
+        if not (consecutive and 0 <= each.start < each.stop <= _abi.MAX_EXPERTS):
+            raise Error(
+                f"type_ranges[{index}] is {each!r}; it must be a range of one or more "
+                "consecutive experts"
+            )
+    return (_abi.ExpertRange * count)(*(_abi.ExpertRange(r.start, len(r)) for r in ranges))
+
+
+def describe_tokens(
+    device: Device,
+    keys: Array | None,
+    token_types: Array | None,
+    token_ids: Array | None,
+    masked_scores: Array | None,
+) -> "ctypes._Pointer[_abi.TokenRouting]":
+    tokens = sized(
+        _abi.TokenRouting,
+        keys=optional_view("keys", keys, 2, device),
+        types=optional_view("token_types", token_types, 1, device),
+        token_ids=optional_view("token_ids", token_ids, 1, device),
+    )
+    if masked_scores is not None:
+        tokens.masked_scores = output_view("masked_scores", masked_scores, 2, device)
+    return ctypes.pointer(tokens)
 
 
 def route(
@@ -55,25 +147,42 @@ def route(
     bias: Array | None = None,
     groups: int = 1,
     top_groups: int = 1,
-    renormalize: bool = True,
+    renormalize: Renormalize = True,
     scale: float = 1.0,
     *,
-    group_rank: GroupRank = "top2_sum",
+    keys: Array | None = None,
+    token_types: Array | None = None,
+    token_ids: Array | None = None,
+    masked_scores: Array | None = None,
+    ids_dtype: object = None,
     context: Context | None = None,
+    **recipe: Unpack[_KeywordRecipe],
 ) -> tuple[ArrayT, ArrayT]:
-    """Chooses experts from `logits` [T, E]: float32 weights and int32 ids, each [T, top_k].
+    """Chooses experts from `logits` [T, E]: float32 weights and ids, each [T, top_k].
 
-    `bias` (float32 [E]) is added to the scores for the choice only. Of `groups` equal runs of
-    experts, only the `top_groups` best compete. Weights are renormalised, then scaled.
+    `bias` (float32 [E]) is added to the scores for the choice only. With `score="given"`, `logits`
+    are the scores and `keys` [T, E] may be the biased ones. Of `groups` equal runs of experts, only
+    the `top_groups` best compete. A token of type `token_types[t]` sees only the experts of that
+    entry of `type_ranges`; or row `token_ids[t]` of `token_table` [vocabulary, top_k] names them.
+
+    Weights are renormalised, then multiplied by `scale` and `expert_scales` (float32 [E]), and
+    scattered into `masked_scores` (float32 [T, E]). Each choice adds 1 to `load` [E], and gives way
+    to a replica, by the tables `replica_slots` and `replica_counts` that `rebalance` returns.
+    `ids_dtype` is int32 (the default), uint32 or int64.
     """
     context = context_for("logits", logits, context)
     device = context._device
-    routing = recipe(device, top_k, score, bias, groups, top_groups, renormalize, scale, group_rank)
-    args = sized(
-        _abi.RouteArgs, routing=ctypes.pointer(routing), logits=view("logits", logits, 2, device)
+    routing = describe_routing(
+        device, top_k, score, bias, groups, top_groups, renormalize, scale, **recipe
     )
-    shape = (logits.shape[0], routing.top_k)
-    weights, ids = empty(logits, shape, "float32"), empty(logits, shape, "int32")
+    args = sized(_abi.RouteArgs, routing=routing, logits=view("logits", logits, 2, device))
+    if not (keys is token_types is token_ids is masked_scores is None):
+        args.token_routing = describe_tokens(device, keys, token_types, token_ids, masked_scores)
+    index = "int32"
+    if ids_dtype is not None:
+        index = dtype_name("ids_dtype", ids_dtype, "int32", "uint32", "int64")
+    shape = (logits.shape[0], operator.index(top_k))
+    weights, ids = empty(logits, shape, "float32"), empty(logits, shape, index)
     args.weights = view("weights", weights, 2, device)
     args.ids = view("ids", ids, 2, device)
     call("route", context._handle, args, device.current_stream())

@@ -1,17 +1,29 @@
-"""Weight matrices, plain and block-scaled."""
+"""Weight matrices: their description, quantisation and repacking."""
 
+import ctypes
 import sys
 from typing import Any
 
 import numpy as np
 
 from . import _abi
-from ._arrays import Array, ArrayT, alias, device_of, empty, optional_view, view
-from ._context import Context, checked_context
+from ._arrays import (
+    Array,
+    ArrayT,
+    alias,
+    device_of,
+    empty,
+    extended_view,
+    output_view,
+    shape_of,
+    view,
+)
+from ._context import Context, checked_context, context_for
 from ._devices import Device
 from ._errors import Error
-from ._library import sized
+from ._library import call, sized
 
+_MATRIX_SIZE = ctypes.sizeof(_abi.Matrix)
 _BLOCK = 128
 _E4M3_LARGEST = 448.0
 _SMALLEST_MAGNITUDE = 1e-10  # keeps the scale of an all-zero block above zero
@@ -22,28 +34,67 @@ def scale_count(width: int) -> int:
 
 
 def matrix(
-    name: str, values: Array, scale_name: str, scales: Array | None, device: Device
-) -> _abi.Matrix:
-    tensor = view(name, values, 3, device)
+    names: tuple[str, str, str],
+    values: Any,
+    scales: Array | None,
+    bias: Array | None,
+    device: Device,
+    rank: int = 3,
+) -> "ctypes._Pointer[_abi.Matrix]":
+    """Describes `values` [E, N, K], or [N, K]. `names` are those of the three arrays."""
+    name, scale_name, bias_name = names
+    tensor = view(name, values, rank, device)
     if (tensor.dtype == _abi.DTYPE_F8_E4M3) != (scales is not None):
         raise Error(
             f"{name} has dtype {values.dtype}; {scale_name} must be given "
             "with float8_e4m3fn weights, and only with them"
         )
-    return sized(
-        _abi.Matrix,
-        values=tensor,
-        scales=optional_view(scale_name, scales, 3, device),
-        encoding=_abi.ENCODING_PLAIN if scales is None else _abi.ENCODING_SCALED,
-    )
+    result = _abi.Matrix(_MATRIX_SIZE, tensor)
+    if scales is not None:
+        result.encoding = _abi.ENCODING_SCALED
+        result.scales = extended_view(scale_name, scales, rank, device)
+        if result.scales.shape[rank - 2 : rank] == [1, 1]:
+            result.block_rows = result.block_cols = _abi.MAX_WIDTH
+    if bias is not None:
+        described = view(bias_name, bias, rank - 1, device)
+        if described.strides[rank - 2] > 1:  # the library takes such a stride only as [E, N, 1]
+            described = extended_view(bias_name, bias, rank, device)
+        result.bias = described
+    return ctypes.pointer(result)
 
 
-def halves(name: str, fused: Any, device: Device) -> tuple[Any, Any]:
-    """Views of the gate rows and the up rows of `fused` [E, 2N, K]."""
-    rows, odd = divmod(view(name, fused, 3, device).shape[1], 2)
+def up_matrix(
+    up: Array | None, scales: Array | None, bias: Array | None, device: Device, rank: int = 3
+) -> "ctypes._Pointer[_abi.Matrix] | None":
+    if up is not None:
+        return matrix(("up", "up_scale", "up_bias"), up, scales, bias, device, rank)
+    if scales is not None or bias is not None:
+        raise Error(f"{'up_bias' if scales is None else 'up_scale'} is given; it needs up")
+    return None
+
+
+def halves(name: str, fused: Any, interleaved: bool = False) -> tuple[Any, Any]:
+    """Views of the two halves of the rows of `fused` [E, 2N, ...], or of the even and odd ones."""
+    rows, odd = divmod(fused.shape[1], 2)
     if odd:
         raise Error(f"{name} has shape {list(fused.shape)}; it must have as many up as gate rows")
-    return alias(fused)[:, :rows], alias(fused)[:, rows:]
+    fused = alias(fused)
+    return (fused[:, ::2], fused[:, 1::2]) if interleaved else (fused[:, :rows], fused[:, rows:])
+
+
+def repack(w: ArrayT, *, out: ArrayT | None = None, context: Context | None = None) -> ArrayT:
+    """Copies weights stored as [E, K, N] or [K, N] into [E, N, K] or [N, K], as calls take them."""
+    context = context_for("w", w, context)
+    device = context._device
+    *experts, inputs, outputs = shape = shape_of("w", w, 2, 3)
+    args = sized(
+        _abi.RepackArgs, source=view("w", w, len(shape), device), layout=_abi.LAYOUT_TRANSPOSED
+    )
+    if out is None:
+        out = empty(w, (*experts, outputs, inputs))
+    args.destination = output_view("out", out, len(shape), device)
+    call("repack", context._handle, args, device.current_stream())
+    return out
 
 
 def quantize_weights(
@@ -62,7 +113,7 @@ def quantize_weights(
     values = empty(w, w.shape, "float8_e4m3fn")
     scales = empty(w, (experts, scale_rows, scale_count(columns)), "float32")
     if fused:
-        for half in zip(*(halves("w", each, device) for each in (w, values, scales)), strict=True):
+        for half in zip(*(halves("w", each) for each in (w, values, scales)), strict=True):
             _quantize_blocks(*half)
     else:
         _quantize_blocks(alias(w), values, scales)

@@ -1,11 +1,12 @@
 """Workspaces, and how a call that brings none gets one."""
 
+import ctypes
 import sys
 
 from . import _abi
 from ._context import Context, checked_context
 from ._errors import Error, Status, integer
-from ._library import Owner, sized
+from ._library import Owner, call, query_size, sized
 
 
 class Workspace(Owner):
@@ -85,3 +86,10 @@ def borrow_workspace(context: Context, stream: int, size: int, captured: set[obj
     workspace = pool.for_capture(stream, size)
     captured.add(workspace)
     return workspace
+
+
+def run_with_scratch(stage: str, context: Context, args: ctypes.Structure) -> None:
+    size = query_size(f"{stage}_scratch_size", context._handle, args)
+    stream = context._device.current_stream()
+    workspace = borrow_workspace(context, stream, size, context._captured)
+    call(stage, workspace._handle, args, stream)

@@ -1,0 +1,50 @@
+"""What stands between an expert's two projections."""
+
+import ctypes
+import dataclasses
+from typing import Literal
+
+from . import _abi
+from ._errors import choice, nonzero_real, real
+from ._library import sized
+
+Function = Literal["silu", "gelu_tanh", "gelu", "relu", "relu2"]
+
+_FUNCTIONS = {
+    "silu": _abi.ACTIVATION_SILU,
+    "gelu_tanh": _abi.ACTIVATION_GELU_TANH,
+    "gelu": _abi.ACTIVATION_GELU,
+    "relu": _abi.ACTIVATION_RELU,
+    "relu2": _abi.ACTIVATION_RELU2,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    """f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset), or ungated f(min(up, limit)).
+
+    "silu" is x * sigmoid(alpha * x). A function's name alone serves wherever an Activation does.
+    """
+
+    function: Function = "silu"
+    _: dataclasses.KW_ONLY
+    limit: float | None = None
+    alpha: float = 1.0
+    up_offset: float = 0.0
+
+
+ActivationLike = Activation | Function
+
+
+def describe_activation(activation: ActivationLike) -> "ctypes._Pointer[_abi.Activation]":
+    if not isinstance(activation, Activation):
+        activation = Activation(activation)
+    alpha = nonzero_real("alpha", activation.alpha)
+    described = sized(
+        _abi.Activation,
+        function=choice("activation", activation.function, _FUNCTIONS),
+        limit=0 if activation.limit is None else nonzero_real("limit", activation.limit),
+        alpha=0 if alpha == 1 else alpha,  # the other functions take no alpha at all
+        up_offset=real("up_offset", activation.up_offset),
+    )
+    return ctypes.pointer(described)

@@ -1,0 +1,127 @@
+"""Experts of one width and format, as checkpoints store them."""
+
+import ctypes
+import dataclasses
+from typing import Any, Literal, get_args
+
+from . import _abi
+from ._activation import ActivationLike, describe_activation
+from ._arrays import Array, alias, extended_view, shape_of
+from ._devices import Device
+from ._errors import Error, choice
+from ._library import sized
+from ._weights import halves, matrix, scale_count
+
+GateUp = Array | tuple[Array, Array]
+Layout = Literal["gate_first", "up_first", "interleaved", "ungated"]
+
+_LAYOUTS = dict.fromkeys(get_args(Layout), 0)
+_GATE_UP_NAMES = ("gate_up", "gate_up_scale", "gate_up_bias")
+_DOWN_NAMES = ("down", "down_scale", "down_bias")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bank:
+    """Experts that compute down(activation(gate x, up x)), with `down` [E, H, I].
+
+    `gate_up` is [E, 2I, H] with its rows in `layout` ("interleaved" starts with a gate row), or a
+    tuple of gate and up, each [E, I, H]. If "ungated", it is up alone. Its scale and its bias are
+    laid out as it is. For one expert, all arrays may leave E out.
+
+    float8_e4m3fn weights have float32 scales: one for each 128 x 128 block, with gate and up in
+    blocks of their own, or one for each matrix: [E], or for fused rows [E, 2]. `input_scale` and
+    `down_input_scale`, of one float32 each, make the scales of the activations static.
+    """
+
+    gate_up: GateUp
+    down: Array
+    gate_up_scale: GateUp | None = None
+    down_scale: Array | None = None
+    _: dataclasses.KW_ONLY
+    layout: Layout = "gate_first"
+    activation: ActivationLike = "silu"
+    gate_up_bias: GateUp | None = None
+    down_bias: Array | None = None
+    input_scale: Array | None = None
+    down_input_scale: Array | None = None
+
+
+def describe_bank(bank: Bank, device: Device) -> "ctypes._Pointer[_abi.Bank]":
+    choice("layout", bank.layout, _LAYOUTS)
+    first: list[Any] = [bank.gate_up, bank.gate_up_scale, bank.gate_up_bias]
+    down: list[Any] = [bank.down, bank.down_scale, bank.down_bias]
+    if len(shape_of("down", bank.down, 2, 3)) == 2:
+        first = list(map(_with_experts, _GATE_UP_NAMES, first))
+        down = list(map(_with_experts, _DOWN_NAMES, down))
+    if isinstance(bank.gate_up, tuple):
+        if bank.layout != "gate_first":
+            raise Error(f"layout is {bank.layout!r}; a tuple must be the gate and then up")
+        gate, up = zip(*map(_checked_pair, _GATE_UP_NAMES, first), strict=True)
+    elif bank.layout == "ungated":
+        gate, up = None, tuple(first)
+    else:
+        gate, up = _split(bank.layout, *first)
+
+    def described(names: tuple[str, str, str], parts: Any) -> Any:
+        return parts and matrix(names, parts[0], parts[1], parts[2], device)
+
+    result = sized(
+        _abi.Bank,
+        gate=described(_GATE_UP_NAMES, gate),
+        up=described(_GATE_UP_NAMES, up),
+        down=described(_DOWN_NAMES, down),
+        activation=describe_activation(bank.activation),
+        input_scale=extended_view("input_scale", bank.input_scale, 1, device),
+        down_input_scale=extended_view("down_input_scale", bank.down_input_scale, 1, device),
+    )
+    return ctypes.pointer(result)
+
+
+def _with_experts(name: str, part: Any) -> Any:
+    if isinstance(part, tuple):
+        return tuple(_with_experts(name, each) for each in part)
+    if part is None:
+        return None
+    shape_of(name, part, 0, 1, 2)
+    return alias(part)[None]
+
+
+def _checked_pair(name: str, part: Any) -> tuple[Any, Any]:
+    if part is None:
+        return None, None
+    if not (isinstance(part, tuple) and len(part) == 2):
+        raise Error(f"gate_up is a tuple; {name} must be a tuple of two, the gate's and up's")
+    return part
+
+
+def _split(layout: Layout, values: Any, scales: Any, bias: Any) -> list[Any]:
+    """The values, scales and bias of the gate, and those of up."""
+    interleaved = layout == "interleaved"
+    shape_of("gate_up", values, 3)
+    if bias is not None:
+        shape_of("gate_up_bias", bias, 2)
+    pairs = (
+        halves("gate_up", values, interleaved),
+        (None, None) if scales is None else _split_scales(scales, values.shape, interleaved),
+        (None, None) if bias is None else halves("gate_up_bias", bias, interleaved),
+    )
+    parts = list(zip(*pairs, strict=True))
+    return parts[::-1] if layout == "up_first" else parts
+
+
+def _split_scales(scales: Any, fused_shape: tuple[int, ...], interleaved: bool) -> tuple[Any, Any]:
+    experts, rows, hidden = fused_shape
+    shape = [*shape_of("gate_up_scale", scales, 1, 2, 3), 1, 1][:3]
+    if shape == [experts, 1, 1]:
+        return scales, scales
+    if shape != [experts, 2, 1]:
+        found = f"gate_up_scale has shape {list(scales.shape)}"
+        per_matrix = f"[{experts}] or [{experts}, 2]"
+        if interleaved:
+            raise Error(f"{found}; for interleaved rows it must be {per_matrix}")
+        if shape != (blocks := [experts, 2 * scale_count(rows // 2), scale_count(hidden)]):
+            raise Error(
+                f"{found}; it must be {blocks}, with gate and up in blocks of their own as from "
+                f"quantize_weights(fused=True), or else {per_matrix}"
+            )
+    return halves("gate_up_scale", scales)
