@@ -9,6 +9,7 @@ project(
 
 project_includes = include_directories('.', 'include')
 
+subdir('balance')
 subdir('kernels/cpu')
 
 cuda = get_option('cuda')
@@ -37,7 +38,12 @@ libmoekern = shared_library(
   library_sources,
   include_directories: project_includes,
   cpp_args: with_cuda ? ['-DMOEKERN_WITH_CUDA'] : [],
-  dependencies: [cpu_backend_dep, with_cuda ? cuda_backend_dep : [], dependency('threads')],
+  dependencies: [
+    balance_dep,
+    cpu_backend_dep,
+    with_cuda ? cuda_backend_dep : [],
+    dependency('threads'),
+  ],
   gnu_symbol_visibility: 'inlineshidden',
   link_args: [
     '-Wl,--version-script=' + exports,

@@ -11,7 +11,7 @@ from scripts import fetch
 from scripts.build import BUILD
 from scripts.shell import ROOT, capture, say, succeeds
 
-SOURCE_FOLDERS = ("include", "src", "kernels", "tests", "examples", "bindings", "bench")
+SOURCE_FOLDERS = ("include", "src", "balance", "kernels", "tests", "examples", "bindings", "bench")
 
 
 def _sources(*suffixes: str) -> list[Path]:

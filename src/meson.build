@@ -13,6 +13,7 @@ library_sources = files(
   'layer_spec.cpp',
   'linear.cpp',
   'matrices.cpp',
+  'rebalance.cpp',
   'refusal.cpp',
   'repack.cpp',
   'routing.cpp',
