@@ -1,5 +1,6 @@
 // The stages that work a row at a time: quantize and combine.
 #include "suite.h"
+#include "support/oracle.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,32 +10,6 @@ namespace {
 
 std::vector<int> float_dtypes(const Device &device) {
   return device.is_cuda() ? std::vector{kBf16} : std::vector{kBf16, kF32};
-}
-
-Activations quantize(const Device &device, const Table &input, bool padded = false) {
-  Activations output(kE4m3, input.rows, input.cols);
-  Frame frame(device, padded);
-  const PlacedActivations placed = place(frame, output, Role::output);
-  const moekern_quantize_args args{
-      sizeof args, frame.in(input, Padding::wide), placed.values, placed.scales, {}};
-  call(moekern_quantize, device.handle, &args, nullptr);
-  frame.finish();
-  return output;
-}
-
-Table combine(const Device &device, const Table &input, const Table &weights, const Table &ids = {},
-              size_t experts = 0, bool padded = false) {
-  Table output(input.dtype, weights.rows, input.cols);
-  Frame frame(device, padded);
-  auto args = sized<moekern_combine_args>();
-  args.input = frame.in(input, Padding::wide);
-  args.weights = frame.in(weights);
-  args.ids = frame.in(ids);
-  args.experts = experts;
-  args.output = frame.out(output, Padding::wide);
-  call(moekern_combine, device.handle, &args, nullptr);
-  frame.finish();
-  return output;
 }
 
 // Gives the groups of the first rows sizes from zero, through the smallest scale, to huge.
@@ -63,7 +38,7 @@ TEST_ON_EVERY_BACKEND(quantizes, "quantize rounds each group to nearest", "[quan
         const Activations dense = quantize(device, input);
         REQUIRE(obeys_quantize(input, dense));
         const Indices order = random.permutation(rows);
-        const Activations other = quantize(device, input.select(order), true);
+        const Activations other = quantize(device, input.select(order), {}, true);
         REQUIRE(same_bits("shuffled values", other.values, dense.values.select(order)));
         REQUIRE(same_bits("shuffled scales", other.scales, dense.scales.select(order)));
       }
@@ -78,6 +53,28 @@ TEST_ON_EVERY_BACKEND(every_code, "quantize keeps every e4m3 number", "[quantize
   }
   CHECK(
       same_bits("values", quantize(device, Table(kBf16, 2, kGroup, codes.values())).values, codes));
+}
+
+TEST_ON_EVERY_BACKEND(static_scale, "quantize takes a static scale", "[quantize][memcheck]") {
+  // From nearly all values saturated to nearly all subnormal.
+  for (const double scale : {1e-4, 0.0037, 0.75, 130.0}) {
+    for (const int dtype : float_dtypes(device)) {
+      DYNAMIC_SECTION(scale << " in " << name_of(dtype)) {
+        Random random("static scale");
+        const Table factor(kF32, 1, 1, {scale});
+        Table input = normal_table(random, dtype, 70, 400);
+        input.set(3, 5, INFINITY);
+        input.set(3, 399, -1e38);
+        const Activations dense = quantize(device, input, factor);
+        CHECK(obeys_quantize(input, dense));
+        input.set(69, 130, NAN);
+        Table got = quantize(device, input, factor, true).values;
+        CHECK(std::isnan(got.at(69, 130)));
+        got.set(69, 130, dense.values.at(69, 130));
+        CHECK(same_bits("padded, beside a NaN", got, dense.values));
+      }
+    }
+  }
 }
 
 TEST_ON_EVERY_BACKEND(combines, "combine sums the weighted routes", "[combine][memcheck]") {
@@ -101,13 +98,14 @@ TEST_ON_EVERY_BACKEND(combines, "combine sums the weighted routes", "[combine][m
             std::ranges::fill(input.raw(route), poison_of(dtype));
           }
         }
-        const Table sum = combine(device, input, batch.weights, batch.ids, shape.experts);
-        REQUIRE(obeys_combine(input, batch.weights, batch.ids, shape.experts, sum));
+        const Terms terms{input, batch.weights, batch.ids, shape.experts};
+        const Table sum = combine(device, terms);
+        REQUIRE(obeys_combine(terms, sum));
         REQUIRE(same_bits("padded, with i32 ids",
-                          combine(device, input, batch.weights, narrow_ids, shape.experts, true),
+                          combine(device, {input, batch.weights, narrow_ids, shape.experts}, true),
                           sum));
         if (load == Load::uniform) {
-          REQUIRE(same_bits("without ids", combine(device, input, batch.weights), sum));
+          REQUIRE(same_bits("without ids", combine(device, {input, batch.weights}), sum));
         }
       }
     }
@@ -118,7 +116,55 @@ TEST_ON_EVERY_BACKEND(in_order, "combine adds in fp32, in ascending order", "[co
   // Any other order loses the 1 or keeps the 3, and a bf16 sum loses the 1 beside the 512.
   const Values terms{3, 0x1p30, -0x1p30, 512, 1, -512};
   const Table ones(kBf16, terms.size(), 16, Values(terms.size() * 16, 1));
-  CHECK(combine(device, ones, Table(kF32, 1, terms.size(), terms)).values() == Values(16, 1));
+  CHECK(combine(device, {ones, Table(kF32, 1, terms.size(), terms)}).values() == Values(16, 1));
+
+  // The same with an identity expert in the middle, and the last term the shared one.
+  const Table one = ones.select({0});
+  const Terms mixed{ones.select(range(0, 5)),
+                    Table(kF32, 1, 5, terms),
+                    Table(kI32, 1, 5, {0, 0, 1, 0, 0}),
+                    1,
+                    1,
+                    one,
+                    one,
+                    Table(kF32, 1, 1, {terms.back()})};
+  CHECK(combine(device, mixed).values() == Values(16, 1));
+}
+
+TEST_ON_EVERY_BACKEND(more_terms, "combine adds identity and shared experts",
+                      "[combine][memcheck]") {
+  // The upper third of each shape's experts are identity ones.
+  for (const Shape &shape : std::vector<Shape>{
+           {0, 6, 2, 64}, {1, 3, 1, 16}, {37, 9, 3, 208}, {6, 768, 32, 2880}, {3000, 6, 1, 32}}) {
+    for (const int dtype : float_dtypes(device)) {
+      DYNAMIC_SECTION(shape.tokens << " by " << shape.hidden << " in " << name_of(dtype)) {
+        Random random(shape.hidden);
+        const Batch batch =
+            batch_with_ids(random, shape, dtype, Load::wild, shape.top_k == 1 ? kU32 : kI64);
+        Terms terms{normal_table(random, dtype, shape.routes(), shape.hidden),
+                    batch.weights,
+                    batch.ids,
+                    shape.experts / 3 * 2,
+                    shape.experts / 3,
+                    batch.input};
+        for (size_t route = 0; route < shape.routes(); ++route) {
+          if (!oracle::is_expert(batch.ids.at(0, route), terms.experts)) {
+            std::ranges::fill(terms.input.raw(route), poison_of(dtype));
+          }
+        }
+        CHECK(obeys_combine(terms, combine(device, terms)));
+        terms.shared = normal_table(random, dtype, shape.tokens, shape.hidden);
+        CHECK(obeys_combine(terms, combine(device, terms, true)));
+        terms.shared_weights = normal_table(random, kF32, 1, shape.tokens);
+        CHECK(obeys_combine(terms, combine(device, terms, true)));
+        const Terms without_ids{.input = normal_table(random, dtype, shape.routes(), shape.hidden),
+                                .weights = normal_table(random, kF32, shape.tokens, shape.top_k),
+                                .shared = terms.shared,
+                                .shared_weights = terms.shared_weights};
+        CHECK(obeys_combine(without_ids, combine(device, without_ids)));
+      }
+    }
+  }
 }
 
 } // namespace

@@ -17,7 +17,6 @@ constexpr Bounds kBf16LayerBounds{.row = 0.008, .batch = 0.0045};
 constexpr Bounds kFp8LayerBounds{.row = 0.07, .batch = 0.047};
 constexpr size_t kWidthForRowBound = 512; // narrower experts scatter more
 constexpr size_t kTokensForBatchBound = 16;
-constexpr double kE4m3Max = 448;
 constexpr double kSmallestMagnitude = 1e-10;
 
 double largest_in_group(const Values &values, size_t first) {
@@ -36,16 +35,19 @@ struct QuantizeSlack {
 constexpr QuantizeSlack kRoundedToNearest{0.5, 1e-6};
 constexpr QuantizeSlack kAfterGemm{1, 0.002};
 
-// A group's largest must become 448, which pins its scale; one that does not shows as `want` 448.
+// A group's largest must become 448, which pins a scale that is not static; one that does not shows
+// as `want` 448.
 Verdict quantized_from(const std::string &what, const Activations &got, const Indices &rows,
                        size_t multiplies_per_row, const ExactRow &exact, QuantizeSlack slack) {
+  const bool is_static = got.scale.present();
   const auto inspect = [&](size_t row, WrongCells &wrong) {
     const Values codes = got.values.row(row);
-    const Values want = exact(row);
+    const Values want = oracle::saturate(exact(row), got.scale);
     for (size_t first = 0; first < want.size(); first += kGroup) {
       const double largest = largest_in_group(want, first);
-      const double want_scale = std::max(largest, kSmallestMagnitude) / kE4m3Max;
-      const double scale = got.scales.at(row, first / kGroup);
+      const double scale = is_static ? got.scale.at(0, 0) : got.scales.at(row, first / kGroup);
+      const double want_scale =
+          is_static ? scale : std::max(largest, kSmallestMagnitude) / kE4m3Max;
       for (size_t col = first; col < std::min(first + kGroup, want.size()); ++col) {
         const double allowed = slack.steps * e4m3_step(want[col] / want_scale) * want_scale +
                                slack.share_of_largest * largest;
@@ -53,7 +55,8 @@ Verdict quantized_from(const std::string &what, const Activations &got, const In
           wrong.add(row, col, codes[col] * scale, want[col]);
         }
       }
-      if (largest > kSmallestMagnitude && largest_in_group(codes, first) != kE4m3Max) {
+      if (!is_static && largest > kSmallestMagnitude &&
+          largest_in_group(codes, first) != kE4m3Max) {
         wrong.add(row, first, largest_in_group(codes, first), kE4m3Max);
       }
     }
@@ -88,10 +91,15 @@ std::string blame_experts(const std::vector<Indices> &routes,
 
 } // namespace
 
-Activations::Activations(int dtype, size_t rows, size_t cols) : values(dtype, rows, cols) {
-  if (dtype == kE4m3) {
+Activations::Activations(int dtype, size_t rows, size_t cols, Table static_scale)
+    : values(dtype, rows, cols), scale(std::move(static_scale)) {
+  if (dtype == kE4m3 && !scale.present()) {
     scales = Table(kF32, rows, blocks_of(cols, kGroup));
   }
+}
+
+Values Activations::dequantized(size_t row) const {
+  return oracle::dequantize(values, scale.present() ? scale : scales, row);
 }
 
 Verdict obeys_align(const Table &ids, size_t experts, const AlignmentTables &got) {
@@ -123,14 +131,18 @@ Verdict obeys_quantize(const Table &input, const Activations &got) {
     }
   };
   const Verdict scales =
-      inspect_rows(rows, 8 * input.cols, inspect_scales).verdict("quantize: scales");
+      got.scale.present()
+          ? Verdict{}
+          : inspect_rows(rows, 8 * input.cols, inspect_scales).verdict("quantize: scales");
   const auto exact = [&](size_t row) { return input.row(row); };
   return scales ? quantized_from("quantize", got, rows, 0, exact, kRoundedToNearest) : scales;
 }
 
 Verdict obeys_gemm(const Weights &matrix, const Weights *up, const Table &ids,
-                   const Activations &input, const Activations &got) {
-  const std::string what = up != nullptr ? "gate/up gemm" : "plain gemm";
+                   const Activations &input, const Activations &got, const Epilogue &epilogue) {
+  const std::string what = up != nullptr         ? "gate/up gemm"
+                           : epilogue.activation ? "ungated gemm"
+                                                 : "plain gemm";
   Indices live;
   for (size_t route = 0; route < got.values.rows; ++route) {
     if (oracle::is_expert(ids.at(0, route), matrix.experts)) {
@@ -143,15 +155,22 @@ Verdict obeys_gemm(const Weights &matrix, const Weights *up, const Table &ids,
   const auto exact = [&](size_t route) {
     const auto expert = static_cast<size_t>(ids.at(0, route));
     const size_t routes_per_row = got.values.rows / input.values.rows;
-    const Values row = oracle::dequantize(input.values, input.scales, route / routes_per_row);
-    return up != nullptr ? oracle::swiglu(matrix, *up, expert, row)
-                         : oracle::multiply(matrix, expert, row);
+    const Values row = input.dequantized(route / routes_per_row);
+    const double weight =
+        epilogue.route_weights.present() ? epilogue.route_weights.at(0, route) : 1;
+    if (up != nullptr) {
+      return oracle::hidden(&matrix, *up, epilogue.activation.value_or(Activation{}), expert, row,
+                            weight);
+    }
+    return epilogue.activation
+               ? oracle::hidden(nullptr, matrix, *epilogue.activation, expert, row, weight)
+               : oracle::multiply(matrix, expert, row, weight);
   };
   const size_t cost = matrix.rows * matrix.cols * (up != nullptr ? 2 : 1);
   const auto judge = [&](const Indices &routes) {
-    return got.scales.present() ? quantized_from(what, got, routes, cost, exact, kAfterGemm)
-                                : close_to(what, got.values, routes, cost, exact,
-                                           matrix.dtype == kF32 ? kF32Bounds : kGemmBounds);
+    return got.values.dtype == kE4m3 ? quantized_from(what, got, routes, cost, exact, kAfterGemm)
+                                     : close_to(what, got.values, routes, cost, exact,
+                                                matrix.dtype == kF32 ? kF32Bounds : kGemmBounds);
   };
   Verdict verdict = judge(live);
   if (!verdict && affordable(live, cost).size() == live.size()) {
@@ -160,32 +179,46 @@ Verdict obeys_gemm(const Weights &matrix, const Weights *up, const Table &ids,
   return verdict;
 }
 
-Verdict obeys_combine(const Table &input, const Table &weights, const Table &ids, size_t experts,
-                      const Table &got) {
+Verdict obeys_combine(const Terms &terms, const Table &got) {
+  const size_t top_k = terms.weights.cols;
   const auto exact = [&](size_t token) {
     Values sum(got.cols);
-    for (size_t slot = 0; slot < weights.cols; ++slot) {
-      if (!ids.present() || oracle::is_expert(ids.at(token, slot), experts)) {
-        oracle::accumulate(sum, weights.at(token, slot), input.row(token * weights.cols + slot));
+    for (size_t route = token * top_k; route < (token + 1) * top_k; ++route) {
+      const double weight = terms.weights.at(0, route);
+      if (!terms.ids.present() || oracle::is_expert(terms.ids.at(0, route), terms.experts)) {
+        oracle::accumulate(sum, weight, terms.input.row(route));
+      } else if (oracle::is_expert(terms.ids.at(0, route),
+                                   terms.experts + terms.identity_experts)) {
+        oracle::accumulate(sum, weight, terms.identity_input.row(token));
       }
+    }
+    if (terms.shared.present()) {
+      oracle::accumulate(sum,
+                         terms.shared_weights.present() ? terms.shared_weights.at(0, token) : 1,
+                         terms.shared.row(token));
     }
     return sum;
   };
-  return close_to("combine", got, range(0, got.rows), 8 * weights.cols * got.cols, exact,
+  return close_to("combine", got, range(0, got.rows), 8 * top_k * got.cols, exact,
                   got.dtype == kF32 ? kF32Bounds : kCombineBounds);
+}
+
+Bounds layer_bounds(int format, size_t width, size_t tokens) {
+  Bounds bounds = kF32Bounds;
+  if (format != kF32) {
+    bounds = format == kBf16 ? kBf16LayerBounds : kFp8LayerBounds;
+    bounds.row = width >= kWidthForRowBound ? bounds.row : kUnbounded;
+    bounds.batch = tokens >= kTokensForBatchBound ? bounds.batch : bounds.row;
+  }
+  return bounds;
 }
 
 Verdict obeys_layer(const Experts &experts, const Batch &batch, const Table &got) {
   const Weights &gate = experts.gate;
-  Bounds bounds = kF32Bounds;
-  if (gate.dtype != kF32) {
-    bounds = gate.dtype == kBf16 ? kBf16LayerBounds : kFp8LayerBounds;
-    bounds.row = gate.rows >= kWidthForRowBound ? bounds.row : kUnbounded;
-    bounds.batch = got.rows >= kTokensForBatchBound ? bounds.batch : bounds.row;
-  }
   return close_to(
       "layer", got, range(0, got.rows), 3 * batch.ids.cols * gate.rows * gate.cols,
-      [&](size_t token) { return oracle::layer(experts, batch, token); }, bounds);
+      [&](size_t token) { return oracle::layer(experts, batch, token); },
+      layer_bounds(gate.dtype, gate.rows, got.rows));
 }
 
 } // namespace test

@@ -4,15 +4,33 @@
 #include "inputs.h"
 #include "routing_oracle.h"
 
+#include <optional>
+
 namespace test {
 
-// A row per token or route; `scales` is present exactly with e4m3 values.
+// A row per token or route. e4m3 values have either `scales` or a static `scale`.
 struct Activations {
   Activations() = default;
   explicit Activations(Table plain) : values(std::move(plain)) {}
-  Activations(int dtype, size_t rows, size_t cols); // all poison
+  Activations(int dtype, size_t rows, size_t cols, Table static_scale = {}); // all poison
 
-  Table values, scales;
+  Values dequantized(size_t row) const;
+
+  Table values, scales, scale;
+};
+
+// What a GEMM does to its products, as in moekern_gemm_args.
+struct Epilogue {
+  std::optional<Activation> activation{};
+  Table route_weights{};
+};
+
+// The operands of moekern_combine_args, under the same names.
+struct Terms {
+  Table input, weights, ids{};
+  size_t experts = 0, identity_experts = 0;
+  Table identity_input{};
+  Table shared{}, shared_weights{}; // the weights are one row
 };
 
 struct AlignmentTables {
@@ -26,11 +44,12 @@ Verdict obeys_quantize(const Table &input, const Activations &got);
 
 // `up` may be null. Rows of routes with no expert must still be poison.
 Verdict obeys_gemm(const Weights &matrix, const Weights *up, const Table &ids,
-                   const Activations &input, const Activations &got);
+                   const Activations &input, const Activations &got, const Epilogue &epilogue = {});
 
-// `ids` may be absent.
-Verdict obeys_combine(const Table &input, const Table &weights, const Table &ids, size_t experts,
-                      const Table &got);
+Verdict obeys_combine(const Terms &terms, const Table &got);
+
+// For a whole layer whose coarsest format and narrowest expert are these.
+Bounds layer_bounds(int format, size_t width, size_t tokens);
 
 // Against exact arithmetic on the dequantised weights, by the batch's ids and weights.
 Verdict obeys_layer(const Experts &experts, const Batch &batch, const Table &got);

@@ -259,4 +259,13 @@ moekern_tensor flat(moekern_tensor row) {
   return vector;
 }
 
+void drop_dimension(moekern_tensor &tensor, int dimension) {
+  if (tensor.dtype != MOEKERN_DTYPE_NONE) {
+    --tensor.rank;
+    for (size_t *sizes : {tensor.shape, tensor.strides}) {
+      *std::shift_left(sizes + dimension, sizes + MOEKERN_MAX_RANK, 1) = 0;
+    }
+  }
+}
+
 } // namespace test

@@ -156,4 +156,7 @@ private:
 // A one-row tensor as a vector.
 moekern_tensor flat(moekern_tensor row);
 
+// Leaves out a dimension of size 1, other than the last.
+void drop_dimension(moekern_tensor &tensor, int dimension);
+
 } // namespace test

@@ -10,6 +10,7 @@ namespace test {
 namespace {
 
 constexpr size_t kWindows = 32768;
+constexpr size_t kWhole = MOEKERN_MAX_WIDTH;
 constexpr double kE4m3Deviation = 100; // puts the largest of a block near 448, as checkpoints do
 
 template <size_t kSize> void draw_from(const Table &pool, Random &random, Table &table) {
@@ -62,6 +63,12 @@ double draw_id(Random &random, const Shape &shape, Load load, size_t route, int 
   }
 }
 
+ScaleBlock block_of(Scaling scaling, ScaleBlock if_mixed) {
+  return scaling == Scaling::mixed    ? if_mixed
+         : scaling == Scaling::tensor ? ScaleBlock{kWhole, kWhole}
+                                      : ScaleBlock{};
+}
+
 } // namespace
 
 Random::Random(std::string_view seed) : state_(0) {
@@ -112,21 +119,27 @@ Table make_ids(Random &random, const Shape &shape, Load load, int dtype) {
 }
 
 Weights::Weights(Random &random, int element, size_t expert_count, size_t row_count,
-                 size_t col_count)
-    : dtype(element), experts(expert_count), rows(row_count), cols(col_count),
-      seed_(random.bits()) {
+                 size_t col_count, ScaleBlock scale_block, int bias_dtype)
+    : dtype(element), experts(expert_count), rows(row_count), cols(col_count), block(scale_block) {
+  const uint64_t seed = random.bits();
+  for (size_t expert = 0; expert < experts; ++expert) {
+    seeds_.push_back(seed + expert * rows);
+  }
   const double deviation = 1 / std::sqrt(static_cast<double>(cols));
   const bool scaled = dtype == kE4m3;
   pool_ = normal_table(random, dtype, 1, kWindows + cols, scaled ? kE4m3Deviation : deviation);
   decoded_pool_ = pool_.values();
   if (scaled) {
-    scales = scale_table(random, experts * blocks_of(rows, kGroup), blocks_of(cols, kGroup),
+    scales = scale_table(random, experts * blocks_of(rows, block.rows), blocks_of(cols, block.cols),
                          deviation / kE4m3Deviation);
+  }
+  if (bias_dtype != MOEKERN_DTYPE_NONE) {
+    bias = normal_table(random, bias_dtype, experts, rows);
   }
 }
 
 size_t Weights::window(size_t expert, size_t row) const {
-  return Random(seed_ + expert * rows + row).below(kWindows);
+  return Random(seeds_[expert] + row).below(kWindows);
 }
 
 std::span<const uint8_t> Weights::raw(size_t expert, size_t row) const {
@@ -137,10 +150,48 @@ std::span<const double> Weights::unscaled(size_t expert, size_t row) const {
   return {&decoded_pool_[window(expert, row)], cols};
 }
 
-Experts::Experts(Random &random, const Shape &shape, int format)
-    : gate(random, format, shape.experts, shape.width, shape.hidden),
-      up(random, format, shape.experts, shape.width, shape.hidden),
-      down(random, format, shape.experts, shape.hidden, shape.width) {}
+double Weights::scale(size_t expert, size_t row, size_t col) const {
+  return scales.present()
+             ? scales.at(expert * blocks_of(rows, block.rows) + row / block.rows, col / block.cols)
+             : 1;
+}
+
+Weights Weights::select(const Indices &chosen) const {
+  const size_t row_blocks = blocks_of(rows, block.rows);
+  Weights copies = *this;
+  copies.experts = chosen.size();
+  copies.seeds_.clear();
+  Indices scale_rows;
+  for (const size_t expert : chosen) {
+    copies.seeds_.push_back(seeds_[expert]);
+    const Indices own = range(expert * row_blocks, (expert + 1) * row_blocks);
+    scale_rows.insert(scale_rows.end(), own.begin(), own.end());
+  }
+  copies.scales = scales.select(scale_rows);
+  copies.bias = bias.select(chosen);
+  return copies;
+}
+
+Experts::Experts(Random &random, const Shape &shape, int format, const ExpertStyle &chosen)
+    : style(chosen), gate(random, format, shape.experts, shape.width, shape.hidden,
+                          block_of(style.scaling, {kWhole, kWhole}), style.bias),
+      up(random, format, shape.experts, shape.width, shape.hidden,
+         block_of(style.scaling, {kGroup, kWhole}), style.bias),
+      down(random, format, shape.experts, shape.hidden, shape.width,
+           block_of(style.scaling, {kWhole, kGroup}), style.bias) {
+  if (format == kE4m3 && style.static_input) {
+    input_scale = Table(kF32, 1, 1, {kLoud / 150 * (1 + random.uniform())});
+  }
+  if (format == kE4m3 && style.static_down_input) {
+    down_input_scale = Table(kF32, 1, 1, {kLoud * kLoud / 100 * (1 + random.uniform())});
+  }
+}
+
+Batch Batch::select(const Indices &tokens) const {
+  return {input.select(tokens),   logits.select(tokens),       ids.select(tokens),
+          weights.select(tokens), input_scales.select(tokens), router_input.select(tokens),
+          routing.select(tokens)};
+}
 
 Batch batch_with_logits(Random &random, const Shape &shape, int format, int logits_dtype) {
   return {.input = normal_table(random, activation_dtype(format), shape.tokens, shape.hidden),

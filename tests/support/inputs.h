@@ -52,31 +52,72 @@ enum class Load {
 
 Table make_ids(Random &random, const Shape &shape, Load load, int dtype = kI32);
 
+// The e4m3 weights that share a scale.
+struct ScaleBlock {
+  size_t rows = kGroup, cols = kGroup;
+};
+
 // One matrix per expert. Each row is a window on a small pool of normal values, so that a
 // gigabyte of weights costs no host memory and no time to draw.
 class Weights {
 public:
-  Weights(Random &random, int element, size_t expert_count, size_t row_count, size_t col_count);
+  Weights(Random &random, int element, size_t expert_count, size_t row_count, size_t col_count,
+          ScaleBlock scale_block = {}, int bias_dtype = MOEKERN_DTYPE_NONE);
 
   std::span<const uint8_t> raw(size_t expert, size_t row) const;
   std::span<const double> unscaled(size_t expert, size_t row) const;
+  double scale(size_t expert, size_t row, size_t col) const;
+  // Copies of the chosen experts, which may repeat.
+  Weights select(const Indices &chosen) const;
 
   int dtype;
   size_t experts, rows, cols;
+  ScaleBlock block;
   Table scales; // with e4m3: [experts * row blocks, column blocks]
+  Table bias;   // [experts, rows], or absent
 
 private:
   size_t window(size_t expert, size_t row) const;
 
-  uint64_t seed_;
+  Indices seeds_; // of each expert
   Table pool_;
   Values decoded_pool_;
 };
 
-struct Experts {
-  Experts(Random &random, const Shape &shape, int format);
+// moekern_activation on the host, with the same defaults.
+struct Activation {
+  int function = MOEKERN_ACTIVATION_SILU;
+  float limit = 0, alpha = 0, up_offset = 0;
 
-  Weights gate, up, down;
+  bool operator==(const Activation &) const = default;
+};
+
+constexpr Activation kGptOss{.limit = 7, .alpha = 1.702F, .up_offset = 1};
+
+enum class Scaling {
+  blocks,
+  tensor,
+  mixed, // one scale for gate, one per 128 rows for up, one per 128 columns for down
+};
+
+// Inputs this large reach the limits of an activation, and now and then those of a static scale.
+constexpr double kLoud = 3;
+
+// Scales count only with e4m3 weights.
+struct ExpertStyle {
+  Activation activation{};
+  bool gated = true;
+  int bias = MOEKERN_DTYPE_NONE;
+  Scaling scaling = Scaling::blocks;
+  bool static_input = false, static_down_input = false;
+};
+
+struct Experts {
+  Experts(Random &random, const Shape &shape, int format, const ExpertStyle &chosen = {});
+
+  ExpertStyle style;
+  Weights gate, up, down;              // ungated experts leave `gate` unused
+  Table input_scale, down_input_scale; // [1, 1], or absent
 };
 
 constexpr int activation_dtype(int format) { return format == kF32 ? kF32 : kBf16; }
@@ -84,11 +125,10 @@ constexpr int activation_dtype(int format) { return format == kF32 ? kF32 : kBf1
 // What a layer is called with. Routed by `logits` if they are present.
 struct Batch {
   Table input{}, logits{}, ids{}, weights{};
+  Table input_scales{}, router_input{};
+  TokenRouting routing{};
 
-  Batch select(const Indices &tokens) const {
-    return {input.select(tokens), logits.select(tokens), ids.select(tokens),
-            weights.select(tokens)};
-  }
+  Batch select(const Indices &tokens) const;
 };
 
 Batch batch_with_logits(Random &random, const Shape &shape, int format, int logits_dtype = kF32);

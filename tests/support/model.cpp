@@ -8,7 +8,7 @@ namespace {
 
 constexpr size_t kUploadBytes = size_t{4} << 20;
 
-// The values or the scales of one matrix per expert, and where their view belongs.
+// The values, scales or biases of one matrix per expert, and where their view belongs.
 struct Plane {
   int dtype;
   size_t experts, rows, cols;
@@ -63,6 +63,7 @@ void store_together(const Device &device, std::deque<Placed> &storage,
                     const std::vector<Destination> &matrices, bool interleaved, bool padded) {
   std::vector<Plane> values;
   std::vector<Plane> scales;
+  std::vector<Plane> biases;
   for (const Destination &destination : matrices) {
     const Weights &weights = *destination.first;
     moekern_matrix &matrix = *destination.second = sized<moekern_matrix>();
@@ -71,23 +72,62 @@ void store_together(const Device &device, std::deque<Placed> &storage,
                       &matrix.values});
     if (weights.scales.present()) {
       matrix.encoding = MOEKERN_ENCODING_SCALED;
-      matrix.block_rows = matrix.block_cols = padded ? kGroup : 0;
-      const size_t rows = blocks_of(weights.rows, kGroup);
+      // Padded ones spell their blocks the other way: 128 for 0, and a whole side as its length.
+      const auto spell = [padded](size_t block, size_t side) {
+        return block == kGroup ? (padded ? kGroup : 0) : (padded ? side : block);
+      };
+      matrix.block_rows = spell(weights.block.rows, weights.rows);
+      matrix.block_cols = spell(weights.block.cols, weights.cols);
+      const size_t rows = blocks_of(weights.rows, weights.block.rows);
       const auto raw = [&weights, rows](size_t expert, size_t row) {
         return weights.scales.raw(expert * rows + row);
       };
       scales.push_back({kF32, weights.experts, rows, weights.scales.cols, raw, &matrix.scales});
     }
+    if (weights.bias.present()) {
+      // [E, N, 1] if interleaved, else [E, 1, N].
+      const size_t cols = interleaved ? 1 : weights.rows;
+      const size_t bytes = cols * size_of(weights.bias.dtype);
+      const auto raw = [&weights, bytes](size_t expert, size_t row) {
+        return weights.bias.raw(expert).subspan(row * bytes, bytes);
+      };
+      biases.push_back(
+          {weights.bias.dtype, weights.experts, weights.rows / cols, cols, raw, &matrix.bias});
+    }
   }
   store(device, storage, values, interleaved, padded ? Padding::wide : Padding::none);
-  if (!scales.empty()) {
-    store(device, storage, scales, interleaved, padded ? Padding::narrow : Padding::none);
+  for (const std::vector<Plane> *planes : {&scales, &biases}) {
+    if (!planes->empty()) {
+      store(device, storage, *planes, interleaved, padded ? Padding::narrow : Padding::none);
+    }
   }
+  for (const Plane &plane : biases) {
+    if (!interleaved) {
+      drop_dimension(*plane.view, 1);
+    }
+  }
+}
+
+moekern_tensor store_scale(const Device &device, std::deque<Placed> &storage, const Table &scale) {
+  return scale.present()
+             ? flat(storage.emplace_back(device, scale, Padding::none, Role::input).view())
+             : moekern_tensor{};
 }
 
 } // namespace
 
-Bank::Bank(const Device &device, const Experts &experts, Layout layout, bool padded) {
+moekern_activation describe(const Activation &activation) {
+  return {sizeof(moekern_activation), activation.function, activation.limit, activation.alpha,
+          activation.up_offset};
+}
+
+Bank::Bank(const Device &device, const Experts &experts, Layout layout, bool padded)
+    : gated_(experts.style.gated) {
+  if (padded || experts.style.activation != Activation{}) {
+    activation_ = test::describe(experts.style.activation);
+  }
+  input_scale_ = store_scale(device, storage_, experts.input_scale);
+  down_input_scale_ = store_scale(device, storage_, experts.down_input_scale);
   std::vector<Destination> pair{{&experts.gate, &gate}, {&experts.up, &up}};
   if (layout == Layout::up_first) {
     std::swap(pair[0], pair[1]);
@@ -100,10 +140,20 @@ Bank::Bank(const Device &device, const Experts &experts, Layout layout, bool pad
   store_together(device, storage_, {{&experts.down, &down}}, false, padded);
 }
 
+moekern_bank Bank::describe() const {
+  return {sizeof(moekern_bank),
+          gated_ ? &gate : nullptr,
+          &up,
+          &down,
+          activation_ ? &*activation_ : nullptr,
+          input_scale_,
+          down_input_scale_};
+}
+
 LayerOptions::LayerOptions(const Bank &weights, const moekern_routing *routing)
-    : gate(weights.gate), up(weights.up), down(weights.down), bank(sized<moekern_bank>()),
+    : gate(weights.gate), up(weights.up), down(weights.down), bank(weights.describe()),
       options(sized<moekern_layer_options>()) {
-  bank.gate = &gate;
+  bank.gate = bank.gate != nullptr ? &gate : nullptr;
   bank.up = &up;
   bank.down = &down;
   options.banks = &bank_pointer;
@@ -111,8 +161,8 @@ LayerOptions::LayerOptions(const Bank &weights, const moekern_routing *routing)
   options.routing = routing;
 }
 
-Layer::Layer(const Device &device, const LayerOptions &options) : device_(device) {
-  call(moekern_layer_create, device.handle, &options.options, &handle);
+Layer::Layer(const Device &device, const moekern_layer_options &options) : device_(device) {
+  call(moekern_layer_create, device.handle, &options, &handle);
 }
 
 size_t Layer::scratch_bytes(size_t tokens, size_t top_k) const {
@@ -141,10 +191,16 @@ Table Layer::run(const Batch &batch, const RunStyle &style) const {
 
 moekern_layer_args layer_args(Frame &frame, const Batch &batch, Table &output, bool in_place) {
   const Table &input = batch.input;
-  output = in_place ? input : Table(input.dtype, input.rows, input.cols);
+  const bool over_router_input = in_place && batch.router_input.cols == input.cols;
+  const bool over_input = in_place && !over_router_input && input.dtype != kE4m3;
+  output = over_input          ? input
+           : over_router_input ? batch.router_input
+                               : Table(activation_dtype(input.dtype), input.rows, input.cols);
   auto args = sized<moekern_layer_args>();
   args.output = frame.out(output, Padding::wide);
-  args.input = in_place ? args.output : frame.in(input, Padding::wide);
+  args.input = over_input ? args.output : frame.in(input, Padding::wide);
+  args.router_input = over_router_input ? args.output : frame.in(batch.router_input);
+  args.input_scales = frame.in(batch.input_scales);
   if (batch.logits.present()) {
     args.logits = frame.in(batch.logits);
   } else {

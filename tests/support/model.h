@@ -4,19 +4,30 @@
 #include "inputs.h"
 #include "routing_call.h"
 
+#include <optional>
+
 namespace test {
 
 // How gate and up share memory.
 enum class Layout { gate_first, up_first, interleaved, separate };
 
+moekern_activation describe(const Activation &activation);
+
+// With Scaling::mixed, gate and up must be separate.
 class Bank {
 public:
   Bank(const Device &device, const Experts &experts, Layout layout = Layout::gate_first,
        bool padded = false);
 
+  // It points into this bank.
+  moekern_bank describe() const;
+
   moekern_matrix gate{}, up{}, down{};
 
 private:
+  bool gated_;
+  std::optional<moekern_activation> activation_;
+  moekern_tensor input_scale_{}, down_input_scale_{};
   std::deque<Placed> storage_;
 };
 
@@ -41,7 +52,8 @@ struct RunStyle {
 
 class Layer : public Owned<moekern_layer, moekern_layer_destroy> {
 public:
-  Layer(const Device &device, const LayerOptions &options);
+  Layer(const Device &device, const moekern_layer_options &options);
+  Layer(const Device &device, const LayerOptions &options) : Layer(device, options.options) {}
 
   size_t scratch_bytes(size_t tokens, size_t top_k = 0) const;
   void enqueue(const Workspace &workspace, const moekern_layer_args &args,
@@ -53,7 +65,8 @@ private:
   const Device &device_;
 };
 
-// Places a batch and its output, which it first makes poison, or the input if `in_place`.
+// Places a batch, but not its `routing`, and an output of poison. If `in_place`, the output is the
+// router's input where that is as wide, else the input unless that is e4m3.
 moekern_layer_args layer_args(Frame &frame, const Batch &batch, Table &output,
                               bool in_place = false);
 

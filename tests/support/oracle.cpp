@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 namespace test::oracle {
@@ -47,34 +48,76 @@ Alignment align(const Table &ids, size_t experts, size_t block_size) {
 Values dequantize(const Table &values, const Table &scales, size_t row) {
   Values result = values.row(row);
   if (scales.present()) {
-    const Values factors = scales.row(row);
+    const bool uniform = scales.rows * scales.cols == 1;
+    const Values factors = scales.row(uniform ? 0 : row);
     for (size_t col = 0; col < result.size(); ++col) {
-      result[col] *= factors[col / kGroup];
+      result[col] *= factors[uniform ? 0 : col / kGroup];
     }
   }
   return result;
 }
 
-Values multiply(const Weights &matrix, size_t expert, const Values &input) {
-  Values output(matrix.rows);
+Values saturate(Values values, const Table &scale) {
+  if (scale.present()) {
+    const double largest = kE4m3Max * scale.at(0, 0);
+    for (double &value : values) {
+      value = std::clamp(value, -largest, largest);
+    }
+  }
+  return values;
+}
+
+Values multiply(const Weights &matrix, size_t expert, const Values &input, double weight) {
+  Values output = matrix.bias.present() ? matrix.bias.row(expert) : Values(matrix.rows);
   for (size_t row = 0; row < matrix.rows; ++row) {
     const std::span<const double> weights = matrix.unscaled(expert, row);
-    const size_t scale_row = expert * blocks_of(matrix.rows, kGroup) + row / kGroup;
     for (size_t col = 0; col < matrix.cols; col += kGroup) {
-      const double scale = matrix.scales.present() ? matrix.scales.at(scale_row, col / kGroup) : 1;
-      output[row] += scale * dot(&weights[col], &input[col], std::min(kGroup, matrix.cols - col));
+      output[row] += weight * matrix.scale(expert, row, col) *
+                     dot(&weights[col], &input[col], std::min(kGroup, matrix.cols - col));
     }
   }
   return output;
 }
 
-Values swiglu(const Weights &gate, const Weights &up, size_t expert, const Values &input) {
-  const Values gates = multiply(gate, expert, input);
-  Values output = multiply(up, expert, input);
+double activate(const Activation &activation, double up) {
+  const double x = activation.limit > 0 && up > activation.limit ? activation.limit : up;
+  const double rectified = x < 0 ? 0 : x;
+  switch (activation.function) {
+  case MOEKERN_ACTIVATION_GELU_TANH:
+    return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+  case MOEKERN_ACTIVATION_GELU:
+    return x / 2 * std::erfc(-x / std::numbers::sqrt2);
+  case MOEKERN_ACTIVATION_RELU:
+    return rectified;
+  case MOEKERN_ACTIVATION_RELU2:
+    return rectified * rectified;
+  default:
+    return x / (1 + std::exp(-(activation.alpha > 0 ? activation.alpha : 1) * x));
+  }
+}
+
+double activate(const Activation &activation, double gate, double up) {
+  const double limit = activation.limit;
+  const double clamped = limit > 0 && std::abs(up) > limit ? std::copysign(limit, up) : up;
+  return activate(activation, gate) * (clamped + activation.up_offset);
+}
+
+Values hidden(const Weights *gate, const Weights &up, const Activation &activation, size_t expert,
+              const Values &input, double weight) {
+  const Values gates = gate != nullptr ? multiply(*gate, expert, input, weight) : Values{};
+  Values output = multiply(up, expert, input, weight);
   for (size_t col = 0; col < output.size(); ++col) {
-    output[col] *= gates[col] / (1 + std::exp(-gates[col]));
+    output[col] = gate != nullptr ? activate(activation, gates[col], output[col])
+                                  : activate(activation, output[col]);
   }
   return output;
+}
+
+Values expert(const Experts &experts, size_t index, const Values &input, double weight) {
+  const Values activations =
+      hidden(experts.style.gated ? &experts.gate : nullptr, experts.up, experts.style.activation,
+             index, saturate(input, experts.input_scale), weight);
+  return multiply(experts.down, index, saturate(activations, experts.down_input_scale));
 }
 
 void accumulate(Values &sum, double weight, const Values &term) {
@@ -88,9 +131,8 @@ Values layer(const Experts &experts, const Batch &batch, size_t token) {
   Values output(input.size());
   for (size_t slot = 0; slot < batch.ids.cols; ++slot) {
     if (const double id = batch.ids.at(token, slot); is_expert(id, experts.gate.experts)) {
-      const auto expert = static_cast<size_t>(id);
       accumulate(output, batch.weights.at(token, slot),
-                 multiply(experts.down, expert, swiglu(experts.gate, experts.up, expert, input)));
+                 expert(experts, static_cast<size_t>(id), input));
     }
   }
   return output;

@@ -19,11 +19,23 @@ struct Alignment {
 
 Alignment align(const Table &ids, size_t experts, size_t block_size);
 
-// A row of activations, times its scales if it has any.
+// A row of activations, times its scales, or the one scale of all rows, if it has any.
 Values dequantize(const Table &values, const Table &scales, size_t row);
 
-Values multiply(const Weights &matrix, size_t expert, const Values &input);
-Values swiglu(const Weights &gate, const Weights &up, size_t expert, const Values &input);
+// Within what e4m3 can hold at a static scale, if there is one.
+Values saturate(Values values, const Table &scale);
+
+// With the bias. `weight` multiplies the products alone.
+Values multiply(const Weights &matrix, size_t expert, const Values &input, double weight = 1);
+
+double activate(const Activation &activation, double up);
+double activate(const Activation &activation, double gate, double up);
+
+// Down's input. `gate` is null for ungated experts.
+Values hidden(const Weights *gate, const Weights &up, const Activation &activation, size_t expert,
+              const Values &input, double weight = 1);
+
+Values expert(const Experts &experts, size_t index, const Values &input, double weight = 1);
 
 // `sum` += `weight` * `term`
 void accumulate(Values &sum, double weight, const Values &term);

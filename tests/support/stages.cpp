@@ -40,7 +40,7 @@ moekern_alignment place(Frame &frame, AlignmentTables &tables, Role role) {
 
 PlacedActivations place(Frame &frame, Activations &activations, Role role) {
   return {place(frame, activations.values, role, Padding::wide),
-          place(frame, activations.scales, role)};
+          place(frame, activations.scales, role), flat(frame.in(activations.scale))};
 }
 
 moekern_gemm_args gemm_args(const moekern_matrix &matrix, const moekern_matrix *up,
@@ -52,8 +52,10 @@ moekern_gemm_args gemm_args(const moekern_matrix &matrix, const moekern_matrix *
   args.alignment = &alignment;
   args.input = input.values;
   args.input_scales = input.scales;
+  args.input_scale = input.scale;
   args.output = output.values;
   args.output_scales = output.scales;
+  args.output_scale = output.scale;
   args.routes_per_row = routes_per_row;
   return args;
 }
@@ -68,6 +70,57 @@ size_t scratch_bytes(const Device &device, const moekern_gemm_args &args) {
   size_t bytes = 0;
   call(moekern_gemm_scratch_size, device.handle, &args, &bytes);
   return bytes;
+}
+
+Activations quantize(const Device &device, const Table &input, const Table &scale, bool padded) {
+  Activations output(kE4m3, input.rows, input.cols, scale);
+  Frame frame(device, padded);
+  const PlacedActivations placed = place(frame, output, Role::output);
+  const moekern_quantize_args args{sizeof args, frame.in(input, Padding::wide), placed.values,
+                                   placed.scales, placed.scale};
+  call(moekern_quantize, device.handle, &args, nullptr);
+  frame.finish();
+  return output;
+}
+
+void gemm(const Device &device, const moekern_matrix &matrix, const moekern_matrix *up,
+          const Epilogue &epilogue, const Table &ids, Activations &input, Activations &output,
+          bool padded) {
+  const size_t experts = matrix.values.rank == 3 ? matrix.values.shape[0] : 1;
+  AlignmentTables tables = blank_alignment({ids.rows, experts, ids.cols}, 8);
+  Frame frame(device, padded);
+  const moekern_alignment alignment = place(frame, tables, Role::output);
+  const moekern_align_args align = align_args(frame.in(ids), experts, alignment);
+  moekern_gemm_args args =
+      gemm_args(matrix, up, alignment, place(frame, input, Role::input),
+                place(frame, output, Role::output), input.values.rows == ids.rows ? ids.cols : 1);
+  const moekern_activation activation = describe(epilogue.activation.value_or(Activation{}));
+  args.activation = epilogue.activation ? &activation : nullptr;
+  args.route_weights = frame.in(epilogue.route_weights);
+  const Workspace workspace(device,
+                            std::max(scratch_bytes(device, align), scratch_bytes(device, args)));
+  call(moekern_align, workspace.handle, &align, nullptr);
+  call(moekern_gemm, workspace.handle, &args, nullptr);
+  frame.finish();
+  workspace.check_guards();
+}
+
+Table combine(const Device &device, const Terms &terms, bool padded) {
+  Table output(terms.input.dtype, terms.weights.rows, terms.input.cols);
+  Frame frame(device, padded);
+  const moekern_combine_args args{sizeof args,
+                                  frame.in(terms.input, Padding::wide),
+                                  frame.in(terms.weights),
+                                  frame.in(terms.ids),
+                                  terms.experts,
+                                  frame.out(output, Padding::wide),
+                                  terms.identity_experts,
+                                  frame.in(terms.identity_input, Padding::wide),
+                                  frame.in(terms.shared, Padding::wide),
+                                  flat(frame.in(terms.shared_weights))};
+  call(moekern_combine, device.handle, &args, nullptr);
+  frame.finish();
+  return output;
 }
 
 Pipeline::Pipeline(const Device &device, const Model &model, const Batch &batch, size_t block_size,
@@ -153,8 +206,8 @@ Verdict Pipeline::obeys_contract() const {
     verdict = obeys_gemm(experts.down, nullptr, routed.ids, hidden_, per_route_);
   }
   if (verdict) {
-    verdict =
-        obeys_combine(per_route_.values, routed.weights, routed.ids, experts.gate.experts, output);
+    verdict = obeys_combine({per_route_.values, routed.weights, routed.ids, experts.gate.experts},
+                            output);
   }
   return verdict;
 }

@@ -17,7 +17,7 @@ AlignmentTables blank_alignment(const Shape &shape, size_t block_size, size_t sp
 moekern_alignment place(Frame &frame, AlignmentTables &tables, Role role);
 
 struct PlacedActivations {
-  moekern_tensor values, scales;
+  moekern_tensor values, scales{}, scale{};
 };
 
 PlacedActivations place(Frame &frame, Activations &activations, Role role);
@@ -28,6 +28,17 @@ moekern_gemm_args gemm_args(const moekern_matrix &matrix, const moekern_matrix *
 
 size_t scratch_bytes(const Device &device, const moekern_align_args &args);
 size_t scratch_bytes(const Device &device, const moekern_gemm_args &args);
+
+// With a static `scale`, or else scales worked out for each group.
+Activations quantize(const Device &device, const Table &input, const Table &scale = {},
+                     bool padded = false);
+
+// Aligns `ids` and multiplies into `output`. `input` has a row per token or per route.
+void gemm(const Device &device, const moekern_matrix &matrix, const moekern_matrix *up,
+          const Epilogue &epilogue, const Table &ids, Activations &input, Activations &output,
+          bool padded = false);
+
+Table combine(const Device &device, const Terms &terms, bool padded = false);
 
 // A layer as its stages, with every tensor between them kept. The model and batch outlive it.
 class Pipeline {

@@ -21,6 +21,7 @@ constexpr int kI64 = MOEKERN_DTYPE_I64;
 constexpr int kU32 = MOEKERN_DTYPE_U32; // read and written as the bits of an i32
 
 constexpr size_t kGroup = 128; // channels that share an fp8 scale
+constexpr double kE4m3Max = 448;
 
 using Bytes = std::vector<uint8_t>;
 using Values = std::vector<double>;
