@@ -34,3 +34,14 @@ class TorchArrays:
         name = str(tensor.dtype).removeprefix("torch.")
         raw = tensor.cpu().contiguous().flatten().view(self.torch.uint8).numpy()
         return raw.view(getattr(ml_dtypes, name, name)).reshape(tensor.shape)
+
+
+def put_all(arrays, options):
+    """`options`, with each NumPy array among its values, or in a tuple there, moved."""
+
+    def put(value):
+        if isinstance(value, tuple):
+            return tuple(map(put, value))
+        return arrays.put(value) if isinstance(value, np.ndarray) else value
+
+    return {name: put(value) for name, value in options.items()}

@@ -9,6 +9,7 @@ E4M3 = ml_dtypes.float8_e4m3fn
 BATCH_BOUND = {"bf16": 0.0045, "fp8": 0.047}
 ROW_BOUND = {"bf16": 0.008, "fp8": 0.07}  # where I is 512 or more
 GEMM_BOUND = 0.005
+F32_BOUND = 1e-5
 
 
 def wide(array):
@@ -53,10 +54,13 @@ def products(rows, matrices, ids):
     return result
 
 
+def silu(x):
+    return x / (1 + np.exp(-x))
+
+
 def activations(x, gate, up, ids):
     rows = x.repeat(ids.shape[1], axis=0)
-    gated = products(rows, gate, ids)
-    return gated / (1 + np.exp(-gated)) * products(rows, up, ids)
+    return silu(products(rows, gate, ids)) * products(rows, up, ids)
 
 
 def weighted_sum(rows, weights):

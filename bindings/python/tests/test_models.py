@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import importlib
+from types import SimpleNamespace
 
 import moekern
 import oracle
@@ -11,7 +13,6 @@ import record_granite
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-F32_BOUND = 1e-5
 # Both bf16 runs round everywhere else alike, and either can flip a close routing decision.
 BF16_MARGIN = 1.25
 
@@ -64,7 +65,7 @@ def check_float32(model, tokens, prompt):
     with on_moekern(model):
         error = oracle.error(logits(model, tokens), exact)
         print(f"\nf32 logits: error {error:.2e}")
-        assert 0 < error < F32_BOUND  # equal bits would mean that moekern never ran
+        assert 0 < error < oracle.F32_BOUND  # equal bits would mean that moekern never ran
         assert greedy() == text
 
 
@@ -101,6 +102,51 @@ def test_small_model_in_float32():
     check_float32(small_model(), small_tokens(), small_tokens()[:1, :8])
 
 
+def test_small_gpt_oss_in_float32_and_back():
+    model = small_model("gpt_oss", head_dim=16)
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):
+            parameter.normal_()
+    before = logits(model, small_tokens())
+    check_float32(model, small_tokens(), small_tokens()[:1, :8])
+    assert oracle.error(logits(model, small_tokens()), before) < oracle.F32_BOUND
+
+
+# One of each way in which transformers' experts modules differ.
+EXPERTS_MODULES = [
+    *(("mixtral", "MixtralExperts", {"hidden_act": name}) for name in ("gelu", "gelu_new", "relu")),
+    ("lfm2_moe", "Lfm2MoeExperts", {}),
+    ("gemma4", "Gemma4TextExperts", {"hidden_activation": "gelu_pytorch_tanh"}),
+    ("deepseek_v4", "DeepseekV4Experts", {"hidden_act": "silu", "swiglu_limit": 2.0}),
+    ("hy_v4", "HYV4Experts", {"swiglu_limit": 2.0}),
+    ("minimax_m3_vl", "MiniMaxM3VLExperts", {"swiglu_limit": 2.0, "swiglu_alpha": 1.5}),
+    ("gpt_oss", "GptOssExperts", {}),
+    ("openai_privacy_filter", "OpenAIPrivacyFilterExperts", {}),
+    ("nemotron_h", "NemotronHExperts", {"mlp_hidden_act": "relu2", "moe_latent_size": None}),
+]
+
+
+@pytest.mark.parametrize(("package", "name", "settings"), EXPERTS_MODULES)
+def test_experts_modules(package, name, settings):
+    from moekern.transformers._hook import _run_experts
+
+    torch.manual_seed(0)
+    config = SimpleNamespace(
+        **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 5),
+        **dict.fromkeys(("intermediate_size", "moe_intermediate_size"), 48),
+        **settings,
+        hidden_size=32,
+        _experts_implementation="eager",
+    )
+    modeling = importlib.import_module(f"transformers.models.{package}.modeling_{package}")
+    module = getattr(modeling, name)(config).requires_grad_(False)
+    for parameter in module.parameters():
+        parameter.normal_(std=0.7)  # products of about 4, which the clamps cut
+    inputs = torch.randn(9, 32), torch.randint(5, (9, 2)), torch.rand(9, 2)
+    exact = module(*inputs).double().numpy()
+    assert oracle.error(_run_experts(module, *inputs).numpy(), exact) < oracle.F32_BOUND
+
+
 def test_small_model_in_bfloat16(tensors):
     model = small_model()
     for parameter in model.parameters():
@@ -115,7 +161,7 @@ def test_weights_replaced_after_installing_are_used():
         experts = model.model.layers[0].block_sparse_moe.experts
         experts.down_proj.data = -experts.down_proj.data
         found = logits(model, small_tokens())
-    assert oracle.error(found, logits(model, small_tokens())) < F32_BOUND
+    assert oracle.error(found, logits(model, small_tokens())) < oracle.F32_BOUND
 
 
 def test_backward_is_refused():
@@ -130,12 +176,11 @@ def test_backward_is_refused():
     ("build", "message"),
     [
         (lambda: small_model("llama"), "LlamaForCausalLM has no MoE layer"),
-        (lambda: small_model(hidden_act="gelu"), "has the activation GELUActivation;"),
+        (lambda: small_model(hidden_act="mish"), "gate function that moekern lacks; moekern has"),
+        (lambda: small_model(hidden_act="gelu_10"), "gate function that moekern lacks"),
+        (lambda: small_model(hidden_act="relu6"), "gate function that moekern lacks"),
+        (lambda: small_model(hidden_act="prelu"), "an activation that is not a plain function"),
         (lambda: small_model().half(), "has weights in torch.float16;"),
-        (
-            lambda: small_model("gpt_oss"),
-            "has biases, transposed weights, interleaved gate and up rows, its own gate function;",
-        ),
     ],
 )
 def test_models_that_cannot_run_are_refused_and_left_alone(build, message):

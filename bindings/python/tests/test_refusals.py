@@ -7,13 +7,32 @@ import moekern
 import numpy as np
 import pytest
 from cases import EXPERTS, HIDDEN, TOP_K
-from moekern import Context, Error, Layer, Workspace, align, combine, gemm, route
-from oracle import same_bits
+from moekern import (
+    Activation,
+    Bank,
+    Context,
+    Error,
+    Layer,
+    Workspace,
+    align,
+    combine,
+    gemm,
+    linear,
+    route,
+)
+from oracle import halves, same_bits
 
 X, LOGITS = cases.batch(4)
 BF16, FP8 = cases.experts(), cases.experts("fp8")
 IDS, WEIGHTS = np.zeros((4, 1), np.int32), np.ones((4, 1), "f")
 WRAPS_TO_2 = 2**64 + 2
+ONE, PAIR = np.ones(1, "f"), tuple(halves(BF16[0]))
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
 
 REFUSED = {
     "top_k is 18446744073709551618": lambda: route(LOGITS, WRAPS_TO_2),
@@ -54,6 +73,41 @@ REFUSED = {
     "top_k is None": lambda: Layer(*BF16).scratch_size(1),
     "workspace is a int": lambda: Layer(*BF16)(X, ids=IDS, weights=WEIGHTS, workspace=4096),
     "cannot be copied": lambda: copy.deepcopy(Layer(*BF16)),
+    "renormalize is 'sum'": lambda: route(LOGITS, 2, renormalize="sum"),
+    r"ties is \[\]": lambda: route(LOGITS, 2, ties=[]),
+    "ids_dtype is 'int16'": lambda: route(LOGITS, 2, ids_dtype="int16"),
+    "sparsemixer_epsilon is inf": lambda: route(LOGITS, 2, sparsemixer_epsilon=np.inf),
+    "length of type_ranges is 0": lambda: route(LOGITS, 1, type_ranges=[]),
+    r"type_ranges\[0\] is \(0, 3\)": lambda: route(LOGITS, 1, type_ranges=[(0, 3)]),
+    r"type_ranges\[0\] is range\(0, 6, 2": lambda: route(LOGITS, 1, type_ranges=[range(0, 6, 2)]),
+    r"type_ranges\[0\] is range\(-1": lambda: route(LOGITS, 1, type_ranges=[range(-1, 2)]),
+    "replica_counts is a NoneType": lambda: route(LOGITS, 1, replica_slots=IDS),
+    "load is read-only": lambda: route(LOGITS, 1, load=read_only(np.zeros(EXPERTS, "i"))),
+    "masked_scores is read-only": lambda: route(LOGITS, 1, masked_scores=read_only(-LOGITS)),
+    "tail is 1": lambda: align(IDS, 2, 16, tail=1),
+    "length is 15; it must be from": lambda: align(IDS, 2, 16, length=15),
+    "length is given with out": lambda: align(IDS, 2, 16, length=64, out=align(IDS, 2, 16)),
+    "sorted_ids is read-only": lambda: align(IDS, 2, 1, out=[*map(read_only, align(IDS, 2, 1))]),
+    "capacity is -1": lambda: moekern.align_batched(IDS[:, 0], -1, 16),
+    "it needs quantize_output": lambda: gemm(X, BF16[0], align(IDS, 6, 16), 16, output_scale=ONE),
+    "identity_experts is 0": lambda: combine(X, WEIGHTS, IDS, 1, x=X),
+    "up_bias is given": lambda: linear(X, X, up_bias=ONE),
+    "it needs positions": lambda: linear(X, X, scaled_columns=2),
+    "dtype is 'float16'": lambda: linear(X, X, dtype="float16"),
+    "activation is 'tanh'": lambda: linear(X, X, activation="tanh"),
+    "limit is 0": lambda: linear(X, X, activation=Activation(limit=0)),
+    "alpha is 0": lambda: linear(X, X, activation=Activation(alpha=0)),
+    "w has shape .6.; it must have 2 or 3": lambda: moekern.repack(LOGITS[0]),
+    "down is None": lambda: Layer(BF16[0]),
+    "beside a Bank": lambda: Layer(Bank(*BF16), BF16[1]),
+    "layout is 'down_first'": lambda: Layer(Bank(*BF16, layout="down_first")),
+    "a tuple must be the gate": lambda: Layer(Bank(PAIR, BF16[1], layout="up_first")),
+    "gate_up_bias must be a tuple": lambda: Layer(Bank(PAIR, BF16[1], gate_up_bias=LOGITS)),
+    "for interleaved rows it must be": lambda: Layer(Bank(*FP8, layout="interleaved")),
+    "input_scale is a float": lambda: Layer(Bank(*FP8, input_scale=0.5)),
+    "shared is a tuple": lambda: Layer(*BF16, shared=BF16),
+    "top_k is None; it must be given with": lambda: Layer(*BF16, router=X),
+    "neither to a Layer with a router": lambda: Layer(*BF16, top_k=1)(X),
     "w has dtype float8": lambda: moekern.quantize_weights(FP8[0]),
 }
 
@@ -62,6 +116,11 @@ REFUSED = {
 def test_refused(message):
     with pytest.raises(Error, match=message):
         REFUSED[message]()
+
+
+def test_an_unknown_keyword_is_not_taken_for_a_routing_option():
+    with pytest.raises(TypeError, match="'activation'"):
+        Layer(*BF16, activation="gelu")
 
 
 def test_the_librarys_status_and_message_come_through():
@@ -107,8 +166,7 @@ def test_torch_tensors_that_the_library_cannot_describe(tensors):
 
 def test_outputs_that_must_not_be_written():
     layer = Layer(*BF16, top_k=TOP_K)
-    out = np.zeros_like(X)
-    out.flags.writeable = False
+    out = read_only(np.zeros_like(X))
     with pytest.raises(Error, match="out is read-only"):
         layer(X, logits=LOGITS, out=out)
     assert not out.any()

@@ -7,13 +7,11 @@ import weakref
 from typing import Any, NoReturn
 
 import torch
-from transformers.activations import SiLUActivation
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_gate
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from ._errors import Error, Status
-from ._layer import Layer
-
-__all__ = ["install"]
+from .._errors import Error, Status
+from .._layer import Layer
+from ._banks import experts_bank
 
 _IMPLEMENTATION = "moekern"
 
@@ -53,7 +51,7 @@ def _run_experts(
         ids=top_k_index.contiguous(),
         weights=top_k_weights.float().contiguous(),
     )
-    sources = (hidden_states, top_k_weights, module.gate_up_proj, module.down_proj)
+    sources = (hidden_states, top_k_weights, *_weights(module))
     if torch.is_grad_enabled() and any(source.requires_grad for source in sources):
         # Otherwise a backward pass would skip the experts and give wrong gradients.
         output.requires_grad_().register_hook(_refuse_gradient)  # type: ignore[no-untyped-call]
@@ -70,40 +68,15 @@ def _layer_of(module: Any) -> Layer:
         fingerprint, layer = _layers[module]
         if fingerprint == _fingerprint(module):
             return layer
-    if features := _unsupported_features(module):
-        raise Error(
-            f"{type(module).__name__} has {', '.join(features)}; this release runs only SwiGLU "
-            "experts without biases, from gate_up_proj [E, 2I, H] and down_proj [E, H, I] "
-            "in bfloat16 or, on the CPU, float32",
-            Status.UNSUPPORTED,
-        )
-    layer = Layer(module.gate_up_proj, module.down_proj)
+    layer = Layer(experts_bank(module))
     _layers[module] = (_fingerprint(module), layer)
     return layer
 
 
 def _fingerprint(module: Any) -> object:
     """Changes when the model is moved, cast or given other weights."""
-    return [(w.data_ptr(), w.dtype, w.shape) for w in (module.gate_up_proj, module.down_proj)]
+    return [(w.data_ptr(), w.dtype, w.shape) for w in _weights(module)]
 
 
-def _unsupported_features(module: Any) -> list[str]:
-    activation = getattr(module, "act_fn", None)
-    is_silu = (
-        activation is None  # then the gate is overridden
-        or activation is torch.nn.functional.silu
-        or isinstance(activation, SiLUActivation | torch.nn.SiLU)
-    )
-    activation_name = getattr(activation, "__name__", type(activation).__name__)
-    dtype = getattr(getattr(module, "down_proj", None), "dtype", None)
-    present = {
-        "biases": module.has_bias,
-        "no gate matrix": not module.has_gate,
-        "transposed weights": module.is_transposed,
-        "interleaved gate and up rows": not module.is_concatenated,
-        "its own gate function": getattr(module._apply_gate, "__func__", None)
-        is not _default_apply_gate,
-        f"the activation {activation_name}": not is_silu,
-        f"weights in {dtype}": dtype not in (torch.bfloat16, torch.float32),
-    }
-    return [feature for feature, found in present.items() if found]
+def _weights(module: Any) -> list[torch.Tensor]:
+    return [weight for weight in module._parameters.values() if weight is not None]

@@ -1,0 +1,6 @@
+"""Runs the MoE layers of Hugging Face transformers models on moekern."""
+
+from ._families import layer_from_block
+from ._hook import install
+
+__all__ = ["install", "layer_from_block"]
