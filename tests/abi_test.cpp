@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <set>
 
-extern "C" int best_expert_from_c89(float *logits, size_t experts);
+extern "C" int best_expert_from_c89(float *logits, size_t experts, moekern_expert_range allowed);
 
 namespace test {
 namespace {
@@ -20,7 +20,8 @@ moekern_context_info describe(moekern_context context) {
 
 TEST_CASE("a C89 program can call the library", "[host][abi]") {
   std::array logits{0.5F, -1.0F, 2.0F, 1.0F};
-  CHECK(best_expert_from_c89(logits.data(), logits.size()) == 2);
+  CHECK(best_expert_from_c89(logits.data(), logits.size(), {0, 4}) == 2);
+  CHECK(best_expert_from_c89(logits.data(), logits.size(), {0, 2}) == 0);
 }
 
 TEST_CASE("the library knows its version and names its statuses", "[host][abi]") {
@@ -183,6 +184,24 @@ TEST_ON_EVERY_BACKEND(stale, "stale, null and foreign handles do no harm", "[abi
     CHECK(old.destroy(kind).status == MOEKERN_STATUS_OK);
     CHECK(fresh.destroy(kind).status == MOEKERN_STATUS_OK);
   }
+}
+
+TEST_ON_EVERY_BACKEND(copies, "a layer keeps no struct of the caller's", "[abi]") {
+  Scene scene(device, 5, kBf16);
+  moekern_expert_range allowed{8, 8};
+  moekern_activation activation{sizeof activation, MOEKERN_ACTIVATION_RELU, 0, 0, 0};
+  moekern_routing &routing = scene.model.placed_router.routing;
+  routing.type_ranges = &allowed;
+  routing.type_count = 1;
+  scene.model.options.bank.activation = &activation;
+  const Layer layer(device, scene.model.options);
+  const Table want = layer.run(scene.batch);
+
+  allowed.first = 0;
+  CHECK_FALSE(same_bits("output", Layer(device, scene.model.options).run(scene.batch), want));
+  activation.function = MOEKERN_ACTIVATION_GELU;
+  routing = {};
+  CHECK(same_bits("output", layer.run(scene.batch), want));
 }
 
 // A struct as a later release might define it.

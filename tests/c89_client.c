@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-int best_expert_from_c89(float *logits, size_t experts);
+int best_expert_from_c89(float *logits, size_t experts, moekern_expert_range allowed);
 
 static moekern_tensor one_row(void *data, int dtype, size_t length) {
   moekern_tensor row;
@@ -17,7 +17,7 @@ static moekern_tensor one_row(void *data, int dtype, size_t length) {
 }
 
 /* Gives -1 if a call fails. */
-int best_expert_from_c89(float *logits, size_t experts) {
+int best_expert_from_c89(float *logits, size_t experts, moekern_expert_range allowed) {
   moekern_context_options options;
   moekern_context context;
   moekern_routing routing;
@@ -31,6 +31,8 @@ int best_expert_from_c89(float *logits, size_t experts) {
   memset(&routing, 0, sizeof routing);
   routing.struct_size = sizeof routing;
   routing.top_k = 1;
+  routing.type_ranges = &allowed;
+  routing.type_count = 1;
   memset(&args, 0, sizeof args);
   args.struct_size = sizeof args;
   args.routing = &routing;
