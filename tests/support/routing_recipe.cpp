@@ -58,6 +58,11 @@ Router make_router(Random &random, const Shape &shape, const Recipe &recipe) {
   return router;
 }
 
+Router without_bookkeeping(Router router) {
+  router.replica_slots = router.replica_counts = router.load = {};
+  return router;
+}
+
 TokenRouting TokenRouting::select(const Indices &tokens) const {
   return {keys.select(tokens), select_cells(types, tokens), select_cells(token_ids, tokens)};
 }

@@ -47,6 +47,9 @@ struct Router {
 
 Router make_router(Random &random, const Shape &shape, const Recipe &recipe);
 
+// Without the tables of step 6, so that ids are those of the winners.
+Router without_bookkeeping(Router router);
+
 // What a call adds to its logits. Any table may be absent.
 struct TokenRouting {
   Table keys{};
