@@ -27,7 +27,7 @@ constexpr RowScales kUnitScales = [] {
 template <class Isa, class T> class Multiplication {
 public:
   Multiplication(const GemmCall &call, const Task &task, const TaskMemory &memory)
-      : call_(call), task_(task), memory_(memory) {}
+      : call_(call), task_(task), memory_(memory), panels_(task.panels()) {}
 
   void run() {
     for (int row = 0; row < task_.rows; ++row) {
@@ -52,9 +52,8 @@ public:
 private:
   int input_row(int row) const { return task_.routes[row] / call_.routes_per_row; }
   float *sums(int row) const { return memory_.sums + int64_t{row} * kSumStride; }
-  int panels() const { return task_.panels(); }
   int channels_from(int channel) const { return std::min(kPanelDepth, end_ - channel); }
-  int depth_from(int channel) const { return round_up(channels_from(channel), kStep); }
+  int depth_from(int channel) const { return (channels_from(channel) + kStep - 1) & -kStep; }
 
   // Inputs lie in the order they are read: by panel of channels, then by tile of rows.
   float *tile_inputs(int first_row, int channel) const {
@@ -64,17 +63,17 @@ private:
 
   // A panel takes one row from each quarter of the task's, so the weights are read as four long
   // streams. Neighbouring rows would make many short ones, which hardware prefetchers lose.
-  StoredPanel<T> panel_at(const Matrix &matrix, int index, int channel) const {
+  StoredPanel<T> panel_at(const Matrix &matrix, int index) const {
     return {static_cast<const T *>(matrix.data) + task_.expert * matrix.expert_stride +
-                (task_.first_column + index) * matrix.row_stride + channel,
-            panels() * matrix.row_stride};
+                (task_.first_column + index) * matrix.row_stride + begin_,
+            panels_ * matrix.row_stride};
   }
 
   // A copy of a panel that N or K cuts short.
   StoredPanel<T> padded(const StoredPanel<T> &panel, int index, int channel) {
     const int depth = depth_from(channel);
     std::fill_n(padded_panel_.begin(), kPanelRows * depth, T{});
-    for (int n = 0; n < kPanelRows && index + n * panels() < task_.columns; ++n) {
+    for (int n = 0; n < kPanelRows && index + n * panels_ < task_.columns; ++n) {
       std::copy_n(panel.row(n), channels_from(channel), &padded_panel_[n * depth]);
     }
     return {padded_panel_.data(), depth};
@@ -158,27 +157,30 @@ private:
   }
 
   void multiply_span(const Matrix &matrix, const Matrix *next_matrix, float *matrix_sums) {
-    const float *weight_scales = kScaled<T> ? segment_scales(matrix) : nullptr;
-    const int whole_panels = task_.columns - (kPanelRows - 1) * panels();
-    for (int index = 0; index < panels(); ++index) {
+    const int whole_panels = task_.columns - (kPanelRows - 1) * panels_;
+    Tile tile{};
+    tile.input_scales = input_scales_.data();
+    tile.weight_scales = kScaled<T> ? segment_scales(matrix) : nullptr;
+    for (int index = 0; index < panels_; ++index) {
+      StoredPanel<T> panel = panel_at(matrix, index);
+      StoredPanel<T> upcoming = panel;
+      if (index + 1 < panels_) {
+        upcoming = panel_at(matrix, index + 1);
+      } else if (next_matrix != nullptr) {
+        upcoming = panel_at(*next_matrix, 0);
+      }
+      tile.inputs = memory_.inputs;
+      tile.sums = matrix_sums + ptrdiff_t{index} * kPanelRows;
+      tile.fetcher = fetcher(panel, upcoming);
       for (int channel = begin_; channel < end_; channel += kPanelDepth) {
-        const StoredPanel<T> panel = panel_at(matrix, index, channel);
-        StoredPanel<T> upcoming = panel;
-        if (index + 1 < panels()) {
-          upcoming = panel_at(matrix, index + 1, channel);
-        } else if (next_matrix != nullptr) {
-          upcoming = panel_at(*next_matrix, 0, channel);
-        }
-        const Tile tile{.inputs = tile_inputs(0, channel),
-                        .sums = matrix_sums + ptrdiff_t{index} * kPanelRows,
-                        .depth = depth_from(channel),
-                        .input_scales = input_scales_.data(),
-                        .weight_scales = weight_scales,
-                        .first_scale = channel / kScaleBlock,
-                        .fetcher = fetcher(panel, upcoming)};
+        tile.depth = depth_from(channel);
+        tile.first_scale = channel / kScaleBlock;
         const bool whole = index < whole_panels && channels_from(channel) == tile.depth;
         multiply_panel<Isa>(whole ? panel : padded(panel, index, channel), tile, task_.rows,
                             memory_.panel);
+        panel.data += kPanelDepth;
+        tile.fetcher.data += kPanelDepth * sizeof(T);
+        tile.inputs += ptrdiff_t{kPanelDepth} * task_.rows;
       }
     }
   }
@@ -186,6 +188,7 @@ private:
   const GemmCall &call_;
   Task task_;
   TaskMemory memory_;
+  int panels_;
   std::array<const float *, kTaskRows> input_scales_{};
   RowScales segment_scales_;
   std::array<T, size_t{kPanelRows} * kPanelDepth> padded_panel_;
