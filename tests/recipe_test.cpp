@@ -1,0 +1,409 @@
+// Every option of the layer, alone and as models combine them. Each recipe is judged three ways:
+// by the oracle, against its stages, and against parts of its own batch.
+#include "suite.h"
+#include "support/mixture_call.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace test {
+namespace {
+
+constexpr int kGeluTanh = MOEKERN_ACTIVATION_GELU_TANH;
+constexpr int kGelu = MOEKERN_ACTIVATION_GELU;
+constexpr int kRelu = MOEKERN_ACTIVATION_RELU;
+constexpr int kRelu2 = MOEKERN_ACTIVATION_RELU2;
+constexpr int kSigmoid = MOEKERN_SCORE_SIGMOID;
+constexpr int kAsIs = MOEKERN_RENORMALIZE_OFF;
+
+constexpr ExpertStyle kStatic{
+    .scaling = Scaling::tensor, .static_input = true, .static_down_input = true};
+constexpr ExpertStyle kUngatedRelu2{.activation = {kRelu2}, .gated = false};
+constexpr ExpertStyle kClamped{.activation = {.limit = 4}};
+constexpr BankRecipe kPlain{};
+constexpr BankRecipe kWide{.blocks = 2};
+constexpr BankRecipe kOtherFormat{.other_format = true};
+constexpr Recipe kTopSigmoid{.score = kSigmoid, .renormalize = kAsIs, .ties = MOEKERN_TIES_HIGHER};
+constexpr Recipe kReplicated{.replicas = 3, .load = true};
+
+const std::vector<LayerRecipe> kModels{
+    {"gpt-oss",
+     2,
+     kRouter | kRouterBias,
+     {},
+     {{{.activation = kGptOss, .bias = kBf16}, Layout::interleaved}}},
+    {"Llama-4",
+     1,
+     kRouter | kInputWeighting,
+     kTopSigmoid,
+     {{kStatic, Layout::up_first}},
+     BankRecipe{kStatic}},
+    {"Qwen3-Next", 3, kSharedGate, {}, {kPlain}, kPlain},
+    {"DeepSeek-V3 with replicas",
+     2,
+     kExpertMap | kMaskedScores,
+     {.score = kSigmoid,
+      .bias_deviation = 0.1,
+      .groups = 2,
+      .top_groups = 1,
+      .scale = 2.5F,
+      .replicas = 3,
+      .load = true},
+     {kPlain},
+     kPlain},
+    {"DeepSeek-V4",
+     2,
+     kRouter | kF32Router,
+     {.score = MOEKERN_SCORE_SQRT_SOFTPLUS, .scale = 1.5F, .vocabulary = 50, .index_dtype = kI64},
+     {{kClamped}},
+     kOtherFormat},
+    {"ERNIE-4.5-VL",
+     2,
+     kTypes | kPadded,
+     {.bias_deviation = 0.02, .renormalize = MOEKERN_RENORMALIZE_FLOORED},
+     {kWide, kPlain},
+     kWide},
+    {"Nemotron-H",
+     2,
+     kRouter | kOddRouterInput,
+     {.score = kSigmoid, .bias_deviation = 0.1},
+     {{kUngatedRelu2, Layout::separate}},
+     BankRecipe{kUngatedRelu2, Layout::separate, 2}},
+    {"LongCat", 3, kIdentityExperts, {.bias_deviation = 0.01, .renormalize = kAsIs, .scale = 6}},
+    {"fp8 input by ids", 2, kFp8Input | kByIds | kExpertMap | kPadded, {.index_dtype = kI64}},
+};
+
+const std::vector<LayerRecipe> kExpertOptions{
+    {"GELU tanh, as in Gemma-4",
+     2,
+     kRouter | kRouterInput,
+     {.expert_scales = true},
+     {{{.activation = {kGeluTanh}}}}},
+    {"GELU", 2, 0, {}, {{{.activation = {kGelu, 5, 0, 0.5F}}, Layout::up_first}}},
+    {"ReLU", 2, 0, {}, {{{.activation = {kRelu}}, Layout::separate}}},
+    {"ReLU2", 2, kPadded, {}, {{{.activation = {kRelu2, 4}}, Layout::interleaved}}},
+    {"ungated SiLU", 2, 0, {}, {{{.activation = {.limit = 5, .alpha = 0.5F}, .gated = false}}}},
+    {"ungated GELU tanh",
+     1,
+     0,
+     {},
+     {{{.activation = {kGeluTanh}, .gated = false, .bias = kF32}, Layout::separate, 3}}},
+    {"ungated GELU, weighted", 2, kInputWeighting, {}, {{{.activation = {kGelu}, .gated = false}}}},
+    {"ungated ReLU",
+     2,
+     kByIds,
+     {},
+     {{{.activation = {kRelu},
+        .gated = false,
+        .scaling = Scaling::tensor,
+        .static_down_input = true},
+       Layout::separate,
+       2}}},
+    {"f32 biases, weighted",
+     2,
+     kInputWeighting | kByIds | kPadded,
+     {.index_dtype = kU32},
+     {{{.bias = kF32}, Layout::up_first}}},
+    {"top-1 with biases and a map",
+     1,
+     kExpertMap | kPadded,
+     {.renormalize = kAsIs},
+     {{{.bias = kF32}, Layout::interleaved}}},
+    {"top-1, weighted, no shared expert", 1, kInputWeighting, kTopSigmoid, {{{.bias = kBf16}}}},
+};
+
+// These differ from plain layers only with fp8 weights.
+const std::vector<LayerRecipe> kScaleOptions{
+    {"a scale per tensor", 2, 0, {}, {{{.scaling = Scaling::tensor}, Layout::interleaved, 2}}},
+    {"scales of three kinds", 2, kPadded, {}, {{{.scaling = Scaling::mixed}, Layout::separate, 2}}},
+    {"a static input scale", 2, 0, {}, {{{.static_input = true}}}},
+    {"a static scale for down", 2, 0, {}, {{{.static_down_input = true}, Layout::gate_first, 2}}},
+    {"fp8 input and a shared expert", 2, kFp8Input | kRouter | kRouterInput, {}, {kPlain}, kPlain},
+    {"fp8 input at static scales",
+     1,
+     kFp8Input | kInputWeighting,
+     kTopSigmoid,
+     {{kStatic}},
+     BankRecipe{kStatic}},
+    {"static scales for the shared expert alone", 2, 0, {}, {kPlain}, BankRecipe{kStatic}},
+    {"static scales for two banks of three",
+     2,
+     kSharedGate,
+     {},
+     {{kStatic}, kPlain, {kStatic}},
+     kPlain},
+};
+
+const std::vector<LayerRecipe> kMixtureOptions{
+    {"a wider shared expert",
+     2,
+     kSharedGate | kRouter | kPadded,
+     {},
+     {kPlain},
+     BankRecipe{.layout = Layout::interleaved, .blocks = 3}},
+    {"a narrower shared expert", 2, kByIds, {}, {kWide}, kPlain},
+    {"a shared expert of another activation",
+     2,
+     0,
+     {},
+     {{kClamped}},
+     BankRecipe{{.activation = {kGelu}, .bias = kBf16}, Layout::interleaved}},
+    {"an ungated shared expert", 2, kSharedGate, {}, {kPlain}, BankRecipe{kUngatedRelu2}},
+    {"a gated shared expert of another format",
+     1,
+     kSharedGate | kExpertMap,
+     {.renormalize = kAsIs},
+     {kPlain},
+     kOtherFormat},
+    {"three banks",
+     2,
+     kTypes | kRouter | kMaskedScores,
+     {.load = true, .wild_indices = true},
+     {kPlain, {{.bias = kF32}, Layout::up_first, 2}, {kUngatedRelu2}},
+     kPlain},
+    {"two formats, no types", 3, kByIds, {}, {kOtherFormat, kWide}},
+    {"two formats, top-1", 1, kTypes, {.renormalize = kAsIs}, {kWide, kOtherFormat}},
+    {"types in one bank", 2, kTypes | kMaskedScores, {.index_dtype = kU32, .wild_indices = true}},
+    {"identity experts, top-1", 1, kIdentityExperts | kByIds},
+    {"identity experts behind a map",
+     2,
+     kIdentityExperts | kExpertMap | kSharedGate | kPadded,
+     {},
+     {kPlain, kPlain},
+     kPlain},
+    {"replicas, top-1", 1, kRouter, {.renormalize = kAsIs, .replicas = 2, .load = true}},
+    {"replicas out of range",
+     2,
+     kMaskedScores,
+     {.replicas = 3, .load = true, .index_dtype = kI64, .wild_indices = true}},
+    {"a token table out of range",
+     2,
+     kMaskedScores,
+     {.vocabulary = 50, .load = true, .wild_indices = true}},
+    {"sparsemixer",
+     2,
+     kRouter,
+     {.score = MOEKERN_SCORE_SPARSEMIXER, .renormalize = kAsIs, .sparsemixer_epsilon = 0.2F}},
+    {"given scores and keys",
+     2,
+     kMaskedScores,
+     {.score = MOEKERN_SCORE_GIVEN,
+      .groups = 2,
+      .top_groups = 1,
+      .renormalize = kAsIs,
+      .keys = true}},
+};
+
+// Whatever a call has for each token must move on with the chunk, and the choice of replica too.
+const std::vector<LayerRecipe> kChunked{
+    {"types and replicas",
+     2,
+     kTypes | kMaskedScores | kExpertMap | kPadded,
+     kReplicated,
+     {kPlain, kWide}},
+    {"a router and a token table",
+     2,
+     kRouter | kRouterInput | kSharedGate | kIdentityExperts,
+     {.vocabulary = 50, .replicas = 2},
+     {kPlain},
+     kPlain},
+    {"keys and fp8 input",
+     1,
+     kFp8Input | kInputWeighting,
+     {.score = MOEKERN_SCORE_GIVEN, .renormalize = kAsIs, .keys = true, .replicas = 2},
+     {kPlain},
+     kPlain},
+};
+
+// With these, a GPU's one launch has all the routes that it can take, and the shared ones besides.
+const std::vector<LayerRecipe> kManyRoutes{
+    {"top-4", 4, kSharedGate | kRouter, kReplicated, {kPlain}, kWide},
+    {"top-10", 10, kIdentityExperts, {}, {kPlain}, kPlain},
+    {"top-32", 32, kInputWeighting | kExpertMap, {.scale = 16}, {{{.bias = kBf16}}}, kPlain},
+};
+
+// How a recipe is sized, and the factor from one size of window to the next.
+struct Plan {
+  const char *name;
+  Geometry (*geometry)(size_t top_k, bool cuda);
+  double growth;
+};
+
+// So many experts, of whole scale blocks, that a GPU runs up to 8 tokens in one launch.
+constexpr Plan kSparse{"many experts",
+                       [](size_t top_k, bool) {
+                         return Geometry{40, blocks_of(35 * top_k, 8), 256, 128, 0};
+                       },
+                       2};
+
+// On a GPU the windows pass through every tile height, paired blocks and both sorts.
+constexpr size_t kRoutes = 1200;
+constexpr Plan kRagged{"ragged widths",
+                       [](size_t top_k, bool cuda) {
+                         return Geometry{cuda ? kRoutes / top_k : 64, 1, 144, 128, 80};
+                       },
+                       1.25};
+constexpr Plan kWhole{"whole tiles",
+                      [](size_t top_k, bool) {
+                        return Geometry{kRoutes / top_k, 1, 256, 128, 128};
+                      },
+                      2.5};
+
+constexpr Plan kLong{"long rows", [](size_t, bool) { return Geometry{24, 2, 640, 128, 384}; }, 2};
+constexpr Plan kMostExperts{"144 experts",
+                            [](size_t, bool) {
+                              return Geometry{16, 18, 128, 128, 0};
+                            },
+                            2};
+constexpr Plan kTwoChunks{"two chunks",
+                          [](size_t, bool cuda) {
+                            return Geometry{(cuda ? size_t{16384} : 2048) + 150, 1, 32, 16, 32};
+                          },
+                          40};
+
+// A recipe's layer, and parts of one batch to run through it.
+class Windows {
+public:
+  Windows(PlacedMixture &placed, const Batch &batch, const Staged &staged)
+      : placed_(placed), batch_(batch), staged_(staged) {}
+
+  // The whole batch, which later windows are compared with.
+  Verdict run_whole(const Layer &layer) {
+    MixtureCall call(placed_, placed_.device, layer, batch_,
+                     {.padded = placed_.mixture.recipe.has(kPadded)});
+    call.enqueue();
+    Verdict verdict = call.finish(staged_, range(0, batch_.input.rows));
+    whole = call.output;
+    return verdict;
+  }
+
+  // Away from the start, routing would choose other replicas, so the ids are given.
+  void run(const Device &device, const Layer &layer, size_t first, size_t count, bool in_place,
+           bool by_ids = false) {
+    by_ids |= first > 0 && placed_.mixture.router.replica_slots.present();
+    const Indices tokens = range(first, first + count);
+    MixtureCall call(placed_, device, layer, (by_ids ? staged_.by_ids : batch_).select(tokens),
+                     {.padded = count % 2 == 1,
+                      .in_place = in_place,
+                      .dirt = in_place ? Dirt::noise : Dirt::ones});
+    call.enqueue();
+    const Verdict bookkeeping = call.finish(staged_, tokens);
+    const Verdict bits = same_bits("output", call.output, whole.select(tokens));
+    if (!bits || !bookkeeping) {
+      const std::string name = text(" ", count, by_ids ? "i" : "", in_place ? "p" : "",
+                                    first > 0 ? text("@", first) : "");
+      first_problem_ =
+          failed_.empty() ? text("window", name, ": ", bits ? bookkeeping : bits) : first_problem_;
+      failed_ += name;
+    }
+  }
+
+  // Of the runs since the last verdict. Which ones fail tells which kernel is wrong.
+  Verdict verdict() {
+    const std::string failed = std::exchange(failed_, "");
+    return {
+        failed.empty()
+            ? ""
+            : text(first_problem_,
+                   "\nwindows that differ, as tokens[i: by ids][p: in place][@first]:", failed)};
+  }
+
+  Table whole;
+
+private:
+  PlacedMixture &placed_;
+  const Batch &batch_;
+  const Staged &staged_;
+  std::string first_problem_, failed_;
+};
+
+void check_recipe(const Device &device, const LayerRecipe &recipe, const Plan &plan, int format) {
+  const Geometry geometry = plan.geometry(recipe.top_k, device.is_cuda());
+  const size_t tokens = geometry.tokens;
+  Random random(recipe.name);
+  const Mixture mixture(random, recipe, geometry, format);
+  INFO("T " << tokens << ", k " << recipe.top_k << ", E " << mixture.experts << ", H "
+            << mixture.hidden << ", first I " << mixture.banks.front().up.rows);
+  const Batch batch = mixture.draw_batch(random, tokens);
+  PlacedMixture placed(device, mixture);
+  const Staged staged = placed.run_stages(batch);
+  CHECK(staged.verdict);
+
+  const Layer layer(device, placed.options);
+  Windows windows(placed, batch, staged);
+  CHECK(windows.run_whole(layer));
+  CHECK(mixture.obeyed_by(staged.by_ids, windows.whole));
+  CHECK(matches_stages(windows.whole, staged));
+
+  for (const size_t count : {1, 2, 3, 8}) {
+    windows.run(device, layer, 0, count, false);
+    windows.run(device, layer, tokens - count, count, true);
+    windows.run(device, layer, tokens / 2, count, false, count % 2 == 1);
+  }
+  const double growth = device.is_cuda() ? plan.growth : std::max(plan.growth, 3.0);
+  for (size_t count = 9; count < tokens;
+       count = static_cast<size_t>(growth * static_cast<double>(count))) {
+    windows.run(device, layer, 0, count, count % 3 == 1, count % 5 == 2);
+  }
+  windows.run(device, layer, 0, tokens, true);
+  CHECK(windows.verdict());
+
+  for (const Device &twin : twins_of(device)) {
+    CAPTURE(twin.options.threads, twin.options.pdl, twin.options.max_sms);
+    const Layer other(twin, placed.options);
+    for (const size_t count : Indices{1, 8, tokens}) {
+      windows.run(twin, other, 0, count, count == 8);
+    }
+    CHECK(windows.verdict());
+  }
+}
+
+void check_recipes(const Device &device, const std::vector<LayerRecipe> &recipes,
+                   const std::vector<Plan> &plans, const std::vector<int> &formats) {
+  for (const LayerRecipe &recipe : recipes) {
+    for (const Plan &plan : plans) {
+      for (const int format : formats) {
+        DYNAMIC_SECTION(recipe.name << " with " << plan.name << " in " << name_of(format)) {
+          check_recipe(device, recipe, plan, format);
+        }
+      }
+    }
+  }
+}
+
+// A CPU has one path for all of these.
+std::vector<Plan> plans_for(const Device &device) {
+  return device.is_cuda() ? std::vector{kSparse, kRagged} : std::vector{kRagged};
+}
+
+TEST_ON_EVERY_BACKEND(models, "the layer runs each model's recipe", "[recipe][memcheck]") {
+  check_recipes(device, kModels, {kSparse, kRagged}, device.formats());
+}
+
+TEST_CASE("cuda: the layer runs each model's recipe on larger experts", "[cuda][recipe]") {
+  const Device &device = device_or_skip(Backend::cuda);
+  check_recipes(device, kModels, {kWhole, kLong}, device.formats());
+}
+
+TEST_ON_EVERY_BACKEND(experts, "the layer runs every kind of expert", "[recipe]") {
+  check_recipes(device, kExpertOptions, plans_for(device), device.formats());
+}
+
+TEST_ON_EVERY_BACKEND(scales, "the layer takes every kind of scale", "[recipe]") {
+  check_recipes(device, kScaleOptions, plans_for(device), {kE4m3});
+}
+
+TEST_ON_EVERY_BACKEND(mixtures, "the layer mixes banks, shared experts and routing", "[recipe]") {
+  check_recipes(device, kMixtureOptions, plans_for(device), device.formats());
+}
+
+TEST_ON_EVERY_BACKEND(many_routes, "recipes hold with many routes a token", "[recipe][memcheck]") {
+  check_recipes(device, kManyRoutes, {kMostExperts}, device.formats());
+}
+
+TEST_ON_EVERY_BACKEND(chunks, "recipes hold past one chunk of tokens", "[recipe]") {
+  check_recipes(device, kChunked, {kTwoChunks}, device.formats());
+}
+
+} // namespace
+} // namespace test
