@@ -107,11 +107,12 @@ private:
   bool trade_groups() {
     Node &hot = hottest_of(nodes_);
     for (Node &other : nodes_) {
-      for (int pair = 0; pair < problem_.node_groups() * problem_.node_groups(); ++pair) {
+      const int pairs = &other == &hot ? 0 : problem_.node_groups() * problem_.node_groups();
+      for (int pair = 0; pair < pairs; ++pair) {
         if (budget_.left < effort_ / 2) {
           return false;
         }
-        if (&other != &hot && trade(hot, other, pair)) {
+        if (trade(hot, other, pair)) {
           return true;
         }
       }

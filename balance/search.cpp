@@ -13,7 +13,7 @@ constexpr int64_t kEffortPerSlot = 8192;
 // Few slots leave coarse choices, which take longer to get right than their number suggests.
 constexpr int kLeastSlotsPaidFor = 128;
 // Searches give up after this many fruitless tries for each slot.
-constexpr int kTriesPerSlot = 16;
+constexpr int kTriesPerSlot = 64;
 // Of a try itself, besides its scans.
 constexpr int kTryEffort = 64;
 
@@ -100,7 +100,10 @@ int64_t cool(Arrangement &node, double goal, int64_t effort) {
       node.restore(base, budget);
     }
     budget.left -= kTryEffort;
-    node.apply(random_change(node, dice), budget);
+    // The longer nothing is found, the further a try may jump.
+    for (int jumps = 1 + dice.below(1 + tries / node.slots() / 2); jumps > 0; --jumps) {
+      node.apply(random_change(node, dice), budget);
+    }
     descend(node, &Arrangement::best_swap, goal, budget);
   }
   node.restore(best, budget);

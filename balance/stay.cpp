@@ -1,6 +1,6 @@
 // Rebalancing from a previous placement. Of several that keep within the limit, that with the
-// fewest moves wins. One is the fresh placement with its nodes and GPUs renumbered, which always
-// does; the others mend the previous one.
+// fewest moves wins. The fresh placement always does, also with its nodes and GPUs renumbered; the
+// others mend the previous one.
 #include "balance/greedy.h"
 #include "balance/ids.h"
 #include "balance/search.h"
@@ -80,8 +80,8 @@ public:
     return groups;
   }
 
-  // Few groups change nodes, so that no node's total leaves its GPUs less room than `fresh` has,
-  // or at least half of it.
+  // Moves few groups, to give each node at least half the room under the limit that the busiest
+  // one has in `fresh`.
   Ids relieved_groups(IdSpan former, IdSpan fresh) const {
     const std::vector<double> loads = group_loads(problem_);
     const double fresh_total =
@@ -153,18 +153,20 @@ Placement stay_near(const Problem &problem, const Placement &fresh, IdSpan previ
   if (std::ranges::equal(previous, fresh.experts)) {
     return fresh;
   }
-  const double hottest = Arrangement(problem.load, fresh.experts, problem.gpus).hottest();
-  const Planner planner(problem, previous, (1 + slack) * hottest);
-  const Ids renumbered = match_runs(fresh.experts, problem.node_slots(), previous, problem.nodes);
-  Ids best = planner.adopt(renumbered);
+  const Arrangement as_it_is(problem.load, fresh.experts, problem.gpus, previous);
+  Ids best = as_it_is.ids();
+  const auto consider = [&](const std::optional<Ids> &experts) {
+    if (experts && count_changes(*experts, previous) <= count_changes(best, previous)) {
+      best = *experts;
+    }
+    return experts.has_value();
+  };
+  const Planner planner(problem, previous, (1 + slack) * as_it_is.hottest());
+  consider(planner.adopt(match_runs(fresh.experts, problem.node_slots(), previous, problem.nodes)));
   if (problem.nodes > 1) {
     const Ids former = planner.former_groups();
-    std::optional<Ids> mended = planner.mend(former);
-    if (!mended) {
-      mended = planner.mend(planner.relieved_groups(former, fresh.experts));
-    }
-    if (mended && count_changes(*mended, previous) < count_changes(best, previous)) {
-      best = std::move(*mended);
+    if (!consider(planner.mend(former))) {
+      consider(planner.mend(planner.relieved_groups(former, fresh.experts)));
     }
   }
   return in_slot_order(std::move(best));

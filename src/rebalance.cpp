@@ -36,7 +36,7 @@ struct Layered {
 
   std::string part(int layer) const { return name.text() + (has_layers ? subscript(layer) : ""); }
   std::string cell(int layer, int at) const { return part(layer) + subscript(at); }
-  static std::string subscript(int index) { return "[" + std::to_string(index) + "]"; }
+  static std::string subscript(int index) { return '[' + std::to_string(index) + ']'; }
 };
 
 void store(const Rows &rows, int row, int col, int value) {
