@@ -37,7 +37,13 @@ _UNSPECIALISED = ["EM", "num_valid_tokens", "stride_asm", "stride_bse", "stride_
 _SPARSE_SHARE = 0.25
 
 
-def _load_functions(file: Path, device_name: str) -> SimpleNamespace:
+def _folder() -> Path:
+    return vllm_folder() / "model_executor/layers/fused_moe"
+
+
+def load_functions(device_name: str) -> SimpleNamespace:
+    """vLLM's kernel and the functions around it, from their unchanged source."""
+    file = _folder() / "fused_moe.py"
     tree = ast.parse(file.read_text(encoding="utf-8"))
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
     if missing := _FUNCTIONS - functions.keys():
@@ -61,13 +67,12 @@ def _load_functions(file: Path, device_name: str) -> SimpleNamespace:
 
 class FusedMoe:
     def __init__(self, device_name: str) -> None:
-        self._folder = vllm_folder() / "model_executor/layers/fused_moe"
-        self._vllm = _load_functions(self._folder / "fused_moe.py", device_name)
+        self._vllm = load_functions(device_name)
 
     def _tiles(self, shape: Shape, tokens: int, blocks: list[int] | None) -> Any:
         dtype = "fp8_w8a8" if blocks else None
         name = self._vllm.get_config_file_name(shape.experts, shape.width, dtype, blocks)
-        file = self._folder / "configs" / name
+        file = _folder() / "configs" / name
         if not file.exists():
             return self._vllm.get_default_config(
                 tokens, shape.experts, shape.width, shape.hidden, shape.top_k, dtype, blocks

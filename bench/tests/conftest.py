@@ -1,4 +1,18 @@
+import importlib.util
 import os
 
-# Triton kernels run on the CPU, in Triton's interpreter. It reads this when they are defined.
-os.environ["TRITON_INTERPRET"] = "1"
+import numpy as np
+import pytest
+import torch
+
+# Without a GPU, Triton's interpreter runs the kernels. Triton reads this when it is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(scope="session")
+def runnable_vllm():
+    if not importlib.util.find_spec("vllm"):
+        pytest.skip("vLLM's files are not installed")
+    if not torch.cuda.is_available() and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        pytest.skip("there is no GPU, and Triton 3.6 cannot interpret loops under NumPy 2.4")

@@ -1,6 +1,5 @@
 """The GPU peers' adapters and the ceilings, on the CPU in Triton's interpreter."""
 
-import importlib.util
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -10,6 +9,8 @@ import pytest
 import torch
 
 pytest.importorskip("triton")
+if torch.cuda.is_available():
+    pytest.skip("with a GPU, Triton compiles and does not interpret", allow_module_level=True)
 
 from triton.runtime import interpreter
 
@@ -59,11 +60,7 @@ def test_grouped_mm():
     assert fault_of(grouped_mm.load("torch").prepare, Shape("", 160, 48, 8, 3, "bf16"), 7) is None
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM's files are not installed")
-@pytest.mark.skipif(
-    np.lib.NumpyVersion(np.__version__) >= "2.4.0",
-    reason="Triton 3.6 cannot interpret loops under NumPy 2.4",
-)
+@pytest.mark.usefixtures("runnable_vllm")
 @pytest.mark.parametrize("weight_format", ["bf16", "fp8"])
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_vllm_kernel(weight_format, tokens):
