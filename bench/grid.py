@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Literal
 
 WEIGHT_BYTES = {"fp8": 1, "bf16": 2, "f32": 4}
 LOADS = ("uniform", "skewed", "same")
@@ -20,19 +21,39 @@ class Shape:
     groups: int = 1
     top_groups: int = 1
     scale: float = 1.0
+    # Only the recipes of bench.models change these.
+    activation: Literal["swiglu", "gpt-oss", "relu2"] = "swiglu"
+    biases: bool = False
+    per_tensor: bool = False  # one scale for each fp8 matrix, and static ones for activations
+    weighting: Literal["output", "input"] = "output"
 
     @property
     def score(self) -> str:
         return "sigmoid" if self.groups > 1 else "softmax"
 
+    @property
+    def gated(self) -> bool:
+        return self.activation != "relu2"
+
+    @property
+    def expert_values(self) -> int:
+        return (3 if self.gated else 2) * self.hidden * self.width
+
+    @property
+    def expert_bytes(self) -> int:
+        return self.expert_values * WEIGHT_BYTES[self.format]
+
+    @property
+    def token_bytes(self) -> int:
+        """Of a token's input and output."""
+        return 2 * self.hidden * (4 if self.format == "f32" else 2)
+
     def flops(self, tokens: int) -> int:
-        return 6 * tokens * self.top_k * self.hidden * self.width
+        return 2 * tokens * self.top_k * self.expert_values
 
     def least_bytes(self, tokens: int, active_experts: float) -> float:
         """What any implementation must move: active weights, input, logits and output."""
-        weights = active_experts * 3 * self.hidden * self.width * WEIGHT_BYTES[self.format]
-        activation_bytes = 4 if self.format == "f32" else 2
-        return weights + tokens * (2 * self.hidden * activation_bytes + 4 * self.experts)
+        return active_experts * self.expert_bytes + tokens * (self.token_bytes + 4 * self.experts)
 
 
 GPU_SHAPES = (

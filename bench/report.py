@@ -39,9 +39,7 @@ def _best_peer_us(cell: CellResult) -> float | None:
 def describe_run(results: Results) -> list[str]:
     lines = [results.device, *results.notes]
     if results.ceilings:
-        gemms = ", ".join(f"{name} {rate:.0f}" for name, rate in results.ceilings.tflops.items())
-        read = results.ceilings.read_tb_per_s
-        lines.append(f"Ceilings: memory read {read:.2f} TB/s; dense GEMM {gemms} TFLOPS.")
+        lines.append(str(results.ceilings))
     return lines
 
 

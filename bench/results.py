@@ -1,7 +1,7 @@
 """What a run measures, and its JSON file."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -13,9 +13,14 @@ class Ceilings:
     read_tb_per_s: float
     tflops: dict[str, float]  # by weight format
 
-    def floor_us(self, cell: "CellResult", weight_format: str) -> float:
-        memory = cell.least_bytes / self.read_tb_per_s
-        return max(memory, cell.flops / self.tflops[weight_format]) / 1e6
+    def floor_us(self, least_bytes: float, flops: Mapping[str, float]) -> float:
+        """`flops` is by weight format."""
+        compute = sum(count / self.tflops[name] for name, count in flops.items())
+        return max(least_bytes / self.read_tb_per_s, compute) / 1e6
+
+    def __str__(self) -> str:
+        gemms = ", ".join(f"{name} {rate:.0f}" for name, rate in self.tflops.items())
+        return f"Ceilings: memory read {self.read_tb_per_s:.2f} TB/s; dense GEMM {gemms} TFLOPS."
 
 
 @dataclass

@@ -13,7 +13,7 @@ from .library import Library
 from .peers import load_peers
 from .reference import Reference
 from .results import CellResult, Results
-from .timing import Replay, host_us_per_call
+from .timing import Replay, host_us_per_call, timing_device
 from .workload import Batch, make_batches, make_weights
 
 # A peer's check only shows that it did the same work; some round more often than moekern does.
@@ -33,7 +33,7 @@ class Runner:
         stages: bool,
         loads: Sequence[float],
     ) -> None:
-        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.device = timing_device(device)
         self._stages = stages
         self._loads = loads
         self._peers, peer_notes = load_peers(self.device.type, peers)
@@ -47,8 +47,6 @@ class Runner:
         if self.device.type == "cuda":
             from .ceilings import measure_ceilings  # needs Triton, which comes with CUDA torch
 
-            # The default stream cannot be captured.
-            torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
             ceilings = measure_ceilings(self.device)
             note += f", {info.workers} SMs, PDL {'on' if pdl else 'off'}. "
             note += "Host time is that of the C call, made through ctypes."
@@ -98,7 +96,8 @@ class Runner:
     ) -> None:
         call, result.workspace_bytes = library.layer(result.tokens)
         if ceilings := self.results.ceilings:
-            result.floor_us = ceilings.floor_us(result, library.weights.shape.format)
+            flops = {library.weights.shape.format: result.flops}
+            result.floor_us = ceilings.floor_us(result.least_bytes, flops)
         calls = [partial(call, batch) for batch in batches]
         replay = Replay(calls, self.device)
         reference.poison()

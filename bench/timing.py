@@ -18,8 +18,19 @@ _MAX_PAUSE_SECONDS = 0.2
 _HOST_CALLS = 15
 
 
+def timing_device(name: str | None) -> torch.device:
+    """The named device, or else the GPU if there is one, made ready for `Replay`."""
+    if name == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda needs a GPU, and torch sees none")
+    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda":
+        # The default stream cannot be captured.
+        torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+    return device
+
+
 class Replay:
-    """Calls recorded to be run again and again. On a GPU the current stream is not the default."""
+    """Calls recorded to be run again and again."""
 
     def __init__(self, calls: Sequence[Work], device: torch.device) -> None:
         self._calls = calls

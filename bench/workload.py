@@ -9,8 +9,12 @@ from torch import Tensor
 from .grid import Cell, Shape
 
 SCALE_BLOCK = 128
+# Static scales. They put the largest e4m3 value far above the inputs, and SwiGLU's results on them.
+INPUT_SCALE = 1 / 32
+DOWN_INPUT_SCALE = 1 / 4
 # Small beside the gaps between scores: it changes choices but leaves the load nearly even.
-_BIAS_DEVIATION = 0.012
+BIAS_DEVIATION = 0.012
+_MATRIX_BIAS_DEVIATION = 0.25
 _E4M3_DEVIATION = 64.0  # puts the largest e4m3 value at seven deviations
 
 
@@ -19,12 +23,13 @@ class Matrix:
     values: Tensor  # [E, N, K]
     scales: Tensor | None
     parts: int  # matrices stacked along N, each with scale blocks of its own
+    bias: Tensor | None = None  # [E, N]
 
 
 @dataclass(frozen=True)
 class Weights:
     shape: Shape
-    gate_up: Matrix
+    gate_up: Matrix  # up alone if the experts are ungated
     down: Matrix
     bias: Tensor | None
 
@@ -34,6 +39,7 @@ class Batch:
     x: Tensor
     logits: Tensor
     out: Tensor
+    types: Tensor | None = None
 
 
 Call = Callable[[Batch], object]  # writes the layer's output to `out`
@@ -47,28 +53,34 @@ def activation_dtype(shape: Shape) -> torch.dtype:
     return torch.float32 if shape.format == "f32" else torch.bfloat16
 
 
-def _make_matrix(
+def make_matrix(
     shape: Shape, parts: int, rows: int, columns: int, random: torch.Generator
 ) -> Matrix:
     """Normal weights that keep the variance of their input."""
     deviation = columns**-0.5
     size = (shape.experts, parts * rows, columns)
     values = torch.empty(size, dtype=activation_dtype(shape), device=random.device)
+    bias = None
+    if shape.biases:
+        bias = values.new_empty(size[:2]).normal_(0, _MATRIX_BIAS_DEVIATION, generator=random)
     if shape.format != "fp8":
-        return Matrix(values.normal_(0, deviation, generator=random), None, parts)
+        return Matrix(values.normal_(0, deviation, generator=random), None, parts, bias)
     values.normal_(0, _E4M3_DEVIATION, generator=random).clamp_(-448, 448)
     # Scales differ widely between blocks, so that using the wrong one fails the check.
     scales = torch.empty(
-        shape.experts, parts * scale_blocks(rows), scale_blocks(columns), device=random.device
+        shape.experts, parts, scale_blocks(rows), scale_blocks(columns), device=random.device
     ).uniform_(0.5, 1.5, generator=random)
-    return Matrix(values.to(torch.float8_e4m3fn), scales * (deviation / _E4M3_DEVIATION), parts)
+    if shape.per_tensor:
+        scales = scales[:, :, :1, :1].expand_as(scales)
+    scales = scales.flatten(1, 2) * (deviation / _E4M3_DEVIATION)
+    return Matrix(values.to(torch.float8_e4m3fn), scales, parts, bias)
 
 
-def make_weights(shape: Shape, device: torch.device) -> Weights:
-    random = torch.Generator(device).manual_seed(0)
-    gate_up = _make_matrix(shape, 2, shape.width, shape.hidden, random)
-    down = _make_matrix(shape, 1, shape.hidden, shape.width, random)
-    bias = torch.randn(shape.experts, generator=random, device=device) * _BIAS_DEVIATION
+def make_weights(shape: Shape, device: torch.device, seed: int = 0) -> Weights:
+    random = torch.Generator(device).manual_seed(seed)
+    gate_up = make_matrix(shape, 2 if shape.gated else 1, shape.width, shape.hidden, random)
+    down = make_matrix(shape, 1, shape.hidden, shape.width, random)
+    bias = torch.randn(shape.experts, generator=random, device=device) * BIAS_DEVIATION
     return Weights(shape, gate_up, down, bias if shape.score == "sigmoid" else None)
 
 

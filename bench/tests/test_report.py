@@ -96,7 +96,8 @@ def test_floor_is_the_larger_of_memory_and_arithmetic(tokens, active, floor):
     result = CellResult(
         "", "", tokens, active, shape.least_bytes(tokens, active), shape.flops(tokens)
     )
-    assert Ceilings(3.22, {"bf16": 792}).floor_us(result, "bf16") == pytest.approx(floor, abs=0.1)
+    us = Ceilings(3.22, {"bf16": 792}).floor_us(result.least_bytes, {"bf16": result.flops})
+    assert us == pytest.approx(floor, abs=0.1)
 
 
 @pytest.mark.parametrize(

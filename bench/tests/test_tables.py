@@ -1,0 +1,96 @@
+"""bench.linear and bench.recipes on the CPU, with their sizes cut down."""
+
+from dataclasses import replace
+
+import moekern
+import pytest
+import torch
+
+from bench import linear, recipes, timing
+from bench.models import MODELS, ModelWeights
+
+
+def small(model):
+    routed = replace(model.routed, hidden=128, width=64, experts=32)
+    widths = {name: 32 for name in ("shared_width", "vision_width") if getattr(model, name)}
+    return replace(model, routed=routed, redundant=model.redundant // 2, **widths)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    monkeypatch.setitem(timing._BURST_SECONDS, "cpu", 0)
+    for name, gemm in linear.GEMMS.items():
+        monkeypatch.setitem(linear.GEMMS, name, replace(gemm, columns=64))
+    for name, model in MODELS.items():
+        monkeypatch.setitem(MODELS, name, small(model))
+
+    def run(module, options):
+        """The status, the figures of each row, and the places that failed."""
+        status = module.main(["--device", "cpu", *options.split()])
+        _, *lines = capsys.readouterr().out.split("\n\n")[1].splitlines()
+        rows = [line.split()[2:] for line in lines if not line.startswith("FAILED")]
+        return status, rows, [line for line in lines if line.startswith("FAILED")]
+
+    return run
+
+
+@pytest.mark.parametrize("name", linear.GEMMS)
+def test_linear_passes_its_checks(run, name):
+    status, rows, failures = run(linear, f"--only {name} --tokens 1,5")
+    assert (status, len(rows), failures) == (0, 2, [])
+    assert all(float(us) > 0 for row in rows for us in row[1:4])
+
+
+@pytest.mark.parametrize("change", [{"position_scale": 0.09}, {"scaled_columns": 600}])
+def test_a_wrong_gemm_fails_the_run_but_does_not_end_it(run, monkeypatch, change):
+    right = moekern.linear
+    monkeypatch.setattr(
+        moekern, "linear", lambda x, w, **kw: right(x, w, **kw | (change if len(x) == 2 else {}))
+    )
+    status, (wrong, passed), failures = run(linear, "--only qkv --tokens 2,1")
+    assert (status, wrong[1:3], len(failures)) == (1, ["-", "-"], 2)
+    assert "is above" in failures[0]
+    assert "-" not in [wrong[3], *passed[1:4]]
+
+
+def test_weights_and_inputs_outgrow_the_cache():
+    assert linear.GEMMS["router"].calls(8, 50 << 20) == 151  # of 1,392,640 bytes each
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_recipe_passes_its_checks(run, name):
+    status, rows, failures = run(recipes, f"--only {name} --tokens 5")
+    assert (status, failures) == (0, [])
+    assert all(float(us) > 0 for us in rows[0][::3])
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("dsv3-tp8-shared", {"shared": None}),
+        ("dsv3-tp8-replicas", {"replica_counts": torch.ones(32, dtype=torch.int32)}),
+        ("qwen3-next-fp8", {"shared_gate": None}),
+        ("maverick-tp8", {"weighting": "output"}),
+        ("ernie-4.5-vl", {"type_ranges": [range(32), range(32)]}),
+        ("gpt-oss-20b", {"top_k": 0}),
+    ],
+)
+def test_a_wrong_recipe_fails_the_run_but_does_not_end_it(run, monkeypatch, name, change):
+    right = moekern.Layer
+    monkeypatch.setattr(
+        moekern, "Layer", lambda *a, **kw: right(*a, **kw | (change if "shared" in kw else {}))
+    )
+    status, (row,), failures = run(recipes, f"--only {name} --tokens 5")
+    assert (status, row[0], row[3], len(failures)) == (1, "-", "-", 2)
+    assert float(row[6]) > 0
+
+
+def test_a_recipes_floor_counts_the_shared_expert_and_the_router():
+    weights = ModelWeights(small(MODELS["nemotron-3-nano"]), 16, torch.device("cpu"))
+    expected = weights.expected(weights.make_batches(1))
+    values = 2 * 128 * (6 * 64 + 32)  # up and down, of six experts and the shared one
+    router, token_bytes = 32 * 128, 2 * 2 * 128
+    assert [weights.least_work(expected, 1, fused) for fused in (False, True)] == [
+        (2 * values + token_bytes + 4 * 32, {"bf16": 2 * values, "fp8": 0}),
+        (2 * (values + router) + token_bytes, {"bf16": 2 * (values + router), "fp8": 0}),
+    ]
