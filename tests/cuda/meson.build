@@ -3,6 +3,7 @@ plan_tests = executable(
   'moekern_plan_tests',
   cuda_plan_sources,
   'launch_plan_test.cpp',
+  'linear_plan_test.cpp',
   'scratch_test.cpp',
   'tiles_test.cpp',
   include_directories: project_includes,

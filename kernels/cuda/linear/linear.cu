@@ -1,0 +1,61 @@
+#include "kernels/cuda/linear/linear.h"
+#include "kernels/cuda/linear/split.cuh"
+#include "kernels/cuda/linear/tiled.cuh"
+
+#include <utility>
+
+namespace moekern::cuda {
+namespace linear {
+namespace {
+
+struct Kernel {
+  void (*function)(Params);
+  int threads;
+  size_t shared_bytes;
+};
+
+template <DType kWeights, int kIndex> Kernel describe() {
+  if constexpr (kVariants[kIndex].method == Method::tiled) {
+    return {tiled<kWeights, kIndex>, kTiledThreads, Tiled<kWeights, kIndex>::kSharedBytes};
+  } else {
+    return {split<kWeights, kIndex>, kSplitThreads, Split<kWeights, kIndex>::kSharedBytes};
+  }
+}
+
+template <DType kWeights, size_t... kIndex> auto describe_all(std::index_sequence<kIndex...>) {
+  return std::array{describe<kWeights, kIndex>()...};
+}
+
+// One for each of kVariants.
+auto kernels_for(DType weights) {
+  constexpr std::make_index_sequence<kVariants.size()> kAll;
+  return weights == DType::bf16   ? describe_all<DType::bf16>(kAll)
+         : weights == DType::e4m3 ? describe_all<DType::e4m3>(kAll)
+                                  : describe_all<DType::f32>(kAll);
+}
+
+} // namespace
+} // namespace linear
+
+void load_linear_kernels(Kernels &kernels) {
+  for (const DType weights : {DType::bf16, DType::e4m3, DType::f32}) {
+    for (const linear::Kernel &kernel : linear::kernels_for(weights)) {
+      kernels.load(kernel.function, kernel.shared_bytes);
+    }
+  }
+}
+
+void launch_linear(const LinearCall &call, int sms, const Stream &stream) {
+  if (call.output.rows > 0) {
+    launch_linear(call, linear::plan_call(call, sms), stream);
+  }
+}
+
+void launch_linear(const LinearCall &call, const linear::Plan &plan, const Stream &stream) {
+  const linear::Kernel kernel = linear::kernels_for(call.matrix.dtype).at(plan.variant);
+  launch(kernel.function,
+         {.blocks = plan.blocks, .threads = kernel.threads, .shared_bytes = kernel.shared_bytes},
+         stream, {call, Activator(call.activation), plan});
+}
+
+} // namespace moekern::cuda

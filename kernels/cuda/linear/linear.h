@@ -1,0 +1,13 @@
+// The dense GEMM: one launch, with no scratch.
+#pragma once
+
+#include "kernels/cuda/launch.h"
+#include "kernels/cuda/linear/plan.h"
+
+namespace moekern::cuda {
+
+void load_linear_kernels(Kernels &kernels);
+void launch_linear(const LinearCall &call, int sms, const Stream &stream);
+void launch_linear(const LinearCall &call, const linear::Plan &plan, const Stream &stream);
+
+} // namespace moekern::cuda

@@ -1,0 +1,121 @@
+// A warp's product over one chunk of K: the one place that says which k meets which slot of an MMA.
+//
+// Rows of weights and tokens come in groups of eight. Lane l holds piece l % 4 of the chunk, from
+// row l / 4 of each group, and each MMA takes the next four values of every piece.
+#pragma once
+
+#include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/linear/plan.h"
+#include "kernels/cuda/linear/ptx.cuh"
+
+namespace moekern::cuda::linear {
+
+constexpr int kGroup = 8;
+constexpr int kChunkPieces = kChunkBytes / kPieceBytes;
+
+// Pieces of weights that meet one piece of a token.
+constexpr int weight_pieces(DType weights) { return weights == DType::f32 ? 2 : 1; }
+
+__device__ inline int row_in_group() { return lane_index() / kChunkPieces; }
+__device__ inline int piece_in_chunk() { return lane_index() % kChunkPieces; }
+
+// Values 4 * step and the next three of a piece, as 16 bits each.
+template <DType kType> __device__ uint2 operand(const uint4 &piece, int step) {
+  const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
+  if constexpr (kType == DType::e4m3) {
+    return widen_e4m3(words[step]);
+  } else {
+    return {words[2 * step], words[2 * step + 1]};
+  }
+}
+
+// An MMA wants two rows' words in alternate registers. The compiler would move them there anew for
+// each MMA, but it keeps a copy that it cannot see through: grids have one dimension.
+__device__ inline uint32_t copy_of(uint32_t word) { return word ^ blockIdx.y; }
+
+// The leading bf16 of two f32 values, which keep the rest. Three terms use up all 24 bits.
+__device__ inline uint32_t take_term(uint32_t &low, uint32_t &high) {
+  const uint32_t pair = __byte_perm(low, high, 0x7632);
+  low = __float_as_uint(__fsub_rn(__uint_as_float(low), high_bf16(low)));
+  high = __float_as_uint(__fsub_rn(__uint_as_float(high), high_bf16(high)));
+  return pair;
+}
+
+template <DType kWeights, int kRowGroups, int kTokenGroups> struct Chunk {
+  uint4 weights[kRowGroups][weight_pieces(kWeights)];
+  uint4 tokens[kTokenGroups];
+
+  // For f32, each call gives the next term.
+  __device__ uint2 take_weights(int group, int step) {
+    if (group >= kRowGroups) {
+      return {};
+    }
+    if constexpr (kWeights == DType::f32) {
+      uint4 &rest = weights[group][step];
+      return {take_term(rest.x, rest.y), take_term(rest.z, rest.w)};
+    } else if constexpr (kWeights == DType::bf16 && kTokenGroups > 1) {
+      const uint2 values = operand<kWeights>(weights[group][0], step);
+      return {copy_of(values.x), copy_of(values.y)};
+    } else {
+      return operand<kWeights>(weights[group][0], step);
+    }
+  }
+};
+
+// Floats between two tokens' sums in shared memory. The padding spreads a warp over all banks.
+constexpr int sums_stride(int rows) { return rows + 4; }
+
+template <int kRowGroups, int kTokenGroups> struct Sums {
+  static constexpr int kPairs = ceil_div(kRowGroups, 2);
+
+  float values[kPairs][kTokenGroups][4] = {};
+
+  template <DType kWeights> __device__ void add(Chunk<kWeights, kRowGroups, kTokenGroups> chunk) {
+    constexpr int kSteps = kWeights == DType::e4m3 ? 4 : 2;
+    constexpr int kTerms = kWeights == DType::f32 ? 3 : 1;
+#pragma unroll
+    for (int pass = 0; pass < kSteps * kTerms; ++pass) {
+      const int step = pass / kTerms;
+#pragma unroll
+      for (int pair = 0; pair < kPairs; ++pair) {
+        const uint2 upper = chunk.take_weights(2 * pair, step);
+        const uint2 lower = chunk.take_weights(2 * pair + 1, step);
+#pragma unroll
+        for (int group = 0; group < kTokenGroups; ++group) {
+          mma<kWeights == DType::e4m3>(values[pair][group], upper, lower,
+                                       operand<kWeights>(chunk.tokens[group], step));
+        }
+      }
+    }
+  }
+
+  // Calls visit(row, token, pair, group, index) for each value, counting from the lane's first.
+  template <class Visit> __device__ static void for_each(Visit visit) {
+#pragma unroll
+    for (int rows = 0; rows < kRowGroups; ++rows) {
+#pragma unroll
+      for (int i = 0; i < 2 * kTokenGroups; ++i) {
+        visit(rows * kGroup, i / 2 * kGroup + i % 2, rows / 2, i / 2, rows % 2 * 2 + i % 2);
+      }
+    }
+  }
+
+  // Adds a finished segment, and clears it for the next.
+  __device__ void fold(Sums &segment) {
+    for_each([&](int, int, int pair, int group, int index) {
+      float &total = values[pair][group][index];
+      total = __fadd_rn(total, segment.values[pair][group][index]);
+    });
+    segment = {};
+  }
+
+  // To sums[token * stride + row].
+  __device__ void store(float *sums, int stride) const {
+    float *const own = sums + 2 * piece_in_chunk() * stride + row_in_group();
+    for_each([&](int row, int token, int pair, int group, int index) {
+      own[token * stride + row] = values[pair][group][index];
+    });
+  }
+};
+
+} // namespace moekern::cuda::linear

@@ -1,0 +1,112 @@
+#include "kernels/cuda/linear/plan.h"
+
+#include <cmath>
+
+namespace moekern::cuda::linear {
+namespace {
+
+constexpr int kFewestSegmentChunks = 4; // each segment costs the tiled kernel a round of additions
+constexpr int64_t kMostPrefetchedBytes = 20 << 20; // two calls' worth fit in L2
+
+// The cost model, in cycles.
+constexpr float kBlockCycles = 1500.0F;       // to start and to finish
+constexpr float kLoneBytesPerCycle = 64.0F;   // from L2 to one SM
+constexpr float kSharedBytesPerCycle = 26.0F; // to each, when all load
+
+// Few tokens are worth spreading over blocks too, when there are few channels to spread.
+constexpr int kMostSpreadTokens = 8;
+
+int matrices_of(const LinearCall &call) { return call.up.present() ? 2 : 1; }
+
+// Of gate and up together.
+int64_t channel_bytes(const LinearCall &call) {
+  return int64_t{call.matrix.cols} * size_of(call.matrix.dtype) * matrices_of(call);
+}
+
+bool in_pieces(const void *data, DType dtype, int cols, int64_t stride) {
+  return reinterpret_cast<uintptr_t>(data) % kPieceBytes == 0 &&
+         cols * size_of(dtype) % kPieceBytes == 0 && stride * size_of(dtype) % kPieceBytes == 0;
+}
+
+bool in_pieces(const Matrix &matrix) {
+  return in_pieces(matrix.data, matrix.dtype, matrix.cols, matrix.row_stride);
+}
+
+bool in_pieces(const LinearCall &call) {
+  return in_pieces(call.input.data, call.input.dtype, call.input.cols, call.input.stride) &&
+         in_pieces(call.matrix) && (!call.up.present() || in_pieces(call.up));
+}
+
+// How much longer a chunk takes than one of bf16.
+float chunk_weight(DType weights) {
+  return weights == DType::bf16 ? 1.0F : weights == DType::e4m3 ? 2.0F : 2.5F;
+}
+
+float cycles_of(const LinearCall &call, const Plan &plan, int sms) {
+  const auto waves = static_cast<float>(ceil_div(plan.blocks, sms));
+  const auto block_bytes = static_cast<float>(plan.channels * channel_bytes(call) +
+                                              int64_t{plan.tokens} * plan.row_bytes);
+  const float loading = block_bytes * std::max(waves / kLoneBytesPerCycle,
+                                               plan.blocks / (kSharedBytesPerCycle * sms));
+  const float multiplying = waves * chunk_weight(call.matrix.dtype) *
+                            kVariants.at(plan.variant).chunk_cycles *
+                            ceil_div(plan.row_bytes, kChunkBytes);
+  // The two overlap, but never wholly.
+  return waves * kBlockCycles + std::sqrt(loading * loading + multiplying * multiplying);
+}
+
+// The narrowest tiles that need no more waves than the widest.
+int spread_channels(int channels, int most, int token_tiles, int sms) {
+  const int waves = ceil_div(ceil_div(channels, most) * token_tiles, sms);
+  return ceil_div(channels, waves * sms / token_tiles);
+}
+
+} // namespace
+
+Plan plan_tiles(const LinearCall &call, int variant, int channels, int tokens, int sms) {
+  const int channel_tiles = ceil_div(call.output.cols, channels);
+  const int token_tiles = ceil_div(call.output.rows, tokens);
+  const int row_bytes = call.input.cols * size_of(call.input.dtype);
+  const int segment_chunks =
+      std::max(ceil_div(row_bytes, kChunkBytes * kMostSegments), kFewestSegmentChunks);
+  const int64_t tile_bytes = std::max<int64_t>(channels * channel_bytes(call), 1);
+  const auto prefetched_tiles =
+      static_cast<int>(std::min<int64_t>(channel_tiles, kMostPrefetchedBytes / tile_bytes));
+  const int prefetch_step =
+      prefetched_tiles < channel_tiles ? 1 : std::clamp(sms / channel_tiles, 1, token_tiles);
+  return {.variant = variant,
+          .channels = channels,
+          .tokens = tokens,
+          .channel_tiles = channel_tiles,
+          .blocks = channel_tiles * token_tiles,
+          .row_bytes = row_bytes,
+          .segment_bytes = segment_chunks * kChunkBytes,
+          .prefetching_blocks = prefetched_tiles * prefetch_step,
+          .prefetch_step = prefetch_step};
+}
+
+Plan plan_call(const LinearCall &call, int sms) {
+  const bool gathers = !in_pieces(call);
+  Plan best;
+  float fewest_cycles = std::numeric_limits<float>::infinity();
+  for (int index = 0; index < static_cast<int>(kVariants.size()); ++index) {
+    const Variant &variant = kVariants.at(index);
+    if ((variant.method == Method::gathered) != gathers) {
+      continue;
+    }
+    const int most_tokens = std::min(variant.tokens, call.output.rows);
+    const bool spreads = variant.tokens <= kMostSpreadTokens && call.output.rows < sms;
+    for (int tokens = most_tokens; tokens >= (spreads ? 1 : most_tokens); tokens /= 2) {
+      const int channels = spread_channels(call.output.cols, variant.rows / matrices_of(call),
+                                           ceil_div(call.output.rows, tokens), sms);
+      const Plan plan = plan_tiles(call, index, channels, tokens, sms);
+      if (const float cycles = cycles_of(call, plan, sms); cycles < fewest_cycles) {
+        fewest_cycles = cycles;
+        best = plan;
+      }
+    }
+  }
+  return best;
+}
+
+} // namespace moekern::cuda::linear

@@ -1,0 +1,72 @@
+// How a dense GEMM is cut up, as a pure function of the call and the SM count.
+//
+// K is read in chunks, and a run of chunks is a segment. Every kernel chains MMAs through a segment
+// from zero, and adds the segments' sums in ascending order. Segments depend on K and the dtype
+// alone, so the choice of kernel and tile changes no bit.
+#pragma once
+
+#include "kernels/calls.h"
+
+#include <algorithm>
+
+namespace moekern::cuda::linear {
+
+constexpr int kPieceBytes = 16;              // what a lane loads at once
+constexpr int kChunkBytes = 4 * kPieceBytes; // of a token; f32 weights have twice as many
+constexpr int kMostSegments = 16;
+
+enum class Method {
+  split,    // a warp for each segment, loading straight into registers
+  gathered, // the same, one element at a time, for rows that are not whole aligned pieces
+  tiled     // all warps walk K together, through shared memory
+};
+
+struct Variant {
+  Method method;
+  int rows; // of weights that a block can hold, gate and up together
+  int tokens;
+  int chunk_cycles; // a block's time for a chunk of bf16, given enough bandwidth
+};
+
+constexpr std::array kVariants = {
+    Variant{Method::split, 8, 8, 6},        Variant{Method::split, 16, 8, 10},
+    Variant{Method::split, 32, 16, 20},     Variant{Method::split, 32, 32, 36},
+    Variant{Method::gathered, 32, 16, 200}, Variant{Method::tiled, 64, 64, 280},
+    Variant{Method::tiled, 128, 64, 420},   Variant{Method::tiled, 128, 128, 700}};
+
+// A block's outputs.
+struct Tile {
+  int first_channel;
+  int channels;
+  int first_token;
+  int tokens;
+};
+
+struct Plan {
+  int variant = 0;  // in kVariants
+  int channels = 0; // of a whole tile, which need not fill the variant
+  int tokens = 0;
+  int channel_tiles = 0;
+  int blocks = 0;
+  int row_bytes = 0; // of a token
+  int segment_bytes = 0;
+  // The first blocks prefetch their weights to L2. Those with the same weights take turns by row.
+  int prefetching_blocks = 0;
+  int prefetch_step = 1;
+
+  // Neighbours share tokens, so that those come from memory once.
+  constexpr Tile tile(unsigned block, const Rows &output) const {
+    const int first_channel = static_cast<int>(block % channel_tiles) * channels;
+    const int first_token = static_cast<int>(block / channel_tiles) * tokens;
+    return {first_channel, std::min(channels, output.cols - first_channel), first_token,
+            std::min(tokens, output.rows - first_token)};
+  }
+};
+
+// With tiles of `channels` by `tokens`, which fit the variant.
+Plan plan_tiles(const LinearCall &call, int variant, int channels, int tokens, int sms);
+
+// The plan that should be fastest. The call has at least one token.
+Plan plan_call(const LinearCall &call, int sms);
+
+} // namespace moekern::cuda::linear

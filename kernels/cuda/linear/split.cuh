@@ -1,0 +1,127 @@
+// The dense GEMM for small tiles. Each of 16 warps multiplies the whole tile over one segment of K,
+// loading straight into registers, and the segments' sums meet in shared memory.
+#pragma once
+
+#include "kernels/cuda/linear/block.cuh"
+
+namespace moekern::cuda::linear {
+
+constexpr int kSplitThreads = kMostSegments * kWarpSize;
+
+template <DType kWeights, int kIndex> struct Split {
+  static constexpr Variant kVariant = kVariants[kIndex];
+  static constexpr int kRows = kVariant.rows;
+  static constexpr int kTokens = kVariant.tokens;
+  static constexpr int kRowGroups = kRows / kGroup;
+  static constexpr int kTokenGroups = kTokens / kGroup;
+  static constexpr int kSegmentSums = kTokens * sums_stride(kRows);
+  static constexpr size_t kSharedBytes = kMostSegments * kSegmentSums * sizeof(float);
+  static constexpr bool kGathers = kVariant.method == Method::gathered;
+  // Small tiles leave half of the SM to the next launch, so that its prefetch overlaps this one.
+  static constexpr int kResident = kTokenGroups == 1 ? 2 : 1;
+  // What is left for loads beside the sums, the addresses and the splitting of f32.
+  static constexpr int kLoadRegisters =
+      kResident == 1 ? 80 - kRows * kTokens / kWarpSize : (kWeights == DType::f32 ? 36 : 40);
+  static constexpr int kChunkRegisters =
+      sizeof(Chunk<kWeights, kRowGroups, kTokenGroups>) / sizeof(uint32_t);
+  static constexpr int kInFlight = kGathers ? 1 : kLoadRegisters / kChunkRegisters;
+};
+
+// A piece, of which only the first `bytes` exist. The rest are zeros.
+template <class Element> __device__ uint4 gather_piece(const char *address, int bytes) {
+  uint32_t words[4] = {};
+#pragma unroll
+  for (int byte = 0; byte < kPieceBytes; byte += sizeof(Element)) {
+    const uint32_t value = byte < bytes ? *reinterpret_cast<const Element *>(address + byte) : 0;
+    words[byte / 4] |= value << (byte % 4 * 8);
+  }
+  return {words[0], words[1], words[2], words[3]};
+}
+
+template <bool kGathers, DType kType>
+__device__ uint4 load_piece(bool wanted, const char *address, int bytes) {
+  if constexpr (kGathers) {
+    using Element = std::conditional_t<kType == DType::f32, uint32_t,
+                                       std::conditional_t<kType == DType::bf16, uint16_t, uint8_t>>;
+    return gather_piece<Element>(address, wanted ? bytes : 0);
+  } else {
+    return load_if(wanted && bytes > 0, address);
+  }
+}
+
+template <DType kWeights, int kIndex>
+__global__ void __launch_bounds__(kSplitThreads, Split<kWeights, kIndex>::kResident)
+    split(const __grid_constant__ Params params) {
+  using Shape = Split<kWeights, kIndex>;
+  constexpr int kPieces = weight_pieces(kWeights);
+  constexpr DType kInput = kWeights == DType::e4m3 ? DType::e4m3 : DType::bf16;
+  constexpr int kRoundBytes = Shape::kInFlight * kChunkBytes;
+  extern __shared__ float segment_sums[];
+  allow_next_kernel();
+  const Block block(params);
+  block.prefetch<kWeights, kSplitThreads>();
+
+  const int segment = warp_index();
+  const int begin = segment * params.plan.segment_bytes;
+  const int lane_byte = piece_in_chunk() * kPieceBytes;
+  const char *weights[Shape::kRowGroups];
+  const char *tokens[Shape::kTokenGroups];
+#pragma unroll
+  for (int group = 0; group < Shape::kRowGroups; ++group) {
+    weights[group] =
+        block.weights<kWeights>(group * kGroup + row_in_group()) + (begin + lane_byte) * kPieces;
+  }
+#pragma unroll
+  for (int group = 0; group < Shape::kTokenGroups; ++group) {
+    tokens[group] = block.token<kWeights>(group * kGroup + row_in_group()) + begin + lane_byte;
+  }
+  const int rows_left = block.rows() - row_in_group();
+  const int tokens_left = block.tokens() - row_in_group();
+  int left = min(params.plan.segment_bytes, params.plan.row_bytes - begin);
+  warm_up(params);
+  wait_for_previous_kernel();
+  block.fetch_factors();
+
+  Sums<Shape::kRowGroups, Shape::kTokenGroups> sums;
+#pragma unroll 1
+  for (; left > 0; left -= kRoundBytes) {
+    Chunk<kWeights, Shape::kRowGroups, Shape::kTokenGroups> chunks[Shape::kInFlight];
+#pragma unroll
+    for (int i = 0; i < Shape::kInFlight; ++i) {
+      const int offset = i * kChunkBytes;
+      const int bytes = left - lane_byte - offset;
+#pragma unroll
+      for (int slot = 0; slot < Shape::kRowGroups * kPieces; ++slot) {
+        const int group = slot / kPieces;
+        const int skipped = slot % kPieces * kPieceBytes;
+        chunks[i].weights[group][slot % kPieces] = load_piece<Shape::kGathers, kWeights>(
+            group * kGroup < rows_left, weights[group] + offset * kPieces + skipped,
+            Shape::kGathers ? bytes * kPieces - skipped : bytes);
+      }
+#pragma unroll
+      for (int group = 0; group < Shape::kTokenGroups; ++group) {
+        chunks[i].tokens[group] = load_piece<Shape::kGathers, kInput>(
+            group * kGroup < tokens_left, tokens[group] + offset, bytes);
+      }
+    }
+    __syncwarp(); // keeps every load ahead of the first MMA
+#pragma unroll
+    for (int i = 0; i < Shape::kInFlight; ++i) {
+      if (i * kChunkBytes < left) {
+        sums.add(chunks[i]);
+      }
+    }
+#pragma unroll
+    for (const char *&row : weights) {
+      row += kRoundBytes * kPieces;
+    }
+#pragma unroll
+    for (const char *&row : tokens) {
+      row += kRoundBytes;
+    }
+  }
+  sums.store(segment_sums + segment * Shape::kSegmentSums, sums_stride(Shape::kRows));
+  block.finish<Shape::kRows, Shape::kTokens, kMostSegments, kSplitThreads>(segment_sums);
+}
+
+} // namespace moekern::cuda::linear
