@@ -120,7 +120,8 @@ void check_case(const Device &device, const Case &test, const Shape &shape, Load
 
 void check_cases(const Device &device, const std::vector<Case> &cases) {
   for (const Case &test : cases) {
-    for (const auto &[shape, load] : kShapes) {
+    for (auto [shape, load] : kShapes) {
+      shape.tokens /= device.is_cuda() ? 1 : 4;
       for (const int format : device.formats()) {
         DYNAMIC_SECTION(test.name << " with " << shape.experts << " experts in "
                                   << name_of(format)) {

@@ -15,7 +15,8 @@ constexpr Bounds kGemmBounds{.row = 0.005, .batch = 0.005};
 constexpr Bounds kCombineBounds{.row = 0.004, .batch = 0.004}; // one rounding to bf16
 constexpr Bounds kBf16LayerBounds{.row = 0.008, .batch = 0.0045};
 constexpr Bounds kFp8LayerBounds{.row = 0.07, .batch = 0.047};
-constexpr size_t kWidthForRowBound = 512; // narrower experts scatter more
+constexpr Bounds kFp8HiddenBounds{.row = 0.04, .batch = 0.032}; // only down's input is rounded
+constexpr size_t kWidthForRowBound = 512;                       // narrower experts scatter more
 constexpr size_t kTokensForBatchBound = 16;
 constexpr double kSmallestMagnitude = 1e-10;
 
@@ -203,10 +204,12 @@ Verdict obeys_combine(const Terms &terms, const Table &got) {
                   got.dtype == kF32 ? kF32Bounds : kCombineBounds);
 }
 
-Bounds layer_bounds(int format, size_t width, size_t tokens) {
+Bounds layer_bounds(int format, size_t width, size_t tokens, OracleInput input) {
   Bounds bounds = kF32Bounds;
   if (format != kF32) {
-    bounds = format == kBf16 ? kBf16LayerBounds : kFp8LayerBounds;
+    bounds = format == kBf16               ? kBf16LayerBounds
+             : input == OracleInput::exact ? kFp8LayerBounds
+                                           : kFp8HiddenBounds;
     bounds.row = width >= kWidthForRowBound ? bounds.row : kUnbounded;
     bounds.batch = tokens >= kTokensForBatchBound ? bounds.batch : bounds.row;
   }
@@ -218,7 +221,7 @@ Verdict obeys_layer(const Experts &experts, const Batch &batch, const Table &got
   return close_to(
       "layer", got, range(0, got.rows), 3 * batch.ids.cols * gate.rows * gate.cols,
       [&](size_t token) { return oracle::layer(experts, batch, token); },
-      layer_bounds(gate.dtype, gate.rows, got.rows));
+      layer_bounds(gate.dtype, gate.rows, got.rows, OracleInput::exact));
 }
 
 } // namespace test

@@ -48,8 +48,11 @@ Verdict obeys_gemm(const Weights &matrix, const Weights *up, const Table &ids,
 
 Verdict obeys_combine(const Terms &terms, const Table &got);
 
+// Whether an oracle starts from the input that fp8 weights meet, or from the caller's.
+enum class OracleInput { exact, quantized };
+
 // For a whole layer whose coarsest format and narrowest expert are these.
-Bounds layer_bounds(int format, size_t width, size_t tokens);
+Bounds layer_bounds(int format, size_t width, size_t tokens, OracleInput input);
 
 // Against exact arithmetic on the dequantised weights, by the batch's ids and weights.
 Verdict obeys_layer(const Experts &experts, const Batch &batch, const Table &got);

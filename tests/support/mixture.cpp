@@ -141,7 +141,9 @@ Values Mixture::exact(const Batch &batch, const Table &ids, const Table &gates,
     const bool is_static = batch.input.dtype == kE4m3 && !batch.input_scales.present();
     const Values input =
         oracle::dequantize(batch.input, is_static ? bank.input_scale : batch.input_scales, token);
-    return oracle::expert(bank, expert, input, weight);
+    const bool quantizes = bank.up.dtype == kE4m3 && batch.input.dtype != kE4m3;
+    return oracle::expert(bank, expert,
+                          quantizes ? oracle::quantize(input, bank.input_scale) : input, weight);
   };
   Values sum(hidden);
   for (size_t slot = 0; slot < ids.cols; ++slot) {
@@ -184,7 +186,7 @@ Verdict Mixture::obeyed_by(const Batch &batch, const Table &got) const {
   return close_to(
       "layer", got, range(0, got.rows), 3 * (ids.cols + 1) * narrowest * hidden,
       [&](size_t token) { return exact(batch, ids, gates, token); },
-      layer_bounds(coarsest, narrowest, got.rows));
+      layer_bounds(coarsest, narrowest, got.rows, OracleInput::quantized));
 }
 
 } // namespace test

@@ -63,7 +63,8 @@ public:
   Table local_ids(const Table &ids, size_t first, size_t count) const;
   // sigmoid(x . shared_gate) for each token, as one row; absent without a gate.
   Table shared_weights(const Batch &batch) const;
-  // Against exact arithmetic on the dequantised operands, by the batch's ids and weights.
+  // Against exact arithmetic on the dequantised weights, by the batch's ids and weights. The input
+  // of fp8 weights is quantised first, as the cost of that depends on the activation.
   Verdict obeyed_by(const Batch &batch, const Table &got) const;
 
   const LayerRecipe &recipe;

@@ -67,6 +67,24 @@ Values saturate(Values values, const Table &scale) {
   return values;
 }
 
+Values quantize(Values values, const Table &scale) {
+  Table code(kE4m3, 1, 1);
+  for (size_t first = 0; first < values.size(); first += kGroup) {
+    const std::span group =
+        std::span(values).subspan(first, std::min(kGroup, values.size() - first));
+    const auto [least, most] = std::ranges::minmax(group);
+    // In fp32, so that a quotient near a tie mostly goes the way it does in a back end.
+    const float factor = scale.present() ? static_cast<float>(scale.at(0, 0))
+                                         : static_cast<float>(std::max({-least, most, 1e-10})) *
+                                               static_cast<float>(1 / kE4m3Max);
+    for (double &value : group) {
+      code.set(0, 0, static_cast<float>(value) / factor);
+      value = code.at(0, 0) * factor;
+    }
+  }
+  return values;
+}
+
 Values multiply(const Weights &matrix, size_t expert, const Values &input, double weight) {
   Values output = matrix.bias.present() ? matrix.bias.row(expert) : Values(matrix.rows);
   for (size_t row = 0; row < matrix.rows; ++row) {
@@ -114,9 +132,8 @@ Values hidden(const Weights *gate, const Weights &up, const Activation &activati
 }
 
 Values expert(const Experts &experts, size_t index, const Values &input, double weight) {
-  const Values activations =
-      hidden(experts.style.gated ? &experts.gate : nullptr, experts.up, experts.style.activation,
-             index, saturate(input, experts.input_scale), weight);
+  const Values activations = hidden(experts.style.gated ? &experts.gate : nullptr, experts.up,
+                                    experts.style.activation, index, input, weight);
   return multiply(experts.down, index, saturate(activations, experts.down_input_scale));
 }
 

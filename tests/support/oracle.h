@@ -25,6 +25,9 @@ Values dequantize(const Table &values, const Table &scales, size_t row);
 // Within what e4m3 can hold at a static scale, if there is one.
 Values saturate(Values values, const Table &scale);
 
+// What moekern_quantize makes of a row, dequantised. `scale` is static, or absent.
+Values quantize(Values values, const Table &scale);
+
 // With the bias. `weight` multiplies the products alone.
 Values multiply(const Weights &matrix, size_t expert, const Values &input, double weight = 1);
 
