@@ -73,6 +73,31 @@ const std::vector<LayerRecipe> kModels{
     {"fp8 input by ids", 2, kFp8Input | kByIds | kExpertMap | kPadded, {.index_dtype = kI64}},
 };
 
+// Paths that no model above takes, and tables whose values could lead a kernel astray.
+const std::vector<LayerRecipe> kEdges{
+    {"top-1 with biases and a map",
+     1,
+     kExpertMap | kPadded,
+     {.renormalize = kAsIs},
+     {{{.bias = kF32}, Layout::interleaved}}},
+    {"top-1, weighted, no shared expert", 1, kInputWeighting, kTopSigmoid, {{{.bias = kBf16}}}},
+    {"three banks",
+     2,
+     kTypes | kRouter | kMaskedScores,
+     {.load = true, .wild_indices = true},
+     {kPlain, {{.bias = kF32}, Layout::up_first, 2}, {kUngatedRelu2}},
+     kPlain},
+    {"identity experts, top-1", 1, kIdentityExperts | kByIds},
+    {"replicas out of range",
+     2,
+     kMaskedScores,
+     {.replicas = 3, .load = true, .index_dtype = kI64, .wild_indices = true}},
+    {"a token table out of range",
+     2,
+     kMaskedScores,
+     {.vocabulary = 50, .load = true, .wild_indices = true}},
+};
+
 const std::vector<LayerRecipe> kExpertOptions{
     {"GELU tanh, as in Gemma-4",
      2,
@@ -104,12 +129,6 @@ const std::vector<LayerRecipe> kExpertOptions{
      kInputWeighting | kByIds | kPadded,
      {.index_dtype = kU32},
      {{{.bias = kF32}, Layout::up_first}}},
-    {"top-1 with biases and a map",
-     1,
-     kExpertMap | kPadded,
-     {.renormalize = kAsIs},
-     {{{.bias = kF32}, Layout::interleaved}}},
-    {"top-1, weighted, no shared expert", 1, kInputWeighting, kTopSigmoid, {{{.bias = kBf16}}}},
 };
 
 // These differ from plain layers only with fp8 weights.
@@ -155,16 +174,9 @@ const std::vector<LayerRecipe> kMixtureOptions{
      {.renormalize = kAsIs},
      {kPlain},
      kOtherFormat},
-    {"three banks",
-     2,
-     kTypes | kRouter | kMaskedScores,
-     {.load = true, .wild_indices = true},
-     {kPlain, {{.bias = kF32}, Layout::up_first, 2}, {kUngatedRelu2}},
-     kPlain},
     {"two formats, no types", 3, kByIds, {}, {kOtherFormat, kWide}},
     {"two formats, top-1", 1, kTypes, {.renormalize = kAsIs}, {kWide, kOtherFormat}},
     {"types in one bank", 2, kTypes | kMaskedScores, {.index_dtype = kU32, .wild_indices = true}},
-    {"identity experts, top-1", 1, kIdentityExperts | kByIds},
     {"identity experts behind a map",
      2,
      kIdentityExperts | kExpertMap | kSharedGate | kPadded,
@@ -172,14 +184,6 @@ const std::vector<LayerRecipe> kMixtureOptions{
      {kPlain, kPlain},
      kPlain},
     {"replicas, top-1", 1, kRouter, {.renormalize = kAsIs, .replicas = 2, .load = true}},
-    {"replicas out of range",
-     2,
-     kMaskedScores,
-     {.replicas = 3, .load = true, .index_dtype = kI64, .wild_indices = true}},
-    {"a token table out of range",
-     2,
-     kMaskedScores,
-     {.vocabulary = 50, .load = true, .wild_indices = true}},
     {"sparsemixer",
      2,
      kRouter,
@@ -345,6 +349,7 @@ void check_recipe(const Device &device, const LayerRecipe &recipe, const Plan &p
        count = static_cast<size_t>(growth * static_cast<double>(count))) {
     windows.run(device, layer, 0, count, count % 3 == 1, count % 5 == 2);
   }
+  windows.run(device, layer, 0, 0, false);
   windows.run(device, layer, 0, tokens, true);
   CHECK(windows.verdict());
 
@@ -383,6 +388,10 @@ TEST_ON_EVERY_BACKEND(models, "the layer runs each model's recipe", "[recipe][me
 TEST_CASE("cuda: the layer runs each model's recipe on larger experts", "[cuda][recipe]") {
   const Device &device = device_or_skip(Backend::cuda);
   check_recipes(device, kModels, {kWhole, kLong}, device.formats());
+}
+
+TEST_ON_EVERY_BACKEND(edges, "the layer runs top-1 recipes and wild tables", "[recipe][memcheck]") {
+  check_recipes(device, kEdges, plans_for(device), device.formats());
 }
 
 TEST_ON_EVERY_BACKEND(experts, "the layer runs every kind of expert", "[recipe]") {
