@@ -135,7 +135,11 @@ def _run(
         if length is not None:
             cells = integer("length", length, cells, _abi.MAX_ALIGNMENT_LENGTH)
             blocks = -(-cells // _block_size(block_size))
-        out = [empty(like, (size,), "int32") for size in (cells, blocks, 1)]
+        out = (
+            empty(like, (cells,), "int32"),
+            empty(like, (blocks,), "int32"),
+            empty(like, (1,), "int32"),
+        )
     elif length is not None:
         raise Error("length is given with out; give at most one of them")
     args.alignment = describe_alignment(out, block_size, context._device, written)

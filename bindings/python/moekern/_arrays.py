@@ -42,14 +42,19 @@ _dtype_codes: dict[object, int] = {}
 # One pack is several times faster than setting a ctypes struct field by field.
 _pack_tensor = struct.Struct(f"Pii{2 * _abi.MAX_RANK}N").pack
 _ZEROS = (0,) * _abi.MAX_RANK
+_pack_dense = [  # by rank; the padding is zeros
+    struct.Struct(f"Pii{rank}N{(2 * _abi.MAX_RANK - rank) * struct.calcsize('N')}x").pack
+    for rank in range(_abi.MAX_RANK + 1)
+]
+_unpack = _abi.Tensor.from_buffer_copy
 _ABSENT = _abi.Tensor()
 
 
 def device_of(name: str, array: Any) -> Device:
-    if isinstance(array, np.ndarray):
-        return CPU
     torch = sys.modules.get("torch")
     if not (torch and isinstance(array, torch.Tensor)):
+        if isinstance(array, np.ndarray):
+            return CPU
         raise Error(f"{name} is a {type(array).__name__}; it must be a NumPy array or torch tensor")
     if array.layout is not torch.strided or array.is_nested or array.is_neg():
         raise Error(f"{name} is sparse, nested or lazily negated; it must be a plain tensor")
@@ -69,14 +74,12 @@ def view(name: str, array: Any, rank: int, device: Device) -> _abi.Tensor:
         raise Error(f"{name} has shape {list(shape)}; it must have {rank} dimensions")
     dtype = _dtype_codes.get(array.dtype) or _learn_dtype(name, array.dtype)
     if isinstance(array, np.ndarray):
-        data = array.ctypes.data
-        dense = array.flags.c_contiguous
-        strides = _ZEROS if dense else _strides(name, shape, array.strides, array.itemsize)
+        data, dense = array.ctypes.data, array.flags.c_contiguous
     else:
-        data = array.data_ptr()
-        strides = _ZEROS if array.is_contiguous() else _strides(name, shape, array.stride(), 1)
-    packed = _pack_tensor(data, dtype, rank, *shape, *_ZEROS[rank:], *strides)
-    return _abi.Tensor.from_buffer_copy(packed)
+        data, dense = array.data_ptr(), array.is_contiguous()
+    if dense:
+        return _unpack(_pack_dense[rank](data, dtype, rank, *shape))
+    return _unpack(_pack_tensor(data, dtype, rank, *shape, *_ZEROS[rank:], *_strides(name, array)))
 
 
 def optional_view(name: str, array: Any, rank: int, device: Device) -> _abi.Tensor:
@@ -132,7 +135,7 @@ def empty(like: ArrayT, shape: Sequence[int], dtype: str | None = None) -> Array
             importlib.import_module("ml_dtypes")  # teaches NumPy these names
         result = np.empty(shape, dtype or source.dtype)
     else:
-        result = source.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], dtype))
+        result = source.new_empty(*shape, dtype=dtype and getattr(sys.modules["torch"], dtype))
     typed: ArrayT = result
     return typed
 
@@ -176,9 +179,13 @@ def _learn_dtype(name: str, dtype: object) -> int:
     return code
 
 
-def _strides(name: str, shape: Sequence[int], strides: Sequence[int], unit: int) -> Sequence[int]:
+def _strides(name: str, array: Any) -> Sequence[int]:
+    is_numpy = isinstance(array, np.ndarray)
+    strides, unit = (array.strides, array.itemsize) if is_numpy else (array.stride(), 1)
     # The library would take all-zero strides for a dense tensor, and negative ones for huge ones.
-    steps = [stride if size > 1 else unit for size, stride in zip(shape, strides, strict=True)]
+    steps = [
+        stride if size > 1 else unit for size, stride in zip(array.shape, strides, strict=True)
+    ]
     if any(step <= 0 or step % unit for step in steps):
         raise Error(
             f"{name} has strides {list(strides)}; each must be a positive number of elements, "
