@@ -45,7 +45,7 @@ private:
   void check(const Region &region, Access access) const;
 
   const Footprint *base_;
-  FixedList<Region, 64> read_;   // the most is a layer's 53, with four banks
+  FixedList<Region, 64> read_;   // the most is a layer's 52, with four banks
   FixedList<Region, 8> written_; // the most is an alignment's three and scratch
 };
 
