@@ -42,8 +42,9 @@ public:
     Tally best{first_open_, 0};
     Ids touched;
     for (const auto [id, copies] : tally(run)) {
-      for (const Holder &holder : std::ranges::equal_range(holders_, id, {}, &Holder::first)) {
-        const auto [target, held] = holder.second;
+      auto holder = std::ranges::lower_bound(holders_, id, {}, &Holder::first);
+      for (; holder != holders_.end() && holder->first == id; ++holder) {
+        const auto [target, held] = holder->second;
         if (room_[target] > 0) {
           touched.push_back(target);
           shared_[target] += std::min(copies, held);

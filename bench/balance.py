@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 import moekern
 import numpy as np
@@ -22,8 +22,9 @@ from .loads import read_loads
 
 Loads = NDArray[np.float64]
 Slots = NDArray[np.int64]
+Policy = Literal["eplb", "refined"]
 
-POLICIES = ("eplb", "refined")
+POLICIES: tuple[Policy, ...] = ("eplb", "refined")
 SLACKS = (0.0, 0.01, 0.05)
 BEFORE, AFTER = "/c4/", "/github/"
 # An excess below this share of the bound is rounding, and no share of it can be shed.
@@ -38,7 +39,7 @@ class Layout:
     nodes: int = 1
     groups: int = 1
 
-    def place(self, load: Loads, policy: str, **options: Any) -> Slots:
+    def place(self, load: Loads, policy: Policy, **options: Any) -> Slots:
         placed = moekern.rebalance(
             load, self.slots, self.groups, self.nodes, self.gpus, policy=policy, **options
         )
@@ -128,7 +129,8 @@ def balance_cells(cases: Loads) -> list[object]:
 def report_balance(loads: dict[str, Loads]) -> None:
     def case(load: Loads, layout: Layout) -> Loads:
         hottest = [layout.hottest(load, layout.place(load, policy)) for policy in POLICIES]
-        return np.array([*hottest, load.sum() / layout.gpus]) / lower_bound(load, layout)
+        bound = lower_bound(load, layout)
+        return np.array([value / bound for value in (*hottest, load.sum() / layout.gpus)])
 
     cases = {
         layout: np.array(found)
@@ -146,6 +148,8 @@ def report_balance(loads: dict[str, Loads]) -> None:
     print(
         f"\nRefined is hotter than EPLB in {(every[:, 1] > every[:, 0] + NO_EXCESS).sum()} cases."
     )
+    of_cases, in_total = balance_cells(every / every[:, 2:])[-2:]
+    print(f"With the mean GPU as the bound, it sheds {of_cases} (mean) and {in_total} (total).")
 
 
 def report_moves(loads: dict[str, Loads]) -> None:
@@ -156,7 +160,9 @@ def report_moves(loads: dict[str, Loads]) -> None:
         if BEFORE in key and key.replace(BEFORE, AFTER) in loads and len(load) == layout.experts
     ]
 
-    def measure(policy: str, layout: Layout, old: Loads, new: Loads) -> list[tuple[float, float]]:
+    def measure(
+        policy: Policy, layout: Layout, old: Loads, new: Loads
+    ) -> list[tuple[float, float]]:
         before, fresh = layout.place(old, policy), layout.place(new, policy)
         kept = (layout.place(new, policy, previous=before, slack=slack) for slack in SLACKS)
         hottest = functools.partial(layout.hottest, new)
@@ -181,7 +187,7 @@ def report_moves(loads: dict[str, Loads]) -> None:
 
 
 def report_time() -> None:
-    def timed(layout: Layout, load: Loads, policy: str, **options: Any) -> tuple[Slots, str]:
+    def timed(layout: Layout, load: Loads, policy: Policy, **options: Any) -> tuple[Slots, str]:
         start = time.thread_time()
         slots = layout.place(load, policy, **options)
         return slots, f"{(time.thread_time() - start) * 1000:.0f}"
