@@ -21,19 +21,29 @@ __device__ inline float weigh_and_bias(float sum, float weight, float bias) {
   return __fmaf_rn(sum, weight, bias);
 }
 
-// Both forms are computed and one is kept, so that a run of calls has no branch.
-__device__ inline float Activator::ungated(float value) const {
+__device__ inline float Activator::smooth(float value) const {
   value = min_or_nan(value, limit);
   const float square = fminf(__fmul_rn(value, value), kLargestSquare);
   const float slope = __fmaf_rn(__fmaf_rn(slopes[2], square, slopes[1]), square, slopes[0]);
   const float half = __fmul_rn(value, 0.5F);
-  const float smooth = __fmaf_rn(half, approximate_tanh(__fmul_rn(value, slope)), half);
-  const float positive = max_or_nan(value, 0.0F);
-  return rectifies ? __fmul_rn(positive, squares ? positive : 1.0F) : smooth;
+  return __fmaf_rn(half, approximate_tanh(__fmul_rn(value, slope)), half);
+}
+
+__device__ inline float Activator::rectified(float value) const {
+  value = max_or_nan(min_or_nan(value, limit), 0.0F);
+  return __fmul_rn(value, squares ? value : 1.0F);
+}
+
+__device__ inline float Activator::times_up(float value, float up) const {
+  return __fmul_rn(value, __fadd_rn(max_or_nan(min_or_nan(up, limit), -limit), up_offset));
+}
+
+__device__ inline float Activator::ungated(float value) const {
+  return rectifies ? rectified(value) : smooth(value);
 }
 
 __device__ inline float Activator::gated(float gate, float up) const {
-  return __fmul_rn(ungated(gate), __fadd_rn(max_or_nan(min_or_nan(up, limit), -limit), up_offset));
+  return times_up(ungated(gate), up);
 }
 
 } // namespace moekern::cuda

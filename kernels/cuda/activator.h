@@ -40,6 +40,10 @@ struct Activator {
   // Defined in activation.cuh.
   __device__ float ungated(float value) const;
   __device__ float gated(float gate, float up) const;
+  // Their parts, for loops that branch once for many values.
+  __device__ float smooth(float value) const;
+  __device__ float rectified(float value) const;
+  __device__ float times_up(float value, float up) const;
 #endif
 };
 

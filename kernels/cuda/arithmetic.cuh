@@ -36,12 +36,23 @@ template <int kLanes> __device__ float largest_over_lanes(float magnitude) {
   return magnitude;
 }
 
+// A static scale, or none.
+struct StaticScale {
+  bool present = false;
+  float value = 0.0F;
+
+  StaticScale() = default;
+  __device__ explicit StaticScale(const float *scale)
+      : present(scale != nullptr), value(present ? *scale : 0.0F) {}
+};
+
 struct Quantizer {
   float scale;
   float inverse;
 
-  __device__ explicit Quantizer(float largest_magnitude)
-      : scale(scale_for(largest_magnitude)), inverse(approximate_reciprocal(scale)) {}
+  __device__ Quantizer(float largest_magnitude, const StaticScale &fixed)
+      : scale(fixed.present ? fixed.value : scale_for(largest_magnitude)),
+        inverse(approximate_reciprocal(scale)) {}
 
   __device__ uint16_t operator()(float low, float high) const {
     return pack_e4m3(__fmul_rn(low, inverse), __fmul_rn(high, inverse));
@@ -67,15 +78,16 @@ __device__ inline float4 as_floats(const uint4 &bits) {
 }
 
 // Quantises a scale block that 16 lanes hold as 8 values each. The whole warp calls it.
-__device__ inline uint2 quantize_block(const float4 &low, const float4 &high, float &scale) {
+__device__ inline uint2 quantize_block(const float4 &low, const float4 &high,
+                                       const StaticScale &fixed, float &scale) {
   const Quantizer quantize(
-      largest_over_lanes<kScaleBlock / 8>(largest_magnitude(high, largest_magnitude(low))));
+      largest_over_lanes<kScaleBlock / 8>(largest_magnitude(high, largest_magnitude(low))), fixed);
   scale = quantize.scale;
   return {quantize(low), quantize(high)};
 }
 
-__device__ inline uint2 quantize_block(const uint4 &bf16, float &scale) {
-  return quantize_block(unpack_bf16(bf16.x, bf16.y), unpack_bf16(bf16.z, bf16.w), scale);
+__device__ inline uint2 quantize_block(const uint4 &bf16, const StaticScale &fixed, float &scale) {
+  return quantize_block(unpack_bf16(bf16.x, bf16.y), unpack_bf16(bf16.z, bf16.w), fixed, scale);
 }
 
 // One step of the weighted sum over a token's routes.
@@ -91,13 +103,6 @@ __device__ inline void add_row(float (&sums)[8], float weight, const uint4 &row)
     sums[2 * pair] = add_route(sums[2 * pair], weight, low_bf16(pairs[pair]));
     sums[2 * pair + 1] = add_route(sums[2 * pair + 1], weight, high_bf16(pairs[pair]));
   }
-}
-
-// The expert that `ids` names for one slot of a token, or -1 if none.
-__device__ inline int load_expert(const Rows &ids, int token, int slot, int experts) {
-  const int64_t id =
-      ids.dtype == DType::i64 ? ids.row<int64_t>(token)[slot] : ids.row<int32_t>(token)[slot];
-  return is_expert(id, experts) ? static_cast<int>(id) : -1;
 }
 
 } // namespace moekern::cuda

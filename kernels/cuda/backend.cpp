@@ -1,4 +1,5 @@
 #include "kernels/cuda/layer.h"
+#include "kernels/cuda/linear/linear.h"
 #include "kernels/cuda/sm90/decode.h"
 #include "kernels/cuda/sm90/passes.h"
 #include "kernels/cuda/stages.h"
@@ -9,6 +10,16 @@ namespace {
 
 TileQueue carve_gemm(ScratchCarver &carver, const GemmCall &call) {
   return carve_tile_queue(carver, call.alignment.sorted_length, call.matrix.experts);
+}
+
+// A GEMM with an activation is a bank's first pass, and one without is its second.
+Bank bank_of(const GemmCall &call) {
+  if (!call.activation.present()) {
+    return {.down = call.matrix};
+  }
+  return {.gate = call.up.present() ? call.matrix : Matrix{},
+          .up = call.up.present() ? call.up : call.matrix,
+          .activation = call.activation};
 }
 
 class CudaBackend final : public Backend {
@@ -28,6 +39,9 @@ public:
     sm90::load_gemm_kernels(kernels_);
     sm90::load_decode_kernels(kernels_);
     load_combine_kernels(kernels_);
+    load_batched_align_kernel(kernels_);
+    load_linear_kernels(kernels_);
+    load_repack_kernels(kernels_);
   }
 
   const BackendInfo &info() const override { return device_.info(); }
@@ -68,7 +82,7 @@ public:
 
   size_t align_scratch_bytes(const AlignCall &call) const override {
     ScratchCarver carver;
-    carve_span_counts(carver, call.experts);
+    carve_span_counts(carver, call.meaning.experts);
     return carver.bytes_needed();
   }
 
@@ -80,16 +94,20 @@ public:
 
   void route(const RouteCall &call, void *stream) override {
     const Device::Scope scope(device_);
-    launch_route(call, on(stream));
+    launch_route(make_route_job(call, plan_router(call.routing, call.logits.cols)), on(stream));
   }
 
   void align(const AlignCall &call, const Resources &resources) override {
     const Device::Scope scope(device_);
+    if (call.counts.present()) {
+      launch_batched_align(call, on(resources.stream));
+      return;
+    }
     ScratchCarver carver(resources.scratch);
-    launch_align(
-        call,
-        {carve_span_counts(carver, call.experts), static_cast<Counters *>(resources.counters)},
-        on(resources.stream));
+    launch_align(call,
+                 {carve_span_counts(carver, call.meaning.experts),
+                  static_cast<Counters *>(resources.counters)},
+                 on(resources.stream));
   }
 
   void quantize(const QuantizeCall &call, void *stream) override {
@@ -102,14 +120,19 @@ public:
     const Stream stream = on(resources.stream);
     const int experts = call.matrix.experts;
     ScratchCarver carver(resources.scratch);
-    sm90::GemmParams params{};
-    sm90::Pass &pass = params.passes[call.up.present() ? sm90::kGated : sm90::kPlain];
-    pass = sm90::make_pass(device_, call.matrix, call.up);
-    pass.input = sm90::by_route(call.input, call.input_scales, call.routes_per_row);
-    pass.output = sm90::by_route(call.output, call.output_scales, 1);
-    params.queue = carve_gemm(carver, call);
-    params.sorted_routes = call.alignment.sorted_ids;
-    params.routes = call.output.rows;
+    const Bank bank = bank_of(call);
+    sm90::GemmParams params{{.queue = carve_gemm(carver, call),
+                             .sorted_routes = call.alignment.sorted_ids,
+                             .routes = call.output.rows,
+                             .route_weights = call.route_weights,
+                             .row_of_weight = Divider(call.routes_per_row)}};
+    params.maps[0] = sm90::make_boxes(device_, bank);
+    params.banks[0] = sm90::make_passes(bank, call.route_weights.present());
+    params.banks[0].band = plan_band(params.routes, experts);
+    sm90::Pass &pass = params.banks[0].passes[bank.present() ? sm90::kActivated : sm90::kPlain];
+    pass.input =
+        sm90::by_route(call.input, call.input_scales, call.input_scale, call.routes_per_row);
+    pass.output = sm90::by_route(call.output, call.output_scales, call.output_scale, 1);
     params.plan = plan_gemm(params.routes, experts, pass.channels, pass.columns, info().workers);
     launch_list_tiles(call.alignment, experts, params.routes, params.queue, stream);
     sm90::launch_gemm(params, call.matrix.dtype, stream);
@@ -118,6 +141,16 @@ public:
   void combine(const CombineCall &call, void *stream) override {
     const Device::Scope scope(device_);
     launch_combine(call, nullptr, on(stream));
+  }
+
+  void linear(const LinearCall &call, void *stream) override {
+    const Device::Scope scope(device_);
+    launch_linear(call, info().workers, on(stream));
+  }
+
+  void repack(const RepackCall &call, void *stream) override {
+    const Device::Scope scope(device_);
+    launch_repack(call, on(stream));
   }
 
 private:

@@ -14,18 +14,20 @@ struct CombineParams : CombineCall {
   bool discards;
 };
 
-// The input row of one slot of a token, or -1 if it adds nothing.
+// The input row of one slot of a token, or kNoExpert or kIdentityExpert.
 __device__ int row_of(const CombineParams &params, int token, int slot) {
   const int route = token * params.weights.cols + slot;
   if (params.positions != nullptr) {
     return params.positions[route];
   }
-  return !params.ids.present() || load_expert(params.ids, token, slot, params.experts) >= 0 ? route
-                                                                                            : -1;
+  const int expert =
+      params.ids.present() ? params.meaning.resolve(params.ids.index(token, slot)) : 0;
+  return expert >= 0 ? route : expert;
 }
 
-// kInFlight rows are loaded before the first is added.
-template <int kInFlight>
+// kInFlight rows are loaded before the first is added. kRecipes allows for identity experts, a
+// shared one, and routes that are weighed already.
+template <int kInFlight, bool kRecipes>
 __global__ void __launch_bounds__(kWarps *kWarpSize, 4)
     combine(const __grid_constant__ CombineParams params) {
   allow_next_kernel();
@@ -44,12 +46,20 @@ __global__ void __launch_bounds__(kWarps *kWarpSize, 4)
   uint64_t own_row = 0;
   float own_weight = -0.0F;
   if (lane < top_k) {
-    const float weight = params.weights.row<float>(token)[lane];
+    const float weight = kRecipes && !params.weighs ? 1.0F : params.weights.row<float>(token)[lane];
     if (const int row = row_of(params, token, lane); row >= 0) {
       own_row = reinterpret_cast<uint64_t>(params.input.row<uint16_t>(row));
       own_weight = weight;
+    } else if (kRecipes && row == kIdentityExpert) {
+      own_row = reinterpret_cast<uint64_t>(params.identity_input.row<uint16_t>(token));
+      own_weight = weight;
     }
   }
+  const bool has_shared = kRecipes && params.shared.present();
+  const uint16_t *shared_row = params.shared.row<uint16_t>(token) + channel;
+  const uint4 shared = kRecipes ? load_once_if(has_shared && inside, shared_row) : uint4{};
+  const float shared_weight =
+      kRecipes && params.shared_weights.present() ? *params.shared_weights.row<float>(token) : 1.0F;
 
   float sums[8] = {};
 #pragma unroll 1
@@ -77,21 +87,36 @@ __global__ void __launch_bounds__(kWarps *kWarpSize, 4)
       }
     }
   }
+  if (has_shared) {
+    add_row(sums, shared_weight, shared);
+    __syncwarp();
+    discard_line_if(params.discards && inside && lane % 8 == 0, shared_row);
+  }
   store_if(inside, params.output.row<uint16_t>(token) + channel, pack_bf16(sums));
+}
+
+auto kernel_for(bool loads_many, bool has_recipe) {
+  if (has_recipe) {
+    return loads_many ? combine<8, true> : combine<2, true>;
+  }
+  return loads_many ? combine<8, false> : combine<2, false>;
 }
 
 } // namespace
 
 void load_combine_kernels(Kernels &kernels) {
-  kernels.load(combine<2>);
-  kernels.load(combine<8>);
+  for (const bool loads_many : {false, true}) {
+    kernels.load(kernel_for(loads_many, false));
+    kernels.load(kernel_for(loads_many, true));
+  }
 }
 
 void launch_combine(const CombineCall &call, const int *positions, const Stream &stream) {
   const int jobs_per_token = ceil_div(call.output.cols, kChannelsPerWarp);
   const CombinePlan plan = plan_combine(call.output.rows, call.weights.cols, call.output.cols);
-  const bool discards = positions != nullptr && plan.discards;
-  launch(plan.loads_many ? combine<8> : combine<2>,
+  const bool has_identity = call.meaning.identity_experts > 0; // whose rows are the caller's
+  const bool discards = positions != nullptr && plan.discards && !has_identity;
+  launch(kernel_for(plan.loads_many, has_identity || call.shared.present() || !call.weighs),
          {.blocks = ceil_div(call.output.rows * jobs_per_token, kWarps),
           .threads = kWarps * kWarpSize},
          stream, {call, positions, static_cast<unsigned>(jobs_per_token), discards});

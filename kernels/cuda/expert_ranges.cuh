@@ -1,4 +1,4 @@
-// Prefix sums over the experts, and the tile list that follows from them.
+// Prefix sums over the experts, and the tile list or the alignment that follows from them.
 #pragma once
 
 #include "kernels/cuda/plan.h"
@@ -56,18 +56,51 @@ struct ExpertRanges {
   }
 
   // The first `blocks` blocks call it. Expert e's routes begin at firsts[e].
+  template <bool kRecipes>
   __device__ void list_tiles(const TileQueue &queue, const int *firsts, int blocks) const {
     const int tiles = tile_starts[experts];
     const int thread = static_cast<int>(blockIdx.x * kSortThreads + threadIdx.x);
-    if (thread == 0) {
-      *queue.tile_count = tiles;
-      *queue.next_ticket = 0;
+    queue.open<kRecipes>(thread);
+    if (thread < kMostRoutedBanks) {
+      queue.bounds[TileQueue::list_of(thread) + 1] = tile_starts[queue.bank_ends[thread]];
     }
     for (int tile = thread; tile < tiles; tile += blocks * kSortThreads) {
       const int expert = owner(tile_starts, tile);
       queue.tiles[tile] =
           make_tile(expert, firsts[expert], counts[expert], tile - tile_starts[expert]);
       queue.finished[tile] = 0;
+    }
+  }
+
+  // Writes all of an alignment but its routes, and calls `at_route(cell, expert, rank)` for those.
+  // The first `blocks` blocks call it.
+  template <class AtRoute>
+  __device__ void write_alignment(const Alignment &alignment, const BlockLabels &labels,
+                                  int padding, int blocks, AtRoute at_route) const {
+    const int padded = starts[experts];
+    const int thread = static_cast<int>(blockIdx.x * kSortThreads + threadIdx.x);
+    const int64_t threads = int64_t{blocks} * kSortThreads;
+    const int tail = labels.of_tail(experts);
+    if (thread == 0) {
+      *alignment.padded_count = padded;
+    }
+    for (int cell = thread; cell < padded; cell += static_cast<int>(threads)) {
+      const int expert = owner(starts, cell);
+      if (const int rank = cell - starts[expert]; rank < counts[expert]) {
+        at_route(cell, expert, rank);
+      } else {
+        alignment.sorted_ids[cell] = padding;
+      }
+      if (cell % alignment.block_size == 0) {
+        alignment.block_experts[cell / alignment.block_size] = labels.of(expert);
+      }
+    }
+    for (int64_t cell = padded + thread; cell < alignment.sorted_length; cell += threads) {
+      alignment.sorted_ids[cell] = padding;
+    }
+    for (int64_t block = padded / alignment.block_size + thread; block < alignment.block_count;
+         block += threads) {
+      alignment.block_experts[block] = tail;
     }
   }
 };

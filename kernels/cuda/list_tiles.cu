@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kSortThreads, 1)
   }
   __syncthreads();
   ranges.accumulate(1);
-  ranges.list_tiles(queue, firsts, 1);
+  ranges.list_tiles<false>(queue, firsts, 1);
 }
 
 } // namespace

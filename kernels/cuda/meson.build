@@ -36,13 +36,15 @@ compile_cuda = generator(
   ],
 )
 
-cuda_plan_sources = files('plan.cpp', 'sm90/decode_plan.cpp')
+cuda_plan_sources = files('linear/plan.cpp', 'plan.cpp', 'router_plan.cpp', 'sm90/decode_plan.cpp')
 cuda_backend = static_library(
   'cuda_backend',
   cuda_plan_sources,
-  files('backend.cpp', 'device.cpp', 'driver.cpp', 'launch.cpp', 'layer.cpp', 'sm90/passes.cpp'),
+  files('backend.cpp', 'device.cpp', 'driver.cpp', 'launch.cpp', 'sm90/passes.cpp'),
+  files('decode_path.cpp', 'general_path.cpp', 'layer.cpp'),
   compile_cuda.process('align.cu', 'combine.cu', 'list_tiles.cu', 'quantize.cu', 'route.cu'),
-  compile_cuda.process('small_sort.cu', 'sm90/decode.cu', 'sm90/gemm.cu'),
+  compile_cuda.process('linear/linear.cu', 'repack.cu'),
+  compile_cuda.process('batched_align.cu', 'small_sort.cu', 'sm90/decode.cu', 'sm90/gemm.cu'),
   include_directories: project_includes,
   dependencies: cuda_headers,
   gnu_symbol_visibility: 'inlineshidden',

@@ -1,7 +1,7 @@
 #include "kernels/cuda/plan.h"
 
 #include <algorithm>
-#include <limits>
+#include <span>
 
 namespace moekern::cuda {
 namespace {
@@ -13,19 +13,28 @@ int64_t output_bytes(int routes, int channels) {
   return int64_t{routes} * channels * size_of(DType::bf16);
 }
 
-} // namespace
-
-RouterPlan plan_router(int experts, int groups) {
-  constexpr int kLanes = 32;
-  if (groups > kLanes) {
-    return {.run = std::numeric_limits<int>::max()};
+// For banks that are never given the same route.
+void carve_activations(ScratchCarver &carver, std::span<const BankShape> banks, int routes,
+                       std::span<BankScratch> scratch) {
+  int row_bytes = 0;
+  int blocks = 0;
+  for (const BankShape &bank : banks) {
+    row_bytes = std::max(row_bytes, bank.width * size_of(bank.weights));
+    blocks = std::max(blocks, bank.weights == DType::e4m3 ? ceil_div(bank.width, kScaleBlock) : 0);
   }
-  int lane_shift = 0;
-  while (groups << (lane_shift + 1) <= kLanes) {
-    ++lane_shift;
+  const Rows scales = carver.take_rows(DType::f32, blocks, routes);
+  void *data = carver.take<std::byte>(static_cast<size_t>(routes) * row_bytes);
+  for (size_t index = 0; index < banks.size() && banks[index].present(); ++index) {
+    const BankShape &bank = banks[index];
+    scratch[index].activations = {data, bank.weights, routes, bank.width,
+                                  row_bytes / size_of(bank.weights)};
+    if (bank.weights == DType::e4m3) {
+      scratch[index].activation_scales = scales.slice(0, ceil_div(bank.width, kScaleBlock));
+    }
   }
-  return {experts / groups, lane_shift, ceil_div(experts / groups, 1 << lane_shift)};
 }
+
+} // namespace
 
 SortPlan plan_sort(int routes, int cells) {
   constexpr int kPartsPerSpan = 8;
@@ -38,14 +47,17 @@ SortPlan plan_sort(int routes, int cells) {
   return {part, span, ceil_div(routes, span), std::max(ceil_div(routes, part), padding_blocks)};
 }
 
-GemmPlan plan_gemm(int routes, int experts, int channels, int columns, int sms) {
+int plan_band(int routes, int experts) {
   constexpr int kTallestBand = 16; // about as tall as it is wide, on some 130 SMs
+  return std::clamp(2 * (routes / experts) / kTileRoutes, 1, kTallestBand);
+}
+
+GemmPlan plan_gemm(int routes, int experts, int channels, int columns, int sms) {
   constexpr int kMostRoutesToGuess = 1024;
   const int routes_per_expert = routes / experts;
   GemmPlan plan;
   // From here on enough experts have two tiles.
   plan.paired = sms >= 2 && routes_per_expert >= kTileRoutes * 3 / 4;
-  plan.band = std::clamp(2 * routes_per_expert / kTileRoutes, 1, kTallestBand);
   // In an L2 full of outputs, such weights would be evicted before their second half is read.
   plan.evict_first = output_bytes(routes, channels) <= kUsableL2Bytes;
   // Enough experts must be active, and L2 must have room to spare.
@@ -80,31 +92,55 @@ int *carve_span_counts(ScratchCarver &carver, int experts) {
   return carver.take<int>(static_cast<size_t>(kMostSpans) * experts);
 }
 
-TileQueue carve_tile_queue(ScratchCarver &carver, int routes, int experts) {
-  const int tiles = most_tiles(routes, experts);
-  return {carver.take<Tile>(tiles), carver.take<int>(tiles), carver.take<int>(1),
-          carver.take<int>(1)};
+TileQueue carve_tile_queue(ScratchCarver &carver, int routes, int experts, int shared_routes) {
+  const int shared_tiles = tiles_for(shared_routes);
+  const int tiles = shared_tiles + most_tiles(routes, experts);
+  const auto after_shared = [&](auto *list) {
+    return list != nullptr ? list + shared_tiles : list;
+  };
+  return {.tiles = after_shared(carver.take<Tile>(tiles)),
+          .finished = after_shared(carver.take<int>(tiles)),
+          .bounds = carver.take<int>(kMostBanks + 1),
+          .next_tickets = carver.take<int>(TileQueue::kLaunches),
+          .bank_ends = {experts},
+          .shared_routes = shared_routes};
+}
+
+RoutingScratch carve_routing(ScratchCarver &carver, const LayerShape &shape, int tokens,
+                             int top_k) {
+  return {shape.router_outputs > 0 ? carver.take_rows(DType::f32, tokens, shape.router_outputs)
+                                   : Rows{},
+          carver.take_rows(DType::i32, tokens, top_k), carver.take_rows(DType::f32, tokens, top_k),
+          carver.take<float>(shape.banks[kSharedBank].present() ? tokens : 0)};
 }
 
 LayerScratch carve_layer(ScratchCarver &carver, const LayerShape &shape, int tokens, int top_k) {
   const int routes = tokens * top_k;
+  const int shared_routes = shape.banks[kSharedBank].present() ? tokens : 0;
   LayerScratch scratch{};
-  scratch.ids = carver.take_rows(DType::i32, tokens, top_k);
-  scratch.weights = carver.take_rows(DType::f32, tokens, top_k);
-  if (shape.weights == DType::e4m3) {
-    scratch.input = carver.take_rows(DType::e4m3, tokens, shape.hidden);
-    scratch.input_scales =
-        carver.take_rows(DType::f32, tokens, ceil_div(shape.hidden, kScaleBlock));
-    scratch.activation_scales =
-        carver.take_rows(DType::f32, ceil_div(shape.width, kScaleBlock), routes);
+  for (int index = 0; index < kMostBanks; ++index) {
+    const BankShape &bank = shape.banks[index];
+    BankScratch &own = scratch.banks[index];
+    if (bank.weights == DType::e4m3 && bank.input_of == index) {
+      own.input = carver.take_rows(DType::e4m3, tokens, shape.hidden);
+      own.input_scales = carver.take_rows(DType::f32, tokens, ceil_div(shape.hidden, kScaleBlock));
+    } else if (bank.weights == DType::e4m3) {
+      own = scratch.banks[bank.input_of];
+    }
   }
-  scratch.activations = carver.take_rows(shape.weights, routes, shape.width);
-  scratch.outputs =
-      carver.take_rows(DType::bf16, routes, shape.hidden, kCacheLine / size_of(DType::bf16));
+  const std::span banks(shape.banks);
+  carve_activations(carver, banks.first(kSharedBank), routes, scratch.banks);
+  carve_activations(carver, banks.last(1), shared_routes, std::span(scratch.banks).last(1));
+  scratch.outputs = carver.take_rows(DType::bf16, routes + shared_routes, shape.hidden,
+                                     kCacheLine / size_of(DType::bf16));
   scratch.sorted_routes = carver.take<int>(routes);
   scratch.positions = carver.take<int>(routes);
   scratch.span_counts = carve_span_counts(carver, shape.experts);
-  scratch.queue = carve_tile_queue(carver, routes, shape.experts);
+  scratch.queue = carve_tile_queue(carver, routes, shape.experts, shared_routes);
+  for (int index = 0, end = 0; index < kSharedBank && banks[index].present(); ++index) {
+    end += banks[index].experts;
+    scratch.queue.bank_ends[index] = end;
+  }
   return scratch;
 }
 

@@ -21,19 +21,6 @@ struct Counters {
   Rendezvous first, second;
 };
 
-// How a warp holds a token's keys: 2^lane_shift lanes for each group, `run` keys in each lane.
-struct RouterPlan {
-  static constexpr int kLongestRun = 16;
-
-  int group_size = 0;
-  int lane_shift = 0;
-  int run = 0;
-
-  constexpr bool in_registers() const { return run <= kLongestRun; }
-};
-
-RouterPlan plan_router(int experts, int groups);
-
 constexpr int kSortThreads = 512;
 constexpr int kMostSpans = 16;
 
@@ -50,11 +37,13 @@ SortPlan plan_sort(int routes, int cells);
 
 struct GemmPlan {
   int blocks = 0;
-  int band = 1;                 // see read_ticket
   bool paired = false;          // CTAs run in clusters of two that share weights
   bool evict_first = false;     // weights that are read once make way in L2 for the outputs
   bool guesses_weights = false; // see WeightGuess
 };
+
+// See read_ticket.
+int plan_band(int routes, int experts);
 
 // `channels` is the width of the last pass, and `columns` counts the tile columns of both.
 GemmPlan plan_gemm(int routes, int experts, int channels, int columns, int sms);
@@ -68,6 +57,7 @@ CombinePlan plan_combine(int tokens, int top_k, int channels);
 
 // Scratch stops growing here: a larger batch runs in chunks.
 constexpr int kMostChunkTokens = 16384;
+static_assert(tiles_for(kMostChunkTokens) <= 128, "see TileQueue::open");
 
 // How many of the `tokens` that are left to run next.
 int next_chunk(int tokens, int top_k, int experts);
@@ -75,21 +65,45 @@ int next_chunk(int tokens, int top_k, int experts);
 using ScratchCarver = BasicScratch<256>;
 
 int *carve_span_counts(ScratchCarver &carver, int experts);
-TileQueue carve_tile_queue(ScratchCarver &carver, int routes, int experts);
+// The queue is that of one bank, with a shared expert if that has routes.
+TileQueue carve_tile_queue(ScratchCarver &carver, int routes, int experts, int shared_routes = 0);
+
+struct BankShape {
+  DType weights = DType::none;
+  int experts = 0;
+  int width = 0;
+  bool gated = true;
+  int input_of = 0; // the first bank that takes its input in the same form
+
+  constexpr bool present() const { return weights != DType::none; }
+};
 
 struct LayerShape {
-  DType weights;
-  int experts;
-  int hidden;
-  int width;
+  int hidden = 0;
+  int experts = 0; // of all routed banks
+  int router_outputs = 0;
+  std::array<BankShape, kMostBanks> banks{};
+};
+
+// What comes before the experts, on any path.
+struct RoutingScratch {
+  Rows logits; // absent with no router
+  Rows ids, weights;
+  float *shared_weights;
+};
+
+RoutingScratch carve_routing(ScratchCarver &carver, const LayerShape &shape, int tokens, int top_k);
+
+// Routed banks share their activations, since each has routes of its own.
+struct BankScratch {
+  Rows input, input_scales; // quantised; absent for bf16
+  Rows activations;         // a row per sorted route
+  Rows activation_scales;   // a row per scale block; absent for bf16
 };
 
 struct LayerScratch {
-  Rows ids, weights;        // from routing
-  Rows input, input_scales; // quantised; absent for bf16
-  Rows activations;         // like `outputs`, a row per sorted route
-  Rows activation_scales;   // a row per scale block; absent for bf16
-  Rows outputs;             // rows fill whole cache lines
+  std::array<BankScratch, kMostBanks> banks;
+  Rows outputs; // of the sorted routes, then of the shared expert; rows fill whole cache lines
   int *sorted_routes, *positions, *span_counts;
   TileQueue queue;
 };

@@ -21,6 +21,7 @@ __device__ inline void quantize_piece(const QuantizeCall &call, unsigned piece) 
     return;
   }
   const auto channel_of = [&](int i) { return first + (i * kWarpSize + lane_index()) * 8; };
+  const StaticScale fixed(call.scale);
   uint4 loaded[kLoadsPerLane];
 #pragma unroll
   for (int i = 0; i < kLoadsPerLane; ++i) {
@@ -31,10 +32,10 @@ __device__ inline void quantize_piece(const QuantizeCall &call, unsigned piece) 
   for (int i = 0; i < kLoadsPerLane; ++i) {
     const int channel = channel_of(i);
     float scale;
-    const uint2 values = quantize_block(loaded[i], scale);
+    const uint2 values = quantize_block(loaded[i], fixed, scale);
     if (channel < call.input.cols) {
       *reinterpret_cast<uint2 *>(call.output.row<char>(row) + channel) = values;
-      if (channel % kScaleBlock == 0) {
+      if (channel % kScaleBlock == 0 && !fixed.present) {
         call.scales.row<float>(row)[channel / kScaleBlock] = scale;
       }
     }

@@ -13,47 +13,71 @@ size_t shared_bytes(int experts) {
   return sizeof(uint32_t) * kWarps * SharedRouter::shared_words(experts);
 }
 
-struct RouteParams : RouteCall {
-  RouterPlan plan;
+// For more types than a plan holds. A run allocates nothing, so the table travels in the launch.
+struct ManyTypesJob : RouteJob {
+  Contest contests[MOEKERN_MAX_EXPERTS];
 };
 
-template <bool kInRegisters>
-__global__ void __launch_bounds__(kWarps *kWarpSize)
-    route(const __grid_constant__ RouteParams params) {
-  extern __shared__ __align__(16) uint32_t routing_shared[];
+// Returns this warp's token, once the kernel may start.
+__device__ int begin(const RouteJob &job) {
   allow_next_kernel();
-  const int warp = warp_index();
-  const int token = static_cast<int>(blockIdx.x) * kWarps + warp;
-  warm_up(params);
+  const int token = static_cast<int>(blockIdx.x) * kWarps + warp_index();
+  warm_up(job);
   wait_for_previous_kernel();
-  if (token >= params.logits.rows) {
-    return;
+  return token;
+}
+
+template <bool kRecipes>
+__global__ void __launch_bounds__(kWarps *kWarpSize)
+    route_few_experts(const __grid_constant__ RouteJob job) {
+  if (const int token = begin(job); token < job.logits.rows) {
+    route_in_registers<kRecipes>(job, token);
   }
-  if constexpr (kInRegisters) {
-    route_in_registers(params, params.plan, token);
-  } else {
-    const int experts = params.logits.cols;
-    Scores scores{params.routing};
-    SharedRouter router(scores, experts,
-                        routing_shared + warp * SharedRouter::shared_words(experts));
-    store_choices(params, token, router.choose(params.logits, token), scores);
+}
+
+__device__ const Contest *contests_of(const RouteJob &job) { return job.plan.contests; }
+__device__ const Contest *contests_of(const ManyTypesJob &job) { return job.contests; }
+
+template <class Job>
+__global__ void __launch_bounds__(kWarps *kWarpSize)
+    route_many_experts(const __grid_constant__ Job job) {
+  extern __shared__ __align__(16) uint32_t routing_shared[];
+  uint32_t *own = routing_shared + warp_index() * SharedRouter::shared_words(job.logits.cols);
+  if (const int token = begin(job); token < job.logits.rows) {
+    Choices choices(job, token);
+    choices.choose(contests_of(job), [&](Scores &scores, const Contest &contest) {
+      return SharedRouter(scores, contest, own).choose(job.ranked, token);
+    });
+    choices.store();
   }
 }
 
 } // namespace
 
 void load_route_kernels(Kernels &kernels) {
-  kernels.load(route<true>);
-  kernels.load(route<false>, shared_bytes(MOEKERN_MAX_EXPERTS));
+  kernels.load(route_few_experts<false>);
+  kernels.load(route_few_experts<true>);
+  kernels.load(route_many_experts<RouteJob>, shared_bytes(MOEKERN_MAX_EXPERTS));
+  kernels.load(route_many_experts<ManyTypesJob>, shared_bytes(MOEKERN_MAX_EXPERTS));
 }
 
-void launch_route(const RouteCall &call, const Stream &stream) {
-  const RouterPlan plan = plan_router(call.logits.cols, call.routing.groups);
-  launch(plan.in_registers() ? route<true> : route<false>,
-         {.blocks = ceil_div(call.logits.rows, kWarps),
-          .threads = kWarps * kWarpSize,
-          .shared_bytes = plan.in_registers() ? 0 : shared_bytes(call.logits.cols)},
-         stream, {call, plan});
+void launch_route(const RouteJob &job, const Stream &stream) {
+  Grid grid{.blocks = ceil_div(job.logits.rows, kWarps), .threads = kWarps * kWarpSize};
+  if (job.plan.in_registers()) {
+    launch(job.plan.has_recipe ? route_few_experts<true> : route_few_experts<false>, grid, stream,
+           job);
+    return;
+  }
+  grid.shared_bytes = shared_bytes(job.logits.cols);
+  if (job.routing.types <= RouterPlan::kMostTypes) {
+    launch(route_many_experts<RouteJob>, grid, stream, job);
+    return;
+  }
+  ManyTypesJob typed{job, {}};
+  for (int type = 0; type < job.routing.types; ++type) {
+    typed.contests[type] = contest_of(job.routing, job.logits.cols, type);
+  }
+  launch(route_many_experts<ManyTypesJob>, grid, stream, typed);
 }
 
 } // namespace moekern::cuda

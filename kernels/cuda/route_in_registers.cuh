@@ -2,19 +2,18 @@
 // lane wins a tie, and a group is a few neighbouring lanes.
 #pragma once
 
-#include "kernels/cuda/plan.h"
-#include "kernels/cuda/scores.cuh"
+#include "kernels/cuda/choices.cuh"
 
 namespace moekern::cuda {
 
-template <int kKeys> class RegisterRouter {
+template <int kKeys, bool kRecipes> class RegisterRouter {
 public:
-  __device__ RegisterRouter(const RouterPlan &plan, Scores &scores)
-      : routing_(scores.routing), scores_(scores), lanes_per_group_(1 << plan.lane_shift),
-        group_(lane_index() >> plan.lane_shift) {
-    const int offset = (lane_index() & (lanes_per_group_ - 1)) * plan.run;
-    first_ = group_ * plan.group_size + offset;
-    count_ = group_ < routing_.groups ? min(plan.group_size - offset, plan.run) : 0;
+  __device__ RegisterRouter(Scores &scores, const Contest &contest)
+      : routing_(scores.routing), scores_(scores), lanes_per_group_(1 << scores.plan.lane_shift),
+        group_(lane_index() >> scores.plan.lane_shift) {
+    const int offset = (lane_index() & (lanes_per_group_ - 1)) * scores.plan.run;
+    first_ = (kRecipes ? contest.first : 0) + group_ * contest.group_size + offset;
+    count_ = group_ < routing_.groups ? min(contest.group_size - offset, scores.plan.run) : 0;
   }
 
   // Lane j gets the j-th choice.
@@ -25,15 +24,13 @@ public:
     if (routing_.bias != nullptr) {
       load(routing_.bias, biases);
     }
+    if (kRecipes && scores_.are_given()) {
 #pragma unroll
-    for (int i = 0; i < kKeys; ++i) {
-      values[i] = i < count_ ? clamp_logit(values[i]) : -INFINITY;
-    }
-    if (scores_.need_sum()) {
-      sum_scores(values);
-    }
-    if (scores_.are_keys()) {
-      add_scores(values, biases);
+      for (int i = 0; i < kKeys; ++i) {
+        values[i] = given_key(__fadd_rn(values[i], biases[i]));
+      }
+    } else {
+      turn_into_keys(values, biases);
     }
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
@@ -75,17 +72,29 @@ private:
     scores_.inverse_sum = approximate_reciprocal(warp_sum(sum));
   }
 
-  __device__ void add_scores(float (&values)[kKeys], const float (&biases)[kKeys]) const {
+  __device__ void turn_into_keys(float (&logits)[kKeys], const float (&biases)[kKeys]) {
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) {
+      logits[i] = i < count_ ? clamp_logit(logits[i]) : -INFINITY;
+    }
+    if (scores_.plan.needs_sum) {
+      sum_scores(logits);
+    }
+    if (!scores_.plan.scores_are_keys) {
+      return;
+    }
+    const auto add_scores = [&](auto score) {
+#pragma unroll
+      for (int i = 0; i < kKeys; ++i) {
+        logits[i] = __fadd_rn(score(logits[i]), biases[i]);
+      }
+    };
     if (scores_.is_softmax()) {
-#pragma unroll
-      for (int i = 0; i < kKeys; ++i) {
-        values[i] = __fadd_rn(scores_.softmax(values[i]), biases[i]);
-      }
+      add_scores([&](float logit) { return scores_.softmax(logit); });
+    } else if (kRecipes && scores_.is_softplus()) {
+      add_scores([](float logit) { return Scores::sqrt_softplus(logit); });
     } else {
-#pragma unroll
-      for (int i = 0; i < kKeys; ++i) {
-        values[i] = __fadd_rn(Scores::sigmoid(values[i]), biases[i]);
-      }
+      add_scores([](float logit) { return Scores::sigmoid(logit); });
     }
   }
 
@@ -134,7 +143,7 @@ private:
       chosen = lane_index() == slot ? expert : chosen;
       largest = max(largest, winning);
     }
-    if (!scores_.need_sum()) {
+    if (!scores_.plan.needs_sum) {
       scores_.largest_logit = from_key(largest);
     }
     return chosen;
@@ -149,22 +158,29 @@ private:
   uint32_t keys_[kKeys];
 };
 
-// For plans that fit in registers. Lane j gets the j-th choice.
-template <int kKeys = 2>
-__device__ int choose_in_registers(const RouterPlan &plan, Scores &scores, const Rows &logits,
-                                   int token) {
+template <bool kRecipes, int kKeys = 2>
+__device__ int rank_in_registers(Scores &scores, const Contest &contest, const Rows &ranked,
+                                 int token) {
   if constexpr (kKeys < RouterPlan::kLongestRun) {
-    if (plan.run > kKeys) {
-      return choose_in_registers<2 * kKeys>(plan, scores, logits, token);
+    if (scores.plan.run > kKeys) {
+      return rank_in_registers<kRecipes, 2 * kKeys>(scores, contest, ranked, token);
     }
   }
-  return RegisterRouter<kKeys>(plan, scores).choose(logits, token);
+  return RegisterRouter<kKeys, kRecipes>(scores, contest).choose(ranked, token);
 }
 
-__device__ inline void route_in_registers(const RouteCall &call, const RouterPlan &plan,
-                                          int token) {
-  Scores scores{call.routing};
-  store_choices(call, token, choose_in_registers(plan, scores, call.logits, token), scores);
+// For plans that fit in registers.
+template <bool kRecipes>
+__device__ void choose_in_registers(Choices<kRecipes> &choices, const RouteJob &job, int token) {
+  choices.choose(job.plan.contests, [&](Scores &scores, const Contest &contest) {
+    return rank_in_registers<kRecipes>(scores, contest, job.ranked, token);
+  });
+}
+
+template <bool kRecipes> __device__ void route_in_registers(const RouteJob &job, int token) {
+  Choices<kRecipes> choices(job, token);
+  choose_in_registers(choices, job, token);
+  choices.store();
 }
 
 } // namespace moekern::cuda

@@ -1,5 +1,5 @@
-// One warp chooses one token's experts, with the keys in shared memory: for more experts or groups
-// than registers hold.
+// One warp chooses one token's experts, with the keys in shared memory: for more experts, groups
+// or token types than the other router takes.
 #pragma once
 
 #include "kernels/cuda/scores.cuh"
@@ -13,30 +13,33 @@ public:
     return 2 * round_up(experts, kWarpSize) + kWarpSize;
   }
 
-  __device__ SharedRouter(Scores &scores, int experts, uint32_t *shared)
-      : routing_(scores.routing), scores_(scores), experts_(experts), lane_(lane_index()),
-        exchange_(shared), keys_(shared + kWarpSize), spare_(keys_ + round_up(experts, kWarpSize)) {
-  }
+  __device__ SharedRouter(Scores &scores, const Contest &contest, uint32_t *shared)
+      : routing_(scores.routing), scores_(scores), first_(contest.first),
+        experts_(contest.group_size * routing_.groups), lane_(lane_index()), exchange_(shared),
+        keys_(shared + kWarpSize), spare_(keys_ + round_up(experts_, kWarpSize)) {}
 
   // Lane j gets the j-th choice.
   __device__ int choose(const Rows &logits, int token) {
     uint32_t best = kExcluded;
-    visit_logits(logits, token, [&](const auto *row) { best = load_keys(row); });
+    visit_logits(logits, token, [&](const auto *row) { best = load_keys(row + first_); });
     scores_.largest_logit = from_key(__reduce_max_sync(kAllLanes, best));
-    if (scores_.need_sum()) {
+    if (scores_.plan.needs_sum) {
       float sum = 0.0F;
       for (int expert = lane_; expert < experts_; expert += kWarpSize) {
         sum = __fadd_rn(sum, scores_.softmax(from_key(keys_[expert])));
       }
       scores_.inverse_sum = approximate_reciprocal(warp_sum(sum));
     }
-    if (scores_.are_keys()) {
+    if (scores_.plan.scores_are_keys) {
       best = key_by_score();
     }
     if (routing_.top_groups < routing_.groups) {
       best = exclude_groups();
     }
-    return rank(list_candidates(threshold(best)));
+    if (scores_.are_given()) {
+      scores_.largest_logit = from_key(__reduce_max_sync(kAllLanes, best));
+    }
+    return first_ + rank(list_candidates(threshold(best)));
   }
 
 private:
@@ -53,7 +56,8 @@ private:
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (base + i * kWarpSize < experts_) {
-          const uint32_t key = to_key(clamp_logit(static_cast<float>(loaded[i])));
+          const auto value = static_cast<float>(loaded[i]);
+          const uint32_t key = to_key(scores_.are_given() ? given_key(value) : clamp_logit(value));
           keys_[base + i * kWarpSize] = key;
           best = max(best, key);
         }
@@ -64,10 +68,12 @@ private:
 
   __device__ uint32_t key_by_score() const {
     uint32_t best = kExcluded;
-#pragma unroll 8
+#pragma unroll 4
     for (int expert = lane_; expert < experts_; expert += kWarpSize) {
-      const float bias = routing_.bias != nullptr ? routing_.bias[expert] : 0.0F;
-      const uint32_t key = to_key(__fadd_rn(scores_.of(from_key(keys_[expert])), bias));
+      const float bias = routing_.bias != nullptr ? routing_.bias[first_ + expert] : 0.0F;
+      const float value = from_key(keys_[expert]);
+      const uint32_t key = to_key(scores_.are_given() ? given_key(__fadd_rn(value, bias))
+                                                      : __fadd_rn(scores_.of<true>(value), bias));
       keys_[expert] = key;
       best = max(best, key);
     }
@@ -183,7 +189,8 @@ private:
 
   const Routing &routing_;
   Scores &scores_;
-  int experts_;
+  int first_;
+  int experts_; // that compete, which are counted from `first_` in here
   int lane_;
   uint32_t *exchange_; // a word per lane
   uint32_t *keys_;

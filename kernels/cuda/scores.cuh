@@ -1,7 +1,8 @@
-// What both routers share: sortable keys, scores and weights, by the rules of moekern_routing.
+// What both routers share: sortable keys and scores, by the rules of moekern_routing.
 #pragma once
 
 #include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/router_plan.h"
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -23,6 +24,8 @@ __device__ inline float from_key(uint32_t key) {
 // As finite_logit, in two instructions.
 __device__ inline float clamp_logit(float logit) { return fminf(fmaxf(logit, -FLT_MAX), FLT_MAX); }
 
+__device__ inline float given_key(float value) { return isfinite(value) ? value : -INFINITY; }
+
 // Calls `use` with a pointer to the token's logits, of their own type.
 template <class Use> __device__ void visit_logits(const Rows &logits, int token, Use use) {
   if (logits.dtype == DType::f32) {
@@ -32,6 +35,12 @@ template <class Use> __device__ void visit_logits(const Rows &logits, int token,
   } else {
     use(logits.row<__half>(token));
   }
+}
+
+__device__ inline float load_logit(const Rows &logits, int token, int expert) {
+  float logit;
+  visit_logits(logits, token, [&](const auto *row) { logit = row[expert]; });
+  return logit;
 }
 
 __device__ inline float warp_sum(float value) {
@@ -69,13 +78,13 @@ struct TopTwo {
 // Scores of one token.
 struct Scores {
   const Routing &routing;
-  float largest_logit = 0.0F; // for softmax, like the next
-  float inverse_sum = 1.0F;
+  const RouterPlan &plan;
+  float largest_logit = 0.0F; // or with given scores, the first winner's key
+  float inverse_sum = 1.0F;   // of the softmax
 
   __device__ bool is_softmax() const { return routing.score == Score::softmax; }
-  __device__ bool are_keys() const { return routing.bias != nullptr || routing.groups > 1; }
-  // Renormalising the largest scores cancels their denominator.
-  __device__ bool need_sum() const { return is_softmax() && (are_keys() || !routing.renormalize); }
+  __device__ bool is_softplus() const { return routing.score == Score::sqrt_softplus; }
+  __device__ bool are_given() const { return routing.score == Score::given; }
 
   __device__ float softmax(float logit) const {
     return __fmul_rn(expf(__fsub_rn(logit, largest_logit)), inverse_sum);
@@ -83,36 +92,16 @@ struct Scores {
   __device__ static float sigmoid(float logit) {
     return approximate_reciprocal(__fadd_rn(1.0F, expf(-logit)));
   }
-  __device__ float of(float logit) const { return is_softmax() ? softmax(logit) : sigmoid(logit); }
-
-  // Lane j brings the token's j-th expert, and gets its weight.
-  __device__ float weigh(const Rows &logits, int token, int expert) const {
-    float weight = 0.0F;
-    if (lane_index() < routing.top_k) {
-      visit_logits(logits, token, [&](const auto *row) { weight = row[expert]; });
-      weight = of(clamp_logit(weight));
+  __device__ static float sqrt_softplus(float logit) {
+    return approximate_sqrt(__fadd_rn(fmaxf(logit, 0.0F), log1pf(expf(-fabsf(logit)))));
+  }
+  // For the functions that need no more than the sum.
+  template <bool kRecipes> __device__ float of(float logit) const {
+    if (kRecipes && is_softplus()) {
+      return sqrt_softplus(logit);
     }
-    if (routing.renormalize) {
-      weight = __fdividef(weight, __fadd_rn(warp_sum(weight), kRenormalizeEpsilon));
-    }
-    return __fmul_rn(weight, routing.scale);
+    return is_softmax() ? softmax(logit) : sigmoid(logit);
   }
 };
-
-// Lane j brings the token's j-th expert.
-__device__ inline void store_choices(const RouteCall &call, int token, int expert,
-                                     const Scores &scores) {
-  const float weight = scores.weigh(call.logits, token, expert);
-  const int slot = lane_index();
-  if (slot >= call.routing.top_k) {
-    return;
-  }
-  if (call.ids.dtype == DType::i64) {
-    call.ids.row<int64_t>(token)[slot] = expert;
-  } else {
-    call.ids.row<int32_t>(token)[slot] = expert;
-  }
-  call.weights.row<float>(token)[slot] = weight;
-}
 
 } // namespace moekern::cuda

@@ -38,19 +38,20 @@ struct SmallSortShared {
 };
 
 // Routes overwrite some of this after the next barrier.
-__device__ void fill_with_padding(const Alignment &alignment, int routes) {
+__device__ void fill_with_padding(const Alignment &alignment, int routes, int tail) {
   for (unsigned cell = threadIdx.x; cell < unsigned(alignment.sorted_length); cell += blockDim.x) {
     alignment.sorted_ids[cell] = routes;
   }
   for (unsigned block = threadIdx.x; block < unsigned(alignment.block_count); block += blockDim.x) {
-    alignment.block_experts[block] = -1;
+    alignment.block_experts[block] = tail;
   }
 }
 
 // Fills `starts`, and reports the total. The whole block calls it.
+template <bool kRecipes>
 __device__ void scan_experts(const SmallSortParams &params, SmallSortShared &shared, int warp) {
   const int expert = static_cast<int>(threadIdx.x);
-  const bool warp_has_experts = warp * kWarpSize < params.experts;
+  const bool warp_has_experts = warp * kWarpSize < params.meaning.experts;
   int room = 0;
   int through = 0;
   if (warp_has_experts) {
@@ -68,10 +69,9 @@ __device__ void scan_experts(const SmallSortParams &params, SmallSortShared &sha
     through +=
         __reduce_add_sync(kAllLanes, lane_index() < warp ? shared.warp_totals[lane_index()] : 0);
     shared.starts[expert] = through - room;
-    if (expert == params.experts - 1 && params.lists_tiles()) {
-      *params.sorted.queue.tile_count = through >> kTileShift;
-      *params.sorted.queue.next_ticket = 0;
-    } else if (expert == params.experts - 1) {
+    if (params.lists_tiles()) {
+      params.sorted.queue.close_bank_after<kRecipes>(expert, through >> kTileShift);
+    } else if (expert == params.meaning.experts - 1) {
       *params.alignment.padded_count = through;
     }
   }
@@ -79,6 +79,7 @@ __device__ void scan_experts(const SmallSortParams &params, SmallSortShared &sha
 }
 
 // The route that opens a tile or a block also lists it.
+template <bool kRecipes>
 __device__ void place(const SmallSortParams &params, const SmallSortShared &shared, int route,
                       int expert, int rank) {
   int start = shared.starts[expert];
@@ -93,28 +94,29 @@ __device__ void place(const SmallSortParams &params, const SmallSortShared &shar
     }
   } else if (const int block = params.block_of(start + rank);
              block * params.alignment.block_size == start + rank) {
-    params.alignment.block_experts[block] = expert;
+    params.alignment.block_experts[block] = params.block_labels<kRecipes>().of(expert);
   }
   params.alignment.sorted_ids[start + rank] = route;
 }
 
 // Routes this block's tokens, and returns whether it is the last to finish, which then sorts.
-__device__ bool route_first(const SmallSortParams &params) {
+template <bool kRecipes> __device__ bool route_first(const SmallSortParams &params) {
   const PreludeParams &prelude = params.prelude;
-  prelude.route_job(static_cast<int>(blockIdx.x));
+  prelude.route_job<kRecipes>(static_cast<int>(blockIdx.x));
   __syncthreads();
   return prelude.route_jobs == 1 ||
          __syncthreads_or(threadIdx.x == 0 &&
                           leave(params.memory.counters->first, prelude.route_jobs));
 }
 
+template <bool kRecipes>
 __global__ void __launch_bounds__(kMostThreads)
     sort_few_routes(const __grid_constant__ SmallSortParams params) {
   __shared__ SmallSortShared shared;
   allow_next_kernel();
   warm_up(params);
-  if (params.prelude.quantizes_here()) {
-    params.prelude.quantize_here();
+  if (params.prelude.has_pieces_here()) {
+    params.prelude.run_piece<kRecipes>();
     return;
   }
   const int route = static_cast<int>(threadIdx.x);
@@ -123,17 +125,20 @@ __global__ void __launch_bounds__(kMostThreads)
   shared.counts[route] = 0;
   __syncthreads();
   wait_for_previous_kernel();
-  if (params.prelude.route_jobs > 0 && !route_first(params)) {
+  if (params.prelude.route_jobs > 0 && !route_first<kRecipes>(params)) {
     return;
   }
 
-  const int expert = params.expert_of(route, params.routes);
-  if (!params.lists_tiles()) {
-    fill_with_padding(params.alignment, params.routes);
+  const int expert = params.expert_of<kRecipes>(route, params.routes);
+  if (params.lists_tiles()) {
+    params.sorted.queue.open<kRecipes>(route);
+  } else {
+    fill_with_padding(params.alignment, params.routes,
+                      params.block_labels<kRecipes>().of_tail(params.meaning.experts));
   }
   int rank = 0;
   if (warp * kWarpSize < params.routes) {
-    const unsigned same = lanes_with(expert, params.experts);
+    const unsigned same = lanes_with(expert, params.meaning.experts);
     rank = __popc(same & lanes_below());
     if (expert >= 0 && rank == 0) {
       shared.by_warp[expert][warp] = __popc(same);
@@ -144,23 +149,26 @@ __global__ void __launch_bounds__(kMostThreads)
   if (expert >= 0) {
     rank += shared.by_warp[expert].before(warp);
   }
-  scan_experts(params, shared, warp);
+  scan_experts<kRecipes>(params, shared, warp);
   if (expert >= 0) {
-    place(params, shared, route, expert, rank);
+    place<kRecipes>(params, shared, route, expert, rank);
   } else if (params.lists_tiles() && route < params.routes) {
-    params.sorted.positions[route] = -1;
+    params.sorted.positions[route] = expert;
   }
 }
 
 } // namespace
 
-void load_small_sort_kernel(Kernels &kernels) { kernels.load(sort_few_routes); }
+void load_small_sort_kernel(Kernels &kernels) {
+  kernels.load(sort_few_routes<false>);
+  kernels.load(sort_few_routes<true>);
+}
 
 bool launch_small_sort(const Prelude &prelude, const SortJob &job, const Stream &stream) {
   const Alignment &alignment = job.alignment;
   const int cells =
       std::max({alignment.sorted_length, alignment.block_count, alignment.block_size});
-  if (std::max(job.routes, job.experts) > kMostThreads || cells > kMostCells) {
+  if (std::max(job.routes, job.meaning.experts) > kMostThreads || cells > kMostCells) {
     return false;
   }
   constexpr int kCellsPerThread = kMostCells / kMostThreads;
@@ -168,10 +176,11 @@ bool launch_small_sort(const Prelude &prelude, const SortJob &job, const Stream 
   const PreludeParams before(prelude, 1, kMostRouteJobs);
   const int routing_threads =
       std::min(before.tokens_per_job, prelude.route.logits.rows) * kWarpSize;
-  const int threads = round_up(
-      std::max({job.routes, job.experts, cells / kCellsPerThread, routing_threads, kFewestThreads}),
-      kWarpSize);
-  launch(sort_few_routes, {.blocks = before.blocks(threads), .threads = threads}, stream,
+  const int threads = round_up(std::max({job.routes, job.meaning.experts, cells / kCellsPerThread,
+                                         routing_threads, kFewestThreads}),
+                               kWarpSize);
+  launch(job.has_recipe() || before.has_recipe() ? sort_few_routes<true> : sort_few_routes<false>,
+         {.blocks = before.blocks(threads), .threads = threads}, stream,
          {job, Divider(alignment.block_size), before});
   return true;
 }

@@ -10,21 +10,32 @@ namespace moekern::cuda {
 struct SortJob {
   Rows ids;
   Divider token_of;
-  int experts;
+  ExpertIds meaning;
   int routes;
   Alignment alignment; // only sorted_ids and block_size are set for the layer
+  BlockLabels labels;
   SortedRoutes sorted; // empty for the stage
   SortMemory memory;
 
   constexpr bool lists_tiles() const { return sorted.positions != nullptr; }
+  // Without kRecipes, the kernels take it that there is none.
+  constexpr bool has_recipe() const {
+    return meaning.map != nullptr || meaning.identity_experts > 0 || labels.map != nullptr ||
+           sorted.queue.has_banks();
+  }
 
-  // -1 from route `end` on.
-  __device__ int expert_of(int route, int end) const {
+  template <bool kRecipes> __device__ BlockLabels block_labels() const {
+    return {kRecipes ? labels.map : nullptr, labels.tail};
+  }
+
+  // As ExpertIds::resolve, and kNoExpert from route `end` on.
+  template <bool kRecipes> __device__ int expert_of(int route, int end) const {
     if (route >= end) {
-      return -1;
+      return kNoExpert;
     }
     const int token = token_of(route);
-    return load_expert(ids, token, route - token * ids.cols, experts);
+    return (kRecipes ? meaning : ExpertIds{meaning.experts})
+        .resolve(ids.index(token, route - token * ids.cols));
   }
 };
 

@@ -3,26 +3,36 @@
 
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/plan.h"
+#include "kernels/cuda/router_plan.h"
 
 namespace moekern::cuda {
 
 void load_route_kernels(Kernels &kernels);
-void launch_route(const RouteCall &call, const Stream &stream);
+void launch_route(const RouteJob &job, const Stream &stream);
 
 void load_quantize_kernel(Kernels &kernels);
 void launch_quantize(const QuantizeCall &call, const Stream &stream);
 
-// Work that the layer's sort does first. Either call may be empty; the router fits in registers.
+// weights[t] = sigmoid(input[t] . gate), in bf16.
+struct SharedGateCall {
+  Rows input;
+  const void *gate = nullptr;
+  float *weights = nullptr;
+};
+
+// Work that the layer's sort does first. Any call may be empty; the router fits in registers.
 struct Prelude {
-  RouteCall route;
-  RouterPlan router;
-  QuantizeCall quantize;
+  static constexpr int kMostCopies = 2;
+
+  RouteJob route{};
+  QuantizeCall quantize[kMostCopies]{}; // of one input; the second only with the first
+  SharedGateCall shared_gate{};
 };
 
 // The sort as the layer uses it: no padding, and tiles in place of blocks.
 struct SortedRoutes {
   int *routes = nullptr;
-  int *positions = nullptr; // of each route in `routes`, or -1
+  int *positions = nullptr; // of each route in `routes`, or kNoExpert or kIdentityExpert
   TileQueue queue;
 };
 
@@ -33,8 +43,11 @@ struct SortMemory {
 
 void load_align_kernels(Kernels &kernels);
 void launch_align(const AlignCall &call, const SortMemory &memory, const Stream &stream);
-void launch_sort(const Prelude &prelude, const Rows &ids, int experts, const SortedRoutes &sorted,
-                 const SortMemory &memory, const Stream &stream);
+void launch_sort(const Prelude &prelude, const Rows &ids, const ExpertIds &meaning,
+                 const SortedRoutes &sorted, const SortMemory &memory, const Stream &stream);
+
+void load_batched_align_kernel(Kernels &kernels);
+void launch_batched_align(const AlignCall &call, const Stream &stream);
 
 void load_list_tiles_kernel(Kernels &kernels);
 // `queue` has room for most_tiles(alignment.sorted_length, experts).

@@ -90,12 +90,45 @@ constexpr Share share_of(const Ticket &ticket, const Tile &tile, bool paired, in
           paired ? 2 * ticket.column + listed : ticket.column, paired};
 }
 
-// The list in device memory. Whoever writes it also zeroes `next_ticket` and `finished`.
+constexpr int kSharedBank = kMostRoutedBanks; // the index of the shared expert among banks
+constexpr int kMostBanks = kMostRoutedBanks + 1;
+
+// The list in device memory, bank by bank. The shared expert's tiles need no sort, and lie before
+// index 0. Without kRecipes there must be one bank and no shared expert.
 struct TileQueue {
+  static constexpr int kLaunches = 2; // one for each dtype of weights
+
   Tile *tiles = nullptr;
-  int *finished = nullptr; // per tile: columns of gate/up that are stored
-  int *tile_count = nullptr;
-  int *next_ticket = nullptr;
+  int *finished = nullptr; // per tile: columns of activations that are stored; zeroed with the tile
+  int *bounds = nullptr;   // a bank's tiles run from bounds[list_of(bank)] to the next
+  int *next_tickets = nullptr;
+  int bank_ends[kMostRoutedBanks] = {}; // in experts; 0 if there is no such bank
+  int shared_routes = 0;
+
+  static constexpr int list_of(int bank) { return bank == kSharedBank ? 0 : bank + 1; }
+  constexpr bool has_banks() const { return bank_ends[1] > 0 || shared_routes > 0; }
+
+  // Writes what does not depend on the routing. Threads 0 to 127, at least, call it.
+  template <bool kRecipes> constexpr void open(int thread) const {
+    const int shared_tiles = kRecipes ? tiles_for(shared_routes) : 0;
+    if (thread < kLaunches) {
+      next_tickets[thread] = 0;
+      bounds[thread] = thread == 0 ? -shared_tiles : 0;
+    }
+    if (thread < shared_tiles) {
+      tiles[thread - shared_tiles] = make_tile(0, 0, shared_routes, thread);
+      finished[thread - shared_tiles] = 0;
+    }
+  }
+
+  // `count` tiles belong to the experts up to this one.
+  template <bool kRecipes> constexpr void close_bank_after(int expert, int count) const {
+    for (int bank = 0; bank < (kRecipes ? kMostRoutedBanks : 1); ++bank) {
+      if (expert + 1 == bank_ends[bank]) {
+        bounds[list_of(bank) + 1] = count;
+      }
+    }
+  }
 };
 
 } // namespace moekern::cuda

@@ -22,12 +22,36 @@ public:
     return std::min(magnitude + below(magnitude), most);
   }
 
+  // One gated bank.
   LayerShape shape(int width_multiple = MOEKERN_WIDTH_MULTIPLE) {
-    const auto side = [&] { return width_multiple * size(MOEKERN_MAX_WIDTH / width_multiple); };
-    return {below(2) == 0 ? DType::bf16 : DType::e4m3, size(MOEKERN_MAX_EXPERTS), side(), side()};
+    const BankShape only = bank(MOEKERN_MAX_EXPERTS, width_multiple);
+    return {.hidden = side(width_multiple), .experts = only.experts, .banks = {only}};
+  }
+
+  // Any banks, with or without a router and a shared expert.
+  LayerShape shape_with_recipes(int width_multiple = MOEKERN_WIDTH_MULTIPLE) {
+    LayerShape drawn{.hidden = side(width_multiple)};
+    for (int index = 0, routed = size(kMostRoutedBanks); index < kMostBanks; ++index) {
+      const bool shared = index == kSharedBank;
+      if (shared ? below(3) == 0 : index >= routed) {
+        continue;
+      }
+      BankShape &own = drawn.banks.at(index);
+      own = bank(shared ? 1 : MOEKERN_MAX_EXPERTS / routed, width_multiple);
+      own.gated = below(3) > 0;
+      own.input_of = own.weights == drawn.banks[0].weights && below(2) == 0 ? 0 : index;
+      drawn.experts += shared ? 0 : own.experts;
+    }
+    drawn.router_outputs = below(2) * drawn.experts;
+    return drawn;
   }
 
 private:
+  int side(int multiple) { return multiple * size(MOEKERN_MAX_WIDTH / multiple); }
+  BankShape bank(int most_experts, int width_multiple) {
+    return {below(2) == 0 ? DType::bf16 : DType::e4m3, size(most_experts), side(width_multiple)};
+  }
+
   std::mt19937 engine_{1}; // the standard fixes its output, unlike that of the distributions
 };
 

@@ -1,7 +1,10 @@
 #include "draw.h"
+#include "kernels/cuda/router_plan.h"
 #include "kernels/cuda/sm90/decode_plan.h"
 
 #include <catch2/catch_test_macros.hpp>
+
+#include <vector>
 
 namespace moekern::cuda {
 namespace {
@@ -45,16 +48,32 @@ TEST_CASE("a router's lanes hold every expert") {
       if (experts % groups != 0) {
         continue;
       }
-      if (const RouterPlan plan = plan_router(experts, groups); plan.in_registers()) {
+      if (const RouterPlan plan = plan_router({.groups = groups}, experts); plan.in_registers()) {
         CAPTURE(experts, groups);
-        REQUIRE(plan.group_size * groups == experts);
+        REQUIRE(plan.contests[0].group_size * groups == experts);
         REQUIRE(groups << plan.lane_shift <= kLanes);
-        REQUIRE(plan.run << plan.lane_shift >= plan.group_size);
+        REQUIRE(plan.run << plan.lane_shift >= plan.contests[0].group_size);
         ++in_registers;
       }
     }
   }
   CHECK(in_registers > 0);
+}
+
+TEST_CASE("a router's lanes hold the longest range of any type") {
+  std::vector<ExpertRange> ranges = {{4000, 96}, {8, 400}, {0, 4}};
+  const auto plan_for = [&] {
+    return plan_router(
+        {.groups = 4, .types = static_cast<int>(ranges.size()), .type_ranges = ranges.data()},
+        MOEKERN_MAX_EXPERTS);
+  };
+  const RouterPlan plan = plan_for();
+  REQUIRE(plan.in_registers());
+  CHECK(plan.run << plan.lane_shift >= 100);
+  CHECK(plan.contests[0].first == 4000);
+  CHECK(plan.contests[1].group_size == 100);
+  ranges.resize(RouterPlan::kMostTypes + 1, {0, 4});
+  CHECK_FALSE(plan_for().in_registers());
 }
 
 void check_sort(int routes, int cells) {
@@ -91,7 +110,7 @@ TEST_CASE("a GEMM keeps to its SMs, in whole pairs") {
     REQUIRE(plan.blocks >= 1);
     REQUIRE(plan.blocks <= sms);
     REQUIRE((!plan.paired || plan.blocks % 2 == 0));
-    REQUIRE(plan.band >= 1);
+    REQUIRE(plan_band(routes, shape.experts) >= 1);
   }
 }
 
@@ -99,25 +118,24 @@ using sm90::DecodePlan;
 using sm90::kStackStrips;
 using sm90::kStripRows;
 using sm90::OperandPlan;
+using sm90::PartPlan;
 
-void check_decode_work(const DecodePlan &plan, const LayerShape &shape, int routes, int top_k) {
-  const int strips = routes * plan.strips_per_route;
-  REQUIRE(plan.strips_per_route * kStripRows == shape.width);
-  REQUIRE(plan.shares == ceil_div(strips, plan.strips_per_share));
-  REQUIRE(divides_exactly(plan.route_of_strip, plan.strips_per_route, strips));
-  REQUIRE(divides_exactly(plan.token_of_route, top_k, routes));
-
-  REQUIRE(plan.blocks * plan.runs * kStripRows >= shape.hidden);
-  REQUIRE(plan.places >= routes);
+void check_part(const DecodePlan &plan, const PartPlan &part, const BankShape &bank, int routes) {
+  REQUIRE(part.routes == routes);
+  REQUIRE(part.gated() == bank.gated);
+  REQUIRE(part.pairs_per_route * part.pair_rows == bank.width);
+  REQUIRE(divides_exactly(part.route_of_pair, part.pairs_per_route, part.pairs()));
+  REQUIRE(part.places >= routes);
   // The routes of a stack must be columns of one MMA.
-  REQUIRE((routes <= kStackStrips || plan.places % kStackStrips == 0));
-  REQUIRE(divides_exactly(plan.run_of_place, plan.places, plan.runs * plan.places + kStackStrips));
+  REQUIRE((routes <= kStackStrips || part.places % kStackStrips == 0));
+  REQUIRE(divides_exactly(part.run_of_place, part.places, plan.runs * part.places + kStackStrips));
 }
 
-void check_operand(const DecodePlan &plan, const OperandPlan &operand, int rows, int channels,
-                   DType dtype) {
+// It lies from `start` on. Returns where it ends.
+int check_operand(const OperandPlan &operand, int start, int rows, int channels, DType dtype) {
   const int row_bytes = operand.steps() * kStepBytes;
   const int items = row_bytes / size_of(dtype) / 8;
+  REQUIRE(operand.channels == channels);
   REQUIRE(channels * size_of(dtype) % kStepBytes == 0); // the map of strips cannot clip a step
   REQUIRE(row_bytes >= channels * size_of(dtype));
   REQUIRE(operand.rows == rows);
@@ -125,45 +143,77 @@ void check_operand(const DecodePlan &plan, const OperandPlan &operand, int rows,
   REQUIRE(operand.window >= 1);
   REQUIRE(divides_exactly(operand.row_of_item, items, rows * items));
 
-  const int start = sm90::kDecodeFixedBytes + plan.ring_stages * sm90::kDecodeStageBytes;
   const int rows_read_past_pitch = std::max(round_up(rows, kStackStrips) - operand.pitch, 0);
-  REQUIRE(start + operand.pitch * row_bytes + rows_read_past_pitch * 16 <= plan.scales_offset);
-  REQUIRE(plan.scales_offset + rows * operand.steps() * size_of(DType::f32) <= plan.results_offset);
+  REQUIRE(operand.offset >= start);
+  REQUIRE(operand.offset % 16 == 0);
+  REQUIRE(operand.scales_offset % 16 == 0);
+  REQUIRE(operand.offset + operand.pitch * row_bytes + rows_read_past_pitch * 16 <=
+          operand.scales_offset);
+  return operand.scales_offset + rows * operand.steps() * size_of(DType::f32);
 }
 
-void check_decode_memory(const DecodePlan &plan) {
-  REQUIRE(plan.ring_stages >= 1);
-  REQUIRE(plan.ring_stages <= sm90::kMostDecodeStages);
-  REQUIRE(plan.scales_offset % 16 == 0);
-  REQUIRE(plan.results_offset % 4 == 0);
-  REQUIRE(plan.results_offset + plan.runs * plan.places * kStripRows * size_of(DType::bf16) <=
-          plan.shared_bytes);
-  REQUIRE(plan.shared_bytes <= kMostSharedBytes);
+void check_parts(const DecodePlan &plan, const LayerShape &shape, int tokens, int top_k) {
+  const int ring_end = sm90::kDecodeFixedBytes + plan.ring_stages * sm90::kDecodeStageBytes;
+  int inputs_end = ring_end;
+  int activations_end = ring_end;
+  int results_end = plan.parts[0].results_offset;
+  int pairs = 0;
+  size_t activations = 0;
+  for (int index = 0; index < plan.part_count; ++index) {
+    const bool shared = index == sm90::kSharedPart;
+    const PartPlan &part = plan.parts[index];
+    const BankShape &bank = shape.banks.at(shared ? kSharedBank : 0);
+    const int rows = shared ? tokens : tokens * top_k;
+    REQUIRE(bank.weights == shape.banks[0].weights);
+    check_part(plan, part, bank, shared ? 1 : rows);
+    const bool borrows = shared && bank.input_of == 0;
+    REQUIRE((index >= plan.input_count) == borrows);
+    REQUIRE((!borrows || part.input.offset == plan.parts[0].input.offset));
+    inputs_end = check_operand(part.input, borrows ? ring_end : inputs_end, tokens, shape.hidden,
+                               bank.weights);
+    activations_end =
+        check_operand(part.activations, activations_end, rows, bank.width, bank.weights);
+    REQUIRE(part.results_offset >= std::max({inputs_end, activations_end, results_end}));
+    REQUIRE(part.results_offset % 4 == 0);
+    results_end = part.results_offset + plan.runs * (shared ? kStackStrips : part.places) *
+                                            kStripRows * size_of(DType::bf16);
+    REQUIRE(part.first_pair == pairs);
+    REQUIRE(static_cast<size_t>(part.first_activation) == activations);
+    pairs += part.pairs();
+    activations += static_cast<size_t>(rows) * bank.width;
+  }
+  REQUIRE(std::max(inputs_end, activations_end) <= plan.parts[0].results_offset);
+  REQUIRE(results_end <= plan.shared_bytes);
+  REQUIRE(plan.shares == ceil_div(pairs, plan.pairs_per_share));
+  REQUIRE(activations <= sm90::decode_activations(shape, 0, tokens, top_k));
 }
 
 TEST_CASE("a decode plan covers both GEMMs and fits shared memory") {
   Draw draw;
-  int planned = 0;
-  for (int round = 0; round < 40'000; ++round) {
-    const LayerShape shape = draw.shape(round % 4 == 0 ? MOEKERN_WIDTH_MULTIPLE : 64);
+  std::array<int, sm90::kDecodeParts> planned{};
+  for (int round = 0; round < 80'000; ++round) {
+    const LayerShape shape = draw.shape_with_recipes(round % 4 == 0 ? MOEKERN_WIDTH_MULTIPLE : 64);
     const int tokens = draw.size(2 * sm90::kMostDecodeTokens);
     const int top_k = draw.size(MOEKERN_MAX_TOP_K);
     const int sms = draw.size(kMostSms);
-    const std::optional<DecodePlan> plan = sm90::plan_decode(shape, tokens, top_k, sms);
+    const std::optional<DecodePlan> plan = sm90::plan_decode(shape, 0, tokens, top_k, sms);
     if (!plan) {
       continue;
     }
-    ++planned;
-    CAPTURE(shape.weights, shape.experts, shape.hidden, shape.width, tokens, top_k, sms);
+    CAPTURE(round, shape.experts, shape.hidden, tokens, top_k, sms);
+    REQUIRE(plan->part_count == (shape.banks[kSharedBank].present() ? 2 : 1));
+    ++planned.at(plan->part_count - 1);
     REQUIRE(tokens <= sm90::kMostDecodeTokens);
     REQUIRE(tokens * top_k <= sm90::kMostDecodeRoutes);
+    REQUIRE(divides_exactly(plan->token_of_route, top_k, tokens * top_k));
     REQUIRE(plan->blocks <= sms);
-    check_decode_work(*plan, shape, tokens * top_k, top_k);
-    check_operand(*plan, plan->input, tokens, shape.hidden, shape.weights);
-    check_operand(*plan, plan->activations, tokens * top_k, shape.width, shape.weights);
-    check_decode_memory(*plan);
+    REQUIRE(plan->blocks * plan->runs * kStripRows >= shape.hidden);
+    REQUIRE(plan->ring_stages >= 1);
+    REQUIRE(plan->ring_stages <= sm90::kMostDecodeStages);
+    REQUIRE(plan->shared_bytes <= kMostSharedBytes);
+    check_parts(*plan, shape, tokens, top_k);
   }
-  CHECK(planned > 100);
+  CHECK(std::ranges::min(planned) > 100);
 }
 
 } // namespace

@@ -2,7 +2,7 @@
 
 #include <catch2/catch_test_macros.hpp>
 
-#include <vector>
+#include <map>
 
 namespace moekern::cuda {
 namespace {
@@ -13,57 +13,91 @@ constexpr uintptr_t kLine = 128;
 // What the layer asks for.
 size_t scratch_bytes(const LayerShape &shape, int tokens, int top_k) {
   ScratchCarver carver;
+  carve_routing(carver, shape, std::min(tokens, kMostChunkTokens), top_k);
   carve_layer(carver, shape, std::min(tokens, kMostChunkTokens), top_k);
   return carver.bytes_needed();
 }
 
-struct Piece {
-  uintptr_t start;
-  size_t bytes;
-};
-
-// Each piece, as long as the kernels take it to be.
-std::vector<Piece> pieces_of(const LayerScratch &scratch, const LayerShape &shape, int tokens,
-                             int top_k) {
-  std::vector<Piece> pieces;
-  const auto add = [&]<class T>(const T *data, size_t count) {
-    pieces.push_back({reinterpret_cast<uintptr_t>(data), count * sizeof(T)});
-  };
-  const auto add_rows = [&](const Rows &view, DType dtype, int rows, int cols) {
+// The length in bytes of the piece at each address. Banks may share one.
+class Pieces {
+public:
+  template <class T> void add(const T *data, size_t count, bool may_repeat = false) {
+    if (count > 0) {
+      size_t &bytes = lengths[reinterpret_cast<uintptr_t>(data)];
+      REQUIRE((bytes == 0 || may_repeat));
+      bytes = std::max(bytes, count * sizeof(T));
+    }
+  }
+  void add_rows(const Rows &view, DType dtype, int rows, int cols, bool may_repeat = false) {
     REQUIRE(view.dtype == dtype);
     REQUIRE(view.rows == rows);
     REQUIRE(view.cols == cols);
     REQUIRE(view.stride >= cols);
-    add(view.row<char>(0), rows * view.stride * size_of(dtype));
-  };
-  const int routes = tokens * top_k;
-  add_rows(scratch.ids, DType::i32, tokens, top_k);
-  add_rows(scratch.weights, DType::f32, tokens, top_k);
-  if (shape.weights == DType::e4m3) {
-    add_rows(scratch.input, DType::e4m3, tokens, shape.hidden);
-    add_rows(scratch.input_scales, DType::f32, tokens, ceil_div(shape.hidden, kScaleBlock));
-    add_rows(scratch.activation_scales, DType::f32, ceil_div(shape.width, kScaleBlock), routes);
+    add(view.row<char>(0), rows * view.stride * size_of(dtype), may_repeat);
   }
-  add_rows(scratch.activations, shape.weights, routes, shape.width);
-  add_rows(scratch.outputs, DType::bf16, routes, shape.hidden);
-  add(scratch.sorted_routes, routes);
-  add(scratch.positions, routes);
-  add(scratch.span_counts, static_cast<size_t>(plan_sort(routes, 0).spans) * shape.experts);
-  add(scratch.queue.tiles, most_tiles(routes, shape.experts));
-  add(scratch.queue.finished, most_tiles(routes, shape.experts));
-  add(scratch.queue.tile_count, 1);
-  add(scratch.queue.next_ticket, 1);
+
+  std::map<uintptr_t, size_t> lengths;
+};
+
+void add_bank(Pieces &pieces, const LayerScratch &scratch, const LayerShape &shape, int index,
+              int tokens, int routes) {
+  const BankShape &bank = shape.banks.at(index);
+  const BankScratch &own = scratch.banks.at(index);
+  const bool routed = index != kSharedBank;
+  if (bank.weights == DType::e4m3) {
+    const bool borrows = bank.input_of != index;
+    REQUIRE(own.input.data == scratch.banks.at(bank.input_of).input.data);
+    pieces.add_rows(own.input, DType::e4m3, tokens, shape.hidden, borrows);
+    pieces.add_rows(own.input_scales, DType::f32, tokens, ceil_div(shape.hidden, kScaleBlock),
+                    borrows);
+    pieces.add_rows(own.activation_scales, DType::f32, ceil_div(bank.width, kScaleBlock), routes,
+                    routed);
+  }
+  pieces.add_rows(own.activations, bank.weights, routes, bank.width, routed);
+  if (routed) { // a route's row is in one place, whatever its bank
+    const Rows &first = scratch.banks[0].activations;
+    REQUIRE(own.activations.stride * size_of(bank.weights) == first.stride * size_of(first.dtype));
+  }
+}
+
+// Each piece, as long as the kernels take it to be.
+Pieces pieces_of(const RoutingScratch &routing, const LayerScratch &scratch,
+                 const LayerShape &shape, int tokens, int top_k) {
+  Pieces pieces;
+  const int routes = tokens * top_k;
+  const int shared_routes = shape.banks[kSharedBank].present() ? tokens : 0;
+  if (shape.router_outputs > 0) {
+    pieces.add_rows(routing.logits, DType::f32, tokens, shape.router_outputs);
+  }
+  pieces.add_rows(routing.ids, DType::i32, tokens, top_k);
+  pieces.add_rows(routing.weights, DType::f32, tokens, top_k);
+  pieces.add(routing.shared_weights, shared_routes);
+  for (int index = 0; index < kMostBanks; ++index) {
+    if (shape.banks.at(index).present()) {
+      add_bank(pieces, scratch, shape, index, tokens, index == kSharedBank ? tokens : routes);
+    }
+  }
+  pieces.add_rows(scratch.outputs, DType::bf16, routes + shared_routes, shape.hidden);
+  pieces.add(scratch.sorted_routes, routes);
+  pieces.add(scratch.positions, routes);
+  pieces.add(scratch.span_counts, static_cast<size_t>(plan_sort(routes, 0).spans) * shape.experts);
+  const int shared_tiles = tiles_for(shared_routes);
+  pieces.add(scratch.queue.tiles - shared_tiles, shared_tiles + most_tiles(routes, shape.experts));
+  pieces.add(scratch.queue.finished - shared_tiles,
+             shared_tiles + most_tiles(routes, shape.experts));
+  pieces.add(scratch.queue.bounds, kMostBanks + 1);
+  pieces.add(scratch.queue.next_tickets, TileQueue::kLaunches);
   return pieces;
 }
 
 // Calls `check` with seeded shapes, token counts and top-k.
-template <class Check> void for_many_layers(Check check) {
+template <class Check> void for_many_layers(Check check, bool recipes = true) {
   Draw draw;
   for (int round = 0; round < 3000; ++round) {
-    const LayerShape shape = draw.shape();
+    const LayerShape shape = recipes ? draw.shape_with_recipes() : draw.shape();
     const int tokens = draw.size(MOEKERN_MAX_TOKENS);
     const int top_k = draw.size(MOEKERN_MAX_TOP_K);
-    CAPTURE(shape.weights, shape.experts, shape.hidden, shape.width, tokens, top_k);
+    CAPTURE(round, shape.experts, shape.hidden, tokens, top_k);
     check(shape, tokens, top_k);
   }
 }
@@ -76,17 +110,17 @@ TEST_CASE("scratch pieces are aligned, disjoint and within what was asked for") 
     char *start = memory + (draw.below(sizeof(memory)) & ~15); // as aligned as the header asks
     const int chunk = next_chunk(tokens, top_k, shape.experts);
     ScratchCarver carver(start);
+    const RoutingScratch routing = carve_routing(carver, shape, chunk, top_k);
     const LayerScratch scratch = carve_layer(carver, shape, chunk, top_k);
     // Combine discards whole lines, which must not hold part of another row.
     REQUIRE(scratch.outputs.stride * size_of(DType::bf16) % kLine == 0);
 
-    std::vector<Piece> pieces = pieces_of(scratch, shape, chunk, top_k);
-    std::ranges::sort(pieces, {}, &Piece::start);
+    const Pieces pieces = pieces_of(routing, scratch, shape, chunk, top_k);
     auto end = reinterpret_cast<uintptr_t>(start);
-    for (const Piece &piece : pieces) {
-      REQUIRE(piece.start % kLine == 0);
-      REQUIRE(piece.start >= end);
-      end = piece.start + piece.bytes;
+    for (const auto &[first, bytes] : pieces.lengths) {
+      REQUIRE(first % kLine == 0);
+      REQUIRE(first >= end);
+      end = first + bytes;
     }
     REQUIRE(end - reinterpret_cast<uintptr_t>(start) <= scratch_bytes(shape, tokens, top_k));
   });
@@ -123,18 +157,19 @@ TEST_CASE("a token past a whole chunk does not make all weights be read twice") 
 void check_budget(const LayerShape &shape, int tokens, int top_k) {
   const size_t counted = std::min(tokens, kTokensThatCount);
   const size_t hidden = shape.hidden;
-  const size_t width = shape.width;
+  const size_t width = shape.banks[0].width;
   const size_t budget =
       counted * top_k * (2 * hidden + 2 * width) + counted * 2 * hidden + (size_t{64} << 20);
   REQUIRE(scratch_bytes(shape, tokens, top_k) <= budget);
 }
 
 TEST_CASE("scratch keeps to its budget, which stops growing at 16,384 tokens") {
-  for_many_layers(check_budget);
+  for_many_layers(check_budget, false);
   // Narrow rows waste the most on padding.
   for (const DType weights : {DType::bf16, DType::e4m3}) {
-    check_budget({weights, MOEKERN_MAX_EXPERTS, MOEKERN_WIDTH_MULTIPLE, MOEKERN_WIDTH_MULTIPLE},
-                 MOEKERN_MAX_TOKENS, MOEKERN_MAX_TOP_K);
+    const BankShape bank{weights, MOEKERN_MAX_EXPERTS, MOEKERN_WIDTH_MULTIPLE};
+    check_budget({MOEKERN_WIDTH_MULTIPLE, MOEKERN_MAX_EXPERTS, 0, {bank}}, MOEKERN_MAX_TOKENS,
+                 MOEKERN_MAX_TOP_K);
   }
 }
 

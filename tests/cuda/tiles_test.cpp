@@ -128,7 +128,7 @@ TEST_CASE("tickets cover every tile and column exactly once") {
 TEST_CASE("the last ticket of the largest GEMM does not overflow") {
   constexpr int kTiles = most_tiles(kMostRoutes, MOEKERN_MAX_EXPERTS);
   constexpr int kColumns = MOEKERN_MAX_WIDTH / tile_channels(true);
-  const int band = plan_gemm(kMostRoutes, 1, MOEKERN_MAX_WIDTH, kColumns, 132).band;
+  const int band = plan_band(kMostRoutes, 1);
   const Ticket last = read_ticket(kTiles * kColumns - 1, kTiles, kColumns, band);
   CHECK(last.tile == kTiles - 1);
   CHECK(last.column == kColumns - 1);

@@ -1,14 +1,18 @@
 // A whole layer in one launch, for a few routes. Every block routes the tokens itself, and all
 // blocks share each GEMM equally, in strips of 8 weight rows. For down, a block takes the same
 // channels of every route, so it can finish their sum alone. The one exchange between blocks, of
-// the activations, is hidden behind the loading of down's weights.
+// the activations, is hidden behind the loading of down's weights. It is built with and without
+// what recipes need.
 //
 // Warps   0-3 multiply; 4 loads weights; 5 on route a token each. All but 4 lay out operands.
 // Memory  up to 6 stages of 64 rows by 512 bytes, and the operand: see DecodePlan.
 // Sums    as in gemm.cu and combine.cu, bit for bit.
 #include "kernels/cuda/route_in_registers.cuh"
+#include "kernels/cuda/shared_gate.cuh"
 #include "kernels/cuda/sm90/decode_load.cuh"
 #include "kernels/cuda/sm90/decode_multiply.cuh"
+
+#include <algorithm>
 
 namespace moekern::cuda::sm90 {
 namespace {
@@ -30,89 +34,168 @@ __device__ void init_barriers(DecodeShared &shared, bool copies_scales) {
   fence_barrier_init();
 }
 
-// The loader needs only the ids, so it is told of them before the weights are worked out.
-__device__ void route_token(const DecodeParams &params, DecodeShared &shared, int token) {
-  const LayerCall &call = params.call;
+// The loader needs only the ids, so as a rule it is told of them before the weights are worked out.
+template <bool kRecipes>
+__device__ void route_token(const DecodeJob &job, DecodeShared &shared, int token) {
+  const RouteJob &routing = job.route;
+  const bool routes_itself = routing.logits.present();
   const int slot = lane_index();
-  const bool has_slot = slot < params.routing.top_k;
-  const int route = token * params.routing.top_k + slot;
-  Scores scores{params.routing};
-  int expert = -1;
-  if (call.logits.present()) {
-    expert = choose_in_registers(params.router, scores, call.logits, token);
-  } else if (has_slot) {
-    expert = load_expert(call.ids, token, slot, params.shape.experts);
+  const int route = token * routing.routing.top_k + slot;
+  Choices<kRecipes> choices(routing, token);
+  int64_t id = kNoExpert;
+  if (routes_itself) {
+    choose_in_registers(choices, routing, token);
+    id = choices.id();
+  } else if (choices.has_slot()) {
+    id = routing.ids.index(token, slot);
   }
-  if (has_slot) {
-    shared.experts[route] = expert;
+  if (choices.has_slot()) {
+    const int expert = (kRecipes ? job.meaning : ExpertIds{job.meaning.experts}).resolve(id);
+    shared.experts[route] = kRecipes && expert >= 0 ? expert - job.first_expert : expert;
   }
-  __syncwarp();
-  arrive_threads(kRouted, (params.plan.input.rows + 1) * kWarpSize);
+  const auto tell_loader = [&] {
+    __syncwarp();
+    arrive_threads(kRouted, (job.plan.tokens() + 1) * kWarpSize);
+  };
+  const bool weights_first = kRecipes && job.weighs_input;
+  if (!weights_first) {
+    tell_loader();
+  }
   float weight = 0.0F;
-  if (call.logits.present()) {
-    weight = scores.weigh(call.logits, token, expert);
-  } else if (has_slot) {
-    weight = call.weights.row<float>(token)[slot];
+  if (routes_itself) {
+    weight = choices.weigh();
+  } else if (choices.has_slot()) {
+    weight = routing.weights.row<float>(token)[slot];
   }
-  if (has_slot) {
+  if (choices.has_slot()) {
     shared.weights[route] = weight;
+  }
+  if (weights_first) {
+    tell_loader();
+  }
+  if (routes_itself && blockIdx.x == 0) {
+    choices.record(weight);
+  }
+}
+
+// A block that starts late may find the input overwritten by the output, so the shared gate's
+// tokens are jobs like the shares. Any one block has a warp for each.
+__device__ void claim_shared_gate(const DecodeJob &job) {
+  const int token = uniform(lane_index() == 0 ? claim_job(job.counters->second) : 0);
+  if (token < job.plan.tokens()) {
+    weigh_shared_expert(job.shared_gate, token);
+    if (lane_index() == 0) {
+      finish_jobs(job.counters->first, 1);
+    }
+    __syncwarp();
   }
 }
 
 // Tells all blocks that this one's shares are stored, and waits for all others. By the MMA warps.
-__device__ void exchange(const DecodeParams &params, DecodeShared &shared, int shares) {
+__device__ void exchange(const DecodeJob &job, DecodeShared &shared, int shares) {
   sync_threads(kAmongMmaWarps, kWarpGroupSize);
   if (threadIdx.x == 0) {
-    finish_jobs(*params.rendezvous, shares);
-    await_jobs(*params.rendezvous, params.plan.shares_before_down);
+    Rendezvous &rendezvous = job.counters->first;
+    finish_jobs(rendezvous, shares);
+    await_jobs(rendezvous, job.plan.shares_before_down);
     shared.down_may_load.arrive();
-    await_jobs(*params.rendezvous, params.plan.shares);
+    await_jobs(rendezvous, job.plan.shares + job.shared_gate.input.rows);
   }
   __syncwarp();
 }
 
 // A thread of the MMA warps takes two channels of one token.
-__device__ void combine(const DecodeParams &params, DecodeShared &shared, const OwnRuns &runs) {
-  const DecodePlan &plan = params.plan;
-  const int top_k = params.routing.top_k;
+template <bool kRecipes>
+__device__ void combine(const DecodeJob &job, DecodeShared &shared, const OwnRuns &runs) {
+  const PartPlan &routed = job.plan.parts[kRoutedPart];
+  const int top_k = job.route.routing.top_k;
   const int token = static_cast<int>(threadIdx.x / 4 % kMostDecodeTokens);
-  const int channel = static_cast<int>(threadIdx.x % 4) * 2;
+  const int within = static_cast<int>(threadIdx.x % 4) * 2;
+  const auto pair_at = [](const uint16_t *at) { return *reinterpret_cast<const uint32_t *>(at); };
   for (int run = static_cast<int>(threadIdx.x / kWarpSize); run < runs.count; run += 4) {
-    if (token >= plan.input.rows) {
+    if (token >= job.plan.tokens()) {
       return;
     }
-    const uint16_t *results = shared.results(plan) + run * plan.places * kStripRows + channel;
+    const int channel = (runs.first + run) * kStripRows + within;
+    const uint16_t *results = shared.results(routed) + run * routed.places * kStripRows + within;
+    const uint32_t own = kRecipes && job.meaning.identity_experts > 0
+                             ? pair_at(job.input.row<uint16_t>(token) + channel)
+                             : 0;
     float2 sums = {};
-#pragma unroll 4
-    for (int route = token * top_k; route < (token + 1) * top_k; ++route) {
-      const uint32_t pair = *reinterpret_cast<const uint32_t *>(results + route * kStripRows);
-      const float weight = shared.weights[route];
-      const bool present = shared.experts[route] >= 0;
+    const auto add = [&](bool present, float weight, uint32_t pair) {
       sums.x = present ? add_route(sums.x, weight, low_bf16(pair)) : sums.x;
       sums.y = present ? add_route(sums.y, weight, high_bf16(pair)) : sums.y;
+    };
+#pragma unroll 4
+    for (int route = token * top_k; route < (token + 1) * top_k; ++route) {
+      const uint32_t pair = pair_at(results + route * kStripRows);
+      const float weight = shared.weights[route];
+      const int expert = shared.experts[route];
+      add(expert != kNoExpert, kRecipes && job.weighs_input ? 1.0F : weight,
+          kRecipes && expert == kIdentityExpert ? own : pair);
     }
-    *reinterpret_cast<uint32_t *>(params.call.output.row<uint16_t>(token) +
-                                  (runs.first + run) * kStripRows + channel) =
+    if (kRecipes && job.plan.part_count > kSharedPart) {
+      add(true, shared.shared_weights[token],
+          pair_at(shared.results(job.plan.parts[kSharedPart]) +
+                  (run * kMostDecodeTokens + token) * kStripRows + within));
+    }
+    *reinterpret_cast<uint32_t *>(job.output.row<uint16_t>(token) + channel) =
         pack_bf16(sums.x, sums.y);
   }
 }
 
-template <DType kType>
-__device__ void work(const DecodeParams &params, DecodeShared &shared, int warp) {
-  using Activation = std::conditional_t<kType == DType::e4m3, float, uint16_t>;
-  const DecodePlan &plan = params.plan;
-  const int tokens = plan.input.rows;
+template <DType kType, class Params>
+__device__ void fill_inputs(const Params &params, DecodeShared &shared, int thread, int threads) {
+  constexpr bool kScalable = kDecodesRecipes<Params> && kType == DType::e4m3;
+  const Rows &input = params.input;
+  for_each_part<Params>(params.plan.input_count, [&](int part) {
+    const OperandPlan &operand = params.plan.parts[part].input;
+    const float *scale = kScalable ? params.banks[part].input_scale : nullptr;
+    if (kScalable && input.dtype == DType::e4m3) {
+      copy_operand(shared, operand, params, scale, thread, threads);
+    } else {
+      fill_operand<kType>(shared, operand, input.row<const uint16_t>(0), input.stride,
+                          StaticScale(scale), thread, threads);
+    }
+  });
+}
+
+template <DType kType, class Params>
+__device__ void fill_activations(const Params &params, DecodeShared &shared, int worker) {
+  constexpr bool kRecipes = kDecodesRecipes<Params>;
+  if (const int token = kWorkers - 1 - worker; kRecipes && token < params.plan.tokens()) {
+    const float *weights = params.shared_gate.weights;
+    shared.shared_weights[token] = params.shared_gate.gate != nullptr ? weights[token] : 1.0F;
+  }
+  // The shared expert's few rows go to the last warps, which the routes' are least likely to busy.
+  for_each_part<Params>(params.plan.part_count, [&](int index) {
+    const PartPlan &part = params.plan.parts[index];
+    const int mirrored = kWorkers - kWarpSize - worker + 2 * lane_index();
+    fill_operand<kType>(shared, part.activations,
+                        static_cast<const StoredActivation<kType> *>(params.activations) +
+                            part.first_activation,
+                        part.activations.channels,
+                        StaticScale(kRecipes ? params.banks[index].down_input_scale : nullptr),
+                        index == kSharedPart ? mirrored : worker, kWorkers);
+  });
+}
+
+template <DType kType, class Params>
+__device__ __forceinline__ void work(const Params &params, DecodeShared &shared, int warp) {
+  constexpr bool kRecipes = kDecodesRecipes<Params>;
+  const int tokens = params.plan.tokens();
   const bool multiplies = warp < kLoaderWarp;
   const int worker = static_cast<int>(threadIdx.x) - (multiplies ? 0 : kWarpSize);
-  StackMultiplier<kType> multiplier(params, shared, warp);
+  StackMultiplier<kType, Params> multiplier(params, shared, warp);
 
   if (!multiplies && warp < kFirstRoutingWarp + tokens) {
-    route_token(params, shared, warp - kFirstRoutingWarp);
+    route_token<kRecipes>(params, shared, warp - kFirstRoutingWarp);
+    if (kRecipes && params.shared_gate.gate != nullptr) {
+      claim_shared_gate(params);
+    }
   } else {
-    const Rows &input = params.call.input;
     const int threads = kWorkers - tokens * kWarpSize;
-    fill_operand<kType>(shared, plan, plan.input, input.row<const uint16_t>(0), input.stride,
-                        input.cols, multiplies ? worker : worker - tokens * kWarpSize, threads);
+    fill_inputs<kType>(params, shared, multiplies ? worker : worker - tokens * kWarpSize, threads);
     sync_threads(kInputReady, threads);
   }
   if (multiplies) {
@@ -120,58 +203,75 @@ __device__ void work(const DecodeParams &params, DecodeShared &shared, int warp)
   }
   sync_threads(kAmongWorkers, kWorkers);
   allow_next_kernel(); // not before, or it would sit on the SMs that max_sms keeps free
-  fill_operand<kType>(shared, plan, plan.activations,
-                      static_cast<const Activation *>(params.activations), params.shape.width,
-                      params.shape.width, worker, kWorkers);
+  fill_activations<kType>(params, shared, worker);
   sync_threads(kAmongWorkers, kWorkers);
   if (multiplies) {
-    const OwnRuns runs(params);
+    const OwnRuns runs(params.plan);
     multiplier.run_down(runs);
     sync_threads(kAmongMmaWarps, kWarpGroupSize);
-    combine(params, shared, runs);
+    combine<kRecipes>(params, shared, runs);
   } else if (worker == kWorkers - 1) {
-    leave(*params.rendezvous, static_cast<int>(gridDim.x));
+    if (leave(params.counters->first, static_cast<int>(gridDim.x)) && kRecipes) {
+      params.counters->second.claimed = 0;
+    }
   }
 }
 
-template <DType kType>
-__global__ void __launch_bounds__(kDecodeThreads, 1)
-    decode(const __grid_constant__ DecodeParams params) {
+template <DType kType, class Params>
+__global__ void __launch_bounds__(kDecodeThreads, 1) decode(const __grid_constant__ Params params) {
   extern __shared__ DecodeShared decode_shared[];
   DecodeShared &shared = decode_shared[0];
   const int warp = warp_index();
+  const int lane = lane_index();
   if (warp == kDecodeThreads / kWarpSize - 1) {
     init_barriers(shared, kType == DType::e4m3);
-  } else if (warp == kDecodeThreads / kWarpSize - 2 && lane_index() < 3) {
-    prefetch_map(params.matrices[lane_index()].map);
+  } else if (warp == kDecodeThreads / kWarpSize - 2 &&
+             lane < params.plan.part_count * kBankMatrices) {
+    prefetch_map(params.maps[lane / kBankMatrices].of[lane % kBankMatrices]);
   }
-  warm_up(params);
+  warm_up(params, sizeof(DecodeJob) + sizeof(params.banks));
   __syncthreads();
   wait_for_previous_kernel();
   if (warp == kLoaderWarp) {
-    StripLoader<kType>(params, shared).run();
+    StripLoader<kType, Params>(params, shared).run();
   } else {
     work<kType>(params, shared, warp);
   }
 }
 
-auto kernel_for(DType weights) {
-  return weights == DType::e4m3 ? decode<DType::e4m3> : decode<DType::bf16>;
+template <class Params> auto kernel_for(DType weights) {
+  return weights == DType::e4m3 ? decode<DType::e4m3, Params> : decode<DType::bf16, Params>;
+}
+
+bool has_recipe(const DecodeParams &params) {
+  const DecodeBank &bank = params.banks[kRoutedPart];
+  return params.plan.part_count > 1 || !params.plan.parts[kRoutedPart].gated() ||
+         !bank.activator.is_silu || bank.input_scale != nullptr ||
+         bank.down_input_scale != nullptr || params.input.dtype == DType::e4m3 ||
+         std::ranges::any_of(bank.terms, [](const auto &terms) { return terms.bias.present(); }) ||
+         params.route.plan.has_recipe || params.meaning.map != nullptr ||
+         params.meaning.identity_experts > 0 || params.first_expert > 0 || params.weighs_input;
 }
 
 } // namespace
 
 void load_decode_kernels(Kernels &kernels) {
-  kernels.load(kernel_for(DType::bf16), kMostSharedBytes);
-  kernels.load(kernel_for(DType::e4m3), kMostSharedBytes);
+  for (const DType weights : {DType::bf16, DType::e4m3}) {
+    kernels.load(kernel_for<PlainDecodeParams>(weights), kMostSharedBytes);
+    kernels.load(kernel_for<DecodeParams>(weights), kMostSharedBytes);
+  }
 }
 
-void launch_decode(const DecodeParams &params, const Stream &stream) {
-  launch(kernel_for(params.shape.weights),
-         {.blocks = params.plan.blocks,
-          .threads = kDecodeThreads,
-          .shared_bytes = static_cast<size_t>(params.plan.shared_bytes)},
-         stream, params);
+void launch_decode(const DecodeParams &params, DType weights, const Stream &stream) {
+  const Grid grid{.blocks = params.plan.blocks,
+                  .threads = kDecodeThreads,
+                  .shared_bytes = static_cast<size_t>(params.plan.shared_bytes)};
+  if (has_recipe(params)) {
+    launch(kernel_for<DecodeParams>(weights), grid, stream, params);
+  } else {
+    launch(kernel_for<PlainDecodeParams>(weights), grid, stream,
+           {params, {params.banks[kRoutedPart]}, {params.maps[kRoutedPart]}});
+  }
 }
 
 } // namespace moekern::cuda::sm90

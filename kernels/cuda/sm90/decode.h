@@ -3,21 +3,40 @@
 
 #include "kernels/cuda/sm90/decode_plan.h"
 #include "kernels/cuda/sm90/gemm.h"
+#include "kernels/cuda/stages.h"
 
 namespace moekern::cuda::sm90 {
 
-struct DecodeParams {
-  LayerCall call;
-  Routing routing; // with top_k set, even if the call brings its ids
-  RouterPlan router;
-  LayerShape shape;
-  DecodePlan plan;
-  void *activations;      // [routes][width]: f32 for e4m3 weights, else bf16
-  Rendezvous *rendezvous; // whose jobs are the shares
-  WeightBox matrices[3];  // gate, up and down, with the maps of make_strips
+// The routed bank, or the shared expert.
+struct DecodeBank {
+  BankTerms terms;
+  Activator activator;
+  const float *input_scale = nullptr;
+  const float *down_input_scale = nullptr;
 };
 
+struct DecodeJob {
+  Rows input, input_scales, output;
+  DecodePlan plan;
+  ExpertIds meaning;
+  int first_expert = 0; // of the bank, which every id that names an expert must lie in
+  bool weighs_input = false;
+  void *activations = nullptr;  // see PartPlan: f32 for e4m3 weights, else bf16
+  Counters *counters = nullptr; // the jobs of `first` are the shares, then the shared gate's tokens
+  SharedGateCall shared_gate;
+  RouteJob route; // with no logits, its ids and weights are read; its top_k is set either way
+};
+
+template <int kParts> struct BasicDecodeParams : DecodeJob {
+  DecodeBank banks[kParts];
+  BankMaps maps[kParts]; // of make_strips
+};
+
+// SwiGLU experts on bf16 input, with no shared expert, bias, static scale or routing recipe.
+using PlainDecodeParams = BasicDecodeParams<1>;
+using DecodeParams = BasicDecodeParams<kDecodeParts>;
+
 void load_decode_kernels(Kernels &kernels);
-void launch_decode(const DecodeParams &params, const Stream &stream);
+void launch_decode(const DecodeParams &params, DType weights, const Stream &stream);
 
 } // namespace moekern::cuda::sm90

@@ -8,21 +8,21 @@
 namespace moekern::cuda::sm90 {
 
 // Run by one warp. Lane l serves strip l / 4 of a stack, and step l % 4 of its scales.
-template <DType kType> class StripLoader {
+template <DType kType, class Params> class StripLoader {
 public:
-  __device__ StripLoader(const DecodeParams &params, DecodeShared &shared)
+  __device__ StripLoader(const Params &params, DecodeShared &shared)
       : params_(params), plan_(params.plan), shared_(shared) {}
 
   __device__ void run() {
-    Rendezvous &rendezvous = *params_.rendezvous;
+    Rendezvous &rendezvous = params_.counters->first;
     const int claimed = lane_index() == 0 ? claim_job(rendezvous) : 0;
-    sync_threads(kRouted, (plan_.input.rows + 1) * kWarpSize);
+    sync_threads(kRouted, (plan_.tokens() + 1) * kWarpSize);
     // By now every share is usually claimed, and knowing so saves a round trip under load.
     const int seen = load_relaxed(&rendezvous.claimed);
     int share = uniform(claimed);
     for (; share < plan_.shares; ++posts_) {
       post(share);
-      load_share(StripShare(plan_, share));
+      for_each_part<Params>(plan_.part_count, [&](int part) { load_pairs(part, share); });
       share = uniform(seen >= plan_.shares || lane_index() > 0 ? seen : claim_job(rendezvous));
     }
     post(kNoMoreShares);
@@ -30,11 +30,13 @@ public:
     if (plan_.shares_before_down > 0) {
       shared_.down_may_load.wait(0);
     }
-    const OwnRuns runs(params_);
-    for (int place = 0; place < runs.places(plan_); place += kStackStrips) {
-      load_stack(params_.matrices[2], runs.strip(plan_, place + own_strip()), plan_.activations,
-                 params_.shape.width);
-    }
+    const OwnRuns runs(plan_);
+    for_each_part<Params>(plan_.part_count, [&](int index) {
+      const PartPlan &part = plan_.parts[index];
+      for (int place = 0; place < runs.places(part); place += kStackStrips) {
+        load_stack(index, kDown, runs.strip(part, place + own_strip()), part.activations);
+      }
+    });
     wait_for_copies();
   }
 
@@ -48,25 +50,30 @@ private:
     }
   }
 
-  // Gate and up strips alternate, which puts both sums of a channel in one thread.
-  __device__ void load_share(const StripShare &share) {
-    for (int first = share.first; first < share.end; first += kStackStrips / 2) {
-      load_stack(params_.matrices[own_strip() % 2], share.strip(plan_, first + own_strip() / 2),
-                 plan_.input, params_.shape.hidden);
+  // The strips of a pair are neighbours, which puts both sums of a channel in one thread.
+  __device__ void load_pairs(int index, int share) {
+    const PartPlan &part = plan_.parts[index];
+    const PairRange range(plan_, part, share);
+    for (int first = range.first; first < range.end; first += kStackStrips / 2) {
+      Strip strip = range.strip(part, first + own_strip() / 2);
+      strip.row += own_strip() % 2 * (part.pair_rows - kStripRows);
+      load_stack(index, own_strip() % 2, strip, part.input);
     }
   }
 
-  __device__ void load_stack(const WeightBox &matrix, const Strip &strip,
-                             const OperandPlan &operand, int channels) {
+  __device__ __forceinline__ void load_stack(int part, int matrix, const Strip &strip,
+                                             const OperandPlan &operand) {
     const int own_step = lane_index() % kStageSteps;
-    const int expert = strip.route >= 0 ? shared_.experts[strip.route] : -1;
+    const int expert = shared_.expert_of(part, strip.route);
     const bool copies = expert >= 0 && own_step == 0;
     const int bytes = __popc(__ballot_sync(kAllLanes, copies)) * kStripBytes;
     const int steps = uniform(operand.steps());
     const int window = uniform(operand.window);
     const int ring = uniform(plan_.ring_stages);
-    const float *scales = matrix.scales + expert * matrix.scale_expert_stride +
-                          strip.row / kScaleBlock * matrix.scale_row_stride;
+    const CUtensorMap &map = params_.maps[part].of[matrix];
+    const WeightTerms &terms = params_.banks[part].terms[matrix];
+    const float *scales = terms.first_scale(expert, strip.row);
+    const int last_scale = (operand.channels / kScaleBlock - 1) * terms.scale_col_stride;
 #pragma unroll 1
     for (int step = 0; step < steps; step += kStageSteps) {
       for (; in_flight_ >= min(window, ring); --in_flight_, oldest_.advance(ring)) {
@@ -76,14 +83,14 @@ private:
       shared_.empty[next_.slot].wait(next_.phase - 1);
       __syncwarp();
       if (copies) {
-        load_strip(shared_.stage(next_.slot) + own_strip() * kStripBytes, matrix.map,
+        load_strip(shared_.stage(next_.slot) + own_strip() * kStripBytes, map,
                    {strip.row, step, expert}, full, cache_policy(true));
       }
       __syncwarp();
       if constexpr (kType == DType::e4m3) {
         // Padding steps repeat the last scale: their product is zero, but the scale must be finite.
         copy_4_if(expert >= 0, &shared_.weight_scales[next_.slot][own_strip()][own_step],
-                  scales + min(step + own_step, channels / kScaleBlock - 1));
+                  scales + min(step + own_step, last_scale));
         full.arrive_after_copies();
       }
       if (lane_index() == 0) {
@@ -94,7 +101,7 @@ private:
     }
   }
 
-  const DecodeParams &params_;
+  const Params &params_;
   const DecodePlan &plan_;
   DecodeShared &shared_;
   unsigned posts_ = 0;
@@ -113,11 +120,11 @@ template <class Value> struct Item {
       parts[i] = load_fresh_if(wanted, values + i * 4);
     }
   }
-  __device__ uint2 quantize(float &scale) const {
+  __device__ uint2 quantize(const StaticScale &fixed, float &scale) const {
     if constexpr (sizeof(Value) == 2) {
-      return quantize_block(parts[0], scale);
+      return quantize_block(parts[0], fixed, scale);
     } else {
-      return quantize_block(as_floats(parts[0]), as_floats(parts[1]), scale);
+      return quantize_block(as_floats(parts[0]), as_floats(parts[1]), fixed, scale);
     }
   }
 };
@@ -125,13 +132,12 @@ template <class Value> struct Item {
 // Lays out rows of bf16 or f32 as the MMAs' operand, quantised for e4m3 weights. Whole warps call
 // it, `threads` in all.
 template <DType kType, class Value>
-__device__ void fill_operand(DecodeShared &shared, const DecodePlan &plan,
-                             const OperandPlan &operand, const Value *source, int64_t stride,
-                             int channels, int thread, int threads) {
+__device__ void fill_operand(DecodeShared &shared, const OperandPlan &operand, const Value *source,
+                             int64_t stride, const StaticScale &fixed, int thread, int threads) {
   constexpr int kInFlight = 8 / sizeof(Value);
   const int items_per_row = operand.steps() * kStepBytes / size_of(kType) / 8;
   const int items = operand.rows * items_per_row;
-  char *destination = shared.operand(plan);
+  char *destination = shared.at(operand.offset);
 #pragma unroll 1
   for (int base = thread; base < items; base += kInFlight * threads) {
     Item<Value> loaded[kInFlight];
@@ -142,7 +148,7 @@ __device__ void fill_operand(DecodeShared &shared, const DecodePlan &plan,
       const int item = base + i * threads;
       rows[i] = operand.row_of_item(item);
       columns[i] = item - rows[i] * items_per_row;
-      loaded[i].load_if(item < items && columns[i] * 8 < channels,
+      loaded[i].load_if(item < items && columns[i] * 8 < operand.channels,
                         source + rows[i] * stride + columns[i] * 8);
     }
 #pragma unroll
@@ -151,9 +157,9 @@ __device__ void fill_operand(DecodeShared &shared, const DecodePlan &plan,
       if constexpr (kType == DType::e4m3) {
         float scale;
         *reinterpret_cast<uint2 *>(destination + (column / 2 * operand.pitch + rows[i]) * 16 +
-                                   column % 2 * 8) = loaded[i].quantize(scale);
+                                   column % 2 * 8) = loaded[i].quantize(fixed, scale);
         if (column % (kScaleBlock / 8) == 0) {
-          shared.operand_scales(plan)[(base + i * threads) / (kScaleBlock / 8)] = scale;
+          shared.scales(operand)[(base + i * threads) / (kScaleBlock / 8)] = scale;
         }
       } else {
         *reinterpret_cast<uint4 *>(destination + (column * operand.pitch + rows[i]) * 16) =
@@ -161,6 +167,30 @@ __device__ void fill_operand(DecodeShared &shared, const DecodePlan &plan,
       }
     }
   }
+  fence_async_shared();
+}
+
+// The same for input that is e4m3 already, with its scales or a static one.
+__device__ inline void copy_operand(DecodeShared &shared, const OperandPlan &operand,
+                                    const DecodeJob &job, const float *scale, int thread,
+                                    int threads) {
+  constexpr int kStepChunks = kStepBytes / 16;
+  const int chunks_per_row = operand.steps() * kStepChunks;
+  const int last_step = operand.channels / kStepBytes - 1;
+#pragma unroll 1
+  for (int chunk = thread; chunk < operand.rows * chunks_per_row; chunk += threads) {
+    const int row = operand.row_of_item(2 * chunk);
+    const int column = chunk - row * chunks_per_row;
+    const bool inside = column * 16 < operand.channels;
+    copy_16_if(true,
+               shared_address(shared.at(operand.offset)) + (column * operand.pitch + row) * 16,
+               job.input.row<char>(row) + (inside ? column * 16 : 0), inside ? 16 : 0);
+    copy_4_if(column % kStepChunks == 0, shared.scales(operand) + chunk / kStepChunks,
+              scale != nullptr
+                  ? scale
+                  : job.input_scales.row<float>(row) + min(column / kStepChunks, last_step));
+  }
+  wait_for_copies();
   fence_async_shared();
 }
 

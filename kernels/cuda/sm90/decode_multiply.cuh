@@ -1,76 +1,152 @@
 // The MMA warps of the decode kernel. A stack times the resident rows gives 64 x 8 sums, of which
-// each strip wants the one column that belongs to its route.
+// each strip wants the one column that belongs to its route, or if shared, those of all tokens.
 #pragma once
 
-#include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/sm90/decode_shared.cuh"
 
 namespace moekern::cuda::sm90 {
 
-template <DType kType> class StackMultiplier {
+template <DType kType>
+using StoredActivation = std::conditional_t<kType == DType::e4m3, float, uint16_t>;
+
+template <DType kType, class Params> class StackMultiplier {
 public:
-  __device__ StackMultiplier(const DecodeParams &params, DecodeShared &shared, int warp)
+  __device__ StackMultiplier(const Params &params, DecodeShared &shared, int warp)
       : params_(params), plan_(params.plan), shared_(shared), warp_(warp) {}
 
   // Stores the activations of every share that this block claims, and returns how many those were.
-  __device__ int run_gate_up() {
+  __device__ __forceinline__ int run_gate_up() {
     for (unsigned posts = 0;; ++posts) {
       shared_.posted[posts % kShareSlots].wait(static_cast<int>(posts / kShareSlots));
-      const int index = uniform(shared_.shares[posts % kShareSlots]);
-      if (index == kNoMoreShares) {
+      const int share = uniform(shared_.shares[posts % kShareSlots]);
+      if (share == kNoMoreShares) {
         return static_cast<int>(posts);
       }
-      const StripShare share(plan_, index);
-      for (int first = share.first; first < share.end; first += kStackStrips / 2) {
-        const Strip strip = share.strip(plan_, first + warp_);
-        const int token = plan_.token_of_route(max(strip.route, 0));
-        const float2 sums = multiply(plan_.input, 0, {token, token});
-        if (strip.route >= 0 && holds(token)) {
-          const int cell = strip.route * params_.shape.width + strip.row + lane_index() / 4;
-          const float activation = swiglu(sums.x, sums.y);
-          if constexpr (kType == DType::e4m3) {
-            static_cast<float *>(params_.activations)[cell] = activation;
-          } else {
-            static_cast<uint16_t *>(params_.activations)[cell] = pack_bf16(activation, 0.0F);
-          }
+      for_each_part<Params>(plan_.part_count, [&](int part) {
+        const PairRange range(plan_, plan_.parts[part], share);
+        for (int first = range.first; first < range.end; first += kStackStrips / 2) {
+          run_pair(part, range.strip(plan_.parts[part], first + warp_));
         }
-      }
+      });
     }
   }
 
-  __device__ void run_down(const OwnRuns &runs) {
-    for (int first = 0; first < runs.places(plan_); first += kStackStrips) {
-      const int place = first + 2 * warp_;
-      const int routes[2] = {runs.strip(plan_, place).route, runs.strip(plan_, place + 1).route};
-      const int first_row = runs.strip(plan_, first).route / kStackStrips * kStackStrips;
-      const float2 sums =
-          multiply(plan_.activations, first_row, {max(routes[0], 0), max(routes[1], 0)});
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (routes[i] >= 0 && holds(routes[i])) {
-          shared_.results(plan_)[(place + i) * kStripRows + lane_index() / 4] =
-              pack_bf16(i == 0 ? sums.x : sums.y, 0.0F);
-        }
+  __device__ __forceinline__ void run_down(const OwnRuns &runs) {
+    for_each_part<Params>(plan_.part_count, [&](int part) {
+      for (int first = 0; first < runs.places(plan_.parts[part]); first += kStackStrips) {
+        run_places(part, runs, first);
       }
-    }
+    });
   }
 
 private:
-  // Whether this lane holds the column of operand row `row`.
-  __device__ static bool holds(int row) { return lane_index() % 4 == row % 8 / 2; }
+  static constexpr bool kRecipes = kDecodesRecipes<Params>;
 
-  // Multiplies the next stack by the 8 operand rows from `first_row`. Returns the sums of this
-  // warp's two strips with `rows`, in the lanes that hold them.
-  __device__ float2 multiply(const OperandPlan &operand, int first_row, int2 rows) {
+  // Of this warp's two strips with this lane's two columns.
+  struct Sums {
+    float values[2][2] = {};
+
+    __device__ float at(int strip, int row) const {
+      return row % 2 == 0 ? values[strip][0] : values[strip][1];
+    }
+  };
+
+  __device__ static int own_channel() { return lane_index() / 4; }
+
+  // Calls `use` with each operand row that a strip of `row` is for, if this lane holds its column.
+  template <class Use> __device__ void for_own_rows(int part, int row, Use use) const {
+    if (part == kSharedPart) {
+      for (row = lane_index() % 4 * 2; row < min(lane_index() % 4 * 2 + 2, plan_.tokens()); ++row) {
+        use(row);
+      }
+    } else if (lane_index() % 4 == row % 8 / 2) {
+      use(row);
+    }
+  }
+
+  __device__ float bias(int part, int matrix, const Strip &strip) const {
+    const int expert = kRecipes ? shared_.expert_of(part, strip.route) : kNoExpert;
+    return expert < 0 ? kNoBias
+                      : load_bias(params_.banks[part].terms[matrix].bias, expert,
+                                  strip.row + own_channel());
+  }
+
+  __device__ void store_activation(int cell, float value) const {
+    if constexpr (kType == DType::e4m3) {
+      static_cast<float *>(params_.activations)[cell] = value;
+    } else {
+      static_cast<uint16_t *>(params_.activations)[cell] = pack_bf16(value, 0.0F);
+    }
+  }
+
+  __device__ __forceinline__ void run_pair(int index, const Strip &strip) {
+    const PartPlan &part = plan_.parts[index];
+    const float biases[2] = {
+        bias(index, 0, strip),
+        bias(index, 1, {strip.route, strip.row + part.pair_rows - kStripRows})};
+    const Sums sums = multiply(part.input, 0);
+    if (strip.route < 0) {
+      return;
+    }
+    for_own_rows(index, plan_.token_of_route(strip.route), [&](int token) {
+      const int row = index == kSharedPart ? token : strip.route;
+      const int cell =
+          part.first_activation + row * part.activations.channels + strip.row + own_channel();
+      if constexpr (kRecipes) {
+        const float weight =
+            params_.weighs_input && index == kRoutedPart ? shared_.weights[row] : 1.0F;
+        const float first = weigh_and_bias(sums.at(0, token), weight, biases[0]);
+        const float second = weigh_and_bias(sums.at(1, token), weight, biases[1]);
+        const Activator &activator = params_.banks[index].activator;
+        if (part.gated()) {
+          store_activation(cell, activator.gated(first, second));
+        } else {
+          store_activation(cell, activator.ungated(first));
+          store_activation(cell + kStripRows, activator.ungated(second));
+        }
+      } else {
+        store_activation(cell, swiglu(sums.at(0, token), sums.at(1, token)));
+      }
+    });
+  }
+
+  __device__ __forceinline__ void run_places(int index, const OwnRuns &runs, int first) {
+    const PartPlan &part = plan_.parts[index];
+    const int place = first + 2 * warp_;
+    const Strip strips[2] = {runs.strip(part, place), runs.strip(part, place + 1)};
+    const float biases[2] = {bias(index, kDown, strips[0]), bias(index, kDown, strips[1])};
+    const Sums sums =
+        multiply(part.activations, runs.strip(part, first).route / kStackStrips * kStackStrips);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (strips[i].route >= 0) {
+        for_own_rows(index, strips[i].route, [&](int row) {
+          const int result =
+              index == kSharedPart ? (place + i) * kMostDecodeTokens + row : place + i;
+          const float sum = sums.at(i, row);
+          shared_.results(part)[result * kStripRows + own_channel()] =
+              pack_bf16(kRecipes ? weigh_and_bias(sum, 1.0F, biases[i]) : sum, 0.0F);
+        });
+      }
+    }
+  }
+
+  // Multiplies the next stack by the 8 operand rows from `first_row`.
+  __device__ __forceinline__ Sums multiply(const OperandPlan &operand, int first_row) {
     constexpr int kProducts = kType == DType::e4m3 ? kStageSteps : 1;
     const unsigned chunk_stride = uniform(operand.pitch) * 16;
     const int steps = uniform(operand.steps());
     const int ring = uniform(plan_.ring_stages);
-    const float *scales[2] = {shared_.operand_scales(plan_) + rows.x * steps,
-                              shared_.operand_scales(plan_) + rows.y * steps};
-    Operand b = Operand::unswizzled(shared_.operand(plan_) + uniform(first_row) * 16, chunk_stride);
+    const auto scales_of = [&](int odd) {
+      return shared_.scales(operand) +
+             min(first_row + lane_index() % 4 * 2 + odd, operand.rows - 1) * steps;
+    };
+    const float *scales[2] = {scales_of(0), scales_of(1)};
+    Operand b =
+        Operand::unswizzled(shared_.at(uniform(operand.offset + first_row * 16)), chunk_stride);
     float products[kProducts][4] = {};
-    float sums[2] = {};
+    Sums sums;
 #pragma unroll 1
     for (int step = 0; step < steps; step += kStageSteps) {
       const Operand a(shared_.stage(cursor_.slot), kStripBytes);
@@ -96,10 +172,10 @@ private:
       [[maybe_unused]] float4 weight_scales[2];
       if constexpr (kType == DType::e4m3) {
 #pragma unroll
-        for (int strip = 0; strip < 2; ++strip) {
-          token_scales[strip] = *reinterpret_cast<const float4 *>(scales[strip] + step);
-          weight_scales[strip] =
-              *reinterpret_cast<float4 *>(shared_.weight_scales[cursor_.slot][2 * warp_ + strip]);
+        for (int i = 0; i < 2; ++i) {
+          token_scales[i] = *reinterpret_cast<const float4 *>(scales[i] + step);
+          weight_scales[i] =
+              *reinterpret_cast<float4 *>(shared_.weight_scales[cursor_.slot][2 * warp_ + i]);
         }
       }
       wait_for_mmas<0>();
@@ -113,28 +189,27 @@ private:
       }
       cursor_.advance(ring);
 #pragma unroll
-      for (int strip = 0; strip < 2; ++strip) {
-        const bool odd = (strip == 0 ? rows.x : rows.y) % 2 != 0;
+      for (int cell = 0; cell < 4; ++cell) {
+        float &sum = sums.values[cell / 2][cell % 2];
 #pragma unroll
         for (int i = 0; i < kProducts; ++i) {
-          const float product = odd ? products[i][2 * strip + 1] : products[i][2 * strip];
           if constexpr (kType == DType::e4m3) {
-            sums[strip] = promote(sums[strip], product, element(token_scales[strip], i),
-                                  element(weight_scales[strip], i));
+            sum = promote(sum, products[i][cell], element(token_scales[cell % 2], i),
+                          element(weight_scales[cell / 2], i));
           } else {
-            sums[strip] = product;
+            sum = products[i][cell];
           }
         }
       }
     }
-    return {sums[0], sums[1]};
+    return sums;
   }
 
   __device__ static float element(const float4 &vector, int i) {
     return i == 0 ? vector.x : i == 1 ? vector.y : i == 2 ? vector.z : vector.w;
   }
 
-  const DecodeParams &params_;
+  const Params &params_;
   const DecodePlan &plan_;
   DecodeShared &shared_;
   int warp_;

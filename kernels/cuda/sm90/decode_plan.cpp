@@ -1,6 +1,7 @@
 #include "kernels/cuda/sm90/decode_plan.h"
 
 #include <algorithm>
+#include <span>
 
 namespace moekern::cuda::sm90 {
 namespace {
@@ -17,62 +18,116 @@ int window_for(int strips, int k_bytes, int enough) {
   return std::max(ceil_div(enough, stage_bytes), 2);
 }
 
-OperandPlan plan_operand(int rows, int k_bytes, int element_bytes, int strips, int in_flight) {
-  const int stages = ceil_div(k_bytes, kStageSteps * kStepBytes);
-  // An odd pitch spreads a row's chunks over all banks.
-  return {rows, rows <= 2 ? rows : rows | 1, stages, window_for(strips, k_bytes, in_flight),
-          Divider(stages * kStageSteps * kStepBytes / element_bytes / 8)};
+OperandPlan plan_operand(int rows, int channels, int element_bytes, int strips, int in_flight) {
+  const int stages = ceil_div(channels * element_bytes, kStageSteps * kStepBytes);
+  return {.rows = rows,
+          .pitch = rows <= 2 ? rows : rows | 1, // odd, it spreads a row's chunks over all banks
+          .stages = stages,
+          .window = window_for(strips, channels * element_bytes, in_flight),
+          .row_of_item = Divider(stages * kStageSteps * kStepBytes / element_bytes / 8),
+          .channels = channels};
 }
 
-int bytes_of(const OperandPlan &operand) {
+PartPlan plan_part(const BankShape &bank, int routes) {
+  PartPlan part{};
+  part.routes = routes;
+  part.pair_rows = bank.gated ? kStripRows : 2 * kStripRows;
+  part.pairs_per_route = bank.width / part.pair_rows;
+  part.route_of_pair = Divider(part.pairs_per_route);
+  part.places = routes <= kStackStrips ? routes : round_up(routes, kStackStrips);
+  part.run_of_place = Divider(part.places);
+  return part;
+}
+
+// Gives the operands of one GEMM their places from `start`, and returns where those end.
+int place_operands(std::span<PartPlan> parts, OperandPlan PartPlan::*operand, int start) {
   constexpr int kOverrun = 128; // an MMA reads 8 rows, however few there are
-  return operand.pitch * operand.steps() * kStepBytes + kOverrun;
+  for (PartPlan &part : parts) {
+    OperandPlan &placed = part.*operand;
+    placed.offset = start;
+    placed.scales_offset = start + placed.pitch * placed.steps() * kStepBytes + kOverrun;
+    start =
+        round_up(placed.scales_offset + placed.rows * placed.steps() * size_of(DType::f32), 128);
+  }
+  return start;
+}
+
+// Lays out what follows the ring from `start`, and returns where that ends.
+int place_all(DecodePlan &plan, int start) {
+  const std::span parts = std::span(plan.parts).first(plan.part_count);
+  int end = std::max(place_operands(parts.first(plan.input_count), &PartPlan::input, start),
+                     place_operands(parts, &PartPlan::activations, start));
+  parts.back().input = parts[plan.input_count - 1].input;
+  for (int index = 0; index < plan.part_count; ++index) {
+    const int rows = index == kSharedPart ? kMostDecodeTokens : parts[index].places;
+    parts[index].results_offset = end;
+    end += plan.runs * rows * kStripRows * size_of(DType::bf16);
+  }
+  return end;
+}
+
+bool suits(const LayerShape &shape, const BankShape &routed, int tokens, int top_k) {
+  const BankShape &shared = shape.banks[kSharedBank];
+  const auto whole_steps = [&](int channels) {
+    return channels * size_of(routed.weights) % kStepBytes == 0;
+  };
+  // Two routes to one expert load it twice, so that must be rare.
+  constexpr int kFewestExpertsPerRoute = 5;
+  return tokens <= kMostDecodeTokens && tokens * top_k <= kMostDecodeRoutes &&
+         (tokens - 1) * top_k * kFewestExpertsPerRoute <= routed.experts &&
+         whole_steps(shape.hidden) && whole_steps(routed.width) && whole_steps(shared.width) &&
+         (!shared.present() || shared.weights == routed.weights);
 }
 
 } // namespace
 
-std::optional<DecodePlan> plan_decode(const LayerShape &shape, int tokens, int top_k, int sms) {
-  const int size = size_of(shape.weights);
-  if (tokens > kMostDecodeTokens || tokens * top_k > kMostDecodeRoutes ||
-      shape.hidden * size % kStepBytes != 0 || shape.width * size % kStepBytes != 0) {
+std::optional<DecodePlan> plan_decode(const LayerShape &shape, int bank, int tokens, int top_k,
+                                      int sms) {
+  const std::array banks = {shape.banks[bank], shape.banks[kSharedBank]};
+  if (!suits(shape, banks[kRoutedPart], tokens, top_k)) {
     return std::nullopt;
   }
-  // Two routes to one expert load it twice, so that must be rare.
-  constexpr int kFewestExpertsPerRoute = 5;
+  const int size = size_of(banks[kRoutedPart].weights);
   const int routes = tokens * top_k;
-  if ((routes - top_k) * kFewestExpertsPerRoute > shape.experts) {
-    return std::nullopt;
-  }
   DecodePlan plan{};
-  plan.strips_per_route = shape.width / kStripRows;
-  plan.route_of_strip = Divider(plan.strips_per_route);
-  plan.strips_per_share = ceil_div(routes * plan.strips_per_route, sms);
-  plan.shares = ceil_div(routes * plan.strips_per_route, plan.strips_per_share);
+  plan.part_count = banks[kSharedPart].present() ? kDecodeParts : 1;
+  plan.input_count =
+      banks[kSharedPart].input_of == banks[kRoutedPart].input_of ? 1 : plan.part_count;
+  plan.parts[kRoutedPart] = plan_part(banks[kRoutedPart], routes);
+  if (PartPlan &shared = plan.parts[kSharedPart]; plan.part_count > kSharedPart) {
+    shared = plan_part(banks[kSharedPart], 1);
+    shared.first_pair = plan.parts[kRoutedPart].pairs();
+    shared.first_activation = routes * banks[kRoutedPart].width;
+  }
+  const int pairs = plan.parts[kRoutedPart].pairs() + plan.parts[kSharedPart].pairs();
+  plan.pairs_per_share = ceil_div(pairs, sms);
+  plan.shares = ceil_div(pairs, plan.pairs_per_share);
   plan.shares_before_down = plan.shares / 5;
   plan.runs = ceil_div(shape.hidden / kStripRows, sms);
-  plan.places = routes <= kStackStrips ? routes : round_up(routes, kStackStrips);
-  plan.run_of_place = Divider(plan.places);
   plan.blocks = std::max(plan.shares, ceil_div(shape.hidden / kStripRows, plan.runs));
   plan.token_of_route = Divider(top_k);
-  plan.input = plan_operand(tokens, shape.hidden * size, size, 2 * plan.strips_per_share,
-                            kGateUpBytesInFlight);
-  plan.activations =
-      plan_operand(routes, shape.width * size, size, plan.runs * routes, kDownBytesInFlight);
+  for (int index = 0; index < plan.part_count; ++index) {
+    PartPlan &part = plan.parts[index];
+    part.input =
+        plan_operand(tokens, shape.hidden, size, 2 * plan.pairs_per_share, kGateUpBytesInFlight);
+    part.activations = plan_operand(index == kSharedPart ? tokens : routes, banks[index].width,
+                                    size, plan.runs * part.routes, kDownBytesInFlight);
+  }
 
-  const int operand_bytes = std::max(bytes_of(plan.input), bytes_of(plan.activations));
-  const int scale_bytes = size_of(DType::f32) * std::max(kMostDecodeTokens * plan.input.steps(),
-                                                         plan.places * plan.activations.steps());
-  const int result_bytes = plan.runs * plan.places * kStripRows * size_of(DType::bf16);
-  const int outside_ring = kDecodeFixedBytes + operand_bytes + scale_bytes + result_bytes;
+  const int outside_ring = place_all(plan, kDecodeFixedBytes);
   plan.ring_stages =
       std::min((kMostSharedBytes - outside_ring) / kDecodeStageBytes, kMostDecodeStages);
   if (plan.ring_stages < kFewestStages) {
     return std::nullopt;
   }
-  plan.shared_bytes = outside_ring + plan.ring_stages * kDecodeStageBytes;
-  plan.results_offset = plan.shared_bytes - result_bytes;
-  plan.scales_offset = plan.results_offset - scale_bytes;
+  plan.shared_bytes = place_all(plan, kDecodeFixedBytes + plan.ring_stages * kDecodeStageBytes);
   return plan;
+}
+
+size_t decode_activations(const LayerShape &shape, int bank, int tokens, int top_k) {
+  return static_cast<size_t>(std::min(tokens * top_k, kMostDecodeRoutes)) *
+             shape.banks[bank].width +
+         static_cast<size_t>(std::min(tokens, kMostDecodeTokens)) * shape.banks[kSharedBank].width;
 }
 
 } // namespace moekern::cuda::sm90

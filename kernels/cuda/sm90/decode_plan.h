@@ -17,6 +17,11 @@ constexpr int kDecodeStageBytes = kStackStrips * kStripBytes;
 constexpr int kMostDecodeStages = 6;
 constexpr int kDecodeFixedBytes = 2048; // barriers and the like
 
+// The shared expert is a second part of each GEMM, with one "route" that serves all tokens.
+constexpr int kRoutedPart = 0;
+constexpr int kSharedPart = 1;
+constexpr int kDecodeParts = 2;
+
 // The activations of one GEMM, resident in shared memory as [16-byte chunk][pitch rows].
 struct OperandPlan {
   int rows;
@@ -24,36 +29,59 @@ struct OperandPlan {
   int stages;          // along K, which is padded with zeros to fill them
   int window;          // most stages that may be on their way at once
   Divider row_of_item; // an item is 8 values of a padded row
+  int channels;
+  int offset;        // in shared memory, like the next
+  int scales_offset; // [row][step]
 
   constexpr int steps() const { return stages * kStageSteps; }
+};
+
+struct PartPlan {
+  OperandPlan input, activations;
+  int routes;
+  int first_activation; // in global memory, where its rows follow each other
+
+  // Gate/up is a list of pairs of strips, part by part and route by route. A pair is matching rows
+  // of gate and up, or with no gate twice as many rows of up.
+  int pair_rows;
+  int pairs_per_route;
+  Divider route_of_pair;
+  int first_pair;
+
+  // For down, a block takes runs of 8 channels for all routes. A run has `places` places, so that
+  // the routes of one stack lie within one MMA's columns.
+  int places;
+  Divider run_of_place;
+  int results_offset; // [place][8 channels] in bf16; if shared, [place][8 tokens][8 channels]
+
+  constexpr int pairs() const { return routes * pairs_per_route; }
+  constexpr bool gated() const { return pair_rows == kStripRows; }
 };
 
 struct DecodePlan {
   int blocks;
   int ring_stages;
-  OperandPlan input, activations;
-
-  // Gate/up is a list of strips, route by route, cut into equal shares.
-  int strips_per_route;
-  Divider route_of_strip;
-  int shares;
-  int strips_per_share;
+  int shared_bytes; // the fixed part, the ring, operands, their scales, results
+  int shares;       // equal cuts of the list of pairs
+  int pairs_per_share;
   // So many are done before any block loads down's weights, which would hold up the last ones.
   int shares_before_down;
-
-  // For down, a block takes `runs` runs of 8 channels for all routes. A run has `places` places, so
-  // that the routes of one stack lie within one MMA's columns.
-  int runs;
-  int places;
-  Divider run_of_place;
-
+  int runs; // of each block
   Divider token_of_route;
-  int scales_offset; // in shared memory, which starts with the fixed part, the ring, the operand
-  int results_offset;
-  int shared_bytes;
+  int part_count;
+  int input_count; // 1 if the parts share their input
+  PartPlan parts[kDecodeParts];
+
+  constexpr int tokens() const { return parts[kRoutedPart].input.rows; }
+  constexpr int hidden() const { return parts[kRoutedPart].input.channels; }
 };
 
-// Empty if the batch is better served by the general kernels, or does not fit.
-std::optional<DecodePlan> plan_decode(const LayerShape &shape, int tokens, int top_k, int sms);
+// For the routes of bank `bank`. Empty if the batch is better served by the general kernels, or
+// does not fit.
+std::optional<DecodePlan> plan_decode(const LayerShape &shape, int bank, int tokens, int top_k,
+                                      int sms);
+
+// Enough floats for the activations of any plan within these limits.
+size_t decode_activations(const LayerShape &shape, int bank, int tokens, int top_k);
 
 } // namespace moekern::cuda::sm90

@@ -17,8 +17,9 @@ enum DecodeBarrier : int { kRouted = 1, kInputReady, kAmongMmaWarps, kAmongWorke
 
 struct alignas(1024) DecodeShared {
   float weight_scales[kMostDecodeStages][kStackStrips][kStageSteps];
-  int experts[kMostDecodeRoutes]; // -1 where a route has none
+  int experts[kMostDecodeRoutes]; // within the bank, or kNoExpert or kIdentityExpert
   float weights[kMostDecodeRoutes];
+  float shared_weights[kMostDecodeTokens];
   int shares[kShareSlots];
   Barrier full[kMostDecodeStages];  // the loader with its bytes, and each lane for a scale
   Barrier empty[kMostDecodeStages]; // each MMA warp
@@ -27,17 +28,32 @@ struct alignas(1024) DecodeShared {
 
   __device__ char *at(int offset) { return reinterpret_cast<char *>(this) + offset; }
   __device__ char *stage(int slot) { return at(kDecodeFixedBytes + slot * kDecodeStageBytes); }
-  __device__ char *operand(const DecodePlan &plan) { return stage(plan.ring_stages); }
-  // [row][step]
-  __device__ float *operand_scales(const DecodePlan &plan) {
-    return reinterpret_cast<float *>(at(plan.scales_offset));
+  __device__ float *scales(const OperandPlan &operand) {
+    return reinterpret_cast<float *>(at(operand.scales_offset));
   }
-  // [place][8 channels], in bf16
-  __device__ uint16_t *results(const DecodePlan &plan) {
-    return reinterpret_cast<uint16_t *>(at(plan.results_offset));
+  __device__ uint16_t *results(const PartPlan &part) {
+    return reinterpret_cast<uint16_t *>(at(part.results_offset));
+  }
+  // Negative if there is nothing to multiply.
+  __device__ int expert_of(int part, int route) const {
+    return route < 0 ? kNoExpert : part == kSharedPart ? 0 : experts[route];
   }
 };
 static_assert(sizeof(DecodeShared) <= kDecodeFixedBytes);
+
+template <class Params> constexpr bool kDecodesRecipes = std::is_same_v<Params, DecodeParams>;
+
+template <class Params, class Visit>
+__device__ __forceinline__ void for_each_part(int count, Visit visit) {
+  if constexpr (kDecodesRecipes<Params>) {
+#pragma unroll 1
+    for (int part = 0; part < count; ++part) {
+      visit(part);
+    }
+  } else {
+    visit(kRoutedPart);
+  }
+}
 
 // A position in the ring, whose size the plan chooses.
 struct RingCursor {
@@ -58,17 +74,19 @@ struct Strip {
   int row;
 };
 
-struct StripShare {
+// The pairs of one part that lie in a share.
+struct PairRange {
   int first;
   int end;
 
-  __device__ StripShare(const DecodePlan &plan, int index)
-      : first(index * plan.strips_per_share),
-        end(min(first + plan.strips_per_share, plan.activations.rows * plan.strips_per_route)) {}
+  __device__ PairRange(const DecodePlan &plan, const PartPlan &part, int share)
+      : first(max(share * plan.pairs_per_share - part.first_pair, 0)),
+        end(min((share + 1) * plan.pairs_per_share - part.first_pair, part.pairs())) {}
 
-  __device__ Strip strip(const DecodePlan &plan, int index) const {
-    const int route = plan.route_of_strip(index);
-    return {index < end ? route : -1, (index - route * plan.strips_per_route) * kStripRows};
+  // The first strip of a pair.
+  __device__ Strip strip(const PartPlan &part, int pair) const {
+    const int route = part.route_of_pair(pair);
+    return {pair < end ? route : -1, (pair - route * part.pairs_per_route) * part.pair_rows};
   }
 };
 
@@ -77,15 +95,15 @@ struct OwnRuns {
   int first;
   int count;
 
-  __device__ explicit OwnRuns(const DecodeParams &params)
-      : first(static_cast<int>(blockIdx.x) * params.plan.runs),
-        count(min(params.plan.runs, params.shape.hidden / kStripRows - first)) {}
+  __device__ explicit OwnRuns(const DecodePlan &plan)
+      : first(static_cast<int>(blockIdx.x) * plan.runs),
+        count(min(plan.runs, plan.hidden() / kStripRows - first)) {}
 
-  __device__ int places(const DecodePlan &plan) const { return count * plan.places; }
-  __device__ Strip strip(const DecodePlan &plan, int place) const {
-    const int run = plan.run_of_place(place);
-    const int route = place - run * plan.places;
-    return {run < count && route < plan.activations.rows ? route : -1, (first + run) * kStripRows};
+  __device__ int places(const PartPlan &part) const { return count * part.places; }
+  __device__ Strip strip(const PartPlan &part, int place) const {
+    const int run = part.run_of_place(place);
+    const int route = place - run * part.places;
+    return {run < count && route < part.routes ? route : -1, (first + run) * kStripRows};
   }
 };
 

@@ -1,4 +1,5 @@
-// The Hopper grouped GEMM: one persistent kernel for gate/up with SwiGLU, for down, or for both.
+// The Hopper grouped GEMM: one persistent kernel for gate/up with the activation, for down, or for
+// both, over one bank or several. It is built with and without the branches that recipes need.
 //
 // Tile    up to 128 routes of one expert by 256 weight rows, in steps of 128 bytes of K.
 //         Past 96 routes it is wide, with tokens as the MMA's rows; else narrow, with weights.
@@ -18,9 +19,9 @@ constexpr int kThreads = 3 * kWarpGroupSize;
 constexpr int kMostNarrowRoutes = 96;
 
 // Runs the narrowest tile that holds the work's routes.
-template <DType kType, int kRoutes = kRouteStep>
-__device__ void run_tile(const Work &work, int steps, StageReader &reader,
-                         TileWriter<kType> &writer) {
+template <DType kType, int kRoutes = kRouteStep, class Params>
+__device__ __forceinline__ void run_tile(const Work &work, int steps, StageReader &reader,
+                                         TileWriter<kType, Params> &writer) {
   if constexpr (kRoutes > kMostNarrowRoutes) {
     float sums[kBoxRows] = {};
     const int last_slot = multiply_wide<kType>(reader, steps, sums);
@@ -29,21 +30,21 @@ __device__ void run_tile(const Work &work, int steps, StageReader &reader,
       reader.release_once_stored(last_slot);
     } else {
       reader.release(last_slot);
-      writer.write_wide_gated(work, sums);
+      writer.write_wide_activated(work, sums);
     }
   } else if (work.count <= kRoutes) {
     float sums[2][kRoutes / 2] = {};
-    multiply_narrow<kType>(reader, work.pass == kGated, steps, sums);
+    multiply_narrow<kType>(reader, work.pass == kActivated, steps, sums);
     writer.write_narrow(work, sums);
   } else {
     run_tile<kType, kRoutes + kRouteStep>(work, steps, reader, writer);
   }
 }
 
-template <DType kType>
-__device__ void run_tiles(const GemmParams &params, GemmShared &shared, int warp) {
+template <DType kType, class Params>
+__device__ __forceinline__ void run_tiles(const Params &params, GemmShared &shared, int warp) {
   StageReader reader(shared, params.plan.paired, warp / 4);
-  TileWriter<kType> writer(params, shared, warp);
+  TileWriter<kType, Params> writer(params, shared, warp);
   for (WorkCursor cursor;; cursor.advance()) {
     Work work = await_work(shared, cursor);
     work.pass = uniform(work.pass);
@@ -51,9 +52,13 @@ __device__ void run_tiles(const GemmParams &params, GemmShared &shared, int warp
     if (work.pass == kNoMoreWork) {
       break;
     }
-    run_tile<kType>(work, params.passes[work.pass].steps, reader, writer);
+    if constexpr (kHasRecipes<Params>) {
+      work.bank = uniform(work.bank);
+      work.gated = uniform(work.gated) != 0;
+    }
+    run_tile<kType>(work, bank_of(params, work).passes[work.pass].steps, reader, writer);
     __syncwarp();
-    if (lane_index() == 0) {
+    if (opaque(threadIdx.x) % kWarpSize == 0) { // or the predicate would be held throughout
       shared.stored[cursor.slot()].arrive();
     }
   }
@@ -75,19 +80,22 @@ __device__ void init_barriers(GemmShared &shared, bool paired) {
   fence_barrier_init();
 }
 
-template <DType kType>
-__global__ void __launch_bounds__(kThreads, 1)
-    grouped_gemm(const __grid_constant__ GemmParams params) {
+template <DType kType, class Params>
+__global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constant__ Params params) {
   extern __shared__ GemmShared gemm_shared[];
   GemmShared &shared = gemm_shared[0];
   const int warp = warp_index();
   const int lane = lane_index();
   if (warp == 0) {
     init_barriers(shared, params.plan.paired);
-  } else if (warp == 1 && lane < 4 && params.passes[lane / 2].columns > 0) {
-    prefetch_map(params.passes[lane / 2].boxes[lane % 2].map);
+  } else if (warp == 1 && lane < params.bank_count * kBankMatrices) {
+    const int bank = lane / kBankMatrices;
+    const int matrix = lane % kBankMatrices;
+    if (params.banks[bank].passes[matrix == kDown ? kPlain : kActivated].columns > 0) {
+      prefetch_map(params.maps[bank].of[matrix]);
+    }
   }
-  warm_up(params);
+  warm_up(params, sizeof(GemmJob) + params.bank_count * sizeof(GemmBank));
   sync_cluster();
   if (warp == kMmaWarps + 1 && lane == 0) {
     prefetch_guess(params.guess, shared);
@@ -116,24 +124,40 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-auto kernel_for(DType weights) {
-  return weights == DType::e4m3 ? grouped_gemm<DType::e4m3> : grouped_gemm<DType::bf16>;
+template <class Params> auto kernel_for(DType weights) {
+  return weights == DType::e4m3 ? grouped_gemm<DType::e4m3, Params>
+                                : grouped_gemm<DType::bf16, Params>;
+}
+
+bool has_recipe(const GemmParams &params) {
+  const GemmBank &bank = params.banks[0];
+  const Pass &activated = bank.passes[kActivated];
+  const bool is_swiglu = activated.gated && bank.activator.is_silu && !activated.adjusts &&
+                         activated.output.static_scale() == nullptr;
+  return params.queue.has_banks() || (activated.columns > 0 && !is_swiglu) ||
+         bank.passes[kPlain].adjusts || (params.combines && params.combine_weights == nullptr);
 }
 
 } // namespace
 
 void load_gemm_kernels(Kernels &kernels) {
-  kernels.load(kernel_for(DType::bf16), sizeof(GemmShared));
-  kernels.load(kernel_for(DType::e4m3), sizeof(GemmShared));
+  for (const DType weights : {DType::bf16, DType::e4m3}) {
+    kernels.load(kernel_for<PlainGemmParams>(weights), sizeof(GemmShared));
+    kernels.load(kernel_for<GemmParams>(weights), sizeof(GemmShared));
+  }
 }
 
 void launch_gemm(const GemmParams &params, DType weights, const Stream &stream) {
-  launch(kernel_for(weights),
-         {.blocks = params.plan.blocks,
-          .threads = kThreads,
-          .shared_bytes = sizeof(GemmShared),
-          .cluster = params.plan.paired ? 2 : 1},
-         stream, params);
+  const Grid grid{.blocks = params.plan.blocks,
+                  .threads = kThreads,
+                  .shared_bytes = sizeof(GemmShared),
+                  .cluster = params.plan.paired ? 2 : 1};
+  if (has_recipe(params)) {
+    launch(kernel_for<GemmParams>(weights), grid, stream, params);
+  } else {
+    launch(kernel_for<PlainGemmParams>(weights), grid, stream,
+           {params, {params.banks[0]}, params.plain_output, {params.maps[0]}});
+  }
 }
 
 } // namespace moekern::cuda::sm90

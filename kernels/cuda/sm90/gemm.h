@@ -1,6 +1,7 @@
 // The host's view of the Hopper grouped GEMM.
 #pragma once
 
+#include "kernels/cuda/activator.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/plan.h"
 
@@ -15,8 +16,8 @@ struct Activations {
   char *data = nullptr;
   float *scales = nullptr;
   int row_bytes = 0;
-  int stride = 0; // bytes; the header keeps it below 2^31
-  int64_t scale_row_stride = 0;
+  int stride = 0;               // bytes; the header keeps it below 2^31
+  int64_t scale_row_stride = 0; // both are 0 for a static scale, which is never written
   int scale_block_stride = 0;
   Divider row_of_route; // if absent, rows are in the order of the sorted routes
 
@@ -24,23 +25,54 @@ struct Activations {
   constexpr float *scale(int index, int block) const {
     return scales + index * scale_row_stride + static_cast<int64_t>(block) * scale_block_stride;
   }
+  constexpr const float *static_scale() const { return scale_row_stride == 0 ? scales : nullptr; }
 };
 
-// One of the two boxes of weight rows that a tile multiplies.
-struct WeightBox {
-  CUtensorMap map;
-  const float *scales;
-  int64_t scale_expert_stride;
-  int64_t scale_row_stride;
+// What a matrix has besides its values.
+struct WeightTerms {
+  const float *scales = nullptr;
+  int64_t scale_expert_stride = 0;
+  int64_t scale_row_stride = 0;
+  int scale_col_stride = 0;
+  Bias bias;
+
+  constexpr const float *first_scale(int expert, int row) const {
+    return scales + expert * scale_expert_stride + row / kScaleBlock * scale_row_stride;
+  }
 };
 
-// A GEMM over every tile of the list.
+// A bank's matrices are gate, up and down. With no gate, up stands in both of the first places.
+constexpr int kBankMatrices = 3;
+constexpr int kDown = 2;
+using BankTerms = std::array<WeightTerms, kBankMatrices>;
+
+// A GEMM over a bank's tiles.
 struct Pass {
-  WeightBox boxes[2];
   Activations input, output;
-  int channels = 0; // of the output
-  int columns = 0;  // of tiles; 0 if the pass is absent
-  int steps = 0;    // along K
+  int channels = 0;     // of the output
+  int columns = 0;      // of tiles; 0 if the pass is absent
+  int steps = 0;        // along K
+  bool gated = false;   // a tile's boxes are gate and up; else they follow each other
+  bool weighs = false;  // by GemmParams::route_weights
+  bool adjusts = false; // it weighs, or has a bias
+};
+
+constexpr int kActivated = 0;
+constexpr int kPlain = 1;
+
+// With both passes, the plain one reads what the activated one writes, in the same launch.
+struct GemmBank {
+  Pass passes[2];
+  int list = TileQueue::list_of(0);
+  int first_expert = 0;
+  int band = 1;
+  int first_output_row = 0; // in GemmParams::plain_output
+  Activator activator;
+  BankTerms terms;
+};
+
+struct BankMaps {
+  CUtensorMap of[kBankMatrices];
 };
 
 // Weights to bring into L2 while routing and sorting leave memory idle, in the hope that their
@@ -54,21 +86,30 @@ struct WeightGuess {
   int runs = 0;
 };
 
-constexpr int kGated = 0;
-constexpr int kPlain = 1;
-
-// With both passes, the plain one reads what the gated one writes, in the same launch.
-struct GemmParams {
-  Pass passes[2];
-  CUtensorMap plain_output; // used if its rows are in sorted order
-  // If set, each route is its token's only one, and the plain pass combines as it stores.
-  const float *route_weights = nullptr;
-  WeightGuess guess{};
+// What a launch has for all its banks.
+struct GemmJob {
   TileQueue queue;
   const int *sorted_routes = nullptr; // those outside [0, routes) are skipped
   int routes = 0;
+  int bank_count = 1;
   GemmPlan plan;
+  // If so, each route is its token's only one, and the plain pass combines as it stores.
+  bool combines = false;
+  const float *combine_weights = nullptr; // null means 1
+  Rows route_weights;
+  Divider row_of_weight;
+  WeightGuess guess;
 };
+
+template <int kBanks> struct BasicGemmParams : GemmJob {
+  GemmBank banks[kBanks];
+  CUtensorMap plain_output; // used if its rows are in sorted order
+  BankMaps maps[kBanks];
+};
+
+// One bank of SwiGLU experts with no bias, route weights or static output scale.
+using PlainGemmParams = BasicGemmParams<1>;
+using GemmParams = BasicGemmParams<kMostBanks>;
 
 void load_gemm_kernels(Kernels &kernels);
 void launch_gemm(const GemmParams &params, DType weights, const Stream &stream);

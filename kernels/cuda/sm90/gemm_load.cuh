@@ -6,17 +6,17 @@
 namespace moekern::cuda::sm90 {
 
 // Takes tickets, posts them as work and loads their weights. Run by one thread.
-class WeightLoader {
+template <class Params> class WeightLoader {
 public:
-  __device__ WeightLoader(const GemmParams &params, GemmShared &shared)
+  __device__ WeightLoader(const Params &params, GemmShared &shared)
       : params_(params), shared_(shared), rank_(cluster_rank()) {}
 
   // A ticket is taken only once the last is loaded, so it goes to the CTA that frees up first. The
   // stages in the ring cover the time that it takes.
   __device__ void run() {
-    tiles_ = *params_.queue.tile_count;
+    load_bounds();
     for (Work work = post_work(); work.pass != kNoMoreWork; work = post_work()) {
-      const int steps = params_.passes[work.pass].steps;
+      const int steps = bank_of(params_, work).passes[work.pass].steps;
       const uint64_t policy = cache_policy(work.reads_weights_once);
       for (int step = 0; step < steps; ++step) {
         load(work, step, policy);
@@ -32,34 +32,64 @@ private:
       shared_.ticket[slot].wait(cursor_.phase());
       return shared_.tickets[slot];
     }
-    const int number = atomicAdd(params_.queue.next_ticket, 1);
+    const int number = atomicAdd(params_.queue.next_tickets, 1);
     if (params_.plan.paired) {
       send_to(1, &shared_.tickets[slot], number, shared_.ticket[slot]);
     }
     return number;
   }
 
-  __device__ Work resolve(int number) const {
-    const bool paired = params_.plan.paired;
-    const int gated_tickets = tiles_ * tickets_per_tile(params_.passes[kGated].columns, paired);
-    const int pass = number < gated_tickets ? kGated : kPlain;
-    const int columns = params_.passes[pass].columns;
-    number -= pass == kPlain ? gated_tickets : 0;
-    if (number >= tiles_ * tickets_per_tile(columns, paired)) {
+  __device__ int bank_count() const { return kHasRecipes<Params> ? params_.bank_count : 1; }
+  __device__ const GemmBank &bank() const { return params_.banks[kHasRecipes<Params> ? bank_ : 0]; }
+
+  __device__ void load_bounds() {
+    first_tile_ = kHasRecipes<Params> ? params_.queue.bounds[bank().list] : 0;
+    end_tile_ = params_.queue.bounds[bank().list + 1];
+  }
+
+  // Tickets run through the activated pass of each bank, then through the plain ones. A CTA's
+  // tickets only grow, so it never looks back. Returns false past the last.
+  __device__ bool advance_to(int number) {
+    for (;;) {
+      const int tickets = (end_tile_ - first_tile_) *
+                          tickets_per_tile(bank().passes[pass_].columns, params_.plan.paired);
+      if (number - first_ticket_ < tickets) {
+        return true;
+      }
+      first_ticket_ += tickets;
+      if (++bank_ == bank_count()) {
+        bank_ = 0;
+        if (++pass_ > kPlain) {
+          return false;
+        }
+      }
+      if (bank_count() > 1) {
+        load_bounds();
+      }
+    }
+  }
+
+  __device__ Work resolve(int number) {
+    if (!advance_to(number)) {
       return {.pass = kNoMoreWork};
     }
-    const Ticket ticket =
-        read_ticket(number, tiles_, tickets_per_tile(columns, paired), params_.plan.band);
+    const bool paired = params_.plan.paired;
+    const int columns = bank().passes[pass_].columns;
+    Ticket ticket = read_ticket(number - first_ticket_, end_tile_ - first_tile_,
+                                tickets_per_tile(columns, paired), bank().band);
+    ticket.tile += first_tile_;
     const Tile tile = params_.queue.tiles[ticket.tile];
     const Share share = share_of(ticket, tile, paired, rank_);
-    return {.pass = pass,
-            .expert = tile.expert,
+    return {.pass = pass_,
+            .expert = tile.expert - bank().first_expert,
             .first = share.first,
             .count = share.column < columns ? share.count : 0,
             .column = share.column,
             .tile = share.tile,
             .shares_weights = share.shares_weights,
-            .reads_weights_once = tile.role == TileRole::only && params_.plan.evict_first};
+            .reads_weights_once = tile.role == TileRole::only && params_.plan.evict_first,
+            .gated = bank().passes[pass_].gated,
+            .bank = static_cast<uint8_t>(bank_)};
   }
 
   __device__ Work post_work() {
@@ -73,36 +103,41 @@ private:
   }
 
   __device__ void load(const Work &work, int step, uint64_t policy) {
-    const Pass &pass = params_.passes[work.pass];
+    const BankMaps &maps = params_.maps[bank_index<Params>(work)];
     Stage &stage = shared_.stages[stage_.slot()];
     Barrier &full = shared_.full[stage_.slot()];
     shared_.empty[stage_.slot()].wait(stage_.phase() - 1);
     full.arrive_expecting(sizeof(stage.weights));
     if (work.shares_weights) {
-      load_box_for_pair(stage.weights[rank_], pass.boxes[rank_].map,
+      load_box_for_pair(stage.weights[rank_], maps.of[matrix_of(work, rank_)],
                         {step * kStepBytes, box_row(work, rank_), work.expert}, full, policy);
     } else {
 #pragma unroll
       for (int box = 0; box < 2; ++box) {
-        load_box(stage.weights[box], pass.boxes[box].map,
+        load_box(stage.weights[box], maps.of[matrix_of(work, box)],
                  {step * kStepBytes, box_row(work, box), work.expert}, full, policy);
       }
     }
     stage_.advance();
   }
 
-  const GemmParams &params_;
+  const Params &params_;
   GemmShared &shared_;
   int rank_;
-  int tiles_ = 0;
+  int pass_ = kActivated; // with the next four, where the last ticket fell
+  int bank_ = 0;
+  int first_ticket_ = 0;
+  int first_tile_ = 0;
+  int end_tile_ = 0;
   WorkCursor cursor_;
   StageCursor stage_;
 };
 
-// The tile's gate/up columns hold earlier tickets, so they are already running and this wait ends
+// The tile's activated columns hold earlier tickets, so they are already running and this wait ends
 // however few CTAs are resident.
-__device__ inline void await_activations(const GemmParams &params, const Work &work) {
-  const int columns = params.passes[kGated].columns;
+__device__ inline void await_activations(const GemmJob &params, const GemmBank &bank,
+                                         const Work &work) {
+  const int columns = bank.passes[kActivated].columns;
   if (work.pass == kPlain && columns > 0) {
     while (load_acquire(params.queue.finished + work.tile) < columns) {
       __nanosleep(100);
@@ -112,12 +147,13 @@ __device__ inline void await_activations(const GemmParams &params, const Work &w
 
 // Copies the tile's token rows, and all scales, into the stages. Where there is no route a stage
 // holds row 0 or stale bytes, which only reach outputs that are never stored.
-template <DType kType>
-__device__ void gather_tile(const GemmParams &params, GemmShared &shared, const Work &work,
+template <DType kType, class Params>
+__device__ void gather_tile(const Params &params, GemmShared &shared, const Work &work,
                             unsigned thread, StageCursor &stage) {
   constexpr int kRowsAtOnce = kGatherThreads / 8;
   constexpr int kCopies = kTileRoutes / kRowsAtOnce;
-  const Pass &pass = params.passes[work.pass];
+  const GemmBank &bank = bank_of(params, work);
+  const Pass &pass = bank.passes[work.pass];
   const Activations &input = pass.input;
   // A shuffle keeps these in registers: ptxas would read them from constant memory at every use.
   const int steps = uniform(pass.steps);
@@ -130,23 +166,24 @@ __device__ void gather_tile(const GemmParams &params, GemmShared &shared, const 
   const float *token_scales[2];
   const float *weight_scales = nullptr;
   int scale_stride = 0;
+  int weight_scale_stride = 0;
   if constexpr (kType == DType::e4m3) {
     int scale_rows[2];
     find_rows<kGatherThreads>(params, input, work, thread, scale_rows);
     token_scales[0] = input.scale(max(scale_rows[0], 0), 0);
     token_scales[1] = input.scale(max(scale_rows[1], 0), 0);
     scale_stride = uniform(input.scale_block_stride);
-    const WeightBox &box = pass.boxes[thread % 2];
+    const WeightTerms &terms = bank.terms[matrix_of(work, thread % 2)];
     weight_scales =
-        box.scales + work.expert * box.scale_expert_stride +
-        min(box_row(work, thread % 2), pass.channels - 1) / kScaleBlock * box.scale_row_stride;
+        terms.first_scale(work.expert, min(box_row(work, thread % 2), pass.channels - 1));
+    weight_scale_stride = static_cast<int>(opaque(terms.scale_col_stride));
   }
   const char *start = input.data + thread % 8 * 16;
 #pragma unroll
   for (int &row : rows) {
     row = max(row, 0);
   }
-  await_activations(params, work);
+  await_activations(params, bank, work);
 
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, stage.advance(), bytes_left -= kStepBytes) {
@@ -177,14 +214,15 @@ __device__ void gather_tile(const GemmParams &params, GemmShared &shared, const 
         copy_4_if(route < count, &scales.tokens[route], token_scales[i]);
         token_scales[i] += scale_stride;
       }
-      copy_4_if(thread < 2, &scales.weights[thread % 2], weight_scales++);
+      copy_4_if(thread < 2, &scales.weights[thread % 2], weight_scales);
+      weight_scales += weight_scale_stride;
     }
     shared.full[stage.slot()].arrive_after_copies();
   }
 }
 
-template <DType kType>
-__device__ void gather_tokens(const GemmParams &params, GemmShared &shared, unsigned thread) {
+template <DType kType, class Params>
+__device__ void gather_tokens(const Params &params, GemmShared &shared, unsigned thread) {
   StageCursor stage;
   for (WorkCursor cursor;; cursor.advance()) {
     const Work work = await_work(shared, cursor);
@@ -213,14 +251,14 @@ __device__ inline void prefetch_guess(const WeightGuess &guess, GemmShared &shar
 
 // Tells other CTAs of stored activations. The release takes a round trip to L2, which is why it is
 // not left to the MMA warps. Run by one thread.
-__device__ inline void publish_tiles(const GemmParams &params, GemmShared &shared) {
+__device__ inline void publish_tiles(const GemmJob &params, GemmShared &shared) {
   for (WorkCursor cursor;; cursor.advance()) {
     const Work work = await_work(shared, cursor);
     if (work.pass == kNoMoreWork) {
       return;
     }
     shared.stored[cursor.slot()].wait(cursor.phase());
-    if (work.pass == kGated && work.count > 0) {
+    if (work.pass == kActivated && work.count > 0) {
       add_release(params.queue.finished + work.tile, 1);
     }
     shared.retired[cursor.slot()].arrive();

@@ -127,13 +127,13 @@ __device__ int multiply_wide(StageReader &reader, int steps, float (&sums)[kBoxR
 }
 
 // Narrow tiles swap the operands, so that no MMA is spent on absent tokens: a warp group multiplies
-// twice 64 weight rows by 2 * kCount tokens. Gated, these are matching rows of gate and up; plain,
-// the halves of one box.
+// twice 64 weight rows by 2 * kCount tokens. To be activated, these are matching rows of both
+// boxes; plain, the halves of one box.
 template <DType kType, int kCount>
-__device__ void multiply_narrow(StageReader &reader, bool gated, int steps,
+__device__ void multiply_narrow(StageReader &reader, bool activated, int steps,
                                 float (&sums)[2][kCount]) {
-  const unsigned first_rows = gated ? reader.own_rows() : 2 * reader.own_rows();
-  const unsigned next_rows = gated ? kBoxBytes : kBoxBytes / 2;
+  const unsigned first_rows = activated ? reader.own_rows() : 2 * reader.own_rows();
+  const unsigned next_rows = activated ? kBoxBytes : kBoxBytes / 2;
   // Both boxes go to the tensor cores at once if there are registers for both products.
   constexpr int kAtOnce = kCount <= 32 ? 2 : 1;
   [[maybe_unused]] float products[kAtOnce][kCount] = {};
@@ -163,8 +163,8 @@ __device__ void multiply_narrow(StageReader &reader, bool gated, int steps,
       for (int i = 0; i < kCount / 2; ++i) {
         token_scales[i] = scales.tokens[i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2];
       }
-      const float weight_scales[2] = {scales.weights[gated ? 0 : reader.group],
-                                      scales.weights[gated ? 1 : reader.group]};
+      const float weight_scales[2] = {scales.weights[activated ? 0 : reader.group],
+                                      scales.weights[activated ? 1 : reader.group]};
 #pragma unroll
       for (int first = 0; first < 2; first += kAtOnce) {
 #pragma unroll

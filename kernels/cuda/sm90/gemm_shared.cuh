@@ -16,15 +16,27 @@ constexpr int kNoMoreWork = -1;
 
 // A ticket, resolved for this CTA.
 struct alignas(16) Work {
-  int pass; // kGated, kPlain or kNoMoreWork
-  int expert;
+  int pass;   // kActivated, kPlain or kNoMoreWork
+  int expert; // within its bank
   int first;
   int count; // 0 if the CTA only keeps step with its partner
   int column;
   int tile;
   bool shares_weights;
   bool reads_weights_once;
+  bool gated;
+  uint8_t bank;
 };
+
+template <class Params> constexpr bool kHasRecipes = std::is_same_v<Params, GemmParams>;
+
+template <class Params> __device__ int bank_index(const Work &work) {
+  return kHasRecipes<Params> ? work.bank : 0;
+}
+
+template <class Params> __device__ const GemmBank &bank_of(const Params &params, const Work &work) {
+  return params.banks[bank_index<Params>(work)];
+}
 
 struct Stage {
   char weights[2][kBoxBytes];
@@ -73,12 +85,16 @@ __device__ inline const Work &await_work(GemmShared &shared, const WorkCursor &c
 
 // The first weight row of box 0 or 1.
 __device__ inline int box_row(const Work &work, int box) {
-  return work.pass == kGated ? work.column * kBoxRows : (2 * work.column + box) * kBoxRows;
+  return work.gated ? work.column * kBoxRows : (2 * work.column + box) * kBoxRows;
+}
+
+__device__ inline int matrix_of(const Work &work, int box) {
+  return work.pass == kPlain ? kDown : box;
 }
 
 // The rows of `rows` for routes first, first + kStep, ... of the tile; -1 where there is no route.
 template <int kStep, int kCount>
-__device__ void find_rows(const GemmParams &params, const Activations &rows, const Work &work,
+__device__ void find_rows(const GemmJob &params, const Activations &rows, const Work &work,
                           int first, int (&found)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {

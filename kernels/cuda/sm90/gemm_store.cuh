@@ -1,21 +1,23 @@
 // The epilogues of the grouped GEMM. Output leaves in pieces of 64 routes by 128 bytes: a warp
 // group lays them out in shared memory, and TMA or each warp for its 16 rows sends them on. Only
-// plain tiles use TMA, and they come after all gated ones, which therefore never wait for it.
+// plain tiles use TMA, and they come after all activated ones, which therefore never wait for it.
 #pragma once
 
-#include "kernels/cuda/arithmetic.cuh"
-#include "kernels/cuda/sm90/gemm_shared.cuh"
+#include "kernels/cuda/sm90/gemm_activate.cuh"
 
 namespace moekern::cuda::sm90 {
 
-template <DType kType> class TileWriter {
+template <DType kType, class Params> class TileWriter {
 public:
-  __device__ TileWriter(const GemmParams &params, GemmShared &shared, unsigned warp)
+  __device__ TileWriter(const Params &params, GemmShared &shared, unsigned warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
   // An SM takes 2000 cycles to send a whole tile. With a spent stage to hold half of it, the MMAs
   // need not wait for that.
-  __device__ void write_wide_plain(const Work &work, const float *sums, Stage &spent) const {
+  __device__ void write_wide_plain(const Work &work, float (&sums)[kBoxRows], Stage &spent) const {
+    if (adjusts(work)) {
+      Adjuster(params_, bank(work), work, warp_).adjust_wide(sums);
+    }
     char *lent = spent.weights[group()];
     wait_for_store_sources<0>();
     sync_both_groups();
@@ -25,45 +27,48 @@ public:
     send_plain(work, own_pieces(), group() * kPieceRows, 1);
   }
 
-  __device__ void write_wide_gated(const Work &work, float (&sums)[kBoxRows]) const {
+  __device__ void write_wide_activated(const Work &work, float (&sums)[kBoxRows]) const {
     constexpr int kCount = kBoxRows / 2;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      sums[i] = swiglu(sums[i], sums[kCount + i]);
+    if (adjusts(work)) {
+      Adjuster(params_, bank(work), work, warp_).adjust_wide(sums);
     }
-    __syncwarp();
-    if (quantizes()) {
-      quantize_wide(work, sums);
+    activate_by_bank<kCount>(work, sums, sums + kCount, [&](int block) {
       __syncwarp();
-      send<kGated, 1>(work, own_pieces(), group() * kPieceRows, work.column * kBoxRows);
-    } else {
-      lay_out_wide(own_pieces(), sums);
-      __syncwarp();
-      send<kGated, 2>(work, own_pieces(), group() * kPieceRows, work.column * kBoxRows * 2);
-    }
+      if (quantizes(work)) {
+        quantize_wide(work, block, sums);
+        __syncwarp();
+        send<kActivated, 1>(work, own_pieces(), group() * kPieceRows, block * kBoxRows);
+      } else {
+        lay_out_wide(own_pieces(), sums);
+        __syncwarp();
+        send<kActivated, 2>(work, own_pieces(), group() * kPieceRows, block * kBoxRows * 2);
+      }
+    });
   }
 
   template <int kCount>
   __device__ void write_narrow(const Work &work, float (&sums)[2][kCount]) const {
+    if (adjusts(work)) {
+      Adjuster(params_, bank(work), work, warp_).adjust_narrow(sums);
+    }
     if (work.pass == kPlain) {
-      write_narrow_bf16<kPlain>(work, sums);
+      write_narrow_bf16<kPlain>(work, 0, sums);
       return;
     }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      sums[0][i] = swiglu(sums[0][i], sums[1][i]);
-    }
-    if (quantizes()) {
-      write_narrow_e4m3(work, sums[0]);
-    } else {
-      write_narrow_bf16<kGated>(work, sums);
-    }
+    activate_by_bank<kCount>(work, sums[0], sums[1], [&](int block) {
+      if (quantizes(work)) {
+        write_narrow_e4m3(work, block, sums[0]);
+      } else {
+        write_narrow_bf16<kActivated>(work, block, sums);
+      }
+    });
   }
 
   // Shared memory must outlast the stores that read it.
   __device__ void finish() const { wait_for_store_sources<0>(); }
 
 private:
+  static constexpr bool kRecipes = kHasRecipes<Params>;
   static constexpr int kPieceChannels = 64;             // of bf16
   static constexpr int kPieceSums = kPieceChannels / 2; // in a thread, either way round
   static constexpr int kWarpRows = kPieceRows / 4;
@@ -77,14 +82,35 @@ private:
   __device__ void sync_group() const { sync_threads(1 + group(), kWarpGroupSize); }
   __device__ void sync_both_groups() const { sync_threads(kBothGroupsBarrier, 2 * kWarpGroupSize); }
 
-  __device__ bool quantizes() const {
-    return kType == DType::e4m3 && params_.passes[kGated].output.scales != nullptr;
+  __device__ const GemmBank &bank(const Work &work) const { return bank_of(params_, work); }
+  __device__ const Activations &activations(const Work &work) const {
+    return bank(work).passes[kActivated].output;
+  }
+  __device__ bool adjusts(const Work &work) const {
+    return kRecipes && bank(work).passes[work.pass].adjusts;
+  }
+  __device__ bool quantizes(const Work &work) const {
+    return kType == DType::e4m3 && activations(work).scales != nullptr;
+  }
+  __device__ StaticScale static_scale(const Work &work) const {
+    return kRecipes ? StaticScale(activations(work).static_scale()) : StaticScale();
+  }
+
+  template <int kCount, class Write>
+  __device__ __forceinline__ void activate_by_bank(const Work &work, float *first,
+                                                   const float *second, Write write) const {
+    if constexpr (kRecipes) {
+      activate<kCount>(bank(work), work, first, second, write);
+    } else {
+      apply_swiglu<kCount>(first, second);
+      write(work.column);
+    }
   }
 
   // Copies out this warp's rows of pieces that start at route `first` of the tile and at `byte`.
   template <int kPass, int kPieces>
   __device__ void send(const Work &work, const char *pieces, int first, int byte) const {
-    const Activations &output = params_.passes[kPass].output;
+    const Activations &output = bank(work).passes[kPass].output;
     const unsigned lane = own_lane();
     const char *source = pieces + own_row() * 128;
     first += own_row();
@@ -93,12 +119,14 @@ private:
     }
     int rows[kWarpRows / 4];
     find_rows<4>(params_, output, work, first + lane / 8, rows);
-    const float *route_weights = kPass == kPlain ? params_.route_weights : nullptr;
+    const bool combines = kPass == kPlain && params_.combines;
     float weights[kWarpRows / 4] = {};
-    if (route_weights != nullptr) {
+    if (combines) {
 #pragma unroll
       for (int i = 0; i < kWarpRows / 4; ++i) {
-        weights[i] = route_weights[max(rows[i], 0)];
+        weights[i] = kRecipes && params_.combine_weights == nullptr
+                         ? 1.0F
+                         : params_.combine_weights[max(rows[i], 0)];
       }
     }
     byte += lane % 8 * 16;
@@ -108,7 +136,7 @@ private:
       for (int i = 0; i < kWarpRows / 4; ++i) {
         uint4 values = *reinterpret_cast<const uint4 *>(source + piece * kPieceBytes +
                                                         swizzled(4 * i + lane / 8, lane % 8));
-        if (route_weights != nullptr) {
+        if (combines) {
           float sums[8] = {};
           add_row(sums, weights[i], values);
           values = pack_bf16(sums);
@@ -124,12 +152,12 @@ private:
     const int routes = min(work.count - first, kPieceRows);
     fence_async_shared();
     sync_group();
-    if (params_.passes[kPlain].output.row_of_route.present()) {
+    if (bank(work).passes[kPlain].output.row_of_route.present()) {
       send<kPlain, 2>(work, pieces, first, line * 128);
     } else if (threadIdx.x % kWarpGroupSize == 0 && routes > 0) {
       // See make_clipping_map.
-      store_box(params_.plain_output, {kPieceRows - routes, work.first + first + routes, line},
-                pieces);
+      const int end = (kRecipes ? bank(work).first_output_row : 0) + work.first + first + routes;
+      store_box(params_.plain_output, {kPieceRows - routes, end, line}, pieces);
     }
     commit_stores();
   }
@@ -146,8 +174,9 @@ private:
   }
 
   // Writes this warp's rows of one piece, and stores their scales.
-  __device__ void quantize_wide(const Work &work, const float *sums) const {
-    const Activations &output = params_.passes[kGated].output;
+  __device__ void quantize_wide(const Work &work, int block, const float *sums) const {
+    const Activations &output = activations(work);
+    const StaticScale fixed = static_scale(work);
     const unsigned lane = own_lane();
     int rows[2];
     find_rows<8>(params_, output, work, warp_ * kWarpRows + lane / 4, rows);
@@ -156,8 +185,8 @@ private:
     for (int i = 0; i < kBoxRows / 2; ++i) {
       largest[i / 2 % 2] = larger_magnitude(largest[i / 2 % 2], sums[i]);
     }
-    const Quantizer quantize[2] = {Quantizer(largest_over_lanes<4>(largest[0])),
-                                   Quantizer(largest_over_lanes<4>(largest[1]))};
+    const Quantizer quantize[2] = {Quantizer(largest_over_lanes<4>(largest[0]), fixed),
+                                   Quantizer(largest_over_lanes<4>(largest[1]), fixed)};
 #pragma unroll
     for (int i = 0; i < kBoxRows / 2; i += 2) {
       const int half = i / 2 % 2;
@@ -166,13 +195,14 @@ private:
           quantize[half](sums[i], sums[i + 1]);
     }
     const int row = lane % 2 == 0 ? rows[0] : rows[1];
-    if (row >= 0 && lane % 4 < 2) {
-      *output.scale(row, work.column) = lane % 2 == 0 ? quantize[0].scale : quantize[1].scale;
+    if (row >= 0 && lane % 4 < 2 && !fixed.present) {
+      *output.scale(row, block) = lane % 2 == 0 ? quantize[0].scale : quantize[1].scale;
     }
   }
 
   template <int kPass, int kCount>
-  __device__ void write_narrow_bf16(const Work &work, const float (&sums)[2][kCount]) const {
+  __device__ void write_narrow_bf16(const Work &work, int block,
+                                    const float (&sums)[2][kCount]) const {
     constexpr int kBoxes = kPass == kPlain ? 2 : 1;
     const unsigned lane = own_lane();
     char *row = own_pieces() + swizzled(lane / 16 * 8 + lane % 8, warp_ % 4 * 2 + lane / 8 % 2);
@@ -192,8 +222,8 @@ private:
         send_plain(work, own_pieces(), 2 * start, group());
       } else {
         sync_group();
-        send<kGated, 1>(work, own_pieces(), 2 * start,
-                        (work.column * kBoxRows + group() * kPieceChannels) * 2);
+        send<kActivated, 1>(work, own_pieces(), 2 * start,
+                            (block * kBoxRows + group() * kPieceChannels) * 2);
       }
     }
   }
@@ -204,7 +234,8 @@ private:
 
   // A route's 128 channels are spread over all eight warps, so they meet in shared memory first.
   template <int kCount>
-  __device__ void write_narrow_e4m3(const Work &work, const float (&sums)[kCount]) const {
+  __device__ void write_narrow_e4m3(const Work &work, int block,
+                                    const float (&sums)[kCount]) const {
     const unsigned lane = own_lane();
     float *halves[2] = {activation(lane % 4 * 2, warp_ * 16 + lane / 4),
                         activation(lane % 4 * 2, warp_ * 16 + lane / 4 + 8)};
@@ -216,14 +247,15 @@ private:
         halves[i / 2 % 2][(i / 4 * 8 + i % 2) * kBoxRows] = sums[start + i];
       }
       sync_both_groups();
-      quantize_activations(work, 2 * start);
+      quantize_activations(work, block, 2 * start);
       sync_both_groups();
     }
   }
 
   // Eight lanes take a route.
-  __device__ void quantize_activations(const Work &work, int first) const {
-    const Activations &output = params_.passes[kGated].output;
+  __device__ void quantize_activations(const Work &work, int block, int first) const {
+    const Activations &output = activations(work);
+    const StaticScale fixed = static_scale(work);
     const unsigned lane = own_lane();
     const int routes = min(work.count - first, kPieceRows);
 #pragma unroll 1
@@ -237,19 +269,19 @@ private:
         values[i] = *reinterpret_cast<float4 *>(activation(base + lane / 8, lane % 8 * 4) + 32 * i);
         largest = largest_magnitude(values[i], largest);
       }
-      const Quantizer quantize(largest_over_lanes<8>(largest));
-      const int byte = work.column * kBoxRows + lane % 8 * 4;
+      const Quantizer quantize(largest_over_lanes<8>(largest), fixed);
+      const int byte = block * kBoxRows + lane % 8 * 4;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         store_if(row[0] >= 0 && byte + 32 * i < output.row_bytes,
                  output.row(row[0]) + byte + 32 * i, quantize(values[i]));
       }
-      store_if(row[0] >= 0 && lane % 8 == 0, output.scale(row[0], work.column),
+      store_if(row[0] >= 0 && lane % 8 == 0 && !fixed.present, output.scale(row[0], block),
                __float_as_uint(quantize.scale));
     }
   }
 
-  const GemmParams &params_;
+  const Params &params_;
   GemmShared &shared_;
   unsigned warp_;
 };

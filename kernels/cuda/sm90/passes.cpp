@@ -7,37 +7,55 @@
 namespace moekern::cuda::sm90 {
 namespace {
 
-Activations view(const Rows &rows, const Rows &scales) {
+Activations view(const Rows &rows, const Rows &scales, const float *scale) {
   Activations activations;
   activations.data = static_cast<char *>(rows.data);
-  activations.scales = static_cast<float *>(scales.data);
+  activations.scales =
+      scale != nullptr ? const_cast<float *>(scale) : static_cast<float *>(scales.data);
   activations.row_bytes = rows.cols * size_of(rows.dtype);
   activations.stride = static_cast<int>(rows.stride * size_of(rows.dtype));
   return activations;
 }
 
-WeightBox with_scales(const CUtensorMap &map, const Matrix &matrix) {
-  return {map, matrix.scales, matrix.scale_expert_stride, matrix.scale_row_stride};
+std::array<const Matrix *, kBankMatrices> matrices_of(const Bank &bank) {
+  return {bank.gate.present() ? &bank.gate : &bank.up, &bank.up, &bank.down};
 }
 
-WeightBox make_box(const Device &device, const Matrix &matrix) {
-  const int64_t size = size_of(matrix.dtype);
-  return with_scales(device.map(matrix.data, {{matrix.cols * size, 1, kStepBytes},
-                                              {matrix.rows, matrix.row_stride * size, kBoxRows},
-                                              {matrix.experts, matrix.expert_stride * size, 1}}),
-                     matrix);
+template <class Map> BankMaps map_each(const Bank &bank, Map map) {
+  BankMaps maps{};
+  std::ranges::transform(matrices_of(bank), maps.of, [&](const Matrix *matrix) {
+    return matrix->present() ? map(*matrix, int64_t{size_of(matrix->dtype)}) : CUtensorMap{};
+  });
+  return maps;
+}
+
+Pass make_pass(const Matrix &matrix, const Matrix &gate, bool weighs) {
+  return {.channels = matrix.rows,
+          .columns = ceil_div(matrix.rows, tile_channels(gate.present())),
+          .steps = ceil_div(matrix.cols * size_of(matrix.dtype), kStepBytes),
+          .gated = gate.present(),
+          .weighs = weighs,
+          .adjusts = weighs || matrix.bias.present() || gate.bias.present()};
 }
 
 } // namespace
 
-WeightBox make_strips(const Device &device, const Matrix &matrix) {
-  const int64_t size = size_of(matrix.dtype);
-  const int64_t steps = ceil_div<int64_t>(matrix.cols * size, kStepBytes);
-  return with_scales(device.map(matrix.data, {{kStepBytes, 1, kStepBytes},
-                                              {matrix.rows, matrix.row_stride * size, kStripRows},
-                                              {steps, kStepBytes, kStageSteps},
-                                              {matrix.experts, matrix.expert_stride * size, 1}}),
-                     matrix);
+BankMaps make_boxes(const Device &device, const Bank &bank) {
+  return map_each(bank, [&](const Matrix &matrix, int64_t size) {
+    return device.map(matrix.data, {{matrix.cols * size, 1, kStepBytes},
+                                    {matrix.rows, matrix.row_stride * size, kBoxRows},
+                                    {matrix.experts, matrix.expert_stride * size, 1}});
+  });
+}
+
+BankMaps make_strips(const Device &device, const Bank &bank) {
+  return map_each(bank, [&](const Matrix &matrix, int64_t size) {
+    const int64_t steps = ceil_div<int64_t>(matrix.cols * size, kStepBytes);
+    return device.map(matrix.data, {{kStepBytes, 1, kStepBytes},
+                                    {matrix.rows, matrix.row_stride * size, kStripRows},
+                                    {steps, kStepBytes, kStageSteps},
+                                    {matrix.experts, matrix.expert_stride * size, 1}});
+  });
 }
 
 WeightGuess guess_weights(const Matrix &matrix) {
@@ -63,28 +81,38 @@ CUtensorMap make_clipping_map(const Device &device, const Rows &rows) {
                      {stride / kLine, kLine, 2}});
 }
 
-Pass make_pass(const Device &device, const Matrix &matrix, const Matrix &up) {
-  Pass pass{};
-  pass.boxes[0] = make_box(device, matrix);
-  pass.boxes[1] = up.present() ? make_box(device, up) : pass.boxes[0];
-  pass.channels = matrix.rows;
-  pass.columns = ceil_div(matrix.rows, tile_channels(up.present()));
-  pass.steps = ceil_div(matrix.cols * size_of(matrix.dtype), kStepBytes);
-  return pass;
+BankTerms terms_of(const Bank &bank) {
+  BankTerms terms;
+  std::ranges::transform(matrices_of(bank), terms.begin(), [](const Matrix *matrix) {
+    return WeightTerms{matrix->scales, matrix->scale_expert_stride, matrix->scale_row_stride,
+                       matrix->scale_col_stride, matrix->bias};
+  });
+  return terms;
 }
 
-Activations by_route(const Rows &rows, const Rows &scales, int routes_per_row) {
-  Activations activations = view(rows, scales);
-  activations.scale_row_stride = scales.stride;
-  activations.scale_block_stride = 1;
+GemmBank make_passes(const Bank &bank, bool weighs) {
+  return {.passes = {make_pass(bank.up, bank.gate, weighs),
+                     make_pass(bank.down, {}, weighs && !bank.up.present())},
+          .activator = Activator(bank.activation),
+          .terms = terms_of(bank)};
+}
+
+Activations by_route(const Rows &rows, const Rows &scales, const float *scale, int routes_per_row) {
+  Activations activations = view(rows, scales, scale);
+  if (scale == nullptr) {
+    activations.scale_row_stride = scales.stride;
+    activations.scale_block_stride = 1;
+  }
   activations.row_of_route = Divider(routes_per_row);
   return activations;
 }
 
-Activations by_position(const Rows &rows, const Rows &scales) {
-  Activations activations = view(rows, scales);
-  activations.scale_row_stride = 1;
-  activations.scale_block_stride = static_cast<int>(scales.stride);
+Activations by_position(const Rows &rows, const Rows &scales, const float *scale) {
+  Activations activations = view(rows, scales, scale);
+  if (scale == nullptr) {
+    activations.scale_row_stride = 1;
+    activations.scale_block_stride = static_cast<int>(scales.stride);
+  }
   return activations;
 }
 

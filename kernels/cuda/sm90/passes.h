@@ -1,4 +1,4 @@
-// Turns matrices and views into the GEMM kernel's parameters.
+// Turns matrices and views into the GEMM kernels' parameters.
 #pragma once
 
 #include "kernels/cuda/device.h"
@@ -6,9 +6,13 @@
 
 namespace moekern::cuda::sm90 {
 
-// The matrix for the decode kernel, which loads 8 rows by 4 steps at once. Rows must be whole
-// steps.
-WeightBox make_strips(const Device &device, const Matrix &matrix);
+// For the grouped GEMM. A matrix that is absent gets no map.
+BankMaps make_boxes(const Device &device, const Bank &bank);
+
+// For the decode kernel, which loads 8 rows by 4 steps at once. Rows must be whole steps.
+BankMaps make_strips(const Device &device, const Bank &bank);
+
+BankTerms terms_of(const Bank &bank);
 
 WeightGuess guess_weights(const Matrix &matrix);
 
@@ -17,13 +21,15 @@ WeightGuess guess_weights(const Matrix &matrix);
 // r + n) writes just the n rows from r. The rows must fill whole lines.
 CUtensorMap make_clipping_map(const Device &device, const Rows &rows);
 
-// A pass with no activations yet. It is gated if `up` is present.
-Pass make_pass(const Device &device, const Matrix &matrix, const Matrix &up);
+// A pass for `up`, and one for `down`, where they are present. They have no activations yet. With
+// `weighs`, the first of them applies the route weights.
+GemmBank make_passes(const Bank &bank, bool weighs);
 
-// Rows and scales that belong to tokens, each serving `routes_per_row` routes.
-Activations by_route(const Rows &rows, const Rows &scales, int routes_per_row);
+// Rows and scales that belong to tokens, each serving `routes_per_row` routes. Here and below, a
+// static `scale` takes the place of `scales`.
+Activations by_route(const Rows &rows, const Rows &scales, const float *scale, int routes_per_row);
 
 // Rows in the order of the sorted routes. `scales` has a row per scale block.
-Activations by_position(const Rows &rows, const Rows &scales);
+Activations by_position(const Rows &rows, const Rows &scales, const float *scale);
 
 } // namespace moekern::cuda::sm90

@@ -1,0 +1,136 @@
+#include "kernels/cuda/layer_paths.h"
+
+namespace moekern::cuda {
+
+GeneralPath::GeneralPath(const PlannedLayer &layer)
+    : guess_(sm90::guess_weights(layer.spec.banks[0].down)), layer_(layer) {
+  for (int index = 0, first_expert = 0; index < kMostBanks; ++index) {
+    const Bank &bank = bank_at(layer.spec, index);
+    const bool routed = index != kSharedBank;
+    maps_[index] = sm90::make_boxes(layer.device, bank);
+    banks_[index] = sm90::make_passes(bank, routed && layer.spec.weighs_input);
+    banks_[index].list = TileQueue::list_of(index);
+    banks_[index].first_expert = routed ? first_expert : 0;
+    first_expert += bank.up.experts;
+  }
+}
+
+void GeneralPath::run(Chunk &chunk) const {
+  const LayerScratch scratch =
+      carve_layer(chunk.carver, layer_.shape, chunk.call.input.rows, chunk.route.routing.top_k);
+  sort(chunk, scratch);
+  multiply(chunk, scratch);
+  if (!combines_in_gemm(chunk)) {
+    combine(chunk, scratch);
+  }
+}
+
+void GeneralPath::sort(const Chunk &chunk, const LayerScratch &scratch) const {
+  Prelude prelude{.route = chunk.route, .shared_gate = chunk.shared_gate};
+  const Rows &input = chunk.call.input;
+  for (int index = 0, copies = 0; index < kMostBanks && input.dtype != DType::e4m3; ++index) {
+    const BankScratch &bank = scratch.banks[index];
+    if (!bank.input.present() || layer_.shape.banks[index].input_of != index) {
+      continue;
+    }
+    const QuantizeCall copy{input, bank.input, bank.input_scales,
+                            bank_at(layer_.spec, index).input_scale};
+    if (copies < Prelude::kMostCopies) {
+      prelude.quantize[copies++] = copy;
+    } else {
+      launch_quantize(copy, chunk.stream);
+    }
+  }
+  launch_sort(prelude, chunk.route.ids, layer_.spec.meaning,
+              {scratch.sorted_routes, scratch.positions, scratch.queue},
+              {scratch.span_counts, chunk.counters}, chunk.stream);
+}
+
+// It needs each token to have exactly one expert: only the combine kernel writes zeros for none.
+bool GeneralPath::combines_in_gemm(const Chunk &chunk) const {
+  const LayerSpec &spec = layer_.spec;
+  return chunk.route.routing.top_k == 1 && !chunk.call.ids.present() &&
+         !chunk.call.tokens.types.present() && !spec.routing.token_table.present() &&
+         !spec.routing.replica_slots.present() && spec.meaning.map == nullptr &&
+         spec.meaning.identity_experts == 0 && !spec.shared.present();
+}
+
+void GeneralPath::add_bank(sm90::GemmParams &params, int index, const Chunk &chunk,
+                           const LayerScratch &scratch) const {
+  const LayerCall &call = chunk.call;
+  const Bank &spec = bank_at(layer_.spec, index);
+  const BankScratch &own = scratch.banks[index];
+  const bool quantized_here = own.input.present() && call.input.dtype != DType::e4m3;
+  params.maps[params.bank_count] = maps_[index];
+  sm90::GemmBank &bank = params.banks[params.bank_count++] = banks_[index];
+  auto &[activated, plain] = bank.passes;
+  activated.input = sm90::by_route(quantized_here ? own.input : call.input,
+                                   quantized_here ? own.input_scales : call.input_scales,
+                                   spec.input_scale, chunk.route.routing.top_k);
+  activated.output = plain.input =
+      sm90::by_position(own.activations, own.activation_scales, spec.down_input_scale);
+  plain.output = params.combines ? sm90::by_route(call.output, {}, nullptr, 1)
+                                 : sm90::by_position(scratch.outputs, {}, nullptr);
+  bank.band = plan_band(params.routes, layer_.shape.experts);
+  if (index == kSharedBank) {
+    activated.input.row_of_route = {}; // its positions are the tokens
+    bank.first_output_row = params.routes;
+    bank.band = plan_band(call.input.rows, 1);
+  }
+}
+
+// A launch for each dtype of weights.
+void GeneralPath::multiply(const Chunk &chunk, const LayerScratch &scratch) const {
+  const LayerShape &shape = layer_.shape;
+  const Rows &weights = chunk.route.weights;
+  const bool combines = combines_in_gemm(chunk);
+  sm90::GemmParams params{
+      {.queue = scratch.queue,
+       .sorted_routes = scratch.sorted_routes,
+       .routes = weights.rows * weights.cols,
+       .combines = combines,
+       .combine_weights = combines && !layer_.spec.weighs_input ? weights.row<float>(0) : nullptr,
+       .route_weights = weights,
+       .row_of_weight = Divider(weights.cols)}};
+  params.plain_output = sm90::make_clipping_map(layer_.device, scratch.outputs);
+  bool first_launch = true;
+  for (const DType dtype : {DType::e4m3, DType::bf16}) {
+    int columns = 0;
+    params.bank_count = 0;
+    // The shared expert's tiles are the longest as a rule, so they go first.
+    for (int place = 0; place < kMostBanks; ++place) {
+      const int index = (kSharedBank + place) % kMostBanks;
+      if (shape.banks[index].weights == dtype) {
+        add_bank(params, index, chunk, scratch);
+        columns += banks_[index].passes[0].columns + banks_[index].passes[1].columns;
+      }
+    }
+    if (params.bank_count > 0) {
+      params.plan = plan_gemm(params.routes, shape.experts, shape.hidden, columns,
+                              layer_.device.info().workers);
+      params.guess = params.plan.guesses_weights && first_launch ? guess_ : sm90::WeightGuess{};
+      sm90::launch_gemm(params, dtype, chunk.stream);
+      ++params.queue.next_tickets;
+      first_launch = false;
+    }
+  }
+}
+
+void GeneralPath::combine(const Chunk &chunk, const LayerScratch &scratch) const {
+  const Rows &weights = chunk.route.weights;
+  CombineCall call{.input = scratch.outputs,
+                   .weights = weights,
+                   .output = chunk.call.output,
+                   .meaning = layer_.spec.meaning,
+                   .identity_input = chunk.call.input,
+                   .weighs = !layer_.spec.weighs_input};
+  if (layer_.spec.shared.present()) {
+    call.shared = scratch.outputs.slice(weights.rows * weights.cols, weights.rows);
+  }
+  if (chunk.shared_gate.gate != nullptr) {
+    call.shared_weights = {chunk.shared_gate.weights, DType::f32, weights.rows, 1, 1};
+  }
+  launch_combine(call, scratch.positions, chunk.stream);
+}
+
+} // namespace moekern::cuda

@@ -1,0 +1,66 @@
+// The two ways to run a chunk of a layer's tokens.
+#pragma once
+
+#include "kernels/cuda/sm90/decode.h"
+#include "kernels/cuda/sm90/passes.h"
+#include "kernels/cuda/stages.h"
+
+namespace moekern::cuda {
+
+inline const Bank &bank_at(const LayerSpec &spec, int index) {
+  return index == kSharedBank ? spec.shared : spec.banks[index];
+}
+
+struct PlannedLayer {
+  const Device &device;
+  LayerSpec spec;
+  LayerShape shape;
+};
+
+struct Chunk {
+  LayerCall call;
+  ScratchCarver carver; // past carve_routing
+  Counters *counters;
+  Stream stream;
+  RouteJob route{}; // with logits it is still to run; without, its ids and weights are ready
+  SharedGateCall shared_gate{};
+};
+
+// Any batch, as a rule in three launches: route, quantise and sort; all GEMMs; combine.
+class GeneralPath {
+public:
+  explicit GeneralPath(const PlannedLayer &layer);
+  void run(Chunk &chunk) const;
+
+private:
+  void sort(const Chunk &chunk, const LayerScratch &scratch) const;
+  bool combines_in_gemm(const Chunk &chunk) const;
+  void add_bank(sm90::GemmParams &params, int index, const Chunk &chunk,
+                const LayerScratch &scratch) const;
+  void multiply(const Chunk &chunk, const LayerScratch &scratch) const;
+  void combine(const Chunk &chunk, const LayerScratch &scratch) const;
+
+  std::array<sm90::BankMaps, kMostBanks> maps_{};
+  std::array<sm90::GemmBank, kMostBanks> banks_{};
+  sm90::WeightGuess guess_;
+  const PlannedLayer &layer_;
+};
+
+// A few routes, all in one bank, in one launch.
+class DecodePath {
+public:
+  explicit DecodePath(const PlannedLayer &layer);
+  float *carve(ScratchCarver &carver, int tokens, int top_k) const;
+  // Returns false, and does nothing, if the chunk is not one for it.
+  bool run(Chunk &chunk) const;
+
+private:
+  std::array<sm90::BankMaps, sm90::kDecodeParts> maps_{};
+  std::array<sm90::DecodeBank, sm90::kDecodeParts> banks_{};
+  const PlannedLayer &layer_;
+  int bank_ = 0;
+  int first_expert_ = 0;
+  bool holds_type_zero_ = false; // the bank has every expert that a token with no type can get
+};
+
+} // namespace moekern::cuda

@@ -1,0 +1,148 @@
+// What the grouped GEMM does to its sums before it stores them: route weights, biases, activation.
+// A warp needs many more weights and biases than a lane can load in one go, so lanes share the
+// loads and shuffle. See multiply_step for which thread holds which sum.
+#pragma once
+
+#include "kernels/cuda/activation.cuh"
+#include "kernels/cuda/sm90/gemm_shared.cuh"
+
+namespace moekern::cuda::sm90 {
+
+class Adjuster {
+public:
+  __device__ Adjuster(const GemmJob &job, const GemmBank &bank, const Work &work, unsigned warp)
+      : job_(job), bank_(bank), pass_(bank.passes[work.pass]), work_(work), warp_(warp),
+        lane_(opaque(threadIdx.x) % kWarpSize) {}
+
+  __device__ void adjust_wide(float (&sums)[kBoxRows]) const {
+    constexpr int kLoads = kBoxRows / kWarpSize;
+    float biases[2][kLoads];
+#pragma unroll
+    for (int i = 0; i < 2 * kLoads; ++i) {
+      biases[i / kLoads][i % kLoads] = bias(i / kLoads, i % kLoads * kWarpSize + lane_);
+    }
+    const float weights[2] = {weight(warp_ * 16 + lane_ / 4), weight(warp_ * 16 + lane_ / 4 + 8)};
+#pragma unroll
+    for (int i = 0; i < kBoxRows; i += 4) {
+#pragma unroll
+      for (int odd = 0; odd < 2; ++odd) {
+        const float own = from_column(biases[i / (kBoxRows / 2)], i % (kBoxRows / 2) + odd);
+        sums[i + odd] = weigh_and_bias(sums[i + odd], weights[0], own);
+        sums[i + odd + 2] = weigh_and_bias(sums[i + odd + 2], weights[1], own);
+      }
+    }
+  }
+
+  template <int kCount> __device__ void adjust_narrow(float (&sums)[2][kCount]) const {
+    float weights[ceil_div(2 * kCount, kWarpSize)];
+#pragma unroll
+    for (int i = 0; i * kWarpSize < 2 * kCount; ++i) {
+      weights[i] = weight(i * kWarpSize + lane_);
+    }
+    float biases[2][2];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int group = warp_ / 4;
+      const int row = warp_ % 4 * 16 + i % 2 * 8 + lane_ / 4;
+      const bool plain = work_.pass == kPlain; // see multiply_narrow
+      biases[i / 2][i % 2] = bias(plain ? group : i / 2, (plain ? i / 2 : group) * kMmaRows + row);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+#pragma unroll
+      for (int odd = 0; odd < 2; ++odd) {
+        const float own = from_column(weights, i + odd);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          float &sum = sums[j / 2][i + odd + j % 2 * 2];
+          sum = weigh_and_bias(sum, own, biases[j / 2][j % 2]);
+        }
+      }
+    }
+  }
+
+private:
+  // The value for the column of sum `i`, where lane l holds those of columns l, l + 32, ...
+  __device__ float from_column(const float *values, int i) const {
+    return __shfl_sync(kAllLanes, values[i / 16], i / 4 % 4 * 8 + lane_ % 4 * 2 + i % 2);
+  }
+
+  // Channels past the last stay zero, and so cannot sway a scale.
+  __device__ float bias(int box, int row) const {
+    row += box_row(work_, box);
+    return row < pass_.channels
+               ? load_bias(bank_.terms[matrix_of(work_, box)].bias, work_.expert, row)
+               : kNoBias;
+  }
+
+  __device__ float weight(int index) const {
+    const int route =
+        pass_.weighs && index < work_.count ? job_.sorted_routes[work_.first + index] : -1;
+    if (!is_expert(route, job_.routes)) {
+      return 1.0F;
+    }
+    const int row = job_.row_of_weight(route);
+    return job_.route_weights.row<float>(row)[route - row * job_.route_weights.cols];
+  }
+
+  const GemmJob &job_;
+  const GemmBank &bank_;
+  const Pass &pass_;
+  const Work &work_;
+  int warp_;
+  int lane_;
+};
+
+template <int kCount> __device__ void apply_swiglu(float *gates, const float *ups) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    gates[i] = swiglu(gates[i], ups[i]);
+  }
+}
+
+template <int kCount>
+__device__ void apply_recipe(const Activator activator, bool gated, float *values,
+                             const float *ups) {
+  const auto for_each = [&](auto step) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = step(values[i], ups[i]);
+    }
+  };
+  if (activator.rectifies) {
+    for_each([&](float value, float) { return activator.rectified(value); });
+  } else {
+    for_each([&](float value, float) { return activator.smooth(value); });
+  }
+  if (gated) {
+    for_each([&](float value, float up) { return activator.times_up(value, up); });
+  }
+}
+
+// Activates the kCount sums of each box, and calls `write(block)` whenever `first` holds a block of
+// kBoxRows output channels: once if gated, else for each box.
+template <int kCount, class Write>
+__device__ __forceinline__ void activate(const GemmBank &bank, const Work &work, float *first,
+                                         const float *second, Write write) {
+  const int blocks = ceil_div(bank.passes[kActivated].channels, kBoxRows);
+  int block = box_row(work, 0) / kBoxRows;
+  const int last = min(box_row(work, 1) / kBoxRows, blocks - 1);
+#pragma unroll 1
+  for (;; ++block) {
+    if (work.gated && bank.activator.is_silu) {
+      apply_swiglu<kCount>(first, second);
+    } else {
+      apply_recipe<kCount>(bank.activator, work.gated, first, second);
+    }
+    write(block);
+    if (block >= last) {
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      first[i] = second[i];
+    }
+  }
+}
+
+} // namespace moekern::cuda::sm90
