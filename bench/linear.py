@@ -86,7 +86,7 @@ class _Cell:
         self._weight_scales = [each[0, :1].clone() for each in scales]
         self._products = self._x.float() * input_scale @ dequantize(weights, slice(calls)).mT
 
-    def moekern_us(self, context: moekern.Context) -> float:
+    def moekern_us(self, context: moekern.Context, settled: bool = False) -> float:
         expected = self._products.clone()
         if self._gemm.gated:
             gate, up = expected.chunk(2, -1)
@@ -94,10 +94,13 @@ class _Cell:
         factors = 1 + 0.1 * ((self._positions + 1) // 8192).log1p()
         expected[..., : self._gemm.scaled_columns] *= factors[..., None]
         outputs = _Outputs(expected, DOWN_INPUT_SCALE if self._gemm.gated else None)
-        calls = [self._linear(call, out, context) for call, out in enumerate(outputs.values)]
+        calls = [
+            partial(self._linear(call, out), context=context, settled=settled)
+            for call, out in enumerate(outputs.values)
+        ]
         return checked_us(calls, outputs, self._device)
 
-    def _linear(self, call: int, out: Tensor, context: moekern.Context) -> Work:
+    def _linear(self, call: int, out: Tensor) -> partial[Tensor]:
         weight = self._weights.values[call]
         options: dict[str, Any] = {}
         if self._weight_scales:
@@ -107,7 +110,7 @@ class _Cell:
         if self._gemm.gated:
             weight, up = weight.chunk(2)
             options.update(up=up, up_scale=options["weight_scale"], output_scale=self._output_scale)
-        return partial(moekern.linear, self._x[call], weight, out=out, context=context, **options)
+        return partial(moekern.linear, self._x[call], weight, out=out, **options)
 
     def cublas_us(self) -> float:
         outputs = _Outputs(self._products, slack=_CUBLAS_SLACK)
@@ -140,7 +143,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     peer = "cuBLAS" if on_gpu else "torch"
     print(f"{options.context.info.name}. Times are µs per call.")
     print(f"{peer} does the product alone, to bf16: no position scaling, SwiGLU or fp8 output.\n")
-    titles = ("GEMM", "tokens", "calls", "PDL", "no PDL", peer, "speed-up", "target", "met")
+    titles = ("GEMM", "tokens", "settled", "in order", "no PDL", peer, "speed-up", "target", "met")
     table = Table([(title, 8) for title in titles])
     for gemm in (GEMMS[name] for name in options.names):
         weights = _make_weights(gemm, gemm.calls(min(options.tokens), cache_bytes), device)
@@ -148,13 +151,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             place, calls = f"{gemm.name} at {tokens}", gemm.calls(tokens, cache_bytes)
             with table.attempt(place):
                 cell = _Cell(gemm, weights, tokens, calls)
-                us = table.time(f"{place}, PDL", partial(cell.moekern_us, options.context))
+                with_pdl = partial(cell.moekern_us, options.context)
+                us = table.time(f"{place}, settled", partial(with_pdl, settled=True))
+                ordered_us = table.time(f"{place}, in order", with_pdl)
                 no_pdl_us = table.time(f"{place}, no PDL", partial(cell.moekern_us, without_pdl))
                 peer_us = table.time(f"{place}, {peer}", cell.cublas_us)
                 speed_up = peer_us / us if us and peer_us else None
                 target = gemm.target_us if on_gpu and tokens <= _TARGET_TOKENS else None
                 met = ("yes" if us <= target else "NO") if us and target else None
-                table.row(gemm.name, tokens, calls, us, no_pdl_us, peer_us, speed_up, target, met)
+                times = us, ordered_us, no_pdl_us, peer_us
+                table.row(gemm.name, tokens, *times, speed_up, target, met)
     return int(table.failed)
 
 

@@ -173,6 +173,13 @@ enum {
   MOEKERN_ENCODING_SCALED = 1
 };
 
+enum {
+  MOEKERN_CONTENTS_IN_ORDER = 0, /* earlier work in the stream may still write them */
+  /* All that writes the values was complete when the call was made, or its graph
+   * launched. With PDL a kernel may then load them while earlier ones still run. */
+  MOEKERN_CONTENTS_SETTLED = 1
+};
+
 /* One weight matrix per expert, N outputs by K inputs, used where it lies. If E
  * is 1, all three tensors may leave that dimension out together. */
 typedef struct moekern_matrix {
@@ -184,7 +191,7 @@ typedef struct moekern_matrix {
   size_t block_rows;
   size_t block_cols; /* likewise, with K */
   int encoding;      /* MOEKERN_ENCODING_* */
-  int reserved;      /* zero */
+  int contents;      /* MOEKERN_CONTENTS_* */
   /* Added to the product in fp32: f32 or bf16 [E, N], or absent. The shape
    * [E, N, 1] is taken too: its strides can pick every other value. */
   moekern_tensor bias;
@@ -314,7 +321,8 @@ enum {
   MOEKERN_SCORE_SPARSEMIXER = 3,
   /* `logits` holds the scores, and a call may bring the keys too. Step 1 does
    * not apply: a key that is not finite counts as -infinity, and such a score
-   * as 0. If the first winner's key is -infinity, every weight is just 1/k. */
+   * then weighs 0. If the first winner's key is -infinity, every weight is 1/k,
+   * with no scale. */
   MOEKERN_SCORE_GIVEN = 4
 };
 
@@ -380,7 +388,8 @@ typedef struct moekern_routing {
 
   /* index [vocabulary, k], or absent. Row token_ids[t] of it names the winners,
    * in place of steps 3 and 4. A token id or an entry out of range gives id -1
-   * and weight 0. Not with a bias, groups, types, ties, SPARSEMIXER or GIVEN. */
+   * and weight 0; a repeated entry counts each time. Not with a bias, groups, types, ties,
+   * SPARSEMIXER or GIVEN. */
   moekern_tensor token_table;
 
   /* index [E, R] and [E], both or neither, as moekern_rebalance writes them.
@@ -388,7 +397,7 @@ typedef struct moekern_routing {
    * the token's row in the call and, in 32 unsigned bits, r ^= r >> 7,
    * r ^= r << 9, r ^= r >> 13. So these ids do depend on a token's position. A
    * count outside [1, R], or a slot outside [0, MOEKERN_MAX_EXPERTS), gives id
-   * -1 and leaves the weight. */
+   * -1, and leaves the weight and the load. */
   moekern_tensor replica_slots;
   moekern_tensor replica_counts;
 
@@ -699,8 +708,8 @@ typedef struct moekern_linear_args {
 
 /* Enqueues, in fp32: the products, times (input scale * weight scale), plus the
  * biases; the activation; the position's factor; one rounding to the output's
- * dtype, saturated for e4m3. With PDL the weights are on their way to L2 while
- * the kernel before it still runs. Statuses: UNSUPPORTED. */
+ * dtype, saturated for e4m3. With PDL, settled weights are loaded while the
+ * kernel before it still runs, and others are brought as far as L2. Statuses: UNSUPPORTED. */
 moekern_status moekern_linear(moekern_context context, const moekern_linear_args *args,
                               void *stream, moekern_error *error);
 
@@ -736,8 +745,9 @@ enum {
 /* Places E experts, and replicas of the busy ones, in P slots, for each of L
  * layers. Slot p is on GPU p / (P / gpus), and GPU g on node g / (gpus / nodes).
  * Replicas share their expert's load equally. If `nodes` divides `groups`, the
- * placement is hierarchical: a group and its replicas stay on one node. Else it
- * is global. All tensors are in HOST memory, and may leave L out together. */
+ * placement is hierarchical: each node gets equally many whole groups, with
+ * their replicas. Else it is global. All tensors are in HOST memory, and may leave L out together.
+ */
 typedef struct moekern_rebalance_args {
   size_t struct_size;
   /* f32, i32, u32 or i64 [L, E]: finite and not negative. u32 is unsigned here. */

@@ -86,6 +86,7 @@ struct Matrix {
   int64_t scale_row_stride = 0; // per kScaleBlock rows; 0 if one scale serves all
   int scale_col_stride = 0;     // likewise: 1 or 0
   Bias bias{};
+  bool settled = false; // as MOEKERN_CONTENTS_SETTLED
 
   constexpr bool present() const { return dtype != DType::none; }
 };

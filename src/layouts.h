@@ -19,7 +19,7 @@ std::array<const void *, sizeof...(Fields)> addresses(const Fields &...fields) {
     return addresses(__VA_ARGS__);                                                                 \
   }
 
-MOEKERN_FIELDS(moekern_matrix, values, scales, block_rows, block_cols, encoding, reserved, bias)
+MOEKERN_FIELDS(moekern_matrix, values, scales, block_rows, block_cols, encoding, contents, bias)
 MOEKERN_FIELDS(moekern_activation, function, limit, alpha, up_offset)
 MOEKERN_FIELDS(moekern_context_options, backend, kernels, threads, device, pdl, max_sms)
 MOEKERN_FIELDS(moekern_context_info, backend, device, sm_version, workers, name, kernels)

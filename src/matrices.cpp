@@ -85,6 +85,8 @@ Matrix read_matrix(TensorChecker &checker, const moekern_matrix *source, const N
                 .cols = values.shape[2],
                 .expert_stride = values.strides[0],
                 .row_stride = values.strides[1]};
+  matrix.settled = check_enum(given.contents, name / "contents", MOEKERN_CONTENTS_SETTLED,
+                              "MOEKERN_CONTENTS_*") == MOEKERN_CONTENTS_SETTLED;
   if (scaled) {
     read_scales(checker, given, name, stacking, rule.linear, matrix);
   } else {

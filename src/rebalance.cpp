@@ -1,4 +1,5 @@
 #include "balance/balance.h"
+#include "kernels/float_environment.h"
 #include "src/edge.h"
 #include "src/structs.h"
 #include "src/tensors.h"
@@ -36,7 +37,9 @@ struct Layered {
 
   std::string part(int layer) const { return name.text() + (has_layers ? subscript(layer) : ""); }
   std::string cell(int layer, int at) const { return part(layer) + subscript(at); }
-  static std::string subscript(int index) { return '[' + std::to_string(index) + ']'; }
+  static std::string subscript(int index) {
+    return std::string("[").append(std::to_string(index)) += ']';
+  }
 };
 
 void store(const Rows &rows, int row, int col, int value) {
@@ -222,5 +225,8 @@ using namespace moekern;
 
 MOEKERN_EXPORT moekern_status moekern_rebalance(const moekern_rebalance_args *args,
                                                 moekern_error *error) {
-  return guarded(error, [&] { Rebalancing(read_struct(args, kArgs)).run(); });
+  return guarded(error, [&] {
+    const DefaultFloatEnvironment environment;
+    Rebalancing(read_struct(args, kArgs)).run();
+  });
 }

@@ -1,8 +1,9 @@
 #include "kernels/cpu/pool.h"
 
+#include "kernels/float_environment.h"
+
 #include "kernels/failure.h"
 
-#include <cfenv>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
@@ -38,23 +39,6 @@ template <class Ready> std::unique_lock<std::mutex> lock_eagerly(std::mutex &mut
 }
 
 bool at_once() { return true; }
-
-// Rounding to nearest, subnormals kept and no traps, whatever the thread had chosen.
-class DefaultFloatEnvironment {
-public:
-  DefaultFloatEnvironment() {
-    std::fegetenv(&found_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultFloatEnvironment() { std::fesetenv(&found_); }
-  DefaultFloatEnvironment(const DefaultFloatEnvironment &) = delete;
-  DefaultFloatEnvironment &operator=(const DefaultFloatEnvironment &) = delete;
-  DefaultFloatEnvironment(DefaultFloatEnvironment &&) = delete;
-  DefaultFloatEnvironment &operator=(DefaultFloatEnvironment &&) = delete;
-
-private:
-  std::fenv_t found_{};
-};
 
 } // namespace
 

@@ -46,6 +46,7 @@ cuda_backend = static_library(
   compile_cuda.process('linear/linear.cu', 'repack.cu'),
   compile_cuda.process('batched_align.cu', 'small_sort.cu', 'sm90/decode.cu', 'sm90/gemm.cu'),
   include_directories: project_includes,
+  cpp_args: '-Wno-missing-field-initializers', # designated initialisers leave out what is zero
   dependencies: cuda_headers,
   gnu_symbol_visibility: 'inlineshidden',
 )

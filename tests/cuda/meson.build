@@ -7,6 +7,7 @@ plan_tests = executable(
   'scratch_test.cpp',
   'tiles_test.cpp',
   include_directories: project_includes,
+  cpp_args: '-Wno-missing-field-initializers',
   dependencies: catch2_dep,
   override_options: ['optimization=1'],
 )

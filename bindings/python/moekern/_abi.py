@@ -36,6 +36,8 @@ DTYPE_U32 = 7
 
 ENCODING_PLAIN = 0
 ENCODING_SCALED = 1
+CONTENTS_IN_ORDER = 0
+CONTENTS_SETTLED = 1
 BACKEND_AUTO = 0
 BACKEND_CPU = 1
 BACKEND_CUDA = 2
@@ -103,7 +105,7 @@ class Matrix(Structure):
         block_rows=c_size_t,
         block_cols=c_size_t,
         encoding=c_int,
-        reserved=c_int,
+        contents=c_int,
         bias=Tensor,
     )
 

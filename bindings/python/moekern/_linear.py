@@ -25,6 +25,7 @@ def linear(
     scaled_columns: int | None = None,
     position_period: int = 8192,
     position_scale: float = 0.1,
+    settled: bool = False,
     dtype: object = None,
     out: ArrayT | None = None,
     context: Context | None = None,
@@ -35,7 +36,8 @@ def linear(
     for e4m3 values; `output_scale` divides. With `positions` [T], the first `scaled_columns`
     outputs (by default all) are multiplied by 1 + position_scale * ln(1 + (position + 1) //
     position_period). `dtype` is float32, bfloat16 or float8_e4m3fn: by default the last with an
-    `output_scale`, else float32 for a float32 `x`, else bfloat16.
+    `output_scale`, else float32 for a float32 `x`, else bfloat16. `settled` promises that no
+    work still to run on the GPU writes the weights, which lets them load early.
     """
     context = context_for("x", x, context)
     device = context._device
@@ -47,6 +49,9 @@ def linear(
         input_scale=extended_view("x_scale", x_scale, 1, device),
         output_scale=extended_view("output_scale", output_scale, 1, device),
     )
+    if settled:
+        for each in filter(None, (args.matrix, args.up)):
+            each.contents.contents = _abi.CONTENTS_SETTLED
     if activation is not None:
         args.activation = describe_activation(activation)
     if positions is not None:
