@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import argparse
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
-from scripts import abi, build, fetch, lint, suites
+from scripts import abi, build, fetch, lint, suites, tidy
 from scripts.shell import ROOT, Stop, say, succeeds
 
 BINDING_PACKAGES = ("numpy", "ml_dtypes", "torch", "transformers", "safetensors")
 BENCH_PACKAGES = (*BINDING_PACKAGES, "matplotlib")
+BENCH_MODULES = ("linear", "recipes", "balance")
 PYTEST_FOLDERS = {"python": "bindings/python/tests", "bench": "bench/tests"}
 SUITES = ("native", *PYTEST_FOLDERS)
 
@@ -27,7 +29,7 @@ def run_demo() -> bool:
     return succeeds(folder / "examples/demo")
 
 
-def run_tests(chosen: Sequence[str]) -> bool:
+def run_tests(chosen: Sequence[str]) -> suites.Tally:
     tally: suites.Tally = Counter()
     try:
         if "native" in chosen:
@@ -43,7 +45,11 @@ def run_tests(chosen: Sequence[str]) -> bool:
     except Stop as stop:
         say(str(stop))
         tally["failed"] += 1
-    print(suites.summary(tally))
+    return tally
+
+
+def report(tally: suites.Tally) -> bool:
+    print(suites.summary(tally), flush=True)
     return tally["failed"] == 0
 
 
@@ -55,11 +61,21 @@ def run_python(packages: Sequence[str], *arguments: str) -> bool:
     return succeeds(python, *arguments)
 
 
-def run_linters() -> bool:
-    python = fetch.python_with(*BENCH_PACKAGES, "ruff", "mypy")
+def run_bench(arguments: Sequence[str]) -> bool:
+    if arguments and arguments[0] in BENCH_MODULES:
+        return run_python(BENCH_PACKAGES, "-m", f"bench.{arguments[0]}", *arguments[1:])
+    return run_python(BENCH_PACKAGES, "-m", "bench", *arguments)
+
+
+def start_clang_tidy() -> AbstractContextManager[Callable[[], bool]]:
     build.configure_with_tests()
     build.refresh(build.BUILD)
-    failing = lint.failing_linters(python)
+    return tidy.started(lint.sources(".c", ".cpp"))
+
+
+def run_linters(clang_tidy: Callable[[], bool]) -> bool:
+    python = fetch.python_with(*BENCH_PACKAGES, "ruff", "mypy")
+    failing = lint.failing_linters(python, clang_tidy)
     say(f"failed: {', '.join(failing)}" if failing else "the linters found nothing")
     return not failing
 
@@ -74,39 +90,69 @@ def check_abi(update: bool) -> bool:
     return True
 
 
+def _passes(step: Callable[[], bool]) -> bool:
+    try:
+        return step()
+    except Stop as stop:
+        say(str(stop))
+        return False
+
+
+def check_everything() -> bool:
+    """clang-tidy runs from the start, on whatever the other steps leave of the cores."""
+    tally: suites.Tally = Counter(failed=1)  # stands if the tests cannot start
+    try:
+        with start_clang_tidy() as clang_tidy:
+            tally = run_tests(SUITES)
+            verdicts = {
+                "test": tally["failed"] == 0,
+                "abi": _passes(lambda: check_abi(update=False)),
+                "lint": _passes(lambda: run_linters(clang_tidy)),
+            }
+    except Stop as stop:
+        say(str(stop))
+        return report(tally)
+    failing = [name for name, passed in verdicts.items() if not passed]
+    if failing:
+        say(f"FAILED: {', '.join(failing)}")
+    return report(tally) and not failing
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="./dev", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="run one layer from C, on the GPU if there is one")
     test = commands.add_parser("test", help="build in build/ and run every test")
     test.add_argument("--only", nargs="+", choices=SUITES, default=SUITES, help="these suites")
-    commands.add_parser("bench", help="run the benchmark; see ./dev bench --help")
+    modules = ", ".join(BENCH_MODULES)
+    commands.add_parser("bench", help=f"run the layer's benchmark, or one of {modules}; see --help")
     commands.add_parser("generate", help="run a Hugging Face model; see ./dev generate --help")
     commands.add_parser("lint", help="run clang-format, clang-tidy, ruff and mypy")
     check = commands.add_parser("abi", help="compare the ABI with the baseline in abi/")
     check.add_argument("--update", action="store_true", help="record the present ABI instead")
+    commands.add_parser("check", help="test, abi and lint in one, sharing the cores")
     return parser
 
 
 def _dispatch(arguments: Sequence[str]) -> bool:
     # These two parse their own arguments.
     if arguments and arguments[0] == "bench":
-        return run_python(BENCH_PACKAGES, "-m", "bench", *arguments[1:])
+        return run_bench(arguments[1:])
     if arguments and arguments[0] == "generate":
         return run_python(BINDING_PACKAGES, "examples/python/generate.py", *arguments[1:])
     options = _parser().parse_args(arguments)
     if options.command == "test":
-        return run_tests(options.only)
+        return report(run_tests(options.only))
     if options.command == "abi":
         return check_abi(options.update)
-    return run_demo() if options.command == "demo" else run_linters()
+    if options.command == "lint":
+        with start_clang_tidy() as clang_tidy:
+            return run_linters(clang_tidy)
+    return run_demo() if options.command == "demo" else check_everything()
 
 
 def main(arguments: Sequence[str]) -> int:
     try:
-        return 0 if _dispatch(arguments) else 1
-    except Stop as stop:
-        say(str(stop))
-        return 1
+        return 0 if _passes(lambda: _dispatch(arguments)) else 1
     except KeyboardInterrupt:
         return 130

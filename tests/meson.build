@@ -51,6 +51,7 @@ suite = executable(
   'stage_refusal_test.cpp',
   'support_test.cpp',
   dependencies: [catch2_dep, moekern_dep, dependency('dl'), dependency('threads')],
+  cpp_pch: 'pch/precompiled.h',
   link_with: c89_client,
   override_options: ['optimization=2'],
 )
