@@ -8,15 +8,17 @@ from typing import Any
 
 import torch
 
+from .. import _recipes as recipes
 from .._bank import Bank
 from .._errors import Error, Status
 from .._layer import Layer
+from .._recipes import Arguments, Figures
 from ._banks import experts_bank, mlp_bank, unsupported
 
-_Arguments = dict[str, Any]
+_Recipe = Callable[[Figures], Arguments]
 
-_ERNIE_FLOOR = 1e-12  # that of renormalize="floored"
-_V4_SCORES = {"sqrtsoftplus": "sqrt_softplus", "sigmoid": "sigmoid"}
+# Where a router does not keep a figure under its key in the config.
+_ROUTER_ATTRIBUTES = {"n_group": "num_group", "moe_norm_min": "norm_min"}
 
 
 def layer_from_block(block: Any, **options: Any) -> Layer:
@@ -32,9 +34,14 @@ def layer_from_block(block: Any, **options: Any) -> Layer:
     return Layer(**_FAMILIES[name](block) | options)
 
 
-def _routed(block: Any, router: Any, **more: Any) -> _Arguments:
+def _routed(block: Any, router: Any, recipe: _Recipe = recipes.mixtral, **more: Any) -> Arguments:
     bank = experts_bank(block.experts)
-    return {"gate_up": bank, "router": router.weight, "top_k": router.top_k, **more}
+    common = {"gate_up": bank, "router": router.weight, "top_k": router.top_k}
+    return common | recipe(_figures_of(router)) | more
+
+
+def _figures_of(router: Any) -> Figures:
+    return lambda key: getattr(router, _ROUTER_ATTRIBUTES.get(key, key))
 
 
 def _shared(mlp: Any, function: str = "act_fn", limit: float | None = None) -> Bank | None:
@@ -44,133 +51,100 @@ def _shared(mlp: Any, function: str = "act_fn", limit: float | None = None) -> B
     return mlp_bank(mlp, getattr(mlp, function), *first, down=mlp.down_proj, limit=limit)
 
 
-def _softmax(block: Any) -> _Arguments:
-    return _routed(block, block.gate, renormalize=getattr(block.gate, "norm_topk_prob", True))
+def _softmax(block: Any) -> Arguments:
+    has_choice = hasattr(block.gate, "norm_topk_prob")
+    return _routed(block, block.gate, recipes.qwen if has_choice else recipes.mixtral)
 
 
-def _qwen_with_shared(block: Any) -> _Arguments:
+def _qwen_with_shared(block: Any) -> Arguments:
     if (shared := _shared(block.shared_expert)) is None:
         return _softmax(block)
     return _softmax(block) | {"shared": shared, "shared_gate": block.shared_expert_gate.weight[0]}
 
 
-def _granite(block: Any) -> _Arguments:
+def _granite(block: Any) -> Arguments:
     return _routed(block, block.router)
 
 
-def _granite_shared(layer: Any) -> _Arguments:
+def _granite_shared(layer: Any) -> Arguments:
     mlp = layer.shared_mlp
     shared = mlp and mlp_bank(mlp, mlp.activation, mlp.input_linear, down=mlp.output_linear)
     return _granite(layer.block_sparse_moe) | {"shared": shared}
 
 
-def _deepseek_v2(block: Any) -> _Arguments:
+def _deepseek_v2(block: Any) -> Arguments:
+    return _routed(block, block.gate, recipes.deepseek_v2, shared=_shared(block.shared_experts))
+
+
+def _deepseek_v3(block: Any) -> Arguments:
+    bias, shared = block.gate.e_score_correction_bias.float(), _shared(block.shared_experts)
+    return _routed(block, block.gate, recipes.deepseek_v3, bias=bias, shared=shared)
+
+
+def _deepseek_v4(block: Any) -> Arguments:
     gate = block.gate
-    grouped = gate.topk_method == "group_limited_greedy"
-    return _routed(
+    figures = {
+        "scoring_func": block.experts.config.scoring_func,  # the router has only the function
+        "routed_scaling_factor": gate.routed_scaling_factor,
+    }
+    return recipes.deepseek_v4(figures.__getitem__) | _routed(
         block,
         gate,
-        groups=gate.num_group if grouped else 1,
-        top_groups=gate.topk_group if grouped else 1,
-        group_rank="max",
-        renormalize=False,
-        scale=gate.routed_scaling_factor,
-        shared=_shared(block.shared_experts),
-    )
-
-
-def _deepseek_v3(block: Any) -> _Arguments:
-    gate = block.gate
-    return _routed(
-        block,
-        gate,
-        score="sigmoid",
-        bias=gate.e_score_correction_bias.float(),
-        groups=gate.num_group,
-        top_groups=gate.topk_group,
-        renormalize=bool(gate.norm_topk_prob),
-        scale=gate.routed_scaling_factor,
-        shared=_shared(block.shared_experts),
-    )
-
-
-def _deepseek_v4(block: Any) -> _Arguments:
-    gate, score = block.gate, block.experts.config.scoring_func
-    if score not in _V4_SCORES:
-        raise unsupported(block, f"scoring_func {score!r}", f"it must be {' or '.join(_V4_SCORES)}")
-    return _routed(
-        block,
-        gate,
-        score=_V4_SCORES[score],
         bias=None if block.is_hash else gate.e_score_correction_bias.float(),
         token_table=gate.tid2eid if block.is_hash else None,
-        scale=gate.routed_scaling_factor,
         shared=_shared(block.shared_experts, limit=getattr(block.shared_experts, "limit", None)),
     )
 
 
-def _nemotron_h(block: Any) -> _Arguments:
+def _nemotron_h(block: Any) -> Arguments:
     # The shared expert does not see the latent space, so it cannot be in the same call.
     latent = block.config.moe_latent_size is not None
     return _deepseek_v3(block) | ({"shared": None} if latent else {})
 
 
-def _llama4(block: Any) -> _Arguments:
-    return {
+def _llama4(block: Any) -> Arguments:
+    return recipes.llama4(_figures_of(block.router)) | {
         "gate_up": experts_bank(block.experts, transposed=True),
         "router": block.router.weight,
         "top_k": block.top_k,
-        "score": "sigmoid",
-        "renormalize": False,
-        "weighting": "input",
         "shared": _shared(block.shared_expert, "activation_fn"),
     }
 
 
-def _gpt_oss(block: Any) -> _Arguments:
+def _gpt_oss(block: Any) -> Arguments:
     return _routed(block, block.router, router_bias=block.router.bias)
 
 
-def _ernie_routed(block: Any) -> _Arguments:
-    gate = block.gate
-    if gate.norm_min != _ERNIE_FLOOR:
-        raise unsupported(block, f"moe_norm_min {gate.norm_min}", f"it must be {_ERNIE_FLOOR}")
-    bias = gate.moe_statics.e_score_correction_bias[0].float()
-    return _routed(block, gate, bias=bias, renormalize="floored")
+def _ernie_routed(block: Any) -> Arguments:
+    bias = block.gate.moe_statics.e_score_correction_bias[0].float()
+    return _routed(block, block.gate, recipes.ernie, bias=bias)
 
 
-def _ernie(block: Any) -> _Arguments:
+def _ernie(block: Any) -> Arguments:
     return _ernie_routed(block) | {"shared": _shared(block.shared_experts)}
 
 
-def _ernie_vl(block: Any) -> _Arguments:
+def _ernie_vl(block: Any) -> Arguments:
     text, vision = _ernie_routed(block.text_moe), _ernie_routed(block.vision_moe)
-    count = block.num_experts
     return text | {
         "gate_up": [text["gate_up"], vision["gate_up"]],
         "router": torch.cat([text["router"], vision["router"]]),
         "bias": torch.cat([text["bias"], vision["bias"]]),
-        "type_ranges": [range(count)] + 2 * [range(count, 2 * count)],  # text, image, video
+        **recipes.ernie_modalities(block.num_experts),
         "shared": _shared(block.shared_experts),
     }
 
 
-def _phi(block: Any) -> _Arguments:
-    return _routed(
-        block,
-        block.router,
-        top_k=2,  # whatever the config says
-        score="sparsemixer",
-        sparsemixer_epsilon=block.router.router_jitter_noise,
-        renormalize=False,
-    )
+def _phi(block: Any) -> Arguments:
+    return _routed(block, block.router, recipes.phi)
 
 
-def _minimax_m2(block: Any) -> _Arguments:
-    return _routed(block, block.gate, score="sigmoid", bias=block.e_score_correction_bias.float())
+def _minimax_m2(block: Any) -> Arguments:
+    bias = block.e_score_correction_bias.float()
+    return _routed(block, block.gate, recipes.minimax_m2, bias=bias)
 
 
-def _gemma4(layer: Any) -> _Arguments:
+def _gemma4(layer: Any) -> Arguments:
     if not layer.enable_moe_block:
         raise unsupported(layer, "no experts", "its config must set enable_moe_block")
     return {
@@ -181,19 +155,17 @@ def _gemma4(layer: Any) -> _Arguments:
     }
 
 
-def _longcat(block: Any) -> _Arguments:
-    return {
+def _longcat(block: Any) -> Arguments:
+    return recipes.longcat(_figures_of(block.router)) | {
         "gate_up": experts_bank(block.experts),
         "router": block.router.classifier.weight,
         "top_k": block.router.top_k,
         "bias": block.router.e_score_correction_bias.float(),
-        "renormalize": False,
-        "scale": block.router.routed_scaling_factor,
         "identity_experts": block.experts.zero_expert_num,
     }
 
 
-_FAMILIES: dict[str, Callable[[Any], _Arguments]] = {
+_FAMILIES: dict[str, Callable[[Any], Arguments]] = {
     "DeepseekV2Moe": _deepseek_v2,
     "DeepseekV3MoE": _deepseek_v3,  # and Kimi-K2
     "DeepseekV4SparseMoeBlock": _deepseek_v4,
