@@ -1,0 +1,5 @@
+"""Builds a Layer from a checkpoint's files. It needs torch and safetensors, not transformers."""
+
+from ._load import load_layer
+
+__all__ = ["load_layer"]

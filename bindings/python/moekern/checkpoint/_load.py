@@ -1,0 +1,109 @@
+"""From a checkpoint to a Layer."""
+
+import os
+import re
+from typing import Any
+
+import torch
+
+from .._context import Context, checked_context
+from .._devices import parse_device
+from .._errors import Error, Status, integer
+from .._layer import Layer
+from .._recipes import Arguments
+from ._banks import BankReader, stacked
+from ._files import Files
+from ._formats import Formats
+from ._model import Model
+from ._routers import read_routing
+from ._shards import Shard
+from ._tensors import Tensors
+
+# Gemma-4 has its experts and router in the decoder layer itself.
+_EXPERTS = r"((?:mlp|block_sparse_moe|feed_forward|ffn|mixer)\.|)(?:experts|input_linear)\."
+
+
+def load_layer(
+    source: str | os.PathLike[str],
+    layer: int,
+    *,
+    device: object = None,
+    revision: str | None = None,
+    expert_parallel: tuple[int, int] = (0, 1),
+    tensor_parallel: tuple[int, int] = (0, 1),
+    context: Context | None = None,
+    **options: Any,
+) -> Layer:
+    """The MoE block of decoder layer `layer`, with its router and its shared expert.
+
+    `source` is a folder, or else a name on the Hugging Face hub, at `revision`. `device` is by
+    default that of `context`, or the CPU. Each kind of parallelism is a pair (rank, ranks), and
+    the outputs of all ranks sum to the whole layer's. `options` are further keywords of Layer,
+    and replace the checkpoint's. docs/loading.md has the formats.
+    """
+    place = _place(device, context)
+    shard = Shard(expert_parallel, tensor_parallel)
+    files = Files(source, revision)
+    model = Model(files.config)
+    tensors = Tensors(files, integer("layer", layer, 0, model.layers - 1))
+    expert_map = shard.expert_map(len(model.widths), model.experts, model.identity_experts)
+    if expert_map and "expert_map" in options:
+        raise Error("expert_map is given; this shard needs its own")
+    arguments = _read_block(tensors, model, shard, place)
+    if expert_map:
+        arguments["expert_map"] = torch.tensor(expert_map, dtype=torch.int32, device=place)
+    if place != "cpu":
+        torch.cuda.current_stream(place).synchronize()  # the layer may run on any stream
+    return Layer(**arguments | options, context=context)
+
+
+def _place(device: object, context: Context | None) -> str:
+    """Checked before any weights are read."""
+    default = "cpu" if context is None else checked_context(context).device
+    place = parse_device(default if device is None else device)
+    if context is not None and place.name != default:
+        raise Error(f"device is {device!r}; it must be {default}, as the context is")
+    if place.name != "cpu" and place.ordinal >= torch.cuda.device_count():
+        raise Error(f"device is {device!r}; torch sees no such GPU", Status.UNAVAILABLE)
+    return place.name
+
+
+def _read_block(tensors: Tensors, model: Model, shard: Shard, device: str) -> Arguments:
+    block = _block_of(tensors)
+    inside = re.escape(block)
+    scope = rf"{inside}|shared_mlp\." if block else r"experts\.|router\."
+    formats = Formats(tensors, model.config.quantization, scope)
+    reader = BankReader(tensors, formats, model, shard, block, device)
+    arguments = read_routing(tensors, model, block)
+    arguments["gate_up"] = reader.routed()
+    arguments["identity_experts"] = model.identity_experts if shard.has_identity else 0
+    if model.latent:  # the shared expert does not see the latent space
+        tensors.skip(rf"{inside}(?:shared_experts|fc[12]_latent_proj)\.")
+    elif not shard.has_shared:
+        tensors.skip(rf"{inside}shared_expert|shared_mlp\.")
+    elif model.shared_width:
+        arguments["shared"] = reader.shared()
+        if model.family.shared_gate:
+            gate = tensors.read(f"{block}shared_expert_gate.weight", shapes=[(1, model.hidden)])
+            arguments["shared_gate"] = gate[0]
+    else:  # transformers saves a shared expert of width 0 all the same, and its gate
+        tensors.skip_empty(rf"{inside}shared_experts?\.")
+        tensors.skip(rf"{inside}shared_expert_gate\.")
+    if model.family.outside:
+        tensors.skip(inside + model.family.outside)
+    tensors.refuse_unread(scope)
+    return {
+        key: stacked([value], device)[0] if isinstance(value, torch.Tensor) else value
+        for key, value in arguments.items()
+    }
+
+
+def _block_of(tensors: Tensors) -> str:
+    """What the names of the MoE block's tensors start with."""
+    blocks = {match[1] for name in tensors.matching("") if (match := re.match(_EXPERTS, name))}
+    if not blocks:
+        raise Error(f"{tensors.prefix[:-1]} has no experts' tensors; it is dense, not an MoE layer")
+    if len(blocks) > 1:
+        both = " and ".join(f"{tensors.prefix}{block}*" for block in sorted(blocks))
+        raise Error(f"the checkpoint has experts in both {both}; it must have them in one")
+    return blocks.pop()

@@ -1,0 +1,96 @@
+"""The tensors of one decoder layer, by their names within it."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._errors import Error, Status
+from ._files import Files
+
+PLAIN_DTYPES = (torch.bfloat16, torch.float32)
+
+# Not vision towers or multi-token predictors, which have layers too.
+_TEXT_MODEL = r"(?:(?:model|language_model|backbone)\.)*"
+
+
+class Tensors:
+    """Keeps track of which tensors are accounted for, so that none is silently left out."""
+
+    def __init__(self, files: Files, layer: int) -> None:
+        locations = files.locations()
+        pattern = re.compile(rf"{_TEXT_MODEL}layers\.{layer}\.")
+        prefixes = sorted({match[0] for name in locations if (match := pattern.match(name))})
+        if not prefixes:
+            raise Error(f"the checkpoint has no tensor named like model.layers.{layer}.*")
+        if len(prefixes) > 1:
+            raise Error(f"the checkpoint has both {'* and '.join(prefixes)}*; it must have one")
+        self.prefix = prefixes[0]
+        self._files = files
+        self._locations = {
+            name.removeprefix(self.prefix): file
+            for name, file in locations.items()
+            if name.startswith(self.prefix)
+        }
+        self._unread = set(self._locations)
+
+    def matching(self, pattern: str) -> list[str]:
+        """The names that start with a match of `pattern`."""
+        return sorted(filter(re.compile(pattern).match, self._locations))
+
+    def find(self, *names: str) -> str | None:
+        """The one of these spellings that the checkpoint has, if any."""
+        found = [name for name in names if name in self._locations]
+        if len(found) > 1:
+            both = " and ".join(self.prefix + name for name in found)
+            raise Error(f"the checkpoint has both {both}; it must have one")
+        return found[0] if found else None
+
+    def require(self, *names: str) -> str:
+        if (name := self.find(*names)) is None:
+            wanted = " or ".join(self.prefix + name for name in names)
+            raise Error(f"the checkpoint has no tensor {wanted}")
+        return name
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._view(name).dtype
+
+    def read(
+        self,
+        name: str,
+        dtypes: Sequence[torch.dtype] = PLAIN_DTYPES,
+        shapes: Sequence[tuple[int, ...]] = (),
+    ) -> Tensor:
+        """A view of the file, with one of `dtypes` and, if any are given, one of `shapes`."""
+        tensor = self._view(name)
+        self._unread.discard(name)
+        if tensor.dtype not in dtypes:
+            found, *allowed = (str(each).removeprefix("torch.") for each in (tensor.dtype, *dtypes))
+            raise Error(
+                f"{self.prefix}{name} has dtype {found}; it must be {' or '.join(allowed)}",
+                Status.UNSUPPORTED,
+            )
+        if shapes and tensor.shape not in shapes:
+            raise self.wrong_shape(name, tensor, shapes[0])
+        return tensor
+
+    def wrong_shape(self, name: str, tensor: Tensor, shape: Sequence[int]) -> Error:
+        found = f"{self.prefix}{name} has shape {list(tensor.shape)}"
+        return Error(f"{found}; by config.json it must be {list(shape)}")
+
+    def skip(self, pattern: str) -> None:
+        self._unread.difference_update(self.matching(pattern))
+
+    def skip_empty(self, pattern: str) -> None:
+        self._unread -= {name for name in self.matching(pattern) if not self._view(name).numel()}
+
+    def refuse_unread(self, pattern: str) -> None:
+        if unread := self._unread.intersection(self.matching(pattern)):
+            raise Error(
+                f"the checkpoint has a tensor {self.prefix}{min(unread)}; "
+                "the layer that config.json describes has no place for it"
+            )
+
+    def _view(self, name: str) -> Tensor:
+        return self._files.tensor(self.prefix + name, self._locations[self.require(name)])

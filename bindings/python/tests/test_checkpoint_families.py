@@ -1,0 +1,97 @@
+"""`load_layer` on what transformers saves, against the block that was saved."""
+
+import json
+from types import SimpleNamespace
+
+import moekern
+import oracle
+import pytest
+import record_granite
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+import checkpoints  # noqa: E402
+import families  # noqa: E402
+from checkpoints import LAYER, one_thread  # noqa: E402, F401
+from moekern.checkpoint import load_layer  # noqa: E402
+from moekern.checkpoint._families import FAMILIES  # noqa: E402
+from moekern.checkpoint._model import Model  # noqa: E402
+from moekern.transformers import layer_from_block  # noqa: E402
+
+
+@pytest.fixture(scope="module", params=families.FAMILIES)
+def saved(request, tmp_path_factory):
+    name, folder = request.param, tmp_path_factory.mktemp("checkpoint")
+    model, block = checkpoints.model_of(name)
+    model.save_pretrained(folder, max_shard_size="1MB")
+    inputs = {"x": families.rounded(torch.randn(families.TOKENS, families.HIDDEN))}
+    y = families._forward(name, block, inputs["x"], inputs).reshape(families.TOKENS, -1)
+    return SimpleNamespace(name=name, folder=folder, inputs=inputs, y=y.double().numpy())
+
+
+def test_whole_layer(saved):
+    y = load_layer(saved.folder, LAYER)(**saved.inputs)
+    assert oracle.error(y.numpy(), saved.y) < oracle.F32_BOUND
+
+
+def test_shards_sum_to_the_whole(saved):
+    parts = [
+        load_layer(saved.folder, LAYER, expert_parallel=(e, 2), tensor_parallel=(t, 2))(
+            **saved.inputs
+        )
+        for e in range(2)
+        for t in range(2)
+    ]
+    assert all(part.any() for part in parts)
+    assert oracle.error(sum(parts).numpy(), saved.y) < oracle.F32_BOUND
+
+
+@pytest.mark.parametrize("name", ["Mixtral", "Granite-MoE", "Nemotron-H", "LongCat"])
+def test_transformers_own_fused_names(name, tmp_path):
+    model, block = checkpoints.model_of(name)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    x = checkpoints.tokens().float()
+    assert torch.equal(load_layer(tmp_path, LAYER)(x), layer_from_block(block)(x))
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "ERNIE-4.5"])
+def test_bfloat16(name, tensors, tmp_path):
+    model, block = checkpoints.model_of(name)
+    model.bfloat16().save_pretrained(tmp_path)
+    x = checkpoints.tokens().to(tensors.device)
+    expected = layer_from_block(block.to(tensors.device))(x)
+    assert torch.equal(load_layer(tmp_path, LAYER, device=tensors.device)(x), expected)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_absent_keys_take_the_defaults_of_transformers(model_type):
+    without_default = {
+        "deepseek_v2": {"num_experts_per_tok": 6},
+        "gemma4": {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32},
+    }.get(model_type, {})
+    known_as = {"kimi_k2": "deepseek_v3"}.get(model_type, model_type)
+    text_type = transformers.AutoConfig.for_model(known_as).get_text_config().model_type
+    config = transformers.AutoConfig.for_model(text_type, **without_default)
+    stated = json.loads(config.to_json_string(use_diff=False))
+    bare = Model({"model_type": model_type, **without_default})
+    assert vars(bare) | {"config": None} == vars(Model(stated)) | {"config": None}
+    for key, value in bare.family.defaults.items():
+        assert stated.get(key, getattr(config, key, None)) == value or key == "swiglu_limit"
+    assert bare.family.width_key in stated and bare.family.activation_key in stated
+
+
+def test_dense_layer_is_refused(tmp_path):
+    checkpoints.model_of("Nemotron-H")[0].save_pretrained(tmp_path)
+    with pytest.raises(moekern.Error, match=r"layers\.0 has no experts' tensors; it is dense"):
+        load_layer(tmp_path, 0)
+
+
+@pytest.mark.model
+def test_granite_by_its_hub_name(granite, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    block = granite[0].model.layers[record_granite.LAYER].block_sparse_moe
+    x = checkpoints.tokens(block.input_size)
+    y = load_layer(record_granite.MODEL, record_granite.LAYER)(x)
+    exact = block(x.float()[None])[0].double().numpy()
+    assert oracle.error(y.float().numpy(), exact) < oracle.BATCH_BOUND["bf16"]
