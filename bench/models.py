@@ -97,7 +97,7 @@ class ModelWeights:
             shape = replace(routed, experts=calls, width=model.shared_width, weighting="output")
             self.shared = make_weights(shape, device, seed=2)
 
-        random = torch.Generator(device).manual_seed(3)
+        random = torch.Generator(device).manual_seed(3 << 24)
         dense = replace(routed, experts=calls, format="bf16")
         self.routers = make_matrix(dense, 1, model.logits, routed.hidden, random)
         gate = make_matrix(dense, 1, 1, routed.hidden, random).values[0, 0]

@@ -77,7 +77,8 @@ def make_matrix(
 
 
 def make_weights(shape: Shape, device: torch.device, seed: int = 0) -> Weights:
-    random = torch.Generator(device).manual_seed(seed)
+    # Apart from the batches' seeds, or some weight rows would be copies of the input.
+    random = torch.Generator(device).manual_seed(seed << 24)
     gate_up = make_matrix(shape, 2 if shape.gated else 1, shape.width, shape.hidden, random)
     down = make_matrix(shape, 1, shape.hidden, shape.width, random)
     bias = torch.randn(shape.experts, generator=random, device=device) * BIAS_DEVIATION

@@ -24,9 +24,13 @@ __device__ inline float weigh_and_bias(float sum, float weight, float bias) {
 __device__ inline float Activator::smooth(float value) const {
   value = min_or_nan(value, limit);
   const float square = fminf(__fmul_rn(value, value), kLargestSquare);
-  const float slope = __fmaf_rn(__fmaf_rn(slopes[2], square, slopes[1]), square, slopes[0]);
-  const float half = __fmul_rn(value, 0.5F);
-  return __fmaf_rn(half, approximate_tanh(__fmul_rn(value, slope)), half);
+  float slope = slopes[kTerms - 1];
+#pragma unroll
+  for (int term = kTerms - 2; term >= 0; --term) {
+    slope = __fmaf_rn(slope, square, slopes[term]);
+  }
+  const float odds_against = approximate_exp2(__fmul_rn(value, slope));
+  return __fmul_rn(value, approximate_reciprocal(__fadd_rn(1.0F, odds_against)));
 }
 
 __device__ inline float Activator::rectified(float value) const {

@@ -2,37 +2,40 @@
 
 #include "kernels/calls.h"
 
+#include <algorithm>
+#include <cfloat>
+#include <numbers>
+
 namespace moekern::cuda {
 
-// An activation as kernels take it. SiLU and both GELUs are x/2 * (1 + tanh(x * p(x^2))), with p of
-// degree 2. For GELU's exact form p is a minimax fit, which is within 3e-5 of it.
+// An activation as kernels take it. SiLU and both GELUs are x * sigmoid(x * p(x^2)). For GELU's
+// exact form p is a minimax fit, which gives the normal distribution function to 4e-7.
 struct Activator {
-  static constexpr float kLargestSquare = 36.0F; // past it the fit would turn, and tanh is 1
+  static constexpr float kLargestSquare = 30.0F; // past it the fit would turn
+  static constexpr int kTerms = 6;
 
-  float slopes[3] = {0.5F, 0.0F, 0.0F}; // p's coefficients
-  float limit = std::numeric_limits<float>::infinity();
-  float up_offset = -0.0F;
-  bool rectifies = false;
-  bool squares = false;
-  bool is_silu = true; // with no limit, slope or offset: `gated` then gives the bits of swiglu
+  float slopes[kTerms] = {}; // p's coefficients, times -log2(e)
+  float limit;
+  float up_offset;
+  bool rectifies;
+  bool squares;
+  bool is_silu; // with no limit, slope or offset: the expert GEMMs then gate by `swiglu`
 
-  constexpr Activator() = default;
+  constexpr Activator() : Activator(Activation{}) {}
   constexpr explicit Activator(const Activation &activation)
-      : limit(activation.limit),
-        up_offset(activation.up_offset == 0.0F ? -0.0F : activation.up_offset),
+      : limit(activation.limit), up_offset(activation.up_offset),
         rectifies(activation.function == Function::relu || activation.function == Function::relu2),
         squares(activation.function == Function::relu2),
         is_silu(activation.function == Function::silu && activation.alpha == 1.0F &&
                 activation.up_offset == 0.0F && activation.limit == Activation{}.limit) {
+    std::array<double, kTerms> p = {activation.alpha};
     if (activation.function == Function::gelu_tanh) {
-      slopes[0] = 0.7978845608F;
-      slopes[1] = 0.7978845608F * 0.044715F;
+      p = {1.5957691216, 1.5957691216 * 0.044715};
     } else if (activation.function == Function::gelu) {
-      slopes[0] = 0.797598269F;
-      slopes[1] = 0.0369053946F;
-      slopes[2] = -0.000331613884F;
-    } else {
-      slopes[0] = 0.5F * activation.alpha;
+      p = {1.59576197, 0.0726987645, -9.6908735e-5, -9.89330216e-5, 6.03318023e-6, -1.28295546e-7};
+    }
+    for (int term = 0; term < kTerms; ++term) {
+      slopes[term] = static_cast<float>(std::max(p[term] * -std::numbers::log2e, -double{FLT_MAX}));
     }
   }
 

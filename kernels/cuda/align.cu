@@ -173,7 +173,7 @@ __global__ void __launch_bounds__(kSortThreads, 2)
   const int first = min(static_cast<int>(blockIdx.x) * params.plan.part, params.routes);
   const int end = min(first + params.plan.part, params.routes);
   const int span = first / params.plan.span;
-  warm_up(params);
+  warm_up<kSortThreads>(params);
   __syncthreads();
   wait_for_previous_kernel();
   if (params.prelude.route_jobs > 0 && !route_first<kRecipes>(params)) {

@@ -41,7 +41,7 @@ public:
     if (has_slot()) {
       weight = scores_.of<false>(clamp_logit(load_logit(job_.logits, token_, expert_)));
     }
-    return normalize(weight);
+    return normalize<false>(weight);
   }
 
   // Writes the outputs that are not ids or weights. Once for each token.
@@ -142,18 +142,20 @@ private:
     } else {
       score = scores_.of<true>(clamp_logit(logit));
     }
-    score = has_expert() ? score : 0.0F;
-    if (routing_.renormalize == Renormalize::floored) {
-      score = __fdividef(score, fmaxf(warp_sum(score), kRenormalizeFloor));
-    }
-    const float weight = __fmul_rn(normalize(score), expert_scale);
+    const float weight = __fmul_rn(normalize<true>(has_expert() ? score : 0.0F), expert_scale);
     const bool even = scores_.are_given() && scores_.largest_logit == -INFINITY;
     return !has_expert() ? 0.0F : even ? job_.plan.even_weight : weight;
   }
 
-  __device__ float normalize(float score) const {
-    if (routing_.renormalize == Renormalize::sum) {
-      score = __fdividef(score, __fadd_rn(warp_sum(score), kRenormalizeEpsilon));
+  template <bool kByRecipe> __device__ float normalize(float score) const {
+    if (routing_.renormalize != Renormalize::off) {
+      const float sum = warp_sum(score);
+      const float divisor = kByRecipe && routing_.renormalize == Renormalize::floored
+                                ? fmaxf(sum, kRenormalizeFloor)
+                                : __fadd_rn(sum, kRenormalizeEpsilon);
+      // The fast division gives 0 past 2^126, which given scores can reach.
+      const float shrink = kByRecipe && fabsf(divisor) > 0x1p126F ? 0.25F : 1.0F;
+      score = __fdividef(score * shrink, divisor * shrink);
     }
     return __fmul_rn(score, routing_.scale);
   }

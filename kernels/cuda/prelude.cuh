@@ -31,7 +31,8 @@ struct PreludeParams : Prelude {
   }
 
   bool has_recipe() const {
-    return route.plan.has_recipe || copy_pieces[1] > 0 || shared_gate.gate != nullptr;
+    return route.plan.has_recipe || quantize[0].scale != nullptr || copy_pieces[1] > 0 ||
+           shared_gate.gate != nullptr;
   }
 
   int blocks(int threads) const {
@@ -45,10 +46,10 @@ struct PreludeParams : Prelude {
     const unsigned piece = (blockIdx.x - leading_blocks) * (blockDim.x / kWarpSize) + warp_index();
     wait_for_previous_kernel();
     if (!kRecipes || piece < copy_pieces[0]) {
-      quantize_piece(quantize[0], piece);
+      quantize_piece<kRecipes>(quantize[0], piece);
     } else if (const int token = static_cast<int>(piece - copy_pieces[0] - copy_pieces[1]);
                token < 0) {
-      quantize_piece(quantize[1], piece - copy_pieces[0]);
+      quantize_piece<kRecipes>(quantize[1], piece - copy_pieces[0]);
     } else if (token < shared_gate.input.rows) {
       weigh_shared_expert(shared_gate, token);
     }

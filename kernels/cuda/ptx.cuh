@@ -1,6 +1,7 @@
 // Thin wrappers of the PTX that is not particular to one GEMM family.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 namespace moekern::cuda {
@@ -25,11 +26,11 @@ __device__ inline void wait_for_previous_kernel() {
 
 // Reads each cache line of a kernel's parameters while the kernel before it still runs. They are
 // new with every launch, and each first use would otherwise stall the work that waits on it.
-// A block of 128 threads reaches 2 KB.
-template <class Params>
+// Lanes of one warp miss in turn, so the lines are spread over the block's first kBlock threads.
+template <unsigned kBlock = 128, class Params>
 __device__ void warm_up(const Params &params, unsigned bytes = sizeof(Params)) {
   constexpr unsigned kLine = 64;
-  constexpr unsigned kThreads = sizeof(Params) < 16 * kLine ? 8 : 4; // for each line
+  constexpr unsigned kThreads = std::bit_floor(kBlock / (sizeof(Params) / kLine + 1)); // to a line
   if (threadIdx.x % kThreads == 0 && threadIdx.x / kThreads < bytes / kLine + 1) {
     const unsigned word = min(threadIdx.x / kThreads * kLine, bytes - 1) / sizeof(int);
     if (reinterpret_cast<const unsigned *>(&params)[word] == 0x9E3779B9U) {
@@ -115,31 +116,33 @@ __device__ inline const char *address_now(const char *base, unsigned index, unsi
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Keeps what is computed from `value` inside its loop, where hoisting it would cost registers.
-__device__ inline unsigned opaque(unsigned value) {
-  asm volatile("" : "+r"(value));
+template <class T> __device__ T opaque(T value) {
+  if constexpr (sizeof(T) == sizeof(uint64_t)) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
   return value;
 }
 
-// Both loads give zeros if not wanted. This one marks the line as the first to evict.
-__device__ inline uint4 load_once_if(bool wanted, const void *address) {
-  uint4 value = {};
-  int flag = wanted;
-  asm volatile(MOEKERN_IF "ld.global.cs.v4.b32 {%1, %2, %3, %4}, [%5];\n}"
-               : "+r"(flag), "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
-               : "l"(address)
-               : "memory");
-  return value;
-}
+// These give zeros if not wanted.
+#define MOEKERN_DEFINE_LOAD(name, options)                                                         \
+  __device__ inline uint4 name(bool wanted, const void *address) {                                 \
+    uint4 value = {};                                                                              \
+    int flag = wanted;                                                                             \
+    asm volatile(MOEKERN_IF "ld.global." options ".v4.b32 {%1, %2, %3, %4}, [%5];\n}"              \
+                 : "+r"(flag), "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)          \
+                 : "l"(address)                                                                    \
+                 : "memory");                                                                      \
+    return value;                                                                                  \
+  }
+MOEKERN_DEFINE_LOAD(load_if, "L2::256B")
+MOEKERN_DEFINE_LOAD(load_once_if, "cs")  // marks the line as the first to evict
+MOEKERN_DEFINE_LOAD(load_fresh_if, "cg") // goes past L1
+#undef MOEKERN_DEFINE_LOAD
 
-// This one goes past L1.
-__device__ inline uint4 load_fresh_if(bool wanted, const void *address) {
-  uint4 value = {};
-  int flag = wanted;
-  asm volatile(MOEKERN_IF "ld.global.cg.v4.b32 {%1, %2, %3, %4}, [%5];\n}"
-               : "+r"(flag), "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
-               : "l"(address)
-               : "memory");
-  return value;
+__device__ inline void prefetch_value(const void *address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // Drops a 128-byte line from L2 without writing it back; its contents become undefined.
@@ -155,6 +158,11 @@ __device__ inline float approximate_tanh(float value) {
 
 __device__ inline float approximate_reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ inline float approximate_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
 

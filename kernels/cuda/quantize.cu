@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(kWarps *kWarpSize)
   allow_next_kernel();
   warm_up(call);
   wait_for_previous_kernel();
-  quantize_piece(call, blockIdx.x * kWarps + warp_index());
+  quantize_piece<true>(call, blockIdx.x * kWarps + warp_index());
 }
 
 } // namespace

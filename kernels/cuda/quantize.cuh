@@ -12,8 +12,8 @@ constexpr int quantize_pieces(const QuantizeCall &call) {
   return call.input.rows * ceil_div(call.input.cols, kPieceChannels);
 }
 
-// Does nothing past the last piece.
-__device__ inline void quantize_piece(const QuantizeCall &call, unsigned piece) {
+// Does nothing past the last piece. Without kRecipes there must be no static scale.
+template <bool kRecipes> __device__ void quantize_piece(const QuantizeCall &call, unsigned piece) {
   const unsigned pieces_per_row = ceil_div(call.input.cols, kPieceChannels);
   const int row = static_cast<int>(piece / pieces_per_row);
   const int first = static_cast<int>(piece % pieces_per_row) * kPieceChannels;
@@ -21,7 +21,7 @@ __device__ inline void quantize_piece(const QuantizeCall &call, unsigned piece) 
     return;
   }
   const auto channel_of = [&](int i) { return first + (i * kWarpSize + lane_index()) * 8; };
-  const StaticScale fixed(call.scale);
+  const StaticScale fixed(kRecipes ? call.scale : nullptr);
   uint4 loaded[kLoadsPerLane];
 #pragma unroll
   for (int i = 0; i < kLoadsPerLane; ++i) {

@@ -157,7 +157,7 @@ void check_parts(const DecodePlan &plan, const LayerShape &shape, int tokens, in
   int inputs_end = ring_end;
   int activations_end = ring_end;
   int results_end = plan.parts[0].results_offset;
-  int pairs = 0;
+  int shares = plan.shares;
   size_t activations = 0;
   for (int index = 0; index < plan.part_count; ++index) {
     const bool shared = index == sm90::kSharedPart;
@@ -177,14 +177,14 @@ void check_parts(const DecodePlan &plan, const LayerShape &shape, int tokens, in
     REQUIRE(part.results_offset % 4 == 0);
     results_end = part.results_offset + plan.runs * (shared ? kStackStrips : part.places) *
                                             kStripRows * size_of(DType::bf16);
-    REQUIRE(part.first_pair == pairs);
+    shares -= ceil_div(part.pairs(), part.pairs_per_share);
+    REQUIRE(part.first_share == shares);
     REQUIRE(static_cast<size_t>(part.first_activation) == activations);
-    pairs += part.pairs();
     activations += static_cast<size_t>(rows) * bank.width;
   }
   REQUIRE(std::max(inputs_end, activations_end) <= plan.parts[0].results_offset);
   REQUIRE(results_end <= plan.shared_bytes);
-  REQUIRE(plan.shares == ceil_div(pairs, plan.pairs_per_share));
+  REQUIRE(shares == 0);
   REQUIRE(activations <= sm90::decode_activations(shape, 0, tokens, top_k));
 }
 

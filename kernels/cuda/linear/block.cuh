@@ -52,6 +52,10 @@ public:
         }
       }
     }
+    prefetch_scales();
+  }
+
+  __device__ void prefetch_scales() const {
     if (const float *scale = own_scale(); scale != nullptr) {
       prefetch_value(scale);
     }
@@ -61,6 +65,9 @@ public:
   __device__ void fetch_factors() const {
     Factors &factors = shared_factors();
     const unsigned thread = threadIdx.x;
+    if (warp_index() * kWarpSize >= tile_.tokens) {
+      return;
+    }
     if (thread < kScales) {
       const float *scale = own_scale();
       if (scale == nullptr) {
@@ -88,8 +95,6 @@ public:
     const int channel = tile_.first_channel + row;
     const int first_token = threadIdx.x / kRows;
     const bool works = row < tile_.channels && first_token < tile_.tokens;
-    const float bias = works ? load_bias(params_.matrix.bias, 0, channel) : kNoBias;
-    const float up_bias = works ? load_bias(params_.up.bias, 0, channel) : kNoBias;
     wait_for_copies();
     if (has_position()) {
       factors.of_token[threadIdx.x] = position_factor(factors.positions[threadIdx.x]);
@@ -98,6 +103,8 @@ public:
     if (!works) {
       return;
     }
+    const float bias = load_bias(params_.matrix.bias, 0, channel);
+    const float up_bias = load_bias(params_.up.bias, 0, channel);
     const float scale = __fmul_rn(factors.scales[kInput], factors.scales[kMatrix]);
     const float up_scale = __fmul_rn(factors.scales[kInput], factors.scales[kUp]);
     const bool scaled = params_.scaling.positions.present() && channel < params_.scaling.columns;

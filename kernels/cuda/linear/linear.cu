@@ -1,5 +1,5 @@
 #include "kernels/cuda/linear/linear.h"
-#include "kernels/cuda/linear/split.cuh"
+#include "kernels/cuda/linear/staged.cuh"
 #include "kernels/cuda/linear/tiled.cuh"
 
 #include <utility>
@@ -12,11 +12,15 @@ struct Kernel {
   void (*function)(Params);
   int threads;
   size_t shared_bytes;
+  size_t most_staged_bytes = 0; // which come on top
 };
 
 template <DType kWeights, int kIndex> Kernel describe() {
   if constexpr (kVariants[kIndex].method == Method::tiled) {
     return {tiled<kWeights, kIndex>, kTiledThreads, Tiled<kWeights, kIndex>::kSharedBytes};
+  } else if constexpr (kVariants[kIndex].method == Method::staged) {
+    return {staged<kWeights, kIndex>, kSplitThreads, Split<kWeights, kIndex>::kSharedBytes,
+            kMostStagedBytes};
   } else {
     return {split<kWeights, kIndex>, kSplitThreads, Split<kWeights, kIndex>::kSharedBytes};
   }
@@ -40,7 +44,7 @@ auto kernels_for(DType weights) {
 void load_linear_kernels(Kernels &kernels) {
   for (const DType weights : {DType::bf16, DType::e4m3, DType::f32}) {
     for (const linear::Kernel &kernel : linear::kernels_for(weights)) {
-      kernels.load(kernel.function, kernel.shared_bytes);
+      kernels.load(kernel.function, kernel.shared_bytes + kernel.most_staged_bytes);
     }
   }
 }
@@ -54,7 +58,9 @@ void launch_linear(const LinearCall &call, int sms, const Stream &stream) {
 void launch_linear(const LinearCall &call, const linear::Plan &plan, const Stream &stream) {
   const linear::Kernel kernel = linear::kernels_for(call.matrix.dtype).at(plan.variant);
   launch(kernel.function,
-         {.blocks = plan.blocks, .threads = kernel.threads, .shared_bytes = kernel.shared_bytes},
+         {.blocks = plan.blocks,
+          .threads = kernel.threads,
+          .shared_bytes = kernel.shared_bytes + plan.staged_bytes},
          stream, {call, Activator(call.activation), plan});
 }
 

@@ -10,8 +10,9 @@ constexpr int64_t kMostPrefetchedBytes = 20 << 20; // two calls' worth fit in L2
 
 // The cost model, in cycles.
 constexpr float kBlockCycles = 1500.0F;       // to start and to finish
-constexpr float kLoneBytesPerCycle = 64.0F;   // from L2 to one SM
-constexpr float kSharedBytesPerCycle = 26.0F; // to each, when all load
+constexpr float kLaunchCycles = 8.0F;         // for each block
+constexpr float kLoneBytesPerCycle = 80.0F;   // from L2 to one SM
+constexpr float kSharedBytesPerCycle = 36.0F; // to each, when all load
 
 // Few tokens are worth spreading over blocks too, when there are few channels to spread.
 constexpr int kMostSpreadTokens = 8;
@@ -37,22 +38,32 @@ bool in_pieces(const LinearCall &call) {
          in_pieces(call.matrix) && (!call.up.present() || in_pieces(call.up));
 }
 
-// How much longer a chunk takes than one of bf16.
-float chunk_weight(DType weights) {
-  return weights == DType::bf16 ? 1.0F : weights == DType::e4m3 ? 2.0F : 2.5F;
+bool suits(const Variant &variant, const LinearCall &call) {
+  const bool settled = call.matrix.settled && (call.up.settled || !call.up.present());
+  const bool whole_chunks = call.input.cols * size_of(call.input.dtype) % kChunkBytes == 0;
+  return (variant.method == Method::gathered) != in_pieces(call) &&
+         (variant.method != Method::staged ||
+          (settled && whole_chunks && call.output.rows <= variant.tokens));
 }
+
+// How much longer a chunk takes than one of bf16.
+float chunk_weight(DType weights) { return weights == DType::bf16 ? 1.0F : 2.5F; }
 
 float cycles_of(const LinearCall &call, const Plan &plan, int sms) {
   const auto waves = static_cast<float>(ceil_div(plan.blocks, sms));
-  const auto block_bytes = static_cast<float>(plan.channels * channel_bytes(call) +
-                                              int64_t{plan.tokens} * plan.row_bytes);
+  // Most staged weights are there before they are needed.
+  const bool staged = plan.staged_pitch > 0;
+  const auto block_bytes =
+      static_cast<float>(plan.channels * channel_bytes(call) / (staged ? 4 : 1) +
+                         int64_t{plan.tokens} * plan.row_bytes);
   const float loading = block_bytes * std::max(waves / kLoneBytesPerCycle,
                                                plan.blocks / (kSharedBytesPerCycle * sms));
   const float multiplying = waves * chunk_weight(call.matrix.dtype) *
                             kVariants.at(plan.variant).chunk_cycles *
                             ceil_div(plan.row_bytes, kChunkBytes);
   // The two overlap, but never wholly.
-  return waves * kBlockCycles + std::sqrt(loading * loading + multiplying * multiplying);
+  return waves * kBlockCycles + plan.blocks * kLaunchCycles +
+         std::sqrt(loading * loading + multiplying * multiplying);
 }
 
 // The narrowest tiles that need no more waves than the widest.
@@ -74,6 +85,11 @@ Plan plan_tiles(const LinearCall &call, int variant, int channels, int tokens, i
       static_cast<int>(std::min<int64_t>(channel_tiles, kMostPrefetchedBytes / tile_bytes));
   const int prefetch_step =
       prefetched_tiles < channel_tiles ? 1 : std::clamp(sms / channel_tiles, 1, token_tiles);
+  // Two rows are read at once, so the second takes the banks that the first leaves.
+  const int staged_pitch =
+      kVariants.at(variant).method == Method::staged
+          ? round_up(call.matrix.cols * size_of(call.matrix.dtype), 2 * kChunkBytes) + kChunkBytes
+          : 0;
   return {.variant = variant,
           .channels = channels,
           .tokens = tokens,
@@ -81,28 +97,33 @@ Plan plan_tiles(const LinearCall &call, int variant, int channels, int tokens, i
           .blocks = channel_tiles * token_tiles,
           .row_bytes = row_bytes,
           .segment_bytes = segment_chunks * kChunkBytes,
+          .staged_pitch = staged_pitch,
+          .staged_bytes = staged_pitch * channels * matrices_of(call),
           .prefetching_blocks = prefetched_tiles * prefetch_step,
           .prefetch_step = prefetch_step};
 }
 
 Plan plan_call(const LinearCall &call, int sms) {
-  const bool gathers = !in_pieces(call);
   Plan best;
   float fewest_cycles = std::numeric_limits<float>::infinity();
   for (int index = 0; index < static_cast<int>(kVariants.size()); ++index) {
     const Variant &variant = kVariants.at(index);
-    if ((variant.method == Method::gathered) != gathers) {
+    if (!suits(variant, call)) {
       continue;
     }
     const int most_tokens = std::min(variant.tokens, call.output.rows);
     const bool spreads = variant.tokens <= kMostSpreadTokens && call.output.rows < sms;
     for (int tokens = most_tokens; tokens >= (spreads ? 1 : most_tokens); tokens /= 2) {
-      const int channels = spread_channels(call.output.cols, variant.rows / matrices_of(call),
-                                           ceil_div(call.output.rows, tokens), sms);
-      const Plan plan = plan_tiles(call, index, channels, tokens, sms);
-      if (const float cycles = cycles_of(call, plan, sms); cycles < fewest_cycles) {
-        fewest_cycles = cycles;
-        best = plan;
+      const int most = std::min(variant.rows / matrices_of(call), call.output.cols);
+      const int spread =
+          spread_channels(call.output.cols, most, ceil_div(call.output.rows, tokens), sms);
+      for (const int channels : {spread, std::max(most / 2, spread), most}) {
+        const Plan plan = plan_tiles(call, index, channels, tokens, sms);
+        if (const float cycles = cycles_of(call, plan, sms);
+            cycles < fewest_cycles && plan.staged_bytes <= kMostStagedBytes) {
+          fewest_cycles = cycles;
+          best = plan;
+        }
       }
     }
   }

@@ -14,10 +14,12 @@ namespace moekern::cuda::linear {
 constexpr int kPieceBytes = 16;              // what a lane loads at once
 constexpr int kChunkBytes = 4 * kPieceBytes; // of a token; f32 weights have twice as many
 constexpr int kMostSegments = 16;
+constexpr int kMostStagedBytes = 168 * 1024;
 
 enum class Method {
   split,    // a warp for each segment, loading straight into registers
-  gathered, // the same, one element at a time, for rows that are not whole aligned pieces
+  staged,   // the same, but settled weights of whole chunks wait in shared memory
+  gathered, // as split, one element at a time, for rows that are not whole aligned pieces
   tiled     // all warps walk K together, through shared memory
 };
 
@@ -28,11 +30,13 @@ struct Variant {
   int chunk_cycles; // a block's time for a chunk of bf16, given enough bandwidth
 };
 
-constexpr std::array kVariants = {
-    Variant{Method::split, 8, 8, 6},        Variant{Method::split, 16, 8, 10},
-    Variant{Method::split, 32, 16, 20},     Variant{Method::split, 32, 32, 36},
-    Variant{Method::gathered, 32, 16, 200}, Variant{Method::tiled, 64, 64, 280},
-    Variant{Method::tiled, 128, 64, 420},   Variant{Method::tiled, 128, 128, 700}};
+inline constexpr std::array kVariants = {
+    Variant{Method::staged, 8, 8, 2},     Variant{Method::staged, 16, 8, 3},
+    Variant{Method::staged, 32, 8, 5},    Variant{Method::split, 8, 8, 6},
+    Variant{Method::split, 16, 8, 10},    Variant{Method::split, 32, 16, 20},
+    Variant{Method::split, 32, 32, 36},   Variant{Method::gathered, 32, 16, 200},
+    Variant{Method::tiled, 64, 64, 400},  Variant{Method::tiled, 128, 64, 580},
+    Variant{Method::tiled, 128, 128, 840}};
 
 // A block's outputs.
 struct Tile {
@@ -50,6 +54,8 @@ struct Plan {
   int blocks = 0;
   int row_bytes = 0; // of a token
   int segment_bytes = 0;
+  int staged_pitch = 0; // bytes between staged rows; 0 for other methods
+  int staged_bytes = 0;
   // The first blocks prefetch their weights to L2. Those with the same weights take turns by row.
   int prefetching_blocks = 0;
   int prefetch_step = 1;

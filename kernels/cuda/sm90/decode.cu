@@ -148,7 +148,7 @@ template <DType kType, class Params>
 __device__ void fill_inputs(const Params &params, DecodeShared &shared, int thread, int threads) {
   constexpr bool kScalable = kDecodesRecipes<Params> && kType == DType::e4m3;
   const Rows &input = params.input;
-  for_each_part<Params>(params.plan.input_count, [&](int part) {
+  for_each_part<Params>(params.plan.input_count, [&](auto part) {
     const OperandPlan &operand = params.plan.parts[part].input;
     const float *scale = kScalable ? params.banks[part].input_scale : nullptr;
     if (kScalable && input.dtype == DType::e4m3) {
@@ -168,7 +168,7 @@ __device__ void fill_activations(const Params &params, DecodeShared &shared, int
     shared.shared_weights[token] = params.shared_gate.gate != nullptr ? weights[token] : 1.0F;
   }
   // The shared expert's few rows go to the last warps, which the routes' are least likely to busy.
-  for_each_part<Params>(params.plan.part_count, [&](int index) {
+  for_each_part<Params>(params.plan.part_count, [&](auto index) {
     const PartPlan &part = params.plan.parts[index];
     const int mirrored = kWorkers - kWarpSize - worker + 2 * lane_index();
     fill_operand<kType>(shared, part.activations,
@@ -217,6 +217,25 @@ __device__ __forceinline__ void work(const Params &params, DecodeShared &shared,
   }
 }
 
+// Small tables, whose loads would each wait for memory in turn. A warp of every block calls it.
+__device__ void prefetch_tables(const DecodeParams &params) {
+  const int64_t byte = (blockIdx.x * kWarpSize + lane_index()) * 128;
+  const auto prefetch = [&](const void *table, int64_t bytes) {
+    if (table != nullptr && byte < bytes) {
+      prefetch_value(static_cast<const char *>(table) + byte);
+    }
+  };
+  const Routing &routing = params.route.routing;
+  const auto prefetch_rows = [&](const Rows &table) {
+    prefetch(table.data, ((table.rows - 1) * table.stride + table.cols) * size_of(table.dtype));
+  };
+  prefetch_rows(routing.replica_counts);
+  prefetch_rows(routing.replica_slots);
+  prefetch(params.meaning.map, params.meaning.map_length * size_of(DType::i32));
+  prefetch(params.banks[kRoutedPart].down_input_scale, 1);
+  prefetch(params.banks[kSharedPart].down_input_scale, 1);
+}
+
 template <DType kType, class Params>
 __global__ void __launch_bounds__(kDecodeThreads, 1) decode(const __grid_constant__ Params params) {
   extern __shared__ DecodeShared decode_shared[];
@@ -229,8 +248,13 @@ __global__ void __launch_bounds__(kDecodeThreads, 1) decode(const __grid_constan
              lane < params.plan.part_count * kBankMatrices) {
     prefetch_map(params.maps[lane / kBankMatrices].of[lane % kBankMatrices]);
   }
-  warm_up(params, sizeof(DecodeJob) + sizeof(params.banks));
+  warm_up<kDecodeThreads>(params, sizeof(DecodeJob) + sizeof(params.banks));
   __syncthreads();
+  if constexpr (kDecodesRecipes<Params>) {
+    if (warp == kDecodeThreads / kWarpSize - 1) {
+      prefetch_tables(params);
+    }
+  }
   wait_for_previous_kernel();
   if (warp == kLoaderWarp) {
     StripLoader<kType, Params>(params, shared).run();

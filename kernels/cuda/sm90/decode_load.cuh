@@ -14,76 +14,117 @@ public:
       : params_(params), plan_(params.plan), shared_(shared) {}
 
   __device__ void run() {
-    Rendezvous &rendezvous = params_.counters->first;
-    const int claimed = lane_index() == 0 ? claim_job(rendezvous) : 0;
-    sync_threads(kRouted, (plan_.tokens() + 1) * kWarpSize);
-    // By now every share is usually claimed, and knowing so saves a round trip under load.
-    const int seen = load_relaxed(&rendezvous.claimed);
-    int share = uniform(claimed);
-    for (; share < plan_.shares; ++posts_) {
-      post(share);
-      for_each_part<Params>(plan_.part_count, [&](int part) { load_pairs(part, share); });
-      share = uniform(seen >= plan_.shares || lane_index() > 0 ? seen : claim_job(rendezvous));
+    const auto claim = [&] { return lane_index() == 0 ? claim_job(params_.counters->first) : 0; };
+    for (int share = uniform(claim()); share < plan_.shares;) {
+      visit_part_of<Params>(plan_, share, [&](auto part) { load_share(part, share); });
+      await_routing();
+      share = uniform(seen_ >= plan_.shares ? seen_ : claim());
     }
+    await_routing();
     post(kNoMoreShares);
 
     if (plan_.shares_before_down > 0) {
       shared_.down_may_load.wait(0);
     }
     const OwnRuns runs(plan_);
-    for_each_part<Params>(plan_.part_count, [&](int index) {
+    for_each_part<Params>(plan_.part_count, [&](auto index) {
       const PartPlan &part = plan_.parts[index];
       for (int place = 0; place < runs.places(part); place += kStackStrips) {
-        load_stack(index, kDown, runs.strip(part, place + own_strip()), part.activations);
+        load_stack(index,
+                   locate(index, kDown, runs.strip(part, place + own_strip()), part.activations));
       }
     });
     wait_for_copies();
   }
 
 private:
+  // All of a lane's way to its strip that does not depend on the expert.
+  struct Source {
+    Strip strip;
+    const CUtensorMap *map;
+    const float *scales;
+    int64_t scale_expert_stride;
+    int last_scale;
+    int steps;
+    int window;
+    int ring;
+  };
+
   __device__ static int own_strip() { return lane_index() / kStageSteps; }
 
-  __device__ void post(int share) const {
+  __device__ void await_routing() {
+    if (!routed_) {
+      routed_ = true;
+      sync_threads(kRouted, (plan_.tokens() + 1) * kWarpSize);
+      // By now every share is usually claimed, and knowing so saves a round trip under load.
+      seen_ = load_relaxed(&params_.counters->first.claimed);
+    }
+  }
+
+  __device__ void post(int share) {
     if (lane_index() == 0) {
       shared_.shares[posts_ % kShareSlots] = share;
       shared_.posted[posts_ % kShareSlots].arrive();
     }
+    ++posts_;
   }
 
   // The strips of a pair are neighbours, which puts both sums of a channel in one thread.
-  __device__ void load_pairs(int index, int share) {
+  __device__ __forceinline__ void load_share(int index, int share) {
     const PartPlan &part = plan_.parts[index];
-    const PairRange range(plan_, part, share);
+    const PairRange range(part, share);
     for (int first = range.first; first < range.end; first += kStackStrips / 2) {
       Strip strip = range.strip(part, first + own_strip() / 2);
-      strip.row += own_strip() % 2 * (part.pair_rows - kStripRows);
-      load_stack(index, own_strip() % 2, strip, part.input);
+      if constexpr (kDecodesRecipes<Params>) {
+        strip.row += own_strip() % 2 * (part.pair_rows - kStripRows);
+      }
+      const Source source = locate(index, own_strip() % 2, strip, part.input);
+      if (first == range.first) {
+        if (index == kRoutedPart) {
+          await_routing();
+        }
+        post(share);
+      }
+      load_stack(index, source);
     }
   }
 
-  __device__ __forceinline__ void load_stack(int part, int matrix, const Strip &strip,
-                                             const OperandPlan &operand) {
+  // Opaque, so that it is worked out here, while the routing is still under way.
+  __device__ __forceinline__ Source locate(int part, int matrix, const Strip &strip,
+                                           const OperandPlan &operand) const {
+    const int ring = opaque(plan_.ring_stages);
+    Source source{.strip = {opaque(strip.route), opaque(strip.row)},
+                  .map = opaque(&params_.maps[part].of[matrix]),
+                  .steps = opaque(operand.steps()),
+                  .window = opaque(min(operand.window, ring)),
+                  .ring = ring};
+    if constexpr (kType == DType::e4m3) {
+      const WeightTerms &terms = params_.banks[part].terms[matrix];
+      source.scales = opaque(terms.first_scale(0, strip.row));
+      source.scale_expert_stride = opaque(terms.scale_expert_stride);
+      source.last_scale = opaque((operand.channels / kScaleBlock - 1) * terms.scale_col_stride);
+    }
+    return source;
+  }
+
+  __device__ __forceinline__ void load_stack(int part, const Source &source) {
+    const auto &[strip, map, first_scale, scale_expert_stride, last_scale, steps, window, ring] =
+        source;
     const int own_step = lane_index() % kStageSteps;
     const int expert = shared_.expert_of(part, strip.route);
     const bool copies = expert >= 0 && own_step == 0;
     const int bytes = __popc(__ballot_sync(kAllLanes, copies)) * kStripBytes;
-    const int steps = uniform(operand.steps());
-    const int window = uniform(operand.window);
-    const int ring = uniform(plan_.ring_stages);
-    const CUtensorMap &map = params_.maps[part].of[matrix];
-    const WeightTerms &terms = params_.banks[part].terms[matrix];
-    const float *scales = terms.first_scale(expert, strip.row);
-    const int last_scale = (operand.channels / kScaleBlock - 1) * terms.scale_col_stride;
+    const float *scales = first_scale + expert * scale_expert_stride;
 #pragma unroll 1
     for (int step = 0; step < steps; step += kStageSteps) {
-      for (; in_flight_ >= min(window, ring); --in_flight_, oldest_.advance(ring)) {
+      for (; in_flight_ >= window; --in_flight_, oldest_.advance(ring)) {
         shared_.full[oldest_.slot].wait(oldest_.phase);
       }
       Barrier &full = shared_.full[next_.slot];
       shared_.empty[next_.slot].wait(next_.phase - 1);
       __syncwarp();
       if (copies) {
-        load_strip(shared_.stage(next_.slot) + own_strip() * kStripBytes, map,
+        load_strip(shared_.stage(next_.slot) + own_strip() * kStripBytes, *map,
                    {strip.row, step, expert}, full, cache_policy(true));
       }
       __syncwarp();
@@ -104,6 +145,8 @@ private:
   const Params &params_;
   const DecodePlan &plan_;
   DecodeShared &shared_;
+  bool routed_ = false;
+  int seen_ = 0; // shares that were claimed once it was
   unsigned posts_ = 0;
   int in_flight_ = 0;
   RingCursor next_;

@@ -23,8 +23,8 @@ public:
       if (share == kNoMoreShares) {
         return static_cast<int>(posts);
       }
-      for_each_part<Params>(plan_.part_count, [&](int part) {
-        const PairRange range(plan_, plan_.parts[part], share);
+      visit_part_of<Params>(plan_, share, [&](auto part) {
+        const PairRange range(plan_.parts[part], share);
         for (int first = range.first; first < range.end; first += kStackStrips / 2) {
           run_pair(part, range.strip(plan_.parts[part], first + warp_));
         }
@@ -33,7 +33,7 @@ public:
   }
 
   __device__ __forceinline__ void run_down(const OwnRuns &runs) {
-    for_each_part<Params>(plan_.part_count, [&](int part) {
+    for_each_part<Params>(plan_.part_count, [&](auto part) {
       for (int first = 0; first < runs.places(plan_.parts[part]); first += kStackStrips) {
         run_places(part, runs, first);
       }
@@ -43,12 +43,14 @@ public:
 private:
   static constexpr bool kRecipes = kDecodesRecipes<Params>;
 
-  // Of this warp's two strips with this lane's two columns.
-  struct Sums {
-    float values[2][2] = {};
+  // Of this warp's two strips with this lane's two columns. Of a route's strip, e4m3 promotes only
+  // the column that it is for.
+  template <int kPart> struct Sums {
+    static constexpr int kColumns = kType == DType::e4m3 && kPart == kRoutedPart ? 1 : 2;
+    float values[2][kColumns] = {};
 
     __device__ float at(int strip, int row) const {
-      return row % 2 == 0 ? values[strip][0] : values[strip][1];
+      return row % 2 == 0 ? values[strip][0] : values[strip][kColumns - 1];
     }
   };
 
@@ -66,7 +68,8 @@ private:
   }
 
   __device__ float bias(int part, int matrix, const Strip &strip) const {
-    const int expert = kRecipes ? shared_.expert_of(part, strip.route) : kNoExpert;
+    const bool present = kRecipes && params_.banks[part].terms[matrix].bias.present();
+    const int expert = present ? shared_.expert_of(part, strip.route) : kNoExpert;
     return expert < 0 ? kNoBias
                       : load_bias(params_.banks[part].terms[matrix].bias, expert,
                                   strip.row + own_channel());
@@ -80,16 +83,18 @@ private:
     }
   }
 
-  __device__ __forceinline__ void run_pair(int index, const Strip &strip) {
+  template <int kPart>
+  __device__ __forceinline__ void run_pair(Part<kPart> index, const Strip &strip) {
     const PartPlan &part = plan_.parts[index];
     const float biases[2] = {
         bias(index, 0, strip),
         bias(index, 1, {strip.route, strip.row + part.pair_rows - kStripRows})};
-    const Sums sums = multiply(part.input, 0);
+    const int own_token = plan_.token_of_route(max(strip.route, 0));
+    const auto sums = multiply<kPart>(part.input, 0, {own_token, own_token});
     if (strip.route < 0) {
       return;
     }
-    for_own_rows(index, plan_.token_of_route(strip.route), [&](int token) {
+    for_own_rows(index, own_token, [&](int token) {
       const int row = index == kSharedPart ? token : strip.route;
       const int cell =
           part.first_activation + row * part.activations.channels + strip.row + own_channel();
@@ -100,7 +105,8 @@ private:
         const float second = weigh_and_bias(sums.at(1, token), weight, biases[1]);
         const Activator &activator = params_.banks[index].activator;
         if (part.gated()) {
-          store_activation(cell, activator.gated(first, second));
+          store_activation(cell, activator.is_silu ? swiglu(first, second)
+                                                   : activator.gated(first, second));
         } else {
           store_activation(cell, activator.ungated(first));
           store_activation(cell + kStripRows, activator.ungated(second));
@@ -111,13 +117,15 @@ private:
     });
   }
 
-  __device__ __forceinline__ void run_places(int index, const OwnRuns &runs, int first) {
+  template <int kPart>
+  __device__ __forceinline__ void run_places(Part<kPart> index, const OwnRuns &runs, int first) {
     const PartPlan &part = plan_.parts[index];
     const int place = first + 2 * warp_;
     const Strip strips[2] = {runs.strip(part, place), runs.strip(part, place + 1)};
     const float biases[2] = {bias(index, kDown, strips[0]), bias(index, kDown, strips[1])};
-    const Sums sums =
-        multiply(part.activations, runs.strip(part, first).route / kStackStrips * kStackStrips);
+    const auto sums = multiply<kPart>(part.activations,
+                                      runs.strip(part, first).route / kStackStrips * kStackStrips,
+                                      {max(strips[0].route, 0), max(strips[1].route, 0)});
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (strips[i].route >= 0) {
@@ -132,21 +140,24 @@ private:
     }
   }
 
-  // Multiplies the next stack by the 8 operand rows from `first_row`.
-  __device__ __forceinline__ Sums multiply(const OperandPlan &operand, int first_row) {
+  // Multiplies the next stack by the 8 operand rows from `first_row`. The strips are for `rows`.
+  template <int kPart>
+  __device__ __forceinline__ Sums<kPart> multiply(const OperandPlan &operand, int first_row,
+                                                  int2 rows) {
+    constexpr int kColumns = Sums<kPart>::kColumns;
     constexpr int kProducts = kType == DType::e4m3 ? kStageSteps : 1;
     const unsigned chunk_stride = uniform(operand.pitch) * 16;
     const int steps = uniform(operand.steps());
     const int ring = uniform(plan_.ring_stages);
-    const auto scales_of = [&](int odd) {
-      return shared_.scales(operand) +
-             min(first_row + lane_index() % 4 * 2 + odd, operand.rows - 1) * steps;
+    const auto scales_of = [&](int i, int row) {
+      const int own = min(first_row + lane_index() % 4 * 2 + i, operand.rows - 1);
+      return shared_.scales(operand) + (kColumns == 1 ? row : own) * steps;
     };
-    const float *scales[2] = {scales_of(0), scales_of(1)};
+    const float *scales[2] = {scales_of(0, rows.x), scales_of(1, rows.y)};
     Operand b =
         Operand::unswizzled(shared_.at(uniform(operand.offset + first_row * 16)), chunk_stride);
     float products[kProducts][4] = {};
-    Sums sums;
+    Sums<kPart> sums;
 #pragma unroll 1
     for (int step = 0; step < steps; step += kStageSteps) {
       const Operand a(shared_.stage(cursor_.slot), kStripBytes);
@@ -189,15 +200,18 @@ private:
       }
       cursor_.advance(ring);
 #pragma unroll
-      for (int cell = 0; cell < 4; ++cell) {
-        float &sum = sums.values[cell / 2][cell % 2];
+      for (int cell = 0; cell < 2 * kColumns; ++cell) {
+        const int strip = cell / kColumns;
+        const bool odd = (kColumns == 2 ? cell : strip == 0 ? rows.x : rows.y) % 2 != 0;
+        float &sum = sums.values[strip][cell % kColumns];
 #pragma unroll
         for (int i = 0; i < kProducts; ++i) {
+          const float product = odd ? products[i][2 * strip + 1] : products[i][2 * strip];
           if constexpr (kType == DType::e4m3) {
-            sum = promote(sum, products[i][cell], element(token_scales[cell % 2], i),
-                          element(weight_scales[cell / 2], i));
+            sum = promote(sum, product, element(token_scales[cell % 2], i),
+                          element(weight_scales[strip], i));
           } else {
-            sum = products[i][cell];
+            sum = product;
           }
         }
       }

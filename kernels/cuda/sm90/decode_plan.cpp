@@ -93,23 +93,29 @@ std::optional<DecodePlan> plan_decode(const LayerShape &shape, int bank, int tok
   plan.part_count = banks[kSharedPart].present() ? kDecodeParts : 1;
   plan.input_count =
       banks[kSharedPart].input_of == banks[kRoutedPart].input_of ? 1 : plan.part_count;
-  plan.parts[kRoutedPart] = plan_part(banks[kRoutedPart], routes);
-  if (PartPlan &shared = plan.parts[kSharedPart]; plan.part_count > kSharedPart) {
+  PartPlan &routed = plan.parts[kRoutedPart] = plan_part(banks[kRoutedPart], routes);
+  PartPlan &shared = plan.parts[kSharedPart];
+  if (plan.part_count > kSharedPart) {
     shared = plan_part(banks[kSharedPart], 1);
-    shared.first_pair = plan.parts[kRoutedPart].pairs();
     shared.first_activation = routes * banks[kRoutedPart].width;
   }
-  const int pairs = plan.parts[kRoutedPart].pairs() + plan.parts[kSharedPart].pairs();
-  plan.pairs_per_share = ceil_div(pairs, sms);
-  plan.shares = ceil_div(pairs, plan.pairs_per_share);
-  plan.shares_before_down = plan.shares / 5;
+  // The shared expert gets every block that rounding leaves over, to make the most of its head
+  // start.
+  const int routed_blocks = std::max(sms * routed.pairs() / (routed.pairs() + shared.pairs()), 1);
+  routed.pairs_per_share = ceil_div(routed.pairs(), routed_blocks);
+  shared.pairs_per_share =
+      std::max(ceil_div(shared.pairs(), std::max(sms - routed.shares(), 1)), 1);
+  routed.first_share = shared.shares();
+  plan.shares = shared.shares() + routed.shares();
+  plan.shares_before_down = shared.shares() + routed.shares() / 5;
   plan.runs = ceil_div(shape.hidden / kStripRows, sms);
-  plan.blocks = std::max(plan.shares, ceil_div(shape.hidden / kStripRows, plan.runs));
+  plan.blocks =
+      std::max(std::min(plan.shares, sms), ceil_div(shape.hidden / kStripRows, plan.runs));
   plan.token_of_route = Divider(top_k);
   for (int index = 0; index < plan.part_count; ++index) {
     PartPlan &part = plan.parts[index];
     part.input =
-        plan_operand(tokens, shape.hidden, size, 2 * plan.pairs_per_share, kGateUpBytesInFlight);
+        plan_operand(tokens, shape.hidden, size, 2 * part.pairs_per_share, kGateUpBytesInFlight);
     part.activations = plan_operand(index == kSharedPart ? tokens : routes, banks[index].width,
                                     size, plan.runs * part.routes, kDownBytesInFlight);
   }

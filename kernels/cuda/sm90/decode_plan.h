@@ -41,12 +41,13 @@ struct PartPlan {
   int routes;
   int first_activation; // in global memory, where its rows follow each other
 
-  // Gate/up is a list of pairs of strips, part by part and route by route. A pair is matching rows
-  // of gate and up, or with no gate twice as many rows of up.
+  // Gate/up is a list of pairs of strips, route by route, cut into equal shares. A pair is
+  // matching rows of gate and up, or with no gate twice as many rows of up.
   int pair_rows;
   int pairs_per_route;
   Divider route_of_pair;
-  int first_pair;
+  int pairs_per_share;
+  int first_share; // the shared expert's come first, since they need not wait for the routing
 
   // For down, a block takes runs of 8 channels for all routes. A run has `places` places, so that
   // the routes of one stack lie within one MMA's columns.
@@ -55,6 +56,7 @@ struct PartPlan {
   int results_offset; // [place][8 channels] in bf16; if shared, [place][8 tokens][8 channels]
 
   constexpr int pairs() const { return routes * pairs_per_route; }
+  constexpr int shares() const { return ceil_div(pairs(), pairs_per_share); }
   constexpr bool gated() const { return pair_rows == kStripRows; }
 };
 
@@ -62,8 +64,7 @@ struct DecodePlan {
   int blocks;
   int ring_stages;
   int shared_bytes; // the fixed part, the ring, operands, their scales, results
-  int shares;       // equal cuts of the list of pairs
-  int pairs_per_share;
+  int shares;
   // So many are done before any block loads down's weights, which would hold up the last ones.
   int shares_before_down;
   int runs; // of each block
@@ -73,6 +74,7 @@ struct DecodePlan {
   PartPlan parts[kDecodeParts];
 
   constexpr int tokens() const { return parts[kRoutedPart].input.rows; }
+  constexpr bool is_shared(int share) const { return share < parts[kRoutedPart].first_share; }
   constexpr int hidden() const { return parts[kRoutedPart].input.channels; }
 };
 

@@ -43,16 +43,29 @@ static_assert(sizeof(DecodeShared) <= kDecodeFixedBytes);
 
 template <class Params> constexpr bool kDecodesRecipes = std::is_same_v<Params, DecodeParams>;
 
+// Each part has code of its own. With a run-time index, every stack would wait on loads of its
+// plan.
+template <int kIndex> using Part = std::integral_constant<int, kIndex>;
+
 template <class Params, class Visit>
 __device__ __forceinline__ void for_each_part(int count, Visit visit) {
+  visit(Part<kRoutedPart>());
   if constexpr (kDecodesRecipes<Params>) {
-#pragma unroll 1
-    for (int part = 0; part < count; ++part) {
-      visit(part);
+    if (count > kSharedPart) {
+      visit(Part<kSharedPart>());
     }
-  } else {
-    visit(kRoutedPart);
   }
+}
+
+template <class Params, class Visit>
+__device__ __forceinline__ void visit_part_of(const DecodePlan &plan, int share, Visit visit) {
+  if constexpr (kDecodesRecipes<Params>) {
+    if (plan.is_shared(share)) {
+      visit(Part<kSharedPart>());
+      return;
+    }
+  }
+  visit(Part<kRoutedPart>());
 }
 
 // A position in the ring, whose size the plan chooses.
@@ -74,14 +87,14 @@ struct Strip {
   int row;
 };
 
-// The pairs of one part that lie in a share.
+// The pairs of a share.
 struct PairRange {
   int first;
   int end;
 
-  __device__ PairRange(const DecodePlan &plan, const PartPlan &part, int share)
-      : first(max(share * plan.pairs_per_share - part.first_pair, 0)),
-        end(min((share + 1) * plan.pairs_per_share - part.first_pair, part.pairs())) {}
+  __device__ PairRange(const PartPlan &part, int share)
+      : first((share - part.first_share) * part.pairs_per_share),
+        end(min(first + part.pairs_per_share, part.pairs())) {}
 
   // The first strip of a pair.
   __device__ Strip strip(const PartPlan &part, int pair) const {

@@ -65,10 +65,10 @@ __device__ __forceinline__ void run_tiles(const Params &params, GemmShared &shar
   writer.finish();
 }
 
-__device__ void init_barriers(GemmShared &shared, bool paired) {
+__device__ void init_barriers(GemmShared &shared, bool paired, bool scaled) {
   const int lane = lane_index();
   if (lane < kStages) {
-    shared.full[lane].init(1 + kGatherThreads);
+    shared.full[lane].init((scaled ? 2 : 1) + kGatherThreads);
     shared.empty[lane].init(paired ? 2 * kMmaWarps : kMmaWarps);
   }
   if (lane < kWorkSlots) {
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constan
   const int warp = warp_index();
   const int lane = lane_index();
   if (warp == 0) {
-    init_barriers(shared, params.plan.paired);
+    init_barriers(shared, params.plan.paired, kType == DType::e4m3);
   } else if (warp == 1 && lane < params.bank_count * kBankMatrices) {
     const int bank = lane / kBankMatrices;
     const int matrix = lane % kBankMatrices;
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constan
       prefetch_map(params.maps[bank].of[matrix]);
     }
   }
-  warm_up(params, sizeof(GemmJob) + params.bank_count * sizeof(GemmBank));
+  warm_up<kThreads>(params, sizeof(GemmJob) + params.bank_count * sizeof(GemmBank));
   sync_cluster();
   if (warp == kMmaWarps + 1 && lane == 0) {
     prefetch_guess(params.guess, shared);
@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constan
     if (warp >= kMmaWarps + 2) {
       gather_tokens<kType>(params, shared, threadIdx.x % kGatherThreads);
     } else if (warp == kMmaWarps && lane == 0) {
-      WeightLoader(params, shared).run();
+      WeightLoader<kType, Params>(params, shared).run();
     } else if (lane == 0) {
       publish_tiles(params, shared);
     }

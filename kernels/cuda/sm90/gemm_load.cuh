@@ -5,8 +5,8 @@
 
 namespace moekern::cuda::sm90 {
 
-// Takes tickets, posts them as work and loads their weights. Run by one thread.
-template <class Params> class WeightLoader {
+// Takes tickets, posts them as work and loads their weights and weight scales. Run by one thread.
+template <DType kType, class Params> class WeightLoader {
 public:
   __device__ WeightLoader(const Params &params, GemmShared &shared)
       : params_(params), shared_(shared), rank_(cluster_rank()) {}
@@ -16,12 +16,9 @@ public:
   __device__ void run() {
     load_bounds();
     for (Work work = post_work(); work.pass != kNoMoreWork; work = post_work()) {
-      const int steps = bank_of(params_, work).passes[work.pass].steps;
-      const uint64_t policy = cache_policy(work.reads_weights_once);
-      for (int step = 0; step < steps; ++step) {
-        load(work, step, policy);
-      }
+      load(work);
     }
+    wait_for_copies();
   }
 
 private:
@@ -39,7 +36,6 @@ private:
     return number;
   }
 
-  __device__ int bank_count() const { return kHasRecipes<Params> ? params_.bank_count : 1; }
   __device__ const GemmBank &bank() const { return params_.banks[kHasRecipes<Params> ? bank_ : 0]; }
 
   __device__ void load_bounds() {
@@ -50,21 +46,30 @@ private:
   // Tickets run through the activated pass of each bank, then through the plain ones. A CTA's
   // tickets only grow, so it never looks back. Returns false past the last.
   __device__ bool advance_to(int number) {
-    for (;;) {
-      const int tickets = (end_tile_ - first_tile_) *
-                          tickets_per_tile(bank().passes[pass_].columns, params_.plan.paired);
-      if (number - first_ticket_ < tickets) {
-        return true;
-      }
-      first_ticket_ += tickets;
-      if (++bank_ == bank_count()) {
-        bank_ = 0;
-        if (++pass_ > kPlain) {
-          return false;
+    const auto tickets_of = [&](int pass) {
+      return (end_tile_ - first_tile_) *
+             tickets_per_tile(bank().passes[pass].columns, params_.plan.paired);
+    };
+    if constexpr (!kHasRecipes<Params>) {
+      pass_ = number < tickets_of(kActivated) ? kActivated : kPlain;
+      first_ticket_ = pass_ == kPlain ? tickets_of(kActivated) : 0;
+      return number < tickets_of(kActivated) + tickets_of(kPlain);
+    } else {
+      for (;;) {
+        const int tickets = tickets_of(pass_);
+        if (number - first_ticket_ < tickets) {
+          return true;
         }
-      }
-      if (bank_count() > 1) {
-        load_bounds();
+        first_ticket_ += tickets;
+        if (++bank_ == params_.bank_count) {
+          bank_ = 0;
+          if (++pass_ > kPlain) {
+            return false;
+          }
+        }
+        if (params_.bank_count > 1) {
+          load_bounds();
+        }
       }
     }
   }
@@ -88,7 +93,7 @@ private:
             .tile = share.tile,
             .shares_weights = share.shares_weights,
             .reads_weights_once = tile.role == TileRole::only && params_.plan.evict_first,
-            .gated = bank().passes[pass_].gated,
+            .gated = kHasRecipes<Params> ? bank().passes[pass_].gated : pass_ == kActivated,
             .bank = static_cast<uint8_t>(bank_)};
   }
 
@@ -102,23 +107,49 @@ private:
     return work;
   }
 
-  __device__ void load(const Work &work, int step, uint64_t policy) {
+  __device__ void load(const Work &work) {
+    const GemmBank &bank = bank_of(params_, work);
+    const Pass &pass = bank.passes[work.pass];
+    const int end = pass.steps * kStepBytes;
+    const uint64_t policy = cache_policy(work.reads_weights_once);
     const BankMaps &maps = params_.maps[bank_index<Params>(work)];
-    Stage &stage = shared_.stages[stage_.slot()];
-    Barrier &full = shared_.full[stage_.slot()];
-    shared_.empty[stage_.slot()].wait(stage_.phase() - 1);
-    full.arrive_expecting(sizeof(stage.weights));
-    if (work.shares_weights) {
-      load_box_for_pair(stage.weights[rank_], maps.of[matrix_of(work, rank_)],
-                        {step * kStepBytes, box_row(work, rank_), work.expert}, full, policy);
-    } else {
+    const int first = work.shares_weights ? rank_ : 0;
+    const CUtensorMap &first_map = maps.of[matrix_of(work, first)];
+    const CUtensorMap &second_map = maps.of[matrix_of(work, 1)];
+    const int first_row = opaque(box_row(work, first));
+    const int second_row = opaque(box_row(work, 1));
+    [[maybe_unused]] const float *scales[2];
+    [[maybe_unused]] int scale_strides[2];
+    if constexpr (kType == DType::e4m3) {
 #pragma unroll
       for (int box = 0; box < 2; ++box) {
-        load_box(stage.weights[box], maps.of[matrix_of(work, box)],
-                 {step * kStepBytes, box_row(work, box), work.expert}, full, policy);
+        const WeightTerms &terms = bank.terms[matrix_of(work, box)];
+        scales[box] = terms.first_scale(work.expert, min(box_row(work, box), pass.channels - 1));
+        scale_strides[box] = opaque(terms.scale_col_stride);
       }
     }
-    stage_.advance();
+#pragma unroll 1
+    for (int byte = 0; byte < end; byte += kStepBytes, stage_.advance()) {
+      Stage &stage = shared_.stages[stage_.slot()];
+      Barrier &full = shared_.full[stage_.slot()];
+      shared_.empty[stage_.slot()].wait(stage_.phase() - 1);
+      full.arrive_expecting(sizeof(stage.weights));
+      if (work.shares_weights) {
+        load_box_for_pair(stage.weights[first], first_map, {byte, first_row, work.expert}, full,
+                          policy);
+      } else {
+        load_box(stage.weights[0], first_map, {byte, first_row, work.expert}, full, policy);
+        load_box(stage.weights[1], second_map, {byte, second_row, work.expert}, full, policy);
+      }
+      if constexpr (kType == DType::e4m3) {
+#pragma unroll
+        for (int box = 0; box < 2; ++box) {
+          copy_4_if(true, &shared_.scales[stage_.slot()].weights[box], scales[box]);
+          scales[box] += scale_strides[box];
+        }
+        full.arrive_after_copies();
+      }
+    }
   }
 
   const Params &params_;
@@ -145,79 +176,76 @@ __device__ inline void await_activations(const GemmJob &params, const GemmBank &
   }
 }
 
-// Copies the tile's token rows, and all scales, into the stages. Where there is no route a stage
+// Copies the tile's token rows and their scales into the stages. Where there is no route a stage
 // holds row 0 or stale bytes, which only reach outputs that are never stored.
 template <DType kType, class Params>
 __device__ void gather_tile(const Params &params, GemmShared &shared, const Work &work,
                             unsigned thread, StageCursor &stage) {
   constexpr int kRowsAtOnce = kGatherThreads / 8;
   constexpr int kCopies = kTileRoutes / kRowsAtOnce;
+  constexpr int kRoundBytes = 2 * kStepBytes;
   const GemmBank &bank = bank_of(params, work);
   const Pass &pass = bank.passes[work.pass];
   const Activations &input = pass.input;
   // A shuffle keeps these in registers: ptxas would read them from constant memory at every use.
   const int steps = uniform(pass.steps);
-  const int stride = uniform(input.stride);
   const int count = uniform(work.count);
   int bytes_left = uniform(input.row_bytes) - static_cast<int>(thread % 8 * 16);
 
   int rows[kCopies];
   find_rows<kRowsAtOnce>(params, input, work, thread / 8, rows);
   const float *token_scales[2];
-  const float *weight_scales = nullptr;
   int scale_stride = 0;
-  int weight_scale_stride = 0;
   if constexpr (kType == DType::e4m3) {
     int scale_rows[2];
     find_rows<kGatherThreads>(params, input, work, thread, scale_rows);
     token_scales[0] = input.scale(max(scale_rows[0], 0), 0);
     token_scales[1] = input.scale(max(scale_rows[1], 0), 0);
     scale_stride = uniform(input.scale_block_stride);
-    const WeightTerms &terms = bank.terms[matrix_of(work, thread % 2)];
-    weight_scales =
-        terms.first_scale(work.expert, min(box_row(work, thread % 2), pass.channels - 1));
-    weight_scale_stride = static_cast<int>(opaque(terms.scale_col_stride));
   }
-  const char *start = input.data + thread % 8 * 16;
+  const char *sources[kCopies];
 #pragma unroll
-  for (int &row : rows) {
-    row = max(row, 0);
+  for (int i = 0; i < kCopies; ++i) {
+    sources[i] = address_now(input.data + thread % 8 * 16, max(rows[i], 0), input.stride);
   }
   await_activations(params, bank, work);
 
+  // Every instruction here takes an issue slot from the MMA warps. So the steps of a round share
+  // their addresses, and differ by constants.
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step, stage.advance(), bytes_left -= kStepBytes) {
-    const uint32_t destination =
-        shared_address(shared.stages[stage.slot()].tokens) + swizzled(thread / 8, thread % 8);
-    // A copy holds its address registers until the memory pipe takes it. Computed before the wait,
-    // each has its own, and none waits for another.
-    const char *sources[kCopies];
+  for (int left = steps; left > 0;) {
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      sources[i] = address_now(start, rows[i], stride);
-    }
-    start += kStepBytes;
-    shared.empty[stage.slot()].wait(stage.phase() - 1);
-    // Past the end of K the weights are zero, but a stale NaN would still spoil the sum.
-    const int bytes = bytes_left > 0 ? 16 : 0;
+    for (int offset = 0; offset < kRoundBytes; offset += kStepBytes) {
+      const uint32_t destination =
+          shared_address(shared.stages[stage.slot()].tokens) + swizzled(thread / 8, thread % 8);
+      shared.empty[stage.slot()].wait(stage.phase() - 1);
+      // Past the end of K the weights are zero, but a stale NaN would still spoil the sum.
+      const int bytes = bytes_left > offset ? 16 : 0;
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      const int fewest = i < 4 ? i / 2 * kRouteStep : i / 4 * 2 * kRouteStep; // few predicates
-      copy_16_if(i < 2 || fewest < count, destination + i * kRowsAtOnce * kStepBytes, sources[i],
-                 bytes);
-    }
-    if constexpr (kType == DType::e4m3) {
-      StageScales &scales = shared.scales[stage.slot()];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int route = i * kGatherThreads + thread;
-        copy_4_if(route < count, &scales.tokens[route], token_scales[i]);
-        token_scales[i] += scale_stride;
+      for (int i = 0; i < kCopies; ++i) {
+        const int fewest = i < 4 ? i / 2 * kRouteStep : i / 4 * 2 * kRouteStep; // few predicates
+        copy_16_if(i < 2 || fewest < count, destination + i * kRowsAtOnce * kStepBytes,
+                   sources[i] + offset, bytes);
       }
-      copy_4_if(thread < 2, &scales.weights[thread % 2], weight_scales);
-      weight_scales += weight_scale_stride;
+      if constexpr (kType == DType::e4m3) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const int route = i * kGatherThreads + thread;
+          copy_4_if(route < count, &shared.scales[stage.slot()].tokens[route], token_scales[i]);
+          token_scales[i] += scale_stride;
+        }
+      }
+      shared.full[stage.slot()].arrive_after_copies();
+      stage.advance();
+      if (--left == 0) {
+        return;
+      }
     }
-    shared.full[stage.slot()].arrive_after_copies();
+    bytes_left -= kRoundBytes;
+#pragma unroll
+    for (const char *&source : sources) {
+      source += kRoundBytes;
+    }
   }
 }
 

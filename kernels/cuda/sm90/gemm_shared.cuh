@@ -57,7 +57,7 @@ struct alignas(1024) GemmShared {
   StageScales scales[kStages];
   Work work[kWorkSlots];
   int tickets[kWorkSlots];     // from the first CTA of a pair to the second
-  Barrier full[kStages];       // the weight loader with its bytes, and each gather thread
+  Barrier full[kStages];       // the weight loader, with bytes and with scales; each gather thread
   Barrier empty[kStages];      // each MMA warp of the CTA or the pair
   Barrier ticket[kWorkSlots];  // the second CTA's weight loader, with 4 bytes
   Barrier posted[kWorkSlots];  // the weight loader

@@ -128,6 +128,15 @@ __device__ inline void load_box(void *destination, const CUtensorMap &map, const
       : "memory");
 }
 
+// Both addresses and `bytes` are multiples of 16.
+__device__ inline void load_bytes(void *destination, const void *source, int bytes,
+                                  Barrier &barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+               "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(destination)),
+               "l"(source), "r"(bytes), "r"(shared_address(&barrier)), "l"(cache_policy(false))
+               : "memory");
+}
+
 // Delivers the box, and its bytes on the barrier, to both CTAs of a pair.
 __device__ inline void load_box_for_pair(void *destination, const CUtensorMap &map,
                                          const BoxOrigin &origin, Barrier &barrier,
