@@ -17,7 +17,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="bench",
         description="Checks and times the MoE layer. Exits with 1 if a cell fails. A figure "
         "such as 1.20x is a speed-up: the other's time over moekern's.",
-        epilog="The modules bench.linear and bench.recipes time dense GEMMs and models' recipes.",
+        epilog="`./dev bench linear`, `recipes` and `balance` measure other parts.",
     )
     add = parser.add_argument_group("what is timed").add_argument
     add(

@@ -11,7 +11,7 @@ from .grid import SHAPES, Cell, Shape
 from .reference import Expected, Routes, choose
 from .workload import BIAS_DEVIATION, Batch, make_batches, make_matrix, make_weights
 
-# The fused router sums in another order than torch, which may reorder keys this close.
+# The layer's router sums in another order than torch, which may reorder keys this close.
 _ROUTER_MARGIN = 2e-4
 
 

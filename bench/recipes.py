@@ -83,6 +83,7 @@ class _Layers:
             self._banks,
             router=routers.values[call] if with_router else None,
             router_bias=routers.bias[call] if with_router and routers.bias is not None else None,
+            router_settled=with_router,
             shared=_bank(weights.shared, slice(call, call + 1)) if weights.shared else None,
             shared_gate=weights.shared_gate,
             weighting=weights.model.routed.weighting,

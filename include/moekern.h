@@ -41,7 +41,8 @@
  *
  * Bits. A token's results depend on that token alone: never on the size of the
  * batch, its position in it, its neighbours, the thread or SM count, or the
- * run. This holds within one release and one architecture.
+ * run. This holds within one release and one architecture. Only the choice
+ * among an expert's replicas goes by position; equal replicas give equal bits.
  */
 #ifndef MOEKERN_H
 #define MOEKERN_H

@@ -24,6 +24,7 @@ constexpr Range exactly(int value, const char *meaning) { return {value, value, 
 
 constexpr Range kTokens{0, MOEKERN_MAX_TOKENS, "tokens"};
 constexpr Range kExperts{1, MOEKERN_MAX_EXPERTS, "experts"};
+constexpr Range kReplicas{1, MOEKERN_MAX_EXPERTS, "replicas of an expert"};
 constexpr Range kTopK{1, MOEKERN_MAX_TOP_K, "experts per token"};
 constexpr Range kRoutes{0, (MOEKERN_MAX_TOKENS * MOEKERN_MAX_TOP_K), "routes"};
 constexpr Range kWidth{MOEKERN_WIDTH_MULTIPLE, MOEKERN_MAX_WIDTH, "channels",

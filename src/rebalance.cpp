@@ -11,7 +11,6 @@ namespace moekern {
 namespace {
 
 constexpr Range kLayers{0, MOEKERN_MAX_BALANCED_LAYERS, "layers"};
-constexpr Range kReplicas{1, MOEKERN_MAX_EXPERTS, "replicas of an expert"};
 constexpr DTypes kLoadTypes{DType::f32, DType::i32, static_cast<DType>(MOEKERN_DTYPE_U32),
                             DType::i64};
 

@@ -7,7 +7,6 @@
 namespace moekern {
 namespace {
 
-constexpr Range kReplicas{1, MOEKERN_MAX_EXPERTS, "replicas of an expert"};
 constexpr Range kTypes{1, MOEKERN_MAX_EXPERTS, "token types"};
 constexpr Range kVocabulary{1, MOEKERN_MAX_VOCABULARY, "the vocabulary"};
 

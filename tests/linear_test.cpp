@@ -64,6 +64,7 @@ const std::vector<Arrangement> kArrangements{
     {"an unaligned output", kNone, kNone, kNone, kNarrow},
     {"nothing aligned", kNarrow, kNarrow, kNarrow, kNarrow},
     {.name = "interleaved", .interleaved = true},
+    {"settled and unaligned", kNone, kNarrow, kNone, kNone, false, MOEKERN_CONTENTS_SETTLED},
 };
 
 constexpr std::initializer_list<int> kFormats{kBf16, kF32, kE4m3};
@@ -86,12 +87,41 @@ void check_sizes(const Device &device, const Case &test, size_t distinct, const 
   }
 }
 
+void check_settled(const Device &device, const Case &test) {
+  Random random(test.name);
+  const Dense dense(random, test.outputs, test.inputs, test.style);
+  const PlacedDense in_order(device, dense);
+  const PlacedDense settled(device, dense, {.up = kWide, .contents = MOEKERN_CONTENTS_SETTLED});
+  for (const size_t tokens : {1, 3, 8, 9}) {
+    const DenseBatch batch = dense.batch(random, tokens);
+    CHECK(same_bits(text(tokens, " tokens"), settled.run(batch), in_order.run(batch)));
+  }
+}
+
 TEST_ON_EVERY_BACKEND(llama4, "linear runs Llama-4's GEMMs", "[linear]") {
   for (const Case &test : kLlama4Cases) {
     DYNAMIC_SECTION(test.name) {
       check_sizes(device, test, 8,
                   device.is_cuda() ? Indices{1, 2, 3, 4, 5, 6, 7, 9, 16, 17, 33, 100, 300, 1100}
                                    : Indices{1, 3, 9});
+      if (device.is_cuda()) {
+        check_settled(device, test);
+      }
+    }
+  }
+}
+
+TEST_ON_EVERY_BACKEND(settled, "settled weights give the same bits", "[linear][memcheck]") {
+  for (const int format : kFormats) {
+    for (const bool gated : {false, true}) {
+      const DenseStyle style{.weights = format, .gated = gated, .bias = kBf16};
+      for (const Case &test : {Case{"short", 5, 64, style}, Case{"ragged", 37, 1088, style},
+                               Case{"part of a chunk", 9, 80, style}, Case{"long", 3, 12288, style},
+                               Case{"many", device.is_cuda() ? 2050U : 50U, 192, style}}) {
+        DYNAMIC_SECTION(test.name << " in " << name_of(format) << ", gated " << gated) {
+          check_settled(device, test);
+        }
+      }
     }
   }
 }

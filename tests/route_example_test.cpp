@@ -53,6 +53,9 @@ TEST_ON_EVERY_BACKEND(examples, "route picks the experts worked out by hand", "[
     router.recipe.group_rank = kByMax;
     CHECK(routed(router, Values(4, 0)).ids.values() == Values{0});
   }
+  SECTION("given scores near the largest float still share the weight") {
+    CHECK(is_near(routed({{.score = kGiven}, 2}, {2e38, 0, 1e38}).weights, {2.0 / 3, 1.0 / 3}));
+  }
   SECTION("every expert can win") {
     Table logits(kBf16, 600, 600, Values(size_t{600} * 600, -1));
     Values winners;

@@ -172,6 +172,7 @@ const std::vector<Change<Args>> kFaults{
     {linear, CHANGE(a.add_positions(); ++a.linear.position_period), "period is 2147483648"},
     {linear, CHANGE(a.add_positions(); a.linear.position_scale = NAN), "position_scale is nan"},
     {linear, CHANGE(a.linear.reserved = 1), "reserved is 1"},
+    {linear, CHANGE(a.dense.contents = 2), "contents is 2"},
 
     {repack, CHANGE(a.repack.layout = 1), "layout is 1"},
     {repack, CHANGE(a.repack.source.dtype = kI32), "source.dtype is 5"},

@@ -15,11 +15,16 @@ struct Shape {
   int channels;
   int depth;
   bool gated = false;
+  bool settled = false;
 
   // Plans only look at addresses, and null is aligned.
   LinearCall call() const {
-    const Matrix matrix{
-        .dtype = weights, .experts = 1, .rows = channels, .cols = depth, .row_stride = depth};
+    const Matrix matrix{.dtype = weights,
+                        .experts = 1,
+                        .rows = channels,
+                        .cols = depth,
+                        .row_stride = depth,
+                        .settled = settled};
     const DType input = weights == DType::e4m3 ? DType::e4m3 : DType::bf16;
     return {.matrix = matrix,
             .up = gated ? matrix : Matrix{},
@@ -32,8 +37,11 @@ struct Shape {
 Shape any_shape(Draw &draw) {
   const int multiple = draw.below(4) == 0 ? 1 : kPieceBytes;
   return {std::array{DType::bf16, DType::e4m3, DType::f32}.at(draw.below(3)),
-          draw.size(MOEKERN_MAX_TOKENS), draw.size(MOEKERN_MAX_WIDTH),
-          multiple * draw.size(MOEKERN_MAX_WIDTH / multiple), draw.below(2) == 0};
+          draw.size(MOEKERN_MAX_TOKENS),
+          draw.size(MOEKERN_MAX_WIDTH),
+          multiple * draw.size(MOEKERN_MAX_WIDTH / multiple),
+          draw.below(2) == 0,
+          draw.below(2) == 0};
 }
 
 Method method_of(const LinearCall &call) {
@@ -51,6 +59,12 @@ TEST_CASE("A dense GEMM's tiles fit their kernel and cover the output once") {
     const Variant &variant = kVariants.at(plan.variant);
     REQUIRE(plan.channels * (shape.gated ? 2 : 1) <= variant.rows);
     REQUIRE(plan.tokens <= variant.tokens);
+    if (variant.method == Method::staged) {
+      REQUIRE((shape.settled && plan.row_bytes % kChunkBytes == 0));
+      REQUIRE(plan.staged_pitch >= shape.depth * size_of(shape.weights));
+      REQUIRE(plan.staged_pitch * plan.channels * (shape.gated ? 2 : 1) <= plan.staged_bytes);
+      REQUIRE(plan.staged_bytes <= kMostStagedBytes);
+    }
 
     // Each tile starts where the one before it ends, from the first output to the last.
     const Tile first = plan.tile(0, call.output);
@@ -109,17 +123,21 @@ TEST_CASE("A dense GEMM gathers elements exactly if some row is not whole aligne
   }
 }
 
-TEST_CASE("A decoding step's dense GEMMs take one wave of half-SM blocks and prefetch every row") {
+TEST_CASE("A decoding step's dense GEMMs take one wave, and stage or prefetch every row") {
   for (int tokens = 1; tokens <= 8; ++tokens) {
-    for (const Shape &shape :
+    for (Shape shape :
          {Shape{DType::bf16, tokens, 128, 5120}, Shape{DType::e4m3, tokens, 896, 5120},
           Shape{DType::e4m3, tokens, 1024, 5120, true}}) {
       CAPTURE(tokens, shape.channels);
       const Plan plan = plan_call(shape.call(), kSms);
       CHECK(kVariants.at(plan.variant).tokens == 8);
-      CHECK((plan.blocks > kSms / 2 && plan.blocks <= kSms));
+      CHECK(plan.blocks <= kSms);
       CHECK(plan.prefetching_blocks == plan.channel_tiles * plan.prefetch_step);
       CHECK(plan.prefetching_blocks <= plan.blocks);
+      shape.settled = true;
+      CHECK(method_of(shape.call()) == Method::staged);
+      // The next launch's copies then land on other SMs.
+      CHECK(plan_call(shape.call(), kSms).blocks <= kSms / 2);
     }
   }
 }
@@ -135,7 +153,8 @@ TEST_CASE("A router keeps the GPU busy at every batch size, with large tiles for
   for (int tokens = 16; tokens <= 16384; tokens *= 2) {
     CAPTURE(tokens);
     const LinearCall call = Shape{DType::bf16, tokens, 256, 7168}.call();
-    CHECK(plan_call(call, kSms).blocks > kSms / 2);
+    // About half of the SMs is enough: more tiles would each read the operands again.
+    CHECK(plan_call(call, kSms).blocks > kSms / 3);
     CHECK((tokens < 4096 || method_of(call) == Method::tiled));
   }
 }

@@ -9,7 +9,7 @@
 namespace test {
 namespace {
 
-constexpr double kUnbounded = std::numeric_limits<double>::infinity();
+constexpr double kNarrowRowScatter = 4; // how much further a row of narrow experts may stray
 constexpr Bounds kF32Bounds{.row = 1e-5, .batch = 1e-5};
 constexpr Bounds kGemmBounds{.row = 0.005, .batch = 0.005};
 constexpr Bounds kCombineBounds{.row = 0.004, .batch = 0.004}; // one rounding to bf16
@@ -210,7 +210,7 @@ Bounds layer_bounds(int format, size_t width, size_t tokens, OracleInput input) 
     bounds = format == kBf16               ? kBf16LayerBounds
              : input == OracleInput::exact ? kFp8LayerBounds
                                            : kFp8HiddenBounds;
-    bounds.row = width >= kWidthForRowBound ? bounds.row : kUnbounded;
+    bounds.row *= width >= kWidthForRowBound ? 1 : kNarrowRowScatter;
     bounds.batch = tokens >= kTokensForBatchBound ? bounds.batch : bounds.row;
   }
   return bounds;

@@ -54,6 +54,7 @@ PlacedDense::PlacedDense(const Device &device, const Dense &dense, const Arrange
   activation_ = {sizeof activation_, chosen.function, chosen.limit, chosen.alpha, chosen.up_offset};
   matrix = place(frame_, dense.matrix, arrangement.matrix);
   up = place(frame_, dense.up, arrangement.up);
+  matrix.contents = up.contents = arrangement.contents;
   if (arrangement.interleaved && dense.style.gated) {
     interleave();
   }

@@ -14,6 +14,7 @@ struct Arrangement {
   // Gate and up, and their biases, alternate in one tensor, whose views have a dimension of
   // experts.
   bool interleaved = false;
+  int contents = MOEKERN_CONTENTS_IN_ORDER;
 };
 
 // `dense` must outlive it.

@@ -66,6 +66,9 @@ Mixture::Mixture(Random &random, const LayerRecipe &chosen, const Geometry &geom
   if (recipe.has(kTypes)) {
     type_ranges_ = split(routed_experts, std::max<size_t>(banks.size(), 2));
   }
+  if (recipe.has(kTypesReversed)) {
+    std::ranges::reverse(type_ranges_);
+  }
   draw_tables(random);
 }
 
@@ -100,6 +103,9 @@ Batch Mixture::draw_batch(Random &random, size_t tokens) const {
     batch.router_input = normal_table(random, dtype, tokens, router_weights.cols, kLoud);
   }
   batch.routing = make_token_routing(random, shape, router.recipe);
+  if (recipe.has(kNoTypesGiven)) {
+    batch.routing.types = {};
+  }
   const bool quantized = recipe.has(kFp8Input) && format == kE4m3;
   batch.input =
       normal_table(random, quantized ? kE4m3 : dtype, tokens, hidden, quantized ? 100 : kLoud);

@@ -28,6 +28,8 @@ enum Feature : unsigned {
   kSharedGate = 1U << 11,
   kFp8Input = 1U << 12, // where all weights are fp8
   kPadded = 1U << 13,
+  kNoTypesGiven = 1U << 14, // with kTypes: calls bring none, so every token is of type 0
+  kTypesReversed = 1U << 15,
 };
 
 struct LayerRecipe {

@@ -30,6 +30,7 @@ PlacedMixture::PlacedMixture(const Device &chosen, const Mixture &source)
   if (mixture.router_weights.present()) {
     router_matrix_.values = frame_.in(mixture.router_weights);
     router_matrix_.bias = flat(frame_.in(mixture.router_bias));
+    router_matrix_.contents = MOEKERN_CONTENTS_SETTLED;
     options.router = &router_matrix_;
   }
   if (mixture.shared && recipe.shared) {

@@ -114,7 +114,8 @@ def _split_scales(scales: Any, fused_shape: tuple[int, ...], interleaved: bool) 
     shape = [*shape_of("gate_up_scale", scales, 1, 2, 3), 1, 1][:3]
     if shape == [experts, 1, 1]:
         return scales, scales
-    if shape != [experts, 2, 1]:
+    # One block each for gate and up has that shape too, but interleaved rows have no such blocks.
+    if shape != [experts, 2, 1] or (interleaved and scales.ndim == 3):
         found = f"gate_up_scale has shape {list(scales.shape)}"
         per_matrix = f"[{experts}] or [{experts}, 2]"
         if interleaved:

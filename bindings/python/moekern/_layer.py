@@ -35,9 +35,9 @@ class Layer(Owner):
     `expert_map` (int32) turns the ids of the routing or the caller into those.
 
     With `top_k` the layer can route from logits, by the recipe that `route` describes, and with
-    `router` [E, K] it can compute them too. `weighting="input"` puts a route's weight on the
-    expert's input. Every token also goes through the one expert of `shared`, with the weight 1 or
-    sigmoid(x . `shared_gate`).
+    `router` [E, K] it can compute them too; `router_settled` is `linear`'s `settled`.
+    `weighting="input"` puts a route's weight on the expert's input. Every token also goes through
+    the one expert of `shared`, with the weight 1 or sigmoid(x . `shared_gate`).
 
     All arrays are used in place and kept alive, so their values may change between calls.
     """
@@ -52,6 +52,7 @@ class Layer(Owner):
         *,
         router: Array | None = None,
         router_bias: Array | None = None,
+        router_settled: bool = False,
         shared: Bank | None = None,
         shared_gate: Array | None = None,
         expert_map: Array | None = None,
@@ -85,6 +86,8 @@ class Layer(Owner):
         if router is not None or router_bias is not None:
             names = ("router", "a scale", "router_bias")
             options.router = matrix(names, router, None, router_bias, device, rank=2)
+            if router_settled:
+                options.router.contents.contents = _abi.CONTENTS_SETTLED
         if shared is not None:
             if not isinstance(shared, Bank):
                 raise Error(f"shared is a {type(shared).__name__}; it must be a Bank")

@@ -104,6 +104,9 @@ REFUSED = {
     "a tuple must be the gate": lambda: Layer(Bank(PAIR, BF16[1], layout="up_first")),
     "gate_up_bias must be a tuple": lambda: Layer(Bank(PAIR, BF16[1], gate_up_bias=LOGITS)),
     "for interleaved rows it must be": lambda: Layer(Bank(*FP8, layout="interleaved")),
+    "shape .6, 2, 1.; for interleaved": lambda: Layer(
+        Bank(*FP8[:2], np.ones((EXPERTS, 2, 1), np.float32), FP8[3], layout="interleaved")
+    ),
     "input_scale is a float": lambda: Layer(Bank(*FP8, input_scale=0.5)),
     "shared is a tuple": lambda: Layer(*BF16, shared=BF16),
     "top_k is None; it must be given with": lambda: Layer(*BF16, router=X),

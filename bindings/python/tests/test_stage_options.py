@@ -169,6 +169,7 @@ def test_linear_in_fp8_with_an_activation(arrays):
     options = put_all(arrays, options | {name: floats(scale) for name, scale in scales.items()})
     options["x_scale"] = options["x_scale"].reshape(())  # as checkpoints hold it
     y = arrays.get(moekern.linear(**options))
+    assert same_bits(arrays.get(moekern.linear(**options, settled=True)), y)
     gated = (wide(x) @ wide(gate).T * 0.06 * 0.004).clip(max=1.5)
     exact = oracle.silu(gated) * ((wide(x) @ wide(up).T * 0.06 * 0.008).clip(-1.5, 1.5) + 1)
     assert y.dtype == E4M3
