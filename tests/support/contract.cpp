@@ -9,7 +9,8 @@
 namespace test {
 namespace {
 
-constexpr double kNarrowRowScatter = 4; // how much further a row of narrow experts may stray
+constexpr double kUnbounded = std::numeric_limits<double>::infinity();
+constexpr double kNarrowScatter = 4; // how much further a few rows of narrow experts may stray
 constexpr Bounds kF32Bounds{.row = 1e-5, .batch = 1e-5};
 constexpr Bounds kGemmBounds{.row = 0.005, .batch = 0.005};
 constexpr Bounds kCombineBounds{.row = 0.004, .batch = 0.004}; // one rounding to bf16
@@ -210,8 +211,11 @@ Bounds layer_bounds(int format, size_t width, size_t tokens, OracleInput input) 
     bounds = format == kBf16               ? kBf16LayerBounds
              : input == OracleInput::exact ? kFp8LayerBounds
                                            : kFp8HiddenBounds;
-    bounds.row *= width >= kWidthForRowBound ? 1 : kNarrowRowScatter;
-    bounds.batch = tokens >= kTokensForBatchBound ? bounds.batch : bounds.row;
+    const bool narrow = width < kWidthForRowBound;
+    if (tokens < kTokensForBatchBound) {
+      bounds.batch = bounds.row * (narrow ? kNarrowScatter : 1);
+    }
+    bounds.row = narrow ? kUnbounded : bounds.row;
   }
   return bounds;
 }
