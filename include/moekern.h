@@ -228,12 +228,14 @@ enum {
 
 enum {
   MOEKERN_KERNELS_BEST = 0,
-  /* CPU: plain C++, whatever the processor offers. CUDA: UNSUPPORTED. */
+  /* CPU: plain C++, whatever the processor offers. CUDA: the kernels that
+   * every GPU from sm_80 on can run, even on Hopper, which has faster ones. */
   MOEKERN_KERNELS_PORTABLE = 1
 };
 
 /* Programmatic dependent launch lets a kernel start while the one before it in
- * the stream ends. Results are the same either way. */
+ * the stream ends. Results are the same either way. Before sm_90, and with code
+ * built for an architecture before it, it is always off. */
 enum { MOEKERN_PDL_ON = 0, MOEKERN_PDL_OFF = 1 };
 
 /* Fields for the back end that is not chosen are ignored. */
@@ -251,8 +253,9 @@ typedef struct moekern_context_options {
  * A CUDA context loads its kernels and binds the calling thread's current CUDA
  * context if that is on `device`, else the device's primary one; every later
  * call makes it current and restores what it found. A bound context that is
- * not a primary one must outlive all handles made from it.
- * Statuses: UNAVAILABLE, UNSUPPORTED. */
+ * not a primary one must outlive all handles made from it. A GPU before sm_80,
+ * or one that the build has no code for, is UNAVAILABLE.
+ * Statuses: UNAVAILABLE. */
 moekern_status moekern_context_create(const moekern_context_options *options,
                                       moekern_context *context, moekern_error *error);
 
@@ -262,10 +265,12 @@ typedef struct moekern_context_info {
   size_t struct_size; /* set by the caller: no more bytes than this are written */
   int backend;        /* MOEKERN_BACKEND_CPU or MOEKERN_BACKEND_CUDA */
   int device;         /* CUDA: the ordinal; CPU: 0 */
-  int sm_version;     /* CUDA: 90 for Hopper; CPU: 0 */
+  int sm_version;     /* CUDA: the GPU's, such as 90 for Hopper; CPU: 0 */
   int workers;        /* threads or SMs in use */
   char name[128];     /* the device, for people to read */
-  char kernels[32];   /* "sm_90a", "avx2" or "portable" */
+  /* CPU: "avx2" or "portable". CUDA: "sm_90a", or "portable_sm_" and the
+   * architecture that the code was built for, such as "portable_sm_80". */
+  char kernels[32];
 } moekern_context_info;
 
 moekern_status moekern_context_describe(moekern_context context, moekern_context_info *info,

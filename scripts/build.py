@@ -45,7 +45,8 @@ def configure_with_tests() -> None:
             "Meson cannot configure the tests. They need Catch2 3.3 or later: from the system, "
             "through micromamba, mamba or conda, or downloaded by subprojects/catch2.wrap"
         )
-        run("meson", "setup", "--reconfigure", BUILD, "-Dtests=true", *search, failure=failure)
+        tests = ["-Dtests=true", "-Dgpu_architectures=sm_80,sm_90a", *search]
+        run("meson", "setup", "--reconfigure", BUILD, *tests, failure=failure)
 
 
 def compile_targets(folder: Path, *targets: str) -> None:

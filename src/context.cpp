@@ -24,16 +24,12 @@ void check_cuda_fields(const moekern_context_options &options) {
   check_count(options.device, kOptions / "device", {0, INT_MAX, "a device's ordinal"});
   check_enum(options.pdl, kOptions / "pdl", MOEKERN_PDL_OFF, "MOEKERN_PDL_*");
   check_count(options.max_sms, kOptions / "max_sms", {0, INT_MAX, "0 means all"});
-  if (options.kernels == MOEKERN_KERNELS_PORTABLE) {
-    fail(MOEKERN_STATUS_UNSUPPORTED,
-         {kOptions / "kernels", " is ", options.kernels,
-          " (MOEKERN_KERNELS_PORTABLE), but only the CPU back end has portable kernels"});
-  }
 }
 
 std::unique_ptr<Backend> open_cuda([[maybe_unused]] const moekern_context_options &options) {
 #ifdef MOEKERN_WITH_CUDA
-  return make_cuda_backend({.device = options.device,
+  return make_cuda_backend({.portable = options.kernels == MOEKERN_KERNELS_PORTABLE,
+                            .device = options.device,
                             .pdl = options.pdl == MOEKERN_PDL_ON,
                             .max_sms = std::max(options.max_sms, 0)});
 #else

@@ -128,9 +128,31 @@ __device__ void place_part(const SortParams &params, int first, int end, int exp
   }
 }
 
-size_t sort_shared_bytes(int experts) {
-  return experts * (sizeof(uint4) + sizeof(int)) +
-         ExpertRanges::shared_words(experts) * sizeof(int);
+// Where shared memory is short, the counts by warp take the place of what is spent by then.
+size_t sort_shared_bytes(int experts, const Kernels &kernels) {
+  const int range_words =
+      is_roomy(kernels.architecture()) ? ExpertRanges::shared_words(experts) : experts + 1;
+  return experts * (sizeof(uint4) + sizeof(int)) + range_words * sizeof(int);
+}
+
+__device__ ExpertRanges lay_out_ranges(int experts, uint4 *by_warp, int *rest) {
+  ExpertRanges ranges(experts, rest);
+  if constexpr (!is_roomy(kArchitecture)) {
+    ranges.starts = rest;
+    ranges.counts = reinterpret_cast<int *>(by_warp);
+    ranges.tile_starts = ranges.counts + experts;
+  }
+  return ranges;
+}
+
+__device__ void reclaim_counts_by_warp(int experts, uint4 *by_warp) {
+  if constexpr (!is_roomy(kArchitecture)) {
+    __syncthreads();
+    for (int expert = thread_index(); expert < experts; expert += kSortThreads) {
+      by_warp[expert] = {};
+    }
+    __syncthreads();
+  }
 }
 
 // Returns whether this block goes on to sort, and then only once every token is routed.
@@ -164,9 +186,12 @@ __global__ void __launch_bounds__(kSortThreads, 2)
     return;
   }
   int *before = reinterpret_cast<int *>(by_warp + params.meaning.experts);
-  const ExpertRanges ranges(params.meaning.experts, before + params.meaning.experts);
+  const ExpertRanges ranges =
+      lay_out_ranges(params.meaning.experts, by_warp, before + params.meaning.experts);
   for (int expert = thread_index(); expert < params.meaning.experts; expert += kSortThreads) {
-    by_warp[expert] = {};
+    if constexpr (is_roomy(kArchitecture)) {
+      by_warp[expert] = {};
+    }
     before[expert] = ranges.counts[expert] = 0;
   }
   // Blocks past the last part only help with padding.
@@ -201,6 +226,7 @@ __global__ void __launch_bounds__(kSortThreads, 2)
     ranges.write_alignment(params.alignment, params.block_labels<kRecipes>(), params.routes,
                            params.plan.blocks, [](int, int, int) {});
   }
+  reclaim_counts_by_warp(params.meaning.experts, by_warp);
   place_part<kRecipes>(params, first, end, first_expert, ranges.starts, before, by_warp);
   leave_all(params, true);
 }
@@ -224,7 +250,7 @@ void sort(const Prelude &prelude, const AlignCall &call, const SortedRoutes &sor
   launch(job.has_recipe() || params.prelude.has_recipe() ? sort_routes<true> : sort_routes<false>,
          {.blocks = params.prelude.blocks(kSortThreads),
           .threads = kSortThreads,
-          .shared_bytes = sort_shared_bytes(job.meaning.experts)},
+          .shared_bytes = sort_shared_bytes(job.meaning.experts, stream.kernels)},
          stream, params);
 }
 
@@ -232,8 +258,8 @@ void sort(const Prelude &prelude, const AlignCall &call, const SortedRoutes &sor
 
 void load_align_kernels(Kernels &kernels) {
   load_small_sort_kernel(kernels);
-  kernels.load(sort_routes<false>, sort_shared_bytes(MOEKERN_MAX_EXPERTS));
-  kernels.load(sort_routes<true>, sort_shared_bytes(MOEKERN_MAX_EXPERTS));
+  kernels.load(sort_routes<false>, sort_shared_bytes(MOEKERN_MAX_EXPERTS, kernels));
+  kernels.load(sort_routes<true>, sort_shared_bytes(MOEKERN_MAX_EXPERTS, kernels));
 }
 
 void launch_align(const AlignCall &call, const SortMemory &memory, const Stream &stream) {

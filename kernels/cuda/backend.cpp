@@ -1,9 +1,9 @@
 #include "kernels/cuda/layer.h"
 #include "kernels/cuda/linear/linear.h"
+#include "kernels/cuda/sm80/gemm.h"
 #include "kernels/cuda/sm90/decode.h"
 #include "kernels/cuda/sm90/passes.h"
 #include "kernels/cuda/stages.h"
-#include "kernels/failure.h"
 
 namespace moekern::cuda {
 namespace {
@@ -25,19 +25,18 @@ Bank bank_of(const GemmCall &call) {
 class CudaBackend final : public Backend {
 public:
   explicit CudaBackend(const BackendOptions &options)
-      : device_(options), kernels_(device_.driver(), options.pdl) {
-    if (options.portable) {
-      throw Failure(MOEKERN_STATUS_UNSUPPORTED,
-                    "options.kernels is MOEKERN_KERNELS_PORTABLE, but on CUDA it must be "
-                    "MOEKERN_KERNELS_BEST");
-    }
+      : device_(options), kernels_(device_.driver(), device_.architecture(), options.pdl) {
     const Device::Scope scope(device_);
     load_route_kernels(kernels_);
     load_quantize_kernel(kernels_);
     load_align_kernels(kernels_);
     load_list_tiles_kernel(kernels_);
-    sm90::load_gemm_kernels(kernels_);
-    sm90::load_decode_kernels(kernels_);
+    if (!device_.runs_hopper_kernels()) {
+      sm80::load_gemm_kernels(kernels_);
+    } else if constexpr (kHasHopperKernels) {
+      sm90::load_gemm_kernels(kernels_);
+      sm90::load_decode_kernels(kernels_);
+    }
     load_combine_kernels(kernels_);
     load_batched_align_kernel(kernels_);
     load_linear_kernels(kernels_);
@@ -89,6 +88,7 @@ public:
   size_t gemm_scratch_bytes(const GemmCall &call) const override {
     ScratchCarver carver;
     carve_gemm(carver, call);
+    carve_spill(carver, call);
     return carver.bytes_needed();
   }
 
@@ -121,21 +121,30 @@ public:
     const int experts = call.matrix.experts;
     ScratchCarver carver(resources.scratch);
     const Bank bank = bank_of(call);
-    sm90::GemmParams params{{.queue = carve_gemm(carver, call),
-                             .sorted_routes = call.alignment.sorted_ids,
-                             .routes = call.output.rows,
-                             .route_weights = call.route_weights,
-                             .row_of_weight = Divider(call.routes_per_row)}};
-    params.maps[0] = sm90::make_boxes(device_, bank);
-    params.banks[0] = sm90::make_passes(bank, call.route_weights.present());
-    params.banks[0].band = plan_band(params.routes, experts);
-    sm90::Pass &pass = params.banks[0].passes[bank.present() ? sm90::kActivated : sm90::kPlain];
-    pass.input =
-        sm90::by_route(call.input, call.input_scales, call.input_scale, call.routes_per_row);
-    pass.output = sm90::by_route(call.output, call.output_scales, call.output_scale, 1);
-    params.plan = plan_gemm(params.routes, experts, pass.channels, pass.columns, info().workers);
-    launch_list_tiles(call.alignment, experts, params.routes, params.queue, stream);
-    sm90::launch_gemm(params, call.matrix.dtype, stream);
+    GemmJob job{.queue = carve_gemm(carver, call),
+                .sorted_routes = call.alignment.sorted_ids,
+                .routes = call.output.rows,
+                .route_weights = call.route_weights,
+                .row_of_weight = Divider(call.routes_per_row)};
+    GemmBank passes = make_passes(bank, call.route_weights.present());
+    passes.band = plan_band(job.routes, experts);
+    const int index = bank.present() ? kActivated : kPlain;
+    Pass &pass = passes.passes[index];
+    pass.input = by_route(call.input, call.input_scales, call.input_scale, call.routes_per_row);
+    pass.output = by_route(call.output, call.output_scales, call.output_scale, 1);
+    if (!device_.runs_hopper_kernels()) {
+      const sm80::Load load{job.routes, experts, most_tiles(job.routes, experts),
+                            most_tiles(call.alignment.sorted_length, experts)};
+      launch_list_tiles(call.alignment, experts, job.routes, job.queue, stream);
+      sm80::Launcher(device_, job, carve_spill(carver, call),
+                     static_cast<Counters *>(resources.counters), stream)
+          .run(bank, passes, index, load);
+    } else if constexpr (kHasHopperKernels) {
+      job.plan = plan_gemm(job.routes, experts, pass.channels, pass.columns, info().workers);
+      const sm90::GemmParams params{job, {passes}, {}, {sm90::make_boxes(device_, bank)}};
+      launch_list_tiles(call.alignment, experts, job.routes, job.queue, stream);
+      sm90::launch_gemm(params, call.matrix.dtype, stream);
+    }
   }
 
   void combine(const CombineCall &call, void *stream) override {
@@ -154,6 +163,11 @@ public:
   }
 
 private:
+  float *carve_spill(ScratchCarver &carver, const GemmCall &call) const {
+    const bool may_spill = !device_.runs_hopper_kernels() && call.output.dtype == DType::e4m3;
+    return sm80::carve_spill(carver, may_spill ? call.output.rows : 0, call.matrix.rows);
+  }
+
   Stream on(void *stream) const { return {kernels_, static_cast<CUstream>(stream)}; }
 
   Device device_;

@@ -6,6 +6,9 @@ namespace moekern::cuda {
 
 // Tokens of other types, such as those of images, come in large batches.
 DecodePath::DecodePath(const PlannedLayer &layer) : layer_(layer) {
+  if (!layer.device.runs_hopper_kernels()) {
+    return;
+  }
   const LayerSpec &spec = layer.spec;
   if (spec.routing.types > 0 && !spec.routing.replica_slots.present() &&
       spec.meaning.map == nullptr) {
@@ -19,7 +22,7 @@ DecodePath::DecodePath(const PlannedLayer &layer) : layer_(layer) {
   for (int part = 0; part < sm90::kDecodeParts; ++part) {
     const Bank &bank = bank_at(spec, part == sm90::kSharedPart ? kSharedBank : bank_);
     maps_[part] = sm90::make_strips(layer.device, bank);
-    banks_[part] = {sm90::terms_of(bank), Activator(bank.activation), bank.input_scale,
+    banks_[part] = {terms_of(bank), Activator(bank.activation), bank.input_scale,
                     bank.down_input_scale};
   }
 }
@@ -29,6 +32,9 @@ float *DecodePath::carve(ScratchCarver &carver, int tokens, int top_k) const {
 }
 
 bool DecodePath::run(Chunk &chunk) const {
+  if (!layer_.device.runs_hopper_kernels()) {
+    return false;
+  }
   const LayerCall &call = chunk.call;
   const LayerSpec &spec = layer_.spec;
   const int top_k = chunk.route.routing.top_k;
@@ -50,8 +56,10 @@ bool DecodePath::run(Chunk &chunk) const {
                             .counters = chunk.counters,
                             .shared_gate = chunk.shared_gate,
                             .route = chunk.route};
-  sm90::launch_decode({job, {banks_[0], banks_[1]}, {maps_[0], maps_[1]}},
-                      layer_.shape.banks[bank_].weights, chunk.stream);
+  if constexpr (kHasHopperKernels) {
+    sm90::launch_decode({job, {banks_[0], banks_[1]}, {maps_[0], maps_[1]}},
+                        layer_.shape.banks[bank_].weights, chunk.stream);
+  }
   return true;
 }
 

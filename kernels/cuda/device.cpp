@@ -1,15 +1,22 @@
 #include "kernels/cuda/device.h"
 
-#include "kernels/cuda/plan.h"
+#include "kernels/cuda/stages.h"
 #include "kernels/failure.h"
 
-#include <algorithm>
 #include <array>
 
 namespace moekern::cuda {
 namespace {
 
-constexpr int kHopper = 90;
+int version_of(const cudaDeviceProp &properties) {
+  return properties.major * 10 + properties.minor;
+}
+
+Failure refusal_of(int ordinal, const std::string &name, int version, const std::string &rule) {
+  return {MOEKERN_STATUS_UNAVAILABLE, "options.device is " + std::to_string(ordinal) + ", " + name +
+                                          " (sm_" + std::to_string(version) + "), but must be " +
+                                          rule};
+}
 
 cudaDeviceProp describe_gpu(int ordinal) {
   int count = 0;
@@ -25,28 +32,40 @@ cudaDeviceProp describe_gpu(int ordinal) {
   }
   cudaDeviceProp properties;
   check(cudaGetDeviceProperties(&properties, ordinal), "describing the GPU");
-  const int version = properties.major * 10 + properties.minor;
-  if (version != kHopper) {
-    throw Failure(MOEKERN_STATUS_UNAVAILABLE,
-                  "options.device is " + std::to_string(ordinal) + ", " + properties.name +
-                      " (sm_" + std::to_string(version) + "), but must be a Hopper GPU (sm_90)");
+  if (version_of(properties) < kOldestArchitecture) {
+    throw refusal_of(ordinal, properties.name, version_of(properties), "sm_80 (Ampere) or later");
   }
   return properties;
 }
 
 } // namespace
 
-Device::Device(const BackendOptions &options) : Device(options, describe_gpu(options.device)) {}
+Device::Device(const BackendOptions &options) : Device(options, describe_gpu(options.device)) {
+  const Scope scope(*this);
+  cudaFuncAttributes attributes{};
+  const cudaError_t error = cudaFuncGetAttributes(&attributes, sample_kernel());
+  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction ||
+      error == cudaErrorUnsupportedPtxVersion || error == cudaErrorJitCompilerNotFound ||
+      error == cudaErrorJitCompilationDisabled) {
+    throw refusal_of(info_.device, info_.name, info_.sm_version,
+                     std::string("one that this build has code for (" MOEKERN_ARCHITECTURES "): ") +
+                         cudaGetErrorString(error));
+  }
+  check(error, "loading a kernel");
+  architecture_ = attributes.ptxVersion;
+  runs_hopper_kernels_ = architecture_ == kHopper && !options.portable;
+  info_.kernels = runs_hopper_kernels_ ? "sm_90a" : "portable_sm_" + std::to_string(architecture_);
+}
 
 Device::Device(const BackendOptions &options, const cudaDeviceProp &properties)
     : reads_pageable_memory_(properties.pageableMemoryAccess != 0) {
   const int sms = properties.multiProcessorCount;
+  spares_sms_ = options.max_sms > 0 && options.max_sms < sms;
   info_ = {.backend = MOEKERN_BACKEND_CUDA,
            .device = options.device,
-           .sm_version = kHopper,
-           .workers = options.max_sms > 0 ? std::min(options.max_sms, sms) : sms,
+           .sm_version = version_of(properties),
+           .workers = spares_sms_ ? options.max_sms : sms,
            .name = properties.name,
-           .kernels = "sm_90a",
            .wide_alignment = 16,
            .wide_row_stride_limit = size_t{1} << 31,
            .wide_stride_limit = size_t{1} << 40,

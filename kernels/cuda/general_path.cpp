@@ -1,4 +1,7 @@
 #include "kernels/cuda/layer_paths.h"
+#include "kernels/cuda/sm80/gemm.h"
+
+#include <algorithm>
 
 namespace moekern::cuda {
 
@@ -7,19 +10,33 @@ GeneralPath::GeneralPath(const PlannedLayer &layer)
   for (int index = 0, first_expert = 0; index < kMostBanks; ++index) {
     const Bank &bank = bank_at(layer.spec, index);
     const bool routed = index != kSharedBank;
-    maps_[index] = sm90::make_boxes(layer.device, bank);
-    banks_[index] = sm90::make_passes(bank, routed && layer.spec.weighs_input);
+    if (layer.device.runs_hopper_kernels()) {
+      maps_[index] = sm90::make_boxes(layer.device, bank);
+    }
+    banks_[index] = make_passes(bank, routed && layer.spec.weighs_input);
     banks_[index].list = TileQueue::list_of(index);
     banks_[index].first_expert = routed ? first_expert : 0;
     first_expert += bank.up.experts;
   }
 }
 
+float *GeneralPath::carve_spill(ScratchCarver &carver, int routes) const {
+  int width = 0;
+  for (const BankShape &bank : layer_.shape.banks) {
+    width = std::max(width, bank.weights == DType::e4m3 ? bank.width : 0);
+  }
+  return sm80::carve_spill(carver, layer_.device.runs_hopper_kernels() ? 0 : routes, width);
+}
+
 void GeneralPath::run(Chunk &chunk) const {
   const LayerScratch scratch =
       carve_layer(chunk.carver, layer_.shape, chunk.call.input.rows, chunk.route.routing.top_k);
   sort(chunk, scratch);
-  multiply(chunk, scratch);
+  if (layer_.device.runs_hopper_kernels()) {
+    multiply_on_hopper(chunk, scratch);
+  } else {
+    multiply_portably(chunk, scratch);
+  }
   if (!combines_in_gemm(chunk)) {
     combine(chunk, scratch);
   }
@@ -55,43 +72,47 @@ bool GeneralPath::combines_in_gemm(const Chunk &chunk) const {
          spec.meaning.identity_experts == 0 && !spec.shared.present();
 }
 
-void GeneralPath::add_bank(sm90::GemmParams &params, int index, const Chunk &chunk,
-                           const LayerScratch &scratch) const {
+GemmJob GeneralPath::make_job(const Chunk &chunk, const LayerScratch &scratch) const {
+  const Rows &weights = chunk.route.weights;
+  const bool combines = combines_in_gemm(chunk);
+  return {.queue = scratch.queue,
+          .sorted_routes = scratch.sorted_routes,
+          .routes = weights.rows * weights.cols,
+          .combines = combines,
+          .combine_weights =
+              combines && !layer_.spec.weighs_input ? weights.row<float>(0) : nullptr,
+          .route_weights = weights,
+          .row_of_weight = Divider(weights.cols)};
+}
+
+GemmBank GeneralPath::make_bank(const GemmJob &job, int index, const Chunk &chunk,
+                                const LayerScratch &scratch) const {
   const LayerCall &call = chunk.call;
   const Bank &spec = bank_at(layer_.spec, index);
   const BankScratch &own = scratch.banks[index];
   const bool quantized_here = own.input.present() && call.input.dtype != DType::e4m3;
-  params.maps[params.bank_count] = maps_[index];
-  sm90::GemmBank &bank = params.banks[params.bank_count++] = banks_[index];
+  GemmBank bank = banks_[index];
   auto &[activated, plain] = bank.passes;
-  activated.input = sm90::by_route(quantized_here ? own.input : call.input,
-                                   quantized_here ? own.input_scales : call.input_scales,
-                                   spec.input_scale, chunk.route.routing.top_k);
+  activated.input = by_route(quantized_here ? own.input : call.input,
+                             quantized_here ? own.input_scales : call.input_scales,
+                             spec.input_scale, chunk.route.routing.top_k);
   activated.output = plain.input =
-      sm90::by_position(own.activations, own.activation_scales, spec.down_input_scale);
-  plain.output = params.combines ? sm90::by_route(call.output, {}, nullptr, 1)
-                                 : sm90::by_position(scratch.outputs, {}, nullptr);
-  bank.band = plan_band(params.routes, layer_.shape.experts);
+      by_position(own.activations, own.activation_scales, spec.down_input_scale);
+  plain.output = job.combines ? by_route(call.output, {}, nullptr, 1)
+                              : by_position(scratch.outputs, {}, nullptr);
+  bank.band = plan_band(job.routes, layer_.shape.experts);
   if (index == kSharedBank) {
     activated.input.row_of_route = {}; // its positions are the tokens
-    bank.first_output_row = params.routes;
+    bank.first_output_row = job.routes;
     bank.band = plan_band(call.input.rows, 1);
   }
+  return bank;
 }
 
 // A launch for each dtype of weights.
-void GeneralPath::multiply(const Chunk &chunk, const LayerScratch &scratch) const {
+void GeneralPath::multiply_on_hopper(const Chunk &chunk, const LayerScratch &scratch) const {
   const LayerShape &shape = layer_.shape;
-  const Rows &weights = chunk.route.weights;
-  const bool combines = combines_in_gemm(chunk);
-  sm90::GemmParams params{
-      {.queue = scratch.queue,
-       .sorted_routes = scratch.sorted_routes,
-       .routes = weights.rows * weights.cols,
-       .combines = combines,
-       .combine_weights = combines && !layer_.spec.weighs_input ? weights.row<float>(0) : nullptr,
-       .route_weights = weights,
-       .row_of_weight = Divider(weights.cols)}};
+  sm90::GemmParams params{make_job(chunk, scratch)};
   params.plain_output = sm90::make_clipping_map(layer_.device, scratch.outputs);
   bool first_launch = true;
   for (const DType dtype : {DType::e4m3, DType::bf16}) {
@@ -101,17 +122,38 @@ void GeneralPath::multiply(const Chunk &chunk, const LayerScratch &scratch) cons
     for (int place = 0; place < kMostBanks; ++place) {
       const int index = (kSharedBank + place) % kMostBanks;
       if (shape.banks[index].weights == dtype) {
-        add_bank(params, index, chunk, scratch);
+        params.maps[params.bank_count] = maps_[index];
+        params.banks[params.bank_count++] = make_bank(params, index, chunk, scratch);
         columns += banks_[index].passes[0].columns + banks_[index].passes[1].columns;
       }
     }
     if (params.bank_count > 0) {
       params.plan = plan_gemm(params.routes, shape.experts, shape.hidden, columns,
                               layer_.device.info().workers);
-      params.guess = params.plan.guesses_weights && first_launch ? guess_ : sm90::WeightGuess{};
-      sm90::launch_gemm(params, dtype, chunk.stream);
+      params.guess = params.plan.guesses_weights && first_launch ? guess_ : WeightGuess{};
+      if constexpr (kHasHopperKernels) {
+        sm90::launch_gemm(params, dtype, chunk.stream);
+      }
       ++params.queue.next_tickets;
       first_launch = false;
+    }
+  }
+}
+
+// A launch for each pass of each bank.
+void GeneralPath::multiply_portably(Chunk &chunk, const LayerScratch &scratch) const {
+  const GemmJob job = make_job(chunk, scratch);
+  sm80::Launcher launcher(layer_.device, job, carve_spill(chunk.carver, job.routes), chunk.counters,
+                          chunk.stream);
+  for (const int pass : {kActivated, kPlain}) {
+    for (int index = 0; index < kMostBanks; ++index) {
+      if (const BankShape &bank = layer_.shape.banks[index]; bank.present()) {
+        const bool shared = index == kSharedBank;
+        const int routes = shared ? chunk.call.input.rows : job.routes;
+        const int tiles = most_tiles(routes, bank.experts);
+        launcher.run(bank_at(layer_.spec, index), make_bank(job, index, chunk, scratch), pass,
+                     {routes, shared ? 1 : layer_.shape.experts, tiles, tiles});
+      }
     }
   }
 }

@@ -10,6 +10,10 @@ void Kernels::load(const void *kernel, size_t most_shared_bytes) {
   CUfunction function = nullptr;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  if (!is_roomy(architecture_) &&
+      attributes.sharedSizeBytes + most_shared_bytes > kPortableSharedBytes) {
+    throw Failure(MOEKERN_STATUS_INTERNAL, "a kernel needs more shared memory than some GPUs have");
+  }
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              static_cast<int>(most_shared_bytes)),
         "reserving shared memory");

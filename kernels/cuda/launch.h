@@ -1,6 +1,7 @@
 // Loading and launching kernels, with failures as exceptions.
 #pragma once
 
+#include "kernels/cuda/architecture.h"
 #include "kernels/cuda/driver.h"
 
 #include <array>
@@ -20,7 +21,12 @@ struct Grid {
 // would be loaded at its first launch, which a graph capture forbids, and looked up at every one.
 class Kernels {
 public:
-  Kernels(const Driver &driver, bool pdl) : driver_(driver), pdl_(pdl) {}
+  // `architecture` is that of the code that runs. Older code does not wait, and so gets no PDL.
+  Kernels(const Driver &driver, int architecture, bool pdl)
+      : driver_(driver), architecture_(architecture),
+        pdl_(pdl && has_dependent_launch(architecture)) {}
+
+  int architecture() const { return architecture_; }
 
   template <class Params> void load(void (*kernel)(Params), size_t most_shared_bytes = 0) {
     load(reinterpret_cast<const void *>(kernel), most_shared_bytes);
@@ -36,6 +42,7 @@ private:
   void load(const void *kernel, size_t most_shared_bytes);
 
   const Driver &driver_;
+  int architecture_;
   bool pdl_;
   std::vector<Loaded> loaded_;
 };

@@ -35,6 +35,7 @@ public:
     carve_routing(general, layer_.shape, tokens, top_k);
     ScratchCarver decode = general;
     carve_layer(general, layer_.shape, tokens, top_k);
+    general_.carve_spill(general, tokens * top_k);
     decode_.carve(decode, tokens, top_k);
     return std::max(general.bytes_needed(), decode.bytes_needed());
   }

@@ -30,23 +30,26 @@ struct Chunk {
 class GeneralPath {
 public:
   explicit GeneralPath(const PlannedLayer &layer);
+  float *carve_spill(ScratchCarver &carver, int routes) const; // after carve_layer
   void run(Chunk &chunk) const;
 
 private:
   void sort(const Chunk &chunk, const LayerScratch &scratch) const;
   bool combines_in_gemm(const Chunk &chunk) const;
-  void add_bank(sm90::GemmParams &params, int index, const Chunk &chunk,
-                const LayerScratch &scratch) const;
-  void multiply(const Chunk &chunk, const LayerScratch &scratch) const;
+  GemmJob make_job(const Chunk &chunk, const LayerScratch &scratch) const;
+  GemmBank make_bank(const GemmJob &job, int index, const Chunk &chunk,
+                     const LayerScratch &scratch) const;
+  void multiply_on_hopper(const Chunk &chunk, const LayerScratch &scratch) const;
+  void multiply_portably(Chunk &chunk, const LayerScratch &scratch) const;
   void combine(const Chunk &chunk, const LayerScratch &scratch) const;
 
   std::array<sm90::BankMaps, kMostBanks> maps_{};
-  std::array<sm90::GemmBank, kMostBanks> banks_{};
-  sm90::WeightGuess guess_;
+  std::array<GemmBank, kMostBanks> banks_{};
+  WeightGuess guess_;
   const PlannedLayer &layer_;
 };
 
-// A few routes, all in one bank, in one launch.
+// A few routes, all in one bank, in one launch. Only Hopper has it.
 class DecodePath {
 public:
   explicit DecodePath(const PlannedLayer &layer);

@@ -10,6 +10,18 @@ cudart = cpp.find_library(
 )
 cuda_headers = declare_dependency(compile_args: ['-isystem', cuda_include])
 
+architectures = get_option('gpu_architectures')
+assert(architectures.length() > 0, 'gpu_architectures is empty, but must name an architecture')
+gencodes = []
+foreach name : architectures
+  assert(
+    name not in ['sm_100', 'sm_120'] or nvcc_release.version_compare('>=12.8'),
+    f'@name@ needs nvcc 12.8 or later: leave it out of -Dgpu_architectures',
+  )
+  gencodes += '-gencode=arch=compute_@0@,code=@1@'.format(name.split('_')[1], name)
+endforeach
+summary('CUDA architectures', ' '.join(architectures))
+
 compile_cuda = generator(
   find_program('python3'),
   output: '@BASENAME@.cu.o',
@@ -20,7 +32,8 @@ compile_cuda = generator(
     '-std=c++20',
     '-O3',
     '-lineinfo',
-    '-gencode=arch=compute_90a,code=sm_90a',
+    '@EXTRA_ARGS@',
+    '-Xfatbin=-compress-all',
     '--expt-relaxed-constexpr',
     '-Werror=all-warnings',
     '-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra,-Werror,-Wno-missing-field-initializers',
@@ -36,17 +49,35 @@ compile_cuda = generator(
   ],
 )
 
-cuda_plan_sources = files('linear/plan.cpp', 'plan.cpp', 'router_plan.cpp', 'sm90/decode_plan.cpp')
+with_sm90 = 'sm_90a' in architectures
+cuda_objects = [
+  compile_cuda.process(
+    ['linear/linear.cu', 'sm80/pass.cu', 'align.cu', 'route.cu', 'small_sort.cu'],
+    ['batched_align.cu', 'combine.cu', 'list_tiles.cu', 'quantize.cu', 'repack.cu'],
+    extra_args: gencodes,
+  ),
+]
+if with_sm90
+  cuda_objects += compile_cuda.process(
+    ['sm90/gemm.cu', 'sm90/decode.cu'],
+    extra_args: '-gencode=arch=compute_90a,code=sm_90a',
+  )
+endif
+
+cuda_plan_sources = files('linear/plan.cpp', 'plan.cpp', 'router_plan.cpp')
+cuda_plan_sources += files('sm80/plan.cpp', 'sm90/decode_plan.cpp')
 cuda_backend = static_library(
   'cuda_backend',
   cuda_plan_sources,
-  files('backend.cpp', 'device.cpp', 'driver.cpp', 'launch.cpp', 'sm90/passes.cpp'),
-  files('decode_path.cpp', 'general_path.cpp', 'layer.cpp'),
-  compile_cuda.process('align.cu', 'combine.cu', 'list_tiles.cu', 'quantize.cu', 'route.cu'),
-  compile_cuda.process('linear/linear.cu', 'repack.cu'),
-  compile_cuda.process('batched_align.cu', 'small_sort.cu', 'sm90/decode.cu', 'sm90/gemm.cu'),
+  files('backend.cpp', 'device.cpp', 'driver.cpp', 'launch.cpp', 'passes.cpp'),
+  files('decode_path.cpp', 'general_path.cpp', 'layer.cpp', 'sm80/gemm.cpp', 'sm90/passes.cpp'),
+  cuda_objects,
   include_directories: project_includes,
-  cpp_args: '-Wno-missing-field-initializers', # designated initialisers leave out what is zero
+  cpp_args: [
+    '-Wno-missing-field-initializers', # designated initialisers leave out what is zero
+    '-DMOEKERN_ARCHITECTURES="@0@"'.format(' '.join(architectures)),
+    '-DMOEKERN_WITH_SM90=@0@'.format(with_sm90),
+  ],
   dependencies: cuda_headers,
   gnu_symbol_visibility: 'inlineshidden',
 )

@@ -1,13 +1,12 @@
 // Launch shapes and scratch layouts, as pure functions of the problem and the SM count.
 #pragma once
 
+#include "kernels/cuda/architecture.h"
 #include "kernels/cuda/divider.h"
 #include "kernels/cuda/tiles.h"
 #include "kernels/scratch.h"
 
 namespace moekern::cuda {
-
-constexpr int kMostSharedBytes = 227 * 1024; // of one block, on Hopper
 
 // See rendezvous.cuh.
 struct Rendezvous {
@@ -18,7 +17,10 @@ struct Rendezvous {
 
 // A workspace's own memory, zero between launches.
 struct Counters {
+  static constexpr int kArrivals = 4096;
+
   Rendezvous first, second;
+  int arrivals[kArrivals]; // see sm80::Plan::spills
 };
 
 constexpr int kSortThreads = 512;

@@ -1,6 +1,9 @@
 // Thin wrappers of the PTX that is not particular to one GEMM family.
 #pragma once
 
+#include "kernels/cuda/architecture.h"
+#include "kernels/cuda/e4m3.h"
+
 #include <cstdint>
 
 namespace moekern::cuda {
@@ -18,9 +21,16 @@ __device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x
 __device__ inline unsigned lanes_below() { return (1U << lane_index()) - 1; }
 
 // Programmatic dependent launch. Every thread that touches global memory waits first.
-__device__ inline void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ inline void allow_next_kernel() {
+  if constexpr (has_dependent_launch(kArchitecture)) {
+    asm volatile("griddepcontrol.launch_dependents;");
+  }
+}
+
 __device__ inline void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (has_dependent_launch(kArchitecture)) {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+  }
 }
 
 // Reads each cache line of a kernel's parameters while the kernel before it still runs. They are
@@ -28,6 +38,9 @@ __device__ inline void wait_for_previous_kernel() {
 // A block of 128 threads reaches 2 KB.
 template <class Params>
 __device__ void warm_up(const Params &params, unsigned bytes = sizeof(Params)) {
+  if (!has_dependent_launch(kArchitecture)) {
+    return;
+  }
   constexpr unsigned kLine = 64;
   constexpr unsigned kThreads = sizeof(Params) < 16 * kLine ? 8 : 4; // for each line
   if (threadIdx.x % kThreads == 0 && threadIdx.x / kThreads < bytes / kLine + 1) {
@@ -187,7 +200,11 @@ __device__ inline uint4 pack_bf16(const float *values) {
 
 __device__ inline uint16_t pack_e4m3(float low, float high) {
   uint16_t packed;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(packed) : "f"(high), "f"(low));
+  if constexpr (converts_e4m3(kArchitecture)) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(packed) : "f"(high), "f"(low));
+  } else {
+    packed = static_cast<uint16_t>(round_to_e4m3(low) | round_to_e4m3(high) << 8);
+  }
   return packed;
 }
 

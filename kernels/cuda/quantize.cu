@@ -16,6 +16,8 @@ __global__ void __launch_bounds__(kWarps *kWarpSize)
 
 } // namespace
 
+const void *sample_kernel() { return reinterpret_cast<const void *>(quantize); }
+
 void load_quantize_kernel(Kernels &kernels) { kernels.load(quantize); }
 
 void launch_quantize(const QuantizeCall &call, const Stream &stream) {

@@ -7,10 +7,11 @@
 namespace moekern::cuda {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int warps_for(int architecture) { return is_roomy(architecture) ? 4 : 2; }
+constexpr int kWarps = warps_for(kArchitecture); // for device code
 
-size_t shared_bytes(int experts) {
-  return sizeof(uint32_t) * kWarps * SharedRouter::shared_words(experts);
+size_t shared_bytes(int experts, const Kernels &kernels) {
+  return sizeof(uint32_t) * warps_for(kernels.architecture()) * SharedRouter::shared_words(experts);
 }
 
 // For more types than a plan holds. A run allocates nothing, so the table travels in the launch.
@@ -57,18 +58,19 @@ __global__ void __launch_bounds__(kWarps *kWarpSize)
 void load_route_kernels(Kernels &kernels) {
   kernels.load(route_few_experts<false>);
   kernels.load(route_few_experts<true>);
-  kernels.load(route_many_experts<RouteJob>, shared_bytes(MOEKERN_MAX_EXPERTS));
-  kernels.load(route_many_experts<ManyTypesJob>, shared_bytes(MOEKERN_MAX_EXPERTS));
+  kernels.load(route_many_experts<RouteJob>, shared_bytes(MOEKERN_MAX_EXPERTS, kernels));
+  kernels.load(route_many_experts<ManyTypesJob>, shared_bytes(MOEKERN_MAX_EXPERTS, kernels));
 }
 
 void launch_route(const RouteJob &job, const Stream &stream) {
-  Grid grid{.blocks = ceil_div(job.logits.rows, kWarps), .threads = kWarps * kWarpSize};
+  const int warps = warps_for(stream.kernels.architecture());
+  Grid grid{.blocks = ceil_div(job.logits.rows, warps), .threads = warps * kWarpSize};
   if (job.plan.in_registers()) {
     launch(job.plan.has_recipe ? route_few_experts<true> : route_few_experts<false>, grid, stream,
            job);
     return;
   }
-  grid.shared_bytes = shared_bytes(job.logits.cols);
+  grid.shared_bytes = shared_bytes(job.logits.cols, stream.kernels);
   if (job.routing.types <= RouterPlan::kMostTypes) {
     launch(route_many_experts<RouteJob>, grid, stream, job);
     return;

@@ -37,7 +37,8 @@ public:
   // Only hints: the kernel before this one may still be writing these.
   template <DType kWeights, int kThreads> __device__ void prefetch() const {
     const Plan &plan = params_.plan;
-    if (static_cast<int>(blockIdx.x) >= plan.prefetching_blocks) {
+    if (!has_dependent_launch(kArchitecture) ||
+        static_cast<int>(blockIdx.x) >= plan.prefetching_blocks) {
       return;
     }
     const int warp = warp_index();
@@ -166,7 +167,9 @@ private:
   __device__ static void prefetch_pieces(const char *row, int bytes) {
     const int skipped = static_cast<int>(-reinterpret_cast<uintptr_t>(row) % kPieceBytes);
     if (const int pieces = (bytes - skipped) / kPieceBytes; pieces > 0) {
-      sm90::prefetch_to_l2(row + skipped, pieces * kPieceBytes);
+      if constexpr (kArchitecture >= kHopper) {
+        sm90::prefetch_to_l2(row + skipped, pieces * kPieceBytes);
+      }
     }
   }
 

@@ -12,11 +12,17 @@ struct Kernel {
   void (*function)(Params);
   int threads;
   size_t shared_bytes;
+  size_t roomy_shared_bytes = shared_bytes;
+
+  size_t shared_bytes_in(const Kernels &kernels) const {
+    return is_roomy(kernels.architecture()) ? roomy_shared_bytes : shared_bytes;
+  }
 };
 
 template <DType kWeights, int kIndex> Kernel describe() {
   if constexpr (kVariants[kIndex].method == Method::tiled) {
-    return {tiled<kWeights, kIndex>, kTiledThreads, Tiled<kWeights, kIndex>::kSharedBytes};
+    return {tiled<kWeights, kIndex>, kTiledThreads, Tiled<kWeights, kIndex, false>::kSharedBytes,
+            Tiled<kWeights, kIndex, true>::kSharedBytes};
   } else {
     return {split<kWeights, kIndex>, kSplitThreads, Split<kWeights, kIndex>::kSharedBytes};
   }
@@ -40,7 +46,7 @@ auto kernels_for(DType weights) {
 void load_linear_kernels(Kernels &kernels) {
   for (const DType weights : {DType::bf16, DType::e4m3, DType::f32}) {
     for (const linear::Kernel &kernel : linear::kernels_for(weights)) {
-      kernels.load(kernel.function, kernel.shared_bytes);
+      kernels.load(kernel.function, kernel.shared_bytes_in(kernels));
     }
   }
 }
@@ -54,7 +60,9 @@ void launch_linear(const LinearCall &call, int sms, const Stream &stream) {
 void launch_linear(const LinearCall &call, const linear::Plan &plan, const Stream &stream) {
   const linear::Kernel kernel = linear::kernels_for(call.matrix.dtype).at(plan.variant);
   launch(kernel.function,
-         {.blocks = plan.blocks, .threads = kernel.threads, .shared_bytes = kernel.shared_bytes},
+         {.blocks = plan.blocks,
+          .threads = kernel.threads,
+          .shared_bytes = kernel.shared_bytes_in(stream.kernels)},
          stream, {call, Activator(call.activation), plan});
 }
 

@@ -12,7 +12,7 @@ constexpr int kTokenWarps = 2;
 constexpr int kTiledThreads = kRowWarps * kTokenWarps * kWarpSize;
 constexpr int kStageChunks = 2;
 constexpr int kStepBytes = kStageChunks * kChunkBytes;
-constexpr int kRingBytes = 96 * 1024; // unless that is less than four stages
+constexpr int kRingBytes = 96 * 1024; // unless that is less than four stages, and there is room
 
 // The weights or the tokens of a stage, with kPieces pieces for each piece of a token.
 template <int kRows, int kPieces> class Panel {
@@ -65,7 +65,7 @@ private:
   int rows_left_;
 };
 
-template <DType kWeights, int kIndex> struct Tiled {
+template <DType kWeights, int kIndex, bool kRoomy = is_roomy(kArchitecture)> struct Tiled {
   static constexpr Variant kVariant = kVariants[kIndex];
   static constexpr int kRows = kVariant.rows;
   static constexpr int kTokens = kVariant.tokens;
@@ -78,7 +78,7 @@ template <DType kWeights, int kIndex> struct Tiled {
   using Weights = Panel<kRows, weight_pieces(kWeights)>;
   using Tokens = Panel<kTokens, 1>;
   static constexpr int kStageSize = Weights::kSize + Tokens::kSize;
-  static constexpr int kStages = std::max(kRingBytes / (kStageSize * kPieceBytes), 4);
+  static constexpr int kStages = std::max(kRingBytes / (kStageSize * kPieceBytes), kRoomy ? 4 : 2);
   static constexpr size_t kSharedBytes = kStages * kStageSize * kPieceBytes;
 };
 

@@ -1,9 +1,8 @@
 // The host's view of the Hopper grouped GEMM.
 #pragma once
 
-#include "kernels/cuda/activator.h"
+#include "kernels/cuda/gemm.h"
 #include "kernels/cuda/launch.h"
-#include "kernels/cuda/plan.h"
 
 #include <cuda.h>
 
@@ -11,94 +10,8 @@ namespace moekern::cuda::sm90 {
 
 constexpr int kPieceRows = 64; // routes in one store
 
-// Rows of activations, as bytes, with their scales if they are e4m3.
-struct Activations {
-  char *data = nullptr;
-  float *scales = nullptr;
-  int row_bytes = 0;
-  int stride = 0;               // bytes; the header keeps it below 2^31
-  int64_t scale_row_stride = 0; // both are 0 for a static scale, which is never written
-  int scale_block_stride = 0;
-  Divider row_of_route; // if absent, rows are in the order of the sorted routes
-
-  constexpr char *row(int index) const { return data + static_cast<int64_t>(index) * stride; }
-  constexpr float *scale(int index, int block) const {
-    return scales + index * scale_row_stride + static_cast<int64_t>(block) * scale_block_stride;
-  }
-  constexpr const float *static_scale() const { return scale_row_stride == 0 ? scales : nullptr; }
-};
-
-// What a matrix has besides its values.
-struct WeightTerms {
-  const float *scales = nullptr;
-  int64_t scale_expert_stride = 0;
-  int64_t scale_row_stride = 0;
-  int scale_col_stride = 0;
-  Bias bias;
-
-  constexpr const float *first_scale(int expert, int row) const {
-    return scales + expert * scale_expert_stride + row / kScaleBlock * scale_row_stride;
-  }
-};
-
-// A bank's matrices are gate, up and down. With no gate, up stands in both of the first places.
-constexpr int kBankMatrices = 3;
-constexpr int kDown = 2;
-using BankTerms = std::array<WeightTerms, kBankMatrices>;
-
-// A GEMM over a bank's tiles.
-struct Pass {
-  Activations input, output;
-  int channels = 0;     // of the output
-  int columns = 0;      // of tiles; 0 if the pass is absent
-  int steps = 0;        // along K
-  bool gated = false;   // a tile's boxes are gate and up; else they follow each other
-  bool weighs = false;  // by GemmParams::route_weights
-  bool adjusts = false; // it weighs, or has a bias
-};
-
-constexpr int kActivated = 0;
-constexpr int kPlain = 1;
-
-// With both passes, the plain one reads what the activated one writes, in the same launch.
-struct GemmBank {
-  Pass passes[2];
-  int list = TileQueue::list_of(0);
-  int first_expert = 0;
-  int band = 1;
-  int first_output_row = 0; // in GemmParams::plain_output
-  Activator activator;
-  BankTerms terms;
-};
-
 struct BankMaps {
   CUtensorMap of[kBankMatrices];
-};
-
-// Weights to bring into L2 while routing and sorting leave memory idle, in the hope that their
-// experts will have routes.
-struct WeightGuess {
-  static constexpr int kRunBytes = 4096;
-
-  const char *data = nullptr;
-  int64_t expert_stride = 0; // bytes
-  int runs_per_expert = 0;
-  int runs = 0;
-};
-
-// What a launch has for all its banks.
-struct GemmJob {
-  TileQueue queue;
-  const int *sorted_routes = nullptr; // those outside [0, routes) are skipped
-  int routes = 0;
-  int bank_count = 1;
-  GemmPlan plan;
-  // If so, each route is its token's only one, and the plain pass combines as it stores.
-  bool combines = false;
-  const float *combine_weights = nullptr; // null means 1
-  Rows route_weights;
-  Divider row_of_weight;
-  WeightGuess guess;
 };
 
 template <int kBanks> struct BasicGemmParams : GemmJob {

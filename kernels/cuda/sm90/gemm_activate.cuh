@@ -3,7 +3,7 @@
 // loads and shuffle. See multiply_step for which thread holds which sum.
 #pragma once
 
-#include "kernels/cuda/activation.cuh"
+#include "kernels/cuda/activate_values.cuh"
 #include "kernels/cuda/sm90/gemm_shared.cuh"
 
 namespace moekern::cuda::sm90 {
@@ -75,15 +75,7 @@ private:
                : kNoBias;
   }
 
-  __device__ float weight(int index) const {
-    const int route =
-        pass_.weighs && index < work_.count ? job_.sorted_routes[work_.first + index] : -1;
-    if (!is_expert(route, job_.routes)) {
-      return 1.0F;
-    }
-    const int row = job_.row_of_weight(route);
-    return job_.route_weights.row<float>(row)[route - row * job_.route_weights.cols];
-  }
+  __device__ float weight(int index) const { return route_weight(job_, pass_, work_, index); }
 
   const GemmJob &job_;
   const GemmBank &bank_;
@@ -92,32 +84,6 @@ private:
   int warp_;
   int lane_;
 };
-
-template <int kCount> __device__ void apply_swiglu(float *gates, const float *ups) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    gates[i] = swiglu(gates[i], ups[i]);
-  }
-}
-
-template <int kCount>
-__device__ void apply_recipe(const Activator activator, bool gated, float *values,
-                             const float *ups) {
-  const auto for_each = [&](auto step) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      values[i] = step(values[i], ups[i]);
-    }
-  };
-  if (activator.rectifies) {
-    for_each([&](float value, float) { return activator.rectified(value); });
-  } else {
-    for_each([&](float value, float) { return activator.smooth(value); });
-  }
-  if (gated) {
-    for_each([&](float value, float up) { return activator.times_up(value, up); });
-  }
-}
 
 // Activates the kCount sums of each box, and calls `write(block)` whenever `first` holds a block of
 // kBoxRows output channels: once if gated, else for each box.
@@ -129,11 +95,7 @@ __device__ __forceinline__ void activate(const GemmBank &bank, const Work &work,
   const int last = min(box_row(work, 1) / kBoxRows, blocks - 1);
 #pragma unroll 1
   for (;; ++block) {
-    if (work.gated && bank.activator.is_silu) {
-      apply_swiglu<kCount>(first, second);
-    } else {
-      apply_recipe<kCount>(bank.activator, work.gated, first, second);
-    }
+    activate_values<kCount>(bank.activator, work.gated, first, second);
     write(block);
     if (block >= last) {
       return;

@@ -1,6 +1,7 @@
 // Shared memory and barriers of the grouped GEMM. gemm.cu describes the roles that use them.
 #pragma once
 
+#include "kernels/cuda/routes.cuh"
 #include "kernels/cuda/sm90/gemm.h"
 #include "kernels/cuda/sm90/wgmma.cuh"
 
@@ -90,29 +91,6 @@ __device__ inline int box_row(const Work &work, int box) {
 
 __device__ inline int matrix_of(const Work &work, int box) {
   return work.pass == kPlain ? kDown : box;
-}
-
-// The rows of `rows` for routes first, first + kStep, ... of the tile; -1 where there is no route.
-template <int kStep, int kCount>
-__device__ void find_rows(const GemmJob &params, const Activations &rows, const Work &work,
-                          int first, int (&found)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    found[i] = first + i * kStep < work.count ? work.first + first + i * kStep : -1;
-  }
-  const Divider row_of_route = rows.row_of_route;
-  if (row_of_route.present()) {
-    const int *routes = params.sorted_routes + work.first + first;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      found[i] = found[i] >= 0 ? routes[i * kStep] : -1;
-    }
-#pragma unroll
-    for (int &row : found) {
-      row = static_cast<unsigned>(row) < static_cast<unsigned>(params.routes) ? row_of_route(row)
-                                                                              : -1;
-    }
-  }
 }
 
 } // namespace moekern::cuda::sm90

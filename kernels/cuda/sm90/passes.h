@@ -1,7 +1,8 @@
-// Turns matrices and views into the GEMM kernels' parameters.
+// Turns matrices and views into what only the Hopper kernels take.
 #pragma once
 
 #include "kernels/cuda/device.h"
+#include "kernels/cuda/passes.h"
 #include "kernels/cuda/sm90/gemm.h"
 
 namespace moekern::cuda::sm90 {
@@ -12,24 +13,11 @@ BankMaps make_boxes(const Device &device, const Bank &bank);
 // For the decode kernel, which loads 8 rows by 4 steps at once. Rows must be whole steps.
 BankMaps make_strips(const Device &device, const Bank &bank);
 
-BankTerms terms_of(const Bank &bank);
-
 WeightGuess guess_weights(const Matrix &matrix);
 
 // For stores of two 128-byte lines of up to kPieceRows rows. TMA clips only at a tensor's edge, so
 // the rows appear on two axes, of which the first ends after one box: a store at (kPieceRows - n,
 // r + n) writes just the n rows from r. The rows must fill whole lines.
 CUtensorMap make_clipping_map(const Device &device, const Rows &rows);
-
-// A pass for `up`, and one for `down`, where they are present. They have no activations yet. With
-// `weighs`, the first of them applies the route weights.
-GemmBank make_passes(const Bank &bank, bool weighs);
-
-// Rows and scales that belong to tokens, each serving `routes_per_row` routes. Here and below, a
-// static `scale` takes the place of `scales`.
-Activations by_route(const Rows &rows, const Rows &scales, const float *scale, int routes_per_row);
-
-// Rows in the order of the sorted routes. `scales` has a row per scale block.
-Activations by_position(const Rows &rows, const Rows &scales, const float *scale);
 
 } // namespace moekern::cuda::sm90

@@ -1,0 +1,33 @@
+// What differs between the architectures that kernels are compiled for. One is named by its
+// number, such as 80: that of the code, which for PTX is not that of the GPU that runs it.
+#pragma once
+
+namespace moekern::cuda {
+
+constexpr int kOldestArchitecture = 80;
+constexpr int kHopper = 90;
+
+// Of the code being compiled. The host asks Kernels::architecture instead.
+#ifdef __CUDA_ARCH__
+constexpr int kArchitecture = __CUDA_ARCH__ / 10;
+#else
+constexpr int kArchitecture = 0;
+#endif
+
+// Of one block.
+constexpr int kMostSharedBytes = 227 * 1024;    // on Hopper
+constexpr int kPortableSharedBytes = 99 * 1024; // on any GPU
+
+// If not, every kernel keeps within kPortableSharedBytes.
+constexpr bool is_roomy(int architecture) { return architecture == kHopper; }
+
+constexpr bool has_dependent_launch(int architecture) { return architecture >= kHopper; }
+
+constexpr bool converts_e4m3(int architecture) { return architecture >= 89; }
+
+// Between these, mma.sync takes e4m3 too, but only widens it anew for each MMA.
+constexpr bool multiplies_e4m3(int architecture) {
+  return architecture == 89 || architecture >= 120;
+}
+
+} // namespace moekern::cuda

@@ -1,0 +1,78 @@
+// Thin wrappers of the PTX that the GEMMs built on mma.sync and cp.async share.
+#pragma once
+
+#include "kernels/cuda/ptx.cuh"
+
+namespace moekern::cuda {
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until all but the latest kPending of this thread's commits have landed.
+template <int kPending> __device__ void wait_for_commits() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// The two e4m3 values that `selector` picks and sign-extends, as f16.
+__device__ inline uint32_t widen_e4m3_by_hand(uint32_t values, uint32_t selector) {
+  constexpr uint32_t kTwice256 = 0x5C005C00;
+  uint32_t pair;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(values), "r"(selector));
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(e4m3_as_small_f16(pair)), "r"(kTwice256));
+  return pair;
+}
+
+// Four e4m3 values as f16, exactly.
+__device__ inline uint2 widen_e4m3(uint32_t values) {
+  uint2 pairs;
+  if constexpr (converts_e4m3(kArchitecture)) {
+    asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %2;\n"
+        "cvt.rn.f16x2.e4m3x2 %0, low;\ncvt.rn.f16x2.e4m3x2 %1, high;\n}"
+        : "=r"(pairs.x), "=r"(pairs.y)
+        : "r"(values));
+  } else {
+    pairs = {widen_e4m3_by_hand(values, 0x9180), widen_e4m3_by_hand(values, 0xB3A2)};
+  }
+  return pairs;
+}
+
+// Adds the product of 16 rows and 8 columns, over 16 values of f16 or bf16. Lane l brings the same
+// four values of row l / 4 (`upper`), row l / 4 + 8 (`lower`) and column l / 4. Its sums are those
+// of its upper and then its lower row, with columns l % 4 * 2 and the next.
+template <bool kF16>
+__device__ void mma(float (&sums)[4], const uint2 &upper, const uint2 &lower, const uint2 &column) {
+#define MOEKERN_MMA(type)                                                                          \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                      \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                        \
+               : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(column.x),            \
+                 "r"(column.y))
+  if constexpr (kF16) {
+    MOEKERN_MMA("f16");
+  } else {
+    MOEKERN_MMA("bf16");
+  }
+#undef MOEKERN_MMA
+}
+
+// The same over 32 values of e4m3, of which a lane brings eight. See multiplies_e4m3.
+__device__ inline void mma_e4m3(float (&sums)[4], const uint2 &upper, const uint2 &lower,
+                                const uint2 &column) {
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+               : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(column.x),
+                 "r"(column.y));
+}
+
+// Lanes 8i to 8i + 7 point at the 16-byte rows of matrix i, in shared memory. Word i of lane l is
+// then word l % 4 of that matrix's row l / 4.
+__device__ inline uint4 load_matrices(uint32_t row) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(row)
+               : "memory");
+  return words;
+}
+
+} // namespace moekern::cuda

@@ -1,0 +1,52 @@
+#include "kernels/cuda/sm80/plan.h"
+
+#include <cmath>
+
+namespace moekern::cuda::sm80 {
+namespace {
+
+// Few tiles have more routes than this, if experts are chosen evenly.
+float likely_routes(const Load &load) {
+  const float mean = static_cast<float>(load.routes) / static_cast<float>(load.experts);
+  return std::min(mean + 2.0F * std::sqrt(mean), static_cast<float>(load.routes));
+}
+
+bool can_spill(const Pass &pass, const Load &load) {
+  return int64_t{load.routes} * pass.channels <= kMostSpilledValues &&
+         int64_t{load.listed} * ceil_div(pass.channels, kScaleBlock) <= Counters::kArrivals;
+}
+
+} // namespace
+
+float *carve_spill(ScratchCarver &carver, int routes, int channels) {
+  return carver.take<float>(std::min(int64_t{routes} * channels, kMostSpilledValues));
+}
+
+Plan plan_variant(const Pass &pass, DType weights, int variant, const Load &load, int sms,
+                  bool spares_sms) {
+  constexpr int kMostBlocks = 1 << 20; // each takes more tickets past that
+  const int channels = shape_of(weights, variant).channels(pass.gated);
+  const int columns = ceil_div(pass.channels, channels);
+  const int64_t tickets = int64_t{load.tiles} * columns;
+  const bool finds_scales = pass.output.scales != nullptr && pass.output.static_scale() == nullptr;
+  return {variant, columns,
+          static_cast<int>(std::clamp<int64_t>(tickets, 1, spares_sms ? sms : kMostBlocks)),
+          finds_scales && channels < kScaleBlock};
+}
+
+Plan plan_pass(const Pass &pass, DType weights, const Load &load, int sms, bool spares_sms) {
+  const auto plan_of = [&](int variant) {
+    return plan_variant(pass, weights, variant, load, sms, spares_sms);
+  };
+  // A block that has its SM to itself needs many bytes in flight. Slivers are for when thin blocks
+  // would be too few to keep the memory busy.
+  int variant = spares_sms ? kLow : plan_of(kThin).blocks < 2 * sms ? kSliver : kThin;
+  while (variant < kLargest &&
+         static_cast<float>(shape_of(weights, variant).routes) < likely_routes(load)) {
+    ++variant;
+  }
+  const Plan plan = plan_of(variant);
+  return plan.spills && !can_spill(pass, load) ? plan_of(kLargest) : plan;
+}
+
+} // namespace moekern::cuda::sm80
