@@ -49,7 +49,7 @@ TEST_CASE("bad context options are refused", "[host][abi]") {
   refuses(Backend::cpu, &Options::threads, MOEKERN_MAX_THREADS + 1, "threads is 1025");
   refuses(Backend::cuda, &Options::pdl, 2, "pdl is 2");
   refuses(Backend::cuda, &Options::max_sms, -1, "max_sms is -1");
-  refuses(Backend::cuda, &Options::kernels, 1, "kernels is 1", MOEKERN_STATUS_UNSUPPORTED);
+  refuses(Backend::cuda, &Options::kernels, 2, "kernels is 2");
   refuses(Backend::cuda, &Options::device, 9999, "", MOEKERN_STATUS_UNAVAILABLE);
 }
 
@@ -76,7 +76,8 @@ TEST_ON_EVERY_BACKEND(describes, "a context describes itself", "[abi]") {
   CHECK(info.workers > 0);
   CHECK_FALSE(std::string(info.name).empty());
   if (device.options.kernels == MOEKERN_KERNELS_PORTABLE) {
-    CHECK(std::string(info.kernels) == "portable");
+    const std::string kernels = info.kernels;
+    CHECK((device.is_cuda() ? kernels.starts_with("portable_sm_") : kernels == "portable"));
   }
 
   moekern_context_info older{offsetof(moekern_context_info, workers), 0, 0, 0, -5, "mine", ""};

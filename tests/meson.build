@@ -56,7 +56,7 @@ suite = executable(
 )
 
 # TAP is how Meson learns of skipped tests; the console report is for people.
-foreach tag : ['host', 'cpu', 'portable', 'cuda']
+foreach tag : ['host', 'cpu', 'portable', 'cuda', 'cuda-portable']
   test(
     tag,
     suite,

@@ -390,6 +390,12 @@ TEST_CASE("cuda: the layer runs each model's recipe on larger experts", "[cuda][
   check_recipes(device, kModels, {kWhole, kLong}, device.formats());
 }
 
+TEST_CASE("cuda-portable: the layer runs each model's recipe on larger experts",
+          "[cuda-portable][recipe]") {
+  const Device &device = device_or_skip(Backend::cuda_portable);
+  check_recipes(device, kModels, {kWhole, kLong}, device.formats());
+}
+
 TEST_ON_EVERY_BACKEND(edges, "the layer runs top-1 recipes and wild tables", "[recipe][memcheck]") {
   check_recipes(device, kEdges, plans_for(device), device.formats());
 }

@@ -15,7 +15,7 @@ inline const Device &device_or_skip(Backend backend) {
     device.synchronize(); // after a fault on the GPU, fails once and not in every section
     return device;
   } catch (const Refusal &refusal) {
-    if (backend == Backend::cuda && refusal.status == MOEKERN_STATUS_UNAVAILABLE) {
+    if (is_cuda(backend) && refusal.status == MOEKERN_STATUS_UNAVAILABLE) {
       SKIP(refusal.what());
     }
     throw;
@@ -53,4 +53,7 @@ inline Verdict refused(const Outcome &outcome, moekern_status status, const std:
   TEST_CASE("cpu: " name, "[cpu]" tags) { function(device_or_skip(Backend::cpu)); }                \
   TEST_CASE("portable: " name, "[portable]" tags) { function(device_or_skip(Backend::portable)); } \
   TEST_CASE("cuda: " name, "[cuda]" tags) { function(device_or_skip(Backend::cuda)); }             \
+  TEST_CASE("cuda-portable: " name, "[cuda-portable]" tags) {                                      \
+    function(device_or_skip(Backend::cuda_portable));                                              \
+  }                                                                                                \
   void function(const Device &device)

@@ -2,8 +2,10 @@
 plan_tests = executable(
   'moekern_plan_tests',
   cuda_plan_sources,
+  'e4m3_test.cpp',
   'launch_plan_test.cpp',
   'linear_plan_test.cpp',
+  'portable_plan_test.cpp',
   'scratch_test.cpp',
   'tiles_test.cpp',
   include_directories: project_includes,

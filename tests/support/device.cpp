@@ -49,8 +49,9 @@ template <Backend kBackend> const std::deque<Device> &twins_once() {
 
 moekern_context_options options_for(Backend backend) {
   auto options = sized<moekern_context_options>();
-  options.backend = backend == Backend::cuda ? MOEKERN_BACKEND_CUDA : MOEKERN_BACKEND_CPU;
-  options.kernels = backend == Backend::portable ? MOEKERN_KERNELS_PORTABLE : MOEKERN_KERNELS_BEST;
+  options.backend = is_cuda(backend) ? MOEKERN_BACKEND_CUDA : MOEKERN_BACKEND_CPU;
+  const bool portable = backend == Backend::portable || backend == Backend::cuda_portable;
+  options.kernels = portable ? MOEKERN_KERNELS_PORTABLE : MOEKERN_KERNELS_BEST;
   return options;
 }
 
@@ -71,16 +72,18 @@ void Device::copy(void *destination, const void *source, size_t bytes) const {
 void Device::synchronize(void *stream) const { call(moekern_context_synchronize, handle, stream); }
 
 const Device &shared_device(Backend backend) {
-  return backend == Backend::cuda       ? device_once<Backend::cuda>()
-         : backend == Backend::portable ? device_once<Backend::portable>()
-                                        : device_once<Backend::cpu>();
+  return backend == Backend::cuda            ? device_once<Backend::cuda>()
+         : backend == Backend::cuda_portable ? device_once<Backend::cuda_portable>()
+         : backend == Backend::portable      ? device_once<Backend::portable>()
+                                             : device_once<Backend::cpu>();
 }
 
 const std::deque<Device> &twins_of(const Device &device) {
   const bool portable = device.options.kernels == MOEKERN_KERNELS_PORTABLE;
-  return device.is_cuda() ? twins_once<Backend::cuda>()
-         : portable       ? twins_once<Backend::portable>()
-                          : twins_once<Backend::cpu>();
+  if (device.is_cuda()) {
+    return portable ? twins_once<Backend::cuda_portable>() : twins_once<Backend::cuda>();
+  }
+  return portable ? twins_once<Backend::portable>() : twins_once<Backend::cpu>();
 }
 
 Memory::Memory(const Device &device, size_t bytes) : device_(device) {

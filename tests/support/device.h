@@ -38,7 +38,11 @@ template <class Handle, moekern_status (*kDestroy)(Handle, moekern_error *)> str
   Handle handle{};
 };
 
-enum class Backend { cpu, portable, cuda };
+enum class Backend { cpu, portable, cuda, cuda_portable };
+
+constexpr bool is_cuda(Backend backend) {
+  return backend == Backend::cuda || backend == Backend::cuda_portable;
+}
 
 moekern_context_options options_for(Backend backend);
 

@@ -1,0 +1,102 @@
+#include "draw.h"
+#include "kernels/cuda/sm80/plan.h"
+
+#include <catch2/catch_message.hpp>
+#include <catch2/catch_test_macros.hpp>
+
+#include <set>
+
+namespace moekern::cuda::sm80 {
+namespace {
+
+constexpr int kSms = 132;
+
+Pass pass_of(int channels, bool gated, bool finds_scales) {
+  static float scale = 0.0F;
+  return {.output = {.scales = finds_scales ? &scale : nullptr, .scale_row_stride = 1},
+          .channels = channels,
+          .gated = gated};
+}
+
+Load load_of(int routes, int experts) {
+  return {routes, experts, most_tiles(routes, experts), most_tiles(routes, experts)};
+}
+
+TEST_CASE("a portable stage has one place for each piece, and ldmatrix meets no bank twice") {
+  std::set<int> places;
+  for (int piece = 0; piece < kStepPieces; ++piece) {
+    std::set<int> banks;
+    for (int row = 0; row < kGroup; ++row) {
+      places.insert(swizzled(row, piece));
+      banks.insert(swizzled(row, piece) % 128 / kPieceBytes);
+      CHECK(swizzled(row + kGroup, piece) == swizzled(row, piece) + kGroup * kStepBytes);
+    }
+    CHECK(banks.size() == kGroup);
+  }
+  CHECK(places.size() == size_t{kGroup} * kStepPieces);
+  CHECK(*places.rbegin() < kGroup * kStepBytes);
+}
+
+TEST_CASE("every portable shape divides among its threads, and fits any GPU") {
+  constexpr int kTargetBytes = 12; // static, for each route
+  for (const DType weights : {DType::bf16, DType::e4m3}) {
+    for (int variant = 0; variant < kVariants; ++variant) {
+      CAPTURE(weights, variant);
+      const Shape shape = shape_of(weights, variant);
+      const int rows_at_once = shape.threads() / kStepPieces;
+      CHECK(shape.box_rows % rows_at_once == 0);
+      CHECK(shape.routes % rows_at_once == 0);
+      CHECK(shape.box_rows % (shape.row_warps * kGroup) == 0);
+      CHECK(shape.routes % (shape.route_warps * kGroup) == 0);
+      CHECK(kScaleBlock % shape.box_rows == 0); // so a box has one scale
+      CHECK(shape.routes + (shape.scaled ? 2 : 0) <= shape.threads());
+      CHECK(shape.stage_bytes() % kStepBytes == 0);
+      CHECK(shape.shared_bytes(MOEKERN_MAX_WIDTH) + shape.routes * kTargetBytes <=
+            kPortableSharedBytes);
+    }
+  }
+}
+
+TEST_CASE("a portable plan covers its channels, and spills only what it has room for") {
+  Draw draw;
+  int spilling = 0;
+  for (int round = 0; round < 5000; ++round) {
+    const LayerShape layer = draw.shape();
+    const BankShape &bank = layer.banks[0];
+    const bool finds_scales = bank.weights == DType::e4m3 && draw.below(2) == 0;
+    const Pass pass = pass_of(bank.width, draw.below(2) == 0, finds_scales);
+    const Load load = load_of(draw.size(kMostChunkTokens * MOEKERN_MAX_TOP_K), bank.experts);
+    const int sms = draw.size(kSms);
+    const bool spares_sms = draw.below(2) == 0;
+    const Plan plan = plan_pass(pass, bank.weights, load, sms, spares_sms);
+    const int channels = shape_of(bank.weights, plan.variant).channels(pass.gated);
+    CAPTURE(round);
+    REQUIRE(plan.columns * channels >= pass.channels);
+    REQUIRE((plan.columns - 1) * channels < pass.channels);
+    REQUIRE((plan.blocks >= 1 && (!spares_sms || plan.blocks <= sms)));
+    REQUIRE(plan.spills == (finds_scales && channels < kScaleBlock));
+    if (plan.spills) {
+      ++spilling;
+      ScratchCarver carver;
+      carve_spill(carver, load.routes, pass.channels);
+      REQUIRE(carver.bytes_needed() >= sizeof(float) * load.routes * pass.channels);
+      REQUIRE(load.listed * ceil_div(pass.channels, kScaleBlock) <= Counters::kArrivals);
+    }
+  }
+  CHECK(spilling > 100);
+}
+
+TEST_CASE("portable tiles are narrow for one token, and grow with an expert's routes") {
+  const auto plan_for = [](int tokens) {
+    return plan_pass(pass_of(256, true, true), DType::e4m3, load_of(8 * tokens, 256), kSms, false);
+  };
+  CHECK(plan_for(1).variant == kSliver);
+  CHECK(plan_for(1).blocks == 128);
+  CHECK(plan_for(64).variant == kThin);
+  CHECK(plan_for(512).variant == kLow);
+  CHECK(plan_for(1024).variant == kMiddling);
+  CHECK(plan_for(4096).variant == kLargest);
+}
+
+} // namespace
+} // namespace moekern::cuda::sm80
