@@ -43,6 +43,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument_group("where").add_argument
     add("--device", choices=["cuda", "cpu"], help="default: cuda if there is a GPU")
+    add(
+        "--kernels",
+        choices=["best", "portable"],
+        default="best",
+        help="portable: those for any GPU from sm_80 on, or for any processor",
+    )
     add("--threads", type=int, default=0, help="CPU threads, for peers too; default: all")
     add("--max-sms", type=int, default=0, help="SMs for moekern's expert GEMMs; default: all")
     add("--no-pdl", action="store_true", help="turn programmatic dependent launch off")
@@ -84,6 +90,7 @@ def _measure(arguments: argparse.Namespace, baseline: Baseline) -> Results:
         threads=arguments.threads,
         max_sms=arguments.max_sms,
         pdl=not arguments.no_pdl,
+        portable=arguments.kernels == "portable",
         peers=arguments.peers,
         stages=arguments.stages,
         loads=loads,

@@ -29,6 +29,7 @@ class Runner:
         threads: int,
         max_sms: int,
         pdl: bool,
+        portable: bool,
         peers: str | None,
         stages: bool,
         loads: Sequence[float],
@@ -38,7 +39,7 @@ class Runner:
         self._loads = loads
         self._peers, peer_notes = load_peers(self.device.type, peers)
         try:
-            self._context = moekern.Context(self.device, threads, pdl, max_sms)
+            self._context = moekern.Context(self.device, threads, pdl, max_sms, portable)
         except moekern.Error as error:
             raise ValueError(str(error)) from error
         info = self._context.info

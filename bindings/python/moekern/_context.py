@@ -18,14 +18,15 @@ class ContextInfo:
     sm_version: int  # 90 for Hopper; 0 on the CPU
     workers: int  # threads or SMs in use
     name: str
-    kernels: str  # such as "sm_90a", "avx2" or "portable"
+    kernels: str  # such as "sm_90a", "portable_sm_80", "avx2" or "portable"
 
 
 class Context(Owner):
     """The CPU with its threads, or one GPU with its kernels.
 
-    `device` is "cpu", "cuda" (torch's current device), "cuda:N" or a torch.device. `threads` and
-    `portable` concern the CPU, `pdl` and `max_sms` a GPU; a count of 0 means all there are.
+    `device` is "cpu", "cuda" (torch's current device), "cuda:N" or a torch.device. `threads`
+    concerns the CPU, `pdl` and `max_sms` a GPU; a count of 0 means all there are. `portable` forces
+    the kernels that any processor, or any GPU from sm_80 on, can run.
     """
 
     def __init__(
