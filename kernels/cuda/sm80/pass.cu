@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(shape_of(kWeights, kVariant).threads(),
   alignas(128) extern __shared__ char stages[];
   __shared__ Target targets[kRoutes];
   const int warp = warp_index();
-  warm_up(params);
+  warm_up<kShape.threads()>(params);
   if (!params.follows_pass) {
     wait_for_previous_kernel();
   }
