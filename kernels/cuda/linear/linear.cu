@@ -12,15 +12,21 @@ struct Kernel {
   void (*function)(Params);
   int threads;
   size_t shared_bytes;
-  size_t most_staged_bytes = 0; // which come on top
+  size_t roomy_shared_bytes = shared_bytes;
+  size_t most_staged_bytes = 0; // which come on top, where there is room
+
+  size_t shared_bytes_in(const Kernels &kernels) const {
+    return is_roomy(kernels.architecture()) ? roomy_shared_bytes : shared_bytes;
+  }
 };
 
 template <DType kWeights, int kIndex> Kernel describe() {
   if constexpr (kVariants[kIndex].method == Method::tiled) {
-    return {tiled<kWeights, kIndex>, kTiledThreads, Tiled<kWeights, kIndex>::kSharedBytes};
+    return {tiled<kWeights, kIndex>, kTiledThreads, Tiled<kWeights, kIndex, false>::kSharedBytes,
+            Tiled<kWeights, kIndex, true>::kSharedBytes};
   } else if constexpr (kVariants[kIndex].method == Method::staged) {
     return {staged<kWeights, kIndex>, kSplitThreads, Split<kWeights, kIndex>::kSharedBytes,
-            kMostStagedBytes};
+            Split<kWeights, kIndex>::kSharedBytes, kMostStagedBytes};
   } else {
     return {split<kWeights, kIndex>, kSplitThreads, Split<kWeights, kIndex>::kSharedBytes};
   }
@@ -44,14 +50,17 @@ auto kernels_for(DType weights) {
 void load_linear_kernels(Kernels &kernels) {
   for (const DType weights : {DType::bf16, DType::e4m3, DType::f32}) {
     for (const linear::Kernel &kernel : linear::kernels_for(weights)) {
-      kernels.load(kernel.function, kernel.shared_bytes + kernel.most_staged_bytes);
+      const size_t staged = is_roomy(kernels.architecture()) ? kernel.most_staged_bytes : 0;
+      kernels.load(kernel.function, kernel.shared_bytes_in(kernels) + staged);
     }
   }
 }
 
 void launch_linear(const LinearCall &call, int sms, const Stream &stream) {
   if (call.output.rows > 0) {
-    launch_linear(call, linear::plan_call(call, sms), stream);
+    LinearCall planned = call;
+    planned.matrix.settled &= is_roomy(stream.kernels.architecture()); // or it cannot be staged
+    launch_linear(call, linear::plan_call(planned, sms), stream);
   }
 }
 
@@ -60,7 +69,7 @@ void launch_linear(const LinearCall &call, const linear::Plan &plan, const Strea
   launch(kernel.function,
          {.blocks = plan.blocks,
           .threads = kernel.threads,
-          .shared_bytes = kernel.shared_bytes + plan.staged_bytes},
+          .shared_bytes = kernel.shared_bytes_in(stream.kernels) + plan.staged_bytes},
          stream, {call, Activator(call.activation), plan});
 }
 

@@ -6,7 +6,7 @@
 
 #include "kernels/cuda/arithmetic.cuh"
 #include "kernels/cuda/linear/plan.h"
-#include "kernels/cuda/linear/ptx.cuh"
+#include "kernels/cuda/mma.cuh"
 
 namespace moekern::cuda::linear {
 

@@ -1,6 +1,6 @@
 // The dense GEMM for a few tokens and settled weights. As in split.cuh a warp takes one segment of
 // K, but the block's weights all fit in shared memory, and go there before the previous kernel
-// ends.
+// ends. That takes Hopper's shared memory and bulk copies, so elsewhere it is never launched.
 #pragma once
 
 #include "kernels/cuda/linear/split.cuh"
@@ -9,7 +9,8 @@ namespace moekern::cuda::linear {
 
 template <DType kWeights, int kIndex>
 __global__ void __launch_bounds__(kSplitThreads, kVariants[kIndex].rows <= 16 ? 2 : 1)
-    staged(const __grid_constant__ Params params) {
+    staged([[maybe_unused]] const __grid_constant__ Params params) {
+#if __CUDA_ARCH__ == 900
   using Shape = Split<kWeights, kIndex>;
   constexpr int kPieces = weight_pieces(kWeights);
   constexpr int kInFlight = kWeights == DType::bf16 && Shape::kRowGroups == 1 ? 10 : 5;
@@ -82,6 +83,7 @@ __global__ void __launch_bounds__(kSplitThreads, kVariants[kIndex].rows <= 16 ? 
   float *const segment_sums = reinterpret_cast<float *>(staging);
   sums.store(segment_sums + segment * Shape::kSegmentSums, sums_stride(Shape::kRows));
   block.finish<Shape::kRows, Shape::kTokens, kMostSegments, kSplitThreads>(segment_sums);
+#endif
 }
 
 } // namespace moekern::cuda::linear
