@@ -15,13 +15,30 @@ BUILD = ROOT / "build"
 LIBRARY = BUILD / "libmoekern.so"
 
 
-def has_gpu() -> bool:
+def gpu_architecture() -> str | None:
+    """The code that suits the first GPU, if there is one."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return False
-    count = ctypes.c_int(0)
-    return driver.cuInit(0) == driver.cuDeviceGetCount(ctypes.byref(count)) == 0 < count.value
+        return None
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceComputeCapability(
+        ctypes.byref(major), ctypes.byref(minor), 0
+    ):
+        return None
+    by_major = {
+        8: "sm_89" if minor.value == 9 else "sm_80",
+        9: "sm_90a",
+        10: "sm_100",
+        12: "sm_120",
+    }
+    return by_major.get(major.value, "compute_80")
+
+
+def _architectures(*others: str) -> str:
+    """Each takes minutes to compile, so only this machine's is added."""
+    names = {gpu_architecture() or "sm_80", *others}
+    return "-Dgpu_architectures=" + ",".join(sorted(names))
 
 
 def introspect(folder: Path, topic: str) -> Any:
@@ -32,7 +49,8 @@ def configure(folder: Path, *options: str) -> None:
     """Sets up a build without tests, unless the folder holds a build already."""
     fetch.build_tools()
     if not (folder / "build.ninja").exists():
-        run("meson", "setup", folder, "-Dtests=false", *options, failure="Meson cannot configure")
+        options = ("-Dtests=false", _architectures(), *options)
+        run("meson", "setup", folder, *options, failure="Meson cannot configure")
 
 
 def configure_with_tests() -> None:
@@ -45,7 +63,7 @@ def configure_with_tests() -> None:
             "Meson cannot configure the tests. They need Catch2 3.3 or later: from the system, "
             "through micromamba, mamba or conda, or downloaded by subprojects/catch2.wrap"
         )
-        tests = ["-Dtests=true", "-Dgpu_architectures=sm_80,sm_90a", *search]
+        tests = ["-Dtests=true", _architectures("sm_80", "sm_90a"), *search]
         run("meson", "setup", "--reconfigure", BUILD, *tests, failure=failure)
 
 

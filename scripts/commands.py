@@ -19,7 +19,7 @@ SUITES = ("native", *PYTEST_FOLDERS)
 
 def run_demo() -> bool:
     folder = build.BUILD
-    if build.has_gpu():
+    if build.gpu_architecture():
         build.configure(folder)
     else:
         say("found no GPU, so the demo runs on the CPU and CUDA is not built")
