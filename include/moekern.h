@@ -41,8 +41,9 @@
  *
  * Bits. A token's results depend on that token alone: never on the size of the
  * batch, its position in it, its neighbours, the thread or SM count, or the
- * run. This holds within one release and one architecture. Only the choice
- * among an expert's replicas goes by position; equal replicas give equal bits.
+ * run. This holds within one release and one set of kernels (see
+ * moekern_context_info). Only the choice among an expert's replicas goes by
+ * position; equal replicas give equal bits.
  */
 #ifndef MOEKERN_H
 #define MOEKERN_H

@@ -38,7 +38,7 @@ def run(monkeypatch, capsys):
 def test_linear_passes_its_checks(run, name):
     status, rows, failures = run(linear, f"--only {name} --tokens 1,5")
     assert (status, len(rows), failures) == (0, 2, [])
-    assert all(float(us) > 0 for row in rows for us in row[1:5])
+    assert all(float(us) > 0 for row in rows for us in row[:4])
 
 
 @pytest.mark.parametrize("change", [{"position_scale": 0.09}, {"scaled_columns": 600}])
@@ -48,9 +48,9 @@ def test_a_wrong_gemm_fails_the_run_but_does_not_end_it(run, monkeypatch, change
         moekern, "linear", lambda x, w, **kw: right(x, w, **kw | (change if len(x) == 2 else {}))
     )
     status, (wrong, passed), failures = run(linear, "--only qkv --tokens 2,1")
-    assert (status, wrong[1:4], len(failures)) == (1, ["-", "-", "-"], 3)
+    assert (status, wrong[:3], len(failures)) == (1, ["-", "-", "-"], 3)
     assert "is above" in failures[0]
-    assert "-" not in [wrong[4], *passed[1:5]]
+    assert "-" not in [wrong[3], *passed[:4]]
 
 
 def test_weights_and_inputs_outgrow_the_cache():

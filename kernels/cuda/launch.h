@@ -52,7 +52,7 @@ struct Stream {
   CUstream handle;
 };
 
-// The kernel must call wait_for_previous_kernel before it touches global memory.
+// The kernel must call wait_for_previous_kernel before it touches what earlier ones may.
 template <class Params>
 void launch(void (*kernel)(Params), const Grid &grid, const Stream &stream,
             const std::type_identity_t<Params> &params) {

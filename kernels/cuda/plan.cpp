@@ -26,8 +26,8 @@ void carve_activations(ScratchCarver &carver, std::span<const BankShape> banks, 
   void *data = carver.take<std::byte>(static_cast<size_t>(routes) * row_bytes);
   for (size_t index = 0; index < banks.size() && banks[index].present(); ++index) {
     const BankShape &bank = banks[index];
-    scratch[index].activations = {data, bank.weights, routes, bank.width,
-                                  row_bytes / size_of(bank.weights)};
+    const int stride = bank.weights == DType::e4m3 ? row_bytes : row_bytes / size_of(DType::bf16);
+    scratch[index].activations = {data, bank.weights, routes, bank.width, stride};
     if (bank.weights == DType::e4m3) {
       scratch[index].activation_scales = scales.slice(0, ceil_div(bank.width, kScaleBlock));
     }

@@ -21,7 +21,7 @@ __device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x
 
 __device__ inline unsigned lanes_below() { return (1U << lane_index()) - 1; }
 
-// Programmatic dependent launch. Every thread that touches global memory waits first.
+// Programmatic dependent launch. A thread waits before it touches what earlier kernels may.
 __device__ inline void allow_next_kernel() {
   if constexpr (has_dependent_launch(kArchitecture)) {
     asm volatile("griddepcontrol.launch_dependents;");

@@ -72,6 +72,7 @@ TEST_CASE("a portable plan covers its channels, and spills only what it has room
     const int channels = shape_of(bank.weights, plan.variant).channels(pass.gated);
     CAPTURE(round);
     REQUIRE(plan.columns * channels >= pass.channels);
+    REQUIRE(int64_t{kMostTiles} * plan.columns + plan.blocks <= std::numeric_limits<int>::max());
     REQUIRE((plan.columns - 1) * channels < pass.channels);
     REQUIRE((plan.blocks >= 1 && (!spares_sms || plan.blocks <= sms)));
     REQUIRE(plan.spills == (finds_scales && channels < kScaleBlock));

@@ -217,6 +217,12 @@ BROKEN = {
     f"no {INDEX}, and .* no file {SINGLE}": file_as(INDEX, None),
     "config.json cannot be read as JSON": file_as("config.json", lambda data: data[:-1]),
     "config.json holds a list": file_as("config.json", lambda _: b"[]"),
+    "norm_topk_prob True; .* must be False": config_with(
+        model_type="deepseek_v2", norm_topk_prob=True
+    ),
+    "scoring_func 'softmax'; .* must be 'sigmoid'": config_with(
+        model_type="deepseek_v3", scoring_func="softmax"
+    ),
     "has no weight_map": file_as(INDEX, lambda _: b"{}"),
     "1-2.safetensors cannot be read": file_as("1-2.safetensors", lambda data: data[:-1]),
     "cannot be read from 1-3.safe": file_as(INDEX, lambda data: data.replace(b"1-2", b"1-3")),

@@ -148,6 +148,7 @@ def packed(dtype=torch.uint8):
 
 
 W8A16 = {"config_groups": {"group_0": {"weights": {"num_bits": 8}, "input_activations": None}}}
+BLOCK_GROUP = {"weights": {"block_structure": [128, 128]}, "input_activations": {"dynamic": True}}
 STATIC = {"config_groups": {"group_0": {"input_activations": {"dynamic": False}}}}
 # message: the tensors of one matrix that replace its own (None removes), and quantization_config
 NOT_RUN = {
@@ -157,6 +158,7 @@ NOT_RUN = {
     "weight_scale_inv has dtype uint8": ({"weight_scale_inv": torch.ones(2, 3).byte()}, {}),
     r"blocks of \[1, 32\]": ({}, {"weight_block_size": [1, 32]}),
     "16-bit activations": ({}, W8A16),
+    "asks for 16-bit": ({}, {"config_groups": W8A16["config_groups"] | {"attention": BLOCK_GROUP}}),
     "weight .* MXFP4": ({"weight": packed(torch.int8)}, {}),
     "weight_scale_2 .* NVFP4": ({"weight": packed(), "weight_scale_2": torch.ones(())}, {}),
     "weight_global_scale .* NVFP4": (
@@ -219,3 +221,17 @@ def test_shard_that_cuts_a_scale_block_is_refused(rank, blocks, tmp_path):
 def test_fused_blocks_that_may_straddle_gate_and_up_are_refused(tmp_path):
     config, stored, _ = quantized(width=224)  # four rows of scales, whether they straddle or not
     refusal(tmp_path, config, fused(stored), "telling gate from up .* cuts a scale block")
+
+
+def test_the_older_name_of_the_quantisation_config_counts(blocks, tmp_path):
+    config = {key: value for key, value in blocks[0].items() if key != "quantization_config"}
+    refusal(tmp_path, config | {"compression_config": W8A16}, blocks[1], "16-bit activations")
+
+
+def test_per_tensor_experts_beside_a_group_in_blocks(tmp_path):
+    config, stored, _ = per_tensor()
+    groups = {"attention": BLOCK_GROUP, "experts": {"input_activations": {"dynamic": True}}}
+    mixed = config | {"quantization_config": {"config_groups": groups}}
+    x = tokens(HIDDEN)
+    expected = load_layer(write(tmp_path / "a", config, stored), LAYER)(x)
+    assert torch.equal(load_layer(write(tmp_path / "b", mixed, stored), LAYER)(x), expected)

@@ -52,10 +52,9 @@ float chunk_weight(DType weights) { return weights == DType::bf16 ? 1.0F : 2.5F;
 float cycles_of(const LinearCall &call, const Plan &plan, int sms) {
   const auto waves = static_cast<float>(ceil_div(plan.blocks, sms));
   // Most staged weights are there before they are needed.
-  const bool staged = plan.staged_pitch > 0;
-  const auto block_bytes =
-      static_cast<float>(plan.channels * channel_bytes(call) / (staged ? 4 : 1) +
-                         int64_t{plan.tokens} * plan.row_bytes);
+  const int64_t weight_bytes =
+      plan.channels * channel_bytes(call) / (plan.staged_pitch > 0 ? 4 : 1);
+  const auto block_bytes = static_cast<float>(weight_bytes + int64_t{plan.tokens} * plan.row_bytes);
   const float loading = block_bytes * std::max(waves / kLoneBytesPerCycle,
                                                plan.blocks / (kSharedBytesPerCycle * sms));
   const float multiplying = waves * chunk_weight(call.matrix.dtype) *

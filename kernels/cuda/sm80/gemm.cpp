@@ -32,8 +32,10 @@ void Launcher::run(const Bank &bank, const GemmBank &passes, int pass, const Loa
   params_.band = passes.band;
   params_.activates = pass == kActivated;
   params_.activator = passes.activator;
-  launch_pass(params_, weights, stream_);
-  params_.follows_pass = true;
+  for (int &skipped = params_.skipped_tiles = 0; skipped < load.listed; skipped += kMostTiles) {
+    launch_pass(params_, weights, stream_);
+    params_.follows_pass = true;
+  }
 }
 
 } // namespace moekern::cuda::sm80

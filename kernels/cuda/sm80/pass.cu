@@ -89,8 +89,9 @@ __global__ void __launch_bounds__(shape_of(kWeights, kVariant).threads(),
     allow_next_kernel();
   }
   const TileQueue &queue = params.job.queue;
-  const int first_tile = load_relaxed(queue.bounds + params.list);
-  const int tiles = load_relaxed(queue.bounds + params.list + 1) - first_tile;
+  const int first_tile = load_relaxed(queue.bounds + params.list) + params.skipped_tiles;
+  const int tiles =
+      min(max(load_relaxed(queue.bounds + params.list + 1) - first_tile, 0), kMostTiles);
   const int channels = kShape.channels(params.pass.gated);
 #pragma unroll 1
   for (int number = blockIdx.x; number < tiles * params.plan.columns; number += gridDim.x) {

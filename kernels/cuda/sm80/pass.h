@@ -20,6 +20,7 @@ struct Params {
   Plan plan;
   BoxSource boxes[2];
   int list = 0;
+  int skipped_tiles = 0; // which earlier launches took
   int first_expert = 0;
   int band = 1;
   bool activates = false;

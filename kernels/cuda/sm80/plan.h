@@ -78,6 +78,9 @@ struct Plan {
   bool spills = false;
 };
 
+// Of one launch, so that its tickets fit in an int. Only a caller's alignment can have more.
+constexpr int kMostTiles = 1 << 18;
+
 constexpr int64_t kMostSpilledValues = 4 << 20;
 
 float *carve_spill(ScratchCarver &carver, int routes, int channels);

@@ -11,9 +11,9 @@ class Config:
         self._values = section(values, "text_config") or values
         model_type = self._values.get("model_type") or values.get("model_type")
         self.model_type = model_type and str(model_type).removesuffix("_text")
-        self.quantization = section(values, "quantization_config") or section(
-            self._values, "quantization_config"
-        )
+        keys = ("quantization_config", "compression_config")  # the second is the older name
+        found = [section(part, key) for key in keys for part in (values, self._values)]
+        self.quantization = next(filter(None, found), {})
         self.defaults: Mapping[str, Any] = {}
 
     def get(self, key: str) -> Any:

@@ -93,7 +93,9 @@ class Formats:
         blocks = [section(group, "weights").get("block_structure") for group in groups]
         self._blocks = [size for size in (quantization.get("weight_block_size"), *blocks) if size]
         inputs = [section(group, "input_activations") for group in groups]
-        self._weights_only = bool(groups) and not any(inputs)
+        # Which group a matrix is in is not worked out, so one such group counts for all.
+        self._weights_only = not all(inputs)
+        self._all_blocked = bool(quantization.get("weight_block_size") or (blocks and all(blocks)))
         dynamic = [each.get("dynamic") for each in inputs]
         scheme = quantization.get("activation_scheme")
         self._static = scheme == "static" or (bool(groups) and all(d is False for d in dynamic))
@@ -111,7 +113,9 @@ class Formats:
         scales = None
         if values.dtype == torch.float8_e4m3fn:
             if self._weights_only:
-                raise _not_run(full_name, "fp8 weights with 16-bit activations")
+                raise _not_run(
+                    full_name, "fp8 weights, for which config.json asks for 16-bit activations"
+                )
             scales = self._scales(tensors.require(*_beside(name, *_SCALE_NAMES)), values.shape)
         if transposed:
             values, scales = values.mT, None if scales is None else scales.mT
@@ -142,7 +146,7 @@ class Formats:
         blocks = (*experts, scale_count(rows), scale_count(columns))
         if scales.shape in (blocks, (*blocks[:-1], 1, blocks[-1], 1)):  # the second is ModelOpt's
             return self._checked(name, scales).reshape(blocks)
-        if not self._blocks and scales.squeeze().shape in ((), tuple(experts)):
+        if not self._all_blocked and scales.squeeze().shape in ((), tuple(experts)):
             return self._checked(name, scales).squeeze()[..., None, None].expand(*experts, 1, 1)
         if scales.squeeze().shape in ((*experts, rows), (*experts, columns)):
             raise _not_run(tensors.prefix + name, "fp8 with per-channel scales")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from .. import _abi
+from .. import _recipes as recipes
 from .._activation import Activation, Function
 from .._errors import INT_MAX, Error, Status, integer
 from ._config import Config
@@ -20,6 +21,12 @@ _FUNCTIONS: dict[str, Function] = {
     "relu2": "relu2",
 }
 _GPT_OSS_ALPHA = 1.702
+# Keys that a recipe does not ask for, though some of its models' own code would follow them.
+_FIXED: dict[object, dict[str, object]] = {
+    recipes.deepseek_v2: {"scoring_func": "softmax", "norm_topk_prob": False},
+    recipes.deepseek_v3: {"scoring_func": "sigmoid"},
+    recipes.deepseek_v4: {"norm_topk_prob": True},
+}
 
 
 class Model:
@@ -37,6 +44,10 @@ class Model:
         self.latent = self._feature_size("moe_latent_size")
         self.activation = _activation(config, family)
         self.recipe = family.recipe(config.figure)
+        for key, value in _FIXED.get(family.recipe, {}).items():
+            if (stated := config.get(key)) not in (None, value):
+                message = f"config.json has {key} {stated!r}; for this family it must be {value!r}"
+                raise Error(message, Status.UNSUPPORTED)
         self.shared_biased = bool(family.shared_bias_key and config.get(family.shared_bias_key))
         count = family.always_shared or self._feature_size(family.shared_count_key)
         self.shared_width = count * self.widths[0] or self._feature_size(family.shared_width_key)
