@@ -1,17 +1,12 @@
 // What moekern_gemm does to its products: scales, route weights, biases and activations.
 #include "suite.h"
+#include "support/option_names.h"
 #include "support/oracle.h"
 
 #include <cmath>
 
 namespace test {
 namespace {
-
-constexpr int kSilu = MOEKERN_ACTIVATION_SILU;
-constexpr int kGeluTanh = MOEKERN_ACTIVATION_GELU_TANH;
-constexpr int kGelu = MOEKERN_ACTIVATION_GELU;
-constexpr int kRelu = MOEKERN_ACTIVATION_RELU;
-constexpr int kRelu2 = MOEKERN_ACTIVATION_RELU2;
 
 enum Option : unsigned { kRouteWeights = 1, kNoActivation = 2, kPadded = 4 };
 

@@ -2,19 +2,13 @@
 // by the oracle, against its stages, and against parts of its own batch.
 #include "suite.h"
 #include "support/mixture_call.h"
+#include "support/option_names.h"
 
 #include <algorithm>
 #include <utility>
 
 namespace test {
 namespace {
-
-constexpr int kGeluTanh = MOEKERN_ACTIVATION_GELU_TANH;
-constexpr int kGelu = MOEKERN_ACTIVATION_GELU;
-constexpr int kRelu = MOEKERN_ACTIVATION_RELU;
-constexpr int kRelu2 = MOEKERN_ACTIVATION_RELU2;
-constexpr int kSigmoid = MOEKERN_SCORE_SIGMOID;
-constexpr int kAsIs = MOEKERN_RENORMALIZE_OFF;
 
 constexpr ExpertStyle kStatic{
     .scaling = Scaling::tensor, .static_input = true, .static_down_input = true};
@@ -23,7 +17,7 @@ constexpr ExpertStyle kClamped{.activation = {.limit = 4}};
 constexpr BankRecipe kPlain{};
 constexpr BankRecipe kWide{.blocks = 2};
 constexpr BankRecipe kOtherFormat{.other_format = true};
-constexpr Recipe kTopSigmoid{.score = kSigmoid, .renormalize = kAsIs, .ties = MOEKERN_TIES_HIGHER};
+constexpr Recipe kTopSigmoid{.score = kSigmoid, .renormalize = kRaw, .ties = MOEKERN_TIES_HIGHER};
 constexpr Recipe kReplicated{.replicas = 3, .load = true};
 
 const std::vector<LayerRecipe> kModels{
@@ -69,7 +63,7 @@ const std::vector<LayerRecipe> kModels{
      {.score = kSigmoid, .bias_deviation = 0.1},
      {{kUngatedRelu2, Layout::separate}},
      BankRecipe{kUngatedRelu2, Layout::separate, 2}},
-    {"LongCat", 3, kIdentityExperts, {.bias_deviation = 0.01, .renormalize = kAsIs, .scale = 6}},
+    {"LongCat", 3, kIdentityExperts, {.bias_deviation = 0.01, .renormalize = kRaw, .scale = 6}},
     {"fp8 input by ids", 2, kFp8Input | kByIds | kExpertMap | kPadded, {.index_dtype = kI64}},
 };
 
@@ -78,7 +72,7 @@ const std::vector<LayerRecipe> kEdges{
     {"top-1 with biases and a map",
      1,
      kExpertMap | kPadded,
-     {.renormalize = kAsIs},
+     {.renormalize = kRaw},
      {{{.bias = kF32}, Layout::interleaved}}},
     {"top-1, weighted, no shared expert", 1, kInputWeighting, kTopSigmoid, {{{.bias = kBf16}}}},
     {"three banks",
@@ -182,11 +176,11 @@ const std::vector<LayerRecipe> kMixtureOptions{
     {"a gated shared expert of another format",
      1,
      kSharedGate | kExpertMap,
-     {.renormalize = kAsIs},
+     {.renormalize = kRaw},
      {kPlain},
      kOtherFormat},
     {"two formats, no types", 3, kByIds, {}, {kOtherFormat, kWide}},
-    {"two formats, top-1", 1, kTypes, {.renormalize = kAsIs}, {kWide, kOtherFormat}},
+    {"two formats, top-1", 1, kTypes, {.renormalize = kRaw}, {kWide, kOtherFormat}},
     {"types in one bank", 2, kTypes | kMaskedScores, {.index_dtype = kU32, .wild_indices = true}},
     {"identity experts behind a map",
      2,
@@ -194,18 +188,18 @@ const std::vector<LayerRecipe> kMixtureOptions{
      {},
      {kPlain, kPlain},
      kPlain},
-    {"replicas, top-1", 1, kRouter, {.renormalize = kAsIs, .replicas = 2, .load = true}},
+    {"replicas, top-1", 1, kRouter, {.renormalize = kRaw, .replicas = 2, .load = true}},
     {"sparsemixer",
      2,
      kRouter,
-     {.score = MOEKERN_SCORE_SPARSEMIXER, .renormalize = kAsIs, .sparsemixer_epsilon = 0.2F}},
+     {.score = MOEKERN_SCORE_SPARSEMIXER, .renormalize = kRaw, .sparsemixer_epsilon = 0.2F}},
     {"given scores and keys",
      2,
      kMaskedScores,
      {.score = MOEKERN_SCORE_GIVEN,
       .groups = 2,
       .top_groups = 1,
-      .renormalize = kAsIs,
+      .renormalize = kRaw,
       .keys = true}},
 };
 
@@ -225,7 +219,7 @@ const std::vector<LayerRecipe> kChunked{
     {"keys and fp8 input",
      1,
      kFp8Input | kInputWeighting,
-     {.score = MOEKERN_SCORE_GIVEN, .renormalize = kAsIs, .keys = true, .replicas = 2},
+     {.score = MOEKERN_SCORE_GIVEN, .renormalize = kRaw, .keys = true, .replicas = 2},
      {kPlain},
      kPlain},
 };

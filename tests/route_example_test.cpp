@@ -1,5 +1,6 @@
 // Answers worked out by hand, which pin the oracle's reading of the header too.
 #include "suite.h"
+#include "support/option_names.h"
 
 #include <algorithm>
 #include <array>
@@ -7,11 +8,6 @@
 
 namespace test {
 namespace {
-
-constexpr int kSigmoid = MOEKERN_SCORE_SIGMOID;
-constexpr int kGiven = MOEKERN_SCORE_GIVEN;
-constexpr int kByMax = MOEKERN_GROUP_RANK_MAX;
-constexpr int kRaw = MOEKERN_RENORMALIZE_OFF;
 
 Table row_of(const Values &values, int dtype = kF32) { return {dtype, 1, values.size(), values}; }
 

@@ -1,4 +1,5 @@
 #include "suite.h"
+#include "support/option_names.h"
 
 #include <algorithm>
 #include <cfloat>
@@ -23,15 +24,6 @@ struct Case {
   Logits logits = Logits::normal;
   size_t types = 0; // their ranges are drawn
 };
-
-constexpr int kSigmoid = MOEKERN_SCORE_SIGMOID;
-constexpr int kSoftplus = MOEKERN_SCORE_SQRT_SOFTPLUS;
-constexpr int kMixer = MOEKERN_SCORE_SPARSEMIXER;
-constexpr int kGiven = MOEKERN_SCORE_GIVEN;
-constexpr int kHigher = MOEKERN_TIES_HIGHER;
-constexpr int kFloored = MOEKERN_RENORMALIZE_FLOORED;
-constexpr int kByMax = MOEKERN_GROUP_RANK_MAX;
-constexpr int kRaw = MOEKERN_RENORMALIZE_OFF;
 
 const std::vector<Case> kSmallCases{
     {"no tokens", {0, 8, 2}},

@@ -68,11 +68,6 @@ Verdict quantized_from(const std::string &what, const Activations &got, const In
       .verdict(text(what, " [", got.values.rows, ", ", got.values.cols, "], dequantised"));
 }
 
-Table one_row(Values values, size_t length, double filler) {
-  values.resize(length, filler);
-  return {kI32, 1, length, values};
-}
-
 // Where the wrong routes lie, in the terms that a kernel's tiles are chosen by.
 std::string blame_experts(const std::vector<Indices> &routes,
                           const std::function<Verdict(const Indices &)> &judge) {
@@ -102,22 +97,6 @@ Activations::Activations(int dtype, size_t rows, size_t cols, Table static_scale
 
 Values Activations::dequantized(size_t row) const {
   return oracle::dequantize(values, scale.present() ? scale : scales, row);
-}
-
-Verdict obeys_align(const Table &ids, size_t experts, const AlignmentTables &got) {
-  const oracle::Alignment want = oracle::align(ids, experts, got.block_size);
-  const auto padded = static_cast<double>(want.sorted_ids.size());
-  const auto routes = static_cast<double>(ids.rows * ids.cols);
-  Verdict verdict = same_bits("align: padded_count", got.padded_count, one_row({padded}, 1, 0));
-  if (verdict) {
-    verdict = same_bits("align: block_experts", got.block_experts,
-                        one_row(want.block_experts, got.block_experts.cols, -1));
-  }
-  if (verdict) {
-    verdict = same_bits("align: sorted_ids", got.sorted_ids,
-                        one_row(want.sorted_ids, got.sorted_ids.cols, routes));
-  }
-  return verdict;
 }
 
 Verdict obeys_quantize(const Table &input, const Activations &got) {

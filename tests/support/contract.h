@@ -38,8 +38,6 @@ struct AlignmentTables {
   size_t block_size = 0;
 };
 
-Verdict obeys_align(const Table &ids, size_t experts, const AlignmentTables &got);
-
 Verdict obeys_quantize(const Table &input, const Activations &got);
 
 // `up` may be null. Rows of routes with no expert must still be poison.

@@ -1,5 +1,7 @@
 #include "stages.h"
 
+#include "align_call.h"
+
 #include <algorithm>
 
 namespace test {
@@ -193,7 +195,7 @@ Verdict Pipeline::obeys_contract() const {
     verdict = obeys_route(model_.router, batch_.logits, routed.ids, routed.weights);
   }
   if (verdict) {
-    verdict = obeys_align(routed.ids, experts.gate.experts, aligned_);
+    verdict = obeys_sort({routed.ids, experts.gate.experts, aligned_.block_size}, aligned_);
   }
   if (verdict && scaled) {
     verdict = obeys_quantize(batch_.input, quantized_);

@@ -1,0 +1,22 @@
+// Short names of the header's options, for tables of cases.
+#pragma once
+
+#include "moekern.h"
+
+namespace test {
+
+constexpr int kSilu = MOEKERN_ACTIVATION_SILU;
+constexpr int kGeluTanh = MOEKERN_ACTIVATION_GELU_TANH;
+constexpr int kGelu = MOEKERN_ACTIVATION_GELU;
+constexpr int kRelu = MOEKERN_ACTIVATION_RELU;
+constexpr int kRelu2 = MOEKERN_ACTIVATION_RELU2;
+constexpr int kSigmoid = MOEKERN_SCORE_SIGMOID;
+constexpr int kSoftplus = MOEKERN_SCORE_SQRT_SOFTPLUS;
+constexpr int kMixer = MOEKERN_SCORE_SPARSEMIXER;
+constexpr int kGiven = MOEKERN_SCORE_GIVEN;
+constexpr int kHigher = MOEKERN_TIES_HIGHER;
+constexpr int kFloored = MOEKERN_RENORMALIZE_FLOORED;
+constexpr int kByMax = MOEKERN_GROUP_RANK_MAX;
+constexpr int kRaw = MOEKERN_RENORMALIZE_OFF;
+
+} // namespace test
