@@ -140,7 +140,9 @@ enum {
   MOEKERN_DTYPE_F8_E4M3 = 4, /* the OCP "fn" form: no infinities, largest 448 */
   MOEKERN_DTYPE_I32 = 5,
   MOEKERN_DTYPE_I64 = 6,
-  MOEKERN_DTYPE_U32 = 7
+  MOEKERN_DTYPE_U32 = 7,
+  MOEKERN_DTYPE_U8 = 8,
+  MOEKERN_DTYPE_F8_E8M0 = 9 /* 2^(byte - 127), and 255 is NaN; also called ue8m0 */
 };
 
 #define MOEKERN_MAX_RANK 4
@@ -157,7 +159,9 @@ enum {
  * less than 2^31 bytes apart and experts less than 2^40.
  *
  * A tensor marked "index" is i32, u32 or i64. u32 is read and written as the
- * bits of an i32, so its values from 2^31 on count as negative. */
+ * bits of an i32, so its values from 2^31 on count as negative. One marked
+ * "half" is bf16 or f16, and all such tensors of one call have the same dtype.
+ * One marked "float" is f32, bf16 or f16. */
 typedef struct moekern_tensor {
   void *data;
   int dtype; /* MOEKERN_DTYPE_* */
@@ -166,13 +170,37 @@ typedef struct moekern_tensor {
   size_t strides[MOEKERN_MAX_RANK];
 } moekern_tensor;
 
+/* How a matrix's tensors give the weight of output n and input c. Each shape
+ * below follows the expert's dimension. G = ceil((first_col + K) / block_cols)
+ * is the number of groups along K, and c is in group (first_col + c) /
+ * block_cols. Four-bit values fill their bytes and words from the low end. */
 enum {
-  /* `values` are the weights: bf16, or on the CPU f32. No scales. */
+  /* `values` [N, K] are the weights: bf16, f16, or on the CPU f32. */
   MOEKERN_ENCODING_PLAIN = 0,
-  /* weight[e][n][c] = values[e][n][c] * scales[e][n/block_rows][c/block_cols],
-   * with e4m3 values. (Checkpoints name block scales weight_scale_inv.)
-   * Activations meet them as moekern_quantize writes them. */
-  MOEKERN_ENCODING_SCALED = 1
+  /* values[n][c] * scales[(first_row + n) / block_rows][group], with e4m3 values
+   * [N, K], and float or e8m0 scales, of which f32 are the fastest. (Checkpoints
+   * name them weight_scale_inv or weight_scale.) Each side of a block is 128,
+   * which 0 also means, or at least the matrix's: MOEKERN_MAX_WIDTH always is.
+   * For a scale per channel, block_rows is 1 and block_cols at least K. */
+  MOEKERN_ENCODING_SCALED = 1,
+  /* value * scales[n][group], with e2m1 values in u8 [N, K/2], and e8m0 or u8
+   * scales [N, G]. block_cols is 32 or 0. A scale above 2^33 counts as NaN. */
+  MOEKERN_ENCODING_MXFP4 = 2,
+  /* The same with e4m3 scales, times global_scales. block_cols is 16 or 0. */
+  MOEKERN_ENCODING_NVFP4 = 3,
+  /* (value - zero point) * scale, where values and zero points are from 0 to 15
+   * in i32 or u32 words, and scales are bf16 or f16. Absent zero points are 8.
+   * block_cols is a multiple of 32 or at least K; 0 means 128. This one is
+   * compressed-tensors': values [N, K/8], scales [N, G], zero_points [N/8, G]. */
+  MOEKERN_ENCODING_INT4 = 4,
+  /* Values [K/8, N], scales [G, N], and zero_points [G, N/8] that are stored 1
+   * too small. Groups must be in order: there is no g_idx. */
+  MOEKERN_ENCODING_GPTQ = 5,
+  /* The same, with zero points stored as they are. */
+  MOEKERN_ENCODING_GPTQ_V2 = 6,
+  /* Values [K, N/8], scales [G, N] and zero_points [G, N/8]. A word holds its
+   * outputs in the order 0, 2, 4, 6, 1, 3, 5, 7. */
+  MOEKERN_ENCODING_AWQ = 7
 };
 
 enum {
@@ -182,22 +210,48 @@ enum {
   MOEKERN_CONTENTS_SETTLED = 1
 };
 
-/* One weight matrix per expert, N outputs by K inputs, used where it lies. If E
- * is 1, all three tensors may leave that dimension out together. */
+/* One weight matrix per expert, N outputs by K inputs. Plain and scaled weights
+ * are used where they lie; four-bit ones go through moekern_pack first. If E is
+ * 1, all tensors may leave that dimension out together. What an encoding does
+ * not use is absent or zero. Other block shapes are UNSUPPORTED.
+ *
+ * Scaled or four-bit weights that meet half activations are worked out as the
+ * kernel runs, and rounded to that dtype. Only scales per channel and global
+ * scales are kept out of that: they multiply the sums, in fp32. */
 typedef struct moekern_matrix {
   size_t struct_size;
-  moekern_tensor values; /* [E, N, K], wide */
-  moekern_tensor scales; /* f32 [E, ceil(N/block_rows), ceil(K/block_cols)] */
-  /* 128, which 0 also means, or at least N. Others are UNSUPPORTED. For one
-   * scale per matrix, set both to MOEKERN_MAX_WIDTH. */
+  moekern_tensor values; /* wide, unless four-bit */
+  moekern_tensor scales;
   size_t block_rows;
-  size_t block_cols; /* likewise, with K */
-  int encoding;      /* MOEKERN_ENCODING_* */
-  int contents;      /* MOEKERN_CONTENTS_* */
-  /* Added to the product in fp32: f32 or bf16 [E, N], or absent. The shape
-   * [E, N, 1] is taken too: its strides can pick every other value. */
+  size_t block_cols;
+  int encoding; /* MOEKERN_ENCODING_* */
+  int contents; /* MOEKERN_CONTENTS_* */
+  /* Added to the product in fp32: float [E, N], or absent. The shape [E, N, 1]
+   * is taken too: its strides can pick every other value. */
   moekern_tensor bias;
+  /* Where a tensor-parallel shard starts within its first block of scales. With
+   * scaled weights, a multiple of 16 on a side whose blocks are 128. With int4,
+   * first_col is a multiple of 32 below block_cols. */
+  size_t first_row;
+  size_t first_col;
+  moekern_tensor zero_points;
+  /* f32 [E], even if the others leave that out, or absent for 1. It multiplies,
+   * as weight_scale_2 does; give the reciprocal of a weight_global_scale. */
+  moekern_tensor global_scales;
+  /* u8 [E, moekern_pack_size], wide: what moekern_pack wrote for this matrix.
+   * Other calls read it in place of values, scales and zero_points, whose shapes
+   * and dtypes must stay but whose `data` may then be NULL. */
+  moekern_tensor packed;
 } moekern_matrix;
+
+/* How activations meet scaled weights. All but NONE make them e4m3, by the rule
+ * of moekern_quantize, which costs some 4% of error where NONE costs 0.4%. */
+enum {
+  MOEKERN_QUANTIZATION_GROUPS = 0,       /* a scale for each 128 values of a row */
+  MOEKERN_QUANTIZATION_POWER_OF_TWO = 1, /* those, rounded up to a power of two */
+  MOEKERN_QUANTIZATION_TOKENS = 2,       /* a scale for each row; GROUPS for down's input */
+  MOEKERN_QUANTIZATION_NONE = 3          /* they stay half */
+};
 
 enum {
   MOEKERN_ACTIVATION_SILU = 0,      /* x * sigmoid(alpha * x) */
@@ -415,7 +469,7 @@ typedef struct moekern_routing {
 /* What a call adds to its logits. Each tensor may be absent. */
 typedef struct moekern_token_routing {
   size_t struct_size;
-  /* f32, bf16 or f16 [T, E]: the biased scores. Needs GIVEN, and no bias. */
+  /* float [T, E]: the biased scores. Needs GIVEN, and no bias. */
   moekern_tensor keys;
   /* index [T]. Needs type_ranges. If absent, every token is of type 0. */
   moekern_tensor types;
@@ -429,17 +483,22 @@ typedef struct moekern_token_routing {
 
 /* Experts of one width and format: expert(x) = down(activation(gate x, up x)).
  * The matrices have the same dtype and encoding. A fused [E, 2I, H] tensor, in
- * either order or interleaved, is described as two views of it, with strides. */
+ * either order or interleaved, is described as two views of it, with strides.
+ * Gate and up start at the same place in their blocks. Four-bit ones also agree
+ * in block_cols, in their scales' dtype and in having zero points. A shard of
+ * scaled weights cuts I alone: up's first_row is down's first_col. */
 typedef struct moekern_bank {
   size_t struct_size;
   const moekern_matrix *gate;           /* [E, I, H], or NULL for ungated experts */
   const moekern_matrix *up;             /* [E, I, H] */
   const moekern_matrix *down;           /* [E, H, I] */
   const moekern_activation *activation; /* NULL means all zeros */
-  /* Static scales for scaled weights, of the input and of down's input: f32 [1]
-   * each. Where one is absent, scales are worked out for each 128 values. */
+  /* Static scales for e4m3 activations, of the input and of down's input: f32
+   * [1] each. Where one is absent, scales are worked out as `quantization` says. */
   moekern_tensor input_scale;
   moekern_tensor down_input_scale;
+  int quantization; /* MOEKERN_QUANTIZATION_*; zero unless the weights are scaled */
+  int reserved;     /* zero */
 } moekern_bank;
 
 enum {
@@ -455,11 +514,12 @@ enum {
  * tables, else the length of the map, else the number of those ids. */
 typedef struct moekern_layer_options {
   size_t struct_size;
-  /* Banks have the same H. Either all weights are f32, or none. */
+  /* Banks have the same H. Either all their weights are f32, or none. Plain half
+   * weights, a half router and shared_gate have one dtype, which is the calls'. */
   const moekern_bank *const *banks;
   size_t bank_count;              /* 1 to MOEKERN_MAX_BANKS */
   const moekern_routing *routing; /* NULL if every call brings its ids */
-  /* NULL, or bf16 or f32 [the routing's E, any K], as for moekern_linear. */
+  /* NULL, or float [the routing's E, any K], as for moekern_linear. */
   const moekern_matrix *router;
   /* NULL, or a bank of one expert that every token goes through. */
   const moekern_bank *shared;
@@ -495,20 +555,20 @@ moekern_status moekern_layer_scratch_size(moekern_layer layer, const moekern_bat
 /* Give `logits`, or `ids` with `weights`, or neither if the layer has a router. */
 typedef struct moekern_layer_args {
   size_t struct_size;
-  /* [T, H], wide, of the output's dtype. It may be e4m3 instead if all weights
-   * are scaled and there is no shared_gate and no identity expert. Its scales
-   * are then `input_scales`, or else each bank's input_scale. */
+  /* [T, H], wide, of the output's dtype. It may be e4m3 instead if every bank
+   * would quantise it and there is no shared_gate and no identity expert. Its
+   * scales are then `input_scales`, or else each bank's input_scale. */
   moekern_tensor input;
-  /* [T, H], wide; f32 with f32 weights, else bf16. It may be the very same view
+  /* [T, H], wide; f32 with f32 weights, else half. It may be the very same view
    * as `input` or `router_input`. */
   moekern_tensor output;
-  moekern_tensor logits;  /* f32, bf16 or f16 [T, E]; needs the layer's routing */
+  moekern_tensor logits;  /* float [T, E]; needs the layer's routing */
   moekern_tensor ids;     /* index [T, k]; an id may repeat within a token */
   moekern_tensor weights; /* f32 [T, k] */
   /* [T, the router's K], of the output's dtype; if absent, `input`. Only if the
    * router runs. */
   moekern_tensor router_input;
-  /* f32 [T, ceil(H/128)], for e4m3 input if no bank has an input_scale. */
+  /* f32 [T, ceil(H/128)] or [T, 1], for e4m3 input if no bank has an input_scale. */
   moekern_tensor input_scales;
   const moekern_token_routing *token_routing; /* may be NULL; not with `ids` */
 } moekern_layer_args;
@@ -516,9 +576,9 @@ typedef struct moekern_layer_args {
 /* Enqueues output[t] = the sum over j of weights[t][j] * expert ids[t][j] of
  * input[t], plus the shared expert's share. An id that names no expert adds
  * nothing. The bits are those of the stages below, called in turn: linear (to
- * f32), route, align, quantize (for scaled weights), gemm with the activation
- * (to e4m3 for scaled weights), gemm, combine. Only x . shared_gate is summed in
- * an order of its own. The workspace belongs to the layer's context. */
+ * f32), route, align, quantize (if the bank does), gemm with the activation
+ * (then to e4m3), gemm, combine. Only x . shared_gate is summed in an order of
+ * its own. The workspace belongs to the layer's context. */
 moekern_status moekern_layer_run(moekern_layer layer, moekern_workspace workspace,
                                  const moekern_layer_args *args, void *stream,
                                  moekern_error *error);
@@ -528,7 +588,7 @@ moekern_status moekern_layer_run(moekern_layer layer, moekern_workspace workspac
 typedef struct moekern_route_args {
   size_t struct_size;
   const moekern_routing *routing;
-  moekern_tensor logits;                      /* f32, bf16 or f16 [T, E] */
+  moekern_tensor logits;                      /* float [T, E] */
   moekern_tensor ids;                         /* written: index [T, k] */
   moekern_tensor weights;                     /* written: f32 [T, k] */
   const moekern_token_routing *token_routing; /* may be NULL */
@@ -602,13 +662,15 @@ moekern_status moekern_align(moekern_workspace workspace, const moekern_align_ar
 /* R is at most MOEKERN_MAX_TOKENS * MOEKERN_MAX_TOP_K, here and in gemm. */
 typedef struct moekern_quantize_args {
   size_t struct_size;
-  moekern_tensor input;  /* bf16, or on the CPU f32, [R, K], wide */
+  moekern_tensor input;  /* half, or on the CPU f32, [R, K], wide */
   moekern_tensor output; /* written: e4m3 [R, K], wide */
-  moekern_tensor scales; /* written: f32 [R, ceil(K/128)] */
+  moekern_tensor scales; /* written: f32 [R, ceil(K/128)], or for TOKENS [R, 1] */
   moekern_tensor scale;  /* or in their place a static one, read: f32 [1] */
+  int quantization;      /* MOEKERN_QUANTIZATION_* but NONE; zero with a static scale */
+  int reserved;          /* zero */
 } moekern_quantize_args;
 
-/* Enqueues, for each 128 values of a row: scale = max(largest magnitude, 1e-10)
+/* Enqueues, for the values of each scale: scale = max(largest magnitude, 1e-10)
  * * (1 / 448), and output = input / scale, rounded to nearest and saturated; a
  * quotient within an fp32 step of a tie may go either way. A NaN stays one, and
  * does not count for the scale. K is a multiple of MOEKERN_WIDTH_MULTIPLE. A
@@ -619,20 +681,22 @@ moekern_status moekern_quantize(moekern_context context, const moekern_quantize_
 
 /* ---- Stage: grouped expert GEMM ------------------------------------------ */
 
-/* An e4m3 tensor comes with either its `*_scales` or a static `*_scale`. */
+/* An e4m3 tensor comes with either its `*_scales` or a static `*_scale`. Its
+ * groups of 128 end where the matrix's blocks do, so a shard's first is short. */
 typedef struct moekern_gemm_args {
   size_t struct_size;
   const moekern_matrix *matrix;       /* [E, N, K]; the gate if `up` is given */
-  const moekern_matrix *up;           /* NULL, or like `matrix` in shape and dtype */
+  const moekern_matrix *up;           /* NULL, or like `matrix`, as in a bank */
   const moekern_alignment *alignment; /* read */
-  /* [R / routes_per_row, K], wide, of the weights' dtype. */
+  /* [R / routes_per_row, K], wide: of the dtype of plain weights; else half, or
+   * with scaled weights e4m3. */
   moekern_tensor input;
-  moekern_tensor input_scales; /* f32 [its rows, ceil(K/128)] */
-  /* Written: [R, N], wide, a row per route; f32 with f32 weights, else bf16.
-   * With scaled weights and an activation it may be e4m3 instead: the fp32
+  moekern_tensor input_scales; /* f32 [its rows, ceil((first_col + K)/128) or 1] */
+  /* Written: [R, N], wide, a row per route; f32 with f32 weights, else half.
+   * With e4m3 input and an activation it may be e4m3 instead: the fp32
    * activations are then quantised by moekern_quantize's rule. */
   moekern_tensor output;
-  moekern_tensor output_scales; /* written: f32 [R, ceil(N/128)] */
+  moekern_tensor output_scales; /* written: f32 [R, ceil((first_row + N)/128)] */
   /* 1 to MOEKERN_MAX_TOP_K; 0 means 1. Use k if `input` has a row per token. */
   size_t routes_per_row;
   /* With `up`, NULL means all zeros. Without, it is ungated, and NULL means none. */
@@ -642,6 +706,8 @@ typedef struct moekern_gemm_args {
   /* f32 [rows of input, routes_per_row], or absent: multiplies each route's
    * products, before their biases are added. */
   moekern_tensor route_weights;
+  int quantization; /* of `output_scales`: GROUPS or POWER_OF_TWO; else zero */
+  int reserved;     /* zero */
 } moekern_gemm_args;
 
 /* Scratch bytes that suffice for these arguments, and for fewer routes. It
@@ -666,7 +732,7 @@ moekern_status moekern_gemm(moekern_workspace workspace, const moekern_gemm_args
 
 typedef struct moekern_combine_args {
   size_t struct_size;
-  moekern_tensor input;   /* bf16, or on the CPU f32, [T * k, H], wide */
+  moekern_tensor input;   /* half, or on the CPU f32, [T * k, H], wide */
   moekern_tensor weights; /* f32 [T, k] */
   /* index [T, k], or absent. A route whose id is outside [0, experts +
    * identity_experts) adds nothing, whatever its row and its weight hold. */
@@ -692,15 +758,15 @@ moekern_status moekern_combine(moekern_context context, const moekern_combine_ar
  * It is fastest if those along K are, with rows of whole 16 bytes. */
 typedef struct moekern_linear_args {
   size_t struct_size;
-  /* [N, K] of one expert: bf16, f32, or e4m3 with one scale (more are
-   * UNSUPPORTED). The gate if `up` is given. */
+  /* [N, K] of one expert: float, or e4m3 with one scale (more, and four-bit
+   * weights, are UNSUPPORTED). The gate if `up` is given. */
   const moekern_matrix *matrix;
   const moekern_matrix *up;             /* NULL, or like `matrix` in shape and dtype */
   const moekern_activation *activation; /* as in moekern_gemm_args */
-  /* [T, K]: e4m3 with e4m3 weights; else bf16, or on the CPU f32. */
+  /* [T, K]: e4m3 with e4m3 weights; else half, or on the CPU f32. */
   moekern_tensor input;
   moekern_tensor input_scale;  /* with e4m3 input: f32 [1]; absent means 1 */
-  moekern_tensor output;       /* written: f32, bf16 or e4m3 [T, N] */
+  moekern_tensor output;       /* written: f32, half or e4m3 [T, N] */
   moekern_tensor output_scale; /* with e4m3 output: f32 [1], which divides; absent means 1 */
   /* index [T], or absent, and then the next three are zero. The first
    * `scaled_columns` outputs are multiplied by 1 + position_scale *
@@ -722,6 +788,21 @@ moekern_status moekern_linear(moekern_context context, const moekern_linear_args
 
 /* ---- Repacking weights, once ---------------------------------------------- */
 
+/* The bytes that moekern_pack writes for one expert: little more than its values,
+ * scales and zero points take. It reads no `data`, and ignores `packed`. */
+moekern_status moekern_pack_size(moekern_context context, const moekern_matrix *matrix,
+                                 size_t *bytes, moekern_error *error);
+
+/* Enqueues the copy of a four-bit matrix's values, scales and zero points into
+ * its `packed`, in the order that kernels take them. They may be freed once it is
+ * done. Experts may be packed a few at a time, into their rows of one tensor.
+ *
+ * Packed weights live in memory only and are NOT a storage format: their layout
+ * may differ between releases and between contexts. Keep the checkpoint.
+ * Statuses: UNSUPPORTED. */
+moekern_status moekern_pack(moekern_context context, const moekern_matrix *matrix, void *stream,
+                            moekern_error *error);
+
 /* source[e][c][n] is the weight of output n and input c. */
 enum { MOEKERN_LAYOUT_TRANSPOSED = 0 };
 
@@ -729,7 +810,7 @@ enum { MOEKERN_LAYOUT_TRANSPOSED = 0 };
  * K and N are from 1 to 2 * MOEKERN_MAX_WIDTH. */
 typedef struct moekern_repack_args {
   size_t struct_size;
-  moekern_tensor source;      /* f32, bf16, f16 or e4m3 [E, K, N] */
+  moekern_tensor source;      /* float or e4m3 [E, K, N] */
   moekern_tensor destination; /* written: [E, N, K], of the same dtype */
   int layout;                 /* of the source: MOEKERN_LAYOUT_* */
   int reserved;               /* zero */

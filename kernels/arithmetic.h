@@ -4,6 +4,7 @@
 #include "kernels/calls.h"
 #include "moekern.h"
 
+#include <bit>
 #include <cfloat>
 #include <cstdint>
 
@@ -18,6 +19,17 @@ constexpr float kRenormalizeFloor = 1e-12F;
 constexpr float scale_for(float largest_magnitude) {
   return (largest_magnitude > kSmallestMagnitude ? largest_magnitude : kSmallestMagnitude) *
          (1.0F / kE4m3Max);
+}
+
+// The least power of two that is not below a positive normal `scale`.
+constexpr float power_of_two_above(float scale) {
+  constexpr uint32_t kFraction = 0x007FFFFF;
+  return std::bit_cast<float>((std::bit_cast<uint32_t>(scale) + kFraction) & ~kFraction);
+}
+
+constexpr float from_e8m0(uint32_t byte) {
+  constexpr uint32_t kHalfStep = 0x00400000; // makes 2^-127 of a zero, and NaN of an infinity
+  return std::bit_cast<float>(byte << 23U | (byte == 0 || byte == 255 ? kHalfStep : 0));
 }
 
 // NaN fails the first comparison, so it joins -infinity at the bottom.

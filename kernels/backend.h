@@ -77,6 +77,7 @@ public:
   virtual void combine(const CombineCall &call, void *stream) = 0;
   virtual void linear(const LinearCall &call, void *stream) = 0;
   virtual void repack(const RepackCall &call, void *stream) = 0;
+  virtual void pack(const PackCall &call, void *stream) = 0;
 };
 
 std::unique_ptr<Backend> make_cpu_backend(const BackendOptions &options);

@@ -9,11 +9,23 @@
 namespace moekern {
 
 // The values are those of MOEKERN_DTYPE_*. u32 arrives as i32.
-enum class DType : int { none = 0, f32 = 1, bf16 = 2, f16 = 3, e4m3 = 4, i32 = 5, i64 = 6 };
+enum class DType : int {
+  none = 0,
+  f32 = 1,
+  bf16 = 2,
+  f16 = 3,
+  e4m3 = 4,
+  i32 = 5,
+  i64 = 6,
+  u8 = 8,
+  e8m0 = 9,
+};
 
 constexpr int size_of(DType dtype) {
   switch (dtype) {
   case DType::e4m3:
+  case DType::u8:
+  case DType::e8m0:
     return 1;
   case DType::bf16:
   case DType::f16:
@@ -62,34 +74,62 @@ struct Rows {
   }
 };
 
-// A value for each output of each expert.
-struct Bias {
+// Values by expert and row, and after those by adjacent columns, if any.
+struct Table {
   const void *data = nullptr;
-  DType dtype = DType::none; // f32 or bf16
-  int64_t expert_stride = 0;
+  DType dtype = DType::none;
+  int64_t expert_stride = 0; // in elements, and 0 where one value serves all
   int64_t row_stride = 0;
 
   constexpr bool present() const { return dtype != DType::none; }
+  constexpr int64_t index(int expert, int row) const {
+    return expert * expert_stride + row * row_stride;
+  }
 };
 
-// One [rows, cols] matrix per expert. `scales` is set exactly if the dtype is e4m3.
+// The values are those of MOEKERN_ENCODING_*. Once packed, the last three are int4 too.
+enum class Encoding : uint8_t { plain, scaled, mxfp4, nvfp4, int4, gptq, gptq_v2, awq };
+
+constexpr bool is_four_bit(Encoding encoding) { return encoding >= Encoding::mxfp4; }
+
+// How weights are held. For four-bit ones see kernels/packing.h.
+struct Format {
+  Encoding encoding = Encoding::plain;
+  // The rest is int4's alone.
+  bool coarse = false; // no group of scales ends within 128 columns
+  bool zero_points = false;
+  bool f16_scales = false; // else bf16
+
+  constexpr bool operator==(const Format &) const = default;
+};
+
+// One [rows, cols] matrix per expert. Four-bit ones are packed: their dtype is u8, and `row_stride`
+// is the distance of their strips.
 struct Matrix {
   const void *data = nullptr;
   DType dtype = DType::none;
   int experts = 0;
   int rows = 0;
   int cols = 0;
-  int64_t expert_stride = 0; // strides count elements, and those of `data` are never zero
+  int64_t expert_stride = 0; // in elements, and never zero
   int64_t row_stride = 0;
-  const float *scales = nullptr;
-  int64_t scale_expert_stride = 0;
-  int64_t scale_row_stride = 0; // per kScaleBlock rows; 0 if one scale serves all
-  int scale_col_stride = 0;     // likewise: 1 or 0
-  Bias bias{};
+  Format format{};
+  // Float or e8m0, with a row for each kScaleBlock rows. Only e4m3 values have them, and not if
+  // their scales are per channel: those are `factors`.
+  Table scales{};
+  int scale_col_stride = 0; // 1, or 0 if one scale serves all columns
+  int first_row = 0;        // within the first block of `scales`; multiples of 16
+  int first_col = 0;
+  // A row's result is (sum * factor) * route weight + bias.
+  Table factors{};      // float or e8m0
+  Table bias{};         // float
   bool settled = false; // as MOEKERN_CONTENTS_SETTLED
 
   constexpr bool present() const { return dtype != DType::none; }
 };
+
+// The values are those of MOEKERN_QUANTIZATION_*.
+enum class Quantization : uint8_t { groups = 0, power_of_two = 1, tokens = 2, none = 3 };
 
 // From `silu` on, the values are those of MOEKERN_ACTIVATION_*.
 enum class Function : int { none = -1, silu = 0, gelu_tanh = 1, gelu = 2, relu = 3, relu2 = 4 };
@@ -201,14 +241,17 @@ struct AlignCall {
   int capacity = 0;
 };
 
-// Here and below, a static `*scale` is one value, given in place of the `*scales`.
+// Here and below, a static `*scale` is one value, given in place of the `*scales`. Those have a
+// column for each group, or just one.
 struct QuantizeCall {
   Rows input, output, scales;
   const float *scale = nullptr;
+  Quantization quantization = Quantization::groups; // never none, and ignored with `scale`
 };
 
+// Groups of the input start `first_col` columns early, and those of the output `first_row`.
 struct GemmCall {
-  Matrix matrix, up;
+  Matrix matrix, up;   // of one format, first_row and first_col
   Alignment alignment; // its device values are not checked: they may be anything
   Rows input, input_scales, output, output_scales;
   int routes_per_row = 1;
@@ -216,6 +259,7 @@ struct GemmCall {
   const float *input_scale = nullptr;
   const float *output_scale = nullptr;
   Rows route_weights{};
+  Quantization quantization = Quantization::groups; // of `output_scales`; or power_of_two
 };
 
 struct CombineCall {
@@ -250,13 +294,28 @@ struct RepackCall {
   int64_t destination_expert_stride = 0;
 };
 
+// The tensors are the checkpoint's, as `encoding` describes them. e8m0 scales may arrive as u8.
+struct PackCall {
+  Encoding encoding = Encoding::mxfp4;
+  Table values, scales, zero_points;
+  int group = 0;     // column c is in group (first_col + c) / group
+  int first_col = 0; // a multiple of 32, as `group` is for int4 unless it holds all columns
+  Matrix packed;     // its data is written
+};
+
+// Gate and up are as in a GemmCall. Up's first_row is down's first_col, and their others are 0.
 struct Bank {
   Matrix gate, up, down; // `gate` is absent if the experts are ungated
   Activation activation;
   const float *input_scale = nullptr;
   const float *down_input_scale = nullptr;
+  Quantization quantization = Quantization::none; // always none unless the weights are e4m3
 
   constexpr bool present() const { return up.present(); }
+  constexpr bool quantizes() const { return quantization != Quantization::none; }
+  constexpr Quantization down_quantization() const {
+    return quantization == Quantization::tokens ? Quantization::groups : quantization;
+  }
 };
 
 constexpr int kMostRoutedBanks = 3;
@@ -271,6 +330,7 @@ struct LayerSpec {
   int logit_count = 0; // the routing's E
   ExpertIds meaning{}; // its `experts` are those of all banks
   bool weighs_input = false;
+  DType dtype = DType::none; // of every call's output; none if that may be bf16 or f16
 
   constexpr int hidden() const { return banks[0].up.cols; }
 };

@@ -19,7 +19,8 @@ std::array<const void *, sizeof...(Fields)> addresses(const Fields &...fields) {
     return addresses(__VA_ARGS__);                                                                 \
   }
 
-MOEKERN_FIELDS(moekern_matrix, values, scales, block_rows, block_cols, encoding, contents, bias)
+MOEKERN_FIELDS(moekern_matrix, values, scales, block_rows, block_cols, encoding, contents, bias,
+               first_row, first_col, zero_points, global_scales, packed)
 MOEKERN_FIELDS(moekern_activation, function, limit, alpha, up_offset)
 MOEKERN_FIELDS(moekern_context_options, backend, kernels, threads, device, pdl, max_sms)
 MOEKERN_FIELDS(moekern_context_info, backend, device, sm_version, workers, name, kernels)
@@ -28,7 +29,8 @@ MOEKERN_FIELDS(moekern_routing, bias, top_k, score, groups, top_groups, group_ra
                scale, ties, sparsemixer_epsilon, reserved, expert_scales, type_ranges, type_count,
                token_table, replica_slots, replica_counts, load)
 MOEKERN_FIELDS(moekern_token_routing, keys, types, token_ids, masked_scores)
-MOEKERN_FIELDS(moekern_bank, gate, up, down, activation, input_scale, down_input_scale)
+MOEKERN_FIELDS(moekern_bank, gate, up, down, activation, input_scale, down_input_scale,
+               quantization, reserved)
 MOEKERN_FIELDS(moekern_layer_options, banks, bank_count, routing, router, shared, shared_gate,
                expert_map, identity_experts, weighting, reserved)
 MOEKERN_FIELDS(moekern_batch_limits, tokens, top_k)
@@ -38,9 +40,10 @@ MOEKERN_FIELDS(moekern_route_args, routing, logits, ids, weights, token_routing)
 MOEKERN_FIELDS(moekern_alignment, sorted_ids, block_experts, padded_count, block_size)
 MOEKERN_FIELDS(moekern_align_args, ids, experts, alignment, expert_map, map_mode, tail, counts,
                capacity)
-MOEKERN_FIELDS(moekern_quantize_args, input, output, scales, scale)
+MOEKERN_FIELDS(moekern_quantize_args, input, output, scales, scale, quantization, reserved)
 MOEKERN_FIELDS(moekern_gemm_args, matrix, up, alignment, input, input_scales, output, output_scales,
-               routes_per_row, activation, input_scale, output_scale, route_weights)
+               routes_per_row, activation, input_scale, output_scale, route_weights, quantization,
+               reserved)
 MOEKERN_FIELDS(moekern_combine_args, input, weights, ids, experts, output, identity_experts,
                identity_input, shared, shared_weights)
 MOEKERN_FIELDS(moekern_linear_args, matrix, up, activation, input, input_scale, output,

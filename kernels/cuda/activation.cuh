@@ -1,24 +1,26 @@
-// What becomes of a GEMM's sums: biases, and the activations of moekern_activation.
+// What becomes of a GEMM's sums: factors, biases, and the activations of moekern_activation.
 #pragma once
 
-#include "kernels/cuda/activator.h"
 #include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/gemm.h"
 
 namespace moekern::cuda {
 
 constexpr float kNoBias = -0.0F; // adding it changes no bit
 
-__device__ inline float load_bias(const Bias &bias, int expert, int row) {
-  if (!bias.present()) {
-    return kNoBias;
-  }
-  const int64_t index = expert * bias.expert_stride + row * bias.row_stride;
-  return bias.dtype == DType::f32 ? static_cast<const float *>(bias.data)[index]
-                                  : low_bf16(static_cast<const uint16_t *>(bias.data)[index]);
-}
+// What a weight row's sums are adjusted by. The defaults change no bit.
+struct RowTerms {
+  float factor = 1.0F;
+  float bias = kNoBias;
 
-__device__ inline float weigh_and_bias(float sum, float weight, float bias) {
-  return __fmaf_rn(sum, weight, bias);
+  __device__ float adjust(float sum, float route_weight) const {
+    return __fmaf_rn(__fmul_rn(sum, factor), route_weight, bias);
+  }
+};
+
+__device__ inline RowTerms load_row_terms(const Weights &weights, int expert, int row) {
+  return {load_value_or(1.0F, weights.factors, expert, row),
+          load_value_or(kNoBias, weights.bias, expert, row)};
 }
 
 __device__ inline float Activator::smooth(float value) const {

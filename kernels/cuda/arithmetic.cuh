@@ -2,14 +2,9 @@
 // compiler cannot fuse it differently in two kernels and give a token different bits.
 #pragma once
 
-#include "kernels/arithmetic.h"
-#include "kernels/calls.h"
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/half.cuh"
 
 namespace moekern::cuda {
-
-__device__ inline float low_bf16(uint32_t pair) { return __uint_as_float(pair << 16); }
-__device__ inline float high_bf16(uint32_t pair) { return __uint_as_float(pair & 0xFFFF0000U); }
 
 // silu(g) = g/2 * (1 + tanh(g/2)) takes one special-function operation, where exp takes two.
 __device__ inline float swiglu(float gate, float up) {
@@ -36,23 +31,30 @@ template <int kLanes> __device__ float largest_over_lanes(float magnitude) {
   return magnitude;
 }
 
-// A static scale, or none.
-struct StaticScale {
-  bool present = false;
+// How values get their scale: a static one, or one that follows from the largest of them.
+struct ScaleRule {
+  bool is_static = false;
+  bool power_of_two = false;
   float value = 0.0F;
 
-  StaticScale() = default;
-  __device__ explicit StaticScale(const float *scale)
-      : present(scale != nullptr), value(present ? *scale : 0.0F) {}
+  ScaleRule() = default;
+  __device__ ScaleRule(const float *static_scale, Quantization quantization)
+      : is_static(static_scale != nullptr),
+        power_of_two(quantization == Quantization::power_of_two),
+        value(is_static ? *static_scale : 0.0F) {}
+
+  __device__ float scale(float largest_magnitude) const {
+    const float least = scale_for(largest_magnitude);
+    return is_static ? value : power_of_two ? power_of_two_above(least) : least;
+  }
 };
 
 struct Quantizer {
   float scale;
   float inverse;
 
-  __device__ Quantizer(float largest_magnitude, const StaticScale &fixed)
-      : scale(fixed.present ? fixed.value : scale_for(largest_magnitude)),
-        inverse(approximate_reciprocal(scale)) {}
+  __device__ Quantizer(float largest_magnitude, const ScaleRule &rule)
+      : scale(rule.scale(largest_magnitude)), inverse(approximate_reciprocal(scale)) {}
 
   __device__ uint16_t operator()(float low, float high) const {
     return pack_e4m3(__fmul_rn(low, inverse), __fmul_rn(high, inverse));
@@ -68,26 +70,24 @@ __device__ inline float largest_magnitude(const float4 &values, float largest = 
       values.w);
 }
 
-__device__ inline float4 unpack_bf16(uint32_t first, uint32_t second) {
-  return {low_bf16(first), high_bf16(first), low_bf16(second), high_bf16(second)};
-}
-
 __device__ inline float4 as_floats(const uint4 &bits) {
   return {__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z),
           __uint_as_float(bits.w)};
 }
 
 // Quantises a scale block that 16 lanes hold as 8 values each. The whole warp calls it.
-__device__ inline uint2 quantize_block(const float4 &low, const float4 &high,
-                                       const StaticScale &fixed, float &scale) {
+__device__ inline uint2 quantize_block(const float4 &low, const float4 &high, const ScaleRule &rule,
+                                       float &scale) {
   const Quantizer quantize(
-      largest_over_lanes<kScaleBlock / 8>(largest_magnitude(high, largest_magnitude(low))), fixed);
+      largest_over_lanes<kScaleBlock / 8>(largest_magnitude(high, largest_magnitude(low))), rule);
   scale = quantize.scale;
   return {quantize(low), quantize(high)};
 }
 
-__device__ inline uint2 quantize_block(const uint4 &bf16, const StaticScale &fixed, float &scale) {
-  return quantize_block(unpack_bf16(bf16.x, bf16.y), unpack_bf16(bf16.z, bf16.w), fixed, scale);
+__device__ inline uint2 quantize_block(const uint4 &values, Half half, const ScaleRule &rule,
+                                       float &scale) {
+  return quantize_block(half.unpack(values.x, values.y), half.unpack(values.z, values.w), rule,
+                        scale);
 }
 
 // One step of the weighted sum over a token's routes.
@@ -95,13 +95,13 @@ __device__ inline float add_route(float total, float weight, float route_output)
   return __fmaf_rn(weight, route_output, total);
 }
 
-// The same for eight channels in bf16.
-__device__ inline void add_row(float (&sums)[8], float weight, const uint4 &row) {
+// The same for eight channels of 16 bits.
+__device__ inline void add_row(float (&sums)[8], float weight, const uint4 &row, Half half) {
   const uint32_t pairs[] = {row.x, row.y, row.z, row.w};
 #pragma unroll
   for (int pair = 0; pair < 4; ++pair) {
-    sums[2 * pair] = add_route(sums[2 * pair], weight, low_bf16(pairs[pair]));
-    sums[2 * pair + 1] = add_route(sums[2 * pair + 1], weight, high_bf16(pairs[pair]));
+    sums[2 * pair] = add_route(sums[2 * pair], weight, half.low(pairs[pair]));
+    sums[2 * pair + 1] = add_route(sums[2 * pair + 1], weight, half.high(pairs[pair]));
   }
 }
 

@@ -1,4 +1,7 @@
 // The work of a grouped GEMM, as either family of kernels takes it.
+//
+// Rows and columns count from the start of the weights' first scale block. So a shard that cuts a
+// block starts late: what lies before it reads as zero, and is never written.
 #pragma once
 
 #include "kernels/cuda/activator.h"
@@ -8,14 +11,17 @@ namespace moekern::cuda {
 
 // Rows of activations, as bytes, with their scales if they are e4m3.
 struct Activations {
-  char *data = nullptr;
+  char *data = nullptr; // where byte 0 would be
   float *scales = nullptr;
-  int row_bytes = 0;
-  int stride = 0;               // bytes; the header keeps it below 2^31
-  int64_t scale_row_stride = 0; // both are 0 for a static scale, which is never written
-  int scale_block_stride = 0;
+  int first_byte = 0;                               // a multiple of 16
+  int row_bytes = 0;                                // where a row ends
+  int stride = 0;                                   // bytes; the header keeps it below 2^31
+  int scale_block_stride = 0;                       // 0 if one scale serves a row
+  int64_t scale_row_stride = 0;                     // 0 for a static scale, which is never written
+  Quantization quantization = Quantization::groups; // of scales that are written
   Divider row_of_route; // if absent, rows are in the order of the sorted routes
 
+  constexpr bool holds(int byte) const { return byte >= first_byte && byte < row_bytes; }
   constexpr char *row(int index) const { return data + static_cast<int64_t>(index) * stride; }
   constexpr float *scale(int index, int block) const {
     return scales + index * scale_row_stride + static_cast<int64_t>(block) * scale_block_stride;
@@ -23,33 +29,41 @@ struct Activations {
   constexpr const float *static_scale() const { return scale_row_stride == 0 ? scales : nullptr; }
 };
 
-// What a matrix has besides its values.
-struct WeightTerms {
-  const float *scales = nullptr;
-  int64_t scale_expert_stride = 0;
-  int64_t scale_row_stride = 0;
+// A matrix, as Matrix describes it. Only `scales` counts rows as passes do; the others start at the
+// pass's first_row.
+struct Weights {
+  const char *data = nullptr;
+  int64_t expert_stride = 0; // bytes
+  int row_stride = 0;        // bytes, between strips if packed; the header keeps it below 2^31
   int scale_col_stride = 0;
-  Bias bias;
+  Table scales; // absent means 1
+  Table factors;
+  Table bias;
 
-  constexpr const float *first_scale(int expert, int row) const {
-    return scales + expert * scale_expert_stride + row / kScaleBlock * scale_row_stride;
+  constexpr int64_t first_scale(int expert, int row) const {
+    return scales.index(expert, row / kScaleBlock);
   }
 };
 
 // A bank's matrices are gate, up and down. With no gate, up stands in both of the first places.
 constexpr int kBankMatrices = 3;
 constexpr int kDown = 2;
-using BankTerms = std::array<WeightTerms, kBankMatrices>;
+using BankWeights = std::array<Weights, kBankMatrices>;
 
 // A GEMM over a bank's tiles.
 struct Pass {
   Activations input, output;
-  int channels = 0;     // of the output
+  int first_row = 0;    // of the weights
+  int first_col = 0;    // likewise
+  int channels = 0;     // where the weights' rows end
   int columns = 0;      // of tiles; 0 if the pass is absent
-  int steps = 0;        // along K
+  int steps = 0;        // along K, of kStepBytes of the input
+  Format format;        // of the weights
   bool gated = false;   // a tile's boxes are gate and up; else they follow each other
   bool weighs = false;  // by GemmJob::route_weights
-  bool adjusts = false; // it weighs, or has a bias
+  bool adjusts = false; // it weighs, or has factors or a bias
+
+  constexpr bool holds(int row) const { return row >= first_row && row < channels; }
 };
 
 constexpr int kActivated = 0;
@@ -62,8 +76,9 @@ struct GemmBank {
   int first_expert = 0;
   int band = 1;
   int first_output_row = 0; // in the rows that the plain pass writes in sorted order
+  Method method = Method::half;
   Activator activator;
-  BankTerms terms;
+  BankWeights weights;
 };
 
 // Weights to bring into L2 while routing and sorting leave memory idle, in the hope that their
@@ -84,6 +99,7 @@ struct GemmJob {
   int routes = 0;
   int bank_count = 1;
   GemmPlan plan;
+  bool f16 = false; // else what has 16 bits is bf16
   // If so, each route is its token's only one, and the plain pass combines as it stores.
   bool combines = false;
   const float *combine_weights = nullptr; // null means 1

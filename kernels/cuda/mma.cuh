@@ -12,13 +12,38 @@ template <int kPending> __device__ void wait_for_commits() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// (bits & mask) | set. The compiler takes two instructions for two constants.
+__device__ inline uint32_t mask_and_set(uint32_t bits, uint32_t mask, uint32_t set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(bits) : "r"(mask), "r"(set));
+  return bits;
+}
+
+// These work on two values of f16 or bf16 at once. Before sm_90, bf16 has only the first.
+template <bool kF16> __device__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (kF16) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  }
+  return a;
+}
+
+template <bool kF16> __device__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  constexpr uint32_t kMinusZeros = 0x80008000;
+  return multiply_add_pairs<kF16>(a, b, kMinusZeros);
+}
+
+template <bool kF16> __device__ uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+  constexpr uint32_t kMinusOnes = kF16 ? 0xBC00BC00 : 0xBF80BF80;
+  return multiply_add_pairs<kF16>(b, kMinusOnes, a);
+}
+
 // The two e4m3 values that `selector` picks and sign-extends, as f16.
 __device__ inline uint32_t widen_e4m3_by_hand(uint32_t values, uint32_t selector) {
   constexpr uint32_t kTwice256 = 0x5C005C00;
   uint32_t pair;
   asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(values), "r"(selector));
-  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(e4m3_as_small_f16(pair)), "r"(kTwice256));
-  return pair;
+  return multiply_pairs<true>(e4m3_as_small_f16(pair), kTwice256);
 }
 
 // Four e4m3 values as f16, exactly.

@@ -200,10 +200,10 @@ __device__ inline uint32_t pack_bf16(float low, float high) {
   return packed;
 }
 
-// Packs eight values.
-__device__ inline uint4 pack_bf16(const float *values) {
-  return {pack_bf16(values[0], values[1]), pack_bf16(values[2], values[3]),
-          pack_bf16(values[4], values[5]), pack_bf16(values[6], values[7])};
+__device__ inline uint32_t pack_f16(float low, float high) {
+  uint32_t packed;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return packed;
 }
 
 __device__ inline uint16_t pack_e4m3(float low, float high) {

@@ -21,7 +21,7 @@ template <bool kRecipes> __device__ void quantize_piece(const QuantizeCall &call
     return;
   }
   const auto channel_of = [&](int i) { return first + (i * kWarpSize + lane_index()) * 8; };
-  const StaticScale fixed(kRecipes ? call.scale : nullptr);
+  const ScaleRule rule(kRecipes ? call.scale : nullptr);
   uint4 loaded[kLoadsPerLane];
 #pragma unroll
   for (int i = 0; i < kLoadsPerLane; ++i) {
@@ -32,10 +32,10 @@ template <bool kRecipes> __device__ void quantize_piece(const QuantizeCall &call
   for (int i = 0; i < kLoadsPerLane; ++i) {
     const int channel = channel_of(i);
     float scale;
-    const uint2 values = quantize_block(loaded[i], fixed, scale);
+    const uint2 values = quantize_block(loaded[i], rule, scale);
     if (channel < call.input.cols) {
       *reinterpret_cast<uint2 *>(call.output.row<char>(row) + channel) = values;
-      if (channel % kScaleBlock == 0 && !fixed.present) {
+      if (channel % kScaleBlock == 0 && !rule.is_static) {
         call.scales.row<float>(row)[channel / kScaleBlock] = scale;
       }
     }

@@ -16,7 +16,7 @@ void launch_route(const RouteJob &job, const Stream &stream);
 void load_quantize_kernel(Kernels &kernels);
 void launch_quantize(const QuantizeCall &call, const Stream &stream);
 
-// weights[t] = sigmoid(input[t] . gate), in bf16.
+// weights[t] = sigmoid(input[t] . gate), both of the input's dtype.
 struct SharedGateCall {
   Rows input;
   const void *gate = nullptr;
@@ -63,5 +63,8 @@ void launch_combine(const CombineCall &call, const int *positions, const Stream 
 
 void load_repack_kernels(Kernels &kernels);
 void launch_repack(const RepackCall &call, const Stream &stream);
+
+void load_pack_kernel(Kernels &kernels);
+void launch_pack(const PackCall &call, const Stream &stream);
 
 } // namespace moekern::cuda

@@ -90,13 +90,23 @@ constexpr Share share_of(const Ticket &ticket, const Tile &tile, bool paired, in
           paired ? 2 * ticket.column + listed : ticket.column, paired};
 }
 
+// How a bank's weights meet the tensor cores.
+enum class Method : uint8_t {
+  half,     // as they are, with activations of their dtype
+  e4m3,     // as they are, with e4m3 activations
+  expanded, // from fewer bits to the activations' 16, in registers
+};
+constexpr int kMethods = 3;
+
+constexpr int operand_bytes(Method method) { return method == Method::e4m3 ? 1 : 2; }
+
 constexpr int kSharedBank = kMostRoutedBanks; // the index of the shared expert among banks
 constexpr int kMostBanks = kMostRoutedBanks + 1;
 
 // The list in device memory, bank by bank. The shared expert's tiles need no sort, and lie before
 // index 0. Without kRecipes there must be one bank and no shared expert.
 struct TileQueue {
-  static constexpr int kLaunches = 2; // one for each dtype of weights
+  static constexpr int kLaunches = kMethods;
 
   Tile *tiles = nullptr;
   int *finished = nullptr; // per tile: columns of activations that are stored; zeroed with the tile
@@ -113,7 +123,7 @@ struct TileQueue {
     const int shared_tiles = kRecipes ? tiles_for(shared_routes) : 0;
     if (thread < kLaunches) {
       next_tickets[thread] = 0;
-      bounds[thread] = thread == 0 ? -shared_tiles : 0;
+      bounds[thread > 0 ? 1 : 0] = thread > 0 ? 0 : -shared_tiles;
     }
     if (thread < shared_tiles) {
       tiles[thread - shared_tiles] = make_tile(0, 0, shared_routes, thread);

@@ -14,7 +14,7 @@ public:
            const Stream &stream);
 
   // `pass` is kActivated or kPlain.
-  void run(const Bank &bank, const GemmBank &passes, int pass, const Load &load);
+  void run(const GemmBank &passes, int pass, const Load &load);
 
 private:
   Params params_;

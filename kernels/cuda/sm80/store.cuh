@@ -36,13 +36,13 @@ __device__ inline float *spilled(const Params &params, int row, int channel) {
 // The whole warp calls it. Unless the scale is static, each 16 lanes hold a scale block, with zeros
 // past the last channel.
 __device__ inline void store_e4m3(const Params &params, bool wanted, int row, int channel,
-                                  const float4 &low, const float4 &high, const StaticScale &fixed) {
+                                  const float4 &low, const float4 &high, const ScaleRule &rule) {
   const Activations &output = params.pass.output;
   float scale;
-  const uint2 values = quantize_block(low, high, fixed, scale);
+  const uint2 values = quantize_block(low, high, rule, scale);
   if (wanted) {
     *reinterpret_cast<uint2 *>(output.row(row) + channel) = values;
-    if (channel % kScaleBlock == 0 && !fixed.present) {
+    if (channel % kScaleBlock == 0 && !rule.is_static) {
       *output.scale(row, channel / kScaleBlock) = scale;
     }
   }
@@ -53,7 +53,7 @@ public:
   __device__ Writer(const Params &params, const Work &work)
       : params_(params), lanes_(params.pass.gated ? kBoxRows / kRun : 2 * kBoxRows / kRun),
         offset_((own_thread() & (lanes_ - 1)) * kRun), channel_(work.first_channel + offset_),
-        count_(work.count), fixed_(quantizes() ? params.pass.output.static_scale() : nullptr) {
+        count_(work.count), rule_(quantizes() ? params.pass.output.static_scale() : nullptr) {
     const int expert = static_cast<int>(opaque(work.expert));
     const bool adjusts = params.pass.adjusts && channel_ < params.pass.channels;
 #pragma unroll
@@ -123,7 +123,7 @@ private:
       const float4 low = {values[0], values[1], values[2], values[3]};
       const float4 high = {values[4], values[5], values[6], values[7]};
       if (!params_.plan.spills) {
-        store_e4m3(params_, wanted, target.row, channel_, low, high, fixed_);
+        store_e4m3(params_, wanted, target.row, channel_, low, high, rule_);
       } else if (wanted) {
         auto *spill = reinterpret_cast<float4 *>(spilled(params_, target.row, channel_));
         spill[0] = low;
@@ -145,7 +145,7 @@ private:
   int offset_;
   int channel_;
   int count_;
-  StaticScale fixed_;
+  ScaleRule rule_;
   Run biases_[2];
 };
 
@@ -176,7 +176,7 @@ __device__ inline void quantize_if_last(const Params &params, const Work &work, 
     const float *values = spilled(params, row[0], channel);
     const float4 low = as_floats(load_fresh_if(wanted, values));
     const float4 high = as_floats(load_fresh_if(wanted, values + 4));
-    store_e4m3(params, wanted, row[0], channel, low, high, StaticScale());
+    store_e4m3(params, wanted, row[0], channel, low, high, ScaleRule());
   }
 }
 

@@ -155,7 +155,7 @@ __device__ void fill_inputs(const Params &params, DecodeShared &shared, int thre
       copy_operand(shared, operand, params, scale, thread, threads);
     } else {
       fill_operand<kType>(shared, operand, input.row<const uint16_t>(0), input.stride,
-                          StaticScale(scale), thread, threads);
+                          ScaleRule(scale), thread, threads);
     }
   });
 }
@@ -175,7 +175,7 @@ __device__ void fill_activations(const Params &params, DecodeShared &shared, int
                         static_cast<const StoredActivation<kType> *>(params.activations) +
                             part.first_activation,
                         part.activations.channels,
-                        StaticScale(kRecipes ? params.banks[index].down_input_scale : nullptr),
+                        ScaleRule(kRecipes ? params.banks[index].down_input_scale : nullptr),
                         index == kSharedPart ? mirrored : worker, kWorkers);
   });
 }

@@ -163,11 +163,11 @@ template <class Value> struct Item {
       parts[i] = load_fresh_if(wanted, values + i * 4);
     }
   }
-  __device__ uint2 quantize(const StaticScale &fixed, float &scale) const {
+  __device__ uint2 quantize(const ScaleRule &rule, float &scale) const {
     if constexpr (sizeof(Value) == 2) {
-      return quantize_block(parts[0], fixed, scale);
+      return quantize_block(parts[0], rule, scale);
     } else {
-      return quantize_block(as_floats(parts[0]), as_floats(parts[1]), fixed, scale);
+      return quantize_block(as_floats(parts[0]), as_floats(parts[1]), rule, scale);
     }
   }
 };
@@ -176,7 +176,7 @@ template <class Value> struct Item {
 // it, `threads` in all.
 template <DType kType, class Value>
 __device__ void fill_operand(DecodeShared &shared, const OperandPlan &operand, const Value *source,
-                             int64_t stride, const StaticScale &fixed, int thread, int threads) {
+                             int64_t stride, const ScaleRule &rule, int thread, int threads) {
   constexpr int kInFlight = 8 / sizeof(Value);
   const int items_per_row = operand.steps() * kStepBytes / size_of(kType) / 8;
   const int items = operand.rows * items_per_row;
@@ -200,7 +200,7 @@ __device__ void fill_operand(DecodeShared &shared, const OperandPlan &operand, c
       if constexpr (kType == DType::e4m3) {
         float scale;
         *reinterpret_cast<uint2 *>(destination + (column / 2 * operand.pitch + rows[i]) * 16 +
-                                   column % 2 * 8) = loaded[i].quantize(fixed, scale);
+                                   column % 2 * 8) = loaded[i].quantize(rule, scale);
         if (column % (kScaleBlock / 8) == 0) {
           shared.scales(operand)[(base + i * threads) / (kScaleBlock / 8)] = scale;
         }

@@ -92,8 +92,8 @@ private:
   __device__ bool quantizes(const Work &work) const {
     return kType == DType::e4m3 && activations(work).scales != nullptr;
   }
-  __device__ StaticScale static_scale(const Work &work) const {
-    return kRecipes ? StaticScale(activations(work).static_scale()) : StaticScale();
+  __device__ ScaleRule static_scale(const Work &work) const {
+    return kRecipes ? ScaleRule(activations(work).static_scale()) : ScaleRule();
   }
 
   template <int kCount, class Write>
@@ -176,7 +176,7 @@ private:
   // Writes this warp's rows of one piece, and stores their scales.
   __device__ void quantize_wide(const Work &work, int block, const float *sums) const {
     const Activations &output = activations(work);
-    const StaticScale fixed = static_scale(work);
+    const ScaleRule rule = static_scale(work);
     const unsigned lane = own_lane();
     int rows[2];
     find_rows<8>(params_, output, work, warp_ * kWarpRows + lane / 4, rows);
@@ -185,8 +185,8 @@ private:
     for (int i = 0; i < kBoxRows / 2; ++i) {
       largest[i / 2 % 2] = larger_magnitude(largest[i / 2 % 2], sums[i]);
     }
-    const Quantizer quantize[2] = {Quantizer(largest_over_lanes<4>(largest[0]), fixed),
-                                   Quantizer(largest_over_lanes<4>(largest[1]), fixed)};
+    const Quantizer quantize[2] = {Quantizer(largest_over_lanes<4>(largest[0]), rule),
+                                   Quantizer(largest_over_lanes<4>(largest[1]), rule)};
 #pragma unroll
     for (int i = 0; i < kBoxRows / 2; i += 2) {
       const int half = i / 2 % 2;
@@ -195,7 +195,7 @@ private:
           quantize[half](sums[i], sums[i + 1]);
     }
     const int row = lane % 2 == 0 ? rows[0] : rows[1];
-    if (row >= 0 && lane % 4 < 2 && !fixed.present) {
+    if (row >= 0 && lane % 4 < 2 && !rule.is_static) {
       *output.scale(row, block) = lane % 2 == 0 ? quantize[0].scale : quantize[1].scale;
     }
   }
@@ -255,7 +255,7 @@ private:
   // Eight lanes take a route.
   __device__ void quantize_activations(const Work &work, int block, int first) const {
     const Activations &output = activations(work);
-    const StaticScale fixed = static_scale(work);
+    const ScaleRule rule = static_scale(work);
     const unsigned lane = own_lane();
     const int routes = min(work.count - first, kPieceRows);
 #pragma unroll 1
@@ -269,14 +269,14 @@ private:
         values[i] = *reinterpret_cast<float4 *>(activation(base + lane / 8, lane % 8 * 4) + 32 * i);
         largest = largest_magnitude(values[i], largest);
       }
-      const Quantizer quantize(largest_over_lanes<8>(largest), fixed);
+      const Quantizer quantize(largest_over_lanes<8>(largest), rule);
       const int byte = block * kBoxRows + lane % 8 * 4;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         store_if(row[0] >= 0 && byte + 32 * i < output.row_bytes,
                  output.row(row[0]) + byte + 32 * i, quantize(values[i]));
       }
-      store_if(row[0] >= 0 && lane % 8 == 0 && !fixed.present, output.scale(row[0], block),
+      store_if(row[0] >= 0 && lane % 8 == 0 && !rule.is_static, output.scale(row[0], block),
                __float_as_uint(quantize.scale));
     }
   }
