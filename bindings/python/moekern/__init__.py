@@ -9,6 +9,7 @@ from ._errors import Error, Status
 from ._layer import Layer
 from ._library import version
 from ._linear import linear
+from ._packed import Packed, pack
 from ._routing import route
 from ._stages import combine, gemm, quantize
 from ._weights import quantize_weights, repack
@@ -21,6 +22,7 @@ __all__ = [
     "ContextInfo",
     "Error",
     "Layer",
+    "Packed",
     "Status",
     "Workspace",
     "align",
@@ -30,6 +32,7 @@ __all__ = [
     "combine",
     "gemm",
     "linear",
+    "pack",
     "quantize",
     "quantize_weights",
     "rebalance",

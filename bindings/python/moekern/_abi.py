@@ -33,9 +33,21 @@ DTYPE_F8_E4M3 = 4
 DTYPE_I32 = 5
 DTYPE_I64 = 6
 DTYPE_U32 = 7
+DTYPE_U8 = 8
+DTYPE_F8_E8M0 = 9
 
 ENCODING_PLAIN = 0
 ENCODING_SCALED = 1
+ENCODING_MXFP4 = 2
+ENCODING_NVFP4 = 3
+ENCODING_INT4 = 4
+ENCODING_GPTQ = 5
+ENCODING_GPTQ_V2 = 6
+ENCODING_AWQ = 7
+QUANTIZATION_GROUPS = 0
+QUANTIZATION_POWER_OF_TWO = 1
+QUANTIZATION_TOKENS = 2
+QUANTIZATION_NONE = 3
 CONTENTS_IN_ORDER = 0
 CONTENTS_SETTLED = 1
 BACKEND_AUTO = 0
@@ -107,6 +119,11 @@ class Matrix(Structure):
         encoding=c_int,
         contents=c_int,
         bias=Tensor,
+        first_row=c_size_t,
+        first_col=c_size_t,
+        zero_points=Tensor,
+        global_scales=Tensor,
+        packed=Tensor,
     )
 
 
@@ -195,6 +212,8 @@ class Bank(Structure):
         activation=POINTER(Activation),
         input_scale=Tensor,
         down_input_scale=Tensor,
+        quantization=c_int,
+        reserved=c_int,
     )
 
 
@@ -274,6 +293,8 @@ class QuantizeArgs(Structure):
         output=Tensor,
         scales=Tensor,
         scale=Tensor,
+        quantization=c_int,
+        reserved=c_int,
     )
 
 
@@ -292,6 +313,8 @@ class GemmArgs(Structure):
         input_scale=Tensor,
         output_scale=Tensor,
         route_weights=Tensor,
+        quantization=c_int,
+        reserved=c_int,
     )
 
 
@@ -388,6 +411,8 @@ FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "gemm": _fallible(Handle, POINTER(GemmArgs), _Stream),
     "combine": _fallible(Handle, POINTER(CombineArgs), _Stream),
     "linear": _fallible(Handle, POINTER(LinearArgs), _Stream),
+    "pack_size": _fallible(Handle, POINTER(Matrix), _SizeOut),
+    "pack": _fallible(Handle, POINTER(Matrix), _Stream),
     "repack": _fallible(Handle, POINTER(RepackArgs), _Stream),
     "rebalance": _fallible(POINTER(RebalanceArgs)),
 }

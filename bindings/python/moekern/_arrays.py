@@ -36,6 +36,9 @@ _DTYPES = {
     "int32": _abi.DTYPE_I32,
     "int64": _abi.DTYPE_I64,
     "uint32": _abi.DTYPE_U32,
+    "uint8": _abi.DTYPE_U8,
+    "float4_e2m1fn_x2": _abi.DTYPE_U8,
+    "float8_e8m0fnu": _abi.DTYPE_F8_E8M0,
 }
 _dtype_codes: dict[object, int] = {}
 
@@ -110,7 +113,7 @@ def extended_view(name: str, array: Any, rank: int, device: Device) -> _abi.Tens
 
 
 def activation_scales(name: str, array: Any, device: Device) -> tuple[_abi.Tensor, _abi.Tensor]:
-    """Scales for each 128 values of a row, and a static scale: `array` is at most one of them."""
+    """Scales for rows or their groups, and a static scale: `array` is at most one of them."""
     if array is None or len(shape_of(name, array, 0, 1, 2)) == 2:
         return optional_view(name, array, 2, device), _ABSENT
     return _ABSENT, extended_view(name, array, 1, device)
@@ -153,13 +156,15 @@ def alias(array: Any) -> Any:
 
 
 def aliases(values: Iterable[Any]) -> list[Any]:
-    """An alias of each array among `values`, and in the tuples and lists among them."""
+    """What keeps the memory of `values` alive, and of the tuples and lists among them."""
     found = []
     for value in values:
         if isinstance(value, tuple | list):
             found += aliases(value)
         elif hasattr(value, "dtype") and not isinstance(value, np.generic):
             found.append(alias(value))
+        else:
+            found.append(value)
     return found
 
 

@@ -10,9 +10,19 @@ from ._arrays import Array, alias, extended_view, shape_of
 from ._devices import Device
 from ._errors import Error, choice
 from ._library import sized
-from ._weights import halves, matrix, scale_count
+from ._packed import Packed
+from ._weights import (
+    Quantization,
+    Weights,
+    block_offset,
+    halves,
+    matrix,
+    quantization_code,
+    scale_count,
+)
 
 GateUp = Array | tuple[Array, Array]
+GateUpWeights = Weights | tuple[Weights, Weights]
 Layout = Literal["gate_first", "up_first", "interleaved", "ungated"]
 
 _LAYOUTS = dict.fromkeys(get_args(Layout), 0)
@@ -28,13 +38,19 @@ class Bank:
     tuple of gate and up, each [E, I, H]. If "ungated", it is up alone. Its scale and its bias are
     laid out as it is. For one expert, all arrays may leave E out.
 
-    float8_e4m3fn weights have float32 scales: one for each 128 x 128 block, with gate and up in
-    blocks of their own, or one for each matrix: [E], or for fused rows [E, 2]. `input_scale` and
-    `down_input_scale`, of one float32 each, make the scales of the activations static.
+    Four-bit weights are each a `Packed`, so gated ones come as a tuple.
+
+    float8_e4m3fn weights have float or e8m0 scales: one for each 128 x 128 block, with gate and up
+    in blocks of their own; one for each channel, [E, N, 1]; or one for each matrix: [E], or for
+    fused rows [E, 2]. A shard of I starts at `first_channel` within its first block.
+
+    Their activations become e4m3 with a scale for each 128 values ("groups"), with those rounded
+    up ("power_of_two") or with one for each token ("tokens"), or stay as they are ("none").
+    `input_scale` and `down_input_scale`, of one float32 each, make those scales static.
     """
 
-    gate_up: GateUp
-    down: Array
+    gate_up: GateUpWeights
+    down: Weights
     gate_up_scale: GateUp | None = None
     down_scale: Array | None = None
     _: dataclasses.KW_ONLY
@@ -44,13 +60,17 @@ class Bank:
     down_bias: Array | None = None
     input_scale: Array | None = None
     down_input_scale: Array | None = None
+    quantization: Quantization = "groups"
+    first_channel: int = 0
 
 
 def describe_bank(bank: Bank, device: Device) -> "ctypes._Pointer[_abi.Bank]":
     choice("layout", bank.layout, _LAYOUTS)
     first: list[Any] = [bank.gate_up, bank.gate_up_scale, bank.gate_up_bias]
     down: list[Any] = [bank.down, bank.down_scale, bank.down_bias]
-    if len(shape_of("down", bank.down, 2, 3)) == 2:
+    channel = block_offset("first_channel", bank.first_channel)
+    shape = bank.down.shape if isinstance(bank.down, Packed) else shape_of("down", bank.down, 2, 3)
+    if len(shape) == 2:
         first = list(map(_with_experts, _GATE_UP_NAMES, first))
         down = list(map(_with_experts, _DOWN_NAMES, down))
     if isinstance(bank.gate_up, tuple):
@@ -59,20 +79,23 @@ def describe_bank(bank: Bank, device: Device) -> "ctypes._Pointer[_abi.Bank]":
         gate, up = zip(*map(_checked_pair, _GATE_UP_NAMES, first), strict=True)
     elif bank.layout == "ungated":
         gate, up = None, tuple(first)
+    elif isinstance(bank.gate_up, Packed):
+        raise Error("gate_up is one Packed; it must be a tuple of two, from pack with rows=")
     else:
-        gate, up = _split(bank.layout, *first)
+        gate, up = _split(bank.layout, channel, *first)
 
-    def described(names: tuple[str, str, str], parts: Any) -> Any:
-        return parts and matrix(names, parts[0], parts[1], parts[2], device)
+    def described(names: tuple[str, str, str], parts: Any, row: int, col: int) -> Any:
+        return parts and matrix(names, parts[0], parts[1], parts[2], device, 3, row, col)
 
     result = sized(
         _abi.Bank,
-        gate=described(_GATE_UP_NAMES, gate),
-        up=described(_GATE_UP_NAMES, up),
-        down=described(_DOWN_NAMES, down),
+        gate=described(_GATE_UP_NAMES, gate, channel, 0),
+        up=described(_GATE_UP_NAMES, up, channel, 0),
+        down=described(_DOWN_NAMES, down, 0, channel),
         activation=describe_activation(bank.activation),
         input_scale=extended_view("input_scale", bank.input_scale, 1, device),
         down_input_scale=extended_view("down_input_scale", bank.down_input_scale, 1, device),
+        quantization=quantization_code(bank.quantization),
     )
     return ctypes.pointer(result)
 
@@ -80,8 +103,8 @@ def describe_bank(bank: Bank, device: Device) -> "ctypes._Pointer[_abi.Bank]":
 def _with_experts(name: str, part: Any) -> Any:
     if isinstance(part, tuple):
         return tuple(_with_experts(name, each) for each in part)
-    if part is None:
-        return None
+    if part is None or isinstance(part, Packed):
+        return part
     shape_of(name, part, 0, 1, 2)
     return alias(part)[None]
 
@@ -94,7 +117,7 @@ def _checked_pair(name: str, part: Any) -> tuple[Any, Any]:
     return part
 
 
-def _split(layout: Layout, values: Any, scales: Any, bias: Any) -> list[Any]:
+def _split(layout: Layout, channel: int, values: Any, scales: Any, bias: Any) -> list[Any]:
     """The values, scales and bias of the gate, and those of up."""
     interleaved = layout == "interleaved"
     shape_of("gate_up", values, 3)
@@ -102,27 +125,34 @@ def _split(layout: Layout, values: Any, scales: Any, bias: Any) -> list[Any]:
         shape_of("gate_up_bias", bias, 2)
     pairs = (
         halves("gate_up", values, interleaved),
-        (None, None) if scales is None else _split_scales(scales, values.shape, interleaved),
+        (None, None)
+        if scales is None
+        else _split_scales(scales, values.shape, interleaved, channel),
         (None, None) if bias is None else halves("gate_up_bias", bias, interleaved),
     )
     parts = list(zip(*pairs, strict=True))
     return parts[::-1] if layout == "up_first" else parts
 
 
-def _split_scales(scales: Any, fused_shape: tuple[int, ...], interleaved: bool) -> tuple[Any, Any]:
+def _split_scales(
+    scales: Any, fused_shape: tuple[int, ...], interleaved: bool, channel: int
+) -> tuple[Any, Any]:
     experts, rows, hidden = fused_shape
     shape = [*shape_of("gate_up_scale", scales, 1, 2, 3), 1, 1][:3]
     if shape == [experts, 1, 1]:
         return scales, scales
+    if shape == [experts, rows, 1]:
+        return halves("gate_up_scale", scales, interleaved)
     # One block each for gate and up has that shape too, but interleaved rows have no such blocks.
     if shape != [experts, 2, 1] or (interleaved and scales.ndim == 3):
         found = f"gate_up_scale has shape {list(scales.shape)}"
-        per_matrix = f"[{experts}] or [{experts}, 2]"
+        others = f"[{experts}] or [{experts}, 2], or for channels [{experts}, {rows}, 1]"
         if interleaved:
-            raise Error(f"{found}; for interleaved rows it must be {per_matrix}")
-        if shape != (blocks := [experts, 2 * scale_count(rows // 2), scale_count(hidden)]):
+            raise Error(f"{found}; for interleaved rows it must be {others}")
+        blocks = [experts, 2 * scale_count(channel + rows // 2), scale_count(hidden)]
+        if shape != blocks:
             raise Error(
                 f"{found}; it must be {blocks}, with gate and up in blocks of their own as from "
-                f"quantize_weights(fused=True), or else {per_matrix}"
+                f"quantize_weights(fused=True), or else {others}"
             )
     return halves("gate_up_scale", scales)

@@ -15,12 +15,13 @@ from ._arrays import (
     output_view,
     view,
 )
-from ._bank import Bank, GateUp, describe_bank
+from ._bank import Bank, GateUp, GateUpWeights, describe_bank
 from ._context import Context, context_for
 from ._errors import Error, choice, integer
 from ._library import Owner, call, query_size, sized
+from ._packed import Packed
 from ._routing import Recipe, describe_routing, describe_tokens
-from ._weights import matrix
+from ._weights import Quantization, Weights, matrix
 from ._workspace import Workspace, borrow_workspace
 
 _ARGS_SIZE = ctypes.sizeof(_abi.LayerArgs)
@@ -30,8 +31,9 @@ _WEIGHTINGS = {"output": _abi.WEIGHTING_OUTPUT, "input": _abi.WEIGHTING_INPUT}
 class Layer(Owner):
     """SwiGLU experts: `gate_up` [E, 2I, H] with the gate rows first, and `down` [E, H, I].
 
-    For other experts, give a `Bank` or a list of banks in place of the first four arguments. Ids
-    count their experts in turn, and then the `identity_experts`, which return their input.
+    `Bank` describes these, their scales, `quantization` and `first_channel`. For other experts,
+    give a Bank or a list of banks in their place. Ids count the banks' experts in turn, and then
+    the `identity_experts`, which return their input.
     `expert_map` (int32) turns the ids of the routing or the caller into those.
 
     With `top_k` the layer can route from logits, by the recipe that `route` describes, and with
@@ -44,12 +46,14 @@ class Layer(Owner):
 
     def __init__(
         self,
-        gate_up: GateUp | Bank | Sequence[Bank],
-        down: Array | None = None,
+        gate_up: GateUpWeights | Bank | Sequence[Bank],
+        down: Weights | None = None,
         gate_up_scale: GateUp | None = None,
         down_scale: Array | None = None,
         top_k: int | None = None,
         *,
+        quantization: Quantization = "groups",
+        first_channel: int = 0,
         router: Array | None = None,
         router_bias: Array | None = None,
         router_settled: bool = False,
@@ -61,11 +65,8 @@ class Layer(Owner):
         context: Context | None = None,
         **recipe: Unpack[Recipe],
     ) -> None:
-        banks = _banks(gate_up, down, gate_up_scale, down_scale)
-        first = banks[0].gate_up
-        context = context_for(
-            "gate_up", first[0] if isinstance(first, tuple) and first else first, context
-        )
+        banks = _banks(gate_up, down, gate_up_scale, down_scale, quantization, first_channel)
+        context = context_for("gate_up", _first_array(banks[0].gate_up), context)
         device = context._device
         described = [describe_bank(bank, device) for bank in banks]
         options = sized(
@@ -135,8 +136,9 @@ class Layer(Owner):
         the layer's router, which reads `router_input` if that differs from `x`.
 
         An id that names no expert adds nothing. `out` may be `x` itself. An e4m3 `x` comes with
-        `x_scale` [T, ceil(H/128)], unless the banks have an `input_scale`. `route` describes
-        `keys`, `token_types`, `token_ids` and `masked_scores`.
+        `x_scale` [T, ceil(H/128)] or [T, 1], unless the banks have an `input_scale`; it gives
+        bfloat16, unless `out` is float16. `route` describes `keys`, `token_types`, `token_ids`
+        and `masked_scores`.
         """
         device = self._device
         source = view("x", x, 2, device)
@@ -182,14 +184,35 @@ class Layer(Owner):
         return size
 
 
+def _first_array(weights: object) -> object:
+    first = weights[0] if isinstance(weights, tuple) and weights else weights
+    return first._data if isinstance(first, Packed) else first
+
+
 def _banks(
-    gate_up: Any, down: Array | None, gate_up_scale: GateUp | None, down_scale: Array | None
+    gate_up: Any,
+    down: Weights | None,
+    gate_up_scale: GateUp | None,
+    down_scale: Array | None,
+    quantization: Quantization,
+    first_channel: int,
 ) -> list[Bank]:
     banks = list(gate_up) if isinstance(gate_up, Sequence) else [gate_up]
     if not (banks and all(isinstance(bank, Bank) for bank in banks)):
         if down is None:
             raise Error("down is None; it must be given, unless gate_up is one or more Banks")
-        return [Bank(gate_up, down, gate_up_scale, down_scale)]
+        return [
+            Bank(
+                gate_up,
+                down,
+                gate_up_scale,
+                down_scale,
+                quantization=quantization,
+                first_channel=first_channel,
+            )
+        ]
     if not (down is gate_up_scale is down_scale is None):
         raise Error("down or a scale is given beside a Bank; it belongs in the Bank")
+    if quantization != "groups" or first_channel != 0:
+        raise Error("quantization or first_channel is given beside a Bank; it belongs in the Bank")
     return banks

@@ -35,9 +35,9 @@ def linear(
     With `up`, `weight` is the gate and `activation` defaults to SwiGLU. Each scale is one float32,
     for e4m3 values; `output_scale` divides. With `positions` [T], the first `scaled_columns`
     outputs (by default all) are multiplied by 1 + position_scale * ln(1 + (position + 1) //
-    position_period). `dtype` is float32, bfloat16 or float8_e4m3fn: by default the last with an
-    `output_scale`, else float32 for a float32 `x`, else bfloat16. `settled` promises that no
-    work still to run on the GPU writes the weights, which lets them load early.
+    position_period). `dtype` is float32, bfloat16, float16 or float8_e4m3fn: by default the last
+    with an `output_scale`, else that of `x`, or bfloat16 for an e4m3 `x`. `settled` promises that
+    no work still to run on the GPU writes the weights, which lets them load early.
     """
     context = context_for("x", x, context)
     device = context._device
@@ -71,9 +71,9 @@ def linear(
     return out
 
 
-def _output_dtype(dtype: object, args: _abi.LinearArgs) -> str:
+def _output_dtype(dtype: object, args: _abi.LinearArgs) -> str | None:
     if dtype is not None:
-        return dtype_name("dtype", dtype, "float32", "bfloat16", "float8_e4m3fn")
+        return dtype_name("dtype", dtype, "float32", "bfloat16", "float16", "float8_e4m3fn")
     if args.output_scale.dtype != _abi.DTYPE_NONE:
         return "float8_e4m3fn"
-    return "float32" if args.input.dtype == _abi.DTYPE_F32 else "bfloat16"
+    return "bfloat16" if args.input.dtype == _abi.DTYPE_F8_E4M3 else None

@@ -6,19 +6,41 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 from . import _abi
 from ._activation import ActivationLike, describe_activation
 from ._align import MAX_ROUTES, describe_alignment
-from ._arrays import Array, ArrayT, activation_scales, empty, extended_view, optional_view, view
+from ._arrays import (
+    Array,
+    ArrayT,
+    activation_scales,
+    dtype_name,
+    empty,
+    extended_view,
+    optional_view,
+    view,
+)
 from ._context import Context, context_for
 from ._errors import Error, integer
 from ._library import call, sized
-from ._weights import matrix, scale_count, up_matrix
+from ._weights import (
+    Quantization,
+    Weights,
+    block_offset,
+    matrix,
+    quantization_code,
+    scale_count,
+    up_matrix,
+)
 from ._workspace import run_with_scratch
 
 
 def quantize(
-    x: ArrayT, scale: ArrayT | None = None, *, context: Context | None = None
+    x: ArrayT,
+    scale: ArrayT | None = None,
+    *,
+    quantization: Quantization = "groups",
+    context: Context | None = None,
 ) -> tuple[ArrayT, ArrayT]:
     """Turns `x` [R, K] into e4m3 values and float32 scales [R, ceil(K/128)].
 
+    `quantization` "power_of_two" rounds those up, and "tokens" makes them [R, 1].
     A static `scale`, of one float32, is used and returned in their place.
     """
     context = context_for("x", x, context)
@@ -26,8 +48,11 @@ def quantize(
     args = sized(_abi.QuantizeArgs, input=view("x", x, 2, device))
     values = empty(x, x.shape, "float8_e4m3fn")
     args.output = view("values", values, 2, device)
+    if quantization != "groups":
+        args.quantization = quantization_code(quantization)
     if scale is None:
-        scale = _empty_scales(values)
+        groups = 1 if quantization == "tokens" else scale_count(x.shape[1])
+        scale = empty(x, (x.shape[0], groups), "float32")
         args.scales = view("scales", scale, 2, device)
     else:
         args.scale = extended_view("scale", scale, 1, device)
@@ -36,7 +61,7 @@ def quantize(
 
 
 class _GemmOptions(TypedDict, total=False):
-    up: Array | None
+    up: Weights | None
     x_scale: Array | None
     weight_scale: Array | None
     up_scale: Array | None
@@ -47,13 +72,17 @@ class _GemmOptions(TypedDict, total=False):
     routes_per_row: int
     routes: int | None
     output_scale: Array | None
+    quantization: Quantization
+    dtype: object
+    first_row: int
+    first_col: int
     context: Context | None
 
 
 @overload
 def gemm(
     x: ArrayT,
-    weights: Array,
+    weights: Weights,
     alignment: Sequence[Array],
     block_size: int,
     *,
@@ -65,7 +94,7 @@ def gemm(
 @overload
 def gemm(
     x: ArrayT,
-    weights: Array,
+    weights: Weights,
     alignment: Sequence[Array],
     block_size: int,
     *,
@@ -76,11 +105,11 @@ def gemm(
 
 def gemm(
     x: ArrayT,
-    weights: Array,
+    weights: Weights,
     alignment: Sequence[Array],
     block_size: int,
     *,
-    up: Array | None = None,
+    up: Weights | None = None,
     x_scale: Array | None = None,
     weight_scale: Array | None = None,
     up_scale: Array | None = None,
@@ -92,6 +121,10 @@ def gemm(
     routes: int | None = None,
     quantize_output: bool = False,
     output_scale: Array | None = None,
+    quantization: Quantization = "groups",
+    dtype: object = None,
+    first_row: int = 0,
+    first_col: int = 0,
     context: Context | None = None,
 ) -> ArrayT | tuple[ArrayT, Array]:
     """Multiplies row r // routes_per_row of `x` by the matrix of route r's expert.
@@ -99,16 +132,24 @@ def gemm(
     `weights` is [E, N, K]; with `up` it is the gate, and `activation` defaults to SwiGLU.
     `route_weights` [len(x), routes_per_row] multiply the products, before their biases.
     Returns [routes, N], where `routes` defaults to len(x) * routes_per_row, or with
-    `quantize_output` a pair like `quantize`'s, whose static scale is `output_scale`.
+    `quantize_output` a pair like `quantize`'s, by its `quantization` or a static `output_scale`.
     Rows that `alignment` leaves out are uninitialised.
+
+    e4m3 weights take a 16-bit `x`, or an e4m3 one with its `x_scale`; the result then has `dtype`,
+    by default bfloat16. `first_row` and `first_col` are where a shard starts in its first block of
+    scales. The groups of `x_scale` and of the output's scales end where those blocks do.
     """
     context = context_for("x", x, context)
     device = context._device
+    if first_row != 0 or first_col != 0:
+        first_row = block_offset("first_row", first_row)
+        first_col = block_offset("first_col", first_col)
+    names = ("weights", "weight_scale", "bias")
     args = sized(
         _abi.GemmArgs,
         input=view("x", x, 2, device),
-        matrix=matrix(("weights", "weight_scale", "bias"), weights, weight_scale, bias, device),
-        up=up_matrix(up, up_scale, up_bias, device),
+        matrix=matrix(names, weights, weight_scale, bias, device, 3, first_row, first_col),
+        up=up_matrix(up, up_scale, up_bias, device, 3, first_row, first_col),
         alignment=describe_alignment(alignment, block_size, device),
         routes_per_row=integer("routes_per_row", routes_per_row, 1, _abi.MAX_TOP_K),
     )
@@ -119,18 +160,24 @@ def gemm(
     if route_weights is not None:
         args.route_weights = view("route_weights", route_weights, 2, device)
     rows = x.shape[0] * args.routes_per_row if routes is None else routes
-    shape = (integer("routes", rows, 0, MAX_ROUTES), weights.shape[1])
+    shape = (integer("routes", rows, 0, MAX_ROUTES), weights.shape[-2])
+    if quantization != "groups":
+        args.quantization = quantization_code(quantization)
     if quantize_output:
+        if dtype is not None:
+            raise Error("dtype is given with quantize_output; give at most one of them")
         output = empty(x, shape, "float8_e4m3fn")
         if output_scale is None:
-            output_scale = _empty_scales(output)
+            output_scale = empty(x, (shape[0], scale_count(first_row + shape[1])), "float32")
             args.output_scales = view("output scales", output_scale, 2, device)
         else:
             args.output_scale = extended_view("output_scale", output_scale, 1, device)
     elif output_scale is not None:
         raise Error("output_scale is given; it needs quantize_output")
+    elif dtype is not None:
+        output = empty(x, shape, dtype_name("dtype", dtype, "float32", "bfloat16", "float16"))
     else:
-        output = empty(x, shape, "float32" if args.input.dtype == _abi.DTYPE_F32 else "bfloat16")
+        output = empty(x, shape, "bfloat16" if args.input.dtype == _abi.DTYPE_F8_E4M3 else None)
     args.output = view("output", output, 2, device)
     run_with_scratch("gemm", context, args)
     return output if output_scale is None else (output, output_scale)
@@ -174,8 +221,3 @@ def combine(
     args.output = view("output", output, 2, device)
     call("combine", context._handle, args, device.current_stream())
     return output
-
-
-def _empty_scales(values: ArrayT) -> ArrayT:
-    rows, width = values.shape
-    return empty(values, (rows, scale_count(width)), "float32")

@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -20,9 +20,19 @@ from ._arrays import (
 )
 from ._context import Context, checked_context, context_for
 from ._devices import Device
-from ._errors import Error
+from ._errors import Error, choice, integer
 from ._library import call, sized
+from ._packed import Packed
 
+Weights = Array | Packed
+Quantization = Literal["groups", "power_of_two", "tokens", "none"]
+
+_QUANTIZATIONS = {
+    "groups": _abi.QUANTIZATION_GROUPS,
+    "power_of_two": _abi.QUANTIZATION_POWER_OF_TWO,
+    "tokens": _abi.QUANTIZATION_TOKENS,
+    "none": _abi.QUANTIZATION_NONE,
+}
 _MATRIX_SIZE = ctypes.sizeof(_abi.Matrix)
 _BLOCK = 128
 _E4M3_LARGEST = 448.0
@@ -33,6 +43,14 @@ def scale_count(width: int) -> int:
     return -(-width // _BLOCK)
 
 
+def quantization_code(quantization: Quantization) -> int:
+    return choice("quantization", quantization, _QUANTIZATIONS)
+
+
+def block_offset(name: str, value: int) -> int:
+    return integer(name, value, 0, _BLOCK - 1)
+
+
 def matrix(
     names: tuple[str, str, str],
     values: Any,
@@ -40,21 +58,35 @@ def matrix(
     bias: Array | None,
     device: Device,
     rank: int = 3,
+    first_row: int = 0,
+    first_col: int = 0,
 ) -> "ctypes._Pointer[_abi.Matrix]":
     """Describes `values` [E, N, K], or [N, K]. `names` are those of the three arrays."""
     name, scale_name, bias_name = names
-    tensor = view(name, values, rank, device)
-    if (tensor.dtype == _abi.DTYPE_F8_E4M3) != (scales is not None):
-        raise Error(
-            f"{name} has dtype {values.dtype}; {scale_name} must be given "
-            "with float8_e4m3fn weights, and only with them"
-        )
-    result = _abi.Matrix(_MATRIX_SIZE, tensor)
+    if isinstance(values, Packed):
+        if scales is not None or first_row or first_col:
+            found = "where its shard starts" if scales is None else scale_name
+            raise Error(f"{name} is a Packed; {found} must be given to pack, and not here")
+        result = values._describe(name, device)
+    else:
+        tensor = view(name, values, rank, device)
+        if (tensor.dtype == _abi.DTYPE_F8_E4M3) != (scales is not None):
+            raise Error(
+                f"{name} has dtype {values.dtype}; {scale_name} must be given "
+                "with float8_e4m3fn weights, and only with them. Four-bit ones go through pack"
+            )
+        result = _abi.Matrix(_MATRIX_SIZE, tensor)
+    if is_shard := first_row or first_col:
+        result.first_row, result.first_col = first_row, first_col
     if scales is not None:
         result.encoding = _abi.ENCODING_SCALED
-        result.scales = extended_view(scale_name, scales, rank, device)
-        if result.scales.shape[rank - 2 : rank] == [1, 1]:
-            result.block_rows = result.block_cols = _abi.MAX_WIDTH
+        result.scales = described = extended_view(scale_name, scales, rank, device)
+        rows, columns = described.shape[rank - 2 : rank]
+        if columns == 1 and not is_shard:
+            if rows == 1:
+                result.block_rows = result.block_cols = _abi.MAX_WIDTH
+            elif rows == values.shape[-2]:
+                result.block_rows, result.block_cols = 1, _abi.MAX_WIDTH
     if bias is not None:
         described = view(bias_name, bias, rank - 1, device)
         if described.strides[rank - 2] > 1:  # the library takes such a stride only as [E, N, 1]
@@ -64,10 +96,11 @@ def matrix(
 
 
 def up_matrix(
-    up: Array | None, scales: Array | None, bias: Array | None, device: Device, rank: int = 3
+    up: Weights | None, scales: Array | None, bias: Array | None, device: Device, *placing: int
 ) -> "ctypes._Pointer[_abi.Matrix] | None":
+    """`placing` is the rest of `matrix`'s arguments."""
     if up is not None:
-        return matrix(("up", "up_scale", "up_bias"), up, scales, bias, device, rank)
+        return matrix(("up", "up_scale", "up_bias"), up, scales, bias, device, *placing)
     if scales is not None or bias is not None:
         raise Error(f"{'up_bias' if scales is None else 'up_scale'} is given; it needs up")
     return None

@@ -74,8 +74,8 @@ def mlp_bank(mlp: Any, function: Any, *first: Any, down: Any, limit: float | Non
 def _checked_weight(module: Any, weight: Any) -> Tensor:
     if not isinstance(weight, Tensor):
         raise unsupported(module, "no weights under the usual names", "it may be quantised")
-    if weight.dtype not in (torch.bfloat16, torch.float32):
-        rule = "they must be in bfloat16 or, on the CPU, float32"
+    if weight.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        rule = "they must be in bfloat16, float16 or, on the CPU, float32"
         raise unsupported(module, f"weights in {weight.dtype}", rule)
     return weight
 

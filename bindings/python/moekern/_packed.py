@@ -1,0 +1,265 @@
+"""Four-bit weights: from a checkpoint's arrays into the order that kernels take them."""
+
+import dataclasses
+import sys
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn
+
+import numpy as np
+
+from . import _abi
+from ._arrays import Array, alias, device_of, empty, optional_view, shape_of, view
+from ._context import Context, context_for
+from ._devices import Device
+from ._errors import Error, choice, integer
+from ._library import call, query_size, sized
+
+Encoding = Literal["mxfp4", "nvfp4", "int4", "gptq", "gptq_v2", "awq"]
+
+_ENCODINGS = {
+    "mxfp4": _abi.ENCODING_MXFP4,
+    "nvfp4": _abi.ENCODING_NVFP4,
+    "int4": _abi.ENCODING_INT4,
+    "gptq": _abi.ENCODING_GPTQ,
+    "gptq_v2": _abi.ENCODING_GPTQ_V2,
+    "awq": _abi.ENCODING_AWQ,
+}
+_FLOATS = ("mxfp4", "nvfp4")
+_OUTPUTS_LAST = ("gptq", "gptq_v2", "awq")
+_STORED = ("values", "scales", "zero_points")
+_WORD = 8  # values in 32 bits
+_AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
+_MX_BLOCK_BYTES = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class _Format:
+    """All that experts must share to be one matrix."""
+
+    encoding: Encoding
+    outputs: int
+    inputs: int
+    group_size: int
+    first_col: int
+    has_global_scales: bool
+    stored: tuple[tuple[str, int, int, int], ...]  # each array's name, dtype and one expert's shape
+
+
+class Packed:
+    """Four-bit weights with their scales, from `pack`. They live in memory only."""
+
+    def __init__(self, form: _Format, data: Any, global_scales: Any, single: bool) -> None:
+        self._format = form
+        self._data = data
+        self._global_scales = global_scales
+        self._single = single
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the weights: [E, N, K], or [N, K] if the arrays left E out."""
+        return (len(self._data), self._format.outputs, self._format.inputs)[self._single :]
+
+    @property
+    def encoding(self) -> Encoding:
+        return self._format.encoding
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._data.nbytes)
+
+    @staticmethod
+    def stack(parts: Sequence["Packed"]) -> "Packed":
+        """A copy of the experts of all `parts`, in turn."""
+        if not (isinstance(parts, Sequence) and parts):
+            raise Error(f"parts is {parts!r}; it must be a list of one or more Packed")
+        for index, part in enumerate(parts):
+            if not isinstance(part, Packed):
+                raise Error(f"parts[{index}] is a {type(part).__name__}; it must be a Packed")
+            for (key, found), wanted in zip(part._traits(), parts[0]._traits(), strict=True):
+                if found != wanted[1]:
+                    raise Error(f"parts[{index}] has {key} {found}; parts[0] has {wanted[1]}")
+        first = parts[0]
+        join: Any = (
+            np if isinstance(first._data, np.ndarray) else sys.modules["torch"]
+        ).concatenate
+        data, global_scales = join([part._data for part in parts]), None
+        if first._format.has_global_scales:
+            global_scales = join([part._global_scales for part in parts])
+        return Packed(first._format, data, global_scales, single=False)
+
+    def __repr__(self) -> str:
+        return f"Packed({self.encoding}, {list(self.shape)})"
+
+    def __reduce__(self) -> NoReturn:
+        raise Error("a Packed cannot be copied or pickled; keep the checkpoint, and pack again")
+
+    def _traits(self) -> list[tuple[str, object]]:
+        place = f"{type(self._data).__name__} on {device_of('parts', self._data).name}"
+        return [*vars(self._format).items(), ("its memory in a", place)]
+
+    def _describe(self, name: str, device: Device) -> _abi.Matrix:
+        form, experts = self._format, len(self._data)
+        return sized(
+            _abi.Matrix,
+            encoding=_ENCODINGS[form.encoding],
+            block_cols=form.group_size,
+            first_col=form.first_col,
+            packed=view(name, self._data, 2, device),
+            global_scales=optional_view(name, self._global_scales, 1, device),
+            **{
+                key: _abi.Tensor(None, dtype, 3, (experts, rows, columns))
+                for key, dtype, rows, columns in form.stored
+            },
+        )
+
+
+def pack(
+    values: Array,
+    scales: Array,
+    encoding: Encoding,
+    *,
+    zero_points: Array | None = None,
+    global_scales: Array | None = None,
+    group_size: int | None = None,
+    first_col: int = 0,
+    rows: slice | None = None,
+    context: Context | None = None,
+) -> Packed:
+    """Copies four-bit weights, as a checkpoint has them, into the form that calls take.
+
+    For N outputs, K inputs and G groups, the shapes after E (which one expert may leave out) are:
+
+        encoding        values                      scales                zero_points
+        mxfp4           [N, K/2] or [N, K/32, 16]   e8m0 or uint8 [N, G]
+        nvfp4           [N, K/2]                    e4m3 [N, G]
+        int4            32-bit [N, K/8]             16-bit [N, G]         [N/8, G]
+        gptq, gptq_v2   32-bit [K/8, N]             16-bit [G, N]         [G, N/8]
+        awq             32-bit [K, N/8]             16-bit [G, N]         [G, N/8]
+
+    `global_scales`, float32 [E], multiply nvfp4 weights. The integer encodings have groups of
+    `group_size` inputs (by default 128), and a shard may start at `first_col` within its first.
+    `rows` picks among the N outputs, such as a half or every other row of a fused gate and up.
+    """
+    context = context_for("values", values, context)
+    device = context._device
+    code = choice("encoding", encoding, _ENCODINGS)
+    rank = len(shape_of("scales", scales, 2, 3))
+    given = zip(_STORED, (_joined_blocks(values, encoding, rank), scales, zero_points), strict=True)
+    arrays = {name: alias(array) for name, array in given if _is_given(name, array, rank, device)}
+    if rank == 2:
+        arrays = {name: array[None] for name, array in arrays.items()}
+    if rows is not None:
+        arrays = _select_outputs(arrays, encoding, rows)
+    tensors = {name: view(name, array, 3, device) for name, array in arrays.items()}
+    experts = len(arrays["values"])
+    if global_scales is not None:
+        global_scales = _copied_global_scales(global_scales, arrays["values"], device)
+    matrix = sized(
+        _abi.Matrix,
+        encoding=code,
+        block_cols=0
+        if group_size is None
+        else integer("group_size", group_size, 1, _abi.MAX_WIDTH),
+        first_col=integer("first_col", first_col, 0, _abi.MAX_WIDTH),
+        global_scales=optional_view("global_scales", global_scales, 1, device),
+        **tensors,
+    )
+    size = query_size("pack_size", context._handle, matrix)
+    data = empty(arrays["values"], (experts, size), "uint8")
+    matrix.packed = view("packed", data, 2, device)
+    call("pack", context._handle, matrix, device.current_stream())
+    form = _Format(
+        encoding,
+        *_sides(arrays["values"], encoding),
+        group_size=matrix.block_cols,
+        first_col=matrix.first_col,
+        has_global_scales=global_scales is not None,
+        stored=tuple((name, t.dtype, t.shape[1], t.shape[2]) for name, t in tensors.items()),
+    )
+    return Packed(form, data, global_scales, single=rank == 2)
+
+
+def _is_given(name: str, array: Any, rank: int, device: Device) -> bool:
+    if array is not None or name != "zero_points":
+        view(name, array, rank, device)
+    return array is not None
+
+
+def _joined_blocks(values: Any, encoding: Encoding, rank: int) -> Any:
+    device_of("values", values)
+    if encoding == "mxfp4" and values.ndim == rank + 1 and values.shape[-1] == _MX_BLOCK_BYTES:
+        return values.reshape(*values.shape[:-2], values.shape[-2] * _MX_BLOCK_BYTES)
+    return values
+
+
+def _copied_global_scales(scales: Any, values: Any, device: Device) -> Any:
+    """A copy, since a fused tensor's are every other value, and since all else is copied too."""
+    experts, shape = len(values), shape_of("global_scales", scales, 0, 1)
+    if (shape or (1,)) != (experts,):
+        raise Error(f"global_scales has shape {list(shape)}; it must be [{experts}]")
+    view("global_scales", scales.reshape(experts)[:1], 1, device)
+    return _dense(alias(scales).reshape(experts))
+
+
+def _sides(values: Any, encoding: Encoding) -> tuple[int, int]:
+    """N and K."""
+    _, rows, columns = values.shape
+    if encoding == "awq":
+        return columns * _WORD, rows
+    if encoding in _OUTPUTS_LAST:
+        return columns, rows * _WORD
+    return rows, columns * (2 if encoding in _FLOATS else _WORD)
+
+
+def _select_outputs(arrays: dict[str, Any], encoding: Encoding, rows: slice) -> dict[str, Any]:
+    outputs = _sides(arrays["values"], encoding)[0]
+    picked = _checked_rows(rows, outputs)
+    axis = 2 if encoding in _OUTPUTS_LAST else 1
+    selected = {}
+    for name, array in arrays.items():
+        in_words = name == "zero_points" or (name == "values" and encoding == "awq")
+        # The library sees only what is picked, which may fit where the whole does not.
+        if array.shape[axis] * (_WORD if in_words else 1) != outputs:
+            raise Error(f"{name} has shape {list(array.shape)}; values has {outputs} outputs")
+        last = array.swapaxes(axis, 2)
+        if in_words:
+            last = _select_nibbles(name, last, picked, encoding)
+        else:
+            last = last[:, :, picked.start : picked.stop : picked.step]
+        part = last.swapaxes(axis, 2)
+        selected[name] = _dense(part) if in_words or (axis == 2 and picked.step > 1) else part
+    return selected
+
+
+def _checked_rows(rows: Any, outputs: int) -> range:
+    rule = f"it must be a forward slice that picks a multiple of {_abi.WIDTH_MULTIPLE} outputs"
+    try:
+        picked = range(*rows.indices(outputs))
+    except (AttributeError, TypeError, ValueError):
+        raise Error(f"rows is {rows!r}; {rule}") from None
+    if not picked or picked.step < 0 or len(picked) % _abi.WIDTH_MULTIPLE:
+        raise Error(f"rows is {rows!r}, of {outputs}; {rule}")
+    return picked
+
+
+def _select_nibbles(name: str, words: Any, picked: range, encoding: Encoding) -> Any:
+    """Words of the `picked` four-bit values along the last axis."""
+    if not str(words.dtype).endswith("int32"):
+        raise Error(f"{name} has dtype {words.dtype}; it must be int32 or uint32")
+    words = words.view(np.int32 if isinstance(words, np.ndarray) else sys.modules["torch"].int32)
+    count = len(picked) // _WORD
+    if picked.step == 1 and picked.start % _WORD == 0:
+        return words[:, :, picked.start // _WORD :][:, :, :count]
+    order = _AWQ_ORDER if encoding == "awq" else tuple(range(_WORD))
+    result = 0
+    for place, output in enumerate(order):  # each place is filled from one place of the source
+        word, within = divmod(picked[output], _WORD)
+        source = words[:, :, word :: picked.step][:, :, :count]
+        result |= (source >> 4 * order.index(within) & 0xF) << 4 * place
+    return result
+
+
+def _dense(array: Any) -> Any:
+    copy = empty(array, array.shape)
+    copy[...] = array
+    return copy
