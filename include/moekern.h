@@ -194,7 +194,8 @@ enum {
    * compressed-tensors': values [N, K/8], scales [N, G], zero_points [N/8, G]. */
   MOEKERN_ENCODING_INT4 = 4,
   /* Values [K/8, N], scales [G, N], and zero_points [G, N/8] that are stored 1
-   * too small. Groups must be in order: there is no g_idx. */
+   * too small: each word plus 0x11111111, modulo 2^32, holds them. So a stored 15
+   * is 0, and carries into the next. Groups must be in order: there is no g_idx. */
   MOEKERN_ENCODING_GPTQ = 5,
   /* The same, with zero points stored as they are. */
   MOEKERN_ENCODING_GPTQ_V2 = 6,
