@@ -32,6 +32,7 @@ enum class Access {
   read,
   write,
   aliased, // the very view that the call also names as written
+  none,    // only described: neither its data nor its strides count
 };
 
 class Footprint {

@@ -18,27 +18,35 @@ GemmCall read_call(TensorChecker &checker, const moekern_gemm_args *source) {
   call.alignment = check_alignment(checker, read_struct(args.alignment, kArgs / "alignment"),
                                    kArgs / "alignment", 0, kRead);
 
-  call.input = checker.rows(args.input, kArgs / "input", {call.matrix.dtype},
+  const Matrix &matrix = call.matrix;
+  const DTypes plain = activation_dtypes(matrix);
+  call.input = checker.rows(args.input, kArgs / "input",
+                            matrix.dtype == DType::e4m3 ? plain.with(DType::e4m3) : plain,
                             {0, kRoutes.high / call.routes_per_row, "routes / routes_per_row"},
-                            exactly(call.matrix.cols, "the matrix's input count"), kReadWide);
-  std::tie(call.input_scales, call.input_scale) =
-      read_scaling(checker, args.input_scales, kArgs / "input_scales", args.input_scale,
-                   kArgs / "input_scale", call.input, kRead);
+                            exactly(matrix.cols, "the matrix's input count"), kReadWide);
+  std::tie(call.input_scales, call.input_scale) = read_scaling(
+      checker, args.input_scales, kArgs / "input_scales", args.input_scale, kArgs / "input_scale",
+      call.input, group_count_or_one(args.input_scales, matrix.first_col, matrix.cols), kRead);
   if (present(args.route_weights)) {
     call.route_weights = checker.rows(args.route_weights, kArgs / "route_weights", {DType::f32},
                                       exactly(call.input.rows, "the input's row count"),
                                       exactly(call.routes_per_row, "routes_per_row"), kRead);
   }
 
-  const DType plain = activation_dtype(call.matrix);
-  const bool may_quantize = call.matrix.dtype == DType::e4m3 && call.activation.present();
+  const bool may_quantize = call.input.dtype == DType::e4m3 && call.activation.present();
   call.output = checker.rows(
-      args.output, kArgs / "output", may_quantize ? DTypes{plain, DType::e4m3} : DTypes{plain},
+      args.output, kArgs / "output", may_quantize ? plain.with(DType::e4m3) : plain,
       exactly(call.input.rows * call.routes_per_row, "the input's rows times routes_per_row,"),
-      exactly(call.matrix.rows, "the matrix's output count"), kWriteWide);
-  std::tie(call.output_scales, call.output_scale) =
-      read_scaling(checker, args.output_scales, kArgs / "output_scales", args.output_scale,
-                   kArgs / "output_scale", call.output, kWrite);
+      exactly(matrix.rows, "the matrix's output count"), kWriteWide);
+  std::tie(call.output_scales, call.output_scale) = read_scaling(
+      checker, args.output_scales, kArgs / "output_scales", args.output_scale,
+      kArgs / "output_scale", call.output, group_count(matrix.first_row, matrix.rows), kWrite);
+  constexpr Name kQuantization = kArgs / "quantization";
+  if (!call.output_scales.present()) {
+    check_zero(args.quantization, kQuantization, "unless args.output_scales is given");
+  }
+  call.quantization =
+      read_quantization(args.quantization, kQuantization, Quantization::power_of_two);
   return call;
 }
 

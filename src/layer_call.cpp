@@ -1,6 +1,5 @@
 #include "src/layer_call.h"
 
-#include "src/matrices.h"
 #include "src/routing.h"
 #include "src/scales.h"
 #include "src/structs.h"
@@ -47,8 +46,8 @@ bool every_bank(const LayerSpec &spec, bool (*test)(const Bank &)) {
 // Absent if the banks' static scales serve.
 Rows read_e4m3_scales(TensorChecker &checker, const LayerSpec &spec, const moekern_tensor &scales,
                       const Rows &input) {
-  if (!every_bank(spec, [](const Bank &bank) { return bank.up.dtype == DType::e4m3; })) {
-    refuse_e4m3_input("not all the layer's weights are scaled");
+  if (!every_bank(spec, [](const Bank &bank) { return bank.quantizes(); })) {
+    refuse_e4m3_input("not all the layer's banks quantise their input");
   }
   if (spec.shared_gate != nullptr || spec.meaning.identity_experts != 0) {
     refuse_e4m3_input("the layer has a shared_gate or identity experts");
@@ -61,25 +60,26 @@ Rows read_e4m3_scales(TensorChecker &checker, const LayerSpec &spec, const moeke
     refuse_e4m3_input("some of the layer's banks have an input_scale and some have none");
   }
   check_present(scales, kInputScales, "for e4m3 input when no bank has an input_scale");
-  return read_group_scales(checker, scales, kInputScales, input, kRead);
+  return read_group_scales(checker, scales, kInputScales, input,
+                           group_count_or_one(scales, 0, input.cols), kRead);
 }
 
 void read_input_and_output(TensorChecker &checker, const LayerSpec &spec,
                            const moekern_layer_args &args, LayerCall &call) {
-  const DType dtype = activation_dtype(spec.banks[0].up);
+  const DTypes plain = spec.dtype == DType::none ? kHalfTypes : DTypes{spec.dtype};
   const bool scaled = spec.banks[0].up.dtype == DType::e4m3;
   const Range hidden = exactly(spec.hidden(), "the layer's hidden size");
   const Access access = access_beside(args.input, args.output);
-  call.input = checker.rows(args.input, kInput, scaled ? DTypes{dtype, DType::e4m3} : DTypes{dtype},
-                            kTokens, hidden, {.access = access, .wide = true});
+  call.input = checker.rows(args.input, kInput, scaled ? plain.with(DType::e4m3) : plain, kTokens,
+                            hidden, {.access = access, .wide = true});
   if (call.input.dtype == DType::e4m3) {
     call.input_scales = read_e4m3_scales(checker, spec, args.input_scales, call.input);
   } else {
     check_absent(args.input_scales, kInputScales, "unless args.input is e4m3");
   }
   call.output =
-      checker.rows(args.output, kOutput, {dtype},
-                   exactly(call.input.rows, "the input's token count"), hidden, kWriteWide);
+      checker.rows(args.output, kOutput, plain, exactly(call.input.rows, "the input's token count"),
+                   hidden, kWriteWide);
   check_same_stride(call.output, call.input, kInput, access);
 }
 
@@ -119,7 +119,7 @@ Rows read_logits(TensorChecker &checker, const LayerSpec &spec, const moekern_la
   if (spec.routing.top_k == 0) {
     check_absent(args.logits, kLogits, "for a layer created without a routing");
   }
-  return checker.rows(args.logits, kLogits, kLogitTypes, tokens,
+  return checker.rows(args.logits, kLogits, kFloatTypes, tokens,
                       exactly(spec.logit_count, "the routing's expert count"), kRead);
 }
 

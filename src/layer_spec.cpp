@@ -11,34 +11,59 @@ constexpr Name kOptions = "options";
 constexpr std::array kBankFields{"banks[0]", "banks[1]", "banks[2]"};
 static_assert(kBankFields.size() == MOEKERN_MAX_BANKS && kMostRoutedBanks == MOEKERN_MAX_BANKS);
 
+// H is whole on every rank, and the activations between up and down have one set of groups.
+void check_shard(const Bank &bank, const Name &name) {
+  const char *reason = "in a bank, as a shard of scaled weights cuts I alone";
+  check_zero(bank.up.first_col, name / "up" / "first_col", reason);
+  check_zero(bank.down.first_row, name / "down" / "first_row", reason);
+  check_count(bank.down.first_col, name / "down" / "first_col",
+              exactly(bank.up.first_row, "up's first_row,"));
+}
+
+void read_bank_quantization(TensorChecker &checker, const moekern_bank &given, const Name &name,
+                            Bank &bank) {
+  if (bank.up.dtype == DType::e4m3) {
+    bank.quantization =
+        read_quantization(given.quantization, name / "quantization", Quantization::none);
+  } else {
+    check_zero(given.quantization, name / "quantization", "unless the weights are scaled");
+  }
+  const DType activations = bank.quantizes() ? DType::e4m3 : DType::none;
+  bank.input_scale =
+      read_static_scale(checker, given.input_scale, name / "input_scale", activations);
+  bank.down_input_scale =
+      read_static_scale(checker, given.down_input_scale, name / "down_input_scale", activations);
+}
+
 // `rule` is for the bank's first matrix.
 Bank read_bank(TensorChecker &checker, const moekern_bank *source, const Name &name,
-               MatrixRule rule) {
+               const MatrixRule &rule) {
   const moekern_bank given = read_struct(source, name);
+  const bool gated = given.gate != nullptr;
+  const Weights gate = gated ? read_matrix(checker, given.gate, name / "gate", rule) : Weights{};
+  const Weights up = gated ? read_up(checker, given.up, name / "up", gate, rule)
+                           : read_matrix(checker, given.up, name / "up", rule);
   Bank bank;
-  if (given.gate != nullptr) {
-    bank.gate = read_matrix(checker, given.gate, name / "gate", rule);
-    rule = like_gate(bank.gate, rule);
-  }
-  bank.up = read_matrix(checker, given.up, name / "up", rule);
-  bank.down = read_matrix(checker, given.down, name / "down",
-                          {{bank.up.dtype},
-                           exactly(bank.up.experts, "up's expert count"),
-                           exactly(bank.up.cols, "up's input count"),
-                           exactly(bank.up.rows, "up's output count")});
-  bank.activation = read_activation(given.activation, name / "activation", bank.gate.present());
-  bank.input_scale =
-      read_static_scale(checker, given.input_scale, name / "input_scale", bank.up.dtype);
-  bank.down_input_scale =
-      read_static_scale(checker, given.down_input_scale, name / "down_input_scale", bank.up.dtype);
+  bank.gate = gate.matrix;
+  bank.up = up.matrix;
+  const MatrixRule down_rule{.dtypes = {bank.up.dtype},
+                             .experts = exactly(bank.up.experts, "up's expert count"),
+                             .rows = exactly(bank.up.cols, "up's input count"),
+                             .cols = exactly(bank.up.rows, "up's output count"),
+                             .encoding = up.encoding};
+  bank.down = read_matrix(checker, given.down, name / "down", down_rule).matrix;
+  check_shard(bank, name);
+  bank.activation = read_activation(given.activation, name / "activation", gated);
+  read_bank_quantization(checker, given, name, bank);
   return bank;
 }
 
 // The rule for a bank that shares a layer with `first`.
 MatrixRule beside(const Bank &first) {
-  return {.dtypes =
-              first.up.dtype == DType::f32 ? DTypes{DType::f32} : DTypes{DType::bf16, DType::e4m3},
-          .cols = exactly(first.up.cols, "the first bank's hidden size")};
+  const bool f32 = first.up.dtype == DType::f32;
+  return {.dtypes = f32 ? DTypes{DType::f32} : kHalfTypes.with(DType::e4m3),
+          .cols = exactly(first.up.cols, "the first bank's hidden size"),
+          .four_bit = !f32};
 }
 
 void read_routed_banks(TensorChecker &checker, const moekern_layer_options &options,
@@ -68,7 +93,7 @@ void read_shared(TensorChecker &checker, const moekern_layer_options &options, L
   spec.shared = read_bank(checker, options.shared, kOptions / "shared", rule);
   if (present(options.shared_gate)) {
     const Rows gate = checker.column(options.shared_gate, kOptions / "shared_gate",
-                                     {activation_dtype(spec.shared.up)}, rule.cols, kReadWide);
+                                     activation_dtypes(spec.shared.up), rule.cols, kReadWide);
     spec.shared_gate = gate.data;
   }
 }
@@ -113,7 +138,7 @@ void read_routing_and_router(TensorChecker &checker, const moekern_layer_options
     MatrixRule rule = kLinearRule;
     rule.dtypes = kFloatTypes;
     rule.rows = exactly(spec.logit_count, "the routing's expert count");
-    spec.router = read_matrix(checker, options.router, kOptions / "router", rule);
+    spec.router = read_matrix(checker, options.router, kOptions / "router", rule).matrix;
   }
 }
 
@@ -128,6 +153,7 @@ LayerSpec read_layer_spec(TensorChecker &checker, const moekern_layer_options *s
   read_meaning(checker, options, spec.meaning);
   spec.weighs_input = weighs_input(options);
   read_routing_and_router(checker, options, type_ranges, spec);
+  spec.dtype = spec.banks[0].up.dtype == DType::f32 ? DType::f32 : checker.half();
   return spec;
 }
 

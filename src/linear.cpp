@@ -27,16 +27,16 @@ void linear(Backend &backend, TensorChecker &checker, const moekern_linear_args 
             void *stream) {
   LinearCall call;
   read_projection(checker, args, kLinearRule, call);
-  call.input = checker.rows(args.input, kArgs / "input",
-                            call.matrix.dtype == DType::e4m3 ? DTypes{DType::e4m3} : kFloatTypes,
-                            kTokens, exactly(call.matrix.cols, "the matrix's input count"), kRead);
+  call.input =
+      checker.rows(args.input, kArgs / "input",
+                   call.matrix.dtype == DType::e4m3 ? DTypes{DType::e4m3} : kFloatTypes, kTokens,
+                   exactly(call.matrix.cols, "the matrix's input count"), kReadHalf);
   checker.check_supported(args.input, kArgs / "input");
   call.input_scale =
       read_static_scale(checker, args.input_scale, kArgs / "input_scale", call.input.dtype);
   const Range tokens = exactly(call.input.rows, "the input's token count");
-  call.output =
-      checker.rows(args.output, kArgs / "output", {DType::f32, DType::bf16, DType::e4m3}, tokens,
-                   exactly(call.matrix.rows, "the matrix's output count"), kWrite);
+  call.output = checker.rows(args.output, kArgs / "output", kFloatTypes.with(DType::e4m3), tokens,
+                             exactly(call.matrix.rows, "the matrix's output count"), kWriteHalf);
   call.output_scale =
       read_static_scale(checker, args.output_scale, kArgs / "output_scale", call.output.dtype);
   call.scaling = read_position_scaling(checker, args, tokens, call.matrix.rows);

@@ -3,7 +3,7 @@
 namespace moekern {
 namespace {
 
-constexpr DTypes kWeightTypes{DType::f32, DType::bf16, DType::f16, DType::e4m3};
+constexpr DTypes kWeightTypes = kFloatTypes.with(DType::e4m3);
 constexpr Range kSide{1, 2 * MOEKERN_MAX_WIDTH, "channels"};
 
 Rows first_expert(const Tensor &stack) {

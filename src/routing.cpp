@@ -185,7 +185,7 @@ TokenRouting read_token_routing(TensorChecker &checker, const moekern_token_rout
   const moekern_token_routing given = read_struct(source, kName);
   if (present(given.keys)) {
     check_takes_keys(routing, given.keys, kName / "keys");
-    call.keys = checker.rows(given.keys, kName / "keys", kLogitTypes, tokens,
+    call.keys = checker.rows(given.keys, kName / "keys", kFloatTypes, tokens,
                              one_per_expert(experts), kRead);
   }
   if (routing.types == 0) {

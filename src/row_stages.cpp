@@ -10,7 +10,7 @@ namespace {
 
 void route(Backend &backend, TensorChecker &checker, const moekern_route_args &args, void *stream) {
   RouteCall call;
-  call.logits = checker.rows(args.logits, kArgs / "logits", kLogitTypes, kTokens, kExperts, kRead);
+  call.logits = checker.rows(args.logits, kArgs / "logits", kFloatTypes, kTokens, kExperts, kRead);
   TypeRanges type_ranges;
   call.routing = read_routing(checker, read_struct(args.routing, kArgs / "routing"),
                               kArgs / "routing", call.logits.cols, type_ranges);
@@ -33,8 +33,16 @@ void quantize(Backend &backend, TensorChecker &checker, const moekern_quantize_a
   call.output = checker.rows(args.output, kArgs / "output", {DType::e4m3},
                              exactly(call.input.rows, "the input's row count"),
                              exactly(call.input.cols, "the input's width"), kWriteWide);
-  std::tie(call.scales, call.scale) = read_scaling(
-      checker, args.scales, kArgs / "scales", args.scale, kArgs / "scale", call.output, kWrite);
+  constexpr Name kQuantization = kArgs / "quantization";
+  call.quantization = read_quantization(args.quantization, kQuantization, Quantization::tokens);
+  if (present(args.scale)) {
+    check_zero(args.quantization, kQuantization, "with a static scale");
+  }
+  const Range count =
+      call.quantization == Quantization::tokens ? kOnePerRow : group_count(0, call.input.cols);
+  std::tie(call.scales, call.scale) =
+      read_scaling(checker, args.scales, kArgs / "scales", args.scale, kArgs / "scale", call.output,
+                   count, kWrite);
   if (call.input.rows != 0) {
     backend.quantize(call, stream);
   }

@@ -16,22 +16,14 @@ int64_t lone_stride(int64_t packed, DType dtype) {
   return round_up<int64_t>(packed, kStrideAlignment / size_of(dtype));
 }
 
-void check_dtype(const moekern_tensor &view, const Name &name, DTypes dtypes) {
-  if (!dtypes.holds(view.dtype)) {
-    refuse({name / "dtype", " is ", view.dtype, " (",
-            present(view) ? Phrase(static_cast<DType>(view.dtype)) : Phrase("absent"),
-            "), but must be ", dtypes.text()});
-  }
+bool is_dense(const moekern_tensor &view) {
+  return std::count(view.strides, view.strides + view.rank, 0) == view.rank;
 }
 
 void check_sides(const moekern_tensor &view, const Name &name, std::span<const Range> shape) {
-  if (std::cmp_not_equal(view.rank, shape.size())) {
-    refuse({name / "rank", " is ", view.rank, ", but must be ", shape.size()});
-  }
+  check_rank(view, name, shape.size());
   for (int dim = 0; dim < view.rank; ++dim) {
-    if (!shape[dim].holds(view.shape[dim])) {
-      refuse({name, ".shape[", dim, "] is ", view.shape[dim], ", but must ", shape[dim].rule()});
-    }
+    check_side(view, name, dim, shape[dim]);
   }
 }
 
@@ -116,6 +108,26 @@ std::string DTypes::text() const {
   return list;
 }
 
+void check_dtype(const moekern_tensor &view, const Name &name, DTypes dtypes) {
+  if (!dtypes.holds(view.dtype)) {
+    refuse({name / "dtype", " is ", view.dtype, " (",
+            present(view) ? Phrase(static_cast<DType>(view.dtype)) : Phrase("absent"),
+            "), but must be ", dtypes.text()});
+  }
+}
+
+void check_rank(const moekern_tensor &view, const Name &name, size_t rank) {
+  if (std::cmp_not_equal(view.rank, rank)) {
+    refuse({name / "rank", " is ", view.rank, ", but must be ", rank});
+  }
+}
+
+void check_side(const moekern_tensor &view, const Name &name, int dim, const Range &side) {
+  if (!side.holds(view.shape[dim])) {
+    refuse({name, ".shape[", dim, "] is ", view.shape[dim], ", but must ", side.rule()});
+  }
+}
+
 void check_shape(const moekern_tensor &view, const Name &name, Shape shape) {
   check_sides(view, name, shape);
 }
@@ -136,14 +148,16 @@ Tensor TensorChecker::check(const moekern_tensor &view, const Name &name, DTypes
   check_sides(view, name, shape);
   Tensor tensor{.data = view.data, .dtype = dtype_of(view)};
   std::copy_n(view.shape, view.rank, tensor.shape.begin());
+  if (use.half && tensor.dtype != half_ && kHalfTypes.holds(tensor.dtype)) {
+    adopt_half(tensor.dtype, name);
+  }
 
   const size_t alignment =
       std::max<size_t>(size_of(tensor.dtype), use.wide ? backend_.info().wide_alignment : 1);
   const bool empty = std::count(view.shape, view.shape + view.rank, 0) != 0;
-  const bool touched = !empty && reading_ == Reading::everything;
+  const bool touched = !empty && reading_ == Reading::everything && use.access != Access::none;
   // Dense strides suit a wide tensor, since its last side is a multiple of 16.
-  const bool dense = std::count(view.strides, view.strides + view.rank, 0) == view.rank;
-  resolve_strides(tensor, view, name, dense || !touched, alignment);
+  resolve_strides(tensor, view, name, !touched || is_dense(view), alignment);
 
   if (touched && use.wide) {
     check_wide_strides(tensor, view.rank, name, backend_.info());
@@ -158,6 +172,15 @@ Tensor TensorChecker::check(const moekern_tensor &view, const Name &name, DTypes
   return tensor;
 }
 
+void TensorChecker::adopt_half(DType dtype, const Name &name) {
+  if (half_ != DType::none) {
+    refuse({name / "dtype", " is ", static_cast<int>(dtype), " (", dtype, "), but must be ", half_,
+            ", as that of ", first_half_, " is: the half tensors of a call have one dtype"});
+  }
+  half_ = dtype;
+  first_half_ = name;
+}
+
 Tensor TensorChecker::stack(const moekern_tensor &view, const Name &name, DTypes dtypes,
                             Stacking stacking, Shape shape, Use use) {
   if (stacking == Stacking::stacked) {
@@ -168,6 +191,25 @@ Tensor TensorChecker::stack(const moekern_tensor &view, const Name &name, DTypes
           one.dtype,
           {1, one.shape[0], one.shape[1]},
           {lone_stride(one.shape[0] * one.strides[0], one.dtype), one.strides[0], one.strides[1]}};
+}
+
+Tensor TensorChecker::strips(const moekern_tensor &view, const Name &name, int strip_bytes,
+                             Access access) {
+  const int last = view.rank - 1;
+  const size_t pitch = strip_bytes;
+  moekern_tensor cut{view.data,
+                     view.dtype,
+                     3,
+                     {last == 0 ? 1 : view.shape[0], view.shape[last] / pitch, pitch},
+                     {}};
+  if (reading_ == Reading::everything && !is_dense(view)) {
+    check_stride(view, name, last, 1, 1);
+    cut.strides[0] = view.strides[0];
+    cut.strides[1] = pitch;
+    cut.strides[2] = 1;
+  }
+  return tensor(cut, name, {DType::u8}, {kExperts, kAnyWidth, exactly(strip_bytes, "a strip")},
+                {.access = access, .wide = true});
 }
 
 Rows TensorChecker::rows(const moekern_tensor &view, const Name &name, DTypes dtypes,
@@ -191,7 +233,7 @@ void TensorChecker::check_supported(const moekern_tensor &view, const Name &name
   if (view.dtype == MOEKERN_DTYPE_F32 && !backend_.info().runs_f32) {
     fail(MOEKERN_STATUS_UNSUPPORTED,
          {name / "dtype", " is ", view.dtype, " (f32), but the ", backend_.info().kernels,
-          " kernels lack f32 weights and activations: use bf16"});
+          " kernels lack f32 weights and activations: use bf16 or f16"});
   }
 }
 

@@ -19,6 +19,12 @@ public:
   constexpr bool holds(int dtype) const {
     return static_cast<unsigned>(dtype) < kCapacity && (mask_ >> dtype & 1U) != 0;
   }
+  constexpr bool holds(DType dtype) const { return holds(static_cast<int>(dtype)); }
+  constexpr DTypes with(DType dtype) const {
+    DTypes more{dtype};
+    more.mask_ |= mask_;
+    return more;
+  }
   std::string text() const;
 
 private:
@@ -26,16 +32,21 @@ private:
   unsigned mask_ = 0;
 };
 
-constexpr DTypes kFloatTypes{DType::f32, DType::bf16};
-constexpr DTypes kLogitTypes{DType::f32, DType::bf16, DType::f16};
-constexpr DTypes kIdTypes{DType::i32, static_cast<DType>(MOEKERN_DTYPE_U32), DType::i64};
+constexpr auto kU32 = static_cast<DType>(MOEKERN_DTYPE_U32);
+constexpr DTypes kHalfTypes{DType::bf16, DType::f16};
+constexpr DTypes kFloatTypes = kHalfTypes.with(DType::f32);
+constexpr DTypes kIdTypes{DType::i32, kU32, DType::i64};
 
 using Shape = std::initializer_list<Range>;
 
 struct Use {
   Access access = Access::read;
   bool wide = false;
+  bool half = wide; // if it has 16 bits, then of the dtype of the call's other such tensors
 };
+constexpr Use kDescribe{Access::none};
+constexpr Use kReadHalf{.access = Access::read, .half = true};
+constexpr Use kWriteHalf{.access = Access::write, .half = true};
 constexpr Use kRead{Access::read, false};
 constexpr Use kReadWide{Access::read, true};
 constexpr Use kWrite{Access::write, false};
@@ -49,6 +60,10 @@ struct Tensor {
   std::array<int, 3> shape{};
   std::array<int64_t, 3> strides{};
 };
+
+constexpr Table table_of(const Tensor &stack) {
+  return {stack.data, stack.dtype, stack.strides[0], stack.strides[1]};
+}
 
 constexpr bool present(const moekern_tensor &view) { return view.dtype != MOEKERN_DTYPE_NONE; }
 
@@ -66,6 +81,9 @@ inline void check_present(const moekern_tensor &view, const Name &name, const ch
   }
 }
 
+void check_dtype(const moekern_tensor &view, const Name &name, DTypes dtypes);
+void check_rank(const moekern_tensor &view, const Name &name, size_t rank);
+void check_side(const moekern_tensor &view, const Name &name, int dim, const Range &side);
 void check_shape(const moekern_tensor &view, const Name &name, Shape shape);
 
 // Refuses `data` unless it is aligned to `alignment` bytes and in the back end's memory space.
@@ -91,6 +109,9 @@ public:
   // `shape` begins with the experts, and so does the result, even if `view` leaves them out.
   Tensor stack(const moekern_tensor &view, const Name &name, DTypes dtypes, Stacking stacking,
                Shape shape, Use use);
+  // Wide u8 [experts, bytes] or [bytes], whose shape is checked, as [experts, strips, strip_bytes].
+  // Unlike an expert's bytes, each of those fits in an int.
+  Tensor strips(const moekern_tensor &view, const Name &name, int strip_bytes, Access access);
   Rows rows(const moekern_tensor &view, const Name &name, DTypes dtypes, const Range &rows,
             const Range &cols, Use use);
   // A tensor of rank one, as one column.
@@ -102,14 +123,19 @@ public:
   void check_supported(const moekern_tensor &view, const Name &name) const;
 
   Footprint &footprint() { return footprint_; }
+  // The dtype of the half tensors so far, or none.
+  DType half() const { return half_; }
 
 private:
   Tensor check(const moekern_tensor &view, const Name &name, DTypes dtypes,
                std::span<const Range> shape, Use use);
+  void adopt_half(DType dtype, const Name &name);
 
   const Backend &backend_;
   Reading reading_;
   Footprint footprint_;
+  DType half_ = DType::none;
+  Name first_half_;
 };
 
 } // namespace moekern
