@@ -190,8 +190,8 @@ enum {
   MOEKERN_ENCODING_NVFP4 = 3,
   /* (value - zero point) * scale, where values and zero points are from 0 to 15
    * in i32 or u32 words, and scales are bf16 or f16. Absent zero points are 8.
-   * block_cols is a multiple of 32 or at least K; 0 means 128. This one is
-   * compressed-tensors': values [N, K/8], scales [N, G], zero_points [N/8, G]. */
+   * block_cols is a multiple of 32 or at least first_col + K; 0 means 128. This one
+   * is compressed-tensors': values [N, K/8], scales [N, G], zero_points [N/8, G]. */
   MOEKERN_ENCODING_INT4 = 4,
   /* Values [K/8, N], scales [G, N], and zero_points [G, N/8] that are stored 1
    * too small: each word plus 0x11111111, modulo 2^32, holds them. So a stored 15
@@ -232,12 +232,12 @@ typedef struct moekern_matrix {
   moekern_tensor bias;
   /* Where a tensor-parallel shard starts within its first block of scales. With
    * scaled weights, a multiple of 16 on a side whose blocks are 128. With int4,
-   * first_col is a multiple of 32 below block_cols. */
+   * first_col is a multiple of 32 below block_cols and MOEKERN_MAX_WIDTH. */
   size_t first_row;
   size_t first_col;
   moekern_tensor zero_points;
-  /* f32 [E], even if the others leave that out, or absent for 1. It multiplies,
-   * as weight_scale_2 does; give the reciprocal of a weight_global_scale. */
+  /* NVFP4's: f32 [E], even if the others leave that out, or absent for 1. It
+   * multiplies, as weight_scale_2 does; give the reciprocal of a weight_global_scale. */
   moekern_tensor global_scales;
   /* u8 [E, moekern_pack_size], wide: what moekern_pack wrote for this matrix.
    * Other calls read it in place of values, scales and zero_points, whose shapes
@@ -516,7 +516,8 @@ enum {
 typedef struct moekern_layer_options {
   size_t struct_size;
   /* Banks have the same H. Either all their weights are f32, or none. Plain half
-   * weights, a half router and shared_gate have one dtype, which is the calls'. */
+   * weights, a half router and shared_gate have one dtype, which is the calls'
+   * unless the weights are f32. */
   const moekern_bank *const *banks;
   size_t bank_count;              /* 1 to MOEKERN_MAX_BANKS */
   const moekern_routing *routing; /* NULL if every call brings its ids */
@@ -759,7 +760,7 @@ moekern_status moekern_combine(moekern_context context, const moekern_combine_ar
  * It is fastest if those along K are, with rows of whole 16 bytes. */
 typedef struct moekern_linear_args {
   size_t struct_size;
-  /* [N, K] of one expert: float, or e4m3 with one scale (more, and four-bit
+  /* [N, K] of one expert: f32, half, or e4m3 with one scale (more, and four-bit
    * weights, are UNSUPPORTED). The gate if `up` is given. */
   const moekern_matrix *matrix;
   const moekern_matrix *up;             /* NULL, or like `matrix` in shape and dtype */
@@ -790,7 +791,9 @@ moekern_status moekern_linear(moekern_context context, const moekern_linear_args
 /* ---- Repacking weights, once ---------------------------------------------- */
 
 /* The bytes that moekern_pack writes for one expert: little more than its values,
- * scales and zero points take. It reads no `data`, and ignores `packed`. */
+ * scales and zero points take. It reads no `data`, and ignores `packed`. Like the
+ * next call, it also ignores bias, global_scales and contents.
+ * Statuses: UNSUPPORTED. */
 moekern_status moekern_pack_size(moekern_context context, const moekern_matrix *matrix,
                                  size_t *bytes, moekern_error *error);
 
