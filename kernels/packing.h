@@ -17,6 +17,13 @@ constexpr int kSliceCols = 16;
 constexpr int kSlices = kStepCols / kSliceCols;
 constexpr int kLanes = 32;
 constexpr int kValueBytes = kStripRows * kStepCols / 2; // of a step
+constexpr int kWordBytes = 4;
+
+// A line is the part of a step that four neighbouring lanes have: all of two rows, 8 apart.
+constexpr int kLines = kStripRows / 2;
+constexpr int kLineBytes = kValueBytes / kLines;
+
+constexpr int lines_of(int rows) { return rows / kStripRows * kLines; }
 
 // A word holds four pairs of neighbouring columns. These give a pair's row and its first column.
 constexpr int row_of(int lane, int pair) { return lane / 4 + pair % 2 * 8; }
@@ -30,6 +37,7 @@ constexpr int col_of(int lane, int pair) { return lane % 4 * 2 + pair / 2 * 8; }
 //          points, a field with a byte for each 32 columns of the step.
 constexpr int kFieldBytes = 32;
 constexpr int kMostRecordBytes = 3 * kFieldBytes;
+constexpr uint8_t kDefaultZeroPoint = 8;
 
 constexpr int scale_fields(const Format &format) {
   return format.encoding == Encoding::mxfp4 || format.coarse ? 1 : 2;
@@ -37,6 +45,14 @@ constexpr int scale_fields(const Format &format) {
 
 constexpr int record_bytes(const Format &format) {
   return (scale_fields(format) + (format.zero_points ? 1 : 0)) * kFieldBytes;
+}
+
+// Bytes from a row's half of the first field to the scale of a slice.
+constexpr int scale_offset(const Format &format, int slice, int field_bytes = kFieldBytes) {
+  if (format.encoding == Encoding::mxfp4) {
+    return slice / 2;
+  }
+  return slice / 2 * field_bytes + (format.encoding == Encoding::nvfp4 ? slice % 2 : 0);
 }
 
 constexpr bool has_record(const Format &format, int step) {

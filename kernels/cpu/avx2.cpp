@@ -9,6 +9,7 @@ namespace {
 
 struct Avx2 {
   using Vector [[gnu::vector_size(32)]] = float;
+  using Words [[gnu::vector_size(32)]] = uint32_t;
   static constexpr int kLanes = 8;
   static constexpr float kE4m3Gain = 0x1p-8F;
 
@@ -23,6 +24,10 @@ struct Avx2 {
                                          : pairs & _mm256_set1_epi32(-0x10000));
   }
 
+  static Vector load(const F16 *step, int part) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i *>(step) + part));
+  }
+
   // In the place of an f16's fields, those of an e4m3 give 2^-8 of its value, subnormals too.
   static Vector load(const E4m3 *step, int part) {
     const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i *>(step));
@@ -32,6 +37,59 @@ struct Avx2 {
     const __m256i halves = shifted ^ (carried & _mm256_set1_epi16(0x4000));
     return _mm256_cvtph_ps(part == 0 ? _mm256_castsi256_si128(halves)
                                      : _mm256_extracti128_si256(halves, 1));
+  }
+
+  static void store(const std::array<Vector, 2> &values, Bf16 *step) {
+    const auto rounded = [&](int part) {
+      return std::bit_cast<__m256i>(round_bits(std::bit_cast<Words>(values[part]), 16));
+    };
+    _mm256_storeu_si256(
+        reinterpret_cast<__m256i *>(step),
+        _mm256_permute4x64_epi64(_mm256_packus_epi32(rounded(0), rounded(1)), 0xD8));
+  }
+
+  static void store(const std::array<Vector, 2> &values, F16 *step) {
+    for (int part = 0; part < 2; ++part) {
+      _mm_storeu_si128(reinterpret_cast<__m128i *>(step) + part,
+                       _mm256_cvtps_ph(values[part], _MM_FROUND_TO_NEAREST_INT));
+    }
+  }
+
+  // Each half of a vector works on one slice.
+  template <bool Fp4, class PaletteOf, class T>
+  static void look_up(const uint8_t *line, const PaletteOf &palette_of,
+                      const std::array<T *, 2> &rows) {
+    const auto load_halves = [](const void *low, const void *high, int index) {
+      return _mm256_loadu2_m128i(static_cast<const __m128i *>(high) + index,
+                                 static_cast<const __m128i *>(low) + index);
+    };
+    const __m256i by_column = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15));
+    const __m256i by_slice = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
+    const __m256 even_lanes = _mm256_castsi256_ps(load_halves(line, line + 32, 0));
+    const __m256 odd_lanes = _mm256_castsi256_ps(load_halves(line, line + 32, 1));
+#pragma GCC unroll 2
+    for (int slice = 0; slice < packing::kSlices; slice += 2) {
+      const __m256 mixed = slice == 0 ? _mm256_shuffle_ps(even_lanes, odd_lanes, 0x44)
+                                      : _mm256_shuffle_ps(even_lanes, odd_lanes, 0xEE);
+      const auto words = std::bit_cast<Words>(_mm256_permutevar8x32_ps(mixed, by_slice));
+      const auto both_rows = std::bit_cast<Words>(
+          _mm256_shuffle_epi8(std::bit_cast<__m256i>(Fp4 ? fp4_as_int4(words) : words), by_column));
+#pragma GCC unroll 2
+      for (int half = 0; half < 2; ++half) {
+        const auto codes = std::bit_cast<__m256i>(both_rows >> 4 * half & 0x0F0F0F0FU);
+        // The order that sorts the codes also parts the low bytes of weights from the high ones.
+        const T *first = palette_of(half, slice).data();
+        const T *second = palette_of(half, slice + 1).data();
+        const __m256i front = _mm256_shuffle_epi8(load_halves(first, second, 0), by_column);
+        const __m256i back = _mm256_shuffle_epi8(load_halves(first, second, 1), by_column);
+        const __m256i low = _mm256_shuffle_epi8(_mm256_unpacklo_epi64(front, back), codes);
+        const __m256i high = _mm256_shuffle_epi8(_mm256_unpackhi_epi64(front, back), codes);
+        auto *weights = reinterpret_cast<__m128i *>(rows[half] + ptrdiff_t{slice} * kStep);
+        _mm256_storeu2_m128i(weights + 2, weights, _mm256_unpacklo_epi8(low, high));
+        _mm256_storeu2_m128i(weights + 3, weights + 1, _mm256_unpackhi_epi8(low, high));
+      }
+    }
   }
 
   // Given the intrinsic, GCC reorders a tile until its sums spill, which halves the speed.

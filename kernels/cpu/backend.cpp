@@ -101,6 +101,8 @@ public:
 
   void repack(const RepackCall &call, void * /*stream*/) override { cpu::repack(machine_, call); }
 
+  void pack(const PackCall &call, void * /*stream*/) override { cpu::pack(machine_, call); }
+
 private:
   Machine machine_;
   BackendInfo info_;

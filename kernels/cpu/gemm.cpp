@@ -15,6 +15,11 @@ namespace {
 // Scratch memory is sized by this, so it must hold even if an alignment repeats its routes.
 int largest_group(int routes) { return std::min(routes, kTaskRows); }
 
+// Tasks end where the blocks of scales do.
+int column_blocks(const Matrix &matrix) {
+  return ceil_div(matrix.first_row + matrix.rows, kTaskColumns);
+}
+
 // Walks an alignment that may hold anything, and yields its valid routes in groups of one expert.
 // An expert with more than kTaskRows routes gets groups of nearly equal size.
 class GroupWalk {
@@ -42,8 +47,15 @@ public:
     return true;
   }
 
-  Task task(int first_column, int columns) const {
-    return {expert_ - experts_.first, routes_.data(), rows_, first_column, columns};
+  Task task(const Matrix &matrix, int block) const {
+    const int origin = block * kTaskColumns - matrix.first_row;
+    const int first = std::max(origin, 0);
+    return {.expert = expert_ - experts_.first,
+            .routes = routes_.data(),
+            .rows = rows_,
+            .first_column = first,
+            .columns = std::min(origin + kTaskColumns, matrix.rows) - first,
+            .packed = is_four_bit(matrix.format.encoding)};
   }
 
 private:
@@ -81,7 +93,7 @@ private:
 int seats_for(const Machine &machine, const GemmCall &call) {
   constexpr int64_t kProductsPerSeat = 1 << 16;
   const int64_t routes = call.output.rows;
-  const int64_t most_tasks = routes * ceil_div(call.matrix.rows, kTaskColumns);
+  const int64_t most_tasks = routes * column_blocks(call.matrix);
   const int64_t products = routes * call.matrix.rows * call.matrix.cols;
   return static_cast<int>(std::clamp<int64_t>(std::min(most_tasks, products / kProductsPerSeat), 1,
                                               machine.pool.threads()));
@@ -111,7 +123,7 @@ void reserve_gemm_memory(const Machine &machine, const GemmCall &call, Scratch &
 }
 
 void gemm(const Machine &machine, const GemmCall &call, Scratch scratch, int first_expert) {
-  const int tasks_per_group = ceil_div(call.matrix.rows, kTaskColumns);
+  const int tasks_per_group = column_blocks(call.matrix);
   std::atomic<int64_t> next_task = 0;
   machine.pool.run(seats_for(machine, call), [&](int seat) {
     const TaskMemory memory = memory_of_seat(call, scratch, seat);
@@ -123,9 +135,8 @@ void gemm(const Machine &machine, const GemmCall &call, Scratch scratch, int fir
           return;
         }
       }
-      const int first = static_cast<int>(task % tasks_per_group) * kTaskColumns;
-      machine.kernels.multiply(
-          call, walk.task(first, std::min(kTaskColumns, call.matrix.rows - first)), memory);
+      const auto block = static_cast<int>(task % tasks_per_group);
+      machine.kernels.multiply(call, walk.task(call.matrix, block), memory);
     }
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/calls.h"
+#include "kernels/packing.h"
 
 #include <cstdint>
 
@@ -14,6 +15,7 @@ constexpr int kTaskColumns = kScaleBlock;
 // Weights are taken in panels of kPanelRows by up to kPanelDepth, which stay in the L1 cache.
 constexpr int kPanelRows = 4;
 constexpr int kPanelDepth = 512;
+constexpr int kStripPanels = packing::kStripRows / kPanelRows;
 // Inputs are widened to fp32 this many at a time, which stay in the L2 cache.
 constexpr int kWidenedInputs = kTaskRows * kPanelDepth;
 // A row of sums holds the gate's, the up matrix's, and a cache line that staggers the rows.
@@ -34,14 +36,29 @@ struct Task {
   int first_column = 0;
   int columns = 0;
   const PositionScaling *scaling = nullptr; // by route
+  bool packed = false;
 
-  // Panel p holds the columns p, p + panels() and so on, and its sums lie side by side.
   constexpr int panels() const { return ceil_div(columns, kPanelRows); }
+  // The columns are one band, or if packed a band for each strip. Panel p of a band holds its
+  // columns p, p + band_panels() and so on, and its sums lie side by side.
+  constexpr int band_panels() const { return packed ? kStripPanels : panels(); }
+
+  // Calls visit(column, the place of its sum), also for the columns that pad the last panels.
+  template <class Visit> void for_each_place(const Visit &visit) const {
+    const int apart = band_panels();
+    for (int band = 0; band < columns; band += apart * kPanelRows) {
+      for (int index = 0; index < apart; ++index) {
+        for (int n = 0; n < kPanelRows; ++n) {
+          visit(band + n * apart + index, band + index * kPanelRows + n);
+        }
+      }
+    }
+  }
 };
 
 struct Kernels {
   const char *name;
-  // Also takes what only linear() brings: any N and K, and f32 mixed with bf16.
+  // Also takes what only linear() brings: any N and K, and mixed float dtypes.
   void (*multiply)(const GemmCall &call, const Task &task, const TaskMemory &memory);
   void (*quantize_row)(const QuantizeCall &call, int row);
   void (*combine_token)(const CombineCall &call, int token);

@@ -37,30 +37,35 @@ Alignment take_alignment(int routes, int block_size, Scratch &scratch) {
 }
 
 // The scales that go with `rows`, if they need any.
-Rows take_scales(const Rows &rows, const float *static_scale, Scratch &scratch) {
+Rows take_scales(const Rows &rows, int groups, const float *static_scale, Scratch &scratch) {
   return rows.dtype == DType::e4m3 && static_scale == nullptr
-             ? scratch.take_rows(DType::f32, rows.rows, ceil_div(rows.cols, kScaleBlock))
+             ? scratch.take_rows(DType::f32, rows.rows, groups)
              : Rows{};
 }
 
-// The input of gate_up is room for the quantised tokens, or absent if the weights are plain.
+// The input of gate_up is room for the quantised tokens, or absent if the bank does not quantise.
 BankCalls lay_out_bank(const Bank &bank, const Alignment &alignment, int tokens,
                        int routes_per_token, const Rows &outputs, Scratch &scratch) {
-  const DType operand = bank.up.dtype;
+  const DType operand = bank.quantizes() ? DType::e4m3 : outputs.dtype;
+  const int input_groups =
+      bank.quantization == Quantization::tokens ? 1 : ceil_div(bank.up.cols, kScaleBlock);
+  const int output_groups = ceil_div(bank.up.first_row + bank.up.rows, kScaleBlock);
   GemmCall gate_up;
   gate_up.matrix = bank.gate.present() ? bank.gate : bank.up;
   gate_up.up = bank.gate.present() ? bank.up : Matrix{};
   gate_up.activation = bank.activation;
   gate_up.alignment = alignment;
   gate_up.routes_per_row = routes_per_token;
-  if (operand == DType::e4m3) {
+  if (bank.quantizes()) {
     gate_up.input = scratch.take_rows(operand, tokens, bank.up.cols);
+    gate_up.quantization = bank.down_quantization();
   }
   gate_up.input_scale = bank.input_scale;
-  gate_up.input_scales = take_scales(gate_up.input, bank.input_scale, scratch);
+  gate_up.input_scales = take_scales(gate_up.input, input_groups, bank.input_scale, scratch);
   gate_up.output = scratch.take_rows(operand, outputs.rows, bank.up.rows);
   gate_up.output_scale = bank.down_input_scale;
-  gate_up.output_scales = take_scales(gate_up.output, bank.down_input_scale, scratch);
+  gate_up.output_scales =
+      take_scales(gate_up.output, output_groups, bank.down_input_scale, scratch);
 
   GemmCall down;
   down.matrix = bank.down;
@@ -79,7 +84,9 @@ public:
   size_t scratch_bytes(int tokens, int top_k) const override {
     tokens = std::min(tokens, kChunkTokens);
     Scratch rest;
-    const Intermediates chunk = lay_out(tokens, top_k, rest);
+    // f16 takes the room that bf16 does.
+    const DType dtype = spec_.banks[0].up.dtype == DType::f32 ? DType::f32 : DType::bf16;
+    const Intermediates chunk = lay_out(tokens, top_k, dtype, rest);
     // What follows the intermediates serves the alignment, and then each bank in turn.
     Scratch for_align = rest;
     take_align_memory(spec_.meaning.experts, for_align);
@@ -105,8 +112,7 @@ private:
     return {spec_.banks.data(), static_cast<size_t>(spec_.bank_count)};
   }
 
-  Intermediates lay_out(int tokens, int top_k, Scratch &scratch) const {
-    const DType output = spec_.banks[0].up.dtype == DType::f32 ? DType::f32 : DType::bf16;
+  Intermediates lay_out(int tokens, int top_k, DType output, Scratch &scratch) const {
     Intermediates chunk;
     if (spec_.router.present()) {
       chunk.logits = scratch.take_rows(DType::f32, tokens, spec_.logit_count);
@@ -137,7 +143,8 @@ private:
 
   // Only the last stage writes the output, so that may be an input.
   void run_chunk(LayerCall call, Scratch scratch) const {
-    const Intermediates chunk = lay_out(call.input.rows, call.top_k(spec_.routing), scratch);
+    const Intermediates chunk =
+        lay_out(call.input.rows, call.top_k(spec_.routing), call.output.dtype, scratch);
     if (call.router_input.present()) {
       call.logits = chunk.logits;
       linear(machine_, {spec_.router, {}, {}, call.router_input, call.logits});
@@ -175,7 +182,7 @@ private:
       if (spec_.weighs_input) {
         calls.gate_up.route_weights = call.weights;
       }
-      run_bank(call, calls, first_expert, scratch);
+      run_bank(call, bank, calls, first_expert, scratch);
       first_expert += bank.up.experts;
     }
   }
@@ -187,16 +194,18 @@ private:
     *chunk.tokens.padded_count = tokens;
     const BankCalls calls =
         lay_out_bank(spec_.shared, chunk.tokens, tokens, 1, chunk.shared_outputs, scratch);
-    run_bank(call, calls, 0, scratch);
+    run_bank(call, spec_.shared, calls, 0, scratch);
   }
 
-  void run_bank(const LayerCall &call, BankCalls calls, int first_expert, Scratch scratch) const {
+  void run_bank(const LayerCall &call, const Bank &bank, BankCalls calls, int first_expert,
+                Scratch scratch) const {
     GemmCall &gate_up = calls.gate_up;
-    if (call.input.dtype == gate_up.matrix.dtype) {
+    if (!bank.quantizes() || call.input.dtype == DType::e4m3) {
       gate_up.input = call.input;
       gate_up.input_scales = call.input_scales;
     } else {
-      quantize(machine_, {call.input, gate_up.input, gate_up.input_scales, gate_up.input_scale});
+      quantize(machine_, {call.input, gate_up.input, gate_up.input_scales, bank.input_scale,
+                          bank.quantization});
     }
     gemm(machine_, gate_up, scratch, first_expert);
     gemm(machine_, calls.down, scratch, first_expert);

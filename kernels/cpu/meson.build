@@ -27,6 +27,7 @@ cpu_backend_dep = declare_dependency(
     'gemm.cpp',
     'layer.cpp',
     'linear.cpp',
+    'pack.cpp',
     'pool.cpp',
     'portable.cpp',
     'repack.cpp',

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/cpu/epilogue.h"
+#include "kernels/cpu/expand.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/tile.h"
 
@@ -15,7 +16,7 @@
 
 namespace moekern::cpu {
 
-using RowScales = std::array<float, MOEKERN_MAX_WIDTH / kScaleBlock>;
+using RowScales = std::array<float, MOEKERN_MAX_WIDTH / kScaleBlock + 1>; // a shard may cut two
 
 constexpr RowScales kUnitScales = [] {
   RowScales ones{};
@@ -23,7 +24,11 @@ constexpr RowScales kUnitScales = [] {
   return ones;
 }();
 
-// T is the format of the weights.
+static inline bool expands(const GemmCall &call) {
+  return size_of(call.matrix.dtype) == 1 && call.input.dtype != DType::e4m3;
+}
+
+// T is the format of the weights, or of what they are expanded to.
 template <class Isa, class T> class Multiplication {
 public:
   Multiplication(const GemmCall &call, const Task &task, const TaskMemory &memory)
@@ -63,20 +68,28 @@ private:
 
   // A panel takes one row from each quarter of the task's, so the weights are read as four long
   // streams. Neighbouring rows would make many short ones, which hardware prefetchers lose.
-  StoredPanel<T> panel_at(const Matrix &matrix, int index) const {
-    return {static_cast<const T *>(matrix.data) + task_.expert * matrix.expert_stride +
+  template <class Stored = T> StoredPanel<Stored> panel_at(const Matrix &matrix, int index) const {
+    return {static_cast<const Stored *>(matrix.data) + task_.expert * matrix.expert_stride +
                 (task_.first_column + index) * matrix.row_stride + begin_,
             panels_ * matrix.row_stride};
+  }
+
+  PackedPanel packed_at(const Matrix &matrix, int index, int channel) const {
+    const int strip = task_.first_column / packing::kStripRows + index / kStripPanels;
+    return {static_cast<const uint8_t *>(matrix.data) + task_.expert * matrix.expert_stride +
+                strip * matrix.row_stride +
+                packing::step_offset(matrix.format, channel / packing::kStepCols),
+            matrix.format, index % kStripPanels, channels_from(channel)};
   }
 
   // A copy of a panel that N or K cuts short.
   StoredPanel<T> padded(const StoredPanel<T> &panel, int index, int channel) {
     const int depth = depth_from(channel);
-    std::fill_n(padded_panel_.begin(), kPanelRows * depth, T{});
+    std::fill_n(own_panel_.begin(), kPanelRows * depth, T{});
     for (int n = 0; n < kPanelRows && index + n * panels_ < task_.columns; ++n) {
-      std::copy_n(panel.row(n), channels_from(channel), &padded_panel_[n * depth]);
+      std::copy_n(panel.row(n), channels_from(channel), &own_panel_[n * depth]);
     }
-    return {padded_panel_.data(), depth};
+    return {own_panel_.data(), depth};
   }
 
   // Calls widen_one(step, destination) for each kStep inputs of the span.
@@ -121,8 +134,12 @@ private:
 
   void widen_inputs() const {
     if constexpr (!kScaled<T>) {
-      if (call_.input.dtype != call_.matrix.dtype) {
-        return widen_other_inputs<std::conditional_t<std::is_same_v<T, float>, Bf16, float>>();
+      if (call_.input.dtype != call_.matrix.dtype && !expands(call_)) {
+        return visit_float(call_.input.dtype, [&]<class Input>(Input) {
+          if constexpr (!std::is_same_v<Input, T>) {
+            widen_other_inputs<Input>();
+          }
+        });
       }
     }
     for_each_input_step<T>([](const T *step, float *destination) {
@@ -137,10 +154,10 @@ private:
     if (scales_whole_sums(call_, matrix)) {
       return kUnitScales.data();
     }
-    const float *scales = scales_of(matrix, task_);
     const float input_scale = call_.input_scale != nullptr ? *call_.input_scale : 1.0F;
-    for (ptrdiff_t block = begin_ / kScaleBlock; block < ceil_div(end_, kScaleBlock); ++block) {
-      segment_scales_[block] = input_scale * scales[block * matrix.scale_col_stride];
+    const int end = ceil_div(matrix.first_col + end_, kScaleBlock);
+    for (int block = (matrix.first_col + begin_) / kScaleBlock; block < end; ++block) {
+      segment_scales_[block] = input_scale * scale_of(matrix, task_, block);
     }
     return segment_scales_.data();
   }
@@ -156,10 +173,44 @@ private:
             target.stride * kElementBytes, ceil_div(kStep * kElementBytes, tiles)};
   }
 
+  // The panels of a strip take turns, so that it is read as one stream.
+  void multiply_expanded_span(const Matrix &matrix, float *matrix_sums) {
+    const int together = task_.packed ? kStripPanels : 1;
+    Tile tile{};
+    tile.input_scales = input_scales_.data();
+    tile.weight_scales = task_.packed ? nullptr : segment_scales(matrix);
+    tile.fetcher.data = reinterpret_cast<const char *>(own_panel_.data()); // expanding fetches
+    for (int first = 0; first < panels_; first += together) {
+      for (int channel = begin_; channel < end_; channel += kPanelDepth) {
+        tile.inputs = tile_inputs(0, channel);
+        tile.depth = channels_from(channel);
+        tile.first_channel = matrix.first_col + channel;
+        for (int index = first; index < first + together; ++index) {
+          if (task_.packed) {
+            expand_packed<Isa>(packed_at(matrix, index, channel), own_panel_.data());
+          } else {
+            StoredPanel<E4m3> stored = panel_at<E4m3>(matrix, index);
+            stored.data += channel - begin_;
+            expand_e4m3<Isa>(stored, tile, own_panel_.data());
+          }
+          tile.sums = matrix_sums + ptrdiff_t{index} * kPanelRows;
+          multiply_panel<Isa>(StoredPanel<T>{own_panel_.data(), kPanelDepth}, tile, task_.rows,
+                              memory_.panel);
+        }
+      }
+    }
+  }
+
   void multiply_span(const Matrix &matrix, const Matrix *next_matrix, float *matrix_sums) {
+    if constexpr (sizeof(T) == 2) {
+      if (expands(call_)) {
+        return multiply_expanded_span(matrix, matrix_sums);
+      }
+    }
     const int whole_panels = task_.columns - (kPanelRows - 1) * panels_;
     Tile tile{};
     tile.input_scales = input_scales_.data();
+    tile.input_scale_stride = call_.input_scales.cols > 1 ? 1 : 0;
     tile.weight_scales = kScaled<T> ? segment_scales(matrix) : nullptr;
     for (int index = 0; index < panels_; ++index) {
       StoredPanel<T> panel = panel_at(matrix, index);
@@ -174,7 +225,7 @@ private:
       tile.fetcher = fetcher(panel, upcoming);
       for (int channel = begin_; channel < end_; channel += kPanelDepth) {
         tile.depth = depth_from(channel);
-        tile.first_scale = channel / kScaleBlock;
+        tile.first_channel = matrix.first_col + channel;
         const bool whole = index < whole_panels && channels_from(channel) == tile.depth;
         multiply_panel<Isa>(whole ? panel : padded(panel, index, channel), tile, task_.rows,
                             memory_.panel);
@@ -191,19 +242,18 @@ private:
   int panels_;
   std::array<const float *, kTaskRows> input_scales_{};
   RowScales segment_scales_;
-  std::array<T, size_t{kPanelRows} * kPanelDepth> padded_panel_;
+  alignas(64) std::array<T, size_t{kPanelRows} * kPanelDepth> own_panel_; // padded or expanded
   int begin_ = 0; // the span of channels whose inputs are widened
   int end_ = 0;
 };
 
 template <class Isa>
 [[gnu::flatten]] void multiply(const GemmCall &call, const Task &task, const TaskMemory &memory) {
-  if (call.matrix.dtype == DType::e4m3) {
-    Multiplication<Isa, E4m3>(call, task, memory).run();
-  } else if (call.matrix.dtype == DType::bf16) {
-    Multiplication<Isa, Bf16>(call, task, memory).run();
+  const auto run = [&]<class T>(T) { Multiplication<Isa, T>(call, task, memory).run(); };
+  if (call.input.dtype == DType::e4m3) {
+    run(E4m3{});
   } else {
-    Multiplication<Isa, float>(call, task, memory).run();
+    visit_float(expands(call) ? call.input.dtype : call.matrix.dtype, run);
   }
   finish_task(call, task, memory.sums);
 }

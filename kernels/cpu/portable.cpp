@@ -14,6 +14,7 @@ constexpr auto kE4m3Values = [] {
 
 struct Portable {
   using Vector = Quad;
+  using Words [[gnu::vector_size(16)]] = uint32_t;
   static constexpr int kLanes = 4;
   static constexpr float kE4m3Gain = 1.0F;
 
@@ -24,11 +25,18 @@ struct Portable {
   }
 
   // Of each eight elements, those in the low halves of 32-bit words, then those in the high ones.
-  static Vector load(const Bf16 *step, int part) {
-    using Words [[gnu::vector_size(16)]] = uint32_t;
+  static Words top_halves(const void *step, int part) {
     Words pairs;
-    std::memcpy(&pairs, step + ptrdiff_t{part / 2} * 2 * kLanes, sizeof pairs);
-    return std::bit_cast<Vector>(part % 2 == 0 ? pairs << 16U : pairs & 0xFFFF0000U);
+    std::memcpy(&pairs, static_cast<const char *>(step) + part / 2 * sizeof pairs, sizeof pairs);
+    return part % 2 == 0 ? pairs << 16U : pairs & 0xFFFF0000U;
+  }
+
+  static Vector load(const Bf16 *step, int part) {
+    return std::bit_cast<Vector>(top_halves(step, part));
+  }
+
+  static Vector load(const F16 *step, int part) {
+    return widen_f16<Vector>(top_halves(step, part));
   }
 
   static Vector load(const E4m3 *step, int part) {
@@ -36,6 +44,31 @@ struct Portable {
       return kE4m3Values[static_cast<size_t>(step[part * kLanes + lane])];
     };
     return Vector{value(0), value(1), value(2), value(3)};
+  }
+
+  template <class T> static void store(const std::array<Vector, kStep / kLanes> &values, T *step) {
+    narrow_all(std::bit_cast<std::array<float, kStep>>(values).data(), kStep, step);
+  }
+
+  template <bool Fp4, class PaletteOf, class T>
+  static void look_up(const uint8_t *line, const PaletteOf &palette_of,
+                      const std::array<T *, 2> &rows) {
+    std::array<Words, packing::kLanes / packing::kLines> lanes;
+    std::memcpy(lanes.data(), line, sizeof lanes);
+    for (Words &words : lanes) {
+      words = Fp4 ? fp4_as_int4(words) : words;
+    }
+    for (int slice = 0; slice < packing::kSlices; ++slice) {
+      const std::array palettes{palette_of(0, slice).data(), palette_of(1, slice).data()};
+      for (int lane = 0; lane < static_cast<int>(lanes.size()); ++lane) {
+        for (int pair = 0; pair < 4; ++pair) {
+          const uint32_t codes = packing::int4_codes(lanes[lane][slice], pair);
+          T *weights = rows[pair % 2] + slice * kStep + packing::col_of(lane, pair);
+          weights[0] = palettes[pair % 2][codes & 15U];
+          weights[1] = palettes[pair % 2][codes >> 16U];
+        }
+      }
+    }
   }
 
   static Vector multiply_add(Vector a, Vector b, Vector c) { return a * b + c; }

@@ -32,17 +32,10 @@ template <class Rule> void replace_each(std::span<float> values, const Rule &rul
 }
 
 void read_row(const Rows &rows, int token, int first, std::span<float> values) {
-  const auto read = [&](const auto *row) {
-    std::transform(row + first, row + first + values.size(), values.begin(),
-                   [](auto value) { return widen(value); });
-  };
-  if (rows.dtype == DType::f32) {
-    read(rows.row<const float>(token));
-  } else if (rows.dtype == DType::bf16) {
-    read(rows.row<const Bf16>(token));
-  } else {
-    read(rows.row<const F16>(token));
-  }
+  visit_float(rows.dtype, [&]<class T>(T) {
+    const T *row = rows.row<const T>(token) + first;
+    std::transform(row, row + values.size(), values.begin(), [](T value) { return widen(value); });
+  });
 }
 
 void softmax(std::span<float> values) {

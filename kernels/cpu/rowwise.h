@@ -24,13 +24,15 @@ static void quantize_with(float scale, const T *values, int count, E4m3 *output)
 }
 
 // Returns the group's scale. A NaN stays one, and has no say in the scale.
-template <class T> static float quantize_group(const T *values, int count, E4m3 *output) {
+template <class T>
+static float quantize_group(Quantization rule, const T *values, int count, E4m3 *output) {
   int32_t largest = 0; // magnitudes order as their bits do, and an integer maximum vectorises
   for (int i = 0; i < count; ++i) {
     const float magnitude = std::fabs(widen(values[i]));
     largest = std::max(largest, std::bit_cast<int32_t>(magnitude > 0 ? magnitude : 0.0F));
   }
-  const float scale = scale_for(std::bit_cast<float>(largest));
+  const float tight = scale_for(std::bit_cast<float>(largest));
+  const float scale = rule == Quantization::power_of_two ? power_of_two_above(tight) : tight;
   quantize_with(scale, values, count, output);
   return scale;
 }
@@ -38,22 +40,21 @@ template <class T> static float quantize_group(const T *values, int count, E4m3 
 template <class T> static void quantize_row_of(const QuantizeCall &call, int row) {
   const T *input = call.input.row<const T>(row);
   E4m3 *output = call.output.row<E4m3>(row);
+  const int cols = call.input.cols;
   if (call.scale != nullptr) {
-    quantize_with(*call.scale, input, call.input.cols, output);
+    quantize_with(*call.scale, input, cols, output);
     return;
   }
-  for (int first = 0; first < call.input.cols; first += kScaleBlock) {
-    call.scales.row<float>(row)[first / kScaleBlock] = quantize_group(
-        input + first, std::min(kScaleBlock, call.input.cols - first), output + first);
+  const int group = call.quantization == Quantization::tokens ? cols : kScaleBlock;
+  float *scale = call.scales.row<float>(row);
+  for (int first = 0; first < cols; first += group) {
+    *scale++ = quantize_group(call.quantization, input + first, std::min(group, cols - first),
+                              output + first);
   }
 }
 
 [[gnu::flatten]] static inline void quantize_row(const QuantizeCall &call, int row) {
-  if (call.input.dtype == DType::f32) {
-    quantize_row_of<float>(call, row);
-  } else {
-    quantize_row_of<Bf16>(call, row);
-  }
+  visit_float(call.input.dtype, [&]<class T>(T) { quantize_row_of<T>(call, row); });
 }
 
 template <class T> static void combine_token_of(const CombineCall &call, int token) {
@@ -84,11 +85,7 @@ template <class T> static void combine_token_of(const CombineCall &call, int tok
 }
 
 [[gnu::flatten]] static inline void combine_token(const CombineCall &call, int token) {
-  if (call.input.dtype == DType::f32) {
-    combine_token_of<float>(call, token);
-  } else {
-    combine_token_of<Bf16>(call, token);
-  }
+  visit_float(call.input.dtype, [&]<class T>(T) { combine_token_of<T>(call, token); });
 }
 
 } // namespace moekern::cpu

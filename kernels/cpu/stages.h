@@ -44,6 +44,7 @@ inline void combine(const Machine &machine, const CombineCall &call) {
 
 void linear(const Machine &machine, const LinearCall &call);
 void repack(const Machine &machine, const RepackCall &call);
+void pack(const Machine &machine, const PackCall &call);
 
 std::unique_ptr<LayerRunner> plan_layer(const Machine &machine, const LayerSpec &spec);
 

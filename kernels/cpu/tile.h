@@ -2,10 +2,11 @@
 //
 // Vectors run along K, the way both operands lie in memory, so nothing is transposed.
 //
-// Order of additions. K is cut into segments of 512 channels (128 with e4m3). In a segment each
-// vector lane adds its own products in ascending order, and a fixed tree adds the lanes. Segments,
-// times their scales with e4m3, are added in ascending order. Nothing here depends on the number of
-// rows or on where the weights are read from, which is why a token's bits never do.
+// Order of additions. K is cut into segments of 512 channels, and with e4m3 inputs also where the
+// scales change. In a segment each vector lane adds its own products in ascending order, and a
+// fixed tree adds the lanes. Segments, times their scales with e4m3, are added in ascending order.
+// Nothing here depends on the number of rows or on where the weights are read from, which is why a
+// token's bits never do.
 //
 // An instruction set `Isa` supplies:
 //   Vector, kLanes         a vector of floats, and its length, which divides kStep
@@ -75,7 +76,8 @@ struct Tile {
   int depth;                        // channels, a multiple of kStep
   const float *const *input_scales; // e4m3: the scales of each input row
   const float *weight_scales;       // e4m3: the scales of the panel's rows
-  int first_scale;                  // e4m3: the index in both of the first segment's
+  int first_channel;                // e4m3: counted from the start of the first block of scales
+  int input_scale_stride;           // e4m3: 1, or 0 if a row has one scale
   Fetcher fetcher;
 };
 
@@ -111,7 +113,10 @@ void multiply_tile(Panel panel, Tile &tile) {
   Widened inputs{tile.inputs, InputRows};
   int first = 0;
   do {
-    const int channels = Scaled ? std::min(kScaleBlock, tile.depth - first) : tile.depth;
+    const unsigned channel = tile.first_channel + first;
+    const int channels =
+        Scaled ? std::min<int>(kScaleBlock - channel % kScaleBlock, tile.depth - first)
+               : tile.depth;
     const float *end = inputs.data + ptrdiff_t{channels} * InputRows;
     std::array<std::array<typename Isa::Vector, kPanelRows>, InputRows> lanes{};
     do {
@@ -127,8 +132,9 @@ void multiply_tile(Panel panel, Tile &tile) {
     for (ptrdiff_t m = 0; m < InputRows; ++m) {
       Quad segment = Isa::add_lanes(lanes[m]);
       if constexpr (Scaled) {
-        const int index = tile.first_scale + first / kScaleBlock;
-        segment *= tile.input_scales[m][index] * tile.weight_scales[index];
+        const ptrdiff_t index = channel / kScaleBlock;
+        segment *=
+            tile.input_scales[m][index * tile.input_scale_stride] * tile.weight_scales[index];
       }
       Quad sums;
       std::memcpy(&sums, tile.sums + m * kSumStride, sizeof sums);

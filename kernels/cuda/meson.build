@@ -53,7 +53,7 @@ with_sm90 = 'sm_90a' in architectures
 cuda_objects = [
   compile_cuda.process(
     ['linear/linear.cu', 'sm80/pass.cu', 'align.cu', 'route.cu', 'small_sort.cu'],
-    ['batched_align.cu', 'combine.cu', 'list_tiles.cu', 'quantize.cu', 'repack.cu'],
+    ['batched_align.cu', 'combine.cu', 'list_tiles.cu', 'pack.cu', 'quantize.cu', 'repack.cu'],
     extra_args: gencodes,
   ),
 ]
