@@ -21,7 +21,10 @@ template <class Pair> __device__ __forceinline__ Fragment make_fragment(Pair pai
 
 // The half of a field's word that is for the row of `pair`, twice over.
 __device__ inline uint32_t for_row(uint32_t word, int pair) {
-  return __byte_perm(word, 0, pair % 2 == 0 ? 0x1010 : 0x3232);
+  uint16_t halves[2]; // in this form it becomes a part of the instruction that uses it
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(word) : "h"(halves[pair % 2]));
+  return word;
 }
 
 // `record` points at the lane's word of the first field.
@@ -102,45 +105,46 @@ template <bool kIsF16, bool kSplits = false> struct Int4 {
   static constexpr bool kF16 = kIsF16;
   static constexpr float kMakeUp = 1.0F;
 
+  struct Group {
+    uint32_t zero_points; // on the carrier, like the codes
+    uint32_t scales;
+    uint32_t rests;
+  };
+
   struct Scales {
-    uint32_t zero_points[2]; // on the carrier, like the codes
-    uint32_t words[2];
-    uint32_t rests[2];
+    Group groups[2];
   };
 
   __device__ static Format known(const Format &format) { return format; }
 
   __device__ static Scales read(const Format &format, const char *record) {
-    const int fields = format.coarse ? 1 : 2;
-    const uint32_t zero_points = format.zero_points ? read_field(record, fields) : 0x08080808U;
-    Scales scales{};
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      scales.zero_points[i] = __byte_perm(zero_points, kCarrier, i == 0 ? 0x5250 : 0x5351);
-      const uint32_t word = read_field(record, i * (fields - 1));
-      const Half given{kSplits};
-      if constexpr (kSplits) {
-        scales.words[i] = pack_bf16(given.low(word), given.high(word));
-        scales.rests[i] = pack_bf16(given.low(word) - Half{}.low(scales.words[i]),
-                                    given.high(word) - Half{}.high(scales.words[i]));
-      } else {
-        scales.words[i] =
-            kF16 && !format.f16_scales ? pack_f16(given.low(word), given.high(word)) : word;
+    const uint32_t zero_points =
+        format.zero_points ? read_field(record, format.coarse ? 1 : 2) : 0x08080808U;
+    const auto read_group = [&](int i) {
+      constexpr Half kGiven{kSplits};
+      const uint32_t word = read_field(record, i);
+      Group group{__byte_perm(zero_points, kCarrier, i == 0 ? 0x5250 : 0x5351), word, 0};
+      if (kSplits || (kF16 && !format.f16_scales)) {
+        group.scales = Half{kF16}.pack(kGiven.low(word), kGiven.high(word));
+        group.rests = pack_bf16(kGiven.low(word) - Half{}.low(group.scales),
+                                kGiven.high(word) - Half{}.high(group.scales));
       }
-    }
-    return scales;
+      return group;
+    };
+    const Group first = read_group(0);
+    return {{first, format.coarse ? first : read_group(1)}};
   }
 
   __device__ static Fragment expand(uint32_t word, const Scales &scales, int slice) {
+    const Group &group = scales.groups[slice / 2];
     return make_fragment([&](int pair) {
       const uint32_t carried =
           mask_and_set(word >> 4 * pair, packing::int4_codes(~0U, 0), kCarrier);
-      const uint32_t values =
-          subtract_pairs<kF16>(carried, for_row(scales.zero_points[slice / 2], pair));
-      const uint32_t scale = for_row(scales.words[slice / 2], pair);
+      const uint32_t values = subtract_pairs<kF16>(carried, for_row(group.zero_points, pair));
+      const uint32_t scale = for_row(group.scales, pair);
       if constexpr (kSplits) {
-        return multiply_add_pairs<kF16>(
-            values, scale, multiply_pairs<kF16>(values, for_row(scales.rests[slice / 2], pair)));
+        return multiply_add_pairs<kF16>(values, scale,
+                                        multiply_pairs<kF16>(values, for_row(group.rests, pair)));
       } else {
         return multiply_pairs<kF16>(values, scale);
       }
