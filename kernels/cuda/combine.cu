@@ -27,9 +27,10 @@ __device__ int row_of(const CombineParams &params, int token, int slot) {
 
 // kInFlight rows are loaded before the first is added. kRecipes allows for identity experts, a
 // shared one, and routes that are weighed already.
-template <int kInFlight, bool kRecipes>
+template <int kInFlight, bool kRecipes, bool kF16 = false>
 __global__ void __launch_bounds__(kWarps *kWarpSize, 4)
     combine(const __grid_constant__ CombineParams params) {
+  constexpr Half kHalf{kF16};
   allow_next_kernel();
   const int lane = lane_index();
   const int top_k = params.weights.cols;
@@ -76,7 +77,7 @@ __global__ void __launch_bounds__(kWarps *kWarpSize, 4)
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      add_row(sums, __shfl_sync(kAllLanes, own_weight, base + i), loaded[i]);
+      add_row(sums, __shfl_sync(kAllLanes, own_weight, base + i), loaded[i], kHalf);
     }
     // Rows still in L2 would be written to memory during the next layer, for nobody to read.
     if (params.discards) {
@@ -88,14 +89,17 @@ __global__ void __launch_bounds__(kWarps *kWarpSize, 4)
     }
   }
   if (has_shared) {
-    add_row(sums, shared_weight, shared);
+    add_row(sums, shared_weight, shared, kHalf);
     __syncwarp();
     discard_line_if(params.discards && inside && lane % 8 == 0, shared_row);
   }
-  store_if(inside, params.output.row<uint16_t>(token) + channel, pack_bf16(sums));
+  store_if(inside, params.output.row<uint16_t>(token) + channel, kHalf.pack(sums));
 }
 
-auto kernel_for(bool loads_many, bool has_recipe) {
+auto kernel_for(bool loads_many, bool has_recipe, bool f16) {
+  if (f16) {
+    return loads_many ? combine<8, true, true> : combine<2, true, true>;
+  }
   if (has_recipe) {
     return loads_many ? combine<8, true> : combine<2, true>;
   }
@@ -106,8 +110,9 @@ auto kernel_for(bool loads_many, bool has_recipe) {
 
 void load_combine_kernels(Kernels &kernels) {
   for (const bool loads_many : {false, true}) {
-    kernels.load(kernel_for(loads_many, false));
-    kernels.load(kernel_for(loads_many, true));
+    kernels.load(kernel_for(loads_many, false, false));
+    kernels.load(kernel_for(loads_many, true, false));
+    kernels.load(kernel_for(loads_many, true, true));
   }
 }
 
@@ -116,7 +121,8 @@ void launch_combine(const CombineCall &call, const int *positions, const Stream 
   const CombinePlan plan = plan_combine(call.output.rows, call.weights.cols, call.output.cols);
   const bool has_identity = call.meaning.identity_experts > 0; // whose rows are the caller's
   const bool discards = positions != nullptr && plan.discards && !has_identity;
-  launch(kernel_for(plan.loads_many, has_identity || call.shared.present() || !call.weighs),
+  launch(kernel_for(plan.loads_many, has_identity || call.shared.present() || !call.weighs,
+                    call.output.dtype == DType::f16),
          {.blocks = ceil_div(call.output.rows * jobs_per_token, kWarps),
           .threads = kWarps * kWarpSize},
          stream, {call, positions, static_cast<unsigned>(jobs_per_token), discards});

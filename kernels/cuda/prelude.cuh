@@ -10,13 +10,12 @@
 
 namespace moekern::cuda {
 
-// The leading blocks route and sort; each warp of those after them takes a piece: of a copy to
-// quantise, or a token for the shared gate.
+// The leading blocks route and sort; each of those after them takes pieces: of a copy to quantise,
+// or tokens for the shared gate.
 struct PreludeParams : Prelude {
   int tokens_per_job = 0;
   int route_jobs = 0;
   int leading_blocks = 0;
-  unsigned copy_pieces[kMostCopies] = {};
 
   PreludeParams(const Prelude &prelude, int sorting_blocks, int most_jobs) : Prelude(prelude) {
     constexpr int kSchedulers = 4;       // so many warps of a block route at full speed
@@ -27,30 +26,38 @@ struct PreludeParams : Prelude {
                          : std::max(kSchedulers, ceil_div(tokens, most_jobs));
     route_jobs = ceil_div(tokens, tokens_per_job);
     leading_blocks = std::max(sorting_blocks, route_jobs);
-    std::transform(std::begin(quantize), std::end(quantize), copy_pieces, quantize_pieces);
   }
 
   bool has_recipe() const {
-    return route.plan.has_recipe || quantize[0].scale != nullptr || copy_pieces[1] > 0 ||
+    return route.plan.has_recipe || needs_recipes(quantize[0]) || quantize[1].input.rows > 0 ||
            shared_gate.gate != nullptr;
   }
 
   int blocks(int threads) const {
-    const int pieces = static_cast<int>(copy_pieces[0] + copy_pieces[1]) + shared_gate.input.rows;
-    return leading_blocks + ceil_div(pieces, threads / kWarpSize);
+    const int warps = threads / kWarpSize;
+    return leading_blocks + quantize_blocks(quantize[0], warps) +
+           quantize_blocks(quantize[1], warps) + ceil_div(shared_gate.input.rows, warps);
   }
 
   __device__ bool has_pieces_here() const { return static_cast<int>(blockIdx.x) >= leading_blocks; }
 
+  // The whole block calls it.
   template <bool kRecipes> __device__ void run_piece() const {
-    const unsigned piece = (blockIdx.x - leading_blocks) * (blockDim.x / kWarpSize) + warp_index();
+    const int warps = static_cast<int>(blockDim.x / kWarpSize);
+    int block = static_cast<int>(blockIdx.x) - leading_blocks;
+    int copy = 0;
+#pragma unroll 1
+    for (; kRecipes && copy < kMostCopies; ++copy) {
+      const int blocks = quantize_blocks(quantize[copy], warps);
+      if (block < blocks) {
+        break;
+      }
+      block -= blocks;
+    }
     wait_for_previous_kernel();
-    if (!kRecipes || piece < copy_pieces[0]) {
-      quantize_piece<kRecipes>(quantize[0], piece);
-    } else if (const int token = static_cast<int>(piece - copy_pieces[0] - copy_pieces[1]);
-               token < 0) {
-      quantize_piece<kRecipes>(quantize[1], piece - copy_pieces[0]);
-    } else if (token < shared_gate.input.rows) {
+    if (copy < kMostCopies) {
+      quantize_in_block<kRecipes>(quantize[copy], block);
+    } else if (const int token = block * warps + warp_index(); token < shared_gate.input.rows) {
       weigh_shared_expert(shared_gate, token);
     }
   }

@@ -16,6 +16,7 @@ struct Shape {
   int depth;
   bool gated = false;
   bool settled = false;
+  DType half = DType::bf16; // of the input, with f32 weights
 
   // Plans only look at addresses, and null is aligned.
   LinearCall call() const {
@@ -25,7 +26,7 @@ struct Shape {
                         .cols = depth,
                         .row_stride = depth,
                         .settled = settled};
-    const DType input = weights == DType::e4m3 ? DType::e4m3 : DType::bf16;
+    const DType input = weights == DType::f32 ? half : weights;
     return {.matrix = matrix,
             .up = gated ? matrix : Matrix{},
             .activation = {},
@@ -36,12 +37,13 @@ struct Shape {
 
 Shape any_shape(Draw &draw) {
   const int multiple = draw.below(4) == 0 ? 1 : kPieceBytes;
-  return {std::array{DType::bf16, DType::e4m3, DType::f32}.at(draw.below(3)),
+  return {std::array{DType::bf16, DType::f16, DType::e4m3, DType::f32}.at(draw.below(4)),
           draw.size(MOEKERN_MAX_TOKENS),
           draw.size(MOEKERN_MAX_WIDTH),
           multiple * draw.size(MOEKERN_MAX_WIDTH / multiple),
           draw.below(2) == 0,
-          draw.below(2) == 0};
+          draw.below(2) == 0,
+          draw.below(2) == 0 ? DType::bf16 : DType::f16};
 }
 
 Method method_of(const LinearCall &call) {
@@ -59,6 +61,7 @@ TEST_CASE("A dense GEMM's tiles fit their kernel and cover the output once") {
     const Variant &variant = kVariants.at(plan.variant);
     REQUIRE(plan.channels * (shape.gated ? 2 : 1) <= variant.rows);
     REQUIRE(plan.tokens <= variant.tokens);
+    REQUIRE(variant.takes(operands_of(call)));
     if (variant.method == Method::staged) {
       REQUIRE((shape.settled && plan.row_bytes % kChunkBytes == 0));
       REQUIRE(plan.staged_pitch >= shape.depth * size_of(shape.weights));

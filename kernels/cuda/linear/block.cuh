@@ -9,6 +9,7 @@ namespace moekern::cuda::linear {
 
 constexpr int kMostTileTokens = 128;
 
+// The matrices' `scales` are f32, which can be copied early. Any other scale is in `factors`.
 struct Params : LinearCall {
   Activator activator;
   Plan plan;
@@ -23,19 +24,20 @@ public:
   __device__ int rows() const { return tile_.channels * (params_.up.present() ? 2 : 1); }
   __device__ int tokens() const { return tile_.tokens; }
 
-  template <DType kWeights> __device__ const char *weights(int row) const {
+  template <Operands kOperands> __device__ const char *weights(int row) const {
     const Matrix &matrix = matrix_of(row);
     return static_cast<const char *>(matrix.data) +
-           channel_of(row) * matrix.row_stride * size_of(kWeights);
+           channel_of(row) * matrix.row_stride * size_of(weights_of(kOperands));
   }
 
-  template <DType kWeights> __device__ const char *token(int index) const {
+  template <Operands kOperands> __device__ const char *token(int index) const {
     return static_cast<const char *>(params_.input.data) +
-           (tile_.first_token + index) * params_.input.stride * (kWeights == DType::e4m3 ? 1 : 2);
+           (tile_.first_token + index) * params_.input.stride *
+               (kOperands == Operands::e4m3 ? 1 : 2);
   }
 
   // Only hints: the kernel before this one may still be writing these.
-  template <DType kWeights, int kThreads> __device__ void prefetch() const {
+  template <Operands kOperands, int kThreads> __device__ void prefetch() const {
     const Plan &plan = params_.plan;
     if (!has_dependent_launch(kArchitecture) ||
         static_cast<int>(blockIdx.x) >= plan.prefetching_blocks) {
@@ -46,8 +48,8 @@ public:
 #pragma unroll 1
       for (int row = blockIdx.x / plan.channel_tiles + warp * plan.prefetch_step; row < rows();
            row += kThreads / kWarpSize * plan.prefetch_step) {
-        prefetch_pieces(weights<kWeights>(row), plan.row_bytes * weight_pieces(kWeights));
-        if (const Bias &bias = matrix_of(row).bias; bias.present()) {
+        prefetch_pieces(weights<kOperands>(row), plan.row_bytes * weight_pieces(kOperands));
+        if (const Table &bias = matrix_of(row).bias; bias.present()) {
           prefetch_value(static_cast<const char *>(bias.data) +
                          channel_of(row) * bias.row_stride * size_of(bias.dtype));
         }
@@ -57,7 +59,7 @@ public:
   }
 
   __device__ void prefetch_scales() const {
-    if (const float *scale = own_scale(); scale != nullptr) {
+    if (const void *scale = own_scale(); scale != nullptr) {
       prefetch_value(scale);
     }
   }
@@ -70,7 +72,7 @@ public:
       return;
     }
     if (thread < kScales) {
-      const float *scale = own_scale();
+      const void *scale = own_scale();
       if (scale == nullptr) {
         factors.scales[thread] = 1.0F;
       }
@@ -104,10 +106,13 @@ public:
     if (!works) {
       return;
     }
-    const float bias = load_bias(params_.matrix.bias, 0, channel);
-    const float up_bias = load_bias(params_.up.bias, 0, channel);
-    const float scale = __fmul_rn(factors.scales[kInput], factors.scales[kMatrix]);
-    const float up_scale = __fmul_rn(factors.scales[kInput], factors.scales[kUp]);
+    const float bias = load_value_or(kNoBias, params_.matrix.bias, 0, channel);
+    const float up_bias = load_value_or(kNoBias, params_.up.bias, 0, channel);
+    const auto scale_of = [&](const Matrix &matrix, float copied) {
+      return __fmul_rn(factors.scales[kInput], load_value_or(copied, matrix.factors, 0, 0));
+    };
+    const float scale = scale_of(params_.matrix, factors.scales[kMatrix]);
+    const float up_scale = scale_of(params_.up, factors.scales[kUp]);
     const bool scaled = params_.scaling.positions.present() && channel < params_.scaling.columns;
 #pragma unroll 1
     for (int token = first_token; token < tile_.tokens; token += kThreads / kRows) {
@@ -119,10 +124,10 @@ public:
         }
         return sum;
       };
-      float value = weigh_and_bias(total(row), scale, bias);
+      float value = __fmaf_rn(total(row), scale, bias);
       if (params_.up.present()) {
-        value = params_.activator.gated(
-            value, weigh_and_bias(total(row + tile_.channels), up_scale, up_bias));
+        value = params_.activator.gated(value,
+                                        __fmaf_rn(total(row + tile_.channels), up_scale, up_bias));
       } else if (params_.activation.present()) {
         value = params_.activator.ungated(value);
       }
@@ -153,11 +158,11 @@ private:
   }
 
   // The scale that this thread fetches, if any.
-  __device__ const float *own_scale() const {
+  __device__ const void *own_scale() const {
     const unsigned thread = threadIdx.x;
-    const float *scale = thread == kInput ? params_.input_scale : nullptr;
-    scale = thread == kMatrix ? params_.matrix.scales : scale;
-    scale = thread == kUp ? params_.up.scales : scale;
+    const void *scale = thread == kInput ? params_.input_scale : nullptr;
+    scale = thread == kMatrix ? params_.matrix.scales.data : scale;
+    scale = thread == kUp ? params_.up.scales.data : scale;
     return thread == kOutput ? params_.output_scale : scale;
   }
 
@@ -184,8 +189,9 @@ private:
     const Rows &output = params_.output;
     if (output.dtype == DType::f32) {
       output.row<float>(token)[channel] = value;
-    } else if (output.dtype == DType::bf16) {
-      output.row<uint16_t>(token)[channel] = static_cast<uint16_t>(pack_bf16(value, 0.0F));
+    } else if (output.dtype != DType::e4m3) {
+      output.row<uint16_t>(token)[channel] =
+          static_cast<uint16_t>(half_of(output.dtype).pack(value, 0.0F));
     } else {
       output.row<uint8_t>(token)[channel] =
           static_cast<uint8_t>(pack_e4m3(__fdiv_rn(value, output_scale), 0.0F));

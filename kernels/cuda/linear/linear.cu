@@ -20,38 +20,52 @@ struct Kernel {
   }
 };
 
-template <DType kWeights, int kIndex> Kernel describe() {
-  if constexpr (kVariants[kIndex].method == Method::tiled) {
-    return {tiled<kWeights, kIndex>, kTiledThreads, Tiled<kWeights, kIndex, false>::kSharedBytes,
-            Tiled<kWeights, kIndex, true>::kSharedBytes};
+template <Operands kOperands, int kIndex> Kernel describe() {
+  if constexpr (!kVariants[kIndex].takes(kOperands)) {
+    return {};
+  } else if constexpr (kVariants[kIndex].method == Method::tiled) {
+    return {tiled<kOperands, kIndex>, kTiledThreads, Tiled<kOperands, kIndex, false>::kSharedBytes,
+            Tiled<kOperands, kIndex, true>::kSharedBytes};
   } else if constexpr (kVariants[kIndex].method == Method::staged) {
-    return {staged<kWeights, kIndex>, kSplitThreads, Split<kWeights, kIndex>::kSharedBytes,
-            Split<kWeights, kIndex>::kSharedBytes, kMostStagedBytes};
+    return {staged<kOperands, kIndex>, kSplitThreads, Split<kOperands, kIndex>::kSharedBytes,
+            Split<kOperands, kIndex>::kSharedBytes, kMostStagedBytes};
   } else {
-    return {split<kWeights, kIndex>, kSplitThreads, Split<kWeights, kIndex>::kSharedBytes};
+    return {split<kOperands, kIndex>, kSplitThreads, Split<kOperands, kIndex>::kSharedBytes};
   }
 }
 
-template <DType kWeights, size_t... kIndex> auto describe_all(std::index_sequence<kIndex...>) {
-  return std::array{describe<kWeights, kIndex>()...};
+template <Operands kOperands, size_t... kIndex> auto describe_all(std::index_sequence<kIndex...>) {
+  return std::array{describe<kOperands, kIndex>()...};
 }
 
-// One for each of kVariants.
-auto kernels_for(DType weights) {
+// One for each of kVariants, with no function if that does not take the operands.
+auto kernels_for(Operands operands) {
   constexpr std::make_index_sequence<kVariants.size()> kAll;
-  return weights == DType::bf16   ? describe_all<DType::bf16>(kAll)
-         : weights == DType::e4m3 ? describe_all<DType::e4m3>(kAll)
-                                  : describe_all<DType::f32>(kAll);
+  switch (operands) {
+  case Operands::bf16:
+    return describe_all<Operands::bf16>(kAll);
+  case Operands::f16:
+    return describe_all<Operands::f16>(kAll);
+  case Operands::e4m3:
+    return describe_all<Operands::e4m3>(kAll);
+  case Operands::f32_by_bf16:
+    return describe_all<Operands::f32_by_bf16>(kAll);
+  default:
+    return describe_all<Operands::f32_by_f16>(kAll);
+  }
 }
 
 } // namespace
 } // namespace linear
 
 void load_linear_kernels(Kernels &kernels) {
-  for (const DType weights : {DType::bf16, DType::e4m3, DType::f32}) {
-    for (const linear::Kernel &kernel : linear::kernels_for(weights)) {
+  using enum linear::Operands;
+  for (const linear::Operands operands : {bf16, f16, e4m3, f32_by_bf16, f32_by_f16}) {
+    for (const linear::Kernel &kernel : linear::kernels_for(operands)) {
       const size_t staged = is_roomy(kernels.architecture()) ? kernel.most_staged_bytes : 0;
-      kernels.load(kernel.function, kernel.shared_bytes_in(kernels) + staged);
+      if (kernel.function != nullptr) {
+        kernels.load(kernel.function, kernel.shared_bytes_in(kernels) + staged);
+      }
     }
   }
 }
@@ -65,12 +79,18 @@ void launch_linear(const LinearCall &call, int sms, const Stream &stream) {
 }
 
 void launch_linear(const LinearCall &call, const linear::Plan &plan, const Stream &stream) {
-  const linear::Kernel kernel = linear::kernels_for(call.matrix.dtype).at(plan.variant);
+  const linear::Kernel kernel = linear::kernels_for(linear::operands_of(call)).at(plan.variant);
+  linear::Params params{call, Activator(call.activation), plan};
+  for (Matrix *matrix : {&params.matrix, &params.up}) {
+    if (matrix->scales.present() && matrix->scales.dtype != DType::f32) {
+      matrix->factors = std::exchange(matrix->scales, {});
+    }
+  }
   launch(kernel.function,
          {.blocks = plan.blocks,
           .threads = kernel.threads,
           .shared_bytes = kernel.shared_bytes_in(stream.kernels) + plan.staged_bytes},
-         stream, {call, Activator(call.activation), plan});
+         stream, params);
 }
 
 } // namespace moekern::cuda

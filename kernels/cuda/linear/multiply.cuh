@@ -14,15 +14,17 @@ constexpr int kGroup = 8;
 constexpr int kChunkPieces = kChunkBytes / kPieceBytes;
 
 // Pieces of weights that meet one piece of a token.
-constexpr int weight_pieces(DType weights) { return weights == DType::f32 ? 2 : 1; }
+constexpr int weight_pieces(Operands operands) {
+  return weights_of(operands) == DType::f32 ? 2 : 1;
+}
 
 __device__ inline int row_in_group() { return lane_index() / kChunkPieces; }
 __device__ inline int piece_in_chunk() { return lane_index() % kChunkPieces; }
 
 // Values 4 * step and the next three of a piece, as 16 bits each.
-template <DType kType> __device__ uint2 operand(const uint4 &piece, int step) {
+template <Operands kOperands> __device__ uint2 operand(const uint4 &piece, int step) {
   const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
-  if constexpr (kType == DType::e4m3) {
+  if constexpr (kOperands == Operands::e4m3) {
     return widen_e4m3(words[step]);
   } else {
     return {words[2 * step], words[2 * step + 1]};
@@ -36,13 +38,26 @@ __device__ inline uint32_t copy_of(uint32_t word) { return word ^ blockIdx.y; }
 // The leading bf16 of two f32 values, which keep the rest. Three terms use up all 24 bits.
 __device__ inline uint32_t take_term(uint32_t &low, uint32_t &high) {
   const uint32_t pair = __byte_perm(low, high, 0x7632);
-  low = __float_as_uint(__fsub_rn(__uint_as_float(low), high_bf16(low)));
-  high = __float_as_uint(__fsub_rn(__uint_as_float(high), high_bf16(high)));
+  low = __float_as_uint(__fsub_rn(__uint_as_float(low), Half{}.high(low)));
+  high = __float_as_uint(__fsub_rn(__uint_as_float(high), Half{}.high(high)));
   return pair;
 }
 
-template <DType kWeights, int kRowGroups, int kTokenGroups> struct Chunk {
-  uint4 weights[kRowGroups][weight_pieces(kWeights)];
+// Four f16 values as two terms of bf16, which have room for all 11 bits.
+__device__ inline void split_f16(const uint2 &pairs, uint2 &leading, uint2 &rest) {
+  const auto split = [](uint32_t pair, uint32_t &first, uint32_t &second) {
+    constexpr Half kF16{true};
+    uint32_t low = __float_as_uint(kF16.low(pair));
+    uint32_t high = __float_as_uint(kF16.high(pair));
+    first = take_term(low, high);
+    second = take_term(low, high);
+  };
+  split(pairs.x, leading.x, rest.x);
+  split(pairs.y, leading.y, rest.y);
+}
+
+template <Operands kOperands, int kRowGroups, int kTokenGroups> struct Chunk {
+  uint4 weights[kRowGroups][weight_pieces(kOperands)];
   uint4 tokens[kTokenGroups];
 
   // For f32, each call gives the next term.
@@ -50,14 +65,14 @@ template <DType kWeights, int kRowGroups, int kTokenGroups> struct Chunk {
     if (group >= kRowGroups) {
       return {};
     }
-    if constexpr (kWeights == DType::f32) {
+    if constexpr (weights_of(kOperands) == DType::f32) {
       uint4 &rest = weights[group][step];
       return {take_term(rest.x, rest.y), take_term(rest.z, rest.w)};
-    } else if constexpr (kWeights == DType::bf16 && kTokenGroups > 1) {
-      const uint2 values = operand<kWeights>(weights[group][0], step);
+    } else if constexpr (size_of(weights_of(kOperands)) == 2 && kTokenGroups > 1) {
+      const uint2 values = operand<kOperands>(weights[group][0], step);
       return {copy_of(values.x), copy_of(values.y)};
     } else {
-      return operand<kWeights>(weights[group][0], step);
+      return operand<kOperands>(weights[group][0], step);
     }
   }
 };
@@ -70,9 +85,10 @@ template <int kRowGroups, int kTokenGroups> struct Sums {
 
   float values[kPairs][kTokenGroups][4] = {};
 
-  template <DType kWeights> __device__ void add(Chunk<kWeights, kRowGroups, kTokenGroups> chunk) {
-    constexpr int kSteps = kWeights == DType::e4m3 ? 4 : 2;
-    constexpr int kTerms = kWeights == DType::f32 ? 3 : 1;
+  template <Operands kOperands>
+  __device__ void add(Chunk<kOperands, kRowGroups, kTokenGroups> chunk) {
+    constexpr int kSteps = kOperands == Operands::e4m3 ? 4 : 2;
+    constexpr int kTerms = weights_of(kOperands) == DType::f32 ? 3 : 1;
 #pragma unroll
     for (int pass = 0; pass < kSteps * kTerms; ++pass) {
       const int step = pass / kTerms;
@@ -82,8 +98,14 @@ template <int kRowGroups, int kTokenGroups> struct Sums {
         const uint2 lower = chunk.take_weights(2 * pair + 1, step);
 #pragma unroll
         for (int group = 0; group < kTokenGroups; ++group) {
-          mma<kWeights == DType::e4m3>(values[pair][group], upper, lower,
-                                       operand<kWeights>(chunk.tokens[group], step));
+          uint2 column = operand<kOperands>(chunk.tokens[group], step);
+          if constexpr (kOperands == Operands::f32_by_f16) {
+            uint2 leading;
+            split_f16(uint2{column}, leading, column);
+            mma<false>(values[pair][group], upper, lower, leading);
+          }
+          mma<kOperands == Operands::e4m3 || kOperands == Operands::f16>(values[pair][group], upper,
+                                                                         lower, column);
         }
       }
     }

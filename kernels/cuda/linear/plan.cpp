@@ -41,13 +41,16 @@ bool in_pieces(const LinearCall &call) {
 bool suits(const Variant &variant, const LinearCall &call) {
   const bool settled = call.matrix.settled && (call.up.settled || !call.up.present());
   const bool whole_chunks = call.input.cols * size_of(call.input.dtype) % kChunkBytes == 0;
-  return (variant.method == Method::gathered) != in_pieces(call) &&
+  return variant.takes(operands_of(call)) &&
+         (variant.method == Method::gathered) != in_pieces(call) &&
          (variant.method != Method::staged ||
           (settled && whole_chunks && call.output.rows <= variant.tokens));
 }
 
 // How much longer a chunk takes than one of bf16.
-float chunk_weight(DType weights) { return weights == DType::bf16 ? 1.0F : 2.5F; }
+float chunk_weight(Operands operands) {
+  return size_of(weights_of(operands)) == 2 ? 1.0F : operands == Operands::f32_by_f16 ? 5.0F : 2.5F;
+}
 
 float cycles_of(const LinearCall &call, const Plan &plan, int sms) {
   const auto waves = static_cast<float>(ceil_div(plan.blocks, sms));
@@ -57,7 +60,7 @@ float cycles_of(const LinearCall &call, const Plan &plan, int sms) {
   const auto block_bytes = static_cast<float>(weight_bytes + int64_t{plan.tokens} * plan.row_bytes);
   const float loading = block_bytes * std::max(waves / kLoneBytesPerCycle,
                                                plan.blocks / (kSharedBytesPerCycle * sms));
-  const float multiplying = waves * chunk_weight(call.matrix.dtype) *
+  const float multiplying = waves * chunk_weight(operands_of(call)) *
                             kVariants.at(plan.variant).chunk_cycles *
                             ceil_div(plan.row_bytes, kChunkBytes);
   // The two overlap, but never wholly.

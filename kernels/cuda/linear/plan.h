@@ -16,6 +16,24 @@ constexpr int kChunkBytes = 4 * kPieceBytes; // of a token; f32 weights have twi
 constexpr int kMostSegments = 16;
 constexpr int kMostStagedBytes = 168 * 1024;
 
+// The dtype of both weights and input, or of each.
+enum class Operands { bf16, f16, e4m3, f32_by_bf16, f32_by_f16 };
+
+constexpr DType weights_of(Operands operands) {
+  return operands == Operands::bf16   ? DType::bf16
+         : operands == Operands::f16  ? DType::f16
+         : operands == Operands::e4m3 ? DType::e4m3
+                                      : DType::f32;
+}
+
+constexpr Operands operands_of(const LinearCall &call) {
+  const bool f16 = call.input.dtype == DType::f16;
+  if (call.matrix.dtype == DType::f32) {
+    return f16 ? Operands::f32_by_f16 : Operands::f32_by_bf16;
+  }
+  return call.matrix.dtype == DType::e4m3 ? Operands::e4m3 : f16 ? Operands::f16 : Operands::bf16;
+}
+
 enum class Method {
   split,    // a warp for each segment, loading straight into registers
   staged,   // the same, but settled weights of whole chunks wait in shared memory
@@ -28,6 +46,11 @@ struct Variant {
   int rows; // of weights that a block can hold, gate and up together
   int tokens;
   int chunk_cycles; // a block's time for a chunk of bf16, given enough bandwidth
+
+  // Splitting both operands takes more registers than the tallest tiles have left.
+  constexpr bool takes(Operands operands) const {
+    return operands != Operands::f32_by_f16 || rows <= 64;
+  }
 };
 
 inline constexpr std::array kVariants = {

@@ -8,7 +8,7 @@ namespace moekern::cuda::linear {
 
 constexpr int kSplitThreads = kMostSegments * kWarpSize;
 
-template <DType kWeights, int kIndex> struct Split {
+template <Operands kOperands, int kIndex> struct Split {
   static constexpr Variant kVariant = kVariants[kIndex];
   static constexpr int kRows = kVariant.rows;
   static constexpr int kTokens = kVariant.tokens;
@@ -20,10 +20,11 @@ template <DType kWeights, int kIndex> struct Split {
   // Small tiles leave half of the SM to the next launch, so that its prefetch overlaps this one.
   static constexpr int kResident = kTokenGroups == 1 ? 2 : 1;
   // What is left for loads beside the sums, the addresses and the splitting of f32.
-  static constexpr int kLoadRegisters =
-      kResident == 1 ? 80 - kRows * kTokens / kWarpSize : (kWeights == DType::f32 ? 36 : 40);
+  static constexpr int kLoadRegisters = kResident == 1
+                                            ? 80 - kRows * kTokens / kWarpSize
+                                            : (weights_of(kOperands) == DType::f32 ? 36 : 40);
   static constexpr int kChunkRegisters =
-      sizeof(Chunk<kWeights, kRowGroups, kTokenGroups>) / sizeof(uint32_t);
+      sizeof(Chunk<kOperands, kRowGroups, kTokenGroups>) / sizeof(uint32_t);
   static constexpr int kInFlight = kGathers ? 1 : kLoadRegisters / kChunkRegisters;
 };
 
@@ -38,28 +39,28 @@ template <class Element> __device__ uint4 gather_piece(const char *address, int 
   return {words[0], words[1], words[2], words[3]};
 }
 
-template <bool kGathers, DType kType>
+template <bool kGathers, int kElementBytes>
 __device__ uint4 load_piece(bool wanted, const char *address, int bytes) {
   if constexpr (kGathers) {
-    using Element = std::conditional_t<kType == DType::f32, uint32_t,
-                                       std::conditional_t<kType == DType::bf16, uint16_t, uint8_t>>;
+    using Element = std::conditional_t<kElementBytes == 4, uint32_t,
+                                       std::conditional_t<kElementBytes == 2, uint16_t, uint8_t>>;
     return gather_piece<Element>(address, wanted ? bytes : 0);
   } else {
     return load_if(wanted && bytes > 0, address);
   }
 }
 
-template <DType kWeights, int kIndex>
-__global__ void __launch_bounds__(kSplitThreads, Split<kWeights, kIndex>::kResident)
+template <Operands kOperands, int kIndex>
+__global__ void __launch_bounds__(kSplitThreads, Split<kOperands, kIndex>::kResident)
     split(const __grid_constant__ Params params) {
-  using Shape = Split<kWeights, kIndex>;
-  constexpr int kPieces = weight_pieces(kWeights);
-  constexpr DType kInput = kWeights == DType::e4m3 ? DType::e4m3 : DType::bf16;
+  using Shape = Split<kOperands, kIndex>;
+  constexpr int kPieces = weight_pieces(kOperands);
+  constexpr int kWeightBytes = size_of(weights_of(kOperands));
   constexpr int kRoundBytes = Shape::kInFlight * kChunkBytes;
   extern __shared__ float segment_sums[];
   allow_next_kernel();
   const Block block(params);
-  block.prefetch<kWeights, kSplitThreads>();
+  block.prefetch<kOperands, kSplitThreads>();
 
   const int segment = warp_index();
   const int begin = segment * params.plan.segment_bytes;
@@ -69,11 +70,11 @@ __global__ void __launch_bounds__(kSplitThreads, Split<kWeights, kIndex>::kResid
 #pragma unroll
   for (int group = 0; group < Shape::kRowGroups; ++group) {
     weights[group] =
-        block.weights<kWeights>(group * kGroup + row_in_group()) + (begin + lane_byte) * kPieces;
+        block.weights<kOperands>(group * kGroup + row_in_group()) + (begin + lane_byte) * kPieces;
   }
 #pragma unroll
   for (int group = 0; group < Shape::kTokenGroups; ++group) {
-    tokens[group] = block.token<kWeights>(group * kGroup + row_in_group()) + begin + lane_byte;
+    tokens[group] = block.token<kOperands>(group * kGroup + row_in_group()) + begin + lane_byte;
   }
   const int rows_left = block.rows() - row_in_group();
   const int tokens_left = block.tokens() - row_in_group();
@@ -85,7 +86,7 @@ __global__ void __launch_bounds__(kSplitThreads, Split<kWeights, kIndex>::kResid
   Sums<Shape::kRowGroups, Shape::kTokenGroups> sums;
 #pragma unroll 1
   for (; left > 0; left -= kRoundBytes) {
-    Chunk<kWeights, Shape::kRowGroups, Shape::kTokenGroups> chunks[Shape::kInFlight];
+    Chunk<kOperands, Shape::kRowGroups, Shape::kTokenGroups> chunks[Shape::kInFlight];
 #pragma unroll
     for (int i = 0; i < Shape::kInFlight; ++i) {
       const int offset = i * kChunkBytes;
@@ -94,13 +95,13 @@ __global__ void __launch_bounds__(kSplitThreads, Split<kWeights, kIndex>::kResid
       for (int slot = 0; slot < Shape::kRowGroups * kPieces; ++slot) {
         const int group = slot / kPieces;
         const int skipped = slot % kPieces * kPieceBytes;
-        chunks[i].weights[group][slot % kPieces] = load_piece<Shape::kGathers, kWeights>(
+        chunks[i].weights[group][slot % kPieces] = load_piece<Shape::kGathers, kWeightBytes>(
             group * kGroup < rows_left, weights[group] + offset * kPieces + skipped,
             Shape::kGathers ? bytes * kPieces - skipped : bytes);
       }
 #pragma unroll
       for (int group = 0; group < Shape::kTokenGroups; ++group) {
-        chunks[i].tokens[group] = load_piece<Shape::kGathers, kInput>(
+        chunks[i].tokens[group] = load_piece<Shape::kGathers, kWeightBytes / kPieces>(
             group * kGroup < tokens_left, tokens[group] + offset, bytes);
       }
     }

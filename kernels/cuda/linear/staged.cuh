@@ -7,13 +7,13 @@
 
 namespace moekern::cuda::linear {
 
-template <DType kWeights, int kIndex>
+template <Operands kOperands, int kIndex>
 __global__ void __launch_bounds__(kSplitThreads, kVariants[kIndex].rows <= 16 ? 2 : 1)
     staged([[maybe_unused]] const __grid_constant__ Params params) {
 #if __CUDA_ARCH__ == 900
-  using Shape = Split<kWeights, kIndex>;
-  constexpr int kPieces = weight_pieces(kWeights);
-  constexpr int kInFlight = kWeights == DType::bf16 && Shape::kRowGroups == 1 ? 10 : 5;
+  using Shape = Split<kOperands, kIndex>;
+  constexpr int kPieces = weight_pieces(kOperands);
+  constexpr int kInFlight = size_of(weights_of(kOperands)) == 2 && Shape::kRowGroups == 1 ? 10 : 5;
   constexpr int kRoundBytes = kInFlight * kChunkBytes;
   static_assert(Shape::kTokenGroups == 1);
   extern __shared__ uint4 staging[]; // the segments' sums, then the rows
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kSplitThreads, kVariants[kIndex].rows <= 16 ? 
     __syncwarp();
     if (lane_index() < block.rows()) {
       sm90::load_bytes(rows + lane_index() * plan.staged_pitch,
-                       block.weights<kWeights>(lane_index()), plan.row_bytes * kPieces, landed);
+                       block.weights<kOperands>(lane_index()), plan.row_bytes * kPieces, landed);
     }
   } else if (segment == 0) {
     block.prefetch_scales();
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kSplitThreads, kVariants[kIndex].rows <= 16 ? 
     const int row = min(group * kGroup + row_in_group(), block.rows() - 1);
     weights[group] = rows + row * plan.staged_pitch + first_byte * kPieces;
   }
-  const char *token = block.token<kWeights>(row_in_group()) + first_byte;
+  const char *token = block.token<kOperands>(row_in_group()) + first_byte;
   const bool has_token = row_in_group() < block.tokens();
   int left = min(plan.segment_bytes, plan.row_bytes - segment * plan.segment_bytes);
   warm_up(params);
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kSplitThreads, kVariants[kIndex].rows <= 16 ? 
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       if (i * kChunkBytes < left) {
-        Chunk<kWeights, Shape::kRowGroups, 1> chunk{.tokens = {tokens[i]}};
+        Chunk<kOperands, Shape::kRowGroups, 1> chunk{.tokens = {tokens[i]}};
 #pragma unroll
         for (int slot = 0; slot < Shape::kRowGroups * kPieces; ++slot) {
           chunk.weights[slot / kPieces][slot % kPieces] = reinterpret_cast<const uint4 *>(

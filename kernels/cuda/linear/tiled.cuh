@@ -65,7 +65,7 @@ private:
   int rows_left_;
 };
 
-template <DType kWeights, int kIndex, bool kRoomy = is_roomy(kArchitecture)> struct Tiled {
+template <Operands kOperands, int kIndex, bool kRoomy = is_roomy(kArchitecture)> struct Tiled {
   static constexpr Variant kVariant = kVariants[kIndex];
   static constexpr int kRows = kVariant.rows;
   static constexpr int kTokens = kVariant.tokens;
@@ -75,28 +75,28 @@ template <DType kWeights, int kIndex, bool kRoomy = is_roomy(kArchitecture)> str
   static constexpr int kAhead = kRowGroups * kTokenGroups <= 16 ? kStageChunks : 1;
   static constexpr int kResident = kRowGroups * kTokenGroups <= 8 ? 2 : 1;
 
-  using Weights = Panel<kRows, weight_pieces(kWeights)>;
+  using Weights = Panel<kRows, weight_pieces(kOperands)>;
   using Tokens = Panel<kTokens, 1>;
   static constexpr int kStageSize = Weights::kSize + Tokens::kSize;
   static constexpr int kStages = std::max(kRingBytes / (kStageSize * kPieceBytes), kRoomy ? 4 : 2);
   static constexpr size_t kSharedBytes = kStages * kStageSize * kPieceBytes;
 };
 
-template <DType kWeights, int kIndex>
-__global__ void __launch_bounds__(kTiledThreads, Tiled<kWeights, kIndex>::kResident)
+template <Operands kOperands, int kIndex>
+__global__ void __launch_bounds__(kTiledThreads, Tiled<kOperands, kIndex>::kResident)
     tiled(const __grid_constant__ Params params) {
-  using Shape = Tiled<kWeights, kIndex>;
+  using Shape = Tiled<kOperands, kIndex>;
   constexpr int kStride = sums_stride(Shape::kRows);
   static_assert(Shape::kTokens * kStride * sizeof(float) <= Shape::kSharedBytes);
   alignas(128) extern __shared__ uint4 ring[];
   allow_next_kernel();
   const Block block(params);
-  block.prefetch<kWeights, kTiledThreads>();
+  block.prefetch<kOperands, kTiledThreads>();
 
   typename Shape::Weights weights(block.rows(),
-                                  [&](int row) { return block.weights<kWeights>(row); });
+                                  [&](int row) { return block.weights<kOperands>(row); });
   typename Shape::Tokens tokens(block.tokens(),
-                                [&](int token) { return block.token<kWeights>(token); });
+                                [&](int token) { return block.token<kOperands>(token); });
   const auto fill = [&](int stage, int left) {
     if (left > 0) {
       weights.copy_next(ring + stage * Shape::kStageSize, left);
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(kTiledThreads, Tiled<kWeights, kIndex>::kResid
   const int first_token = warp / kRowWarps * Shape::kTokenGroups * kGroup;
   const auto read = [&](int stage, int index) {
     const uint4 *panels = ring + stage * Shape::kStageSize;
-    Chunk<kWeights, Shape::kRowGroups, Shape::kTokenGroups> chunk;
+    Chunk<kOperands, Shape::kRowGroups, Shape::kTokenGroups> chunk;
 #pragma unroll
     for (int group = 0; group < Shape::kRowGroups; ++group) {
       Shape::Weights::read(panels, first_row + group * kGroup, index, chunk.weights[group]);
