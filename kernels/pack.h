@@ -56,10 +56,10 @@ private:
     if (!table.present()) {
       return kDefaultZeroPoint;
     }
-    const uint32_t stored =
-        share_of(*(call_.encoding == Encoding::int4 ? at<uint32_t>(table, row_ / 8, group)
-                                                    : at<uint32_t>(table, group, row_ / 8)));
-    return call_.encoding == Encoding::gptq ? (stored + 1) & 15U : stored;
+    const uint32_t word =
+        *(call_.encoding == Encoding::int4 ? at<uint32_t>(table, row_ / 8, group)
+                                           : at<uint32_t>(table, group, row_ / 8));
+    return share_of(call_.encoding == Encoding::gptq ? word + 0x11111111U : word);
   }
 
   constexpr uint64_t codes(int first) const {
