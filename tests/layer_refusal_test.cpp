@@ -11,25 +11,12 @@ namespace {
 constexpr size_t kTokens = 3;
 constexpr size_t kHidden = 144;
 
-struct OwnedBank {
-  OwnedBank(Arena &arena, int dtype, size_t experts) { remake(arena, dtype, experts); }
-
-  void remake(Arena &arena, int dtype, size_t experts) {
-    gate = arena.matrix(dtype, {experts, 16, kHidden});
-    up = arena.matrix(dtype, {experts, 16, kHidden});
-    down = arena.matrix(dtype, {experts, kHidden, 16});
-  }
-
-  moekern_matrix gate{}, up{}, down{};
-  moekern_activation activation = sized<moekern_activation>();
-  moekern_bank bank{sizeof bank, &gate, &up, &down, &activation, {}, {}};
-};
-
 // Two scaled banks of 4 and 2 experts and a shared one, top-2, run from the layer's router.
 struct Args {
-  explicit Args(Arena &memory)
-      : arena(memory), first(arena, kE4m3, 4), second(arena, kE4m3, 2), shared(arena, kE4m3, 1),
-        router(arena.matrix(kBf16, {6, kHidden})) {
+  explicit Args(Arena &memory) : arena(memory), router(arena.matrix(kBf16, {6, kHidden})) {
+    first.remake(arena, kE4m3, 4, kHidden);
+    second.remake(arena, kE4m3, 2, kHidden);
+    shared.remake(arena, kE4m3, 1, kHidden);
     routing.top_k = 2;
     options.banks = banks.data();
     options.bank_count = 2;
@@ -111,20 +98,8 @@ struct Args {
   Owned<moekern_layer, moekern_layer_destroy> layer;
 };
 
-Outcome plan(Args &a) {
-  Outcome outcome =
-      attempt(moekern_layer_create, a.arena.device.handle, &a.options, &a.layer.handle);
-  CHECK((a.layer.handle.opaque != 0) == (outcome.status == MOEKERN_STATUS_OK));
-  return outcome;
-}
-
-Outcome run(Args &a) {
-  call(moekern_layer_create, a.arena.device.handle, &a.options, &a.layer.handle);
-  Outcome outcome =
-      attempt(moekern_layer_run, a.layer.handle, a.arena.workspace.handle, &a.run, nullptr);
-  a.arena.device.synchronize(); // the layer must outlive its work
-  return outcome;
-}
+constexpr auto plan = plan_layer<Args>;
+constexpr auto run = run_layer<Args>;
 
 // A bank that is planned and never run, so that its memory need not exist.
 void claim_experts(OwnedBank &owned, size_t experts) {
@@ -139,21 +114,21 @@ const std::vector<Change<Args>> kFaults{
     {plan, CHANGE(claim_experts(a.second, 4093)), "banks[1] brings the count of experts to 4097"},
     {plan, CHANGE(a.second.bank.gate = nullptr; a.second.up.values.shape[2] = 16),
      "up.values.shape[2] is 16"},
-    {plan, CHANGE(a.second.down = a.arena.matrix(kBf16, {2, kHidden, 16})),
-     "down.values.dtype is 2"},
+    {plan, CHANGE(a.second.down = a.arena.matrix(kBf16, {2, kHidden, 16})), "down.encoding is 0"},
     {plan, CHANGE(a.second.up = a.arena.matrix(kE4m3, {16, kHidden})), "up.values.rank is 2"},
     {plan, CHANGE(a.first.bank.input_scale = a.arena.in(kF32, {4})), "input_scale.shape[0] is 4"},
     {plan, CHANGE(a.first.bank.down_input_scale = a.arena.in(kBf16, {1})),
      "down_input_scale.dtype is 2"},
-    {plan, CHANGE(a.second.remake(a.arena, kBf16, 2); a.second.bank.input_scale = a.scalar()),
+    {plan,
+     CHANGE(a.second.remake(a.arena, kBf16, 2, kHidden); a.second.bank.input_scale = a.scalar()),
      "banks[1].input_scale is given"},
 
     {plan, CHANGE(a.first.up.block_cols = 0), "up.scales.shape[2] is 1"},
     {plan, CHANGE(a.first.up.block_cols = 143), "up.block_cols is 143", kUnsupported},
-    {plan, CHANGE(a.first.down.block_rows = 1), "down.block_rows is 1", kUnsupported},
+    {plan, CHANGE(a.first.down.block_rows = 2), "down.block_rows is 2", kUnsupported},
     {plan, CHANGE(a.router.block_rows = 128), "router.block_rows is 128"},
     {plan, CHANGE(a.router.scales = a.scalar()), "router.scales is given"},
-    {plan, CHANGE(a.first.up.bias = a.arena.in(kF16, {4, 16})), "up.bias.dtype is 3"},
+    {plan, CHANGE(a.first.up.bias = a.arena.in(kI32, {4, 16})), "up.bias.dtype is 5"},
     {plan, CHANGE(a.first.up.bias = a.arena.in(kF32, {16})), "up.bias.rank is 1"},
     {plan, CHANGE(a.first.down.bias = a.arena.in(kF32, {4, 16})), "down.bias.shape[1] is 16"},
     {plan, CHANGE(a.first.up.bias = a.arena.in(kF32, {4, 16, 2})), "up.bias.shape[2] is 2"},
@@ -211,11 +186,11 @@ const std::vector<Change<Args>> kFaults{
 
     {run, CHANGE(a.use_e4m3(); a.run.router_input = {}), "router_input.dtype is 0"},
     {run, CHANGE(a.use_e4m3(); a.run.input_scales = {}), "input_scales.dtype is 0"},
-    {run, CHANGE(a.use_e4m3(); a.run.input_scales.shape[1] = 1), "input_scales.shape[1] is 1"},
+    {run, CHANGE(a.use_e4m3(); a.run.input_scales.shape[1] = 3), "input_scales.shape[1] is 3"},
     {run, CHANGE(a.use_e4m3(); a.run.input.dtype = kBf16), "input_scales is given"},
     {run, CHANGE(a.use_e4m3(); a.add_static_scales()), "input_scales is given"},
     {run, CHANGE(a.use_e4m3(); a.shared.bank.input_scale = a.scalar()), "input.dtype is 4"},
-    {run, CHANGE(a.use_e4m3(); a.shared.remake(a.arena, kBf16, 1)), "input.dtype is 4"},
+    {run, CHANGE(a.use_e4m3(); a.shared.remake(a.arena, kBf16, 1, kHidden)), "input.dtype is 4"},
     {run, CHANGE(a.use_e4m3(); a.add_shared_gate()), "input.dtype is 4"},
     {run, CHANGE(a.use_e4m3(); a.options.identity_experts = 1; a.router.values.shape[0] = 7),
      "input.dtype is 4"},
@@ -235,8 +210,8 @@ const std::vector<Change<Args>> kFaults{
 };
 
 const std::vector<Change<Args>> kCpuFaults{
-    {plan, CHANGE(a.second.remake(a.arena, kF32, 2)), "banks[1].gate.values.dtype is 1"},
-    {plan, CHANGE(a.first.remake(a.arena, kF32, 1)), "banks[1].gate.values.dtype is 4"},
+    {plan, CHANGE(a.second.remake(a.arena, kF32, 2, kHidden)), "banks[1].gate.values.dtype is 1"},
+    {plan, CHANGE(a.first.remake(a.arena, kF32, 1, kHidden)), "banks[1].gate.values.dtype is 4"},
 };
 
 const std::vector<Change<Args>> kCudaFaults{
@@ -251,7 +226,8 @@ const std::vector<Change<Args>> kVariants{
      CHANGE(a.shared.up = a.arena.matrix(kE4m3, {16, kHidden});
             a.shared.up.bias = a.arena.in(kF32, {16, 1})),
      "a matrix without its experts' dimension"},
-    {run, CHANGE(a.second.remake(a.arena, kBf16, 2); a.second.bank.gate = nullptr), "mixed banks"},
+    {run, CHANGE(a.second.remake(a.arena, kBf16, 2, kHidden); a.second.bank.gate = nullptr),
+     "mixed banks"},
     {run, CHANGE(a.add_map(); a.use_logits(9)), "logits for the map's ids"},
     {run, CHANGE(a.options.identity_experts = 4090; a.use_logits(4096)), "the most ids"},
     {run, CHANGE(a.routing.token_table = a.arena.in(kI32, {9, 2}); a.use_ids()),

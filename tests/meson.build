@@ -32,6 +32,7 @@ suite = executable(
   'concurrency_test.cpp',
   'driver_test.cpp',
   'epilogue_test.cpp',
+  'format_refusal_test.cpp',
   'gemm_test.cpp',
   'invariance_test.cpp',
   'layer_refusal_test.cpp',

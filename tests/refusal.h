@@ -87,6 +87,35 @@ private:
   size_t used_ = 0;
 };
 
+// A bank with the structs that it points to.
+struct OwnedBank {
+  void remake(Arena &arena, int dtype, size_t experts, size_t hidden) {
+    gate = arena.matrix(dtype, {experts, 16, hidden});
+    up = arena.matrix(dtype, {experts, 16, hidden});
+    down = arena.matrix(dtype, {experts, hidden, 16});
+  }
+
+  moekern_matrix gate{}, up{}, down{};
+  moekern_activation activation = sized<moekern_activation>();
+  moekern_bank bank{sizeof bank, &gate, &up, &down, &activation, {}, {}, 0, 0};
+};
+
+// For arguments that have an arena, a layer, its options and those of a run.
+template <class Args> Outcome plan_layer(Args &a) {
+  Outcome outcome =
+      attempt(moekern_layer_create, a.arena.device.handle, &a.options, &a.layer.handle);
+  CHECK((a.layer.handle.opaque != 0) == (outcome.status == MOEKERN_STATUS_OK));
+  return outcome;
+}
+
+template <class Args> Outcome run_layer(Args &a) {
+  call(moekern_layer_create, a.arena.device.handle, &a.options, &a.layer.handle);
+  Outcome outcome =
+      attempt(moekern_layer_run, a.layer.handle, a.arena.workspace.handle, &a.run, nullptr);
+  a.arena.device.synchronize(); // the layer must outlive its work
+  return outcome;
+}
+
 // Each change is made to fresh arguments, which are made from the arena.
 template <class Args> Outcome attempt_changed(Arena &arena, const Change<Args> &change) {
   arena.restart();

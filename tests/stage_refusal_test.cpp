@@ -159,7 +159,7 @@ const std::vector<Change<Args>> kFaults{
     {linear, CHANGE(a.use_plain(kBf16, kBf16); a.linear.input_scale = a.scalar()),
      "input_scale is given"},
     {linear, CHANGE(a.linear.output_scale = a.scalar()), "output_scale is given"},
-    {linear, CHANGE(a.linear.output.dtype = kF16), "output.dtype is 3"},
+    {linear, CHANGE(a.linear.output.dtype = kI32), "output.dtype is 5"},
     {linear, CHANGE(a.linear.output.shape[1] = 4), "output.shape[1] is 4"},
     {linear, CHANGE(a.linear.output.data = a.linear.input.data), "overlaps args.input"},
     {linear, CHANGE(a.linear.scaled_columns = 1), "scaled_columns is 1"},
