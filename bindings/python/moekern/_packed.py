@@ -29,6 +29,7 @@ _OUTPUTS_LAST = ("gptq", "gptq_v2", "awq")
 _STORED = ("values", "scales", "zero_points")
 _WORD = 8  # values in 32 bits
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
+_GPTQ_OFFSET = 0x11111111  # was taken from whole words of zero points, with borrows
 _MX_BLOCK_BYTES = 16
 
 
@@ -153,6 +154,8 @@ def pack(
     tensors = {name: view(name, array, 3, device) for name, array in arrays.items()}
     experts = len(arrays["values"])
     if global_scales is not None:
+        if encoding != "nvfp4":
+            raise Error(f"global_scales is given; only nvfp4 has them, and this is {encoding}")
         global_scales = _copied_global_scales(global_scales, arrays["values"], device)
     matrix = sized(
         _abi.Matrix,
@@ -161,7 +164,6 @@ def pack(
         if group_size is None
         else integer("group_size", group_size, 1, _abi.MAX_WIDTH),
         first_col=integer("first_col", first_col, 0, _abi.MAX_WIDTH),
-        global_scales=optional_view("global_scales", global_scales, 1, device),
         **tensors,
     )
     size = query_size("pack_size", context._handle, matrix)
@@ -197,7 +199,8 @@ def _copied_global_scales(scales: Any, values: Any, device: Device) -> Any:
     experts, shape = len(values), shape_of("global_scales", scales, 0, 1)
     if (shape or (1,)) != (experts,):
         raise Error(f"global_scales has shape {list(shape)}; it must be [{experts}]")
-    view("global_scales", scales.reshape(experts)[:1], 1, device)
+    if view("global_scales", scales.reshape(experts)[:1], 1, device).dtype != _abi.DTYPE_F32:
+        raise Error(f"global_scales has dtype {scales.dtype}; it must be float32")
     return _dense(alias(scales).reshape(experts))
 
 
@@ -251,12 +254,13 @@ def _select_nibbles(name: str, words: Any, picked: range, encoding: Encoding) ->
     if picked.step == 1 and picked.start % _WORD == 0:
         return words[:, :, picked.start // _WORD :][:, :, :count]
     order = _AWQ_ORDER if encoding == "awq" else tuple(range(_WORD))
-    result = 0
+    offset = _GPTQ_OFFSET if encoding == "gptq" else 0
+    words, result = words + offset, 0
     for place, output in enumerate(order):  # each place is filled from one place of the source
         word, within = divmod(picked[output], _WORD)
         source = words[:, :, word :: picked.step][:, :, :count]
         result |= (source >> 4 * order.index(within) & 0xF) << 4 * place
-    return result
+    return result - offset
 
 
 def _dense(array: Any) -> Any:
