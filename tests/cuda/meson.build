@@ -5,6 +5,7 @@ plan_tests = executable(
   'e4m3_test.cpp',
   'launch_plan_test.cpp',
   'linear_plan_test.cpp',
+  'packing_test.cpp',
   'portable_plan_test.cpp',
   'scratch_test.cpp',
   'tiles_test.cpp',
