@@ -14,12 +14,16 @@ TileQueue carve_gemm(ScratchCarver &carver, const GemmCall &call) {
 
 // A GEMM with an activation is a bank's first pass, and one without is its second.
 Bank bank_of(const GemmCall &call) {
-  if (!call.activation.present()) {
-    return {.down = call.matrix};
+  Bank bank{.activation = call.activation,
+            .quantization =
+                call.input.dtype == DType::e4m3 ? call.quantization : Quantization::none};
+  if (call.up.present()) {
+    bank.gate = call.matrix;
+    bank.up = call.up;
+  } else {
+    (call.activation.present() ? bank.up : bank.down) = call.matrix;
   }
-  return {.gate = call.up.present() ? call.matrix : Matrix{},
-          .up = call.up.present() ? call.up : call.matrix,
-          .activation = call.activation};
+  return bank;
 }
 
 class CudaBackend final : public Backend {
@@ -41,6 +45,7 @@ public:
     load_batched_align_kernel(kernels_);
     load_linear_kernels(kernels_);
     load_repack_kernels(kernels_);
+    load_pack_kernel(kernels_);
   }
 
   const BackendInfo &info() const override { return device_.info(); }
@@ -124,26 +129,30 @@ public:
     GemmJob job{.queue = carve_gemm(carver, call),
                 .sorted_routes = call.alignment.sorted_ids,
                 .routes = call.output.rows,
+                .f16 = call.input.dtype == DType::f16 || call.output.dtype == DType::f16,
                 .route_weights = call.route_weights,
                 .row_of_weight = Divider(call.routes_per_row)};
     GemmBank passes = make_passes(bank, call.route_weights.present());
     passes.band = plan_band(job.routes, experts);
     const int index = bank.present() ? kActivated : kPlain;
     Pass &pass = passes.passes[index];
-    pass.input = by_route(call.input, call.input_scales, call.input_scale, call.routes_per_row);
-    pass.output = by_route(call.output, call.output_scales, call.output_scale, 1);
+    pass.input = by_route({call.input, call.input_scales, call.input_scale, pass.first_col},
+                          call.routes_per_row);
+    pass.output = by_route(
+        {call.output, call.output_scales, call.output_scale, pass.first_row, call.quantization}, 1);
     if (!device_.runs_hopper_kernels()) {
       const sm80::Load load{job.routes, experts, most_tiles(job.routes, experts),
                             most_tiles(call.alignment.sorted_length, experts)};
       launch_list_tiles(call.alignment, experts, job.routes, job.queue, stream);
       sm80::Launcher(device_, job, carve_spill(carver, call),
                      static_cast<Counters *>(resources.counters), stream)
-          .run(bank, passes, index, load);
+          .run(passes, index, load);
     } else if constexpr (kHasHopperKernels) {
-      job.plan = plan_gemm(job.routes, experts, pass.channels, pass.columns, info().workers);
+      job.plan = plan_gemm(passes.method, job.routes, experts, pass.channels, pass.columns,
+                           info().workers);
       const sm90::GemmParams params{job, {passes}, {}, {sm90::make_boxes(device_, bank)}};
       launch_list_tiles(call.alignment, experts, job.routes, job.queue, stream);
-      sm90::launch_gemm(params, call.matrix.dtype, stream);
+      sm90::launch_gemm(params, stream);
     }
   }
 
@@ -162,10 +171,16 @@ public:
     launch_repack(call, on(stream));
   }
 
+  void pack(const PackCall &call, void *stream) override {
+    const Device::Scope scope(device_);
+    launch_pack(call, on(stream));
+  }
+
 private:
   float *carve_spill(ScratchCarver &carver, const GemmCall &call) const {
     const bool may_spill = !device_.runs_hopper_kernels() && call.output.dtype == DType::e4m3;
-    return sm80::carve_spill(carver, may_spill ? call.output.rows : 0, call.matrix.rows);
+    return sm80::carve_spill(carver, may_spill ? call.output.rows : 0,
+                             call.matrix.first_row + call.matrix.rows);
   }
 
   Stream on(void *stream) const { return {kernels_, static_cast<CUstream>(stream)}; }

@@ -22,8 +22,8 @@ DecodePath::DecodePath(const PlannedLayer &layer) : layer_(layer) {
   for (int part = 0; part < sm90::kDecodeParts; ++part) {
     const Bank &bank = bank_at(spec, part == sm90::kSharedPart ? kSharedBank : bank_);
     maps_[part] = sm90::make_strips(layer.device, bank);
-    banks_[part] = {terms_of(bank), Activator(bank.activation), bank.input_scale,
-                    bank.down_input_scale};
+    banks_[part] = {weights_of(bank), Activator(bank.activation), bank.quantization,
+                    bank.input_scale, bank.down_input_scale};
   }
 }
 
@@ -40,9 +40,12 @@ bool DecodePath::run(Chunk &chunk) const {
   const int top_k = chunk.route.routing.top_k;
   const bool stays_in_bank = spec.bank_count == 1 || (holds_type_zero_ && !call.ids.present() &&
                                                       !call.tokens.types.present());
+  if (!stays_in_bank) {
+    return false;
+  }
   const std::optional<sm90::DecodePlan> plan =
       sm90::plan_decode(layer_.shape, bank_, call.input.rows, top_k, layer_.device.info().workers);
-  if (!stays_in_bank || !plan) {
+  if (!plan) {
     return false;
   }
   const sm90::DecodeJob job{.input = call.input,
@@ -58,7 +61,7 @@ bool DecodePath::run(Chunk &chunk) const {
                             .route = chunk.route};
   if constexpr (kHasHopperKernels) {
     sm90::launch_decode({job, {banks_[0], banks_[1]}, {maps_[0], maps_[1]}},
-                        layer_.shape.banks[bank_].weights, chunk.stream);
+                        spec.banks[bank_].up.dtype, chunk.stream);
   }
   return true;
 }

@@ -137,7 +137,8 @@ CUtensorMap Device::map(const void *data, std::initializer_list<Axis> axes) cons
   driver_.check(driver_.cuTensorMapEncodeTiled(
                     &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, axes.size(), const_cast<void *>(data),
                     sizes.data(), &strides[1], box.data(), element_strides.data(),
-                    CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                    CU_TENSOR_MAP_INTERLEAVE_NONE,
+                    box[0] == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
                     CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
                 "describing a tensor to TMA");
   return map;

@@ -23,14 +23,14 @@ GeneralPath::GeneralPath(const PlannedLayer &layer)
 float *GeneralPath::carve_spill(ScratchCarver &carver, int routes) const {
   int width = 0;
   for (const BankShape &bank : layer_.shape.banks) {
-    width = std::max(width, bank.weights == DType::e4m3 ? bank.width : 0);
+    width = std::max(width, bank.quantizes() ? bank.first_channel + bank.width : 0);
   }
   return sm80::carve_spill(carver, layer_.device.runs_hopper_kernels() ? 0 : routes, width);
 }
 
 void GeneralPath::run(Chunk &chunk) const {
-  const LayerScratch scratch =
-      carve_layer(chunk.carver, layer_.shape, chunk.call.input.rows, chunk.route.routing.top_k);
+  const LayerScratch scratch = carve_layer(chunk.carver, layer_.shape, chunk.call.input.rows,
+                                           chunk.route.routing.top_k, chunk.call.output.dtype);
   sort(chunk, scratch);
   if (layer_.device.runs_hopper_kernels()) {
     multiply_on_hopper(chunk, scratch);
@@ -50,8 +50,9 @@ void GeneralPath::sort(const Chunk &chunk, const LayerScratch &scratch) const {
     if (!bank.input.present() || layer_.shape.banks[index].input_of != index) {
       continue;
     }
-    const QuantizeCall copy{input, bank.input, bank.input_scales,
-                            bank_at(layer_.spec, index).input_scale};
+    const Bank &spec = bank_at(layer_.spec, index);
+    const QuantizeCall copy{input, bank.input, bank.input_scales, spec.input_scale,
+                            spec.quantization};
     if (copies < Prelude::kMostCopies) {
       prelude.quantize[copies++] = copy;
     } else {
@@ -78,6 +79,7 @@ GemmJob GeneralPath::make_job(const Chunk &chunk, const LayerScratch &scratch) c
   return {.queue = scratch.queue,
           .sorted_routes = scratch.sorted_routes,
           .routes = weights.rows * weights.cols,
+          .f16 = chunk.call.output.dtype == DType::f16,
           .combines = combines,
           .combine_weights =
               combines && !layer_.spec.weighs_input ? weights.row<float>(0) : nullptr,
@@ -93,13 +95,14 @@ GemmBank GeneralPath::make_bank(const GemmJob &job, int index, const Chunk &chun
   const bool quantized_here = own.input.present() && call.input.dtype != DType::e4m3;
   GemmBank bank = banks_[index];
   auto &[activated, plain] = bank.passes;
-  activated.input = by_route(quantized_here ? own.input : call.input,
-                             quantized_here ? own.input_scales : call.input_scales,
-                             spec.input_scale, chunk.route.routing.top_k);
+  activated.input =
+      by_route({quantized_here ? own.input : call.input,
+                quantized_here ? own.input_scales : call.input_scales, spec.input_scale},
+               chunk.route.routing.top_k);
   activated.output = plain.input =
-      by_position(own.activations, own.activation_scales, spec.down_input_scale);
-  plain.output = job.combines ? by_route(call.output, {}, nullptr, 1)
-                              : by_position(scratch.outputs, {}, nullptr);
+      by_position({own.activations, own.activation_scales, spec.down_input_scale, spec.up.first_row,
+                   spec.down_quantization()});
+  plain.output = job.combines ? by_route({call.output}, 1) : by_position({scratch.outputs});
   bank.band = plan_band(job.routes, layer_.shape.experts);
   if (index == kSharedBank) {
     activated.input.row_of_route = {}; // its positions are the tokens
@@ -109,30 +112,30 @@ GemmBank GeneralPath::make_bank(const GemmJob &job, int index, const Chunk &chun
   return bank;
 }
 
-// A launch for each dtype of weights.
+// A launch for each method.
 void GeneralPath::multiply_on_hopper(const Chunk &chunk, const LayerScratch &scratch) const {
   const LayerShape &shape = layer_.shape;
   sm90::GemmParams params{make_job(chunk, scratch)};
   params.plain_output = sm90::make_clipping_map(layer_.device, scratch.outputs);
   bool first_launch = true;
-  for (const DType dtype : {DType::e4m3, DType::bf16}) {
+  for (const Method method : {Method::expanded, Method::e4m3, Method::half}) {
     int columns = 0;
     params.bank_count = 0;
     // The shared expert's tiles are the longest as a rule, so they go first.
     for (int place = 0; place < kMostBanks; ++place) {
       const int index = (kSharedBank + place) % kMostBanks;
-      if (shape.banks[index].weights == dtype) {
+      if (shape.banks[index].present() && shape.banks[index].method == method) {
         params.maps[params.bank_count] = maps_[index];
         params.banks[params.bank_count++] = make_bank(params, index, chunk, scratch);
         columns += banks_[index].passes[0].columns + banks_[index].passes[1].columns;
       }
     }
     if (params.bank_count > 0) {
-      params.plan = plan_gemm(params.routes, shape.experts, shape.hidden, columns,
+      params.plan = plan_gemm(method, params.routes, shape.experts, shape.hidden, columns,
                               layer_.device.info().workers);
       params.guess = params.plan.guesses_weights && first_launch ? guess_ : WeightGuess{};
       if constexpr (kHasHopperKernels) {
-        sm90::launch_gemm(params, dtype, chunk.stream);
+        sm90::launch_gemm(params, chunk.stream);
       }
       ++params.queue.next_tickets;
       first_launch = false;
@@ -151,7 +154,7 @@ void GeneralPath::multiply_portably(Chunk &chunk, const LayerScratch &scratch) c
         const bool shared = index == kSharedBank;
         const int routes = shared ? chunk.call.input.rows : job.routes;
         const int tiles = most_tiles(routes, bank.experts);
-        launcher.run(bank_at(layer_.spec, index), make_bank(job, index, chunk, scratch), pass,
+        launcher.run(make_bank(job, index, chunk, scratch), pass,
                      {routes, shared ? 1 : layer_.shape.experts, tiles, tiles});
       }
     }

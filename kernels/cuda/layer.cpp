@@ -14,11 +14,17 @@ LayerShape shape_of(const LayerSpec &spec) {
   for (int index = 0; index < kMostBanks; ++index) {
     const Bank &bank = bank_at(spec, index);
     int alike = 0;
-    while (bank_at(spec, alike).up.dtype != bank.up.dtype ||
+    while (bank_at(spec, alike).quantization != bank.quantization ||
            bank_at(spec, alike).input_scale != bank.input_scale) {
       ++alike;
     }
-    shape.banks[index] = {bank.up.dtype, bank.up.experts, bank.up.rows, bank.gate.present(), alike};
+    shape.banks[index] = {method_of(bank),
+                          bank.up.experts,
+                          bank.up.rows,
+                          bank.gate.present(),
+                          alike,
+                          bank.up.first_row,
+                          bank.quantization == Quantization::tokens};
   }
   return shape;
 }

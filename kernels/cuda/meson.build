@@ -59,7 +59,7 @@ cuda_objects = [
 ]
 if with_sm90
   cuda_objects += compile_cuda.process(
-    ['sm90/gemm.cu', 'sm90/decode.cu'],
+    ['sm90/gemm_expanded.cu', 'sm90/gemm.cu', 'sm90/decode.cu'],
     extra_args: '-gencode=arch=compute_90a,code=sm_90a',
   )
 endif

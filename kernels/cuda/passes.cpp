@@ -5,62 +5,88 @@
 namespace moekern::cuda {
 namespace {
 
-Activations view(const Rows &rows, const Rows &scales, const float *scale) {
+Activations view(const ScaledRows &rows) {
+  const Rows &values = rows.values;
   Activations activations;
-  activations.data = static_cast<char *>(rows.data);
-  activations.scales =
-      scale != nullptr ? const_cast<float *>(scale) : static_cast<float *>(scales.data);
-  activations.row_bytes = rows.cols * size_of(rows.dtype);
-  activations.stride = static_cast<int>(rows.stride * size_of(rows.dtype));
+  activations.first_byte = rows.first_channel * size_of(values.dtype);
+  activations.data = static_cast<char *>(values.data) - activations.first_byte;
+  activations.scales = rows.static_scale != nullptr ? const_cast<float *>(rows.static_scale)
+                                                    : static_cast<float *>(rows.scales.data);
+  activations.row_bytes = activations.first_byte + values.cols * size_of(values.dtype);
+  activations.stride = static_cast<int>(values.stride * size_of(values.dtype));
+  activations.quantization = rows.quantization;
   return activations;
 }
 
-Pass make_pass(const Matrix &matrix, const Matrix &gate, bool weighs) {
-  return {.channels = matrix.rows,
-          .columns = ceil_div(matrix.rows, tile_channels(gate.present())),
-          .steps = ceil_div(matrix.cols * size_of(matrix.dtype), kStepBytes),
+Pass make_pass(const Matrix &matrix, const Matrix &gate, Method method, bool weighs) {
+  const auto adjusts = [](const Matrix &given) {
+    return given.bias.present() || given.factors.present();
+  };
+  const int channels = matrix.first_row + matrix.rows;
+  return {.first_row = matrix.first_row,
+          .first_col = matrix.first_col,
+          .channels = channels,
+          .columns = ceil_div(channels, tile_channels(gate.present())),
+          .steps = ceil_div((matrix.first_col + matrix.cols) * operand_bytes(method), kStepBytes),
+          .format = matrix.format,
           .gated = gate.present(),
           .weighs = weighs,
-          .adjusts = weighs || matrix.bias.present() || gate.bias.present()};
+          .adjusts = weighs || adjusts(matrix) || adjusts(gate)};
+}
+
+Weights describe(const Matrix *matrix) {
+  return {static_cast<const char *>(matrix->data),
+          matrix->expert_stride * size_of(matrix->dtype),
+          static_cast<int>(matrix->row_stride * size_of(matrix->dtype)),
+          matrix->scale_col_stride,
+          matrix->scales,
+          matrix->factors,
+          matrix->bias};
 }
 
 } // namespace
+
+Method method_of(const Bank &bank) {
+  const Matrix &matrix = bank.present() ? bank.up : bank.down;
+  return bank.quantizes()                            ? Method::e4m3
+         : matrix.format.encoding == Encoding::plain ? Method::half
+                                                     : Method::expanded;
+}
 
 std::array<const Matrix *, kBankMatrices> matrices_of(const Bank &bank) {
   return {bank.gate.present() ? &bank.gate : &bank.up, &bank.up, &bank.down};
 }
 
-BankTerms terms_of(const Bank &bank) {
-  BankTerms terms;
-  std::ranges::transform(matrices_of(bank), terms.begin(), [](const Matrix *matrix) {
-    return WeightTerms{matrix->scales, matrix->scale_expert_stride, matrix->scale_row_stride,
-                       matrix->scale_col_stride, matrix->bias};
-  });
-  return terms;
+BankWeights weights_of(const Bank &bank) {
+  BankWeights weights;
+  std::ranges::transform(matrices_of(bank), weights.begin(), describe);
+  return weights;
 }
 
 GemmBank make_passes(const Bank &bank, bool weighs) {
-  return {.passes = {make_pass(bank.up, bank.gate, weighs),
-                     make_pass(bank.down, {}, weighs && !bank.up.present())},
+  const Method method = method_of(bank);
+  return {.passes = {make_pass(bank.up, bank.gate, method, weighs),
+                     make_pass(bank.down, {}, method, weighs && !bank.up.present())},
+          .method = method,
           .activator = Activator(bank.activation),
-          .terms = terms_of(bank)};
+          .weights = weights_of(bank)};
 }
 
-Activations by_route(const Rows &rows, const Rows &scales, const float *scale, int routes_per_row) {
-  Activations activations = view(rows, scales, scale);
-  if (scale == nullptr) {
-    activations.scale_row_stride = scales.stride;
-    activations.scale_block_stride = 1;
+Activations by_route(const ScaledRows &rows, int routes_per_row) {
+  Activations activations = view(rows);
+  if (rows.static_scale == nullptr) {
+    activations.scale_row_stride = rows.scales.stride;
+    activations.scale_block_stride = rows.scales.cols > 1 ? 1 : 0;
   }
   activations.row_of_route = Divider(routes_per_row);
   return activations;
 }
 
-Activations by_position(const Rows &rows, const Rows &scales, const float *scale) {
-  Activations activations = view(rows, scales, scale);
-  if (scale == nullptr) {
+Activations by_position(const ScaledRows &rows) {
+  Activations activations = view(rows);
+  if (rows.static_scale == nullptr) {
     activations.scale_row_stride = 1;
-    activations.scale_block_stride = static_cast<int>(scales.stride);
+    activations.scale_block_stride = static_cast<int>(rows.scales.stride);
   }
   return activations;
 }

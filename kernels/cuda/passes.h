@@ -7,17 +7,26 @@ namespace moekern::cuda {
 
 std::array<const Matrix *, kBankMatrices> matrices_of(const Bank &bank);
 
-BankTerms terms_of(const Bank &bank);
+BankWeights weights_of(const Bank &bank);
+
+Method method_of(const Bank &bank);
 
 // A pass for `up`, and one for `down`, where they are present. They have no activations yet. With
 // `weighs`, the first of them applies the route weights.
 GemmBank make_passes(const Bank &bank, bool weighs);
 
-// Rows and scales that belong to tokens, each serving `routes_per_row` routes. Here and below, a
-// static `scale` takes the place of `scales`.
-Activations by_route(const Rows &rows, const Rows &scales, const float *scale, int routes_per_row);
+struct ScaledRows {
+  Rows values;
+  Rows scales{};
+  const float *static_scale = nullptr;              // takes the place of `scales`
+  int first_channel = 0;                            // within the first scale block
+  Quantization quantization = Quantization::groups; // if the scales are written
+};
+
+// Rows that belong to tokens, each serving `routes_per_row` routes.
+Activations by_route(const ScaledRows &rows, int routes_per_row);
 
 // Rows in the order of the sorted routes. `scales` has a row per scale block.
-Activations by_position(const Rows &rows, const Rows &scales, const float *scale);
+Activations by_position(const ScaledRows &rows);
 
 } // namespace moekern::cuda

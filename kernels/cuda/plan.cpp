@@ -15,21 +15,21 @@ int64_t output_bytes(int routes, int channels) {
 
 // For banks that are never given the same route.
 void carve_activations(ScratchCarver &carver, std::span<const BankShape> banks, int routes,
-                       std::span<BankScratch> scratch) {
+                       DType half, std::span<BankScratch> scratch) {
   int row_bytes = 0;
   int blocks = 0;
   for (const BankShape &bank : banks) {
-    row_bytes = std::max(row_bytes, bank.width * size_of(bank.weights));
-    blocks = std::max(blocks, bank.weights == DType::e4m3 ? ceil_div(bank.width, kScaleBlock) : 0);
+    row_bytes = std::max(row_bytes, bank.width * operand_bytes(bank.method));
+    blocks = std::max(blocks, bank.scale_blocks());
   }
   const Rows scales = carver.take_rows(DType::f32, blocks, routes);
   void *data = carver.take<std::byte>(static_cast<size_t>(routes) * row_bytes);
   for (size_t index = 0; index < banks.size() && banks[index].present(); ++index) {
     const BankShape &bank = banks[index];
-    const int stride = bank.weights == DType::e4m3 ? row_bytes : row_bytes / size_of(DType::bf16);
-    scratch[index].activations = {data, bank.weights, routes, bank.width, stride};
-    if (bank.weights == DType::e4m3) {
-      scratch[index].activation_scales = scales.slice(0, ceil_div(bank.width, kScaleBlock));
+    const DType dtype = bank.quantizes() ? DType::e4m3 : half;
+    scratch[index].activations = {data, dtype, routes, bank.width, row_bytes / size_of(dtype)};
+    if (bank.quantizes()) {
+      scratch[index].activation_scales = scales.slice(0, bank.scale_blocks());
     }
   }
 }
@@ -52,12 +52,12 @@ int plan_band(int routes, int experts) {
   return std::clamp(2 * (routes / experts) / kTileRoutes, 1, kTallestBand);
 }
 
-GemmPlan plan_gemm(int routes, int experts, int channels, int columns, int sms) {
+GemmPlan plan_gemm(Method method, int routes, int experts, int channels, int columns, int sms) {
   constexpr int kMostRoutesToGuess = 1024;
   const int routes_per_expert = routes / experts;
   GemmPlan plan;
-  // From here on enough experts have two tiles.
-  plan.paired = sms >= 2 && routes_per_expert >= kTileRoutes * 3 / 4;
+  // From here on enough experts have two tiles. Expanded weights are too few bytes to share.
+  plan.paired = method != Method::expanded && sms >= 2 && routes_per_expert >= kTileRoutes * 3 / 4;
   // In an L2 full of outputs, such weights would be evicted before their second half is read.
   plan.evict_first = output_bytes(routes, channels) <= kUsableL2Bytes;
   // Enough experts must be active, and L2 must have room to spare.
@@ -114,25 +114,27 @@ RoutingScratch carve_routing(ScratchCarver &carver, const LayerShape &shape, int
           carver.take<float>(shape.banks[kSharedBank].present() ? tokens : 0)};
 }
 
-LayerScratch carve_layer(ScratchCarver &carver, const LayerShape &shape, int tokens, int top_k) {
+LayerScratch carve_layer(ScratchCarver &carver, const LayerShape &shape, int tokens, int top_k,
+                         DType half) {
   const int routes = tokens * top_k;
   const int shared_routes = shape.banks[kSharedBank].present() ? tokens : 0;
   LayerScratch scratch{};
   for (int index = 0; index < kMostBanks; ++index) {
     const BankShape &bank = shape.banks[index];
     BankScratch &own = scratch.banks[index];
-    if (bank.weights == DType::e4m3 && bank.input_of == index) {
+    if (bank.quantizes() && bank.input_of == index) {
       own.input = carver.take_rows(DType::e4m3, tokens, shape.hidden);
-      own.input_scales = carver.take_rows(DType::f32, tokens, ceil_div(shape.hidden, kScaleBlock));
-    } else if (bank.weights == DType::e4m3) {
+      own.input_scales = carver.take_rows(
+          DType::f32, tokens, bank.scales_tokens ? 1 : ceil_div(shape.hidden, kScaleBlock));
+    } else if (bank.quantizes()) {
       own = scratch.banks[bank.input_of];
     }
   }
   const std::span banks(shape.banks);
-  carve_activations(carver, banks.first(kSharedBank), routes, scratch.banks);
-  carve_activations(carver, banks.last(1), shared_routes, std::span(scratch.banks).last(1));
-  scratch.outputs = carver.take_rows(DType::bf16, routes + shared_routes, shape.hidden,
-                                     kCacheLine / size_of(DType::bf16));
+  carve_activations(carver, banks.first(kSharedBank), routes, half, scratch.banks);
+  carve_activations(carver, banks.last(1), shared_routes, half, std::span(scratch.banks).last(1));
+  scratch.outputs =
+      carver.take_rows(half, routes + shared_routes, shape.hidden, kCacheLine / size_of(half));
   scratch.sorted_routes = carver.take<int>(routes);
   scratch.positions = carver.take<int>(routes);
   scratch.span_counts = carve_span_counts(carver, shape.experts);

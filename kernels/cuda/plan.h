@@ -48,7 +48,7 @@ struct GemmPlan {
 int plan_band(int routes, int experts);
 
 // `channels` is the width of the last pass, and `columns` counts the tile columns of both.
-GemmPlan plan_gemm(int routes, int experts, int channels, int columns, int sms);
+GemmPlan plan_gemm(Method method, int routes, int experts, int channels, int columns, int sms);
 
 struct CombinePlan {
   bool loads_many; // rows at once, for latency; few leave room for more warps, for bandwidth
@@ -71,13 +71,19 @@ int *carve_span_counts(ScratchCarver &carver, int experts);
 TileQueue carve_tile_queue(ScratchCarver &carver, int routes, int experts, int shared_routes = 0);
 
 struct BankShape {
-  DType weights = DType::none;
+  Method method = Method::half;
   int experts = 0;
   int width = 0;
   bool gated = true;
-  int input_of = 0; // the first bank that takes its input in the same form
+  int input_of = 0;           // the first bank that takes its input in the same form
+  int first_channel = 0;      // of the width, within its first scale block
+  bool scales_tokens = false; // its input has one scale for each token
 
-  constexpr bool present() const { return weights != DType::none; }
+  constexpr bool present() const { return experts > 0; }
+  constexpr bool quantizes() const { return method == Method::e4m3; }
+  constexpr int scale_blocks() const {
+    return quantizes() ? ceil_div(first_channel + width, kScaleBlock) : 0;
+  }
 };
 
 struct LayerShape {
@@ -98,9 +104,9 @@ RoutingScratch carve_routing(ScratchCarver &carver, const LayerShape &shape, int
 
 // Routed banks share their activations, since each has routes of its own.
 struct BankScratch {
-  Rows input, input_scales; // quantised; absent for bf16
+  Rows input, input_scales; // if the bank quantises
   Rows activations;         // a row per sorted route
-  Rows activation_scales;   // a row per scale block; absent for bf16
+  Rows activation_scales;   // a row per scale block, if it quantises
 };
 
 struct LayerScratch {
@@ -110,6 +116,7 @@ struct LayerScratch {
   TileQueue queue;
 };
 
-LayerScratch carve_layer(ScratchCarver &carver, const LayerShape &shape, int tokens, int top_k);
+LayerScratch carve_layer(ScratchCarver &carver, const LayerShape &shape, int tokens, int top_k,
+                         DType half = DType::bf16);
 
 } // namespace moekern::cuda

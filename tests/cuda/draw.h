@@ -39,7 +39,8 @@ public:
       BankShape &own = drawn.banks.at(index);
       own = bank(shared ? 1 : MOEKERN_MAX_EXPERTS / routed, width_multiple);
       own.gated = below(3) > 0;
-      own.input_of = own.weights == drawn.banks[0].weights && below(2) == 0 ? 0 : index;
+      own.first_channel = below(8) > 0 ? 0 : MOEKERN_WIDTH_MULTIPLE * below(8);
+      own.input_of = own.method == drawn.banks[0].method && below(2) == 0 ? 0 : index;
       drawn.experts += shared ? 0 : own.experts;
     }
     drawn.router_outputs = below(2) * drawn.experts;
@@ -49,7 +50,7 @@ public:
 private:
   int side(int multiple) { return multiple * size(MOEKERN_MAX_WIDTH / multiple); }
   BankShape bank(int most_experts, int width_multiple) {
-    return {below(2) == 0 ? DType::bf16 : DType::e4m3, size(most_experts), side(width_multiple)};
+    return {static_cast<Method>(below(kMethods)), size(most_experts), side(width_multiple)};
   }
 
   std::mt19937 engine_{1}; // the standard fixes its output, unlike that of the distributions

@@ -106,7 +106,8 @@ TEST_CASE("a GEMM keeps to its SMs, in whole pairs") {
     const int columns = ceil_div(shape.hidden, tile_channels(round % 2 == 0));
     const int sms = draw.size(kMostSms);
     CAPTURE(routes, shape.experts, shape.hidden, columns, sms);
-    const GemmPlan plan = plan_gemm(routes, shape.experts, shape.hidden, columns, sms);
+    const GemmPlan plan =
+        plan_gemm(shape.banks[0].method, routes, shape.experts, shape.hidden, columns, sms);
     REQUIRE(plan.blocks >= 1);
     REQUIRE(plan.blocks <= sms);
     REQUIRE((!plan.paired || plan.blocks % 2 == 0));
@@ -164,15 +165,15 @@ void check_parts(const DecodePlan &plan, const LayerShape &shape, int tokens, in
     const PartPlan &part = plan.parts[index];
     const BankShape &bank = shape.banks.at(shared ? kSharedBank : 0);
     const int rows = shared ? tokens : tokens * top_k;
-    REQUIRE(bank.weights == shape.banks[0].weights);
+    REQUIRE(bank.method == shape.banks[0].method);
     check_part(plan, part, bank, shared ? 1 : rows);
     const bool borrows = shared && bank.input_of == 0;
     REQUIRE((index >= plan.input_count) == borrows);
     REQUIRE((!borrows || part.input.offset == plan.parts[0].input.offset));
     inputs_end = check_operand(part.input, borrows ? ring_end : inputs_end, tokens, shape.hidden,
-                               bank.weights);
+                               bank.method);
     activations_end =
-        check_operand(part.activations, activations_end, rows, bank.width, bank.weights);
+        check_operand(part.activations, activations_end, rows, bank.width, bank.method);
     REQUIRE(part.results_offset >= std::max({inputs_end, activations_end, results_end}));
     REQUIRE(part.results_offset % 4 == 0);
     results_end = part.results_offset + plan.runs * (shared ? kStackStrips : part.places) *

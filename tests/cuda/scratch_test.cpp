@@ -44,19 +44,20 @@ void add_bank(Pieces &pieces, const LayerScratch &scratch, const LayerShape &sha
   const BankShape &bank = shape.banks.at(index);
   const BankScratch &own = scratch.banks.at(index);
   const bool routed = index != kSharedBank;
-  if (bank.weights == DType::e4m3) {
+  if (bank.quantizes()) {
     const bool borrows = bank.input_of != index;
     REQUIRE(own.input.data == scratch.banks.at(bank.input_of).input.data);
     pieces.add_rows(own.input, DType::e4m3, tokens, shape.hidden, borrows);
     pieces.add_rows(own.input_scales, DType::f32, tokens, ceil_div(shape.hidden, kScaleBlock),
                     borrows);
-    pieces.add_rows(own.activation_scales, DType::f32, ceil_div(bank.width, kScaleBlock), routes,
-                    routed);
+    pieces.add_rows(own.activation_scales, DType::f32,
+                    ceil_div(bank.first_channel + bank.width, kScaleBlock), routes, routed);
   }
-  pieces.add_rows(own.activations, bank.weights, routes, bank.width, routed);
+  const DType dtype = bank.quantizes() ? DType::e4m3 : DType::bf16;
+  pieces.add_rows(own.activations, dtype, routes, bank.width, routed);
   if (routed) { // a route's row is in one place, whatever its bank
     const Rows &first = scratch.banks[0].activations;
-    REQUIRE(own.activations.stride * size_of(bank.weights) == first.stride * size_of(first.dtype));
+    REQUIRE(own.activations.stride * size_of(dtype) == first.stride * size_of(first.dtype));
   }
 }
 
@@ -166,8 +167,8 @@ void check_budget(const LayerShape &shape, int tokens, int top_k) {
 TEST_CASE("scratch keeps to its budget, which stops growing at 16,384 tokens") {
   for_many_layers(check_budget, false);
   // Narrow rows waste the most on padding.
-  for (const DType weights : {DType::bf16, DType::e4m3}) {
-    const BankShape bank{weights, MOEKERN_MAX_EXPERTS, MOEKERN_WIDTH_MULTIPLE};
+  for (const Method method : {Method::half, Method::e4m3}) {
+    const BankShape bank{method, MOEKERN_MAX_EXPERTS, MOEKERN_WIDTH_MULTIPLE};
     check_budget({MOEKERN_WIDTH_MULTIPLE, MOEKERN_MAX_EXPERTS, 0, {bank}}, MOEKERN_MAX_TOKENS,
                  MOEKERN_MAX_TOP_K);
   }

@@ -6,7 +6,7 @@
 //
 // Warps   0-3 multiply; 4 loads weights; 5 on route a token each. All but 4 lay out operands.
 // Memory  up to 6 stages of 64 rows by 512 bytes, and the operand: see DecodePlan.
-// Sums    as in gemm.cu and combine.cu, bit for bit.
+// Sums    as in gemm_kernel.cuh and combine.cu, bit for bit.
 #include "kernels/cuda/route_in_registers.cuh"
 #include "kernels/cuda/shared_gate.cuh"
 #include "kernels/cuda/sm90/decode_load.cuh"
@@ -27,6 +27,9 @@ __device__ void init_barriers(DecodeShared &shared, bool copies_scales) {
   }
   if (lane < kShareSlots) {
     shared.posted[lane].init(1);
+  }
+  if (lane < kMostDecodeTokens) {
+    shared.largest[lane] = 0.0F;
   }
   if (lane == 0) {
     shared.down_may_load.init(1);
@@ -106,7 +109,8 @@ __device__ void exchange(const DecodeJob &job, DecodeShared &shared, int shares)
 
 // A thread of the MMA warps takes two channels of one token.
 template <bool kRecipes>
-__device__ void combine(const DecodeJob &job, DecodeShared &shared, const OwnRuns &runs) {
+__device__ void combine(const DecodeJob &job, DecodeShared &shared, const OwnRuns &runs,
+                        Half half) {
   const PartPlan &routed = job.plan.parts[kRoutedPart];
   const int top_k = job.route.routing.top_k;
   const int token = static_cast<int>(threadIdx.x / 4 % kMostDecodeTokens);
@@ -123,8 +127,8 @@ __device__ void combine(const DecodeJob &job, DecodeShared &shared, const OwnRun
                              : 0;
     float2 sums = {};
     const auto add = [&](bool present, float weight, uint32_t pair) {
-      sums.x = present ? add_route(sums.x, weight, low_bf16(pair)) : sums.x;
-      sums.y = present ? add_route(sums.y, weight, high_bf16(pair)) : sums.y;
+      sums.x = present ? add_route(sums.x, weight, half.low(pair)) : sums.x;
+      sums.y = present ? add_route(sums.y, weight, half.high(pair)) : sums.y;
     };
 #pragma unroll 4
     for (int route = token * top_k; route < (token + 1) * top_k; ++route) {
@@ -140,7 +144,7 @@ __device__ void combine(const DecodeJob &job, DecodeShared &shared, const OwnRun
                   (run * kMostDecodeTokens + token) * kStripRows + within));
     }
     *reinterpret_cast<uint32_t *>(job.output.row<uint16_t>(token) + channel) =
-        pack_bf16(sums.x, sums.y);
+        half.pack(sums.x, sums.y);
   }
 }
 
@@ -150,13 +154,20 @@ __device__ void fill_inputs(const Params &params, DecodeShared &shared, int thre
   const Rows &input = params.input;
   for_each_part<Params>(params.plan.input_count, [&](auto part) {
     const OperandPlan &operand = params.plan.parts[part].input;
-    const float *scale = kScalable ? params.banks[part].input_scale : nullptr;
+    const DecodeBank &bank = params.banks[part];
     if (kScalable && input.dtype == DType::e4m3) {
-      copy_operand(shared, operand, params, scale, thread, threads);
-    } else {
-      fill_operand<kType>(shared, operand, input.row<const uint16_t>(0), input.stride,
-                          ScaleRule(scale), thread, threads);
+      copy_operand(shared, operand, params, bank.input_scale, thread, threads);
+      return;
     }
+    OperandRule rule{half_in<kType>(params),
+                     kScalable ? ScaleRule(bank.input_scale, bank.quantization) : ScaleRule()};
+    if (kScalable && bank.quantization == Quantization::tokens) {
+      measure_tokens(shared, input, thread, threads);
+      sync_threads(kInputReady, threads);
+      rule.largest = shared.largest;
+    }
+    fill_operand<kType>(shared, operand, input.row<const uint16_t>(0), input.stride, rule, thread,
+                        threads);
   });
 }
 
@@ -170,13 +181,14 @@ __device__ void fill_activations(const Params &params, DecodeShared &shared, int
   // The shared expert's few rows go to the last warps, which the routes' are least likely to busy.
   for_each_part<Params>(params.plan.part_count, [&](auto index) {
     const PartPlan &part = params.plan.parts[index];
+    const DecodeBank &bank = params.banks[index];
     const int mirrored = kWorkers - kWarpSize - worker + 2 * lane_index();
-    fill_operand<kType>(shared, part.activations,
-                        static_cast<const StoredActivation<kType> *>(params.activations) +
-                            part.first_activation,
-                        part.activations.channels,
-                        ScaleRule(kRecipes ? params.banks[index].down_input_scale : nullptr),
-                        index == kSharedPart ? mirrored : worker, kWorkers);
+    fill_operand<kType>(
+        shared, part.activations,
+        static_cast<const StoredActivation<kType> *>(params.activations) + part.first_activation,
+        part.activations.channels,
+        {.rule = kRecipes ? ScaleRule(bank.down_input_scale, bank.quantization) : ScaleRule()},
+        index == kSharedPart ? mirrored : worker, kWorkers);
   });
 }
 
@@ -209,7 +221,7 @@ __device__ __forceinline__ void work(const Params &params, DecodeShared &shared,
     const OwnRuns runs(params.plan);
     multiplier.run_down(runs);
     sync_threads(kAmongMmaWarps, kWarpGroupSize);
-    combine<kRecipes>(params, shared, runs);
+    combine<kRecipes>(params, shared, runs, half_in<kType>(params));
   } else if (worker == kWorkers - 1) {
     if (leave(params.counters->first, static_cast<int>(gridDim.x)) && kRecipes) {
       params.counters->second.claimed = 0;
@@ -267,14 +279,21 @@ template <class Params> auto kernel_for(DType weights) {
   return weights == DType::e4m3 ? decode<DType::e4m3, Params> : decode<DType::bf16, Params>;
 }
 
+auto recipe_kernel_for(DType weights) {
+  return weights == DType::f16 ? decode<DType::f16, DecodeParams>
+                               : kernel_for<DecodeParams>(weights);
+}
+
 bool has_recipe(const DecodeParams &params) {
   const DecodeBank &bank = params.banks[kRoutedPart];
   return params.plan.part_count > 1 || !params.plan.parts[kRoutedPart].gated() ||
          !bank.activator.is_silu || bank.input_scale != nullptr ||
-         bank.down_input_scale != nullptr || params.input.dtype == DType::e4m3 ||
-         std::ranges::any_of(bank.terms, [](const auto &terms) { return terms.bias.present(); }) ||
-         params.route.plan.has_recipe || params.meaning.map != nullptr ||
-         params.meaning.identity_experts > 0 || params.first_expert > 0 || params.weighs_input;
+         bank.down_input_scale != nullptr || params.input.dtype != DType::bf16 ||
+         bank.quantization == Quantization::power_of_two ||
+         bank.quantization == Quantization::tokens ||
+         !std::ranges::all_of(bank.weights, is_plain) || params.route.plan.has_recipe ||
+         params.meaning.map != nullptr || params.meaning.identity_experts > 0 ||
+         params.first_expert > 0 || params.weighs_input;
 }
 
 } // namespace
@@ -284,6 +303,7 @@ void load_decode_kernels(Kernels &kernels) {
     kernels.load(kernel_for<PlainDecodeParams>(weights), kMostSharedBytes);
     kernels.load(kernel_for<DecodeParams>(weights), kMostSharedBytes);
   }
+  kernels.load(recipe_kernel_for(DType::f16), kMostSharedBytes);
 }
 
 void launch_decode(const DecodeParams &params, DType weights, const Stream &stream) {
@@ -291,7 +311,7 @@ void launch_decode(const DecodeParams &params, DType weights, const Stream &stre
                   .threads = kDecodeThreads,
                   .shared_bytes = static_cast<size_t>(params.plan.shared_bytes)};
   if (has_recipe(params)) {
-    launch(kernel_for<DecodeParams>(weights), grid, stream, params);
+    launch(recipe_kernel_for(weights), grid, stream, params);
   } else {
     launch(kernel_for<PlainDecodeParams>(weights), grid, stream,
            {params, {params.banks[kRoutedPart]}, {params.maps[kRoutedPart]}});

@@ -9,8 +9,9 @@ namespace moekern::cuda::sm90 {
 
 // The routed bank, or the shared expert.
 struct DecodeBank {
-  BankTerms terms;
+  BankWeights weights;
   Activator activator;
+  Quantization quantization = Quantization::none;
   const float *input_scale = nullptr;
   const float *down_input_scale = nullptr;
 };
@@ -21,7 +22,7 @@ struct DecodeJob {
   ExpertIds meaning;
   int first_expert = 0; // of the bank, which every id that names an expert must lie in
   bool weighs_input = false;
-  void *activations = nullptr;  // see PartPlan: f32 for e4m3 weights, else bf16
+  void *activations = nullptr;  // see PartPlan: f32 for e4m3 weights, else 16 bits
   Counters *counters = nullptr; // the jobs of `first` are the shares, then the shared gate's tokens
   SharedGateCall shared_gate;
   RouteJob route; // with no logits, its ids and weights are read; its top_k is set either way
@@ -32,7 +33,7 @@ template <int kParts> struct BasicDecodeParams : DecodeJob {
   BankMaps maps[kParts]; // of make_strips
 };
 
-// SwiGLU experts on bf16 input, with no shared expert, bias, static scale or routing recipe.
+// SwiGLU experts on bf16 input, with nothing else that a recipe may add.
 using PlainDecodeParams = BasicDecodeParams<1>;
 using DecodeParams = BasicDecodeParams<kDecodeParts>;
 

@@ -42,8 +42,9 @@ private:
   struct Source {
     Strip strip;
     const CUtensorMap *map;
-    const float *scales;
-    int64_t scale_expert_stride;
+    const char *scales;
+    int64_t scale_expert_stride; // bytes
+    DType scale_dtype;
     int last_scale;
     int steps;
     int window;
@@ -99,22 +100,25 @@ private:
                   .window = opaque(min(operand.window, ring)),
                   .ring = ring};
     if constexpr (kType == DType::e4m3) {
-      const WeightTerms &terms = params_.banks[part].terms[matrix];
-      source.scales = opaque(terms.first_scale(0, strip.row));
-      source.scale_expert_stride = opaque(terms.scale_expert_stride);
-      source.last_scale = opaque((operand.channels / kScaleBlock - 1) * terms.scale_col_stride);
+      const Weights &weights = params_.banks[part].weights[matrix];
+      source.scale_dtype = kDecodesRecipes<Params> ? weights.scales.dtype : DType::f32;
+      const int size = size_of(source.scale_dtype);
+      source.scales = opaque(static_cast<const char *>(weights.scales.data) +
+                             weights.first_scale(0, strip.row) * size);
+      source.scale_expert_stride = opaque(weights.scales.expert_stride * size);
+      source.last_scale = opaque((operand.channels / kScaleBlock - 1) * weights.scale_col_stride);
     }
     return source;
   }
 
   __device__ __forceinline__ void load_stack(int part, const Source &source) {
-    const auto &[strip, map, first_scale, scale_expert_stride, last_scale, steps, window, ring] =
-        source;
+    const auto &[strip, map, first_scale, scale_expert_stride, scale_dtype, last_scale, steps,
+                 window, ring] = source;
     const int own_step = lane_index() % kStageSteps;
     const int expert = shared_.expert_of(part, strip.route);
     const bool copies = expert >= 0 && own_step == 0;
     const int bytes = __popc(__ballot_sync(kAllLanes, copies)) * kStripBytes;
-    const float *scales = first_scale + expert * scale_expert_stride;
+    const char *scales = first_scale + expert * scale_expert_stride;
 #pragma unroll 1
     for (int step = 0; step < steps; step += kStageSteps) {
       for (; in_flight_ >= window; --in_flight_, oldest_.advance(ring)) {
@@ -130,8 +134,9 @@ private:
       __syncwarp();
       if constexpr (kType == DType::e4m3) {
         // Padding steps repeat the last scale: their product is zero, but the scale must be finite.
-        copy_4_if(expert >= 0, &shared_.weight_scales[next_.slot][own_strip()][own_step],
-                  scales + min(step + own_step, last_scale));
+        fetch_scale_if<kDecodesRecipes<Params>>(
+            expert >= 0, &shared_.weight_scales[next_.slot][own_strip()][own_step],
+            scales + min(step + own_step, last_scale) * size_of(scale_dtype), scale_dtype);
         full.arrive_after_copies();
       }
       if (lane_index() == 0) {
@@ -163,20 +168,61 @@ template <class Value> struct Item {
       parts[i] = load_fresh_if(wanted, values + i * 4);
     }
   }
-  __device__ uint2 quantize(const ScaleRule &rule, float &scale) const {
+  __device__ uint2 quantize(Half half, const ScaleRule &rule, float &scale) const {
     if constexpr (sizeof(Value) == 2) {
-      return quantize_block(parts[0], rule, scale);
+      return quantize_block(parts[0], half, rule, scale);
     } else {
       return quantize_block(as_floats(parts[0]), as_floats(parts[1]), rule, scale);
     }
   }
 };
 
-// Lays out rows of bf16 or f32 as the MMAs' operand, quantised for e4m3 weights. Whole warps call
-// it, `threads` in all.
+// Finds each token's largest magnitude. Whole warps call it, `threads` in all, and then meet.
+__device__ inline void measure_tokens(DecodeShared &shared, const Rows &input, int thread,
+                                      int threads) {
+  const Half half = half_of(input.dtype);
+#pragma unroll 1
+  for (int first = thread - lane_index(); first * 8 < input.cols; first += threads) {
+    const int channel = (first + lane_index()) * 8;
+    uint4 loaded[kMostDecodeTokens];
+#pragma unroll
+    for (int token = 0; token < kMostDecodeTokens; ++token) {
+      loaded[token] = load_fresh_if(token < input.rows && channel < input.cols,
+                                    input.row<uint16_t>(token) + channel);
+    }
+#pragma unroll
+    for (int token = 0; token < kMostDecodeTokens && token < input.rows; ++token) {
+      const auto [x, y, z, w] = loaded[token];
+      const float own = largest_magnitude(half.unpack(x, y), largest_magnitude(half.unpack(z, w)));
+      const int bits = __reduce_max_sync(kAllLanes, __float_as_int(own));
+      if (lane_index() == 0) {
+        atomicMax(reinterpret_cast<int *>(&shared.largest[token]), bits);
+      }
+    }
+  }
+}
+
+// How the rows of an operand are quantised.
+struct OperandRule {
+  Half half;
+  ScaleRule rule;
+  const float *largest = nullptr; // of each row, if that has one scale
+
+  __device__ ScaleRule of(int row) const {
+    ScaleRule own = rule;
+    if (largest != nullptr) {
+      own.value = rule.scale(largest[row]);
+      own.is_static = true;
+    }
+    return own;
+  }
+};
+
+// Lays out rows of 16 bits or f32 as the MMAs' operand, quantised for e4m3 weights. Whole warps
+// call it, `threads` in all.
 template <DType kType, class Value>
 __device__ void fill_operand(DecodeShared &shared, const OperandPlan &operand, const Value *source,
-                             int64_t stride, const ScaleRule &rule, int thread, int threads) {
+                             int64_t stride, const OperandRule &rule, int thread, int threads) {
   constexpr int kInFlight = 8 / sizeof(Value);
   const int items_per_row = operand.steps() * kStepBytes / size_of(kType) / 8;
   const int items = operand.rows * items_per_row;
@@ -200,7 +246,8 @@ __device__ void fill_operand(DecodeShared &shared, const OperandPlan &operand, c
       if constexpr (kType == DType::e4m3) {
         float scale;
         *reinterpret_cast<uint2 *>(destination + (column / 2 * operand.pitch + rows[i]) * 16 +
-                                   column % 2 * 8) = loaded[i].quantize(rule, scale);
+                                   column % 2 * 8) =
+            loaded[i].quantize(rule.half, rule.of(rows[i]), scale);
         if (column % (kScaleBlock / 8) == 0) {
           shared.scales(operand)[(base + i * threads) / (kScaleBlock / 8)] = scale;
         }
@@ -219,7 +266,6 @@ __device__ inline void copy_operand(DecodeShared &shared, const OperandPlan &ope
                                     int threads) {
   constexpr int kStepChunks = kStepBytes / 16;
   const int chunks_per_row = operand.steps() * kStepChunks;
-  const int last_step = operand.channels / kStepBytes - 1;
 #pragma unroll 1
   for (int chunk = thread; chunk < operand.rows * chunks_per_row; chunk += threads) {
     const int row = operand.row_of_item(2 * chunk);
@@ -229,9 +275,9 @@ __device__ inline void copy_operand(DecodeShared &shared, const OperandPlan &ope
                shared_address(shared.at(operand.offset)) + (column * operand.pitch + row) * 16,
                job.input.row<char>(row) + (inside ? column * 16 : 0), inside ? 16 : 0);
     copy_4_if(column % kStepChunks == 0, shared.scales(operand) + chunk / kStepChunks,
-              scale != nullptr
-                  ? scale
-                  : job.input_scales.row<float>(row) + min(column / kStepChunks, last_step));
+              scale != nullptr ? scale
+                               : job.input_scales.row<float>(row) +
+                                     min(column / kStepChunks, job.input_scales.cols - 1));
   }
   wait_for_copies();
   fence_async_shared();

@@ -67,28 +67,31 @@ private:
     }
   }
 
-  __device__ float bias(int part, int matrix, const Strip &strip) const {
-    const bool present = kRecipes && params_.banks[part].terms[matrix].bias.present();
+  __device__ RowTerms terms(int part, int matrix, const Strip &strip) const {
+    const Weights &weights = params_.banks[part].weights[matrix];
+    const bool present = kRecipes && (weights.bias.present() || weights.factors.present());
     const int expert = present ? shared_.expert_of(part, strip.route) : kNoExpert;
-    return expert < 0 ? kNoBias
-                      : load_bias(params_.banks[part].terms[matrix].bias, expert,
-                                  strip.row + own_channel());
+    return expert < 0 ? RowTerms{} : load_row_terms(weights, expert, strip.row + own_channel());
+  }
+
+  __device__ uint16_t to_half(float value) const {
+    return half_in<kType>(params_).pack(value, 0.0F);
   }
 
   __device__ void store_activation(int cell, float value) const {
     if constexpr (kType == DType::e4m3) {
       static_cast<float *>(params_.activations)[cell] = value;
     } else {
-      static_cast<uint16_t *>(params_.activations)[cell] = pack_bf16(value, 0.0F);
+      static_cast<uint16_t *>(params_.activations)[cell] = to_half(value);
     }
   }
 
   template <int kPart>
   __device__ __forceinline__ void run_pair(Part<kPart> index, const Strip &strip) {
     const PartPlan &part = plan_.parts[index];
-    const float biases[2] = {
-        bias(index, 0, strip),
-        bias(index, 1, {strip.route, strip.row + part.pair_rows - kStripRows})};
+    const RowTerms own[2] = {
+        terms(index, 0, strip),
+        terms(index, 1, {strip.route, strip.row + part.pair_rows - kStripRows})};
     const int own_token = plan_.token_of_route(max(strip.route, 0));
     const auto sums = multiply<kPart>(part.input, 0, {own_token, own_token});
     if (strip.route < 0) {
@@ -101,8 +104,8 @@ private:
       if constexpr (kRecipes) {
         const float weight =
             params_.weighs_input && index == kRoutedPart ? shared_.weights[row] : 1.0F;
-        const float first = weigh_and_bias(sums.at(0, token), weight, biases[0]);
-        const float second = weigh_and_bias(sums.at(1, token), weight, biases[1]);
+        const float first = own[0].adjust(sums.at(0, token), weight);
+        const float second = own[1].adjust(sums.at(1, token), weight);
         const Activator &activator = params_.banks[index].activator;
         if (part.gated()) {
           store_activation(cell, activator.is_silu ? swiglu(first, second)
@@ -122,7 +125,7 @@ private:
     const PartPlan &part = plan_.parts[index];
     const int place = first + 2 * warp_;
     const Strip strips[2] = {runs.strip(part, place), runs.strip(part, place + 1)};
-    const float biases[2] = {bias(index, kDown, strips[0]), bias(index, kDown, strips[1])};
+    const RowTerms own[2] = {terms(index, kDown, strips[0]), terms(index, kDown, strips[1])};
     const auto sums = multiply<kPart>(part.activations,
                                       runs.strip(part, first).route / kStackStrips * kStackStrips,
                                       {max(strips[0].route, 0), max(strips[1].route, 0)});
@@ -134,7 +137,7 @@ private:
               index == kSharedPart ? (place + i) * kMostDecodeTokens + row : place + i;
           const float sum = sums.at(i, row);
           shared_.results(part)[result * kStripRows + own_channel()] =
-              pack_bf16(kRecipes ? weigh_and_bias(sum, 1.0F, biases[i]) : sum, 0.0F);
+              to_half(kRecipes ? own[i].adjust(sum, 1.0F) : sum);
         });
       }
     }

@@ -69,14 +69,15 @@ int place_all(DecodePlan &plan, int start) {
 bool suits(const LayerShape &shape, const BankShape &routed, int tokens, int top_k) {
   const BankShape &shared = shape.banks[kSharedBank];
   const auto whole_steps = [&](int channels) {
-    return channels * size_of(routed.weights) % kStepBytes == 0;
+    return channels * operand_bytes(routed.method) % kStepBytes == 0;
   };
   // Two routes to one expert load it twice, so that must be rare.
   constexpr int kFewestExpertsPerRoute = 5;
   return tokens <= kMostDecodeTokens && tokens * top_k <= kMostDecodeRoutes &&
          (tokens - 1) * top_k * kFewestExpertsPerRoute <= routed.experts &&
          whole_steps(shape.hidden) && whole_steps(routed.width) && whole_steps(shared.width) &&
-         (!shared.present() || shared.weights == routed.weights);
+         routed.method != Method::expanded && routed.first_channel == 0 &&
+         shared.first_channel == 0 && (!shared.present() || shared.method == routed.method);
 }
 
 } // namespace
@@ -87,7 +88,7 @@ std::optional<DecodePlan> plan_decode(const LayerShape &shape, int bank, int tok
   if (!suits(shape, banks[kRoutedPart], tokens, top_k)) {
     return std::nullopt;
   }
-  const int size = size_of(banks[kRoutedPart].weights);
+  const int size = operand_bytes(banks[kRoutedPart].method);
   const int routes = tokens * top_k;
   DecodePlan plan{};
   plan.part_count = banks[kSharedPart].present() ? kDecodeParts : 1;

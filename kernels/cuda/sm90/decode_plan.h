@@ -53,7 +53,7 @@ struct PartPlan {
   // the routes of one stack lie within one MMA's columns.
   int places;
   Divider run_of_place;
-  int results_offset; // [place][8 channels] in bf16; if shared, [place][8 tokens][8 channels]
+  int results_offset; // [place][8 channels] of 16 bits; if shared, [place][8 tokens][8 channels]
 
   constexpr int pairs() const { return routes * pairs_per_route; }
   constexpr int shares() const { return ceil_div(pairs(), pairs_per_share); }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/sm90/decode.h"
+#include "kernels/cuda/sm90/types.cuh"
 #include "kernels/cuda/sm90/wgmma.cuh"
 
 namespace moekern::cuda::sm90 {
@@ -20,6 +21,7 @@ struct alignas(1024) DecodeShared {
   int experts[kMostDecodeRoutes]; // within the bank, or kNoExpert or kIdentityExpert
   float weights[kMostDecodeRoutes];
   float shared_weights[kMostDecodeTokens];
+  float largest[kMostDecodeTokens]; // magnitude in the input, for scales by token
   int shares[kShareSlots];
   Barrier full[kMostDecodeStages];  // the loader with its bytes, and each lane for a scale
   Barrier empty[kMostDecodeStages]; // each MMA warp
@@ -42,6 +44,10 @@ struct alignas(1024) DecodeShared {
 static_assert(sizeof(DecodeShared) <= kDecodeFixedBytes);
 
 template <class Params> constexpr bool kDecodesRecipes = std::is_same_v<Params, DecodeParams>;
+
+template <DType kType, class Params> __device__ Half half_in(const Params &params) {
+  return half_for<kType, kDecodesRecipes<Params>>(params.output.dtype == DType::f16);
+}
 
 // Each part has code of its own. With a run-time index, every stack would wait on loads of its
 // plan.

@@ -1,161 +1,60 @@
-// The Hopper grouped GEMM: one persistent kernel for gate/up with the activation, for down, or for
-// both, over one bank or several. It is built with and without the branches that recipes need.
-//
-// Tile    up to 128 routes of one expert by 256 weight rows, in steps of 128 bytes of K.
-//         Past 96 routes it is wide, with tokens as the MMA's rows; else narrow, with weights.
-// Warps   0-7 multiply and store; 8 takes tickets and loads weights by TMA; 9 prefetches, then
-//         publishes finished tiles; 10 and 11 gather token rows by cp.async.
-// Memory  4 stages of 48 KB and 32 KB for output: see GemmShared, which also counts arrivals.
-// Sums    ascending K. bf16 adds inside the tensor core; e4m3 starts each step from zero and
-//         promotes it to fp32 with its scales.
-#include "kernels/cuda/sm90/gemm_load.cuh"
-#include "kernels/cuda/sm90/gemm_multiply.cuh"
-#include "kernels/cuda/sm90/gemm_store.cuh"
+// Chooses and launches a build of the grouped GEMM.
+#include "kernels/cuda/sm90/gemm_kernel.cuh"
+
+#include <algorithm>
 
 namespace moekern::cuda::sm90 {
 namespace {
 
-constexpr int kThreads = 3 * kWarpGroupSize;
-constexpr int kMostNarrowRoutes = 96;
-
-// Runs the narrowest tile that holds the work's routes.
-template <DType kType, int kRoutes = kRouteStep, class Params>
-__device__ __forceinline__ void run_tile(const Work &work, int steps, StageReader &reader,
-                                         TileWriter<kType, Params> &writer) {
-  if constexpr (kRoutes > kMostNarrowRoutes) {
-    float sums[kBoxRows] = {};
-    const int last_slot = multiply_wide<kType>(reader, steps, sums);
-    if (work.pass == kPlain) {
-      writer.write_wide_plain(work, sums, reader.shared.stages[last_slot]);
-      reader.release_once_stored(last_slot);
-    } else {
-      reader.release(last_slot);
-      writer.write_wide_activated(work, sums);
-    }
-  } else if (work.count <= kRoutes) {
-    float sums[2][kRoutes / 2] = {};
-    multiply_narrow<kType>(reader, work.pass == kActivated, steps, sums);
-    writer.write_narrow(work, sums);
-  } else {
-    run_tile<kType, kRoutes + kRouteStep>(work, steps, reader, writer);
-  }
-}
-
-template <DType kType, class Params>
-__device__ __forceinline__ void run_tiles(const Params &params, GemmShared &shared, int warp) {
-  StageReader reader(shared, params.plan.paired, warp / 4);
-  TileWriter<kType, Params> writer(params, shared, warp);
-  for (WorkCursor cursor;; cursor.advance()) {
-    Work work = await_work(shared, cursor);
-    work.pass = uniform(work.pass);
-    work.count = uniform(work.count);
-    if (work.pass == kNoMoreWork) {
-      break;
-    }
-    if constexpr (kHasRecipes<Params>) {
-      work.bank = uniform(work.bank);
-      work.gated = uniform(work.gated) != 0;
-    }
-    run_tile<kType>(work, bank_of(params, work).passes[work.pass].steps, reader, writer);
-    __syncwarp();
-    if (opaque(threadIdx.x) % kWarpSize == 0) { // or the predicate would be held throughout
-      shared.stored[cursor.slot()].arrive();
-    }
-  }
-  writer.finish();
-}
-
-__device__ void init_barriers(GemmShared &shared, bool paired, bool scaled) {
-  const int lane = lane_index();
-  if (lane < kStages) {
-    shared.full[lane].init((scaled ? 2 : 1) + kGatherThreads);
-    shared.empty[lane].init(paired ? 2 * kMmaWarps : kMmaWarps);
-  }
-  if (lane < kWorkSlots) {
-    shared.ticket[lane].init(1);
-    shared.posted[lane].init(1);
-    shared.stored[lane].init(kMmaWarps);
-    shared.retired[lane].init(1);
-  }
-  fence_barrier_init();
-}
-
-template <DType kType, class Params>
-__global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constant__ Params params) {
-  extern __shared__ GemmShared gemm_shared[];
-  GemmShared &shared = gemm_shared[0];
-  const int warp = warp_index();
-  const int lane = lane_index();
-  if (warp == 0) {
-    init_barriers(shared, params.plan.paired, kType == DType::e4m3);
-  } else if (warp == 1 && lane < params.bank_count * kBankMatrices) {
-    const int bank = lane / kBankMatrices;
-    const int matrix = lane % kBankMatrices;
-    if (params.banks[bank].passes[matrix == kDown ? kPlain : kActivated].columns > 0) {
-      prefetch_map(params.maps[bank].of[matrix]);
-    }
-  }
-  warm_up<kThreads>(params, sizeof(GemmJob) + params.bank_count * sizeof(GemmBank));
-  sync_cluster();
-  if (warp == kMmaWarps + 1 && lane == 0) {
-    prefetch_guess(params.guess, shared);
-  }
-  __syncwarp();
-  wait_for_previous_kernel();
-
-  if (warp < kMmaWarps) {
-    grow_registers<216>();
-    run_tiles<kType>(params, shared, warp);
-  } else {
-    shrink_registers<72>();
-    if (warp >= kMmaWarps + 2) {
-      gather_tokens<kType>(params, shared, threadIdx.x % kGatherThreads);
-    } else if (warp == kMmaWarps && lane == 0) {
-      WeightLoader<kType, Params>(params, shared).run();
-    } else if (lane == 0) {
-      publish_tiles(params, shared);
-    }
-    __syncwarp();
-  }
-  // Only now, or the next kernel would sit on the SMs that max_sms keeps free.
-  allow_next_kernel();
-  if (params.plan.paired) {
-    sync_cluster(); // neither CTA may leave while the other can still signal it
-  }
-}
-
-template <class Params> auto kernel_for(DType weights) {
-  return weights == DType::e4m3 ? grouped_gemm<DType::e4m3, Params>
+template <class Params> auto kernel_for(Method method) {
+  return method == Method::e4m3 ? grouped_gemm<DType::e4m3, Params>
                                 : grouped_gemm<DType::bf16, Params>;
+}
+
+GemmKernel recipe_kernel_for(Method method, bool f16) {
+  if (method == Method::expanded) {
+    return expanded_gemm();
+  }
+  return method == Method::half && f16 ? grouped_gemm<DType::f16, GemmParams>
+                                       : kernel_for<GemmParams>(method);
 }
 
 bool has_recipe(const GemmParams &params) {
   const GemmBank &bank = params.banks[0];
   const Pass &activated = bank.passes[kActivated];
-  const bool is_swiglu = activated.gated && bank.activator.is_silu && !activated.adjusts &&
-                         activated.output.static_scale() == nullptr;
-  return params.queue.has_banks() || (activated.columns > 0 && !is_swiglu) ||
-         bank.passes[kPlain].adjusts || (params.combines && params.combine_weights == nullptr);
+  const bool is_swiglu = activated.gated && bank.activator.is_silu &&
+                         activated.output.static_scale() == nullptr &&
+                         activated.output.quantization == Quantization::groups;
+  const auto is_special = [](const Pass &pass) {
+    return pass.adjusts || pass.first_row > 0 || pass.first_col > 0;
+  };
+  return bank.method == Method::expanded || params.f16 || params.queue.has_banks() ||
+         (activated.columns > 0 && !is_swiglu) || std::ranges::any_of(bank.passes, is_special) ||
+         !std::ranges::all_of(bank.weights, is_plain) ||
+         (params.combines && params.combine_weights == nullptr);
 }
 
 } // namespace
 
 void load_gemm_kernels(Kernels &kernels) {
-  for (const DType weights : {DType::bf16, DType::e4m3}) {
-    kernels.load(kernel_for<PlainGemmParams>(weights), sizeof(GemmShared));
-    kernels.load(kernel_for<GemmParams>(weights), sizeof(GemmShared));
+  for (const Method method : {Method::half, Method::e4m3}) {
+    kernels.load(kernel_for<PlainGemmParams>(method), sizeof(GemmShared));
+    kernels.load(kernel_for<GemmParams>(method), sizeof(GemmShared));
   }
+  kernels.load(recipe_kernel_for(Method::half, true), sizeof(GemmShared));
+  kernels.load(expanded_gemm(), sizeof(GemmShared));
 }
 
-void launch_gemm(const GemmParams &params, DType weights, const Stream &stream) {
+void launch_gemm(const GemmParams &params, const Stream &stream) {
+  const Method method = params.banks[0].method;
   const Grid grid{.blocks = params.plan.blocks,
-                  .threads = kThreads,
+                  .threads = kGemmThreads,
                   .shared_bytes = sizeof(GemmShared),
                   .cluster = params.plan.paired ? 2 : 1};
   if (has_recipe(params)) {
-    launch(kernel_for<GemmParams>(weights), grid, stream, params);
+    launch(recipe_kernel_for(method, params.f16), grid, stream, params);
   } else {
-    launch(kernel_for<PlainGemmParams>(weights), grid, stream,
+    launch(kernel_for<PlainGemmParams>(method), grid, stream,
            {params, {params.banks[0]}, params.plain_output, {params.maps[0]}});
   }
 }

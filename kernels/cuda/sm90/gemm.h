@@ -20,11 +20,12 @@ template <int kBanks> struct BasicGemmParams : GemmJob {
   BankMaps maps[kBanks];
 };
 
-// One bank of SwiGLU experts with no bias, route weights or static output scale.
+// One bank of SwiGLU experts in bf16 or block e4m3, with nothing else that a recipe may add.
 using PlainGemmParams = BasicGemmParams<1>;
 using GemmParams = BasicGemmParams<kMostBanks>;
 
 void load_gemm_kernels(Kernels &kernels);
-void launch_gemm(const GemmParams &params, DType weights, const Stream &stream);
+// The banks have one method.
+void launch_gemm(const GemmParams &params, const Stream &stream);
 
 } // namespace moekern::cuda::sm90

@@ -1,4 +1,5 @@
-// What the grouped GEMM does to its sums before it stores them: route weights, biases, activation.
+// What the grouped GEMM does to its sums before it stores them: factors, route weights, biases and
+// the activation.
 // A warp needs many more weights and biases than a lane can load in one go, so lanes share the
 // loads and shuffle. See multiply_step for which thread holds which sum.
 #pragma once
@@ -8,7 +9,8 @@
 
 namespace moekern::cuda::sm90 {
 
-class Adjuster {
+// Without kFactors the weights have none.
+template <bool kFactors> class Adjuster {
 public:
   __device__ Adjuster(const GemmJob &job, const GemmBank &bank, const Work &work, unsigned warp)
       : job_(job), bank_(bank), pass_(bank.passes[work.pass]), work_(work), warp_(warp),
@@ -16,19 +18,25 @@ public:
 
   __device__ void adjust_wide(float (&sums)[kBoxRows]) const {
     constexpr int kLoads = kBoxRows / kWarpSize;
+    float factors[2][kLoads];
     float biases[2][kLoads];
 #pragma unroll
     for (int i = 0; i < 2 * kLoads; ++i) {
-      biases[i / kLoads][i % kLoads] = bias(i / kLoads, i % kLoads * kWarpSize + lane_);
+      const RowTerms own = terms(i / kLoads, i % kLoads * kWarpSize + lane_);
+      factors[i / kLoads][i % kLoads] = own.factor;
+      biases[i / kLoads][i % kLoads] = own.bias;
     }
     const float weights[2] = {weight(warp_ * 16 + lane_ / 4), weight(warp_ * 16 + lane_ / 4 + 8)};
 #pragma unroll
     for (int i = 0; i < kBoxRows; i += 4) {
 #pragma unroll
       for (int odd = 0; odd < 2; ++odd) {
-        const float own = from_column(biases[i / (kBoxRows / 2)], i % (kBoxRows / 2) + odd);
-        sums[i + odd] = weigh_and_bias(sums[i + odd], weights[0], own);
-        sums[i + odd + 2] = weigh_and_bias(sums[i + odd + 2], weights[1], own);
+        const int box = i / (kBoxRows / 2);
+        const int sum = i % (kBoxRows / 2) + odd;
+        const RowTerms own{kFactors ? from_column(factors[box], sum) : 1.0F,
+                           from_column(biases[box], sum)};
+        sums[i + odd] = own.adjust(sums[i + odd], weights[0]);
+        sums[i + odd + 2] = own.adjust(sums[i + odd + 2], weights[1]);
       }
     }
   }
@@ -39,13 +47,13 @@ public:
     for (int i = 0; i * kWarpSize < 2 * kCount; ++i) {
       weights[i] = weight(i * kWarpSize + lane_);
     }
-    float biases[2][2];
+    RowTerms rows[2][2];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int group = warp_ / 4;
       const int row = warp_ % 4 * 16 + i % 2 * 8 + lane_ / 4;
       const bool plain = work_.pass == kPlain; // see multiply_narrow
-      biases[i / 2][i % 2] = bias(plain ? group : i / 2, (plain ? i / 2 : group) * kMmaRows + row);
+      rows[i / 2][i % 2] = terms(plain ? group : i / 2, (plain ? i / 2 : group) * kMmaRows + row);
     }
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
@@ -55,7 +63,7 @@ public:
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           float &sum = sums[j / 2][i + odd + j % 2 * 2];
-          sum = weigh_and_bias(sum, own, biases[j / 2][j % 2]);
+          sum = rows[j / 2][j % 2].adjust(sum, own);
         }
       }
     }
@@ -67,12 +75,13 @@ private:
     return __shfl_sync(kAllLanes, values[i / 16], i / 4 % 4 * 8 + lane_ % 4 * 2 + i % 2);
   }
 
-  // Channels past the last stay zero, and so cannot sway a scale.
-  __device__ float bias(int box, int row) const {
+  // Channels outside the matrix stay zero, and so cannot sway a scale.
+  __device__ RowTerms terms(int box, int row) const {
     row += box_row(work_, box);
-    return row < pass_.channels
-               ? load_bias(bank_.terms[matrix_of(work_, box)].bias, work_.expert, row)
-               : kNoBias;
+    const RowTerms loaded = pass_.holds(row) ? load_row_terms(bank_.weights[matrix_of(work_, box)],
+                                                              work_.expert, row - pass_.first_row)
+                                             : RowTerms{};
+    return {kFactors ? loaded.factor : 1.0F, loaded.bias};
   }
 
   __device__ float weight(int index) const { return route_weight(job_, pass_, work_, index); }

@@ -58,7 +58,7 @@ struct StageReader {
 template <DType kType>
 __device__ int multiply_wide(StageReader &reader, int steps, float (&sums)[kBoxRows]) {
   int slot = 0;
-  if constexpr (kType == DType::bf16) {
+  if constexpr (kType != DType::e4m3) {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const int previous = slot;
@@ -142,9 +142,9 @@ __device__ void multiply_narrow(StageReader &reader, bool activated, int steps,
     const int slot = reader.acquire();
     const auto multiply = [&](float(&into)[kCount], int box) {
       multiply_step<kType>(into, reader.weights(slot, 0) + (first_rows + box * next_rows),
-                           reader.tokens(slot), kType == DType::bf16);
+                           reader.tokens(slot), kType != DType::e4m3);
     };
-    if constexpr (kType == DType::bf16) {
+    if constexpr (kType != DType::e4m3) {
       pin(sums[0]);
       pin(sums[1]);
       begin_mmas();

@@ -1,9 +1,12 @@
-// Shared memory and barriers of the grouped GEMM. gemm.cu describes the roles that use them.
+// Shared memory and barriers of the grouped GEMM. gemm_kernel.cuh describes the roles that use
+// them.
 #pragma once
 
 #include "kernels/cuda/routes.cuh"
 #include "kernels/cuda/sm90/gemm.h"
+#include "kernels/cuda/sm90/types.cuh"
 #include "kernels/cuda/sm90/wgmma.cuh"
+#include "kernels/packing.h"
 
 namespace moekern::cuda::sm90 {
 
@@ -43,6 +46,31 @@ struct Stage {
   char weights[2][kBoxBytes];
   char tokens[kTileRoutes * kStepBytes];
 };
+
+// Expanded weights take less room, so a stage may hold several steps of fewer routes. Their tokens
+// lie at its end.
+struct StageShape {
+  int routes = kTileRoutes;
+  int steps = 1;
+
+  constexpr int step_bytes() const { return routes * kStepBytes; }
+  constexpr int tokens_offset() const { return int{sizeof(Stage)} - steps * step_bytes(); }
+  // Between packed strips.
+  constexpr int pitch() const { return steps * (packing::kValueBytes + packing::kMostRecordBytes); }
+};
+
+constexpr int kBoxStrips = kBoxRows / packing::kStripRows;
+constexpr int kUnpackedBoxBytes = kBoxRows * packing::kStepCols; // of one step of e4m3
+constexpr StageShape kLowStage{kRouteStep, 4};
+constexpr StageShape kMiddlingStage{kTileRoutes / 2, 2};
+static_assert(2 * kBoxStrips * kLowStage.pitch() <= kLowStage.tokens_offset());
+static_assert(2 * kMiddlingStage.steps * kUnpackedBoxBytes <= kMiddlingStage.tokens_offset());
+
+constexpr StageShape expanded_stage(bool packed, int routes) {
+  return packed && routes <= kLowStage.routes ? StageShape{kLowStage.routes, kLowStage.steps}
+         : routes <= kMiddlingStage.routes ? StageShape{kMiddlingStage.routes, kMiddlingStage.steps}
+                                           : StageShape{};
+}
 
 struct alignas(16) StageScales {
   float tokens[kTileRoutes];

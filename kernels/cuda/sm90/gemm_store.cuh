@@ -16,7 +16,7 @@ public:
   // need not wait for that.
   __device__ void write_wide_plain(const Work &work, float (&sums)[kBoxRows], Stage &spent) const {
     if (adjusts(work)) {
-      Adjuster(params_, bank(work), work, warp_).adjust_wide(sums);
+      Adjuster<kQuantized>(params_, bank(work), work, warp_).adjust_wide(sums);
     }
     char *lent = spent.weights[group()];
     wait_for_store_sources<0>();
@@ -30,7 +30,7 @@ public:
   __device__ void write_wide_activated(const Work &work, float (&sums)[kBoxRows]) const {
     constexpr int kCount = kBoxRows / 2;
     if (adjusts(work)) {
-      Adjuster(params_, bank(work), work, warp_).adjust_wide(sums);
+      Adjuster<kQuantized>(params_, bank(work), work, warp_).adjust_wide(sums);
     }
     activate_by_bank<kCount>(work, sums, sums + kCount, [&](int block) {
       __syncwarp();
@@ -49,17 +49,17 @@ public:
   template <int kCount>
   __device__ void write_narrow(const Work &work, float (&sums)[2][kCount]) const {
     if (adjusts(work)) {
-      Adjuster(params_, bank(work), work, warp_).adjust_narrow(sums);
+      Adjuster<kQuantized>(params_, bank(work), work, warp_).adjust_narrow(sums);
     }
     if (work.pass == kPlain) {
-      write_narrow_bf16<kPlain>(work, 0, sums);
+      write_narrow_half<kPlain>(work, 0, sums);
       return;
     }
     activate_by_bank<kCount>(work, sums[0], sums[1], [&](int block) {
       if (quantizes(work)) {
         write_narrow_e4m3(work, block, sums[0]);
       } else {
-        write_narrow_bf16<kActivated>(work, block, sums);
+        write_narrow_half<kActivated>(work, block, sums);
       }
     });
   }
@@ -69,8 +69,9 @@ public:
 
 private:
   static constexpr bool kRecipes = kHasRecipes<Params>;
-  static constexpr int kPieceChannels = 64;             // of bf16
-  static constexpr int kPieceSums = kPieceChannels / 2; // in a thread, either way round
+  static constexpr bool kQuantized = size_of(kType) == 1; // the weights
+  static constexpr int kPieceChannels = 64;               // of 16 bits
+  static constexpr int kPieceSums = kPieceChannels / 2;   // in a thread, either way round
   static constexpr int kWarpRows = kPieceRows / 4;
   static constexpr int kBothGroupsBarrier = 3;
 
@@ -92,8 +93,13 @@ private:
   __device__ bool quantizes(const Work &work) const {
     return kType == DType::e4m3 && activations(work).scales != nullptr;
   }
-  __device__ ScaleRule static_scale(const Work &work) const {
-    return kRecipes ? ScaleRule(activations(work).static_scale()) : ScaleRule();
+  __device__ ScaleRule scale_rule(const Work &work) const {
+    const Activations &output = activations(work);
+    return kRecipes ? ScaleRule(output.static_scale(), output.quantization) : ScaleRule();
+  }
+  __device__ Half half() const { return half_for<kType, kRecipes>(params_.f16); }
+  __device__ static bool holds(const Activations &output, int byte) {
+    return kRecipes && kQuantized ? output.holds(byte) : byte < output.row_bytes;
   }
 
   template <int kCount, class Write>
@@ -138,10 +144,10 @@ private:
                                                         swizzled(4 * i + lane / 8, lane % 8));
         if (combines) {
           float sums[8] = {};
-          add_row(sums, weights[i], values);
-          values = pack_bf16(sums);
+          add_row(sums, weights[i], values, half());
+          values = half().pack(sums);
         }
-        store_if(rows[i] >= 0 && byte < output.row_bytes, output.row(rows[i]) + byte, values);
+        store_if(rows[i] >= 0 && holds(output, byte), output.row(rows[i]) + byte, values);
       }
     }
   }
@@ -169,14 +175,14 @@ private:
     for (int i = 0; i < 2 * kPieceSums; i += 8) {
       store_matrices<false>(pieces + i / kPieceSums * kPieceBytes +
                                 swizzled(own_row() + lane % 16, i % kPieceSums / 4 + lane / 16),
-                            pack_bf16(sums + i));
+                            half().pack(sums + i));
     }
   }
 
   // Writes this warp's rows of one piece, and stores their scales.
   __device__ void quantize_wide(const Work &work, int block, const float *sums) const {
     const Activations &output = activations(work);
-    const ScaleRule rule = static_scale(work);
+    const ScaleRule rule = scale_rule(work);
     const unsigned lane = own_lane();
     int rows[2];
     find_rows<8>(params_, output, work, warp_ * kWarpRows + lane / 4, rows);
@@ -201,7 +207,7 @@ private:
   }
 
   template <int kPass, int kCount>
-  __device__ void write_narrow_bf16(const Work &work, int block,
+  __device__ void write_narrow_half(const Work &work, int block,
                                     const float (&sums)[2][kCount]) const {
     constexpr int kBoxes = kPass == kPlain ? 2 : 1;
     const unsigned lane = own_lane();
@@ -215,7 +221,7 @@ private:
 #pragma unroll
         for (int i = 0; i < kPieceSums && start + i < kCount; i += 8) {
           store_matrices<true>(row + box * kPieceBytes + 2 * i * 128,
-                               pack_bf16(sums[box] + start + i));
+                               half().pack(sums[box] + start + i));
         }
       }
       if constexpr (kPass == kPlain) {
@@ -255,7 +261,7 @@ private:
   // Eight lanes take a route.
   __device__ void quantize_activations(const Work &work, int block, int first) const {
     const Activations &output = activations(work);
-    const ScaleRule rule = static_scale(work);
+    const ScaleRule rule = scale_rule(work);
     const unsigned lane = own_lane();
     const int routes = min(work.count - first, kPieceRows);
 #pragma unroll 1
@@ -273,8 +279,8 @@ private:
       const int byte = block * kBoxRows + lane % 8 * 4;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        store_if(row[0] >= 0 && byte + 32 * i < output.row_bytes,
-                 output.row(row[0]) + byte + 32 * i, quantize(values[i]));
+        store_if(row[0] >= 0 && holds(output, byte + 32 * i), output.row(row[0]) + byte + 32 * i,
+                 quantize(values[i]));
       }
       store_if(row[0] >= 0 && lane % 8 == 0 && !rule.is_static, output.scale(row[0], block),
                __float_as_uint(quantize.scale));

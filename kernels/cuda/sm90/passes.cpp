@@ -1,6 +1,7 @@
 #include "kernels/cuda/sm90/passes.h"
 
 #include "kernels/cuda/sm90/decode_plan.h"
+#include "kernels/packing.h"
 
 #include <algorithm>
 
@@ -10,7 +11,9 @@ namespace {
 template <class Map> BankMaps map_each(const Bank &bank, Map map) {
   BankMaps maps{};
   std::ranges::transform(matrices_of(bank), maps.of, [&](const Matrix *matrix) {
-    return matrix->present() ? map(*matrix, int64_t{size_of(matrix->dtype)}) : CUtensorMap{};
+    return matrix->present() && !is_four_bit(matrix->format.encoding)
+               ? map(*matrix, int64_t{size_of(matrix->dtype)})
+               : CUtensorMap{};
   });
   return maps;
 }
@@ -18,8 +21,9 @@ template <class Map> BankMaps map_each(const Bank &bank, Map map) {
 } // namespace
 
 BankMaps make_boxes(const Device &device, const Bank &bank) {
+  const int step_cols = kStepBytes / operand_bytes(method_of(bank));
   return map_each(bank, [&](const Matrix &matrix, int64_t size) {
-    return device.map(matrix.data, {{matrix.cols * size, 1, kStepBytes},
+    return device.map(matrix.data, {{matrix.cols * size, 1, step_cols * size_of(matrix.dtype)},
                                     {matrix.rows, matrix.row_stride * size, kBoxRows},
                                     {matrix.experts, matrix.expert_stride * size, 1}});
   });
@@ -36,14 +40,16 @@ BankMaps make_strips(const Device &device, const Bank &bank) {
 }
 
 WeightGuess guess_weights(const Matrix &matrix) {
-  if (matrix.row_stride != matrix.cols) {
+  const bool packed = is_four_bit(matrix.format.encoding);
+  if (!packed && matrix.row_stride != matrix.cols) {
     return {};
   }
   constexpr int kMostRuns = (10 << 20) / WeightGuess::kRunBytes; // what the idle time can fetch
   const int64_t size = size_of(matrix.dtype);
+  const int64_t bytes = matrix.rows / (packed ? packing::kStripRows : 1) * matrix.row_stride * size;
   // Spread over all experts, so that the share that is of use does not depend on luck.
-  const auto runs_per_expert = static_cast<int>(std::min<int64_t>(
-      matrix.rows * (matrix.cols * size) / WeightGuess::kRunBytes, kMostRuns / matrix.experts));
+  const auto runs_per_expert = static_cast<int>(
+      std::min<int64_t>(bytes / WeightGuess::kRunBytes, kMostRuns / matrix.experts));
   return {static_cast<const char *>(matrix.data), matrix.expert_stride * size, runs_per_expert,
           runs_per_expert * matrix.experts};
 }

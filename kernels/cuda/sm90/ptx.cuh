@@ -130,10 +130,10 @@ __device__ inline void load_box(void *destination, const CUtensorMap &map, const
 
 // Both addresses and `bytes` are multiples of 16.
 __device__ inline void load_bytes(void *destination, const void *source, int bytes,
-                                  Barrier &barrier) {
+                                  Barrier &barrier, uint64_t policy = cache_policy(false)) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(destination)),
-               "l"(source), "r"(bytes), "r"(shared_address(&barrier)), "l"(cache_policy(false))
+               "l"(source), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
                : "memory");
 }
 

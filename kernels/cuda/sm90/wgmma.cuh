@@ -88,17 +88,19 @@ template <int kCount> __device__ void pin(float (&sums)[kCount]) {
 #define MOEKERN_SUMS_64(i) MOEKERN_SUMS_32(i), MOEKERN_SUMS_32((i) + 32)
 #define MOEKERN_SUMS_128(i) MOEKERN_SUMS_64(i), MOEKERN_SUMS_64((i) + 64)
 
-#define MOEKERN_WGMMA(shape, count, options)                                                       \
+#define MOEKERN_WGMMA(shape, count, rows, options, ...)                                            \
   asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %2, 0;\nwgmma.mma_async.sync.aligned." shape  \
-               " {" MOEKERN_NAMES_##count "}, %0, %1, add, 1, 1" options ";\n}"                    \
-               : "+l"(a), "+l"(b), "+r"(add), MOEKERN_SUMS_##count(0))
+               " {" MOEKERN_NAMES_##count "}, " rows ", %1, add, 1, 1" options ";\n}"              \
+               : "+l"(a), "+l"(b), "+r"(add), MOEKERN_SUMS_##count(0) : __VA_ARGS__)
 
 #define MOEKERN_DEFINE_MMA(columns, count)                                                         \
   template <DType kType> __device__ void mma(float (&d)[count], uint64_t a, uint64_t b, int add) { \
     if constexpr (kType == DType::e4m3) {                                                          \
-      MOEKERN_WGMMA("m64n" #columns "k32.f32.e4m3.e4m3", count, "");                               \
+      MOEKERN_WGMMA("m64n" #columns "k32.f32.e4m3.e4m3", count, "%0", "");                         \
+    } else if constexpr (kType == DType::f16) {                                                    \
+      MOEKERN_WGMMA("m64n" #columns "k16.f32.f16.f16", count, "%0", ", 0, 0");                     \
     } else {                                                                                       \
-      MOEKERN_WGMMA("m64n" #columns "k16.f32.bf16.bf16", count, ", 0, 0");                         \
+      MOEKERN_WGMMA("m64n" #columns "k16.f32.bf16.bf16", count, "%0", ", 0, 0");                   \
     }                                                                                              \
   }
 
@@ -111,6 +113,27 @@ MOEKERN_DEFINE_MMA(80, 40)
 MOEKERN_DEFINE_MMA(96, 48)
 MOEKERN_DEFINE_MMA(128, 64)
 MOEKERN_DEFINE_MMA(256, 128)
+
+// These add the product of rows that are in registers, which must stay until the MMA is done.
+#define MOEKERN_PAIRS "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+#define MOEKERN_DEFINE_HELD_MMA(columns, count, rows)                                              \
+  template <bool kF16>                                                                             \
+  __device__ void mma_held(float (&d)[count], const uint32_t (&pairs)[4], uint64_t b) {            \
+    uint64_t a = 0;                                                                                \
+    int add = 1;                                                                                   \
+    if constexpr (kF16) {                                                                          \
+      MOEKERN_WGMMA("m64n" #columns "k16.f32.f16.f16", count, rows, ", 0", MOEKERN_PAIRS);         \
+    } else {                                                                                       \
+      MOEKERN_WGMMA("m64n" #columns "k16.f32.bf16.bf16", count, rows, ", 0", MOEKERN_PAIRS);       \
+    }                                                                                              \
+  }
+
+MOEKERN_DEFINE_HELD_MMA(32, 16, "{%19, %20, %21, %22}")
+MOEKERN_DEFINE_HELD_MMA(48, 24, "{%27, %28, %29, %30}")
+MOEKERN_DEFINE_HELD_MMA(64, 32, "{%35, %36, %37, %38}")
+MOEKERN_DEFINE_HELD_MMA(80, 40, "{%43, %44, %45, %46}")
+MOEKERN_DEFINE_HELD_MMA(96, 48, "{%51, %52, %53, %54}")
+MOEKERN_DEFINE_HELD_MMA(128, 64, "{%67, %68, %69, %70}")
 // clang-format on
 
 // sums (+)= a * transpose(b) over 128 bytes of K, for 64 rows of `a` and 2 * kCount rows of `b`.

@@ -1,0 +1,152 @@
+// The K loops of the grouped GEMM for expanded weights. Only the MMA's rows can come from
+// registers, so every tile is narrow, and a warp holds the same rows as in multiply_narrow.
+#pragma once
+
+#include "kernels/cuda/sm90/gemm_multiply.cuh"
+#include "kernels/cuda/sm90/strips.cuh"
+
+namespace moekern::cuda::sm90 {
+
+template <class Policy, int kRoutes> class ExpandedTile {
+public:
+  __device__ ExpandedTile(StageReader &reader, const Pass &pass, bool activated, int warp)
+      : reader_(reader), format_(pass.format), steps_(pass.steps),
+        first_strip_(activated ? warp : warp / 4 * kBoxStrips + warp % 4),
+        strip_gap_(activated ? kBoxStrips : kBoxStrips / 2) {}
+
+  __device__ __forceinline__ void multiply(int routes, float (&sums)[2][kRoutes / 2]) {
+    if constexpr (kRoutes > kRouteStep) {
+      multiply_in_groups(sums);
+    } else if (routes <= kRoutes / 2) {
+      multiply_in_warps<1>(sums);
+    } else {
+      multiply_in_warps<2>(sums);
+    }
+#pragma unroll
+    for (int i = 0; i < kRoutes && Policy::kMakeUp != 1.0F; ++i) {
+      sums[i % 2][i / 2] = __fmul_rn(sums[i % 2][i / 2], Policy::kMakeUp);
+    }
+  }
+
+private:
+  static constexpr bool kPacked = kIsPacked<Policy>;
+
+  // Calls `add(tokens, step)` for each step, with its tokens' offset in the ring.
+  template <class Add> __device__ __forceinline__ void walk(Add add) {
+    constexpr StageShape kShape = expanded_stage(kPacked, kRoutes);
+#pragma unroll 1
+    for (int step = 0; step < steps_;) {
+      const int slot = reader_.acquire();
+      const char *weights = reader_.shared.stages[slot].weights[0];
+      unsigned tokens = slot * sizeof(Stage) + kShape.tokens_offset();
+      const int end = min(step + kShape.steps, steps_);
+      if constexpr (kPacked) {
+        open(slot, weights, kShape.pitch());
+      }
+#pragma unroll 1
+      do {
+        if constexpr (!kPacked) {
+          open(slot, weights, kUnpackedBoxBytes / kBoxStrips);
+          weights += 2 * kUnpackedBoxBytes;
+        }
+        add(tokens, step);
+        tokens += kShape.step_bytes();
+      } while (++step < end && kShape.steps > 1);
+      reader_.release(slot);
+    }
+  }
+
+  __device__ void open(int slot, const char *weights, int pitch) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const unsigned strip = first_strip_ + i * strip_gap_;
+      strips_[i].open(weights + strip * pitch,
+                      reader_.shared.scales[slot].weights[strip / kBoxStrips]);
+    }
+  }
+
+  template <int kGroups>
+  __device__ __forceinline__ void multiply_in_warps(float (&sums)[2][kRoutes / 2]) {
+    const unsigned lane = opaque(threadIdx.x) % kWarpSize;
+    const uint32_t own = shared_address(reader_.shared.stages) + swizzled(lane % 8, lane / 8);
+    float parts[2][kGroups][4] = {};
+    walk([&](unsigned tokens, int step) {
+      TokenGroup groups[kGroups];
+#pragma unroll
+      for (int i = 0; i < 2 * kGroups; ++i) {
+        groups[i / 2].halves[i % 2] = load_matrices((own ^ i % 2 * 64) + tokens + i / 2 * 1024);
+      }
+      strips_[0].read(format_, step);
+      strips_[1].read(format_, step);
+#pragma unroll
+      for (int i = 0; i < 2 * packing::kSlices; ++i) {
+        const Fragment weights = strips_[i % 2].expand(i / 2);
+#pragma unroll
+        for (int group = 0; group < kGroups; ++group) {
+          add_slice<Policy::kF16>(parts[i % 2][group], weights, groups[group][i / 2]);
+        }
+      }
+    });
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups * 4; ++i) {
+      sums[i % 2][i / 2] = parts[i % 2][i / 8][i / 2 % 4];
+    }
+  }
+
+  // Some slices are expanded while the tensor cores have those before.
+  __device__ __forceinline__ void multiply_in_groups(float (&sums)[2][kRoutes / 2]) {
+    constexpr int kAtOnce = kRoutes < kTileRoutes ? 4 : 2; // as registers allow
+    walk([&](unsigned tokens, int step) {
+      const Operand columns = Operand(reader_.shared.stages) + tokens;
+#pragma unroll
+      for (int batch = 0; batch < 2 * packing::kSlices; batch += kAtOnce) {
+        const int strip = batch / packing::kSlices;
+        const int first = batch % packing::kSlices;
+        if (first == 0) {
+          strips_[strip].read(format_, step);
+        }
+        Fragment fragments[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          fragments[i] = strips_[strip].expand(first + i);
+        }
+        pin(sums[strip]);
+        begin_mmas();
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          mma_held<Policy::kF16>(sums[strip], fragments[i].pairs,
+                                 (columns + (first + i) * kMmaBytes).descriptor());
+        }
+        commit_mmas();
+        wait_for_mmas<1>();
+      }
+      wait_for_mmas<0>();
+      pin(sums[0]);
+      pin(sums[1]);
+    });
+  }
+
+  StageReader &reader_;
+  Format format_;
+  int steps_;
+  int first_strip_;
+  int strip_gap_;
+  StripReader<Policy> strips_[2];
+};
+
+template <int kCount>
+__device__ __forceinline__ void multiply_expanded(StageReader &reader, const Pass &pass,
+                                                  const Work &work, bool f16, int warp,
+                                                  float (&sums)[2][kCount]) {
+  const auto multiply = [&]<class Policy>(Policy) {
+    ExpandedTile<Policy, 2 * kCount>(reader, pass, work.pass == kActivated, warp)
+        .multiply(work.count, sums);
+  };
+  if (f16) {
+    visit_policy<true>(pass.format, multiply);
+  } else {
+    visit_policy<false>(pass.format, multiply);
+  }
+}
+
+} // namespace moekern::cuda::sm90

@@ -1,0 +1,79 @@
+// A warp's way along 16 rows of expanded weights in shared memory, and their product with a few
+// tokens. For those mma.sync costs fewer cycles than wgmma, and gives the same bits.
+#pragma once
+
+#include "kernels/cuda/expand.cuh"
+
+namespace moekern::cuda::sm90 {
+
+// After `open`, each `read` moves on to the next step, whose slices `expand` then gives.
+template <class Policy, bool = kIsPacked<Policy>> class StripReader {
+public:
+  __device__ void open(const char *steps, float) { next_ = steps; }
+
+  __device__ void read(const Format &given, int step) {
+    const Format format = Policy::known(given);
+    if (packing::has_record(format, step)) {
+      scales_ = Policy::read(format, next_ + lane_ / 4 * 4);
+      next_ += packing::record_bytes(format);
+    }
+    words_ = *reinterpret_cast<const uint4 *>(next_ + lane_ * 16);
+    next_ += packing::kValueBytes;
+  }
+
+  __device__ Fragment expand(int slice) const {
+    const uint32_t words[] = {words_.x, words_.y, words_.z, words_.w};
+    return Policy::expand(words[slice], scales_, slice);
+  }
+
+private:
+  const char *next_ = nullptr;
+  typename Policy::Scales scales_ = {};
+  uint4 words_;
+  unsigned lane_ = opaque(threadIdx.x) % kWarpSize;
+};
+
+// e4m3, as TMA leaves rows of one step with 64-byte swizzling. It is opened for each step.
+template <class Policy> class StripReader<Policy, false> {
+public:
+  __device__ void open(const char *rows, float scale) {
+    rows_ = rows + lane_ / 4 * packing::kStepCols + lane_ % 4 * 2;
+    scale_ = scale;
+  }
+
+  __device__ void read(const Format &, int) const {}
+
+  __device__ Fragment expand(int slice) const {
+    const auto of_row = [&](int row) {
+      const auto *values = reinterpret_cast<const uint16_t *>(rows_ + row * packing::kStepCols +
+                                                              (slice ^ lane_ / 8) * 16);
+      return Policy::expand(__byte_perm(values[0], values[4], 0x5410), scale_);
+    };
+    const uint2 upper = of_row(0);
+    const uint2 lower = of_row(8);
+    return {{upper.x, lower.x, upper.y, lower.y}};
+  }
+
+private:
+  const char *rows_ = nullptr;
+  float scale_ = 0.0F;
+  unsigned lane_ = opaque(threadIdx.x) % kWarpSize;
+};
+
+// One step of eight tokens: two load_matrices, of its first and its last 64 bytes.
+struct TokenGroup {
+  uint4 halves[2];
+
+  __device__ uint2 operator[](int slice) const {
+    const uint4 &words = halves[slice / 2];
+    return slice % 2 == 0 ? uint2{words.x, words.y} : uint2{words.z, words.w};
+  }
+};
+
+template <bool kF16>
+__device__ void add_slice(float (&sums)[4], const Fragment &weights, const uint2 &tokens) {
+  const auto &[pairs] = weights;
+  cuda::mma<kF16>(sums, {pairs[0], pairs[2]}, {pairs[1], pairs[3]}, tokens);
+}
+
+} // namespace moekern::cuda::sm90
