@@ -7,7 +7,7 @@ from pathlib import Path
 
 from . import report
 from .baseline import Baseline, read_baseline
-from .grid import LOADS, SHAPES, parse_counts, parse_shape, select_cells
+from .grid import FORMATS, LOADS, SHAPES, parse_counts, parse_shape, select_cells
 from .loads import read_loads
 from .results import Results, best_of
 
@@ -17,14 +17,15 @@ def _parser() -> argparse.ArgumentParser:
         prog="bench",
         description="Checks and times the MoE layer. Exits with 1 if a cell fails. A figure "
         "such as 1.20x is a speed-up: the other's time over moekern's.",
-        epilog="`./dev bench linear`, `recipes` and `balance` measure other parts.",
+        epilog="`./dev bench linear`, `recipes`, `formats` and `balance` measure other parts.",
     )
     add = parser.add_argument_group("what is timed").add_argument
     add(
         "--shape",
         action="append",
         default=[],
-        help=f"H,I,E,k,format (fp8, bf16 or f32) or one of {', '.join(SHAPES)}; may be repeated",
+        help=f"H,I,E,k,format (of {', '.join(FORMATS)}) or one of {', '.join(SHAPES)}; "
+        "may be repeated",
     )
     add("--tokens", metavar="LIST", help="token counts, such as 1,64,4096")
     add(

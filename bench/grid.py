@@ -1,12 +1,59 @@
-"""The layer shapes and the cells that are timed."""
+"""The formats, the layer shapes and the cells that are timed."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Literal
 
-WEIGHT_BYTES = {"fp8": 1, "bf16": 2, "f32": 4}
 LOADS = ("uniform", "skewed", "same")
+_WHOLE_ROW = 1 << 16
+_SCALE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "e4m3": 1, "e8m0": 1}
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a checkpoint stores its weights, and what meets them."""
+
+    bits: int
+    scales: str = ""  # their dtype
+    block: tuple[int, int] = (128, 128)  # the rows and columns of each scale
+    zero_points: bool = False
+    encoding: str = ""  # as moekern.pack names it, for four bits
+    quantization: Literal["groups", "power_of_two", "tokens", "none"] = "groups"  # for eight bits
+    activations: str = "bfloat16"
+
+    @property
+    def precision(self) -> str:
+        """Of the GEMMs' operands, which sets their ceiling and their error. f16 counts as bf16."""
+        if self.bits == 8 and self.quantization != "none":
+            return "fp8"
+        return "f32" if self.bits == 32 else "bf16"
+
+    def scale_counts(self, rows: int, columns: int) -> tuple[int, int]:
+        return math.ceil(rows / self.block[0]), math.ceil(columns / self.block[1])
+
+    def matrix_bytes(self, rows: int, columns: int) -> int:
+        scale_bits = 8 * _SCALE_BYTES.get(self.scales, 0) + 4 * self.zero_points
+        scales = math.prod(self.scale_counts(rows, columns))
+        return (rows * columns * self.bits + scales * scale_bits) // 8
+
+
+FORMATS = {
+    "f32": Format(32, activations="float32"),
+    "bf16": Format(16),
+    "f16": Format(16, activations="float16"),
+    "mxfp4": Format(4, "e8m0", (1, 32), encoding="mxfp4"),
+    "nvfp4": Format(4, "e4m3", (1, 16), encoding="nvfp4"),
+    "int4": Format(4, "bfloat16", (1, 32), encoding="int4"),
+    "gptq": Format(4, "float16", (1, 128), True, "gptq", activations="float16"),
+    "awq": Format(4, "float16", (1, 128), True, "awq", activations="float16"),
+    "awq-bf16": Format(4, "float16", (1, 128), True, "awq"),
+    "fp8-a16": Format(8, "float32", quantization="none"),
+    "fp8": Format(8, "float32"),
+    "fp8-channel": Format(8, "float32", (1, _WHOLE_ROW), quantization="tokens"),
+    "fp8-ue8m0": Format(8, "e8m0", quantization="power_of_two"),
+}
 
 
 @dataclass(frozen=True)
@@ -21,11 +68,15 @@ class Shape:
     groups: int = 1
     top_groups: int = 1
     scale: float = 1.0
-    # Only the recipes of bench.models change these.
+    # Only real models' recipes change these.
     activation: Literal["swiglu", "gpt-oss", "relu2"] = "swiglu"
     biases: bool = False
     per_tensor: bool = False  # one scale for each fp8 matrix, and static ones for activations
     weighting: Literal["output", "input"] = "output"
+
+    @property
+    def form(self) -> Format:
+        return FORMATS[self.format]
 
     @property
     def score(self) -> str:
@@ -41,7 +92,11 @@ class Shape:
 
     @property
     def expert_bytes(self) -> int:
-        return self.expert_values * WEIGHT_BYTES[self.format]
+        """As a checkpoint stores them: values, and their blocks' scales and zero points."""
+        if self.per_tensor:
+            return self.expert_values
+        first = self.form.matrix_bytes(self.width, self.hidden)
+        return (1 + self.gated) * first + self.form.matrix_bytes(self.hidden, self.width)
 
     @property
     def token_bytes(self) -> int:
@@ -54,6 +109,10 @@ class Shape:
     def least_bytes(self, tokens: int, active_experts: float) -> float:
         """What any implementation must move: active weights, input, logits and output."""
         return active_experts * self.expert_bytes + tokens * (self.token_bytes + 4 * self.experts)
+
+    def least_work(self, tokens: int, active_experts: float) -> tuple[float, dict[str, float]]:
+        """Those bytes, and the FLOPs by precision."""
+        return self.least_bytes(tokens, active_experts), {self.form.precision: self.flops(tokens)}
 
 
 GPU_SHAPES = (
@@ -96,9 +155,9 @@ def parse_shape(text: str) -> Shape:
     if text in SHAPES:
         return SHAPES[text]
     *sizes, weight_format = text.split(",")
-    if len(sizes) != 4 or weight_format not in WEIGHT_BYTES:
+    if len(sizes) != 4 or weight_format not in FORMATS:
         raise ValueError(
-            f"shape {text!r} must be H,I,E,k,format with a format of {', '.join(WEIGHT_BYTES)}, "
+            f"shape {text!r} must be H,I,E,k,format with a format of {', '.join(FORMATS)}, "
             f"or one of {', '.join(SHAPES)}"
         )
     hidden, width, experts, top_k = parse_counts(",".join(sizes))

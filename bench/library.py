@@ -2,23 +2,64 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import cycle, islice
 from typing import Any, TypeVar
 from unittest import mock
 
 import moekern
+import torch
 from moekern import _library
 from torch import Tensor
 
 from .timing import Work
-from .workload import Batch, Call, Weights
+from .workload import DOWN_INPUT_SCALE, INPUT_SCALE, Batch, Call, Matrix, Weights
 
 Alignment = tuple[Tensor, Tensor, Tensor]
 _Result = TypeVar("_Result")
 
 # Routing and aligning take a few µs, and in a shorter graph its own launch would weigh on them.
 _SHORT_STAGE_CALLS = 16
+
+
+def make_bank(
+    weights: Weights, context: moekern.Context, experts: slice = slice(None)
+) -> moekern.Bank:
+    """The weights as the model's checkpoint lays them out, once repacked or packed."""
+    shape = weights.shape
+    options: dict[str, Any] = {"quantization": shape.form.quantization}
+
+    def arrays(matrix: Matrix) -> list[Any]:
+        if shape.form.encoding:
+            return _packed(matrix, context)
+        scales = matrix.stored.get("scales", matrix.scales)
+        if shape.per_tensor:
+            scales = torch.unflatten(scales, 1, (matrix.parts, -1))[:, :, 0, 0].contiguous()
+        return [a if a is None else a[experts] for a in (matrix.values, scales, matrix.bias)]
+
+    first, down = arrays(weights.gate_up), arrays(weights.down)
+    if shape.activation == "relu2":
+        options.update(layout="ungated", activation="relu2")
+    if shape.activation == "gpt-oss":
+        options.update(activation=moekern.Activation(limit=7, alpha=1.702, up_offset=1))
+        if not shape.form.scales:
+            first = [a if a is None else torch.stack(a.chunk(2, 1), 2).flatten(1, 2) for a in first]
+            options.update(layout="interleaved")
+    if shape.per_tensor:
+        static = torch.tensor([INPUT_SCALE, DOWN_INPUT_SCALE], device=weights.down.values.device)
+        options.update(input_scale=static[:1], down_input_scale=static[1:])
+    names = ("gate_up", "gate_up_scale", "gate_up_bias", "down", "down_scale", "down_bias")
+    options.update(zip(names, first + down, strict=True))
+    return moekern.Bank(**options)
+
+
+def _packed(matrix: Matrix, context: moekern.Context) -> list[Any]:
+    """Its weights, scales and bias, as a Bank takes them."""
+    pack = partial(moekern.pack, **matrix.stored, context=context)
+    if matrix.parts == 1:
+        return [pack(), None, matrix.bias]
+    half = matrix.values.shape[1] // 2
+    return [(pack(rows=slice(half)), pack(rows=slice(half, None))), None, _gate_and_up(matrix.bias)]
 
 
 class Library:
@@ -36,12 +77,13 @@ class Library:
             "context": context,
         }
 
+    @cached_property
+    def _bank(self) -> moekern.Bank:
+        return make_bank(self.weights, self._context)
+
     def layer(self, tokens: int) -> tuple[Call, int]:
         """The layer as one call, and the bytes of its workspace."""
-        gate_up, down = self.weights.gate_up, self.weights.down
-        layer = moekern.Layer(
-            gate_up.values, down.values, gate_up.scales, down.scales, **self._routing
-        )
+        layer = moekern.Layer(self._bank, **self._routing)
         workspace = moekern.Workspace(layer.scratch_size(tokens), self._context)
 
         def call(batch: Batch) -> None:
@@ -81,20 +123,18 @@ class Library:
         return stages
 
     def _chain(self, batch: Batch, run: Callable[[str, Work], Any]) -> Tensor:
-        shape, gate_up, down = self.weights.shape, self.weights.gate_up, self.weights.down
-        fp8 = shape.format == "fp8"
+        shape, bank, context = self.weights.shape, self._bank, self._context
+        fp8 = shape.form.precision == "fp8"
         block_size = 16 if len(batch.x) * shape.top_k <= 16 * shape.experts else 64
 
         weights, ids = run("route", lambda: self.route(batch.logits))
         alignment = run("align", lambda: self.align(ids, block_size))
         x, x_scale = batch.x, None
         if fp8:
-            x, x_scale = run("quantize", lambda: moekern.quantize(batch.x, context=self._context))
-        gemm = partial(
-            moekern.gemm, alignment=alignment, block_size=block_size, context=self._context
-        )
-        gate, up = gate_up.values.chunk(2, 1)
-        scales = (None, None) if gate_up.scales is None else gate_up.scales.chunk(2, 1)
+            quantize = partial(moekern.quantize, quantization=bank.quantization, context=context)
+            x, x_scale = run("quantize", lambda: quantize(batch.x))
+        gemm = partial(moekern.gemm, alignment=alignment, block_size=block_size, context=context)
+        (gate, up), scales = _gate_and_up(bank.gate_up), _gate_and_up(bank.gate_up_scale)
         activated = run(
             "gate_up",
             lambda: gemm(
@@ -106,12 +146,17 @@ class Library:
                 up_scale=scales[1],
                 routes_per_row=shape.top_k,
                 quantize_output=fp8,
+                quantization="power_of_two" if bank.quantization == "power_of_two" else "groups",
             ),
         )
         hidden, hidden_scale = activated if fp8 else (activated, None)
         rows = run(
             "down",
-            lambda: gemm(hidden, down.values, x_scale=hidden_scale, weight_scale=down.scales),
+            lambda: gemm(hidden, bank.down, x_scale=hidden_scale, weight_scale=bank.down_scale),
         )
-        out: Tensor = run("combine", lambda: moekern.combine(rows, weights, context=self._context))
+        out: Tensor = run("combine", lambda: moekern.combine(rows, weights, context=context))
         return out
+
+
+def _gate_and_up(fused: Any) -> Any:
+    return fused.chunk(2, 1) if isinstance(fused, Tensor) else fused or (None, None)

@@ -11,7 +11,7 @@ import moekern
 import torch
 from torch import Tensor
 
-from .grid import WEIGHT_BYTES, Shape
+from .grid import FORMATS, Shape
 from .reference import Verdict, compare, dequantize
 from .table import Table, checked_us, parse_options
 from .timing import Work
@@ -37,7 +37,7 @@ class Gemm:
 
     def calls(self, tokens: int, cache_bytes: int) -> int:
         """So many, each with its own weights and input, that none stays cached between replays."""
-        call_bytes = (self.rows + tokens) * self.columns * WEIGHT_BYTES[self.format]
+        call_bytes = (self.rows + tokens) * self.columns * FORMATS[self.format].bits // 8
         return max(math.ceil(_L2_MULTIPLE * cache_bytes / call_bytes), _FEWEST_CALLS)
 
 
@@ -137,7 +137,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv, "Checks and times moekern.linear beside cuBLAS.", list(GEMMS), "1,2,4,8,64,512,4096"
     )
     device = options.device
-    without_pdl = moekern.Context(device, pdl=False)
+    without_pdl = moekern.Context(device, pdl=False, portable=options.portable)
     on_gpu = device.type == "cuda"
     cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size if on_gpu else 0
     peer = "cuBLAS" if on_gpu else "torch"

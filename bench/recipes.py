@@ -8,41 +8,14 @@ from typing import Any
 
 import moekern
 import torch
-from torch import Tensor
 
 from .grid import Cell
-from .library import Library
+from .library import Library, make_bank
 from .models import MODELS, Model, ModelWeights
 from .reference import Expected, Reference
 from .results import Ceilings
-from .table import Options, Table, checked_us, parse_options
-from .workload import DOWN_INPUT_SCALE, INPUT_SCALE, Batch, Matrix, Weights, make_weights
-
-
-def _bank(weights: Weights, experts: slice = slice(None)) -> moekern.Bank:
-    """The weights as the model's checkpoint lays them out, once repacked."""
-    shape = weights.shape
-
-    def arrays(matrix: Matrix) -> list[Tensor | None]:
-        scales = matrix.scales
-        if scales is not None and shape.per_tensor:
-            scales = torch.unflatten(scales, 1, (matrix.parts, -1))[:, :, 0, 0].contiguous()
-        return [a if a is None else a[experts] for a in (matrix.values, scales, matrix.bias)]
-
-    first, down = arrays(weights.gate_up), arrays(weights.down)
-    options: dict[str, Any] = {}
-    if shape.activation == "relu2":
-        options.update(layout="ungated", activation="relu2")
-    if shape.activation == "gpt-oss":
-        first = [a if a is None else torch.stack(a.chunk(2, 1), 2).flatten(1, 2) for a in first]
-        activation = moekern.Activation(limit=7, alpha=1.702, up_offset=1)
-        options.update(layout="interleaved", activation=activation)
-    if shape.per_tensor:
-        static = torch.tensor([INPUT_SCALE, DOWN_INPUT_SCALE], device=weights.down.values.device)
-        options.update(input_scale=static[:1], down_input_scale=static[1:])
-    names = ("gate_up", "gate_up_scale", "gate_up_bias", "down", "down_scale", "down_bias")
-    options.update(zip(names, first + down, strict=True))
-    return moekern.Bank(**options)
+from .table import Options, Table, checked_us, parse_options, print_ceilings
+from .workload import Batch, make_weights
 
 
 def _routing(weights: ModelWeights) -> dict[str, Any]:
@@ -74,20 +47,21 @@ class _Layers:
         calls = Cell(model.routed, "uniform", min(options.tokens)).calls
         self.weights = ModelWeights(model, calls, options.device)
         self.plain = Library(make_weights(model.plain, options.device), options.context)
-        self._banks = [_bank(bank) for bank in self.weights.banks]
+        self._banks = [make_bank(bank, options.context) for bank in self.weights.banks]
         self._routing = _routing(self.weights)
 
     def _layer(self, call: int, with_router: bool) -> moekern.Layer:
-        weights, routers = self.weights, self.weights.routers
+        weights, routers, context = self.weights, self.weights.routers, self._options.context
+        own = slice(call, call + 1)
         return moekern.Layer(
             self._banks,
             router=routers.values[call] if with_router else None,
             router_bias=routers.bias[call] if with_router and routers.bias is not None else None,
             router_settled=with_router,
-            shared=_bank(weights.shared, slice(call, call + 1)) if weights.shared else None,
+            shared=make_bank(weights.shared, context, own) if weights.shared else None,
             shared_gate=weights.shared_gate,
             weighting=weights.model.routed.weighting,
-            context=self._options.context,
+            context=context,
             **self._routing,
         )
 
@@ -134,8 +108,7 @@ def _measure(table: Table, layers: _Layers, tokens: int, ceilings: Ceilings | No
     batches = [replace(b, logits=b.logits[:, : plain.experts].contiguous()) for b in batches]
     reference = Reference(layers.plain.weights, batches)
     us = table.time(f"{place}, plain", partial(layers.plain_us, batches, reference))
-    least_bytes = plain.least_bytes(tokens, reference.active_experts)
-    add(us, (least_bytes, {plain.format: plain.flops(tokens)}))
+    add(us, plain.least_work(tokens, reference.active_experts))
     table.row(model.name, tokens, *figures)
 
 
@@ -143,12 +116,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parse_options(
         argv, "Checks and times real models' recipes.", list(MODELS), "1,8,64,512,4096"
     )
-    print(f"{options.context.info.name}. Times are µs per call.")
-    ceilings = None
-    if options.device.type == "cuda":
-        from .ceilings import measure_ceilings  # needs Triton, which comes with CUDA torch
-
-        print(ceilings := measure_ceilings(options.device))
+    ceilings = print_ceilings(options)
     print("The plain layer has the routed (text) experts' shape, with SwiGLU and nothing added.\n")
     columns = [("model", 17), ("tokens", 6)]
     for variant in ("from logits", "with router", "plain"):

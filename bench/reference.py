@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .grid import Shape
-from .workload import DOWN_INPUT_SCALE, INPUT_SCALE, SCALE_BLOCK, Batch, Matrix, Weights
+from .workload import DOWN_INPUT_SCALE, INPUT_SCALE, Batch, Matrix, Weights
 
 # Relative L2 error over a batch, and of each row.
 _BOUNDS = {"f32": (1e-5, 2e-5), "bf16": (0.0045, 0.008), "fp8": (0.047, 0.07)}
@@ -62,8 +62,13 @@ def dequantize(matrix: Matrix, experts: Tensor | slice) -> Tensor:
     values = matrix.values.view(torch.uint8)[experts].view(matrix.values.dtype).float()
     _, rows, columns = values.shape
     scales = torch.unflatten(matrix.scales[experts], 1, (matrix.parts, -1))
-    scales = scales.repeat_interleave(SCALE_BLOCK, 2)[:, :, : rows // matrix.parts].flatten(1, 2)
-    return values.mul_(scales.repeat_interleave(SCALE_BLOCK, 2)[:, :, :columns])
+    height, width = matrix.block
+    scales = scales.repeat_interleave(height, 2)[:, :, : rows // matrix.parts].flatten(1, 2)
+    whole = columns // width  # blocks; a shorter one may follow
+    blocks = torch.unflatten(values[:, :, : whole * width], 2, (whole, width))
+    blocks *= scales[:, :, :whole, None]
+    values[:, :, whole * width :] *= scales[:, :, -1:]
+    return values
 
 
 def _project(matrix: Matrix, experts: Tensor, columns: Tensor) -> Tensor:
@@ -158,7 +163,8 @@ class Expected:
         if not torch.stack([out.isfinite().all() for out in outputs]).all():
             return None, "the output is not finite, or not all written"
         each_row = self._shape.width >= _ROW_BOUND_MIN_WIDTH
-        return compare(self._sample(outputs), self._expected, self._shape.format, slack, each_row)
+        precision = self._shape.form.precision
+        return compare(self._sample(outputs), self._expected, precision, slack, each_row)
 
 
 class Reference(Expected):

@@ -11,10 +11,10 @@ CellKey = tuple[str, str, int]
 @dataclass
 class Ceilings:
     read_tb_per_s: float
-    tflops: dict[str, float]  # by weight format
+    tflops: dict[str, float]  # by the operands' precision
 
     def floor_us(self, least_bytes: float, flops: Mapping[str, float]) -> float:
-        """`flops` is by weight format."""
+        """`flops` is by the operands' precision."""
         compute = sum(count / self.tflops[name] for name, count in flops.items())
         return max(least_bytes / self.read_tb_per_s, compute) / 1e6
 

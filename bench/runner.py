@@ -19,6 +19,7 @@ from .workload import Batch, make_batches, make_weights
 # A peer's check only shows that it did the same work; some round more often than moekern does.
 _PEER_SLACK = 2.0
 _SMALL_BATCH = 512
+_PEER_FORMATS = ("f32", "bf16", "fp8")
 
 
 class Runner:
@@ -84,7 +85,7 @@ class Runner:
                 self._time_stages(result, library, batches, reference)
         except moekern.Error as error:
             result.failures.append(str(error))
-        for name in self._peers:
+        for name in self._peers if cell.shape.format in _PEER_FORMATS else ():
             try:
                 self._time_peer(name, result, library, batches, reference)
             except Exception as error:  # others' code may fail in any way
@@ -97,7 +98,7 @@ class Runner:
     ) -> None:
         call, result.workspace_bytes = library.layer(result.tokens)
         if ceilings := self.results.ceilings:
-            flops = {library.weights.shape.format: result.flops}
+            flops = {library.weights.shape.form.precision: result.flops}
             result.floor_us = ceilings.floor_us(result.least_bytes, flops)
         calls = [partial(call, batch) for batch in batches]
         replay = Replay(calls, self.device)

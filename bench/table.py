@@ -11,6 +11,7 @@ import torch
 
 from .grid import parse_counts
 from .reference import Verdict
+from .results import Ceilings
 from .timing import Replay, Work, timing_device
 
 
@@ -20,22 +21,46 @@ class Options:
     tokens: Sequence[int]
     device: torch.device
     context: moekern.Context
+    portable: bool
+    formats: Sequence[str]
 
 
 def parse_options(
-    argv: Sequence[str] | None, description: str, names: Sequence[str], tokens: str
+    argv: Sequence[str] | None,
+    description: str,
+    names: Sequence[str],
+    tokens: str,
+    formats: Sequence[str] = (),
 ) -> Options:
     parser = argparse.ArgumentParser(description=f"{description} Exits with 1 if a cell fails.")
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="default: all")
     parser.add_argument("--tokens", metavar="LIST", default=tokens, help=f"default: {tokens}")
     parser.add_argument("--device", choices=["cuda", "cpu"], help="default: cuda if there is a GPU")
+    parser.add_argument("--kernels", choices=["best", "portable"], default="best")
+    if formats:
+        parser.add_argument("--formats", nargs="+", choices=formats, help="default: all")
+    parser.set_defaults(formats=formats)
     arguments = parser.parse_args(argv)
     try:
         counts = parse_counts(arguments.tokens)
         device = timing_device(arguments.device)
-        return Options(arguments.only, counts, device, moekern.Context(device))
+        portable = arguments.kernels == "portable"
+        context = moekern.Context(device, portable=portable)
+        return Options(arguments.only, counts, device, context, portable, arguments.formats)
     except (ValueError, moekern.Error) as error:
         parser.error(str(error))
+
+
+def print_ceilings(options: Options) -> Ceilings | None:
+    """Names the device. If that is a GPU, measures and prints its ceilings too."""
+    info = options.context.info
+    print(f"{info.name}, {info.kernels} kernels. Times are µs per call.")
+    if options.device.type != "cuda":
+        return None
+    from .ceilings import measure_ceilings  # needs Triton, which comes with CUDA torch
+
+    print(ceilings := measure_ceilings(options.device))
+    return ceilings
 
 
 class Checker(Protocol):

@@ -1,11 +1,14 @@
 """Seeded weights and batches, made on the device that uses them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .four_bit import make_four_bit, power_of_two_scales
 from .grid import Cell, Shape
 
 SCALE_BLOCK = 128
@@ -21,9 +24,11 @@ _E4M3_DEVIATION = 64.0  # puts the largest e4m3 value at seven deviations
 @dataclass(frozen=True)
 class Matrix:
     values: Tensor  # [E, N, K]
-    scales: Tensor | None
+    scales: Tensor | None  # f32
+    block: tuple[int, int]  # the rows and columns of each scale
     parts: int  # matrices stacked along N, each with scale blocks of its own
-    bias: Tensor | None = None  # [E, N]
+    bias: Tensor | None  # [E, N]
+    stored: dict[str, Any] = field(default_factory=dict)  # where a checkpoint's arrays differ
 
 
 @dataclass(frozen=True)
@@ -50,30 +55,37 @@ def scale_blocks(size: int) -> int:
 
 
 def activation_dtype(shape: Shape) -> torch.dtype:
-    return torch.float32 if shape.format == "f32" else torch.bfloat16
+    dtype: torch.dtype = getattr(torch, shape.form.activations)
+    return dtype
 
 
 def make_matrix(
     shape: Shape, parts: int, rows: int, columns: int, random: torch.Generator
 ) -> Matrix:
-    """Normal weights that keep the variance of their input."""
-    deviation = columns**-0.5
+    """Random weights that keep the variance of their input."""
+    form, deviation = shape.form, columns**-0.5
     size = (shape.experts, parts * rows, columns)
-    values = torch.empty(size, dtype=activation_dtype(shape), device=random.device)
+    empty = partial(torch.empty, dtype=activation_dtype(shape), device=random.device)
     bias = None
     if shape.biases:
-        bias = values.new_empty(size[:2]).normal_(0, _MATRIX_BIAS_DEVIATION, generator=random)
-    if shape.format != "fp8":
-        return Matrix(values.normal_(0, deviation, generator=random), None, parts, bias)
-    values.normal_(0, _E4M3_DEVIATION, generator=random).clamp_(-448, 448)
+        bias = empty(size[:2]).normal_(0, _MATRIX_BIAS_DEVIATION, generator=random)
+    made = partial(Matrix, block=form.block, parts=parts, bias=bias)
+    if form.encoding:
+        weights = make_four_bit(form, size, random)
+        return made(weights.values, weights.scales, stored=weights.stored)
+    if not form.scales:
+        return made(empty(size).normal_(0, deviation, generator=random), None)
+    values = empty(size).normal_(0, _E4M3_DEVIATION, generator=random).clamp_(-448, 448)
     # Scales differ widely between blocks, so that using the wrong one fails the check.
-    scales = torch.empty(
-        shape.experts, parts, scale_blocks(rows), scale_blocks(columns), device=random.device
-    ).uniform_(0.5, 1.5, generator=random)
+    scales = empty(shape.experts, parts, *form.scale_counts(rows, columns), dtype=torch.float32)
+    scales.uniform_(0.5, 1.5, generator=random)
     if shape.per_tensor:
         scales = scales[:, :, :1, :1].expand_as(scales)
     scales = scales.flatten(1, 2) * (deviation / _E4M3_DEVIATION)
-    return Matrix(values.to(torch.float8_e4m3fn), scales, parts, bias)
+    stored = {}
+    if form.scales == "e8m0":
+        scales, stored["scales"] = power_of_two_scales(scales)
+    return made(values.to(torch.float8_e4m3fn), scales, stored=stored)
 
 
 def make_weights(shape: Shape, device: torch.device, seed: int = 0) -> Weights:

@@ -103,7 +103,7 @@ def test_floor_is_the_larger_of_memory_and_arithmetic(tokens, active, floor):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--shape 64,64,4,2,int4", "must be H,I,E,k,format"),
+        ("--shape 64,64,4,2,int3", "must be H,I,E,k,format"),
         ("--shape 64,64,4,5,bf16", "k at most E"),
         ("--tokens 1,0", "must be positive integers"),
         ("--routing skewed", "needs --loads"),

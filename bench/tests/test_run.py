@@ -6,7 +6,7 @@ import torch
 
 from bench import runner, timing
 from bench.__main__ import main
-from bench.grid import SHAPES, Cell, Shape
+from bench.grid import FORMATS, SHAPES, Cell, Shape
 from bench.library import Library
 from bench.peers import Peer
 from bench.reference import Reference, route
@@ -30,13 +30,15 @@ def bench(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("shape", ["64,32,8,2,f32", "64,32,8,2,bf16", "grouped"])
+@pytest.mark.parametrize("shape", ["grouped", *(f"256,144,8,2,{name}" for name in FORMATS)])
 def test_layer_and_stages_pass_their_checks(bench, shape):
     status, cells = bench(f"--shape {shape} --tokens 1,9 --stages --peers none")
     assert [cell.failures for cell in cells] == [[], []]
     assert status == 0
     stages = {"route", "align", "gate_up", "down", "combine"}
-    assert set(cells[1].stages_us) == (stages | {"quantize"} if shape == "grouped" else stages)
+    if shape.endswith(("grouped", "fp8", "fp8-channel", "fp8-ue8m0")):
+        stages.add("quantize")
+    assert set(cells[1].stages_us) == stages
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""bench.linear and bench.recipes on the CPU, with their sizes cut down."""
+"""bench.linear, bench.recipes and bench.formats on the CPU, with their sizes cut down."""
 
 from dataclasses import replace
 
@@ -6,8 +6,10 @@ import moekern
 import pytest
 import torch
 
-from bench import linear, recipes, timing
+from bench import formats, linear, recipes, timing
+from bench.grid import FORMATS
 from bench.models import MODELS, ModelWeights
+from bench.results import Ceilings
 
 
 def small(model):
@@ -23,6 +25,8 @@ def run(monkeypatch, capsys):
         monkeypatch.setitem(linear.GEMMS, name, replace(gemm, columns=64))
     for name, model in MODELS.items():
         monkeypatch.setitem(MODELS, name, small(model))
+    for name, shape in formats.MODELS.items():
+        monkeypatch.setitem(formats.MODELS, name, replace(shape, hidden=192, width=160, experts=8))
 
     def run(module, options):
         """The status, the figures of each row, and the places that failed."""
@@ -94,3 +98,51 @@ def test_a_recipes_floor_counts_the_shared_expert_and_the_router():
         (2 * values + token_bytes + 4 * 32, {"bf16": 2 * values, "fp8": 0}),
         (2 * (values + router) + token_bytes, {"bf16": 2 * (values + router), "fp8": 0}),
     ]
+
+
+@pytest.mark.parametrize("name", formats.MODELS)
+def test_every_format_passes_its_check(run, name):
+    status, rows, failures = run(formats, f"--only {name} --tokens 2")
+    assert (status, len(rows), failures) == (0, len(FORMATS) - 1, [])
+    assert all(float(row[1]) > 0 and float(row[5]) > 0 for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"), [("nvfp4", {"global_scales": None}), ("gptq", {"encoding": "gptq_v2"})]
+)
+def test_a_misread_format_fails_the_run_but_does_not_end_it(run, monkeypatch, name, change):
+    right = moekern.pack
+    monkeypatch.setattr(
+        moekern, "pack", lambda **kw: right(**kw | (change if kw["encoding"] == name else {}))
+    )
+    status, rows, failures = run(formats, f"--only qwen3-30b --formats {name} mxfp4 --tokens 1")
+    assert (status, len(rows), len(failures)) == (1, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"),
+    [
+        ("f16", 16),
+        ("mxfp4", 4 + 8 / 32),
+        ("nvfp4", 4 + 8 / 16),
+        ("int4", 4 + 16 / 32),
+        ("awq", 4 + (16 + 4) / 128),
+        ("fp8", 8 + 32 / 128**2),
+        ("fp8-channel", 8 + 32 * (2 * 768 + 2048) / (3 * 768 * 2048)),
+    ],
+)
+def test_a_floor_counts_the_weights_as_stored(name, bits):
+    shape = replace(formats.MODELS["qwen3-30b"], format=name)
+    assert 8 * shape.expert_bytes == pytest.approx(bits * 3 * 768 * 2048, abs=0.01)
+
+
+def test_four_bit_targets_are_judged(run, monkeypatch):
+    floors = {1: 10, 2: 10, 8: 20, 64: 40, 512: 50, 600: 60}
+    times = iter([30.0, 21.0, 99.0, 27.0, 51.0, 99.0, 46.0])  # bf16's comes first, unasked
+    monkeypatch.setattr(formats, "_PREFILL_TOKENS", 600)
+    monkeypatch.setattr(formats, "checked_us", lambda *_: next(times))
+    monkeypatch.setattr(formats, "print_ceilings", lambda _: Ceilings(1, {}))
+    monkeypatch.setattr(formats.Shape, "least_work", lambda _, t, active: (floors[t] * 1e6, {}))
+    _, rows, _ = run(formats, "--only qwen3-30b --formats mxfp4 --tokens 1,2,8,64,512,600")
+    verdicts = ["- -", "22.00 yes", "- -", "26.00 NO", "52.00 yes", "- -", "45.00 NO"]
+    assert [" ".join(row[-2:]) for row in rows] == verdicts
