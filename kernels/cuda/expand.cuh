@@ -115,7 +115,9 @@ template <bool kIsF16, bool kSplits = false> struct Int4 {
     Group groups[2];
   };
 
-  __device__ static Format known(const Format &format) { return format; }
+  __device__ static Format known(const Format &format) {
+    return {Encoding::int4, format.coarse, format.zero_points, format.f16_scales};
+  }
 
   __device__ static Scales read(const Format &format, const char *record) {
     const uint32_t zero_points =
@@ -159,6 +161,8 @@ private:
 template <bool kIsF16> struct E4m3 {
   static constexpr bool kF16 = kIsF16;
   static constexpr float kMakeUp = 1.0F;
+
+  __device__ static Format known(const Format &) { return {Encoding::scaled}; }
 
   __device__ static uint2 expand(uint32_t values, float scale) {
     const auto scaled = [&](uint32_t pair) {
