@@ -62,17 +62,6 @@ const std::vector<std::pair<Shape, Load>> kShapes{
     {{170, 2, 3, 144, 336}, Load::wild},
 };
 
-Activations draw_input(Random &random, const Shape &shape, const Experts &experts) {
-  const int format = experts.up.dtype;
-  Activations input(
-      normal_table(random, format, shape.tokens, shape.hidden, format == kE4m3 ? 100 : kLoud));
-  input.scale = experts.input_scale;
-  if (format == kE4m3 && !input.scale.present()) {
-    input.scales = scale_table(random, shape.tokens, blocks_of(shape.hidden, kGroup), kLoud / 100);
-  }
-  return input;
-}
-
 // To every dtype that the GEMM can write.
 std::vector<Activations> multiply(const Device &device, const Experts &experts, const Bank &bank,
                                   const Epilogue &epilogue, const Table &ids, Activations &input,
@@ -97,7 +86,7 @@ void check_case(const Device &device, const Case &test, const Shape &shape, Load
   const Experts experts(random, shape, format, test.style);
   const Bank bank(device, experts, test.layout, padded);
   const Batch batch = batch_with_ids(random, shape, format, load);
-  Activations input = draw_input(random, shape, experts);
+  Activations input = draw_activations(random, experts.up, shape.tokens, experts.input_scale);
   Epilogue epilogue;
   if ((test.options & kNoActivation) == 0) {
     epilogue.activation = test.style.activation;

@@ -197,6 +197,32 @@ TEST_ON_EVERY_BACKEND(ladder, "linear gives the same bits in tiles of every size
   }
 }
 
+TEST_ON_EVERY_BACKEND(f16, "linear takes f16, and scales of every dtype", "[linear][formats]") {
+  const std::vector<std::pair<const char *, DenseStyle>> styles{
+      {"f16 to f32", {.weights = kF16, .bias = kF16, .input = kF16}},
+      {"f16 to f16",
+       {.weights = kF16, .output = kF16, .positions = {11, 100, 0.1F}, .input = kF16}},
+      {"gated f16", {kF16, kF16, true, kGptOss, kBf16, false, {}, kF16}},
+      {"gated f16 to fp8", {.weights = kF16, .output = kE4m3, .gated = true, .input = kF16}},
+      {"f32 weights", {.weights = kF32, .output = kF16, .input = kF16}},
+      {"gated f32 weights", {.weights = kF32, .gated = true, .input = kF16}},
+      {"an f16 bias with bf16", {.output = kBf16, .bias = kF16}},
+      {"fp8 to f16, an f16 scale", {.weights = kE4m3, .output = kF16, .scale_dtype = kF16}},
+      {"a bf16 scale", {.weights = kE4m3, .bias = kF16, .scale_dtype = kBf16}},
+      {"e8m0 scales", {.weights = kE4m3, .output = kF16, .gated = true, .scale_dtype = kE8m0}},
+  };
+  for (const auto &[name, style] : styles) {
+    DYNAMIC_SECTION(name) {
+      const Case aligned{name, device.is_cuda() ? size_t{261} : 21, 528, style};
+      check_sizes(device, aligned, 10,
+                  device.is_cuda() ? Indices{1, 8, 17, 33, 65, 129, 300, 1025, 2049}
+                                   : Indices{1, 17});
+      check_sizes(device, {name, 37, 101, style}, 5, {1, 41});
+      check_settled(device, aligned);
+    }
+  }
+}
+
 TEST_ON_EVERY_BACKEND(arranged, "linear takes any strides and alignment", "[linear][memcheck]") {
   for (const int format : kFormats) {
     const Case test{"arranged", 40, 528, {format, format, true, kGptOss, kBf16}};
@@ -301,8 +327,9 @@ TEST_CASE("linear takes f32 input on the CPU", "[cpu][linear]") {
     for (const int format : {kBf16, kF32}) {
       CAPTURE(backend, name_of(format));
       Random random("f32 input");
-      const Dense dense(random, 37, 301, {.weights = format, .gated = true, .bias = kF32});
-      const DenseBatch batch = dense.batch(random, 9, kF32);
+      const Dense dense(random, 37, 301,
+                        {.weights = format, .gated = true, .bias = kF32, .input = kF32});
+      const DenseBatch batch = dense.batch(random, 9);
       CHECK(obeys_linear(dense, batch, PlacedDense(device_or_skip(backend), dense).run(batch)));
     }
   }

@@ -1,7 +1,5 @@
 // What maps, identity experts and replicas mean, and tables that change under a graph.
-#include "suite.h"
-#include "support/mixture_call.h"
-#include "support/replay.h"
+#include "recipe_check.h"
 
 namespace test {
 namespace {
@@ -127,34 +125,13 @@ const std::vector<LayerRecipe> kWithTables{
      {BankRecipe{}, BankRecipe{.other_format = true}}},
 };
 
-void check_replays(const Device &device, const LayerRecipe &recipe, size_t tokens, int format) {
-  Random random(recipe.name);
-  Mixture mixture(random, recipe, {tokens, tokens <= 8 ? size_t{9} : 1, 128, 128, 0}, format);
-  PlacedMixture placed(device, mixture);
-  const Layer layer(device, placed.options);
-  MixtureCall call(placed, device, layer, mixture.draw_batch(random, tokens));
-  const Replay replay(device, [&](void *stream) { call.enqueue(stream); });
-  for (int round = 0; round < 3; ++round) {
-    CAPTURE(round);
-    mixture.draw_tables(random);
-    placed.refresh();
-    const Batch batch = mixture.draw_batch(random, tokens);
-    call.replace(batch);
-    const Staged staged = placed.run_stages(batch);
-    CHECK(staged.verdict);
-    replay.run();
-    CHECK(call.finish(staged, range(0, tokens), replay.stream()));
-    CHECK(matches_stages(call.output, staged));
-  }
-}
-
 TEST_ON_EVERY_BACKEND(replays, "a layer reads its tables anew at each replay",
                       "[recipe][streams]") {
   for (const LayerRecipe &recipe : kWithTables) {
     for (const size_t tokens : device.is_cuda() ? Indices{1, 8, 60, 600} : Indices{3, 30}) {
       for (const int format : device.formats()) {
         DYNAMIC_SECTION(recipe.name << ", " << tokens << " tokens in " << name_of(format)) {
-          check_replays(device, recipe, tokens, format);
+          check_replays(device, recipe, {tokens, tokens <= 8 ? size_t{9} : 1, 128, 128, 0}, format);
         }
       }
     }

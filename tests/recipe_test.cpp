@@ -1,11 +1,6 @@
-// Every option of the layer, alone and as models combine them. Each recipe is judged three ways:
-// by the oracle, against its stages, and against parts of its own batch.
-#include "suite.h"
-#include "support/mixture_call.h"
+// Every option of the layer, alone and as models combine them.
+#include "recipe_check.h"
 #include "support/option_names.h"
-
-#include <algorithm>
-#include <utility>
 
 namespace test {
 namespace {
@@ -231,20 +226,6 @@ const std::vector<LayerRecipe> kManyRoutes{
     {"top-32", 32, kInputWeighting | kExpertMap, {.scale = 16}, {{{.bias = kBf16}}}, kPlain},
 };
 
-// How a recipe is sized, and the factor from one size of window to the next.
-struct Plan {
-  const char *name;
-  Geometry (*geometry)(size_t top_k, bool cuda);
-  double growth;
-};
-
-// So many experts, of whole scale blocks, that a GPU runs up to 8 tokens in one launch.
-constexpr Plan kSparse{"many experts",
-                       [](size_t top_k, bool) {
-                         return Geometry{40, blocks_of(35 * top_k, 8), 256, 128, 0};
-                       },
-                       2};
-
 // On a GPU the windows pass through every tile height, paired blocks and both sorts.
 constexpr size_t kRoutes = 1200;
 constexpr Plan kRagged{"ragged widths",
@@ -252,11 +233,11 @@ constexpr Plan kRagged{"ragged widths",
                          return Geometry{cuda ? kRoutes / top_k : 64, 1, 144, 128, 80};
                        },
                        1.25};
-constexpr Plan kWhole{"whole tiles",
-                      [](size_t top_k, bool) {
-                        return Geometry{kRoutes / top_k, 1, 256, 128, 128};
-                      },
-                      2.5};
+constexpr Plan kWholeTiles{"whole tiles",
+                           [](size_t top_k, bool) {
+                             return Geometry{kRoutes / top_k, 1, 256, 128, 128};
+                           },
+                           2.5};
 
 constexpr Plan kLong{"long rows", [](size_t, bool) { return Geometry{24, 2, 640, 128, 384}; }, 2};
 constexpr Plan kMostExperts{"144 experts",
@@ -270,117 +251,6 @@ constexpr Plan kTwoChunks{"two chunks",
                           },
                           40};
 
-// A recipe's layer, and parts of one batch to run through it.
-class Windows {
-public:
-  Windows(PlacedMixture &placed, const Batch &batch, const Staged &staged)
-      : placed_(placed), batch_(batch), staged_(staged) {}
-
-  // The whole batch, which later windows are compared with.
-  Verdict run_whole(const Layer &layer) {
-    MixtureCall call(placed_, placed_.device, layer, batch_,
-                     {.padded = placed_.mixture.recipe.has(kPadded)});
-    call.enqueue();
-    Verdict verdict = call.finish(staged_, range(0, batch_.input.rows));
-    whole = call.output;
-    return verdict;
-  }
-
-  // Away from the start, routing would choose other replicas, so the ids are given.
-  void run(const Device &device, const Layer &layer, size_t first, size_t count, bool in_place,
-           bool by_ids = false) {
-    by_ids |= first > 0 && placed_.mixture.router.replica_slots.present();
-    const Indices tokens = range(first, first + count);
-    MixtureCall call(placed_, device, layer, (by_ids ? staged_.by_ids : batch_).select(tokens),
-                     {.padded = count % 2 == 1,
-                      .in_place = in_place,
-                      .dirt = in_place ? Dirt::noise : Dirt::ones});
-    call.enqueue();
-    const Verdict bookkeeping = call.finish(staged_, tokens);
-    const Verdict bits = same_bits("output", call.output, whole.select(tokens));
-    if (!bits || !bookkeeping) {
-      const std::string name = text(" ", count, by_ids ? "i" : "", in_place ? "p" : "",
-                                    first > 0 ? text("@", first) : "");
-      first_problem_ =
-          failed_.empty() ? text("window", name, ": ", bits ? bookkeeping : bits) : first_problem_;
-      failed_ += name;
-    }
-  }
-
-  // Of the runs since the last verdict. Which ones fail tells which kernel is wrong.
-  Verdict verdict() {
-    const std::string failed = std::exchange(failed_, "");
-    return {
-        failed.empty()
-            ? ""
-            : text(first_problem_,
-                   "\nwindows that differ, as tokens[i: by ids][p: in place][@first]:", failed)};
-  }
-
-  Table whole;
-
-private:
-  PlacedMixture &placed_;
-  const Batch &batch_;
-  const Staged &staged_;
-  std::string first_problem_, failed_;
-};
-
-void check_recipe(const Device &device, const LayerRecipe &recipe, const Plan &plan, int format) {
-  const Geometry geometry = plan.geometry(recipe.top_k, device.is_cuda());
-  const size_t tokens = geometry.tokens;
-  Random random(recipe.name);
-  const Mixture mixture(random, recipe, geometry, format);
-  INFO("T " << tokens << ", k " << recipe.top_k << ", E " << mixture.experts << ", H "
-            << mixture.hidden << ", first I " << mixture.banks.front().up.rows);
-  const Batch batch = mixture.draw_batch(random, tokens);
-  PlacedMixture placed(device, mixture);
-  const Staged staged = placed.run_stages(batch);
-  CHECK(staged.verdict);
-
-  const Layer layer(device, placed.options);
-  Windows windows(placed, batch, staged);
-  CHECK(windows.run_whole(layer));
-  CHECK(mixture.obeyed_by(staged.by_ids, windows.whole));
-  CHECK(matches_stages(windows.whole, staged));
-
-  for (const size_t count : {1, 2, 3, 8}) {
-    windows.run(device, layer, 0, count, false);
-    windows.run(device, layer, tokens - count, count, true);
-    windows.run(device, layer, tokens / 2, count, false, count % 2 == 1);
-  }
-  const double growth = device.is_cuda() ? plan.growth : std::max(plan.growth, 3.0);
-  for (size_t count = 9; count < tokens;
-       count = static_cast<size_t>(growth * static_cast<double>(count))) {
-    windows.run(device, layer, 0, count, count % 3 == 1, count % 5 == 2);
-  }
-  windows.run(device, layer, 0, 0, false);
-  windows.run(device, layer, 0, tokens, true);
-  CHECK(windows.verdict());
-
-  for (const Device &twin : twins_of(device)) {
-    CAPTURE(twin.options.threads, twin.options.pdl, twin.options.max_sms);
-    const Layer other(twin, placed.options);
-    for (const size_t count : Indices{1, 8, tokens}) {
-      windows.run(twin, other, 0, count, count == 8);
-    }
-    CHECK(windows.verdict());
-  }
-}
-
-void check_recipes(const Device &device, const std::vector<LayerRecipe> &recipes,
-                   const std::vector<Plan> &plans, const std::vector<int> &formats) {
-  for (const LayerRecipe &recipe : recipes) {
-    for (const Plan &plan : plans) {
-      for (const int format : formats) {
-        DYNAMIC_SECTION(recipe.name << " with " << plan.name << " in " << name_of(format)) {
-          check_recipe(device, recipe, plan, format);
-        }
-      }
-    }
-  }
-}
-
 // A CPU has one path for all of these.
 std::vector<Plan> plans_for(const Device &device) {
   return device.is_cuda() ? std::vector{kSparse, kRagged} : std::vector{kRagged};
@@ -392,13 +262,13 @@ TEST_ON_EVERY_BACKEND(models, "the layer runs each model's recipe", "[recipe][me
 
 TEST_CASE("cuda: the layer runs each model's recipe on larger experts", "[cuda][recipe]") {
   const Device &device = device_or_skip(Backend::cuda);
-  check_recipes(device, kModels, {kWhole, kLong}, device.formats());
+  check_recipes(device, kModels, {kWholeTiles, kLong}, device.formats());
 }
 
 TEST_CASE("cuda-portable: the layer runs each model's recipe on larger experts",
           "[cuda-portable][recipe]") {
   const Device &device = device_or_skip(Backend::cuda_portable);
-  check_recipes(device, kModels, {kWhole, kLong}, device.formats());
+  check_recipes(device, kModels, {kWholeTiles, kLong}, device.formats());
 }
 
 TEST_ON_EVERY_BACKEND(edges, "the layer runs top-1 recipes and wild tables", "[recipe][memcheck]") {

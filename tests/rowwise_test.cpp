@@ -9,12 +9,12 @@ namespace test {
 namespace {
 
 std::vector<int> float_dtypes(const Device &device) {
-  return device.is_cuda() ? std::vector{kBf16} : std::vector{kBf16, kF32};
+  return device.is_cuda() ? std::vector{kBf16, kF16} : std::vector{kBf16, kF16, kF32};
 }
 
 // Gives the groups of the first rows sizes from zero, through the smallest scale, to huge.
 void vary_magnitudes(Random &random, Table &table) {
-  const Values factors{0, 1e-30, 1e-11, 1e-3, 1, 1000, 1e30};
+  const Values factors{0, 1e-30, 1e-11, 1e-3, 1, 1000, table.dtype == kF16 ? 1e4 : 1e30};
   for (size_t row = 0; row < std::min<size_t>(table.rows, 64); ++row) {
     double factor = 1;
     for (size_t col = 0; col < table.cols; ++col) {
@@ -24,7 +24,8 @@ void vary_magnitudes(Random &random, Table &table) {
   }
 }
 
-TEST_ON_EVERY_BACKEND(quantizes, "quantize rounds each group to nearest", "[quantize][memcheck]") {
+TEST_ON_EVERY_BACKEND(quantizes, "quantize rounds each group to nearest",
+                      "[quantize][formats][memcheck]") {
   const std::vector<std::pair<size_t, size_t>> shapes{
       {0, 128},    {1, 16},   {70, 48},  {9, 128},
       {33, 576},   {5, 2880}, {3, 7168}, {2, MOEKERN_MAX_WIDTH},
@@ -35,27 +36,40 @@ TEST_ON_EVERY_BACKEND(quantizes, "quantize rounds each group to nearest", "[quan
         Random random(rows + cols);
         Table input = normal_table(random, dtype, rows, cols);
         vary_magnitudes(random, input);
-        const Activations dense = quantize(device, input);
-        REQUIRE(obeys_quantize(input, dense));
         const Indices order = random.permutation(rows);
-        const Activations other = quantize(device, input.select(order), {}, true);
-        REQUIRE(same_bits("shuffled values", other.values, dense.values.select(order)));
-        REQUIRE(same_bits("shuffled scales", other.scales, dense.scales.select(order)));
+        for (const int mode : {MOEKERN_QUANTIZATION_GROUPS, MOEKERN_QUANTIZATION_POWER_OF_TWO,
+                               MOEKERN_QUANTIZATION_TOKENS}) {
+          CAPTURE(mode);
+          const Activations dense = quantize(device, input, {}, false, mode);
+          REQUIRE(obeys_quantize(input, dense));
+          const Activations other = quantize(device, input.select(order), {}, true, mode);
+          REQUIRE(same_bits("shuffled values", other.values, dense.values.select(order)));
+          REQUIRE(same_bits("shuffled scales", other.scales, dense.scales.select(order)));
+        }
       }
     }
   }
 }
 
-TEST_ON_EVERY_BACKEND(every_code, "quantize keeps every e4m3 number", "[quantize][memcheck]") {
+TEST_ON_EVERY_BACKEND(every_code, "quantize keeps every e4m3 number",
+                      "[quantize][formats][memcheck]") {
   Table codes(kE4m3, 2, kGroup);
   for (size_t code = 0; code < codes.bytes.size(); ++code) {
     codes.bytes[code] = static_cast<uint8_t>(code % kGroup == 0x7F ? code - 1 : code); // not NaN
   }
-  CHECK(
-      same_bits("values", quantize(device, Table(kBf16, 2, kGroup, codes.values())).values, codes));
+  // The largest is 448, whose scale is a power of two as it stands.
+  for (const int mode : {MOEKERN_QUANTIZATION_GROUPS, MOEKERN_QUANTIZATION_POWER_OF_TWO,
+                         MOEKERN_QUANTIZATION_TOKENS}) {
+    for (const int dtype : float_dtypes(device)) {
+      CAPTURE(mode, name_of(dtype));
+      const Table input(dtype, 2, kGroup, codes.values());
+      CHECK(same_bits("values", quantize(device, input, {}, false, mode).values, codes));
+    }
+  }
 }
 
-TEST_ON_EVERY_BACKEND(static_scale, "quantize takes a static scale", "[quantize][memcheck]") {
+TEST_ON_EVERY_BACKEND(static_scale, "quantize takes a static scale",
+                      "[quantize][formats][memcheck]") {
   // From nearly all values saturated to nearly all subnormal.
   for (const double scale : {1e-4, 0.0037, 0.75, 130.0}) {
     for (const int dtype : float_dtypes(device)) {
@@ -77,7 +91,8 @@ TEST_ON_EVERY_BACKEND(static_scale, "quantize takes a static scale", "[quantize]
   }
 }
 
-TEST_ON_EVERY_BACKEND(combines, "combine sums the weighted routes", "[combine][memcheck]") {
+TEST_ON_EVERY_BACKEND(combines, "combine sums the weighted routes",
+                      "[combine][formats][memcheck]") {
   const std::vector<std::pair<Shape, Load>> cases{
       {{0, 8, 2, 64}, Load::uniform},  {{1, 1, 1, 16}, Load::uniform},
       {{37, 8, 2, 48}, Load::wild},    {{5, 128, 8, 2048}, Load::uniform},
@@ -132,7 +147,7 @@ TEST_ON_EVERY_BACKEND(in_order, "combine adds in fp32, in ascending order", "[co
 }
 
 TEST_ON_EVERY_BACKEND(more_terms, "combine adds identity and shared experts",
-                      "[combine][memcheck]") {
+                      "[combine][formats][memcheck]") {
   // The upper third of each shape's experts are identity ones.
   for (const Shape &shape : std::vector<Shape>{
            {0, 6, 2, 64}, {1, 3, 1, 16}, {37, 9, 3, 208}, {6, 768, 32, 2880}, {3000, 6, 1, 32}}) {

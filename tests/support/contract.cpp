@@ -14,16 +14,19 @@ constexpr double kNarrowScatter = 4; // how much further a few rows of narrow ex
 constexpr Bounds kF32Bounds{.row = 1e-5, .batch = 1e-5};
 constexpr Bounds kGemmBounds{.row = 0.005, .batch = 0.005};
 constexpr Bounds kCombineBounds{.row = 0.004, .batch = 0.004}; // one rounding to bf16
-constexpr Bounds kBf16LayerBounds{.row = 0.008, .batch = 0.0045};
+// These show a rounding to bf16 where one to f16 is due.
+constexpr Bounds kF16GemmBounds{.row = 0.005, .batch = 0.001};
+constexpr Bounds kF16CombineBounds{.row = 0.0005, .batch = 0.0005};
+constexpr Bounds kHalfLayerBounds{.row = 0.008, .batch = 0.0045};
 constexpr Bounds kFp8LayerBounds{.row = 0.07, .batch = 0.047};
 constexpr Bounds kFp8HiddenBounds{.row = 0.04, .batch = 0.032}; // only down's input is rounded
 constexpr size_t kWidthForRowBound = 512;                       // narrower experts scatter more
 constexpr size_t kTokensForBatchBound = 16;
 constexpr double kSmallestMagnitude = 1e-10;
 
-double largest_in_group(const Values &values, size_t first) {
+double largest_in_group(const Values &values, const Group &group) {
   double largest = 0;
-  for (size_t col = first; col < std::min(first + kGroup, values.size()); ++col) {
+  for (size_t col = group.first; col < group.last; ++col) {
     largest = std::max(largest, std::abs(values[col]));
   }
   return largest;
@@ -37,29 +40,32 @@ struct QuantizeSlack {
 constexpr QuantizeSlack kRoundedToNearest{0.5, 1e-6};
 constexpr QuantizeSlack kAfterGemm{1, 0.002};
 
-// A group's largest must become 448, which pins a scale that is not static; one that does not shows
-// as `want` 448.
+// A group's largest must become 448, or with powers of two at least half of that. This pins a scale
+// that is not static; one that is off shows as `want` 448.
 Verdict quantized_from(const std::string &what, const Activations &got, const Indices &rows,
                        size_t multiplies_per_row, const ExactRow &exact, QuantizeSlack slack) {
   const bool is_static = got.scale.present();
+  const bool rounds_up = got.quantization == MOEKERN_QUANTIZATION_POWER_OF_TWO;
   const auto inspect = [&](size_t row, WrongCells &wrong) {
     const Values codes = got.values.row(row);
     const Values want = oracle::saturate(exact(row), got.scale);
-    for (size_t first = 0; first < want.size(); first += kGroup) {
-      const double largest = largest_in_group(want, first);
-      const double scale = is_static ? got.scale.at(0, 0) : got.scales.at(row, first / kGroup);
-      const double want_scale =
-          is_static ? scale : std::max(largest, kSmallestMagnitude) / kE4m3Max;
-      for (size_t col = first; col < std::min(first + kGroup, want.size()); ++col) {
+    for (const Group &group : oracle::scale_groups(want.size(), got.quantization, got.first_col)) {
+      const double largest = largest_in_group(want, group);
+      const double scale = is_static ? got.scale.at(0, 0) : got.scales.at(row, group.index);
+      const double want_scale = is_static ? scale : oracle::scale_for(largest, got.quantization);
+      for (size_t col = group.first; col < group.last; ++col) {
         const double allowed = slack.steps * e4m3_step(want[col] / want_scale) * want_scale +
                                slack.share_of_largest * largest;
         if (!(std::abs(codes[col] * scale - want[col]) <= allowed)) {
           wrong.add(row, col, codes[col] * scale, want[col]);
         }
       }
-      if (!is_static && largest > kSmallestMagnitude &&
-          largest_in_group(codes, first) != kE4m3Max) {
-        wrong.add(row, first, largest_in_group(codes, first), kE4m3Max);
+      const double largest_code = largest_in_group(codes, group);
+      const bool pinned = rounds_up
+                              ? largest_code >= kE4m3Max / 2 && scale == std::exp2(std::logb(scale))
+                              : largest_code == kE4m3Max;
+      if (!is_static && largest > kSmallestMagnitude && !pinned) {
+        wrong.add(row, group.first, largest_code, kE4m3Max);
       }
     }
   };
@@ -88,26 +94,38 @@ std::string blame_experts(const std::vector<Indices> &routes,
 
 } // namespace
 
-Activations::Activations(int dtype, size_t rows, size_t cols, Table static_scale)
-    : values(dtype, rows, cols), scale(std::move(static_scale)) {
+Activations::Activations(int dtype, size_t rows, size_t cols, Table static_scale, int chosen,
+                         size_t first)
+    : values(dtype, rows, cols), scale(std::move(static_scale)), first_col(first) {
   if (dtype == kE4m3 && !scale.present()) {
-    scales = Table(kF32, rows, blocks_of(cols, kGroup));
+    quantization = chosen;
+    scales = Table(kF32, rows, oracle::scale_groups(cols, quantization, first_col).size());
   }
 }
 
 Values Activations::dequantized(size_t row) const {
-  return oracle::dequantize(values, scale.present() ? scale : scales, row);
+  return oracle::dequantize(values, scale.present() ? scale : scales, row, first_col);
+}
+
+Activations draw_activations(Random &random, const Weights &matrix, size_t rows,
+                             const Table &static_scale, int quantization) {
+  const int dtype = matrix.operand;
+  Activations drawn(dtype, rows, matrix.cols, static_scale, quantization, matrix.first_col);
+  drawn.values = normal_table(random, dtype, rows, matrix.cols, dtype == kE4m3 ? 100 : kLoud);
+  if (drawn.scales.present()) {
+    drawn.scales = scale_table(random, rows, drawn.scales.cols, kLoud / 100);
+  }
+  return drawn;
 }
 
 Verdict obeys_quantize(const Table &input, const Activations &got) {
   const Indices rows = range(0, input.rows);
   const auto inspect_scales = [&](size_t row, WrongCells &wrong) {
     const Values values = input.row(row);
-    for (size_t group = 0; group < got.scales.cols; ++group) {
-      const double want =
-          std::max(largest_in_group(values, group * kGroup), kSmallestMagnitude) / kE4m3Max;
-      if (!(std::abs(got.scales.at(row, group) - want) <= 3e-7 * want)) {
-        wrong.add(row, group, got.scales.at(row, group), want);
+    for (const Group &group : oracle::scale_groups(input.cols, got.quantization)) {
+      const double want = oracle::scale_for(largest_in_group(values, group), got.quantization);
+      if (!(std::abs(got.scales.at(row, group.index) - want) <= 3e-7 * want)) {
+        wrong.add(row, group.index, got.scales.at(row, group.index), want);
       }
     }
   };
@@ -148,10 +166,12 @@ Verdict obeys_gemm(const Weights &matrix, const Weights *up, const Table &ids,
                : oracle::multiply(matrix, expert, row, weight);
   };
   const size_t cost = matrix.rows * matrix.cols * (up != nullptr ? 2 : 1);
+  const Bounds bounds = matrix.operand == kF32   ? kF32Bounds
+                        : matrix.operand == kF16 ? kF16GemmBounds
+                                                 : kGemmBounds;
   const auto judge = [&](const Indices &routes) {
     return got.values.dtype == kE4m3 ? quantized_from(what, got, routes, cost, exact, kAfterGemm)
-                                     : close_to(what, got.values, routes, cost, exact,
-                                                matrix.dtype == kF32 ? kF32Bounds : kGemmBounds);
+                                     : close_to(what, got.values, routes, cost, exact, bounds);
   };
   Verdict verdict = judge(live);
   if (!verdict && affordable(live, cost).size() == live.size()) {
@@ -181,13 +201,15 @@ Verdict obeys_combine(const Terms &terms, const Table &got) {
     return sum;
   };
   return close_to("combine", got, range(0, got.rows), 8 * top_k * got.cols, exact,
-                  got.dtype == kF32 ? kF32Bounds : kCombineBounds);
+                  got.dtype == kF32   ? kF32Bounds
+                  : got.dtype == kF16 ? kF16CombineBounds
+                                      : kCombineBounds);
 }
 
 Bounds layer_bounds(int format, size_t width, size_t tokens, OracleInput input) {
   Bounds bounds = kF32Bounds;
   if (format != kF32) {
-    bounds = format == kBf16               ? kBf16LayerBounds
+    bounds = format != kE4m3               ? kHalfLayerBounds
              : input == OracleInput::exact ? kFp8LayerBounds
                                            : kFp8HiddenBounds;
     const bool narrow = width < kWidthForRowBound;
@@ -204,7 +226,7 @@ Verdict obeys_layer(const Experts &experts, const Batch &batch, const Table &got
   return close_to(
       "layer", got, range(0, got.rows), 3 * batch.ids.cols * gate.rows * gate.cols,
       [&](size_t token) { return oracle::layer(experts, batch, token); },
-      layer_bounds(gate.dtype, gate.rows, got.rows, OracleInput::exact));
+      layer_bounds(gate.operand, gate.rows, got.rows, OracleInput::exact));
 }
 
 } // namespace test

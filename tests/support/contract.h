@@ -12,11 +12,15 @@ namespace test {
 struct Activations {
   Activations() = default;
   explicit Activations(Table plain) : values(std::move(plain)) {}
-  Activations(int dtype, size_t rows, size_t cols, Table static_scale = {}); // all poison
+  // All poison.
+  Activations(int dtype, size_t rows, size_t cols, Table static_scale = {},
+              int chosen = MOEKERN_QUANTIZATION_GROUPS, size_t first = 0);
 
   Values dequantized(size_t row) const;
 
   Table values, scales, scale;
+  int quantization = MOEKERN_QUANTIZATION_GROUPS; // of `scales`
+  size_t first_col = 0;                           // where a row starts in its first group
 };
 
 // What a GEMM does to its products, as in moekern_gemm_args.
@@ -37,6 +41,11 @@ struct AlignmentTables {
   Table sorted_ids, block_experts, padded_count; // one row each
   size_t block_size = 0;
 };
+
+// About kLoud in size, and of the dtype that `matrix` meets.
+Activations draw_activations(Random &random, const Weights &matrix, size_t rows,
+                             const Table &static_scale = {},
+                             int quantization = MOEKERN_QUANTIZATION_GROUPS);
 
 Verdict obeys_quantize(const Table &input, const Activations &got);
 

@@ -9,10 +9,6 @@
 namespace test {
 namespace {
 
-constexpr size_t kWindows = 32768;
-constexpr size_t kWhole = MOEKERN_MAX_WIDTH;
-constexpr double kE4m3Deviation = 100; // puts the largest of a block near 448, as checkpoints do
-
 template <size_t kSize> void draw_from(const Table &pool, Random &random, Table &table) {
   Random local(random.bits());
   const uint8_t *source = pool.bytes.data();
@@ -63,10 +59,42 @@ double draw_id(Random &random, const Shape &shape, Load load, size_t route, int 
   }
 }
 
-ScaleBlock block_of(Scaling scaling, ScaleBlock if_mixed) {
-  return scaling == Scaling::mixed    ? if_mixed
-         : scaling == Scaling::tensor ? ScaleBlock{kWhole, kWhole}
-                                      : ScaleBlock{};
+ScaleBlock block_of(const ExpertStyle &style, ScaleBlock if_mixed) {
+  switch (style.coding.encoding) {
+  case MOEKERN_ENCODING_PLAIN:
+  case MOEKERN_ENCODING_SCALED:
+    return style.scaling == Scaling::mixed      ? if_mixed
+           : style.scaling == Scaling::tensor   ? ScaleBlock{kWhole, kWhole}
+           : style.scaling == Scaling::channels ? ScaleBlock{1, kWhole}
+                                                : ScaleBlock{};
+  case MOEKERN_ENCODING_MXFP4:
+    return {1, 32};
+  case MOEKERN_ENCODING_NVFP4:
+    return {1, 16};
+  default:
+    return {1, style.coding.group};
+  }
+}
+
+Storage storage_of(int format, const ExpertStyle &style, ScaleBlock if_mixed, bool is_down) {
+  const Coding &coding = style.coding;
+  const bool by_format = coding.encoding == MOEKERN_ENCODING_PLAIN;
+  if (by_format && format != kE4m3) {
+    return {.dtype = format, .operand = format};
+  }
+  const bool scaled = by_format || coding.encoding == MOEKERN_ENCODING_SCALED;
+  const bool quantizes = scaled && coding.quantization != MOEKERN_QUANTIZATION_NONE;
+  return {.encoding = scaled ? MOEKERN_ENCODING_SCALED : coding.encoding,
+          .dtype = scaled ? kE4m3 : kU8,
+          .operand = quantizes ? kE4m3 : activation_dtype(format),
+          .block = block_of(style, if_mixed),
+          .scale_dtype = coding.scale_dtype,
+          .has_zero_points = coding.zero_points,
+          .globals = coding.globals,
+          .first_row = !scaled   ? 0
+                       : is_down ? coding.first_input
+                                 : coding.first_channel,
+          .first_col = is_down ? coding.first_channel : coding.first_input};
 }
 
 } // namespace
@@ -90,15 +118,19 @@ Indices Random::permutation(size_t count) {
   return order;
 }
 
+Table table_from(Random &random, const Table &pool, size_t rows, size_t cols) {
+  Table table(pool.dtype, rows, cols);
+  const size_t size = size_of(pool.dtype);
+  (size == 1 ? draw_from<1> : size == 2 ? draw_from<2> : draw_from<4>)(pool, random, table);
+  return table;
+}
+
 Table normal_table(Random &random, int dtype, size_t rows, size_t cols, double deviation) {
   Table pool(dtype, 1, std::min<size_t>(4 * rows * cols, 8192));
   for (size_t index = 0; index < pool.cols; ++index) {
     pool.set(0, index, random.normal() * deviation);
   }
-  Table table(dtype, rows, cols);
-  const size_t size = size_of(dtype);
-  (size == 1 ? draw_from<1> : size == 2 ? draw_from<2> : draw_from<4>)(pool, random, table);
-  return table;
+  return table_from(random, pool, rows, cols);
 }
 
 Table scale_table(Random &random, size_t rows, size_t cols, double typical) {
@@ -118,79 +150,42 @@ Table make_ids(Random &random, const Shape &shape, Load load, int dtype) {
   return ids;
 }
 
-Weights::Weights(Random &random, int element, size_t expert_count, size_t row_count,
-                 size_t col_count, ScaleBlock scale_block, int bias_dtype)
-    : dtype(element), experts(expert_count), rows(row_count), cols(col_count), block(scale_block) {
-  const uint64_t seed = random.bits();
-  for (size_t expert = 0; expert < experts; ++expert) {
-    seeds_.push_back(seed + expert * rows);
-  }
-  const double deviation = 1 / std::sqrt(static_cast<double>(cols));
-  const bool scaled = dtype == kE4m3;
-  pool_ = normal_table(random, dtype, 1, kWindows + cols, scaled ? kE4m3Deviation : deviation);
-  decoded_pool_ = pool_.values();
-  if (scaled) {
-    scales = scale_table(random, experts * blocks_of(rows, block.rows), blocks_of(cols, block.cols),
-                         deviation / kE4m3Deviation);
-  }
-  if (bias_dtype != MOEKERN_DTYPE_NONE) {
-    bias = normal_table(random, bias_dtype, experts, rows);
-  }
-}
-
-size_t Weights::window(size_t expert, size_t row) const {
-  return Random(seeds_[expert] + row).below(kWindows);
-}
-
-std::span<const uint8_t> Weights::raw(size_t expert, size_t row) const {
-  return pool_.raw(0).subspan(window(expert, row) * size_of(dtype), cols * size_of(dtype));
-}
-
-std::span<const double> Weights::unscaled(size_t expert, size_t row) const {
-  return {&decoded_pool_[window(expert, row)], cols};
-}
-
-double Weights::scale(size_t expert, size_t row, size_t col) const {
-  return scales.present()
-             ? scales.at(expert * blocks_of(rows, block.rows) + row / block.rows, col / block.cols)
-             : 1;
-}
-
-Weights Weights::select(const Indices &chosen) const {
-  const size_t row_blocks = blocks_of(rows, block.rows);
-  Weights copies = *this;
-  copies.experts = chosen.size();
-  copies.seeds_.clear();
-  Indices scale_rows;
-  for (const size_t expert : chosen) {
-    copies.seeds_.push_back(seeds_[expert]);
-    const Indices own = range(expert * row_blocks, (expert + 1) * row_blocks);
-    scale_rows.insert(scale_rows.end(), own.begin(), own.end());
-  }
-  copies.scales = scales.select(scale_rows);
-  copies.bias = bias.select(chosen);
-  return copies;
-}
-
 Experts::Experts(Random &random, const Shape &shape, int format, const ExpertStyle &chosen)
-    : style(chosen), gate(random, format, shape.experts, shape.width, shape.hidden,
-                          block_of(style.scaling, {kWhole, kWhole}), style.bias),
-      up(random, format, shape.experts, shape.width, shape.hidden,
-         block_of(style.scaling, {kGroup, kWhole}), style.bias),
-      down(random, format, shape.experts, shape.hidden, shape.width,
-           block_of(style.scaling, {kWhole, kGroup}), style.bias) {
-  if (format == kE4m3 && style.static_input) {
+    : style(chosen), gate(random, storage_of(format, style, {kWhole, kWhole}, false), shape.experts,
+                          shape.width, shape.hidden, style.bias),
+      up(random, storage_of(format, style, {kGroup, kWhole}, false), shape.experts, shape.width,
+         shape.hidden, style.bias),
+      down(random, storage_of(format, style, {kWhole, kGroup}, true), shape.experts, shape.hidden,
+           shape.width, style.bias) {
+  if (quantizes() && style.static_input) {
     input_scale = Table(kF32, 1, 1, {kLoud / 150 * (1 + random.uniform())});
   }
-  if (format == kE4m3 && style.static_down_input) {
+  if (quantizes() && style.static_down_input) {
     down_input_scale = Table(kF32, 1, 1, {kLoud * kLoud / 100 * (1 + random.uniform())});
   }
 }
 
+int Experts::down_quantization() const {
+  const int chosen = style.coding.quantization;
+  return chosen == MOEKERN_QUANTIZATION_POWER_OF_TWO ? chosen : MOEKERN_QUANTIZATION_GROUPS;
+}
+
+Experts Experts::plain_twin() const {
+  Experts twin = *this;
+  if (up.has_plain_twin()) {
+    twin.style.coding = {};
+    for (Weights *matrix : {&twin.gate, &twin.up, &twin.down}) {
+      *matrix = matrix->plain_twin();
+    }
+  }
+  return twin;
+}
+
 Batch Batch::select(const Indices &tokens) const {
-  return {input.select(tokens),   logits.select(tokens),       ids.select(tokens),
-          weights.select(tokens), input_scales.select(tokens), router_input.select(tokens),
-          routing.select(tokens)};
+  return {input.select(tokens),        logits.select(tokens),
+          ids.select(tokens),          weights.select(tokens),
+          input_scales.select(tokens), router_input.select(tokens),
+          routing.select(tokens),      half};
 }
 
 Batch batch_with_logits(Random &random, const Shape &shape, int format, int logits_dtype) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "routing_recipe.h"
+#include "weights.h"
 
 #include <string_view>
 
@@ -28,6 +29,9 @@ private:
   uint64_t state_;
 };
 
+// Each cell is one of those in the one row of `pool`.
+Table table_from(Random &random, const Table &pool, size_t rows, size_t cols);
+
 Table normal_table(Random &random, int dtype, size_t rows, size_t cols, double deviation = 1);
 
 // f32 values around `typical` that span a factor of eight, so that a misplaced one shows.
@@ -52,38 +56,6 @@ enum class Load {
 
 Table make_ids(Random &random, const Shape &shape, Load load, int dtype = kI32);
 
-// The e4m3 weights that share a scale.
-struct ScaleBlock {
-  size_t rows = kGroup, cols = kGroup;
-};
-
-// One matrix per expert. Each row is a window on a small pool of normal values, so that a
-// gigabyte of weights costs no host memory and no time to draw.
-class Weights {
-public:
-  Weights(Random &random, int element, size_t expert_count, size_t row_count, size_t col_count,
-          ScaleBlock scale_block = {}, int bias_dtype = MOEKERN_DTYPE_NONE);
-
-  std::span<const uint8_t> raw(size_t expert, size_t row) const;
-  std::span<const double> unscaled(size_t expert, size_t row) const;
-  double scale(size_t expert, size_t row, size_t col) const;
-  // Copies of the chosen experts, which may repeat.
-  Weights select(const Indices &chosen) const;
-
-  int dtype;
-  size_t experts, rows, cols;
-  ScaleBlock block;
-  Table scales; // with e4m3: [experts * row blocks, column blocks]
-  Table bias;   // [experts, rows], or absent
-
-private:
-  size_t window(size_t expert, size_t row) const;
-
-  Indices seeds_; // of each expert
-  Table pool_;
-  Values decoded_pool_;
-};
-
 // moekern_activation on the host, with the same defaults.
 struct Activation {
   int function = MOEKERN_ACTIVATION_SILU;
@@ -98,6 +70,18 @@ enum class Scaling {
   blocks,
   tensor,
   mixed, // one scale for gate, one per 128 rows for up, one per 128 columns for down
+  channels,
+};
+
+// How a bank's weights are stored. PLAIN leaves that to the layer's format.
+struct Coding {
+  int encoding = MOEKERN_ENCODING_PLAIN;
+  int scale_dtype = kF32;
+  int quantization = MOEKERN_QUANTIZATION_GROUPS;
+  size_t group = kGroup; // of int4
+  bool zero_points = false;
+  GlobalScales globals = GlobalScales::none;
+  size_t first_channel = 0, first_input = 0; // where a shard starts in its blocks, along I and H
 };
 
 // Inputs this large reach the limits of an activation, and now and then those of a static scale.
@@ -110,23 +94,30 @@ struct ExpertStyle {
   int bias = MOEKERN_DTYPE_NONE;
   Scaling scaling = Scaling::blocks;
   bool static_input = false, static_down_input = false;
+  Coding coding{};
 };
 
 struct Experts {
   Experts(Random &random, const Shape &shape, int format, const ExpertStyle &chosen = {});
+
+  bool quantizes() const { return up.operand == kE4m3; }
+  int down_quantization() const;
+  // With plain weights that must give the same bits, if up has such a twin; else a copy.
+  Experts plain_twin() const;
 
   ExpertStyle style;
   Weights gate, up, down;              // ungated experts leave `gate` unused
   Table input_scale, down_input_scale; // [1, 1], or absent
 };
 
-constexpr int activation_dtype(int format) { return format == kF32 ? kF32 : kBf16; }
+constexpr int activation_dtype(int format) { return format == kE4m3 ? kBf16 : format; }
 
 // What a layer is called with. Routed by `logits` if they are present.
 struct Batch {
   Table input{}, logits{}, ids{}, weights{};
   Table input_scales{}, router_input{};
   TokenRouting routing{};
+  int half = kBf16; // the output's dtype if the input is e4m3
 
   Batch select(const Indices &tokens) const;
 };

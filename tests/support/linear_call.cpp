@@ -71,7 +71,7 @@ void PlacedDense::interleave() {
     view.values = every_other_row(values, half);
     view.bias = every_other_row(bias, half);
     if (view.encoding == MOEKERN_ENCODING_SCALED) {
-      view.scales = {view.scales.data, kF32, 3, {1, 1, 1}, {}};
+      view.scales = {view.scales.data, view.scales.dtype, 3, {1, 1, 1}, {}};
     }
   }
 }

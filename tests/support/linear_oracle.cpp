@@ -20,7 +20,7 @@ DenseMatrix draw_matrix(Random &random, size_t outputs, size_t inputs, const Den
                         double deviation) {
   DenseMatrix matrix;
   if (style.weights == kE4m3) {
-    matrix.scale = scalar(deviation / kCodeDeviation);
+    matrix.scale = Table(style.scale_dtype, 1, 1, {deviation / kCodeDeviation});
     deviation = kCodeDeviation;
   }
   matrix.values = normal_table(random, style.weights, outputs, inputs, deviation);
@@ -111,9 +111,9 @@ Dense::Dense(Random &random, size_t outputs, size_t inputs, const DenseStyle &ch
   }
 }
 
-DenseBatch Dense::batch(Random &random, size_t tokens, int plain_dtype) const {
+DenseBatch Dense::batch(Random &random, size_t tokens) const {
   const bool scaled = style.weights == kE4m3;
-  DenseBatch drawn{normal_table(random, scaled ? kE4m3 : plain_dtype, tokens, matrix.values.cols,
+  DenseBatch drawn{normal_table(random, scaled ? kE4m3 : style.input, tokens, matrix.values.cols,
                                 scaled ? kCodeDeviation : kLoud),
                    {}};
   if (style.positions.columns == 0) {

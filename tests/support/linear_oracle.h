@@ -23,6 +23,8 @@ struct DenseStyle {
   int bias = MOEKERN_DTYPE_NONE;
   bool unit_scales = false; // leaves out those of e4m3 input and output
   PositionScaling positions{};
+  int input = kBf16;      // unless the weights are e4m3
+  int scale_dtype = kF32; // of e4m3 weights
 };
 
 // [N, K], [1, 1] and [1, N]. Any may be absent.
@@ -42,7 +44,7 @@ struct Dense {
   Dense(Random &random, size_t outputs, size_t inputs, const DenseStyle &chosen);
 
   // The positions lie at the edges of periods, and beyond both clamps.
-  DenseBatch batch(Random &random, size_t tokens, int plain_dtype = kBf16) const;
+  DenseBatch batch(Random &random, size_t tokens) const;
 
   DenseStyle style;
   DenseMatrix matrix, up;

@@ -57,7 +57,7 @@ Mixture::Mixture(Random &random, const LayerRecipe &chosen, const Geometry &geom
     shared_gate = projection(random, activation_dtype(format), 1, hidden);
   }
   if (recipe.has(kRouter)) {
-    const int dtype = recipe.has(kF32Router) ? kF32 : kBf16;
+    const int dtype = recipe.has(kF32Router) ? kF32 : format == kF16 ? kF16 : kBf16;
     router_weights =
         projection(random, dtype, routed_experts, recipe.has(kOddRouterInput) ? kOddWidth : hidden);
     router_bias =
@@ -106,13 +106,20 @@ Batch Mixture::draw_batch(Random &random, size_t tokens) const {
   if (recipe.has(kNoTypesGiven)) {
     batch.routing.types = {};
   }
-  const bool quantized = recipe.has(kFp8Input) && format == kE4m3;
+  const bool quantized = recipe.has(kFp8Input) && banks.front().quantizes();
+  batch.half = dtype;
   batch.input =
       normal_table(random, quantized ? kE4m3 : dtype, tokens, hidden, quantized ? 100 : kLoud);
   if (quantized && !banks.front().input_scale.present()) {
-    batch.input_scales = scale_table(random, tokens, blocks_of(hidden, kGroup), kLoud / 100);
+    const size_t groups = recipe.has(kTokenScales) ? 1 : blocks_of(hidden, kGroup);
+    batch.input_scales = scale_table(random, tokens, groups, kLoud / 100);
   }
   return batch;
+}
+
+bool Mixture::has_plain_twins() const {
+  const auto has_twin = [](const Experts &bank) { return bank.up.has_plain_twin(); };
+  return std::ranges::any_of(banks, has_twin) || (shared && has_twin(*shared));
 }
 
 Table Mixture::local_ids(const Table &ids, size_t first, size_t count) const {
@@ -147,9 +154,12 @@ Values Mixture::exact(const Batch &batch, const Table &ids, const Table &gates,
     const bool is_static = batch.input.dtype == kE4m3 && !batch.input_scales.present();
     const Values input =
         oracle::dequantize(batch.input, is_static ? bank.input_scale : batch.input_scales, token);
-    const bool quantizes = bank.up.dtype == kE4m3 && batch.input.dtype != kE4m3;
-    return oracle::expert(bank, expert,
-                          quantizes ? oracle::quantize(input, bank.input_scale) : input, weight);
+    const bool quantizes = bank.quantizes() && batch.input.dtype != kE4m3;
+    return oracle::expert(
+        bank, expert,
+        quantizes ? oracle::quantize(input, bank.input_scale, bank.style.coding.quantization)
+                  : input,
+        weight);
   };
   Values sum(hidden);
   for (size_t slot = 0; slot < ids.cols; ++slot) {
@@ -180,7 +190,7 @@ Verdict Mixture::obeyed_by(const Batch &batch, const Table &got) const {
   int coarsest = format;
   size_t narrowest = SIZE_MAX;
   const auto consider = [&](const Experts &bank) {
-    coarsest = bank.up.dtype == kE4m3 ? kE4m3 : coarsest;
+    coarsest = bank.quantizes() ? kE4m3 : coarsest;
     narrowest = std::min(narrowest, bank.up.rows);
   };
   std::ranges::for_each(banks, consider);

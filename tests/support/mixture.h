@@ -10,7 +10,7 @@ struct BankRecipe {
   ExpertStyle style{};
   Layout layout = Layout::gate_first;
   size_t blocks = 1;         // its width, in the geometry's blocks
-  bool other_format = false; // bf16 for fp8, and fp8 for bf16
+  bool other_format = false; // bf16 for fp8, and fp8 for bf16; without a coding
 };
 
 enum Feature : unsigned {
@@ -30,6 +30,7 @@ enum Feature : unsigned {
   kPadded = 1U << 13,
   kNoTypesGiven = 1U << 14, // with kTypes: calls bring none, so every token is of type 0
   kTypesReversed = 1U << 15,
+  kTokenScales = 1U << 16, // with kFp8Input: one scale for each token
 };
 
 struct LayerRecipe {
@@ -61,6 +62,7 @@ public:
   void draw_tables(Random &random);
   Batch draw_batch(Random &random, size_t tokens) const;
 
+  bool has_plain_twins() const;
   // Ids through the map, counted from `first`; -1 for those that are not among the next `count`.
   Table local_ids(const Table &ids, size_t first, size_t count) const;
   // sigmoid(x . shared_gate) for each token, as one row; absent without a gate.

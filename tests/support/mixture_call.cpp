@@ -16,10 +16,10 @@ Table filled(int dtype, size_t rows, size_t cols, double value) {
 
 } // namespace
 
-PlacedMixture::PlacedMixture(const Device &chosen, const Mixture &source)
+PlacedMixture::PlacedMixture(const Device &chosen, const Mixture &source, bool plain_twins)
     : device(chosen), mixture(source), router(device, mixture.router),
       options(sized<moekern_layer_options>()), padded_(mixture.recipe.has(kPadded)),
-      frame_(device, padded_), router_matrix_(sized<moekern_matrix>()) {
+      plain_twins_(plain_twins), frame_(device, padded_), router_matrix_(sized<moekern_matrix>()) {
   const LayerRecipe &recipe = mixture.recipe;
   for (size_t index = 0; index < mixture.banks.size(); ++index) {
     bank_pointers_.push_back(&place(mixture.banks[index], recipe.banks[index].layout));
@@ -37,7 +37,8 @@ PlacedMixture::PlacedMixture(const Device &chosen, const Mixture &source)
     options.shared = &place(*mixture.shared, recipe.shared->layout);
     Bank &shared = weights_.back();
     for (moekern_matrix *matrix : {&shared.gate, &shared.up, &shared.down}) {
-      for (moekern_tensor *tensor : {&matrix->values, &matrix->scales, &matrix->bias}) {
+      for (moekern_tensor *tensor : {&matrix->values, &matrix->scales, &matrix->bias,
+                                     &matrix->zero_points, &matrix->packed}) {
         if (!padded_) {
           drop_dimension(*tensor, 0);
         }
@@ -52,7 +53,8 @@ PlacedMixture::PlacedMixture(const Device &chosen, const Mixture &source)
 }
 
 const moekern_bank &PlacedMixture::place(const Experts &experts, Layout layout) {
-  return banks_.emplace_back(weights_.emplace_back(device, experts, layout, padded_).describe());
+  weights_.emplace_back(device, plain_twins_ ? experts.plain_twin() : experts, layout, padded_);
+  return banks_.emplace_back(weights_.back().describe());
 }
 
 void PlacedMixture::refresh() const {
@@ -79,7 +81,8 @@ void PlacedMixture::route_stage(const Batch &batch, Staged &staged) const {
   staged.by_ids = {.input = batch.input,
                    .ids = routed.ids,
                    .weights = routed.weights,
-                   .input_scales = batch.input_scales};
+                   .input_scales = batch.input_scales,
+                   .half = batch.half};
   staged.winners = route(device, without_bookkeeping(mixture.router), logits, batch.routing).ids;
   staged.verdict = obeys_route(mixture.router, logits, routed.ids, routed.weights, batch.routing);
 }
@@ -92,14 +95,16 @@ Verdict PlacedMixture::bank_stages(const Experts &experts, const moekern_bank &b
   if (batch.input.dtype == kE4m3) {
     input.scales = batch.input_scales;
     input.scale = experts.input_scale;
-  } else if (experts.up.dtype == kE4m3) {
-    input = quantize(device, batch.input, experts.input_scale, padded_);
+  } else if (experts.quantizes()) {
+    input = quantize(device, batch.input, experts.input_scale, padded_,
+                     experts.style.coding.quantization);
     verdict = obeys_quantize(batch.input, input);
   }
 
   const bool gated = experts.style.gated;
   const Epilogue epilogue{experts.style.activation, route_weights};
-  Activations hidden(experts.up.dtype, output.rows, experts.up.rows, experts.down_input_scale);
+  Activations hidden(experts.up.operand, output.rows, experts.up.rows, experts.down_input_scale,
+                     experts.down_quantization(), experts.up.first_row);
   gemm(device, gated ? *bank.gate : *bank.up, gated ? bank.up : nullptr, epilogue, ids, input,
        hidden, padded_);
   note(verdict, "first",

@@ -18,7 +18,8 @@ struct Staged {
 // The mixture must outlive it.
 class PlacedMixture {
 public:
-  PlacedMixture(const Device &chosen, const Mixture &source);
+  // With `plain_twins`, banks that have one give way to it.
+  PlacedMixture(const Device &chosen, const Mixture &source, bool plain_twins = false);
 
   Staged run_stages(const Batch &batch) const;
   // Places the mixture's tables anew, at the same addresses.
@@ -37,7 +38,7 @@ private:
   Verdict bank_stages(const Experts &experts, const moekern_bank &bank, const Batch &batch,
                       const Table &ids, const Table &route_weights, Table &output) const;
 
-  bool padded_;
+  bool padded_, plain_twins_;
   Frame frame_;
   std::deque<Bank> weights_;
   std::deque<moekern_bank> banks_;

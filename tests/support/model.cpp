@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <numeric>
 
 namespace test {
 namespace {
@@ -57,32 +58,65 @@ void store(const Device &device, std::deque<Placed> &storage, const std::vector<
   }
 }
 
+// Each expert's rows in turn, or nothing if the table is absent.
+void add_plane(std::vector<Plane> &planes, const Table &table, size_t experts,
+               moekern_tensor &view) {
+  if (table.present()) {
+    const size_t rows = table.rows / experts;
+    const auto raw = [&table, rows](size_t expert, size_t row) {
+      return table.raw(expert * rows + row);
+    };
+    planes.push_back({table.dtype, experts, rows, table.cols, raw, &view});
+  }
+}
+
+moekern_tensor store_vector(const Device &device, std::deque<Placed> &storage, const Table &row) {
+  return row.present() ? flat(storage.emplace_back(device, row, Padding::none, Role::input).view())
+                       : moekern_tensor{};
+}
+
+// Padded ones spell their blocks the other way: the usual size for 0, a whole side as its length.
+moekern_matrix describe_blocks(const Weights &weights, bool padded) {
+  auto matrix = sized<moekern_matrix>();
+  const auto spell = [&](size_t block, size_t side) {
+    const bool usual = block == kGroup || (weights.is_four_bit() && !weights.is_int4());
+    return padded ? (block == kWhole ? side : block) : (usual ? 0 : block);
+  };
+  if (weights.scales.present()) {
+    matrix.encoding = weights.encoding;
+    matrix.block_rows = weights.is_four_bit() ? 0 : spell(weights.block.rows, weights.rows);
+    matrix.block_cols = spell(weights.block.cols, weights.cols);
+    matrix.first_row = weights.first_row;
+    matrix.first_col = weights.first_col;
+  }
+  return matrix;
+}
+
 using Destination = std::pair<const Weights *, moekern_matrix *>;
 
-void store_together(const Device &device, std::deque<Placed> &storage,
+// What moekern_pack stands in for goes to `sources`.
+void store_together(const Device &device, std::deque<Placed> &storage, std::deque<Placed> &sources,
                     const std::vector<Destination> &matrices, bool interleaved, bool padded) {
+  const bool four_bit = matrices.front().first->is_four_bit();
+  std::deque<Checkpoint> checkpoints;
   std::vector<Plane> values;
   std::vector<Plane> scales;
+  std::vector<Plane> zero_points;
   std::vector<Plane> biases;
   for (const Destination &destination : matrices) {
     const Weights &weights = *destination.first;
-    moekern_matrix &matrix = *destination.second = sized<moekern_matrix>();
-    values.push_back({weights.dtype, weights.experts, weights.rows, weights.cols,
-                      [&weights](size_t expert, size_t row) { return weights.raw(expert, row); },
-                      &matrix.values});
-    if (weights.scales.present()) {
-      matrix.encoding = MOEKERN_ENCODING_SCALED;
-      // Padded ones spell their blocks the other way: 128 for 0, and a whole side as its length.
-      const auto spell = [padded](size_t block, size_t side) {
-        return block == kGroup ? (padded ? kGroup : 0) : (padded ? side : block);
-      };
-      matrix.block_rows = spell(weights.block.rows, weights.rows);
-      matrix.block_cols = spell(weights.block.cols, weights.cols);
-      const size_t rows = blocks_of(weights.rows, weights.block.rows);
-      const auto raw = [&weights, rows](size_t expert, size_t row) {
-        return weights.scales.raw(expert * rows + row);
-      };
-      scales.push_back({kF32, weights.experts, rows, weights.scales.cols, raw, &matrix.scales});
+    moekern_matrix &matrix = *destination.second = describe_blocks(weights, padded);
+    if (four_bit) {
+      const Checkpoint &tensors = checkpoints.emplace_back(weights.checkpoint());
+      add_plane(values, tensors.values, weights.experts, matrix.values);
+      add_plane(scales, tensors.scales, weights.experts, matrix.scales);
+      add_plane(zero_points, tensors.zero_points, weights.experts, matrix.zero_points);
+      matrix.global_scales = store_vector(device, storage, weights.global_scales);
+    } else {
+      values.push_back({weights.dtype, weights.experts, weights.rows, weights.cols,
+                        [&weights](size_t expert, size_t row) { return weights.raw(expert, row); },
+                        &matrix.values});
+      add_plane(scales, weights.scales, weights.experts, matrix.scales);
     }
     if (weights.bias.present()) {
       // [E, N, 1] if interleaved, else [E, 1, N].
@@ -95,10 +129,11 @@ void store_together(const Device &device, std::deque<Placed> &storage,
           {weights.bias.dtype, weights.experts, weights.rows / cols, cols, raw, &matrix.bias});
     }
   }
-  store(device, storage, values, interleaved, padded ? Padding::wide : Padding::none);
-  for (const std::vector<Plane> *planes : {&scales, &biases}) {
+  for (const std::vector<Plane> *planes : {&values, &scales, &zero_points, &biases}) {
+    const Padding padding = planes == &values && !four_bit ? Padding::wide : Padding::narrow;
     if (!planes->empty()) {
-      store(device, storage, *planes, interleaved, padded ? Padding::narrow : Padding::none);
+      store(device, four_bit && planes != &biases ? sources : storage, *planes, interleaved,
+            padded ? padding : Padding::none);
     }
   }
   for (const Plane &plane : biases) {
@@ -108,10 +143,43 @@ void store_together(const Device &device, std::deque<Placed> &storage,
   }
 }
 
-moekern_tensor store_scale(const Device &device, std::deque<Placed> &storage, const Table &scale) {
-  return scale.present()
-             ? flat(storage.emplace_back(device, scale, Padding::none, Role::input).view())
-             : moekern_tensor{};
+moekern_matrix some_experts(moekern_matrix matrix, size_t first, size_t count) {
+  for (moekern_tensor *tensor : {&matrix.values, &matrix.scales, &matrix.zero_points, &matrix.bias,
+                                 &matrix.global_scales, &matrix.packed}) {
+    if (tensor->dtype != MOEKERN_DTYPE_NONE) {
+      const size_t dense = std::reduce(tensor->shape + 1, tensor->shape + tensor->rank, size_t{1},
+                                       std::multiplies());
+      const size_t stride = tensor->strides[0] != 0 ? tensor->strides[0] : dense;
+      tensor->data = static_cast<uint8_t *>(tensor->data) + first * stride * size_of(tensor->dtype);
+      tensor->shape[0] = count;
+    }
+  }
+  return matrix;
+}
+
+void pack(const Device &device, std::deque<Placed> &storage, moekern_matrix &matrix, bool padded) {
+  const size_t experts = matrix.values.shape[0];
+  size_t bytes = 0;
+  call(moekern_pack_size, device.handle, &matrix, &bytes);
+  const Placed &packed =
+      storage.emplace_back(device, kU8, experts, bytes, padded ? Padding::wide : Padding::none,
+                           padded ? Role::output : Role::input);
+  matrix.packed = packed.view();
+  // The last first, so that a write past an expert's end is not mended by the next.
+  for (size_t last = experts, count = padded ? 1 : experts; last > 0;
+       count += count / 2 + last % 2) {
+    count = std::min(count, last);
+    last -= count;
+    const moekern_matrix part = some_experts(matrix, last, count);
+    call(moekern_pack, device.handle, &part, nullptr);
+  }
+  device.synchronize();
+  if (padded) {
+    packed.read(); // for its guards
+  } else {
+    matrix.values.data = matrix.scales.data = matrix.zero_points.data = nullptr;
+    matrix.contents = MOEKERN_CONTENTS_SETTLED;
+  }
 }
 
 } // namespace
@@ -122,22 +190,35 @@ moekern_activation describe(const Activation &activation) {
 }
 
 Bank::Bank(const Device &device, const Experts &experts, Layout layout, bool padded)
-    : gated_(experts.style.gated) {
+    : gated_(experts.style.gated), quantization_(experts.style.coding.quantization) {
   if (padded || experts.style.activation != Activation{}) {
     activation_ = test::describe(experts.style.activation);
   }
-  input_scale_ = store_scale(device, storage_, experts.input_scale);
-  down_input_scale_ = store_scale(device, storage_, experts.down_input_scale);
+  input_scale_ = store_vector(device, storage_, experts.input_scale);
+  down_input_scale_ = store_vector(device, storage_, experts.down_input_scale);
+  std::deque<Placed> sources;
   std::vector<Destination> pair{{&experts.gate, &gate}, {&experts.up, &up}};
   if (layout == Layout::up_first) {
     std::swap(pair[0], pair[1]);
   } else if (layout == Layout::separate) {
     // Padding only one of them gives gate and up different strides.
-    store_together(device, storage_, {pair.back()}, false, false);
+    store_together(device, storage_, sources, {pair.back()}, false, false);
     pair.pop_back();
   }
-  store_together(device, storage_, pair, layout == Layout::interleaved, padded);
-  store_together(device, storage_, {{&experts.down, &down}}, false, padded);
+  store_together(device, storage_, sources, pair, layout == Layout::interleaved, padded);
+  store_together(device, storage_, sources, {{&experts.down, &down}}, false, padded);
+  if (experts.up.is_four_bit()) {
+    up.block_cols = gate.block_cols;
+    for (moekern_matrix *matrix : {&gate, &up, &down}) {
+      pack(device, storage_, *matrix, padded);
+    }
+  }
+  if (padded) {
+    for (const Placed &source : sources) {
+      source.poison(source.view().shape[0]);
+    }
+    overwritten_ = std::move(sources);
+  }
 }
 
 moekern_bank Bank::describe() const {
@@ -147,7 +228,9 @@ moekern_bank Bank::describe() const {
           &down,
           activation_ ? &*activation_ : nullptr,
           input_scale_,
-          down_input_scale_};
+          down_input_scale_,
+          quantization_,
+          0};
 }
 
 LayerOptions::LayerOptions(const Bank &weights, const moekern_routing *routing)
@@ -193,9 +276,10 @@ moekern_layer_args layer_args(Frame &frame, const Batch &batch, Table &output, b
   const Table &input = batch.input;
   const bool over_router_input = in_place && batch.router_input.cols == input.cols;
   const bool over_input = in_place && !over_router_input && input.dtype != kE4m3;
-  output = over_input          ? input
-           : over_router_input ? batch.router_input
-                               : Table(activation_dtype(input.dtype), input.rows, input.cols);
+  output = over_input ? input
+           : over_router_input
+               ? batch.router_input
+               : Table(input.dtype == kE4m3 ? batch.half : input.dtype, input.rows, input.cols);
   auto args = sized<moekern_layer_args>();
   args.output = frame.out(output, Padding::wide);
   args.input = over_input ? args.output : frame.in(input, Padding::wide);

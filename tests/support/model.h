@@ -13,7 +13,8 @@ enum class Layout { gate_first, up_first, interleaved, separate };
 
 moekern_activation describe(const Activation &activation);
 
-// With Scaling::mixed, gate and up must be separate.
+// With Scaling::mixed, gate and up must be separate. Four-bit weights are packed, and their sources
+// then freed. If `padded`, they are packed a few experts at a time, and the sources overwritten.
 class Bank {
 public:
   Bank(const Device &device, const Experts &experts, Layout layout = Layout::gate_first,
@@ -26,9 +27,10 @@ public:
 
 private:
   bool gated_;
+  int quantization_;
   std::optional<moekern_activation> activation_;
   moekern_tensor input_scale_{}, down_input_scale_{};
-  std::deque<Placed> storage_;
+  std::deque<Placed> storage_, overwritten_;
 };
 
 // A layer's options, as structs that point to one another.

@@ -10,7 +10,7 @@ namespace test::oracle {
 namespace {
 
 // Eight partial sums keep the processor busy; every length is a multiple of 16.
-double dot(const double *left, const double *right, size_t length) {
+double dot(const float *left, const double *right, size_t length) {
   std::array<double, 8> sums{};
   for (size_t first = 0; first < length; first += sums.size()) {
 #pragma GCC unroll 8
@@ -45,13 +45,26 @@ Alignment align(const Table &ids, size_t experts, size_t block_size) {
   return result;
 }
 
-Values dequantize(const Table &values, const Table &scales, size_t row) {
+std::vector<Group> scale_groups(size_t cols, int quantization, size_t first_col) {
+  return quantization == MOEKERN_QUANTIZATION_TOKENS ? groups_of(cols, cols)
+                                                     : groups_of(cols, kGroup, first_col);
+}
+
+// In fp32, so that a quotient near a tie mostly goes the way it does in a back end.
+float scale_for(double largest, int quantization) {
+  const float scale =
+      static_cast<float>(std::max(largest, 1e-10)) * static_cast<float>(1 / kE4m3Max);
+  return quantization == MOEKERN_QUANTIZATION_POWER_OF_TWO
+             ? static_cast<float>(std::exp2(std::ceil(std::log2(static_cast<double>(scale)))))
+             : scale;
+}
+
+Values dequantize(const Table &values, const Table &scales, size_t row, size_t first_col) {
   Values result = values.row(row);
   if (scales.present()) {
-    const bool uniform = scales.rows * scales.cols == 1;
-    const Values factors = scales.row(uniform ? 0 : row);
+    const Values factors = scales.row(scales.rows == 1 ? 0 : row);
     for (size_t col = 0; col < result.size(); ++col) {
-      result[col] *= factors[uniform ? 0 : col / kGroup];
+      result[col] *= factors[scales.cols == 1 ? 0 : (first_col + col) / kGroup];
     }
   }
   return result;
@@ -67,16 +80,13 @@ Values saturate(Values values, const Table &scale) {
   return values;
 }
 
-Values quantize(Values values, const Table &scale) {
+Values quantize(Values values, const Table &scale, int quantization) {
   Table code(kE4m3, 1, 1);
-  for (size_t first = 0; first < values.size(); first += kGroup) {
-    const std::span group =
-        std::span(values).subspan(first, std::min(kGroup, values.size() - first));
+  for (const Group &cols : scale_groups(values.size(), quantization)) {
+    const std::span group = std::span(values).subspan(cols.first, cols.last - cols.first);
     const auto [least, most] = std::ranges::minmax(group);
-    // In fp32, so that a quotient near a tie mostly goes the way it does in a back end.
     const float factor = scale.present() ? static_cast<float>(scale.at(0, 0))
-                                         : static_cast<float>(std::max({-least, most, 1e-10})) *
-                                               static_cast<float>(1 / kE4m3Max);
+                                         : scale_for(std::max(-least, most), quantization);
     for (double &value : group) {
       code.set(0, 0, static_cast<float>(value) / factor);
       value = code.at(0, 0) * factor;
@@ -87,12 +97,27 @@ Values quantize(Values values, const Table &scale) {
 
 Values multiply(const Weights &matrix, size_t expert, const Values &input, double weight) {
   Values output = matrix.bias.present() ? matrix.bias.row(expert) : Values(matrix.rows);
-  for (size_t row = 0; row < matrix.rows; ++row) {
-    const std::span<const double> weights = matrix.unscaled(expert, row);
-    for (size_t col = 0; col < matrix.cols; col += kGroup) {
-      output[row] += weight * matrix.scale(expert, row, col) *
-                     dot(&weights[col], &input[col], std::min(kGroup, matrix.cols - col));
+  const std::vector<Group> groups = matrix.groups();
+  Values input_sums; // for zero points
+  for (const Group &group : groups) {
+    input_sums.push_back(std::reduce(input.data() + group.first, input.data() + group.last));
+  }
+  const auto exact_product = [&](size_t row) {
+    const float *unscaled = matrix.unscaled(expert, row);
+    double sum = 0;
+    for (const auto &[index, first, last] : groups) {
+      const double offset =
+          matrix.is_int4() ? matrix.zero_point(expert, row, index) * input_sums[index] : 0;
+      sum += matrix.scale(expert, row, index) *
+             (dot(unscaled + first, &input[first], last - first) - offset);
     }
+    return sum;
+  };
+  for (size_t row = 0; row < matrix.rows; ++row) {
+    const float *rounded = matrix.rounded(expert, row);
+    output[row] +=
+        weight * matrix.factor(expert, row) *
+        (rounded != nullptr ? dot(rounded, input.data(), matrix.cols) : exact_product(row));
   }
   return output;
 }

@@ -19,14 +19,20 @@ struct Alignment {
 
 Alignment align(const Table &ids, size_t experts, size_t block_size);
 
-// A row of activations, times its scales, or the one scale of all rows, if it has any.
-Values dequantize(const Table &values, const Table &scales, size_t row);
+// Those of a row of `cols` e4m3 activations that starts `first_col` into its first group.
+std::vector<Group> scale_groups(size_t cols, int quantization, size_t first_col = 0);
+
+// What moekern_quantize works out for values whose largest magnitude this is.
+float scale_for(double largest, int quantization);
+
+// A row of activations, times its scales, its one scale or that of all rows, if it has any.
+Values dequantize(const Table &values, const Table &scales, size_t row, size_t first_col = 0);
 
 // Within what e4m3 can hold at a static scale, if there is one.
 Values saturate(Values values, const Table &scale);
 
 // What moekern_quantize makes of a row, dequantised. `scale` is static, or absent.
-Values quantize(Values values, const Table &scale);
+Values quantize(Values values, const Table &scale, int quantization);
 
 // With the bias. `weight` multiplies the products alone.
 Values multiply(const Weights &matrix, size_t expert, const Values &input, double weight = 1);

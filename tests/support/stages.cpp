@@ -11,6 +11,11 @@ moekern_tensor place(Frame &frame, Table &table, Role role, Padding padding = Pa
   return role == Role::input ? frame.in(table, padding) : frame.out(table, padding);
 }
 
+moekern_quantize_args quantize_args(const moekern_tensor &input, const PlacedActivations &output) {
+  return {sizeof(moekern_quantize_args), input, output.values, output.scales, output.scale,
+          output.quantization,           0};
+}
+
 } // namespace
 
 moekern_align_args align_args(const moekern_tensor &ids, size_t experts,
@@ -42,7 +47,8 @@ moekern_alignment place(Frame &frame, AlignmentTables &tables, Role role) {
 
 PlacedActivations place(Frame &frame, Activations &activations, Role role) {
   return {place(frame, activations.values, role, Padding::wide),
-          place(frame, activations.scales, role), flat(frame.in(activations.scale))};
+          place(frame, activations.scales, role), flat(frame.in(activations.scale)),
+          activations.quantization};
 }
 
 moekern_gemm_args gemm_args(const moekern_matrix &matrix, const moekern_matrix *up,
@@ -58,6 +64,7 @@ moekern_gemm_args gemm_args(const moekern_matrix &matrix, const moekern_matrix *
   args.output = output.values;
   args.output_scales = output.scales;
   args.output_scale = output.scale;
+  args.quantization = output.quantization;
   args.routes_per_row = routes_per_row;
   return args;
 }
@@ -74,12 +81,12 @@ size_t scratch_bytes(const Device &device, const moekern_gemm_args &args) {
   return bytes;
 }
 
-Activations quantize(const Device &device, const Table &input, const Table &scale, bool padded) {
-  Activations output(kE4m3, input.rows, input.cols, scale);
+Activations quantize(const Device &device, const Table &input, const Table &scale, bool padded,
+                     int quantization) {
+  Activations output(kE4m3, input.rows, input.cols, scale, quantization);
   Frame frame(device, padded);
   const PlacedActivations placed = place(frame, output, Role::output);
-  const moekern_quantize_args args{sizeof args, frame.in(input, Padding::wide), placed.values,
-                                   placed.scales, placed.scale};
+  const moekern_quantize_args args = quantize_args(frame.in(input, Padding::wide), placed);
   call(moekern_quantize, device.handle, &args, nullptr);
   frame.finish();
   return output;
@@ -149,7 +156,7 @@ Pipeline::Pipeline(const Device &device, const Model &model, const Batch &batch,
   if (gate.dtype == kE4m3) {
     quantized_ = Activations(kE4m3, shape.tokens, shape.hidden);
     const PlacedActivations quantized = place(frame, quantized_, Role::output);
-    quantize = {sizeof quantize, operand.values, quantized.values, quantized.scales, {}};
+    quantize = quantize_args(operand.values, quantized);
     operand = quantized;
   }
 

@@ -18,6 +18,7 @@ moekern_alignment place(Frame &frame, AlignmentTables &tables, Role role);
 
 struct PlacedActivations {
   moekern_tensor values, scales{}, scale{};
+  int quantization = MOEKERN_QUANTIZATION_GROUPS;
 };
 
 PlacedActivations place(Frame &frame, Activations &activations, Role role);
@@ -29,9 +30,9 @@ moekern_gemm_args gemm_args(const moekern_matrix &matrix, const moekern_matrix *
 size_t scratch_bytes(const Device &device, const moekern_align_args &args);
 size_t scratch_bytes(const Device &device, const moekern_gemm_args &args);
 
-// With a static `scale`, or else scales worked out for each group.
+// With a static `scale`, or else scales worked out as `quantization` says.
 Activations quantize(const Device &device, const Table &input, const Table &scale = {},
-                     bool padded = false);
+                     bool padded = false, int quantization = MOEKERN_QUANTIZATION_GROUPS);
 
 // Aligns `ids` and multiplies into `output`. `input` has a row per token or per route.
 void gemm(const Device &device, const moekern_matrix &matrix, const moekern_matrix *up,

@@ -86,6 +86,14 @@ void look_up(const uint8_t *cells, std::span<double> values) {
   }
 }
 
+constexpr int kE8m0Bias = 127;
+
+void decode_e8m0(const uint8_t *cells, std::span<double> values) {
+  for (size_t index = 0; index < values.size(); ++index) {
+    values[index] = cells[index] == 0xFF ? std::nan("") : std::ldexp(1.0, cells[index] - kE8m0Bias);
+  }
+}
+
 void decode(int dtype, const uint8_t *cells, std::span<double> values) {
   switch (dtype) {
   case kBf16:
@@ -94,6 +102,10 @@ void decode(int dtype, const uint8_t *cells, std::span<double> values) {
     return look_up<uint16_t, kF16Format>(cells, values);
   case kE4m3:
     return look_up<uint8_t, kE4m3Format>(cells, values);
+  case kE8m0:
+    return decode_e8m0(cells, values);
+  case kU8:
+    return convert<uint8_t>(cells, values);
   case kF32:
     return convert<float>(cells, values);
   case kI32:
@@ -106,13 +118,22 @@ void decode(int dtype, const uint8_t *cells, std::span<double> values) {
 
 } // namespace
 
+std::vector<Group> groups_of(size_t cols, size_t block, size_t offset) {
+  std::vector<Group> groups;
+  for (size_t first = 0; first < cols; first = groups.back().last) {
+    groups.push_back({groups.size(), first, std::min((groups.size() + 1) * block - offset, cols)});
+  }
+  return groups;
+}
+
 size_t size_of(int dtype) {
-  static constexpr std::array<size_t, 8> kSizes{0, 4, 2, 2, 1, 4, 8, 4};
+  static constexpr std::array<size_t, 10> kSizes{0, 4, 2, 2, 1, 4, 8, 4, 1, 1};
   return kSizes.at(static_cast<size_t>(dtype));
 }
 
 const char *name_of(int dtype) {
-  static constexpr std::array kNames{"none", "f32", "bf16", "f16", "fp8", "i32", "i64", "u32"};
+  static constexpr std::array kNames{"none", "f32", "bf16", "f16", "fp8",
+                                     "i32",  "i64", "u32",  "u8",  "e8m0"};
   return kNames.at(static_cast<size_t>(dtype));
 }
 
@@ -150,6 +171,10 @@ void Table::set(size_t row, size_t col, double value) {
     return store<uint16_t>(cell, kF16Format.encode(value));
   case kE4m3:
     return store<uint8_t>(cell, kE4m3Format.encode(value));
+  case kE8m0:
+    return store<uint8_t>(cell, std::lround(std::log2(value)) + kE8m0Bias);
+  case kU8:
+    return store<uint8_t>(cell, value);
   case kF32:
     return store<float>(cell, value);
   case kI32:

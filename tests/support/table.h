@@ -19,8 +19,11 @@ constexpr int kE4m3 = MOEKERN_DTYPE_F8_E4M3;
 constexpr int kI32 = MOEKERN_DTYPE_I32;
 constexpr int kI64 = MOEKERN_DTYPE_I64;
 constexpr int kU32 = MOEKERN_DTYPE_U32; // read and written as the bits of an i32
+constexpr int kU8 = MOEKERN_DTYPE_U8;
+constexpr int kE8m0 = MOEKERN_DTYPE_F8_E8M0;
 
-constexpr size_t kGroup = 128; // channels that share an fp8 scale
+constexpr size_t kGroup = 128;               // channels that share an fp8 scale
+constexpr size_t kWhole = MOEKERN_MAX_WIDTH; // as a block: all of a side
 constexpr double kE4m3Max = 448;
 
 using Bytes = std::vector<uint8_t>;
@@ -28,6 +31,14 @@ using Values = std::vector<double>;
 using Indices = std::vector<size_t>;
 
 constexpr size_t blocks_of(size_t count, size_t block) { return (count + block - 1) / block; }
+
+// Columns `first` up to but not including `last`, which share the scale numbered `index`.
+struct Group {
+  size_t index, first, last;
+};
+
+// Of a row that starts `offset` columns into its first block.
+std::vector<Group> groups_of(size_t cols, size_t block, size_t offset = 0);
 
 template <class... Parts> std::string text(const Parts &...parts) {
   std::ostringstream out;

@@ -1,0 +1,105 @@
+// Every way of storing weights, as tables of cases.
+#pragma once
+
+#include "support/model.h"
+
+namespace test {
+
+constexpr int kScaled = MOEKERN_ENCODING_SCALED;
+constexpr int kInt4 = MOEKERN_ENCODING_INT4;
+constexpr int kGptq = MOEKERN_ENCODING_GPTQ;
+constexpr int kGptqV2 = MOEKERN_ENCODING_GPTQ_V2;
+constexpr int kAwq = MOEKERN_ENCODING_AWQ;
+constexpr int kByGroups = MOEKERN_QUANTIZATION_GROUPS;
+constexpr int kByPowers = MOEKERN_QUANTIZATION_POWER_OF_TWO;
+constexpr int kByTokens = MOEKERN_QUANTIZATION_TOKENS;
+constexpr int kUnquantized = MOEKERN_QUANTIZATION_NONE;
+constexpr bool kZeroPoints = true;
+constexpr bool kSymmetric = false;
+
+constexpr ExpertStyle mxfp4(int scale_dtype = kE8m0) {
+  return {.coding = {MOEKERN_ENCODING_MXFP4, scale_dtype}};
+}
+
+constexpr ExpertStyle nvfp4(GlobalScales globals) {
+  return {.coding = {.encoding = MOEKERN_ENCODING_NVFP4, .scale_dtype = kE4m3, .globals = globals}};
+}
+
+constexpr ExpertStyle int4(int encoding, int scale_dtype, size_t group, bool zero_points) {
+  return {.coding = {encoding, scale_dtype, kByGroups, group, zero_points}};
+}
+
+constexpr ExpertStyle fp8(int quantization, Scaling scaling = Scaling::blocks,
+                          int scale_dtype = kF32) {
+  return {.scaling = scaling, .coding = {kScaled, scale_dtype, quantization}};
+}
+
+// A bank of scaled weights cannot be cut along H, though the matrices of a GEMM can.
+constexpr ExpertStyle cut(ExpertStyle style, size_t first_channel, size_t first_input = 0) {
+  style.coding.first_channel = first_channel;
+  style.coding.first_input = first_input;
+  return style;
+}
+
+struct NamedStyle {
+  const char *name;
+  ExpertStyle style;
+};
+
+using Styles = std::vector<NamedStyle>;
+
+inline const Styles kFp4Styles{
+    {"mxfp4", mxfp4()},
+    {"mxfp4 with u8 scales", mxfp4(kU8)},
+    {"nvfp4", nvfp4(GlobalScales::any)},
+    {"nvfp4 with global powers of two", nvfp4(GlobalScales::powers_of_two)},
+    {"nvfp4 with no global scales", nvfp4(GlobalScales::none)},
+};
+
+inline const Styles kInt4Styles{
+    {"int4, 32, bf16 scales", int4(kInt4, kBf16, 32, kSymmetric)},
+    {"int4, 128, f16 scales, zero points", int4(kInt4, kF16, 128, kZeroPoints)},
+    {"int4, whole rows, bf16 scales, zero points", int4(kInt4, kBf16, kWhole, kZeroPoints)},
+    {"gptq, 128, f16 scales", int4(kGptq, kF16, 128, kSymmetric)},
+    {"gptq, 64, f16 scales, zero points", int4(kGptq, kF16, 64, kZeroPoints)},
+    {"gptq v2, 96, bf16 scales, zero points", int4(kGptqV2, kBf16, 96, kZeroPoints)},
+    {"awq, 32, f16 scales, zero points", int4(kAwq, kF16, 32, kZeroPoints)},
+    {"awq, 256, bf16 scales", int4(kAwq, kBf16, 256, kSymmetric)},
+};
+
+inline const Styles kCutInt4Styles{
+    {"int4, 128 cut at 64 and 32", cut(int4(kInt4, kBf16, 128, kZeroPoints), 64, 32)},
+    {"gptq, 256 cut at 128", cut(int4(kGptq, kF16, 256, kZeroPoints), 128, 128)},
+    {"gptq v2, 96 cut at 32 and 64", cut(int4(kGptqV2, kF16, 96, kSymmetric), 32, 64)},
+    {"awq, 128 cut at 96", cut(int4(kAwq, kBf16, 128, kZeroPoints), 96)},
+};
+
+inline const Styles kWidenedFp8Styles{
+    {"widened fp8", fp8(kUnquantized)},
+    {"widened fp8, e8m0 scales", fp8(kUnquantized, Scaling::blocks, kE8m0)},
+    {"widened fp8, a bf16 scale per tensor", fp8(kUnquantized, Scaling::tensor, kBf16)},
+    {"widened fp8, scales per channel", fp8(kUnquantized, Scaling::channels)},
+    {"widened fp8, e8m0 scales per channel", fp8(kUnquantized, Scaling::channels, kE8m0)},
+    {"widened fp8 cut at 64", cut(fp8(kUnquantized), 64)},
+    {"widened fp8 cut at 112, f16 scales", cut(fp8(kUnquantized, Scaling::blocks, kF16), 112)},
+};
+
+inline const Styles kQuantizedFp8Styles{
+    {"fp8 by tokens, scales per channel", fp8(kByTokens, Scaling::channels)},
+    {"fp8 by groups, bf16 scales per channel", fp8(kByGroups, Scaling::channels, kBf16)},
+    {"fp8 by tokens, bf16 scales", fp8(kByTokens, Scaling::blocks, kBf16)},
+    {"fp8 by powers of two, e8m0 scales", fp8(kByPowers, Scaling::blocks, kE8m0)},
+    {"fp8 by powers of two, an f16 scale per tensor", fp8(kByPowers, Scaling::tensor, kF16)},
+    {"fp8 cut at 64", cut(fp8(kByGroups), 64)},
+    {"fp8 cut at 16, by tokens", cut(fp8(kByTokens), 16)},
+    {"fp8 cut at 112, by powers of two", cut(fp8(kByPowers, Scaling::blocks, kE8m0), 112)},
+};
+
+// Cases take layouts in turn, and every other one is padded.
+constexpr Layout layout_in_turn(size_t turn) {
+  constexpr Layout kLayouts[]{Layout::gate_first, Layout::interleaved, Layout::separate,
+                              Layout::up_first, Layout::interleaved};
+  return kLayouts[turn % std::size(kLayouts)];
+}
+
+} // namespace test
