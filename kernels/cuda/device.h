@@ -12,7 +12,7 @@ constexpr bool kHasHopperKernels = MOEKERN_WITH_SM90;
 // One side of a tensor of bytes, and of the box that TMA moves at once.
 struct Axis {
   int64_t size;
-  int64_t stride; // ignored for the first, whose box is 64 or 128 bytes
+  int64_t stride; // ignored for the first
   int box;
 };
 
@@ -43,7 +43,8 @@ public:
   bool spares_sms() const { return spares_sms_; } // info().workers are not all that it has
   bool can_address(const void *data) const;
 
-  // A TMA descriptor that swizzles the first side of its box.
+  // A TMA descriptor. A box of 64 or 128 bytes across is swizzled. A wider one is not, and its
+  // first coordinate counts words.
   CUtensorMap map(const void *data, std::initializer_list<Axis> axes) const;
 
 private:

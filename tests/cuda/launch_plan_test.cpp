@@ -133,12 +133,12 @@ void check_part(const DecodePlan &plan, const PartPlan &part, const BankShape &b
 }
 
 // It lies from `start` on. Returns where it ends.
-int check_operand(const OperandPlan &operand, int start, int rows, int channels, DType dtype) {
+int check_operand(const OperandPlan &operand, int start, int rows, int channels, Method method) {
   const int row_bytes = operand.steps() * kStepBytes;
-  const int items = row_bytes / size_of(dtype) / 8;
+  const int items = row_bytes / operand_bytes(method) / 8;
   REQUIRE(operand.channels == channels);
-  REQUIRE(channels * size_of(dtype) % kStepBytes == 0); // the map of strips cannot clip a step
-  REQUIRE(row_bytes >= channels * size_of(dtype));
+  REQUIRE(channels * operand_bytes(method) % kStepBytes == 0); // the map of strips cannot clip a step
+  REQUIRE(row_bytes >= channels * operand_bytes(method));
   REQUIRE(operand.rows == rows);
   REQUIRE(operand.pitch >= rows);
   REQUIRE(operand.window >= 1);

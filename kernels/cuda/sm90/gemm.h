@@ -3,12 +3,20 @@
 
 #include "kernels/cuda/gemm.h"
 #include "kernels/cuda/launch.h"
+#include "kernels/packing.h"
 
 #include <cuda.h>
 
 namespace moekern::cuda::sm90 {
 
 constexpr int kPieceRows = 64; // routes in one store
+
+// What 16 rows of expanded weights take in shared memory for one step. Packed ones have room for a
+// record even where there is none.
+constexpr int strip_step_bytes(const Format &format) {
+  return is_four_bit(format.encoding) ? packing::record_bytes(format) + packing::kValueBytes
+                                      : packing::kStripRows * packing::kStepCols;
+}
 
 struct BankMaps {
   CUtensorMap of[kBankMatrices];

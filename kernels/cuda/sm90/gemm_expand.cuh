@@ -10,7 +10,7 @@ namespace moekern::cuda::sm90 {
 template <class Policy, int kRoutes> class ExpandedTile {
 public:
   __device__ ExpandedTile(StageReader &reader, const Pass &pass, bool activated, int warp)
-      : reader_(reader), format_(pass.format), steps_(pass.steps),
+      : reader_(reader), format_(Policy::known(pass.format)), steps_(uniform(pass.steps)),
         first_strip_(activated ? warp : warp / 4 * kBoxStrips + warp % 4),
         strip_gap_(activated ? kBoxStrips : kBoxStrips / 2) {}
 
@@ -31,37 +31,33 @@ public:
 private:
   static constexpr bool kPacked = kIsPacked<Policy>;
 
-  // Calls `add(tokens, step)` for each step, with its tokens' offset in the ring.
+  // Reads each step's weights, and calls `add` with its tokens' offset in the ring.
   template <class Add> __device__ __forceinline__ void walk(Add add) {
     constexpr StageShape kShape = expanded_stage(kPacked, kRoutes);
+    const int strip_bytes = strip_step_bytes(format_);
 #pragma unroll 1
     for (int step = 0; step < steps_;) {
       const int slot = reader_.acquire();
-      const char *weights = reader_.shared.stages[slot].weights[0];
+      const char *first = reader_.shared.stages[slot].weights[0] + first_strip_ * strip_bytes;
       unsigned tokens = slot * sizeof(Stage) + kShape.tokens_offset();
       const int end = min(step + kShape.steps, steps_);
-      if constexpr (kPacked) {
-        open(slot, weights, kShape.pitch());
-      }
 #pragma unroll 1
       do {
-        if constexpr (!kPacked) {
-          open(slot, weights, kUnpackedBoxBytes / kBoxStrips);
-          weights += 2 * kUnpackedBoxBytes;
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const char *strip = first + i * strip_gap_ * strip_bytes;
+          if constexpr (kPacked) {
+            strips_[i].read(format_, step, strip, strip + packing::record_bytes(format_));
+          } else {
+            const int box = (first_strip_ + i * strip_gap_) / kBoxStrips;
+            strips_[i].read(strip, reader_.shared.scales[slot].weights[box]);
+          }
         }
-        add(tokens, step);
+        add(tokens);
+        first += 2 * kBoxStrips * strip_bytes;
         tokens += kShape.step_bytes();
       } while (++step < end && kShape.steps > 1);
       reader_.release(slot);
-    }
-  }
-
-  __device__ void open(int slot, const char *weights, int pitch) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const unsigned strip = first_strip_ + i * strip_gap_;
-      strips_[i].open(weights + strip * pitch,
-                      reader_.shared.scales[slot].weights[strip / kBoxStrips]);
     }
   }
 
@@ -70,14 +66,12 @@ private:
     const unsigned lane = opaque(threadIdx.x) % kWarpSize;
     const uint32_t own = shared_address(reader_.shared.stages) + swizzled(lane % 8, lane / 8);
     float parts[2][kGroups][4] = {};
-    walk([&](unsigned tokens, int step) {
+    walk([&](unsigned tokens) {
       TokenGroup groups[kGroups];
 #pragma unroll
       for (int i = 0; i < 2 * kGroups; ++i) {
         groups[i / 2].halves[i % 2] = load_matrices((own ^ i % 2 * 64) + tokens + i / 2 * 1024);
       }
-      strips_[0].read(format_, step);
-      strips_[1].read(format_, step);
 #pragma unroll
       for (int i = 0; i < 2 * packing::kSlices; ++i) {
         const Fragment weights = strips_[i % 2].expand(i / 2);
@@ -96,15 +90,12 @@ private:
   // Some slices are expanded while the tensor cores have those before.
   __device__ __forceinline__ void multiply_in_groups(float (&sums)[2][kRoutes / 2]) {
     constexpr int kAtOnce = kRoutes < kTileRoutes ? 4 : 2; // as registers allow
-    walk([&](unsigned tokens, int step) {
+    walk([&](unsigned tokens) {
       const Operand columns = Operand(reader_.shared.stages) + tokens;
 #pragma unroll
       for (int batch = 0; batch < 2 * packing::kSlices; batch += kAtOnce) {
         const int strip = batch / packing::kSlices;
         const int first = batch % packing::kSlices;
-        if (first == 0) {
-          strips_[strip].read(format_, step);
-        }
         Fragment fragments[kAtOnce];
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {

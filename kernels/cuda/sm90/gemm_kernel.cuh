@@ -101,8 +101,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   } else if (warp == 1 && lane < params.bank_count * kBankMatrices) {
     const int bank = lane / kBankMatrices;
     const int matrix = lane % kBankMatrices;
-    const Pass &pass = params.banks[bank].passes[matrix == kDown ? kPlain : kActivated];
-    if (pass.columns > 0 && !is_four_bit(pass.format.encoding)) {
+    if (params.banks[bank].passes[matrix == kDown ? kPlain : kActivated].columns > 0) {
       prefetch_map(params.maps[bank].of[matrix]);
     }
   }

@@ -15,12 +15,10 @@ public:
   __device__ void run() {
     TicketTaker<Params> tickets(params_, shared_);
     for (Work work = tickets.post_work(); work.pass != kNoMoreWork; work = tickets.post_work()) {
-      if constexpr (kType != kExpanded) {
-        load_boxes(work);
-      } else if (is_four_bit(pass_of(work).format.encoding)) {
-        load_strips(work);
+      if constexpr (kType == kExpanded) {
+        load_steps(work);
       } else {
-        load_narrow_boxes(work);
+        load_boxes(work);
       }
     }
     wait_for_copies();
@@ -108,64 +106,41 @@ private:
     }
   }
 
-  // e4m3 that is expanded: both boxes for each step in turn.
-  __device__ void load_narrow_boxes(const Work &work) {
+  __device__ void load_steps(const Work &work) {
     const Pass &pass = pass_of(work);
-    const int at_once = expanded_stage(false, work.count).steps;
+    const Format format = pass.format;
+    const bool packed = is_four_bit(format.encoding);
+    const int steps = opaque(pass.steps);
+    const int at_once = expanded_stage(packed, work.count).steps;
+    const int box_bytes = opaque(kBoxStrips * strip_step_bytes(format));
     const uint64_t policy = cache_policy(work.reads_weights_once);
-    const int rows[2] = {first_row(work, 0), first_row(work, 1)};
+    const CUtensorMap *maps[2] = {&map_of(work, 0), &map_of(work, 1)};
+    const int rows_in_one = packed ? packing::kStripRows : 1; // see make_boxes
+    const int rows[2] = {first_row(work, 0) / rows_in_one, first_row(work, 1) / rows_in_one};
+    // Steps without a record start early, so that values always land in the same place.
+    const int even_stride =
+        packed ? packing::step_offset(format, 2) - packing::step_offset(format, 1) : 0;
+    const int strides[2] = {packed ? even_stride / int{sizeof(uint32_t)} : packing::kStepCols,
+                            packed ? strip_step_bytes(format) / int{sizeof(uint32_t)}
+                                   : packing::kStepCols};
     ScaleSource scales[2] = {scales_of(work, 0), scales_of(work, 1)};
 #pragma unroll 1
-    for (int step = 0; step < pass.steps; stage_.advance()) {
-      const int end = min(step + at_once, pass.steps);
-      Barrier &full = begin_stage((end - step) * 2 * kUnpackedBoxBytes);
+    for (int step = 0, column = -pass.first_col; step < steps; stage_.advance()) {
+      const int end = min(step + at_once, steps);
+      Barrier &full = begin_stage((end - step) * 2 * box_bytes);
 #pragma unroll 1
       for (char *to = shared_.stages[stage_.slot()].weights[0]; step < end; ++step) {
 #pragma unroll
-        for (int box = 0; box < 2; ++box, to += kUnpackedBoxBytes) {
-          load_box(to, map_of(work, box),
-                   {step * packing::kStepCols - pass.first_col, rows[box], work.expert}, full,
-                   policy);
+        for (int box = 0; box < 2; ++box, to += box_bytes) {
+          load_box(to, *maps[box], {column, rows[box], work.expert}, full, policy);
         }
+        column += step % 2 == 0 ? strides[0] : strides[1];
       }
-      fetch_scales(scales, step * packing::kStepCols % kScaleBlock == 0);
-    }
-  }
-
-  // Strips past the matrix's end keep what was there, which reaches no channel that is read.
-  __device__ void load_strips(const Work &work) {
-    const Pass &pass = pass_of(work);
-    const Format format = pass.format;
-    const StageShape shape = expanded_stage(true, work.count);
-    const uint64_t policy = cache_policy(work.reads_weights_once);
-    const char *sources[2];
-    int strides[2];
-    int counts[2];
-#pragma unroll
-    for (int box = 0; box < 2; ++box) {
-      const Weights &weights = weights_of(work, box);
-      const int first = box_row(work, box) / packing::kStripRows;
-      strides[box] = weights.row_stride;
-      sources[box] =
-          weights.data + work.expert * weights.expert_stride + int64_t{first} * strides[box];
-      counts[box] = min(max(pass.channels / packing::kStripRows - first, 0), int{kBoxStrips});
-    }
-#pragma unroll 1
-    for (int step = 0, offset = 0; step < pass.steps; stage_.advance()) {
-      step = min(step + shape.steps, pass.steps);
-      const int bytes = packing::step_offset(format, step) - offset;
-      Barrier &full = begin_stage((counts[0] + counts[1]) * bytes);
-#pragma unroll
-      for (int box = 0; box < 2; ++box) {
-        char *to = shared_.stages[stage_.slot()].weights[0] + box * kBoxStrips * shape.pitch();
-        const char *from = sources[box] + offset;
-#pragma unroll 1
-        for (int left = counts[box]; left > 0; --left, to += shape.pitch(), from += strides[box]) {
-          load_bytes(to, from, bytes, full, policy);
-        }
+      if (packed) {
+        full.arrive();
+      } else {
+        fetch_scales(scales, step * packing::kStepCols % kScaleBlock == 0);
       }
-      full.arrive(); // in place of scales
-      offset += bytes;
     }
   }
 

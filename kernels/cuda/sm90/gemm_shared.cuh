@@ -6,7 +6,6 @@
 #include "kernels/cuda/sm90/gemm.h"
 #include "kernels/cuda/sm90/types.cuh"
 #include "kernels/cuda/sm90/wgmma.cuh"
-#include "kernels/packing.h"
 
 namespace moekern::cuda::sm90 {
 
@@ -47,24 +46,25 @@ struct Stage {
   char tokens[kTileRoutes * kStepBytes];
 };
 
-// Expanded weights take less room, so a stage may hold several steps of fewer routes. Their tokens
-// lie at its end.
+// Expanded weights take less room, so a stage may hold several steps of fewer routes. It has both
+// boxes of each step in turn, and the tokens at its end.
 struct StageShape {
   int routes = kTileRoutes;
   int steps = 1;
 
   constexpr int step_bytes() const { return routes * kStepBytes; }
   constexpr int tokens_offset() const { return int{sizeof(Stage)} - steps * step_bytes(); }
-  // Between packed strips.
-  constexpr int pitch() const { return steps * (packing::kValueBytes + packing::kMostRecordBytes); }
 };
 
 constexpr int kBoxStrips = kBoxRows / packing::kStripRows;
-constexpr int kUnpackedBoxBytes = kBoxRows * packing::kStepCols; // of one step of e4m3
 constexpr StageShape kLowStage{kRouteStep, 4};
 constexpr StageShape kMiddlingStage{kTileRoutes / 2, 2};
-static_assert(2 * kBoxStrips * kLowStage.pitch() <= kLowStage.tokens_offset());
-static_assert(2 * kMiddlingStage.steps * kUnpackedBoxBytes <= kMiddlingStage.tokens_offset());
+
+constexpr bool fits(const StageShape &shape, const Format &format) {
+  return shape.steps * 2 * kBoxStrips * strip_step_bytes(format) <= shape.tokens_offset();
+}
+static_assert(fits(kLowStage, {.encoding = Encoding::int4, .zero_points = true}));
+static_assert(fits(kMiddlingStage, {Encoding::scaled}));
 
 constexpr StageShape expanded_stage(bool packed, int routes) {
   return packed && routes <= kLowStage.routes ? StageShape{kLowStage.routes, kLowStage.steps}

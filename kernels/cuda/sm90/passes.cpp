@@ -11,9 +11,7 @@ namespace {
 template <class Map> BankMaps map_each(const Bank &bank, Map map) {
   BankMaps maps{};
   std::ranges::transform(matrices_of(bank), maps.of, [&](const Matrix *matrix) {
-    return matrix->present() && !is_four_bit(matrix->format.encoding)
-               ? map(*matrix, int64_t{size_of(matrix->dtype)})
-               : CUtensorMap{};
+    return matrix->present() ? map(*matrix, int64_t{size_of(matrix->dtype)}) : CUtensorMap{};
   });
   return maps;
 }
@@ -23,6 +21,12 @@ template <class Map> BankMaps map_each(const Bank &bank, Map map) {
 BankMaps make_boxes(const Device &device, const Bank &bank) {
   const int step_cols = kStepBytes / operand_bytes(method_of(bank));
   return map_each(bank, [&](const Matrix &matrix, int64_t size) {
+    if (is_four_bit(matrix.format.encoding)) {
+      constexpr int kRows = packing::kStripRows;
+      return device.map(matrix.data, {{matrix.row_stride, 1, strip_step_bytes(matrix.format)},
+                                      {matrix.rows / kRows, matrix.row_stride, kBoxRows / kRows},
+                                      {matrix.experts, matrix.expert_stride, 1}});
+    }
     return device.map(matrix.data, {{matrix.cols * size, 1, step_cols * size_of(matrix.dtype)},
                                     {matrix.rows, matrix.row_stride * size, kBoxRows},
                                     {matrix.experts, matrix.expert_stride * size, 1}});

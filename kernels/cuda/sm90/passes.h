@@ -7,7 +7,7 @@
 
 namespace moekern::cuda::sm90 {
 
-// For the grouped GEMM. A matrix that is absent or packed gets no map.
+// For the grouped GEMM. A matrix that is absent gets no map. A packed one's rows are its strips.
 BankMaps make_boxes(const Device &device, const Bank &bank);
 
 // For the decode kernel, which loads 8 rows by 4 steps at once. Rows must be whole steps.

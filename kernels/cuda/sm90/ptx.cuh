@@ -113,7 +113,7 @@ __device__ inline void prefetch_map(const CUtensorMap &map) {
 }
 
 struct BoxOrigin {
-  int byte;
+  int column;
   int row;
   int expert;
 };
@@ -123,7 +123,7 @@ __device__ inline void load_box(void *destination, const CUtensorMap &map, const
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(destination)),
-      "l"(&map), "r"(origin.byte), "r"(origin.row), "r"(origin.expert),
+      "l"(&map), "r"(origin.column), "r"(origin.row), "r"(origin.expert),
       "r"(shared_address(&barrier)), "l"(policy)
       : "memory");
 }
@@ -144,7 +144,7 @@ __device__ inline void load_box_for_pair(void *destination, const CUtensorMap &m
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(
                    shared_address(destination)),
-               "l"(&map), "r"(origin.byte), "r"(origin.row), "r"(origin.expert),
+               "l"(&map), "r"(origin.column), "r"(origin.row), "r"(origin.expert),
                "r"(shared_address(&barrier)), "h"(uint16_t{3}), "l"(policy)
                : "memory");
 }

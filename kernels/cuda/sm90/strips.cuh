@@ -6,19 +6,14 @@
 
 namespace moekern::cuda::sm90 {
 
-// After `open`, each `read` moves on to the next step, whose slices `expand` then gives.
+// `read` takes each step in turn, and `expand` then gives its slices.
 template <class Policy, bool = kIsPacked<Policy>> class StripReader {
 public:
-  __device__ void open(const char *steps, float) { next_ = steps; }
-
-  __device__ void read(const Format &given, int step) {
-    const Format format = Policy::known(given);
+  __device__ void read(const Format &format, int step, const char *record, const char *values) {
     if (packing::has_record(format, step)) {
-      scales_ = Policy::read(format, next_ + lane_ / 4 * 4);
-      next_ += packing::record_bytes(format);
+      scales_ = Policy::read(format, record + lane_ / 4 * 4);
     }
-    words_ = *reinterpret_cast<const uint4 *>(next_ + lane_ * 16);
-    next_ += packing::kValueBytes;
+    words_ = *reinterpret_cast<const uint4 *>(values + lane_ * 16);
   }
 
   __device__ Fragment expand(int slice) const {
@@ -27,21 +22,18 @@ public:
   }
 
 private:
-  const char *next_ = nullptr;
   typename Policy::Scales scales_ = {};
   uint4 words_;
   unsigned lane_ = opaque(threadIdx.x) % kWarpSize;
 };
 
-// e4m3, as TMA leaves rows of one step with 64-byte swizzling. It is opened for each step.
+// e4m3, as TMA leaves rows of one step with 64-byte swizzling.
 template <class Policy> class StripReader<Policy, false> {
 public:
-  __device__ void open(const char *rows, float scale) {
+  __device__ void read(const char *rows, float scale) {
     rows_ = rows + lane_ / 4 * packing::kStepCols + lane_ % 4 * 2;
     scale_ = scale;
   }
-
-  __device__ void read(const Format &, int) const {}
 
   __device__ Fragment expand(int slice) const {
     const auto of_row = [&](int row) {
