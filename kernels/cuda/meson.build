@@ -52,7 +52,8 @@ compile_cuda = generator(
 with_sm90 = 'sm_90a' in architectures
 cuda_objects = [
   compile_cuda.process(
-    ['linear/linear.cu', 'sm80/pass.cu', 'align.cu', 'route.cu', 'small_sort.cu'],
+    ['sm80/expanding_pass.cu', 'sm80/pass.cu', 'linear/linear.cu'],
+    ['align.cu', 'route.cu', 'small_sort.cu'],
     ['batched_align.cu', 'combine.cu', 'list_tiles.cu', 'pack.cu', 'quantize.cu', 'repack.cu'],
     extra_args: gencodes,
   ),

@@ -1,26 +1,24 @@
-// How each format of weights meets the tensor cores. A format takes a slice of 32 bytes of K, of
-// which a lane holds word l % 4 of both pieces, makes an Operand of it once, and multiplies those.
+// How weights that are not expanded meet the tensor cores. A policy takes a slice of 32 bytes of K,
+// of which a lane holds word l % 4 of both pieces, makes an Operand of it once, and multiplies
+// those.
 #pragma once
 
-#include "kernels/calls.h"
 #include "kernels/cuda/mma.cuh"
 
 namespace moekern::cuda::sm80 {
 
-template <DType kWeights> struct Format;
-
-template <> struct Format<DType::bf16> {
+template <bool kF16> struct HalfOperands {
   using Operand = uint2;
 
   __device__ static Operand weights(const uint2 &words) { return words; }
   __device__ static Operand tokens(const uint2 &words) { return words; }
   __device__ static void multiply(float (&sums)[4], const Operand &upper, const Operand &lower,
                                   const Operand &tokens) {
-    mma<false>(sums, upper, lower, tokens);
+    mma<kF16>(sums, upper, lower, tokens);
   }
 };
 
-template <> struct Format<DType::e4m3> {
+struct E4m3Operands {
   static constexpr bool kWidens = !multiplies_e4m3(kArchitecture);
 
   struct Operand {

@@ -6,19 +6,12 @@
 
 namespace moekern::cuda::sm80 {
 
-// The matrix that one of a block's two boxes comes from.
-struct BoxSource {
-  const char *data = nullptr;
-  int64_t expert_stride = 0; // bytes
-  int row_stride = 0;        // bytes; the header keeps it below 2^31
-  WeightTerms terms;
-};
-
 struct Params {
   GemmJob job;
   Pass pass;
   Plan plan;
-  BoxSource boxes[2];
+  Weights boxes[2];
+  bool converts_scales = false; // the weights' are absent or not f32, and so cannot be copied
   int list = 0;
   int skipped_tiles = 0; // which earlier launches took
   int first_expert = 0;
@@ -33,7 +26,11 @@ struct Params {
   int *arrivals = nullptr;
 };
 
+using Kernel = void (*)(Params);
+
+Kernel expanding_kernel(Feed feed, int variant);
+
 void load_gemm_kernels(Kernels &kernels);
-void launch_pass(const Params &params, DType weights, const Stream &stream);
+void launch_pass(const Params &params, const Stream &stream);
 
 } // namespace moekern::cuda::sm80

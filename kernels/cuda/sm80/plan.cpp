@@ -22,27 +22,33 @@ float *carve_spill(ScratchCarver &carver, int routes, int channels) {
   return carver.take<float>(std::min(int64_t{routes} * channels, kMostSpilledValues));
 }
 
-Plan plan_variant(const Pass &pass, DType weights, int variant, const Load &load, int sms,
+Plan plan_variant(const Pass &pass, Feed feed, int variant, const Load &load, int sms,
                   bool spares_sms) {
   constexpr int kMostBlocks = 1 << 20; // each takes more tickets past that
-  const int channels = shape_of(weights, variant).channels(pass.gated);
-  const int columns = ceil_div(pass.channels, channels);
+  const int channels = shape_of(feed, variant).channels(pass.gated);
+  const int first_channel = pass.first_row / channels * channels;
+  const int columns = ceil_div(pass.channels - first_channel, channels);
   const int64_t tickets = int64_t{load.tiles} * columns;
   const bool finds_scales = pass.output.scales != nullptr && pass.output.static_scale() == nullptr;
-  return {variant, columns,
+  return {feed,
+          variant,
+          first_channel,
+          columns,
           static_cast<int>(std::clamp<int64_t>(tickets, 1, spares_sms ? sms : kMostBlocks)),
           finds_scales && channels < kScaleBlock};
 }
 
-Plan plan_pass(const Pass &pass, DType weights, const Load &load, int sms, bool spares_sms) {
+Plan plan_pass(const Pass &pass, Feed feed, const Load &load, int sms, bool spares_sms) {
   const auto plan_of = [&](int variant) {
-    return plan_variant(pass, weights, variant, load, sms, spares_sms);
+    return plan_variant(pass, feed, variant, load, sms, spares_sms);
   };
   // A block that has its SM to itself needs many bytes in flight. Slivers are for when thin blocks
   // would be too few to keep the memory busy.
-  int variant = spares_sms ? kLow : plan_of(kThin).blocks < 2 * sms ? kSliver : kThin;
+  const int lone = has_variant(feed, kLow) ? kLow : kThin;
+  int variant = spares_sms ? lone : plan_of(kThin).blocks < 2 * sms ? kSliver : kThin;
   while (variant < kLargest &&
-         static_cast<float>(shape_of(weights, variant).routes) < likely_routes(load)) {
+         (!has_variant(feed, variant) ||
+          static_cast<float>(shape_of(feed, variant).routes) < likely_routes(load))) {
     ++variant;
   }
   const Plan plan = plan_of(variant);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/cuda/gemm.h"
+#include "kernels/packing.h"
 
 #include <algorithm>
 
@@ -19,45 +20,107 @@ constexpr int swizzled(int row, int piece) {
   return row * kStepBytes + (piece ^ row % kGroup) * kPieceBytes;
 }
 
+// From a piece of the first slice of 32 bytes, or with an even `slice` of the first two, to its
+// like in another. Unlike `swizzled`, this leaves nothing for each slice that would hold a
+// register.
+constexpr uint32_t at_slice(uint32_t address, int slice) {
+  return address ^ slice * 2 * kPieceBytes;
+}
+
+// What a stage holds of the weights. The last two are expanded to 16 bits in registers.
+enum class Feed {
+  bf16,    // 128 bytes of each row
+  f16,     // the same
+  e4m3,    // the same, and its scales follow those of the routes
+  widened, // the same, for activations of 16 bits
+  packed,  // the values of each strip's steps, and then a record for each of those
+};
+constexpr std::array kFeeds = {Feed::bf16, Feed::f16, Feed::e4m3, Feed::widened, Feed::packed};
+
+constexpr bool expands(Feed feed) { return feed == Feed::widened || feed == Feed::packed; }
+
+constexpr Feed feed_of(Method method, const Format &format, bool f16) {
+  if (method == Method::expanded) {
+    return is_four_bit(format.encoding) ? Feed::packed : Feed::widened;
+  }
+  return method == Method::e4m3 ? Feed::e4m3 : f16 ? Feed::f16 : Feed::bf16;
+}
+
 struct Shape {
+  Feed feed;
   int box_rows;
   int routes;
   int row_warps;
   int route_warps;
   int stages;
-  int resident;        // blocks that an SM must have registers for
-  bool scaled = false; // a stage ends with a scale for each route, and then for each box
+  int resident; // blocks that an SM must have registers for
+  int span = 1; // steps in a stage: 1, or an even number
 
   constexpr int threads() const { return row_warps * route_warps * 32; }
   constexpr int channels(bool gated) const { return gated ? box_rows : 2 * box_rows; }
-  constexpr int routes_offset() const { return 2 * box_rows * kStepBytes; }
-  constexpr int scales_offset() const { return routes_offset() + routes * kStepBytes; }
-  constexpr int stage_bytes() const {
-    return scales_offset() + (scaled ? round_up((routes + 2) * 4, kStepBytes) : 0);
+  constexpr int row_groups() const { return box_rows / row_warps / kGroup; } // MMAs down a warp
+  constexpr bool scaled() const { return feed == Feed::e4m3 || feed == Feed::widened; }
+  constexpr int route_scales() const { return feed == Feed::e4m3 ? routes : 0; }
+
+  // Packed weights have a slot for each step of each strip.
+  constexpr int slots() const { return 2 * box_rows / packing::kStripRows * span; }
+  constexpr int records_offset() const { return slots() * packing::kValueBytes; }
+  constexpr int routes_offset(int step = 0) const {
+    const int packed = round_up(records_offset() + slots() * packing::kMostRecordBytes, kStepBytes);
+    return (feed == Feed::packed ? packed : 2 * box_rows * kStepBytes) + step * routes * kStepBytes;
   }
-  // Floats between two routes' sums, which take the stages' place. The padding spreads the banks.
+  constexpr int scales_offset() const { return routes_offset(span); }
+  constexpr int stage_bytes() const {
+    return scales_offset() + (scaled() ? round_up((route_scales() + 2) * 4, kStepBytes) : 0);
+  }
+
+  // The sums take the stages' place, and after them each row's factor and bias. This many floats
+  // lie between two routes' sums: the padding spreads the banks.
   constexpr int sums_stride() const { return 2 * box_rows + 4; }
+  constexpr int terms_offset() const { return routes * sums_stride() * 4; }
   // A short K leaves stages unused, and so room for more blocks.
   constexpr int shared_bytes(int steps) const {
-    return std::max(std::min(steps, stages) * stage_bytes(), routes * sums_stride() * 4);
+    return std::max(std::min(ceil_div(steps, span), stages) * stage_bytes(),
+                    terms_offset() + 2 * box_rows * 8);
   }
 };
 
 enum Variant : int { kSliver, kThin, kLow, kMiddling, kLargest, kVariants };
 
-constexpr Shape shape_of(DType weights, int variant) {
-  const bool scaled = weights == DType::e4m3;
+// Expanding kernels hold a loop for each format, so there are fewer of them.
+constexpr bool has_variant(Feed feed, int variant) { return variant != kLow || !expands(feed); }
+
+// To expand a weight only once, one warp takes it to all routes.
+constexpr Shape expanding_shape_of(Feed feed, int variant) {
+  const bool packed = feed == Feed::packed;
   switch (variant) {
   case kSliver:
-    return {16, 8, 2, 1, 9, 8, scaled};
+    return packed ? Shape{feed, 16, 8, 2, 1, 4, 8, 4} : Shape{feed, 16, 8, 2, 1, 7, 8, 2};
   case kThin:
-    return {32, 16, 4, 1, 4, 6, scaled};
-  case kLow:
-    return {64, 32, 4, 1, 4, 3, scaled};
+    return packed ? Shape{feed, 64, 16, 4, 1, 3, 4, 2} : Shape{feed, 32, 16, 4, 1, 4, 4, 2};
   case kMiddling:
-    return {64, 64, 2, 2, 4, 2, scaled};
+    return packed ? Shape{feed, 64, 64, 4, 1, 4, 3, 1} : Shape{feed, 64, 64, 4, 1, 3, 2, 2};
+  default:
+    return packed ? Shape{feed, 64, 128, 4, 1, 3, 2, 1} : Shape{feed, 64, 128, 4, 1, 2, 2, 2};
+  }
+}
+
+constexpr Shape shape_of(Feed feed, int variant) {
+  if (expands(feed)) {
+    return expanding_shape_of(feed, variant);
+  }
+  switch (variant) {
+  case kSliver:
+    return {feed, 16, 8, 2, 1, 9, 8};
+  case kThin:
+    return {feed, 32, 16, 4, 1, 4, 6};
+  case kLow:
+    return {feed, 64, 32, 4, 1, 4, 3};
+  case kMiddling:
+    return {feed, 64, 64, 2, 2, 4, 2};
   default: // with e4m3 it holds a whole scale block of gated channels
-    return scaled ? Shape{kScaleBlock, 64, 4, 2, 2, 1, true} : Shape{64, 128, 2, 2, 3, 2};
+    return feed == Feed::e4m3 ? Shape{feed, kScaleBlock, 64, 4, 2, 2, 1}
+                              : Shape{feed, 64, 128, 2, 2, 3, 2};
   }
 }
 
@@ -70,7 +133,9 @@ struct Load {
 };
 
 struct Plan {
+  Feed feed = Feed::bf16;
   int variant = kLargest;
+  int first_channel = 0; // of the first column
   int columns = 0;
   int blocks = 0;
   // A block's channels are only part of a scale block. It leaves them as f32 in scratch, counts its
@@ -83,11 +148,12 @@ constexpr int kMostTiles = 1 << 18;
 
 constexpr int64_t kMostSpilledValues = 4 << 20;
 
+// `channels` leaves out those before a pass's first_row.
 float *carve_spill(ScratchCarver &carver, int routes, int channels);
 
 // With `spares_sms` there is at most one block for each of the `sms`.
-Plan plan_variant(const Pass &pass, DType weights, int variant, const Load &load, int sms,
+Plan plan_variant(const Pass &pass, Feed feed, int variant, const Load &load, int sms,
                   bool spares_sms);
-Plan plan_pass(const Pass &pass, DType weights, const Load &load, int sms, bool spares_sms);
+Plan plan_pass(const Pass &pass, Feed feed, const Load &load, int sms, bool spares_sms);
 
 } // namespace moekern::cuda::sm80

@@ -30,11 +30,12 @@ __device__ inline Target find_target(const Params &params, const Work &work, int
 }
 
 __device__ inline float *spilled(const Params &params, int row, int channel) {
-  return params.spill + int64_t{row} * params.pass.channels + channel;
+  const int first = params.pass.first_row;
+  return params.spill + int64_t{row} * (params.pass.channels - first) + (channel - first);
 }
 
 // The whole warp calls it. Unless the scale is static, each 16 lanes hold a scale block, with zeros
-// past the last channel.
+// for the channels that the pass lacks.
 __device__ inline void store_e4m3(const Params &params, bool wanted, int row, int channel,
                                   const float4 &low, const float4 &high, const ScaleRule &rule) {
   const Activations &output = params.pass.output;
@@ -42,78 +43,89 @@ __device__ inline void store_e4m3(const Params &params, bool wanted, int row, in
   const uint2 values = quantize_block(low, high, rule, scale);
   if (wanted) {
     *reinterpret_cast<uint2 *>(output.row(row) + channel) = values;
-    if (channel % kScaleBlock == 0 && !rule.is_static) {
+    if ((channel % kScaleBlock == 0 || channel == params.pass.first_row) && !rule.is_static) {
       *output.scale(row, channel / kScaleBlock) = scale;
     }
   }
 }
 
-template <DType kWeights, int kVariant> class Writer {
+template <Feed kFeed, int kVariant> class Writer {
 public:
   __device__ Writer(const Params &params, const Work &work)
       : params_(params), lanes_(params.pass.gated ? kBoxRows / kRun : 2 * kBoxRows / kRun),
         offset_((own_thread() & (lanes_ - 1)) * kRun), channel_(work.first_channel + offset_),
-        count_(work.count), rule_(quantizes() ? params.pass.output.static_scale() : nullptr) {
+        count_(work.count), rule_(quantizes() ? params.pass.output.static_scale() : nullptr,
+                                  params.pass.output.quantization) {}
+
+  // The whole block calls it, and then `write` after a barrier.
+  __device__ void fetch_terms(const Work &work, RowTerms *terms) const {
+    const Pass &pass = params_.pass;
     const int expert = static_cast<int>(opaque(work.expert));
-    const bool adjusts = params.pass.adjusts && channel_ < params.pass.channels;
-#pragma unroll
-    for (int box = 0; box < 2; ++box) {
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        biases_[box][i] = kNoBias;
-      }
-      if (const Bias &bias = params.boxes[box].terms.bias; adjusts && bias.present()) {
-#pragma unroll
-        for (int i = 0; i < kRun; ++i) {
-          biases_[box][i] = load_bias(bias, expert, channel_ + i);
-        }
-      }
+#pragma unroll 1
+    for (int place = own_thread(); pass.adjusts && place < 2 * kBoxRows; place += kThreads) {
+      const int row = work.first_channel + (pass.gated ? place % kBoxRows : place);
+      terms[place] = pass.holds(row) ? load_row_terms(params_.boxes[place / kBoxRows], expert,
+                                                      row - pass.first_row)
+                                     : RowTerms();
     }
   }
 
-  // The whole block calls it.
-  __device__ void write(const float *sums, const Target *targets) const {
-    constexpr int kStride = shape_of(kWeights, kVariant).sums_stride();
-    constexpr int kThreads = shape_of(kWeights, kVariant).threads();
+  __device__ void write(const float *sums, const RowTerms *terms, const Target *targets) const {
+    constexpr int kStride = shape_of(kFeed, kVariant).sums_stride();
+    const RowTerms *own[] = {terms + offset_, terms + offset_ % kBoxRows + kBoxRows};
+    // Shapes with many routes have the registers to hold these, and the rounds to gain by it.
+    RowTerms held[2][kRun];
+    if constexpr (shape_of(kFeed, kVariant).routes > 2 * kGroup) {
+      if (params_.pass.adjusts) {
+#pragma unroll
+        for (int i = 0; i < 2 * kRun; ++i) {
+          held[i / kRun][i % kRun] = own[i / kRun][i % kRun];
+        }
+      }
+      own[0] = held[0];
+      own[1] = held[1];
+    }
     const int shift = __ffs(lanes_) - 1;
 #pragma unroll 1
     for (int base = 0; base < count_; base += kThreads >> shift) {
       const int route = base + static_cast<int>(own_thread() >> shift);
       const Target target = targets[min(route, count_ - 1)];
-      const bool wanted = route < count_ && target.row >= 0 && channel_ < params_.pass.channels;
+      const bool wanted = route < count_ && target.row >= 0 && params_.pass.holds(channel_);
       Run values = {};
       if (wanted) {
-        finish(sums + route * kStride + offset_, target.weight, values);
+        finish(sums + route * kStride + offset_, target.weight, own, values);
       }
       store(wanted, target, values);
     }
   }
 
 private:
-  static constexpr int kBoxRows = shape_of(kWeights, kVariant).box_rows;
+  static constexpr int kBoxRows = shape_of(kFeed, kVariant).box_rows;
+  static constexpr int kThreads = shape_of(kFeed, kVariant).threads();
 
   __device__ bool quantizes() const {
-    return kWeights == DType::e4m3 && params_.pass.output.scales != nullptr;
+    return kFeed == Feed::e4m3 && params_.pass.output.scales != nullptr;
   }
 
-  __device__ void read(const float *sums, float weight, const Run &biases, Run &values) const {
+  __device__ void read(const float *sums, float weight, const RowTerms *terms, Run &values) const {
     const float4 low = *reinterpret_cast<const float4 *>(sums);
     const float4 high = *reinterpret_cast<const float4 *>(sums + 4);
     const Run raw = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      values[i] = weigh_and_bias(raw[i], weight, biases[i]);
+      values[i] = params_.pass.adjusts ? terms[i].adjust(raw[i], weight) : raw[i];
     }
   }
 
-  __device__ void finish(const float *sums, float weight, Run &values) const {
-    read(sums, weight, biases_[0], values);
+  __device__ void finish(const float *sums, float weight, const RowTerms *const *terms,
+                         Run &values) const {
+    read(sums, weight, terms[0], values);
     if (!params_.activates) {
       return;
     }
     Run ups = {};
     if (params_.pass.gated) {
-      read(sums + kBoxRows, weight, biases_[1], ups);
+      read(sums + kBoxRows, weight, terms[1], ups);
     }
     activate_values<kRun>(params_.activator, params_.pass.gated, values, ups);
   }
@@ -131,11 +143,12 @@ private:
       }
       return;
     }
-    uint4 packed = pack_bf16(values);
+    const Half half{kFeed == Feed::f16 || (kFeed != Feed::bf16 && params_.job.f16)};
+    uint4 packed = half.pack(values);
     if (combines(params_)) {
       Run combined = {};
-      add_row(combined, target.combine_weight, packed);
-      packed = pack_bf16(combined);
+      add_row(combined, target.combine_weight, packed, half);
+      packed = half.pack(combined);
     }
     store_if(wanted, params_.pass.output.row(target.row) + channel_ * 2, packed);
   }
@@ -146,7 +159,6 @@ private:
   int channel_;
   int count_;
   ScaleRule rule_;
-  Run biases_[2];
 };
 
 // See Plan::spills. The whole block calls it, after a barrier, once it has spilled `channels`
@@ -158,7 +170,8 @@ __device__ inline void quantize_if_last(const Params &params, const Work &work, 
   bool last = false;
   if (own_thread() == 0) {
     int *arrivals = params.arrivals + tile * ceil_div(params.pass.channels, kScaleBlock) + block;
-    const int width = min(params.pass.channels - block * kScaleBlock, int{kScaleBlock});
+    const int width = min(params.pass.channels, (block + 1) * kScaleBlock) -
+                      max(params.plan.first_channel, block * kScaleBlock);
     last = exchange_add(arrivals, channels) + channels >= width;
     if (last) {
       *arrivals = 0;
@@ -172,11 +185,12 @@ __device__ inline void quantize_if_last(const Params &params, const Work &work, 
   for (int base = 0; base < work.count; base += blockDim.x / kLanes) {
     int row[1];
     find_rows<1>(params.job, params.pass.output, work, base + own_thread() / kLanes, row);
-    const bool wanted = row[0] >= 0 && channel < params.pass.channels;
+    const bool wanted = row[0] >= 0 && params.pass.holds(channel);
     const float *values = spilled(params, row[0], channel);
     const float4 low = as_floats(load_fresh_if(wanted, values));
     const float4 high = as_floats(load_fresh_if(wanted, values + 4));
-    store_e4m3(params, wanted, row[0], channel, low, high, ScaleRule());
+    store_e4m3(params, wanted, row[0], channel, low, high,
+               ScaleRule(nullptr, params.pass.output.quantization));
   }
 }
 
