@@ -3,9 +3,9 @@
 //
 // Beyond what tile.h lists, an instruction set supplies:
 //   store(values, step)    rounds a Step, in order, to 16 bits. NaNs must be those of narrow<float>
+//   arrange(palette)       reorders its bytes as look_up() wants them
 //   look_up<Fp4>(line, palette_of, rows)
-//                          gives both rows of a packed line, where palette_of(half, slice) holds
-//                          the weight of each code
+//                          writes both rows of a packed line, by palette_of(row, slice)
 #pragma once
 
 #include "kernels/cpu/tile.h"
@@ -20,6 +20,7 @@ namespace moekern::cpu {
 constexpr int kCodes = 16;
 static_assert(kCodes == kStep && packing::kSliceCols == kStep);
 
+// The weight of each code, under one scale.
 template <class T> using Palette = std::array<T, kCodes>;
 template <class Isa> using Step = std::array<typename Isa::Vector, kStep / Isa::kLanes>;
 
@@ -42,29 +43,29 @@ static inline float fp4_scale(Encoding encoding, int byte) {
              : std::ldexp(static_cast<float>(8 + byte % 8), byte / 8 - 15 - 3 - shortfall);
 }
 
-// By a record's byte.
-template <class T> static std::array<Palette<T>, 256> fp4_palettes(Encoding encoding) {
-  constexpr std::array<float, kCodes / 2> kMagnitudes{0, 0.5, 1, 1.5, 2, 3, 4, 6};
-  std::array<Palette<T>, 256> palettes;
-  for (int byte = 0; byte < 256; ++byte) {
-    for (int code = 0; code < kCodes; ++code) {
-      const float magnitude = kMagnitudes[code % 8] * fp4_scale(encoding, byte);
-      palettes[byte][code] = narrow<T>(code < 8 ? magnitude : -magnitude);
-    }
-  }
-  return palettes;
-}
+using Levels = std::array<float, kCodes>;
+constexpr Levels kInt4Levels{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+constexpr Levels kFp4Levels{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0F, -0.5, -1, -1.5, -2, -3, -4, -6};
 
-template <class Isa, class T> Palette<T> int4_palette(float scale, float zero_point) {
-  constexpr std::array<float, kCodes> kCounting{0, 1, 2,  3,  4,  5,  6,  7,
-                                                8, 9, 10, 11, 12, 13, 14, 15};
+template <class Isa, class T>
+Palette<T> make_palette(const Levels &levels, float zero_point, float scale) {
   Step<Isa> weights;
   for (size_t part = 0; part < weights.size(); ++part) {
-    weights[part] = (Isa::load(kCounting.data(), part) - zero_point) * scale;
+    weights[part] = (Isa::load(levels.data(), part) - zero_point) * narrow<float>(scale);
   }
   Palette<T> palette;
   Isa::store(weights, palette.data());
+  Isa::arrange(palette.data());
   return palette;
+}
+
+// By a record's byte.
+template <class Isa, class T> std::array<Palette<T>, 256> fp4_palettes(Encoding encoding) {
+  std::array<Palette<T>, 256> palettes;
+  for (int byte = 0; byte < 256; ++byte) {
+    palettes[byte] = make_palette<Isa, T>(kFp4Levels, 0, fp4_scale(encoding, byte));
+  }
+  return palettes;
 }
 
 // The rows `first_row`, and 4, 8 and 12 further on, of a stretch of a strip: two of its lines.
@@ -75,10 +76,10 @@ struct PackedPanel {
   int depth;
 };
 
-// Calls expand(record, line, rows) for both lines of each step. `record` is the line's word of the
-// first field, or null.
-template <class T, class Expand>
-static void for_each_line(const PackedPanel &packed, T *panel, const Expand &expand) {
+// For both lines of each step, calls read(record) if the step has one, and then expand(line, rows).
+// `record` is the line's word of the first field.
+template <class T, class Read, class Expand>
+static void for_each_line(const PackedPanel &packed, T *panel, Read read, Expand expand) {
   using namespace packing;
   const Format &format = packed.format;
   const int lead = step_offset(format, kPanelDepth / kStepCols);
@@ -87,11 +88,14 @@ static void for_each_line(const PackedPanel &packed, T *panel, const Expand &exp
     T *upper = panel + index * kPanelDepth;
     const uint8_t *start = packed.steps;
     for (int step = 0; step * kStepCols < packed.depth; ++step, upper += kStepCols) {
-      const uint8_t *record = has_record(format, step) ? start + row * kWordBytes : nullptr;
-      __builtin_prefetch(start + lead + row * (kLineBytes + kMostRecordBytes / kLines), 0, 2);
-      start += record != nullptr ? record_bytes(format) : 0;
-      expand(record, start + row * kLineBytes,
-             std::array<T *, 2>{upper, upper + ptrdiff_t{2} * kPanelDepth});
+      // Between them, a strip's lines fetch all of the step that is a panel's depth ahead.
+      __builtin_prefetch(start + lead + row * kLineBytes, 0, 2);
+      if (has_record(format, step)) {
+        __builtin_prefetch(start + lead + kValueBytes + row * record_bytes(format) / kLines, 0, 2);
+        read(start + row * kWordBytes);
+        start += record_bytes(format);
+      }
+      expand(start + row * kLineBytes, std::array{upper, upper + ptrdiff_t{2} * kPanelDepth});
       start += kValueBytes;
     }
   }
@@ -99,14 +103,15 @@ static void for_each_line(const PackedPanel &packed, T *panel, const Expand &exp
 
 template <class Isa, Encoding kEncoding, class T>
 [[gnu::noinline, gnu::flatten]] void expand_fp4(PackedPanel packed, T *panel) {
-  alignas(64) static const auto palettes = fp4_palettes<T>(kEncoding);
+  alignas(64) static const auto palettes = fp4_palettes<Isa, T>(kEncoding);
   packed.format = {kEncoding};
-  for_each_line(packed, panel, [&](const uint8_t *record, const uint8_t *line, const auto &rows) {
-    const auto palette_of = [&](int half, int slice) -> const Palette<T> & {
-      return palettes[record[packing::scale_offset(packed.format, slice) + 2 * half]];
-    };
-    Isa::template look_up<true>(line, palette_of, rows);
-  });
+  const uint8_t *scales = nullptr;
+  const auto palette_of = [&](int half, int slice) {
+    return palettes[scales[packing::scale_offset(packed.format, slice) + 2 * half]].data();
+  };
+  for_each_line(
+      packed, panel, [&](const uint8_t *record) { scales = record; },
+      [&](auto line, auto rows) { Isa::template look_up<true>(line, palette_of, rows); });
 }
 
 template <class Isa, class T>
@@ -114,23 +119,23 @@ template <class Isa, class T>
   using namespace packing;
   const Format &format = packed.format;
   const int fields = scale_fields(format);
-  std::array<std::array<Palette<T>, 2>, 2> palettes{}; // by half, and by 32 columns
+  alignas(64) std::array<std::array<Palette<T>, 2>, 2> palettes{}; // by row, and by 32 columns
   const auto read_palette = [&](const uint8_t *record, int half, int field) {
     uint16_t bits = 0;
     std::memcpy(&bits, &record[field * kFieldBytes + 2 * half], sizeof bits);
     const float scale = format.f16_scales ? widen(F16{bits}) : widen(Bf16{bits});
     const uint8_t zero_point =
         format.zero_points ? record[fields * kFieldBytes + 2 * half + field] : kDefaultZeroPoint;
-    return int4_palette<Isa, T>(narrow<float>(scale), zero_point);
+    return make_palette<Isa, T>(kInt4Levels, zero_point, scale);
   };
-  for_each_line(packed, panel, [&](const uint8_t *record, const uint8_t *line, const auto &rows) {
-    for (int half = 0; half < 2 && record != nullptr; ++half) {
+  const auto read = [&](const uint8_t *record) {
+    for (int half = 0; half < 2; ++half) {
       palettes[half][0] = read_palette(record, half, 0);
       palettes[half][1] = format.coarse ? palettes[half][0] : read_palette(record, half, 1);
     }
-    const auto palette_of = [&](int half, int slice) -> const Palette<T> & {
-      return palettes[half][slice / 2];
-    };
+  };
+  const auto palette_of = [&](int half, int slice) { return palettes[half][slice / 2].data(); };
+  for_each_line(packed, panel, read, [&](auto line, auto rows) {
     Isa::template look_up<false>(line, palette_of, rows);
   });
 }

@@ -50,6 +50,8 @@ struct Portable {
     narrow_all(std::bit_cast<std::array<float, kStep>>(values).data(), kStep, step);
   }
 
+  static void arrange(void * /*palette*/) {}
+
   template <bool Fp4, class PaletteOf, class T>
   static void look_up(const uint8_t *line, const PaletteOf &palette_of,
                       const std::array<T *, 2> &rows) {
@@ -59,7 +61,7 @@ struct Portable {
       words = Fp4 ? fp4_as_int4(words) : words;
     }
     for (int slice = 0; slice < packing::kSlices; ++slice) {
-      const std::array palettes{palette_of(0, slice).data(), palette_of(1, slice).data()};
+      const std::array palettes{palette_of(0, slice), palette_of(1, slice)};
       for (int lane = 0; lane < static_cast<int>(lanes.size()); ++lane) {
         for (int pair = 0; pair < 4; ++pair) {
           const uint32_t codes = packing::int4_codes(lanes[lane][slice], pair);
