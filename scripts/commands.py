@@ -6,15 +6,16 @@ import argparse
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 from scripts import abi, build, fetch, lint, suites, tidy
 from scripts.shell import ROOT, Stop, say, succeeds
 
 BINDING_PACKAGES = ("numpy", "ml_dtypes", "torch", "transformers", "safetensors")
 BENCH_PACKAGES = (*BINDING_PACKAGES, "matplotlib")
-BENCH_MODULES = ("linear", "recipes", "balance")
+BENCH_MODULES = ("linear", "recipes", "formats", "balance")
 PYTEST_FOLDERS = {"python": "bindings/python/tests", "bench": "bench/tests"}
-SUITES = ("native", *PYTEST_FOLDERS)
+SUITES = ("native", *PYTEST_FOLDERS, "formats")
 
 
 def run_demo() -> bool:
@@ -42,6 +43,8 @@ def run_tests(chosen: Sequence[str]) -> suites.Tally:
         for name, folder in PYTEST_FOLDERS.items():
             if name in chosen:
                 tally += suites.run_pytest(fetch.python_with(*BENCH_PACKAGES, "pytest"), folder)
+        if "formats" in chosen:
+            tally += suites.run_formats()
     except Stop as stop:
         say(str(stop))
         tally["failed"] += 1
@@ -67,10 +70,18 @@ def run_bench(arguments: Sequence[str]) -> bool:
     return run_python(BENCH_PACKAGES, "-m", "bench", *arguments)
 
 
-def start_clang_tidy() -> AbstractContextManager[Callable[[], bool]]:
+def start_clang_tidy(files: Sequence[Path] = ()) -> AbstractContextManager[Callable[[], bool]]:
     build.configure_with_tests()
     build.refresh(build.BUILD)
-    return tidy.started(lint.sources(".c", ".cpp"))
+    return tidy.started([file.resolve() for file in files] or lint.sources(".c", ".cpp"))
+
+
+def run_clang_tidy(files: Sequence[Path]) -> bool:
+    with start_clang_tidy(files) as passes:
+        for file in files:
+            if not tidy.is_compiled(file.resolve()):
+                raise Stop(f"cannot lint {file}: it must be a C or C++ source that the build lists")
+        return passes()
 
 
 def run_linters(clang_tidy: Callable[[], bool]) -> bool:
@@ -128,6 +139,8 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("bench", help=f"run the layer's benchmark, or one of {modules}; see --help")
     commands.add_parser("generate", help="run a Hugging Face model; see ./dev generate --help")
     commands.add_parser("lint", help="run clang-format, clang-tidy, ruff and mypy")
+    some = commands.add_parser("tidy", help="run clang-tidy alone, on some sources")
+    some.add_argument("files", nargs="+", type=Path, help="C or C++ sources that the build lists")
     check = commands.add_parser("abi", help="compare the ABI with the baseline in abi/")
     check.add_argument("--update", action="store_true", help="record the present ABI instead")
     commands.add_parser("check", help="test, abi and lint in one, sharing the cores")
@@ -148,6 +161,8 @@ def _dispatch(arguments: Sequence[str]) -> bool:
     if options.command == "lint":
         with start_clang_tidy() as clang_tidy:
             return run_linters(clang_tidy)
+    if options.command == "tidy":
+        return run_clang_tidy(options.files)
     return run_demo() if options.command == "demo" else check_everything()
 
 

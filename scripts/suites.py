@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -71,8 +72,8 @@ def _with_own_reporters(command: list[str]) -> list[str]:
 
 
 def run_native() -> Tally:
-    """Every test that Meson knows of."""
-    tests = introspect(BUILD, "tests")
+    """Every test that Meson knows of, but for the suite that run_formats counts by its cases."""
+    tests = [test for test in introspect(BUILD, "tests") if "moekern:formats" not in test["suite"]]
     if not tests:
         say("the build defines no tests")
         return Counter(failed=1)
@@ -93,3 +94,8 @@ def run_native() -> Tally:
 def run_pytest(python: Path, folder: str) -> Tally:
     command: list[str | Path] = [python, "-m", "pytest", "-q", f"--junitxml={REPORT}", folder]
     return _run_suite(folder, command, _junit_cases, PYTEST_SECONDS)
+
+
+def run_formats() -> Tally:
+    command = [sys.executable, "-m", "scripts.formats", f"--junitxml={REPORT}"]
+    return _run_suite("formats", command, _junit_cases, PYTEST_SECONDS)

@@ -79,6 +79,7 @@ foreach tag : ['host', 'cpu', 'portable', 'cuda', 'cuda-portable']
   )
 endforeach
 
+subdir('formats')
 if with_cuda
   subdir('cuda')
 endif
