@@ -242,8 +242,8 @@ BROKEN = {
     rf"{UP} has shape \[128, 32\]; .* \[32, 128\]": tensors_with({UP: TENSORS[UP].T}),
     "a tensor .*up_proj.bias": tensors_with({UP.replace("weight", "bias"): torch.ones(WIDTH)}),
     "a tensor .*experts.4.up_proj": tensors_with({UP.replace(".2.", ".4."): TENSORS[UP]}),
-    "gate.weight has dtype float16": tensors_with(
-        {f"{BLOCK}gate.weight": torch.ones(4, HIDDEN).half()}
+    "gate.qweight .* a quantised router": tensors_with(
+        {f"{BLOCK}gate.weight": None, f"{BLOCK}gate.qweight": torch.ones(HIDDEN // 8, 4).int()}
     ),
     r"both layers.1.\* and model.layers.1.\*": tensors_with(renamed("")),
     "no tensor named like model.layers.1": lambda folder: write(folder, CONFIG, renamed("h.")),
@@ -268,7 +268,9 @@ BAD_ARGUMENTS = {
     "expert_parallel is 2; it must be a pair": {"expert_parallel": 2},
     "rank of tensor_parallel is 2; it must be from 0 to 1": {"tensor_parallel": (2, 2)},
     "5 ranks; there are only 4 experts": {"expert_parallel": (0, 5)},
-    "4 ranks; they must divide an expert width of 32": {"tensor_parallel": (0, 4)},
+    "4 ranks; each must get at least 16 channels .* width of 32": {"tensor_parallel": (0, 4)},
+    "dtype is 'f16'; it must be torch.bfloat16 or": {"dtype": "f16"},
+    "quantization is 'int8'": {"quantization": "int8"},
     "expert_map is given": {"expert_parallel": (0, 2), "expert_map": torch.zeros(4).int()},
 }
 

@@ -1,5 +1,8 @@
 """fp8 checkpoints, and formats that must be refused, written by hand."""
 
+import functools
+import json
+
 import moekern
 import oracle
 import pytest
@@ -17,24 +20,27 @@ ROLES = ("gate", "up", "down")
 UP = f"{BLOCK}experts.2.up_proj."
 
 
-def quantized(name="weight_scale_inv", dtype=torch.float32, block=128, width=WIDTH, shape=None):
+def quantized(
+    name="weight_scale_inv", dtype=torch.float32, block=(128, 128), width=WIDTH, shape=None
+):
     """A config, its tensors, and the same model in float32. Every block has another scale."""
     config, source = plain(width, HIDDEN, EXPERTS)
     stored, exact = dict(source), {key: value.float() for key, value in source.items()}
     generator = torch.Generator().manual_seed(2)
     for key in (key for key in source if key.endswith("proj.weight")):
         rows, columns = source[key].shape
-        size = (-(-rows // block), -(-columns // block))
+        size = (-(-rows // block[0]), -(-columns // block[1]))
         scales = (2 ** (-9 + 3 * torch.rand(size, generator=generator))).to(dtype)
         stored[key] = (source[key].float() * 256).to(FP8)
         stored[key.removesuffix("weight") + name] = shape(scales) if shape else scales
-        spread = scales.float()[torch.arange(rows) // block][:, torch.arange(columns) // block]
+        spread = scales.float()[torch.arange(rows) // block[0]]
+        spread = spread[:, torch.arange(columns) // block[1]]
         exact[key] = stored[key].float() * spread
     return config, stored, exact
 
 
 def per_tensor(**options):
-    return quantized("weight_scale", block=1024, **{"shape": torch.squeeze} | options)
+    return quantized("weight_scale", block=(1024, 1024), **{"shape": torch.squeeze} | options)
 
 
 def with_input_scales(stored, value=lambda key: 0.25 if "down" in key else 0.02):
@@ -75,6 +81,8 @@ FORMS = {
     "blocks-e8m0": lambda: quantized("scale", E8M0),
     "blocks-modelopt": lambda: quantized("weight_scale", shape=lambda s: s[:, None, :, None]),
     "blocks-ragged": lambda: quantized(width=192),
+    "blocks-bytes": lambda: quantized("scale", E8M0, shape=lambda s: s.view(torch.uint8)),
+    "channels": lambda: quantized(block=(1, 1024)),
     "tensor-scalar": per_tensor,
     "tensor-bf16": lambda: per_tensor(dtype=torch.bfloat16, shape=torch.flatten),
 }
@@ -91,6 +99,13 @@ def test_fp8_shards(form, tensors, tmp_path):
         {"expert_parallel": (e, 3), "tensor_parallel": (t, 2)} for e in (0, 1, 2) for t in (0, 1)
     ]
     assert error_of(tmp_path, *FORMS[form](), tensors.device, shards) < oracle.BATCH_BOUND["fp8"]
+
+
+@pytest.mark.parametrize("form", ["blocks-f32", "blocks-ragged", "channels"])
+@pytest.mark.parametrize(("quantization", "kind"), [(None, "fp8"), ("none", "bf16")])
+def test_shards_that_cut_scale_blocks(form, quantization, kind, tensors, tmp_path):
+    shards = [{"tensor_parallel": (rank, 3), "quantization": quantization} for rank in range(3)]
+    assert error_of(tmp_path, *FORMS[form](), tensors.device, shards) < oracle.BATCH_BOUND[kind]
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -143,33 +158,24 @@ def refusal(folder, config, stored, message, **options):
     return caught.value.status
 
 
-def packed(dtype=torch.uint8):
-    return torch.zeros(WIDTH, HIDDEN // 2, dtype=dtype)
+def groups(**listed):
+    return {"config_groups": listed}
 
 
-W8A16 = {"config_groups": {"group_0": {"weights": {"num_bits": 8}, "input_activations": None}}}
-BLOCK_GROUP = {"weights": {"block_structure": [128, 128]}, "input_activations": {"dynamic": True}}
-STATIC = {"config_groups": {"group_0": {"input_activations": {"dynamic": False}}}}
+def group(*targets, inputs=None, **weights):
+    return {"targets": targets or ["Linear"], "weights": weights, "input_activations": inputs}
+
+
+STATIC = groups(all=group(inputs={"dynamic": False}))
+ROTATED = {"transform_config": groups(R4={"apply": [{"location": "input"}]})}
 # message: the tensors of one matrix that replace its own (None removes), and quantization_config
 NOT_RUN = {
-    "weight has dtype float16": ({"weight": torch.zeros(WIDTH, HIDDEN).half()}, {}),
     "dtype float8_e5m2": ({"weight": torch.zeros(WIDTH, HIDDEN).to(torch.float8_e5m2)}, {}),
-    "weight_scale_inv .* per-channel": ({"weight_scale_inv": torch.ones(WIDTH, 1)}, {}),
-    "weight_scale_inv has dtype uint8": ({"weight_scale_inv": torch.ones(2, 3).byte()}, {}),
-    r"blocks of \[1, 32\]": ({}, {"weight_block_size": [1, 32]}),
-    "16-bit activations": ({}, W8A16),
-    "asks for 16-bit": ({}, {"config_groups": W8A16["config_groups"] | {"attention": BLOCK_GROUP}}),
-    "weight .* MXFP4": ({"weight": packed(torch.int8)}, {}),
-    "weight_scale_2 .* NVFP4": ({"weight": packed(), "weight_scale_2": torch.ones(())}, {}),
-    "weight_global_scale .* NVFP4": (
-        {"weight": None, "weight_packed": packed(), "weight_global_scale": torch.ones(1)},
-        {},
-    ),
-    "weight_packed .* int4": ({"weight": None, "weight_packed": packed(torch.int32)}, {}),
-    "qweight .* GPTQ or AWQ .*'awq'": (
-        {"weight": None, "qweight": packed(torch.int32)},
-        {"quant_method": "awq"},
-    ),
+    "weight_scale_inv has dtype int32": ({"weight_scale_inv": torch.ones(2, 3).int()}, {}),
+    r"blocks of \[64, 64\]": ({}, {"weight_block_size": [64, 64]}),
+    r"blocks of \[1, 32\]": ({"weight_scale_inv": torch.ones(WIDTH, HIDDEN // 32).byte()}, {}),
+    "weight .* eight-bit integers": ({"weight": torch.zeros(WIDTH, HIDDEN).char()}, {}),
+    "R4, which changes a module's input": ({}, ROTATED),
 }
 MALFORMED = {
     f"no tensor {UP}weight_scale_inv": ({"weight_scale_inv": None}, {}),
@@ -179,6 +185,8 @@ MALFORMED = {
     "scale_inv holds nan": ({"weight_scale_inv": torch.full((2, 3), torch.nan)}, {}),
     "both .*weight_scale_inv and .*weight_scale;": ({"weight_scale": torch.ones(2, 3)}, {}),
     "values in bfloat16, but": ({"weight": torch.zeros(WIDTH, HIDDEN).bfloat16()}, {}),
+    r"scale_inv has shape \[1, 384\]": ({"weight_scale_inv": torch.ones(1, HIDDEN)}, {}),
+    r"target 're:\('; it is no pattern": ({}, groups(all=group("re:("))),
     f"a tensor {UP}weight_zero_point": ({"weight_zero_point": torch.ones(1)}, {}),
     "no tensor .*0.gate_proj.input_scale or": ({"input_scale": torch.ones(1)}, {}),
     "a tensor .*input_scale;": ({"input_scale": torch.ones(1)}, {"activation_scheme": "dynamic"}),
@@ -201,37 +209,78 @@ def test_refused(message, blocks, tmp_path):
     assert (status == moekern.Status.UNSUPPORTED) == (message in NOT_RUN)
 
 
-def test_gpt_oss_in_mxfp4_is_refused(tmp_path):
-    stored = {f"{BLOCK}experts.gate_up_proj_blocks": packed()}
-    refusal(tmp_path, {"model_type": "gpt_oss"}, stored, "gate_up_proj_blocks .* MXFP4")
-
-
 def test_zero_input_scale_is_refused(blocks, tmp_path):
     stored = with_input_scales(blocks[1], lambda _: 0.0)
     refusal(tmp_path, blocks[0], stored, "input_scale holds 0.0; .* positive")
 
 
-@pytest.mark.parametrize("rank", range(4))
-def test_shard_that_cuts_a_scale_block_is_refused(rank, blocks, tmp_path):
-    message = "tensor_parallel takes rows .*gate_proj.weight, which cuts a scale block"
-    status = refusal(tmp_path, *blocks, message, tensor_parallel=(rank, 4))
-    assert status == moekern.Status.UNSUPPORTED
-
-
 def test_fused_blocks_that_may_straddle_gate_and_up_are_refused(tmp_path):
     config, stored, _ = quantized(width=224)  # four rows of scales, whether they straddle or not
-    refusal(tmp_path, config, fused(stored), "telling gate from up .* cuts a scale block")
+    refusal(tmp_path, config, fused(stored), "each 128 rows, so gate and up share some")
 
 
-def test_the_older_name_of_the_quantisation_config_counts(blocks, tmp_path):
-    config = {key: value for key, value in blocks[0].items() if key != "quantization_config"}
-    refusal(tmp_path, config | {"compression_config": W8A16}, blocks[1], "16-bit activations")
+PER_TOKEN = {"dynamic": True, "strategy": "token"}
+IN_ATTENTION = group("re:.*attn", inputs={"dynamic": False}, block_structure=[64, 64])
+ASKED = {
+    "nothing": ({}, "groups"),
+    "V3.1": (IN_BLOCKS | {"scale_fmt": "ue8m0"}, "power_of_two"),
+    "fbgemm": ({"quant_method": "fbgemm_fp8"}, "tokens"),
+    "weights only": (groups(all=group()), "none"),
+    "another module's": (groups(a=IN_ATTENTION, b=group(inputs=PER_TOKEN)), "tokens"),
+    "a pattern's": (groups(a=group(), b=group("re:.*expert", inputs=PER_TOKEN)), "tokens"),
+    "a name's": (groups(a=group(inputs=PER_TOKEN), b=group(BLOCK[:-1])), "none"),
+    "eight bits'": (groups(a=group(num_bits=4), b=group(inputs=PER_TOKEN)), "tokens"),
+}
 
 
-def test_per_tensor_experts_beside_a_group_in_blocks(tmp_path):
-    config, stored, _ = per_tensor()
-    groups = {"attention": BLOCK_GROUP, "experts": {"input_activations": {"dynamic": True}}}
-    mixed = config | {"quantization_config": {"config_groups": groups}}
+def quantization_of(folder):
     x = tokens(HIDDEN)
-    expected = load_layer(write(tmp_path / "a", config, stored), LAYER)(x)
-    assert torch.equal(load_layer(write(tmp_path / "b", mixed, stored), LAYER)(x), expected)
+    y, all_four = load_layer(folder, LAYER)(x), ("groups", "power_of_two", "tokens", "none")
+    [found] = (q for q in all_four if torch.equal(y, load_layer(folder, LAYER, quantization=q)(x)))
+    return found
+
+
+@pytest.mark.parametrize("case", ASKED)
+def test_activations_follow_the_config(case, blocks, tmp_path):
+    stated, wanted = ASKED[case]
+    write(tmp_path, blocks[0] | {"quantization_config": stated}, blocks[1])
+    assert quantization_of(tmp_path) == wanted
+
+
+@pytest.mark.parametrize(
+    ("form", "wanted"), [("channels", "tokens"), ("blocks-e8m0", "power_of_two")]
+)
+def test_without_a_config_activations_follow_the_scales(form, wanted, tmp_path):
+    assert quantization_of(write(tmp_path, *FORMS[form]()[:2])) == wanted
+
+
+def test_older_places_of_the_config_count(blocks, tmp_path):
+    write(tmp_path, blocks[0] | {"compression_config": groups(all=group())}, blocks[1])
+    assert quantization_of(tmp_path) == "none"
+    own = {"quantization": {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}}
+    (write(tmp_path, *blocks) / "hf_quant_config.json").write_text(json.dumps(own))
+    assert quantization_of(tmp_path) == "tokens"
+
+
+def test_llama_4_as_fbgemm_saves_it(tmp_path):
+    config, stored, _ = FORMS["channels"]()
+    config |= {"model_type": "llama4_text", "intermediate_size": WIDTH}
+    del stored[f"{BLOCK}shared_expert_gate.weight"]
+    saved = fused(stored, transposed=True)
+    saved[f"{BLOCK}experts.down_proj_scale_inv"] = stack(stored, "weight_scale_inv", ["down"])
+    saved = {name.removesuffix("_inv"): tensor for name, tensor in saved.items()}
+    expected = load_layer(write(tmp_path / "separate", config, stored), LAYER)(tokens(HIDDEN))
+    assert torch.equal(load_layer(write(tmp_path, config, saved), LAYER)(tokens(HIDDEN)), expected)
+
+
+def test_float16(tensors, tmp_path):
+    config, source = plain(WIDTH, HIDDEN, EXPERTS)
+    halves = {name: tensor.half() for name, tensor in source.items()}
+    exact = write(tmp_path / "exact", config, {name: t.float() for name, t in halves.items()})
+    x = tokens(HIDDEN).half()
+    expected = load_layer(exact, LAYER)(x.float()).double().numpy()
+    load = functools.partial(load_layer, layer=LAYER, device=tensors.device)
+    y = load(write(tmp_path / "f16", config, halves))(x.to(tensors.device))
+    assert oracle.error(y.cpu().numpy(), expected) < oracle.BATCH_BOUND["bf16"] / 8
+    converted = load(write(tmp_path, config, source), dtype=torch.float16)
+    assert torch.equal(converted(x.to(tensors.device)), y)

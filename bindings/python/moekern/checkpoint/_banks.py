@@ -3,17 +3,18 @@
 import dataclasses
 import re
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from .. import _abi
 from .._bank import Bank
-from .._errors import Error
-from ._formats import Formats, Matrix
+from ._formats import Formats
+from ._four_bit import GROUP_MULTIPLE
+from ._matrices import Matrix, check_alike, unlike
 from ._model import Model
 from ._shards import Shard
+from ._target import Target
 from ._tensors import Tensors
 
 _SPELLINGS = {"gate": ("gate_proj", "w1"), "up": ("up_proj", "w3"), "down": ("down_proj", "w2")}
@@ -26,15 +27,13 @@ class BankReader:
     model: Model
     shard: Shard
     block: str  # what the names of the MoE block's tensors start with
-    device: str
+    target: Target
 
     def routed(self) -> list[Bank]:
         model, block = self.model, self.block
         first = f"{block}experts.{'gate_up_proj' if model.family.gated else 'up_proj'}"
-        if len(model.widths) == 1 and (
-            fused := self.tensors.find(first, f"{block}input_linear.weight")
-        ):
-            down = self.tensors.require(f"{block}experts.down_proj", f"{block}output_linear.weight")
+        if len(model.widths) == 1 and (fused := self.formats.find(first, f"{block}input_linear")):
+            down = self.formats.require(f"{block}experts.down_proj", f"{block}output_linear")
             return [self._fused(fused, down)]
         banks, held = [], self.shard.experts(model.experts)
         for index, width in enumerate(model.widths):
@@ -51,10 +50,10 @@ class BankReader:
     def shared(self) -> Bank:
         model, width = self.model, self.model.shared_width
         if model.family.shared_name == "shared_mlp":  # Granite's is fused, and beside the block
-            names = [f"shared_mlp.{each}_linear.weight" for each in ("input", "output")]
-            first = self.formats.matrix(names[0], [(2 * width, model.hidden)], False)
-            down = self.formats.matrix(names[1], [(model.hidden, width)], False)
-            return self._bank([[*self._halves(first), down]], names[:1], names[1:])
+            names = [self.formats.require(f"shared_mlp.{s}_linear") for s in ("input", "output")]
+            first = self.formats.matrix(names[0], (2 * width, model.hidden), False)
+            down = self.formats.matrix(names[1], (model.hidden, width), False)
+            return self._bank([[*self._halves(first, width), down]], width, names[:1], names[1:])
         module = f"{self.block}{model.family.shared_name}."
         return self._separate([module], range(1), width, model.shared_biased)
 
@@ -64,57 +63,54 @@ class BankReader:
         roles = ("gate", "up", "down") if self.model.family.gated else ("up", "down")
         shapes = [(hidden, width) if role == "down" else (width, hidden) for role in roles]
         names = [
-            [self.tensors.require(*(f"{m}{s}.weight" for s in _SPELLINGS[role])) for role in roles]
-            for m in modules
+            [self.formats.require(*(module + s for s in _SPELLINGS[role])) for role in roles]
+            for module in modules
         ]
         experts = [
-            [self.formats.matrix(n, [s], biased) for n, s in zip(names[e], shapes, strict=True)]
+            [self.formats.matrix(n, s, biased) for n, s in zip(names[e], shapes, strict=True)]
             for e in held
         ]
         firsts = [name for each in names for name in each[:-1]]
-        return self._bank(experts, firsts, [each[-1] for each in names])
+        return self._bank(experts, width, firsts, [each[-1] for each in names])
 
     def _fused(self, first_name: str, down_name: str) -> Bank:
         model, family = self.model, self.model.family
         count, hidden, width = model.experts, model.latent or model.hidden, model.widths[0]
         rows = 2 * width if family.gated else width
-        shapes: list[tuple[int, ...]] = [
-            (n, rows, hidden) for n in (count, count + model.identity_experts)
-        ]
+        with_identity = count + model.identity_experts
+        saved = with_identity if self.tensors.shape(first_name)[:1] == (with_identity,) else count
         stored = (family.biased, family.transposed)
-        first = self.formats.matrix(first_name, shapes, *stored)
-        down = self.formats.matrix(down_name, [(count, hidden, width)], *stored)
-        experts = [
-            [*self._halves(first.expert(e)), down.expert(e)] for e in self.shard.experts(count)
-        ]
-        return self._bank(experts, [first_name], [down_name])
+        first = self.formats.matrix(first_name, (saved, rows, hidden), *stored)
+        down = self.formats.matrix(down_name, (count, hidden, width), *stored)
+        held = self.shard.experts(count)
+        experts = [[*self._halves(first.expert(e), width), down.expert(e)] for e in held]
+        return self._bank(experts, width, [first_name], [down_name])
 
-    def _halves(self, fused: Matrix) -> list[Matrix]:
-        if not self.model.family.gated:
-            return [fused]
-        rows = range(len(fused.values))
-        halves = (rows[: len(rows) // 2], rows[len(rows) // 2 :])
-        if self.model.family.interleaved:
-            halves = (rows[::2], rows[1::2])
-        return [fused.rows(half, "telling gate from up") for half in halves]
+    def _halves(self, fused: Matrix, width: int) -> list[Matrix]:
+        family = self.model.family
+        return fused.halves(width, family.interleaved) if family.gated else [fused]
 
-    def _bank(self, experts: list[list[Matrix]], firsts: list[str], downs: list[str]) -> Bank:
+    def _bank(
+        self, experts: list[list[Matrix]], width: int, firsts: list[str], downs: list[str]
+    ) -> Bank:
         """`experts` are this rank's, each ending with down. The names are those of every rank's,
         since all must quantise their inputs alike."""
-        *ups, down = zip(*experts, strict=True)
-        for matrices in (*ups, down):
-            _check_alike(matrices)
-        if any(up[0].values.dtype != down[0].values.dtype for up in ups):
-            _check_alike([down[0], *(up[0] for up in ups)])
-        scaled = down[0].scales is not None
-        input_scales = [self._input_scale(names) if scaled else None for names in (firsts, downs)]
-        cut = (self.shard.channels(down[0].values.shape[1]), "tensor_parallel")
-        stacks = [self._stack([matrix.rows(*cut) for matrix in up]) for up in ups]
-        down_values, down_scales, down_bias = self._stack([m.columns(*cut) for m in down])
+        check_alike([matrix for expert in experts for matrix in expert[:-1]])
+        check_alike([expert[-1] for expert in experts])
+        in_groups = experts[0][0].is_four_bit and experts[0][0].encoding != "nvfp4"
+        channels = self.shard.channels(width, GROUP_MULTIPLE if in_groups else _abi.WIDTH_MULTIPLE)
+        *uncut_ups, uncut_down = zip(*experts, strict=True)
+        ups = [[matrix.rows(channels) for matrix in role] for role in uncut_ups]
+        down = [matrix.columns(channels) for matrix in uncut_down]
+        if _shared_traits(down[0]) != _shared_traits(ups[0][0]):
+            raise unlike(uncut_down[0], uncut_ups[0][0])
+        fp8 = self._fp8_options(ups[0][0], down[0], firsts, downs)
+        stacks = self.target.stacks(ups)
+        [(down_values, down_scales, down_bias)] = self.target.stacks([down])
         gated = len(ups) == 2
         parts: Any = zip(*stacks, strict=True) if gated else stacks[0]
         values, scales, bias = (None if gated and part[0] is None else part for part in parts)
-        assert values is not None and down_values is not None
+        assert values is not None
         return Bank(
             values,
             down_values,
@@ -124,13 +120,26 @@ class BankReader:
             activation=self.model.activation,
             gate_up_bias=bias,
             down_bias=down_bias,
-            input_scale=input_scales[0],
-            down_input_scale=input_scales[1],
+            **fp8,
         )
 
-    def _input_scale(self, names: list[str]) -> Tensor | None:
+    def _fp8_options(
+        self, up: Matrix, down: Matrix, firsts: list[str], downs: list[str]
+    ) -> dict[str, Any]:
+        if up.encoding != "scaled":
+            return {}
+        quantization = "none" if down.quantization == "none" else up.quantization
+        wanted = quantization != "none" and self.formats.quantization is None
+        return {
+            "quantization": quantization,
+            "first_channel": up.offset,
+            "input_scale": self._input_scale(firsts, wanted),
+            "down_input_scale": self._input_scale(downs, wanted),
+        }
+
+    def _input_scale(self, names: list[str], wanted: bool) -> Tensor | None:
         experts = self.model.experts if len(names) == 1 else 1
-        if (scales := self.formats.input_scales(names, experts)) is None:
+        if (scales := self.formats.input_scales(names, experts, wanted)) is None:
             return None
         if scales.min() != scales.max():
             warnings.warn(
@@ -138,25 +147,10 @@ class BankReader:
                 f"{scales.min():g} to {scales.max():g}; a bank has one, and takes the largest",
                 stacklevel=1,
             )
-        return scales.max().reshape(1).to(self.device)
-
-    def _stack(self, matrices: list[Matrix]) -> list[Tensor | None]:
-        parts = zip(*((each.values, each.scales, each.bias) for each in matrices), strict=True)
-        return [None if part[0] is None else stacked(part, self.device) for part in parts]
+        return scales.max().reshape(1).to(self.target.device)
 
 
-def stacked(views: Sequence[Tensor], device: str) -> Tensor:
-    """Copies one view at a time, so that the host never holds what is meant for a GPU."""
-    result = torch.empty(len(views), *views[0].shape, dtype=views[0].dtype, device=device)
-    for target, view in zip(result, views, strict=True):
-        target.copy_(view)
-    return result
-
-
-def _check_alike(matrices: Sequence[Matrix]) -> None:
-    first = matrices[0]
-    if other := next((each for each in matrices if each.form != first.form), None):
-        raise Error(
-            f"{other.name} has {other.form}, but {first.name} has {first.form}; "
-            "a bank's matrices must be stored alike"
-        )
+def _shared_traits(matrix: Matrix) -> object:
+    """What down has in common with gate and up."""
+    values = None if matrix.is_four_bit else matrix.parts["values"].data.dtype
+    return matrix.encoding, values, 0 if matrix.is_four_bit else matrix.offset

@@ -58,6 +58,12 @@ class Files:
             )
         return self._single_file()
 
+    def optional_object(self, file: str) -> dict[str, Any] | None:
+        try:
+            return _read_object(self._path(file))
+        except _MissingFileError:
+            return None
+
     def tensor(self, name: str, file: str) -> Tensor:
         """A view of the mapped file: only the pages that are then used get read."""
         try:

@@ -1,166 +1,103 @@
-"""How one weight matrix is stored. Nothing else in this package knows about formats."""
+"""Tells a matrix's format. Its tensors decide, since a config's need not apply to all."""
 
 import dataclasses
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._errors import Error, Status
-from .._weights import scale_count
-from ._config import section
+from .._errors import Error
+from .._weights import Quantization
+from . import _four_bit, _scales
+from ._matrices import WHOLE, Matrix, Part
+from ._quantizer import Quantizer
+from ._stored import EXPONENT_DTYPES, INPUT_SCALE_NAMES, SCALE_NAMES, Stored, beside, spellings
 from ._tensors import PLAIN_DTYPES, Tensors
 
-_BLOCK = 128
-_SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale", "scale_inv")  # all multiply
-_INPUT_SCALE_NAMES = ("input_scale", "activation_scale")
-_SCALE_DTYPES = (*PLAIN_DTYPES, torch.float16, torch.float8_e8m0fnu)  # float32 holds them exactly
-_PACKED_DTYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
-
-# By the end of a tensor's name; the first that is found decides.
-_FOUR_BIT_FORMATS = {
-    "weight_scale_2": "NVFP4",
-    "weight_global_scale": "NVFP4",
-    "proj_blocks": "MXFP4",
-    "weight_packed": "compressed-tensors' packed int4 or MXFP4",
-    "qweight": "GPTQ or AWQ integers",
-    "absmax": "bitsandbytes' four-bit",
-}
-
-
-def _not_run(name: str, form: str) -> Error:
-    return Error(f"{name} is in a format that moekern does not run: {form}", Status.UNSUPPORTED)
+_BLOCK = (128, 128)
+_SCALE_DTYPES = (*PLAIN_DTYPES, *EXPONENT_DTYPES)
 
 
 @dataclasses.dataclass(frozen=True)
-class Matrix:
-    """Views of a file. Those of a fused tensor have a leading dimension of experts."""
-
-    name: str
-    values: Tensor  # [N, K]
-    scales: Tensor | None  # [ceil(N/128), ceil(K/128)], or [1, 1]
-    bias: Tensor | None  # [N]
-
-    @property
-    def form(self) -> str:
-        """Matrices of one shape can share a bank if this is equal."""
-        parts = {"values": self.values, "a bias": self.bias}
-        dtypes = [f"{what} in {part.dtype}" for what, part in parts.items() if part is not None]
-        scales = [] if self.scales is None else [f"scales of shape {list(self.scales.shape)}"]
-        return ", ".join(dtypes + scales).replace("torch.", "")
-
-    def expert(self, index: int) -> "Matrix":
-        scales, bias = (None if part is None else part[index] for part in (self.scales, self.bias))
-        return Matrix(self.name, self.values[index], scales, bias)
-
-    def rows(self, rows: range, cutter: str) -> "Matrix":
-        """`cutter` says, for a refusal, what asks for this cut."""
-        cut = slice(rows.start, rows.stop, rows.step)
-        bias = None if self.bias is None else self.bias[cut]
-        return Matrix(self.name, self.values[cut], self._scales_of(rows, 0, cutter), bias)
-
-    def columns(self, columns: range, cutter: str) -> "Matrix":
-        """The first columns keep the bias, so that a sum of the parts has it once."""
-        values = self.values[:, columns.start : columns.stop]
-        bias = None if columns.start else self.bias
-        return Matrix(self.name, values, self._scales_of(columns, 1, cutter), bias)
-
-    def _scales_of(self, cut: range, axis: int, cutter: str) -> Tensor | None:
-        if self.scales is None or self.scales.numel() == 1:
-            return self.scales
-        ends_inside = cut.stop % _BLOCK and cut.stop != self.values.shape[axis]
-        if cut.step != 1 or cut.start % _BLOCK or ends_inside:
-            raise Error(
-                f"{cutter} takes {('rows', 'columns')[axis]} {cut} of {self.name}, which cuts a "
-                f"scale block; it must take whole blocks of {_BLOCK}",
-                Status.UNSUPPORTED,
-            )
-        return self.scales.narrow(axis, cut.start // _BLOCK, scale_count(len(cut)))
-
-
 class Formats:
-    """Reads matrices. Their tensors decide the format, since a config's may not apply to all."""
+    tensors: Tensors
+    quantizer: Quantizer
+    quantization: Quantization | None  # the caller's, in place of the checkpoint's
 
-    def __init__(self, tensors: Tensors, quantization: dict[str, Any], scope: str) -> None:
-        self._tensors = tensors
-        for ending, form in _FOUR_BIT_FORMATS.items():
-            if found := tensors.matching(rf"(?:{scope}).*{ending}$"):
-                method = quantization.get("quant_method")
-                stated = f" (quant_method {method!r})" if method else ""
-                raise _not_run(tensors.prefix + found[0], form + stated)
-        listed = section(quantization, "config_groups")  # compressed-tensors' and ModelOpt's
-        groups = [section(listed, name) for name in listed]
-        blocks = [section(group, "weights").get("block_structure") for group in groups]
-        self._blocks = [size for size in (quantization.get("weight_block_size"), *blocks) if size]
-        inputs = [section(group, "input_activations") for group in groups]
-        # Which group a matrix is in is not worked out, so one such group counts for all.
-        self._weights_only = not all(inputs)
-        self._all_blocked = bool(quantization.get("weight_block_size") or (blocks and all(blocks)))
-        dynamic = [each.get("dynamic") for each in inputs]
-        scheme = quantization.get("activation_scheme")
-        self._static = scheme == "static" or (bool(groups) and all(d is False for d in dynamic))
-        self._dynamic = scheme == "dynamic" or (bool(groups) and all(dynamic))
+    def find(self, *modules: str) -> str | None:
+        """The name of the values of the one of these modules that the checkpoint has, if any."""
+        return self.tensors.find(*(name for module in modules for name in spellings(module)))
+
+    def require(self, *modules: str) -> str:
+        if found := self.find(*modules):
+            return found
+        wanted = " or ".join(f"{self.tensors.prefix}{module}.weight" for module in modules)
+        others = f"nor its values in another known format{self.quantizer.remark}"
+        raise Error(f"the checkpoint has no tensor {wanted}, {others}")
 
     def matrix(
-        self, name: str, shapes: list[tuple[int, ...]], biased: bool, transposed: bool = False
+        self, name: str, shape: tuple[int, ...], biased: bool, transposed: bool = False
     ) -> Matrix:
-        """`shapes` are those allowed, as [N, K] or [E, N, K] even if the file is `transposed`."""
-        tensors, full_name = self._tensors, self._tensors.prefix + name
-        if (dtype := tensors.dtype(name)) in _PACKED_DTYPES:
-            raise _not_run(full_name, f"{dtype}, which holds MXFP4 or quantised integers")
-        stored = [(*s[:-2], s[-1], s[-2]) if transposed else s for s in shapes]
-        values = tensors.read(name, (*PLAIN_DTYPES, torch.float8_e4m3fn), stored)
-        scales = None
-        if values.dtype == torch.float8_e4m3fn:
-            if self._weights_only:
-                raise _not_run(
-                    full_name, "fp8 weights, for which config.json asks for 16-bit activations"
-                )
-            scales = self._scales(tensors.require(*_beside(name, *_SCALE_NAMES)), values.shape)
-        if transposed:
-            values, scales = values.mT, None if scales is None else scales.mT
-        [bias_name] = _beside(name, "bias")
-        bias = tensors.read(bias_name, shapes=[values.shape[:-1]]) if biased else None
-        return Matrix(full_name, values, scales, bias)
+        """`shape` is that of the weights, [N, K] or [E, N, K], even if the file is `transposed`."""
+        stored = Stored(self.tensors, self.quantizer, name, shape, transposed)
+        dtype = self.tensors.dtype(name)
+        if name.endswith(".qweight"):
+            matrix = _four_bit.read_qweight(stored)
+        elif dtype in _four_bit.BYTE_DTYPES:
+            matrix = _four_bit.read_floats(stored)
+        elif name.endswith(".weight_packed"):
+            matrix = _four_bit.read_compressed_integers(stored)
+        else:
+            values = stored.part(name, (*PLAIN_DTYPES, torch.float8_e4m3fn), (1, 1))
+            is_plain = dtype in PLAIN_DTYPES
+            matrix = Matrix("plain", {"values": values}) if is_plain else self._fp8(stored, values)
+        if biased:
+            matrix.parts["bias"] = stored.bias()
+        return matrix
 
-    def input_scales(self, names: list[str], experts: int) -> Tensor | None:
+    def input_scales(self, names: list[str], experts: int, wanted: bool) -> Tensor | None:
         """The static scales of the inputs of fp8 matrices, which all have them or none. A fused
         tensor may have one for each of its `experts`."""
-        tensors = self._tensors
-        spellings = [_beside(name, *_INPUT_SCALE_NAMES) for name in names]
-        if self._dynamic or not (self._static or any(tensors.find(*each) for each in spellings)):
+        tensors = self.tensors
+        scale_names = [beside(name, *INPUT_SCALE_NAMES) for name in names]
+        if not wanted:
+            tensors.skip_names([name for each in scale_names for name in each])
+            return None
+        static = self.quantizer.scheme(tensors.prefix + names[0], 8).static
+        if static is False or not (static or any(tensors.find(*each) for each in scale_names)):
             return None
         found = []
-        for name in (tensors.require(*each) for each in spellings):
-            scales = tensors.read(name, _SCALE_DTYPES)
+        for name in (tensors.require(*each) for each in scale_names):
+            scales = tensors.read(name)
             if scales.squeeze().shape not in ((), (experts,)):
-                raise tensors.wrong_shape(name, scales, [experts])
-            found.append(self._checked(name, scales, torch.finfo().tiny).flatten())
+                raise tensors.wrong_shape(name, [experts])
+            found.append(_scales.positive(tensors.prefix + name, scales).flatten())
         return torch.cat(found)
 
-    def _scales(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        tensors, (*experts, rows, columns) = self._tensors, shape
-        scales = tensors.read(name, _SCALE_DTYPES)
-        if other := [size for size in self._blocks if size != [_BLOCK, _BLOCK]]:
-            raise _not_run(tensors.prefix + name, f"fp8 in blocks of {other[0]}")
-        blocks = (*experts, scale_count(rows), scale_count(columns))
-        if scales.shape in (blocks, (*blocks[:-1], 1, blocks[-1], 1)):  # the second is ModelOpt's
-            return self._checked(name, scales).reshape(blocks)
-        if not self._all_blocked and scales.squeeze().shape in ((), tuple(experts)):
-            return self._checked(name, scales).squeeze()[..., None, None].expand(*experts, 1, 1)
-        if scales.squeeze().shape in ((*experts, rows), (*experts, columns)):
-            raise _not_run(tensors.prefix + name, "fp8 with per-channel scales")
-        raise tensors.wrong_shape(name, scales, blocks)
-
-    def _checked(self, name: str, stored: Tensor, lowest: float = 0) -> Tensor:
-        scales = stored.float()
-        if len(bad := scales[~(scales.isfinite() & (scales >= lowest))]):
-            rule = f"a scale must be finite and {'positive' if lowest else 'not negative'}"
-            raise Error(f"{self._tensors.prefix}{name} holds {bad[0].item()}; {rule}")
-        return scales
+    def _fp8(self, stored: Stored, values: Part) -> Matrix:
+        scheme = stored.scheme(8)
+        scales = _fp8_scales(stored, scheme.block)
+        stored.skip_zeros("weight_zero_point", "input_zero_point")
+        stored.skip("input_scale_ub")
+        usual: Quantization = "tokens" if scales.cell[0] == 1 else "groups"
+        if scales.data.dtype in EXPONENT_DTYPES:
+            usual = "power_of_two"
+        quantization = self.quantization or scheme.quantization or usual
+        return Matrix("scaled", {"values": values, "scales": scales}, quantization)
 
 
-def _beside(name: str, *parts: str) -> list[str]:
-    """A Linear has `proj.weight` and `proj.bias`; a fused tensor `proj` and `proj_bias`."""
-    stem = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
-    return [stem + part for part in parts]
+def _fp8_scales(stored: Stored, stated_block: object) -> Part:
+    name = stored.require(*SCALE_NAMES)
+    if stated_block and stated_block != list(_BLOCK):
+        raise stored.not_run(name, f"fp8 in blocks of {stated_block}")
+    shape, blocks = stored.tensors.shape(name), stored.counts(_BLOCK)
+    modelopt = (*blocks[:-1], 1, blocks[-1], 1)
+    if shape not in (blocks, modelopt) and not stated_block:
+        if stored.has_one_for_each_matrix(name):
+            return stored.scalar(name, _SCALE_DTYPES, _scales.multiplying)
+        channels = [stored.shape[:-1], (*stored.shape[:-1], 1), stored.counts((1, WHOLE))]
+        if shape in channels:
+            return stored.part(name, _SCALE_DTYPES, (1, WHOLE), _scales.multiplying, channels)
+        rows, groups = stored.found_counts(name)
+        if rows == stored.shape[-2] and groups:
+            raise stored.not_run(name, f"fp8 in blocks of {[1, -(-stored.shape[-1] // groups)]}")
+    return stored.part(name, _SCALE_DTYPES, _BLOCK, _scales.multiplying, [modelopt])

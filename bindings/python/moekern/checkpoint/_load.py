@@ -6,17 +6,19 @@ from typing import Any
 
 import torch
 
-from .._context import Context, checked_context
-from .._devices import parse_device
-from .._errors import Error, Status, integer
+from .._context import Context
+from .._errors import Error, integer
 from .._layer import Layer
 from .._recipes import Arguments
-from ._banks import BankReader, stacked
+from .._weights import Quantization, quantization_code
+from ._banks import BankReader
 from ._files import Files
 from ._formats import Formats
 from ._model import Model
+from ._quantizer import Quantizer
 from ._routers import read_routing
 from ._shards import Shard
+from ._target import Target
 from ._tensors import Tensors
 
 # Gemma-4 has its experts and router in the decoder layer itself.
@@ -28,6 +30,8 @@ def load_layer(
     layer: int,
     *,
     device: object = None,
+    dtype: torch.dtype | None = None,
+    quantization: Quantization | None = None,
     revision: str | None = None,
     expert_parallel: tuple[int, int] = (0, 1),
     tensor_parallel: tuple[int, int] = (0, 1),
@@ -37,11 +41,16 @@ def load_layer(
     """The MoE block of decoder layer `layer`, with its router and its shared expert.
 
     `source` is a folder, or else a name on the Hugging Face hub, at `revision`. `device` is by
-    default that of `context`, or the CPU. Each kind of parallelism is a pair (rank, ranks), and
+    default that of `context`, or the CPU. `dtype` is that of the calls; by default it is that of
+    the checkpoint's unquantised weights. `quantization` says how activations meet fp8 weights, as
+    for a Bank: "none" keeps them in 16 bits. Each kind of parallelism is a pair (rank, ranks), and
     the outputs of all ranks sum to the whole layer's. `options` are further keywords of Layer,
     and replace the checkpoint's. docs/loading.md has the formats.
     """
-    place = _place(device, context)
+    target = Target(device, dtype, context)
+    place = target.device
+    if quantization is not None:
+        quantization_code(quantization)
     shard = Shard(expert_parallel, tensor_parallel)
     files = Files(source, revision)
     model = Model(files.config)
@@ -49,7 +58,8 @@ def load_layer(
     expert_map = shard.expert_map(len(model.widths), model.experts, model.identity_experts)
     if expert_map and "expert_map" in options:
         raise Error("expert_map is given; this shard needs its own")
-    arguments = _read_block(tensors, model, shard, place)
+    formats = Formats(tensors, Quantizer(files, model.config.quantization), quantization)
+    arguments = _read_block(formats, model, shard, target)
     if expert_map:
         arguments["expert_map"] = torch.tensor(expert_map, dtype=torch.int32, device=place)
     if place != "cpu":
@@ -57,24 +67,13 @@ def load_layer(
     return Layer(**arguments | options, context=context)
 
 
-def _place(device: object, context: Context | None) -> str:
-    """Checked before any weights are read."""
-    default = "cpu" if context is None else checked_context(context).device
-    place = parse_device(default if device is None else device)
-    if context is not None and place.name != default:
-        raise Error(f"device is {device!r}; it must be {default}, as the context is")
-    if place.name != "cpu" and place.ordinal >= torch.cuda.device_count():
-        raise Error(f"device is {device!r}; torch sees no such GPU", Status.UNAVAILABLE)
-    return place.name
-
-
-def _read_block(tensors: Tensors, model: Model, shard: Shard, device: str) -> Arguments:
+def _read_block(formats: Formats, model: Model, shard: Shard, target: Target) -> Arguments:
+    tensors = formats.tensors
     block = _block_of(tensors)
     inside = re.escape(block)
     scope = rf"{inside}|shared_mlp\." if block else r"experts\.|router\."
-    formats = Formats(tensors, model.config.quantization, scope)
-    reader = BankReader(tensors, formats, model, shard, block, device)
-    arguments = read_routing(tensors, model, block)
+    reader = BankReader(tensors, formats, model, shard, block, target)
+    arguments = read_routing(formats, model, block)
     arguments["gate_up"] = reader.routed()
     arguments["identity_experts"] = model.identity_experts if shard.has_identity else 0
     if model.latent:  # the shared expert does not see the latent space
@@ -92,10 +91,12 @@ def _read_block(tensors: Tensors, model: Model, shard: Shard, device: str) -> Ar
     if model.family.outside:
         tensors.skip(inside + model.family.outside)
     tensors.refuse_unread(scope)
-    return {
-        key: stacked([value], device)[0] if isinstance(value, torch.Tensor) else value
-        for key, value in arguments.items()
-    }
+    for key, value in arguments.items():
+        if isinstance(value, torch.Tensor):
+            # A float32 router suits calls of any dtype.
+            follows = key == "shared_gate" or (key == "router" and value.dtype != torch.float32)
+            arguments[key] = target.stacked([value], follows)[0]
+    return arguments
 
 
 def _block_of(tensors: Tensors) -> str:

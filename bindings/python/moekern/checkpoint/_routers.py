@@ -5,8 +5,9 @@ from torch import Tensor
 
 from .. import _abi
 from .. import _recipes as recipes
+from ._formats import Formats
 from ._model import Model
-from ._tensors import Tensors
+from ._tensors import INDEX_DTYPES, PLAIN_DTYPES, Tensors
 
 _ROUTERS = ("gate", "router", "router.layer", "router.proj", "router.classifier")
 _SELECTION_BIASES = (
@@ -19,12 +20,14 @@ _SELECTION_BIASES = (
 )
 
 
-def read_routing(tensors: Tensors, model: Model, block: str) -> recipes.Arguments:
+def read_routing(formats: Formats, model: Model, block: str) -> recipes.Arguments:
     """Keywords of Layer. Their tensors are on the host, and may be views of the files."""
-    family, banks = model.family, len(model.widths)
+    tensors, family, banks = formats.tensors, model.family, len(model.widths)
     count = banks * model.experts + model.identity_experts
     found: recipes.Arguments = {"top_k": model.top_k} | model.recipe
-    router = tensors.require(*(f"{block}{name}.weight" for name in _ROUTERS))
+    router = formats.require(*(block + name for name in _ROUTERS))
+    if tensors.dtype(router) not in PLAIN_DTYPES:
+        raise formats.quantizer.not_run(tensors.prefix + router, "a quantised router")
     if family.modal_widths:
         shapes = [(model.hidden, model.experts)]
         each = [tensors.read(name, shapes=shapes).T for name in (router, f"{router}_1")]
@@ -43,7 +46,7 @@ def read_routing(tensors: Tensors, model: Model, block: str) -> recipes.Argument
                 ("vocab_size",), family.defaults["vocab_size"], _abi.MAX_VOCABULARY
             )
             shapes = [(vocabulary, model.top_k)]
-            found["token_table"] = tensors.read(name, (torch.int64, torch.int32), shapes)
+            found["token_table"] = tensors.read(name, INDEX_DTYPES, shapes)
         else:
             found["bias"] = _vector(tensors, name, banks, count)
     return found

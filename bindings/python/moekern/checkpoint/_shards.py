@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from .. import _abi
 from .._errors import INT_MAX, Error, integer
 
 
@@ -19,14 +18,15 @@ class Shard:
             raise Error(f"expert_parallel has {ranks} ranks; there are only {count} experts")
         return range(count * rank // ranks, count * (rank + 1) // ranks)
 
-    def channels(self, width: int) -> range:
-        rank, ranks = self._tensor_rank, self._tensor_ranks
-        if ranks > 1 and width % (ranks * _abi.WIDTH_MULTIPLE):
+    def channels(self, width: int, unit: int) -> range:
+        """Whole units, as equally many as can be."""
+        rank, ranks, units = self._tensor_rank, self._tensor_ranks, -(-width // unit)
+        if ranks > units:
             raise Error(
-                f"tensor_parallel has {ranks} ranks; they must divide an expert width of {width} "
-                f"into equal multiples of {_abi.WIDTH_MULTIPLE}"
+                f"tensor_parallel has {ranks} ranks; each must get at least {unit} channels of an "
+                f"expert width of {width}"
             )
-        return range(width // ranks * rank, width // ranks * (rank + 1))
+        return range(width)[units * rank // ranks * unit : units * (rank + 1) // ranks * unit]
 
     def expert_map(self, banks: int, count: int, identity_experts: int) -> list[int] | None:
         """This rank's id for each of the router's, or None if it has them all."""

@@ -9,7 +9,9 @@ from torch import Tensor
 from .._errors import Error, Status
 from ._files import Files
 
-PLAIN_DTYPES = (torch.bfloat16, torch.float32)
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+PLAIN_DTYPES = (*HALF_DTYPES, torch.float32)
+INDEX_DTYPES = (torch.int64, torch.int32)
 
 # Not vision towers or multi-token predictors, which have layers too.
 _TEXT_MODEL = r"(?:(?:model|language_model|backbone)\.)*"
@@ -56,6 +58,9 @@ class Tensors:
     def dtype(self, name: str) -> torch.dtype:
         return self._view(name).dtype
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._view(name).shape)
+
     def read(
         self,
         name: str,
@@ -72,15 +77,22 @@ class Tensors:
                 Status.UNSUPPORTED,
             )
         if shapes and tensor.shape not in shapes:
-            raise self.wrong_shape(name, tensor, shapes[0])
+            raise self.wrong_shape(name, shapes[0])
         return tensor
 
-    def wrong_shape(self, name: str, tensor: Tensor, shape: Sequence[int]) -> Error:
-        found = f"{self.prefix}{name} has shape {list(tensor.shape)}"
+    def wrong_shape(self, name: str, shape: Sequence[int]) -> Error:
+        found = f"{self.prefix}{name} has shape {list(self.shape(name))}"
         return Error(f"{found}; by config.json it must be {list(shape)}")
 
     def skip(self, pattern: str) -> None:
-        self._unread.difference_update(self.matching(pattern))
+        self.skip_names(self.matching(pattern))
+
+    def skip_names(self, names: Sequence[str]) -> None:
+        self._unread.difference_update(names)
+
+    def skip_zeros(self, names: Sequence[str]) -> None:
+        unread = self._unread.intersection(names)
+        self._unread -= {name for name in unread if not self._view(name).float().any()}
 
     def skip_empty(self, pattern: str) -> None:
         self._unread -= {name for name in self.matching(pattern) if not self._view(name).numel()}

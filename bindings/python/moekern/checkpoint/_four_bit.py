@@ -1,0 +1,112 @@
+"""Four-bit matrices: MXFP4, NVFP4, and the integers of compressed-tensors, GPTQ and AWQ."""
+
+import dataclasses
+
+import torch
+
+from .._errors import Error
+from .._packed import Encoding
+from . import _scales
+from ._matrices import WHOLE, Matrix, Part
+from ._stored import EXPONENT_DTYPES, INPUT_SCALE_NAMES, SCALE_NAMES, Stored
+from ._tensors import HALF_DTYPES, INDEX_DTYPES, PLAIN_DTYPES
+
+BYTE_DTYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+GROUP_MULTIPLE = 32  # of integer groups, and MXFP4's own
+_NVFP4_GROUP = 16
+_WORDS = (torch.int32,)
+_IN_WORD = 8
+
+
+def read_floats(stored: Stored) -> Matrix:
+    """Two e2m1 values to a byte. Their scales' dtype tells MXFP4 from NVFP4."""
+    tensors = stored.tensors
+    if stored.find("weight.absmax"):
+        raise stored.not_run(stored.name, "bitsandbytes' four bits")
+    if stored.found_counts(stored.name) == stored.shape[-2:]:
+        raise stored.not_run(stored.name, "eight-bit integers")
+    in_blocks = stored.name.endswith("_blocks")  # gpt-oss's, which are never transposed
+    stored = dataclasses.replace(stored, transposed=stored.transposed and not in_blocks)
+    name = stored.require(*SCALE_NAMES, "scales")
+    is_mx = tensors.dtype(name) in EXPONENT_DTYPES
+    if not is_mx and tensors.dtype(name) != torch.float8_e4m3fn:
+        raise stored.not_run(stored.name, f"bytes with scales in {tensors.dtype(name)}")
+    group, inputs = GROUP_MULTIPLE if is_mx else _NVFP4_GROUP, stored.shape[-1]
+    blocks = [(*stored.shape[:-1], inputs // group, group // 2)] if inputs % group == 0 else []
+    values = stored.part(stored.name, BYTE_DTYPES, (1, 2), also=blocks)
+    parts = {"values": dataclasses.replace(values, data=values.data.view(torch.uint8))}
+    rows, groups = stored.found_counts(name)
+    if rows == stored.shape[-2] and groups and inputs % groups == 0 and inputs > group * groups:
+        raise stored.not_run(name, f"four-bit floats in groups of {inputs // groups}")
+    # Activations stay in 16 bits, whatever the quantiser meant them to be.
+    stored.skip(*INPUT_SCALE_NAMES, "input_global_scale")
+    if is_mx:
+        parts["scales"] = stored.part(name, EXPONENT_DTYPES, (1, group), _scales.exponents)
+        return Matrix("mxfp4", parts)
+    parts["scales"] = stored.part(name, [torch.float8_e4m3fn], (1, group), _scales.signed)
+    name = stored.require("weight_scale_2", "weight_global_scale")
+    prepare = _scales.multiplying if name.endswith("_2") else _scales.dividing
+    return Matrix("nvfp4", parts | {"global_scales": stored.scalar(name, PLAIN_DTYPES, prepare)})
+
+
+def read_compressed_integers(stored: Stored) -> Matrix:
+    if name := stored.find("weight_shape"):
+        found = stored.tensors.read(name, INDEX_DTYPES, [(len(stored.shape),)]).tolist()
+        if found != (wanted := list(stored.counts((1, 1)))):
+            raise Error(f"{stored.tensors.prefix}{name} is {found}; by config.json it is {wanted}")
+    parts = _integers(stored, "int4", "weight_scale", "weight_g_idx")
+    name = stored.find("weight_zero_point")
+    if not stored.scheme(4).symmetric or (name and stored.tensors.dtype(name) in _WORDS):
+        parts["zero_points"] = _zero_points(stored, "weight_zero_point", parts["scales"])
+    stored.skip_zeros("weight_zero_point")
+    return Matrix("int4", parts)
+
+
+def read_qweight(stored: Stored) -> Matrix:
+    encoding = stored.quantizer.qweight_encoding(stored.tensors.prefix + stored.name)
+    stored = dataclasses.replace(stored, transposed=True)
+    parts = _integers(stored, encoding, "scales", "g_idx")
+    stored.skip_zeros("bias")  # AutoGPTQ gives every Linear one
+    return Matrix(
+        encoding, parts | {"zero_points": _zero_points(stored, "qzeros", parts["scales"])}
+    )
+
+
+def _integers(stored: Stored, encoding: Encoding, scales: str, order: str) -> dict[str, Part]:
+    axis = 0 if encoding == "awq" else 1  # along which a word holds its values
+    words, sides = stored.found_counts(stored.name), stored.shape[-2:]
+    bits, rest = divmod(32 * words[axis], sides[axis])
+    is_words = stored.tensors.dtype(stored.name) in _WORDS
+    if is_words and words[1 - axis] == sides[1 - axis] and bits != 4 and not rest:
+        raise stored.not_run(stored.name, f"{bits}-bit integers")
+    values = stored.part(stored.name, _WORDS, (1, _IN_WORD) if axis else (_IN_WORD, 1))
+    name = stored.require(scales)
+    group = _group_size(stored, name)
+    if order_name := stored.find(order):
+        found = stored.tensors.read(order_name, INDEX_DTYPES, [sides[1:]])
+        is_unset = encoding == "int4" and bool((found == -1).all())
+        if not (is_unset or (found == torch.arange(sides[1]) // group).all()):
+            raise stored.not_run(order_name, "reordered groups, as desc_act or actorder make them")
+    return {"values": values, "scales": stored.part(name, HALF_DTYPES, (1, group), _scales.signed)}
+
+
+def _group_size(stored: Stored, name: str) -> int:
+    """The scales' shape does not settle it, since the last group may be short."""
+    inputs, (rows, groups) = stored.shape[-1], stored.found_counts(name)
+    if groups == 1:
+        return WHOLE
+    stated = sorted(stored.quantizer.group_sizes)
+    fitting = [size for size in stated if -(-inputs // size) == groups]
+    if len(fitting) != 1 or rows != stored.shape[-2]:
+        raise Error(
+            f"{stored.tensors.prefix}{name} has shape {list(stored.tensors.shape(name))}; for "
+            f"{stored.shape[-2]} outputs and {inputs} inputs it must fit one group_size of the "
+            f"config's, which are {stated}"
+        )
+    if fitting[0] % GROUP_MULTIPLE:
+        raise stored.not_run(name, f"groups of {fitting[0]}, no multiple of {GROUP_MULTIPLE}")
+    return fitting[0]
+
+
+def _zero_points(stored: Stored, word: str, scales: Part) -> Part:
+    return stored.part(stored.require(word), _WORDS, (_IN_WORD, scales.cell[1]))

@@ -1,0 +1,104 @@
+"""Brings views of files to the layer's device, a matrix at a time, packing the four-bit ones."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from .. import _abi
+from .._context import Context, checked_context
+from .._devices import parse_device
+from .._errors import Error, Status
+from .._packed import Encoding, Packed, pack
+from ._matrices import Matrix
+from ._tensors import HALF_DTYPES
+
+# A word of zero points that are all 8, as GPTQ stores it and as the others do.
+_SYMMETRIC_GPTQ = 0x77777777
+_SYMMETRIC = 0x88888888 - 2**32
+
+
+class Stack(NamedTuple):
+    values: Tensor | Packed
+    scales: Tensor | None
+    bias: Tensor | None
+
+
+class Target:
+    """Its arguments are checked before any weights are read."""
+
+    def __init__(self, device: object, dtype: torch.dtype | None, context: Context | None) -> None:
+        if dtype is not None and dtype not in HALF_DTYPES:
+            raise Error(f"dtype is {dtype!r}; it must be torch.bfloat16 or torch.float16")
+        self.device = _place(device, context)
+        self._dtype = dtype
+        self._context = context
+
+    def stacked(self, views: Sequence[Tensor], follows_calls: bool = False) -> Tensor:
+        """Copies one view at a time, so that the host never holds what is meant for a GPU."""
+        dtype = (self._dtype if follows_calls else None) or views[0].dtype
+        result = torch.empty(len(views), *views[0].shape, dtype=dtype, device=self.device)
+        for row, view in zip(result, views, strict=True):
+            row.copy_(view)
+        return result
+
+    def stacks(self, roles: Sequence[Sequence[Matrix]]) -> list[Stack]:
+        """Each of `roles` has a matrix for each expert, and all are alike."""
+        symmetric = all(_is_symmetric(matrix) for role in roles for matrix in role)
+        return [self._stack(role, symmetric) for role in roles]
+
+    def _stack(self, matrices: Sequence[Matrix], symmetric: bool) -> Stack:
+        first = matrices[0]
+
+        def gathered(key: str, follows_calls: bool = False) -> Tensor:
+            return self.stacked([matrix.parts[key].read() for matrix in matrices], follows_calls)
+
+        bias = gathered("bias")[..., 0] if "bias" in first.parts else None
+        if first.is_four_bit:
+            parts = (self._packed(matrix, symmetric) for matrix in matrices)
+            return Stack(_joined(parts, len(matrices)), None, bias)
+        scales = gathered("scales") if first.encoding == "scaled" else None
+        return Stack(gathered("values", follows_calls=scales is None), scales, bias)
+
+    def _packed(self, matrix: Matrix, symmetric: bool) -> Packed:
+        """Symmetric weights leave their zero points out, so that no kernel has to load them."""
+        encoding = cast(Encoding, matrix.encoding)
+        arrays: dict[str, Any] = {}
+        for key, part in matrix.parts.items():
+            if key != "bias" and not (key == "zero_points" and symmetric):
+                data = part.read().T if encoding in ("gptq", "gptq_v2", "awq") else part.read()
+                arrays[key] = self.stacked([data[0, 0] if key == "global_scales" else data])
+        return pack(
+            encoding=encoding,
+            group_size=min(matrix.parts["scales"].cell[1], _abi.MAX_WIDTH),
+            first_col=matrix.offset,
+            context=self._context,
+            **arrays,
+        )
+
+
+def _joined(parts: Iterator[Packed], count: int) -> Packed:
+    """As Packed.stack, which would need all the parts in memory beside their copy."""
+    result = Packed.stack([next(parts)] * count)
+    for expert, part in enumerate(parts, 1):
+        result._data[expert] = part._data[0]
+        if part._global_scales is not None:
+            result._global_scales[expert] = part._global_scales[0]
+    return result
+
+
+def _is_symmetric(matrix: Matrix) -> bool:
+    word = _SYMMETRIC_GPTQ if matrix.encoding == "gptq" else _SYMMETRIC
+    part = matrix.parts.get("zero_points")
+    return part is None or bool((part.data == word).all())
+
+
+def _place(device: object, context: Context | None) -> str:
+    default = "cpu" if context is None else checked_context(context).device
+    place = parse_device(default if device is None else device)
+    if context is not None and place.name != default:
+        raise Error(f"device is {device!r}; it must be {default}, as the context is")
+    if place.name != "cpu" and place.ordinal >= torch.cuda.device_count():
+        raise Error(f"device is {device!r}; torch sees no such GPU", Status.UNAVAILABLE)
+    return place.name
