@@ -26,7 +26,7 @@ class TorchArrays:
             return None
         tensor = self.torch.empty(array.shape, dtype=getattr(self.torch, array.dtype.name))
         if array.size:
-            tensor.view(self.torch.uint8).numpy()[:] = np.ascontiguousarray(array).view(np.uint8)
+            tensor.view(-1).view(self.torch.uint8).numpy()[:] = array.ravel().view(np.uint8)
         return tensor.to(self.device)
 
     def get(self, tensor):

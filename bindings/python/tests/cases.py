@@ -33,16 +33,16 @@ def batch(tokens=37, seed=3):
     return normal((tokens, HIDDEN), seed), normal((tokens, EXPERTS), seed + 100, dtype="f")
 
 
-def run_stages(x, parts, ids, weights, block_size=16):
+def run_stages(x, parts, ids, weights, block_size=16, quantization="groups", first_channel=0):
     gate_up, down, gate_up_scale, down_scale = parts
     count, _, width = down.shape
     blocks = moekern.align(ids, count, block_size), block_size
     fused = {"up": gate_up[:, width:], "routes_per_row": ids.shape[1]}
-    x_scale = hidden_scale = None
+    dtype, x_scale, hidden_scale = x.dtype, None, None
     if down_scale is None:
         hidden = moekern.gemm(x, gate_up[:, :width], *blocks, **fused)
     else:
-        x, x_scale = moekern.quantize(x)
+        x, x_scale = moekern.quantize(x, quantization=quantization)
         half = gate_up_scale.shape[1] // 2
         hidden, hidden_scale = moekern.gemm(
             x,
@@ -53,8 +53,18 @@ def run_stages(x, parts, ids, weights, block_size=16):
             weight_scale=gate_up_scale[:, :half],
             up_scale=gate_up_scale[:, half:],
             quantize_output=True,
+            quantization="groups" if quantization == "tokens" else quantization,
+            first_row=first_channel,
         )
-    rows = moekern.gemm(hidden, down, *blocks, x_scale=hidden_scale, weight_scale=down_scale)
+    rows = moekern.gemm(
+        hidden,
+        down,
+        *blocks,
+        x_scale=hidden_scale,
+        weight_scale=down_scale,
+        dtype=dtype,
+        first_col=first_channel,
+    )
     y = moekern.combine(rows, weights, ids, count)
     return SimpleNamespace(
         x=x, x_scale=x_scale, hidden=hidden, hidden_scale=hidden_scale, rows=rows, y=y

@@ -4,7 +4,9 @@ import ml_dtypes
 import numpy as np
 
 BF16 = ml_dtypes.bfloat16
+F16 = np.float16
 E4M3 = ml_dtypes.float8_e4m3fn
+E8M0 = ml_dtypes.float8_e8m0fnu
 
 BATCH_BOUND = {"bf16": 0.0045, "fp8": 0.047}
 ROW_BOUND = {"bf16": 0.008, "fp8": 0.07}  # where I is 512 or more

@@ -69,18 +69,18 @@ def check_float32(model, tokens, prompt):
         assert greedy() == text
 
 
-def check_bfloat16(model, tokens, device="cpu"):
-    """`model` is float32 with weights that bf16 holds exactly."""
+def check_half(model, tokens, device="cpu", dtype=torch.bfloat16):
+    """`model` is float32 with weights that `dtype` holds exactly."""
     exact = logits(model, tokens)
     model = copy.deepcopy(model).to(device)
     for parameter in model.parameters():  # buffers stay float32, as when loading in bf16
-        parameter.data = parameter.data.bfloat16()
+        parameter.data = parameter.data.to(dtype)
     model.set_experts_implementation("eager")
     theirs = oracle.error(logits(model, tokens), exact, axis=-1)
     with on_moekern(model):
         ours = oracle.error(logits(model, tokens), exact, axis=-1)
     for name, errors in (("moekern", ours), ("transformers", theirs)):
-        print(f"\n{name}, bf16 on {device}: mean error of a position's logits {errors.mean():.3%}")
+        print(f"\n{name}, {dtype} on {device}: a position's mean error is {errors.mean():.3%}")
     assert (ours != theirs).any()
     assert ours.mean() < BF16_MARGIN * theirs.mean()
 
@@ -95,7 +95,7 @@ def test_granite_in_float32(granite):
 @pytest.mark.model
 def test_granite_in_bfloat16(granite):
     model, tokenizer = granite
-    check_bfloat16(model, record_granite.prose(tokenizer, 128))
+    check_half(model, record_granite.prose(tokenizer, 128))
 
 
 def test_small_model_in_float32():
@@ -147,11 +147,12 @@ def test_experts_modules(package, name, settings):
     assert oracle.error(_run_experts(module, *inputs).numpy(), exact) < oracle.F32_BOUND
 
 
-def test_small_model_in_bfloat16(tensors):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_small_model_in_16_bits(tensors, dtype):
     model = small_model()
     for parameter in model.parameters():
-        parameter.copy_(parameter.bfloat16())
-    check_bfloat16(model, small_tokens(), tensors.device)
+        parameter.copy_(parameter.to(dtype))
+    check_half(model, small_tokens(), tensors.device, dtype)
 
 
 def test_weights_replaced_after_installing_are_used():
@@ -180,7 +181,7 @@ def test_backward_is_refused():
         (lambda: small_model(hidden_act="gelu_10"), "gate function that moekern lacks"),
         (lambda: small_model(hidden_act="relu6"), "gate function that moekern lacks"),
         (lambda: small_model(hidden_act="prelu"), "an activation that is not a plain function"),
-        (lambda: small_model().half(), "has weights in torch.float16;"),
+        (lambda: small_model().double(), "has weights in torch.float64;"),
     ],
 )
 def test_models_that_cannot_run_are_refused_and_left_alone(build, message):

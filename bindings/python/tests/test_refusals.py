@@ -93,7 +93,7 @@ REFUSED = {
     "identity_experts is 0": lambda: combine(X, WEIGHTS, IDS, 1, x=X),
     "up_bias is given": lambda: linear(X, X, up_bias=ONE),
     "it needs positions": lambda: linear(X, X, scaled_columns=2),
-    "dtype is 'float16'": lambda: linear(X, X, dtype="float16"),
+    "dtype is 'float64'": lambda: linear(X, X, dtype="float64"),
     "activation is 'tanh'": lambda: linear(X, X, activation="tanh"),
     "limit is 0": lambda: linear(X, X, activation=Activation(limit=0)),
     "alpha is 0": lambda: linear(X, X, activation=Activation(alpha=0)),
@@ -111,6 +111,14 @@ REFUSED = {
     "shared is a tuple": lambda: Layer(*BF16, shared=BF16),
     "top_k is None; it must be given with": lambda: Layer(*BF16, router=X),
     "neither to a Layer with a router": lambda: Layer(*BF16, top_k=1)(X),
+    "quantization is 'rows'": lambda: Layer(*FP8, quantization="rows"),
+    "quantization is 3": lambda: moekern.quantize(X, quantization="none"),
+    "first_channel is 128": lambda: Layer(*FP8, first_channel=128),
+    "first_channel is given beside": lambda: Layer(Bank(*FP8), first_channel=16),
+    "first_col is -16": lambda: gemm(X, BF16[0], align(IDS, 6, 16), 16, first_col=-16),
+    "dtype is given with quantize_output": lambda: gemm(
+        X, BF16[0], align(IDS, 6, 16), 16, quantize_output=True, dtype="float16"
+    ),
     "w has dtype float8": lambda: moekern.quantize_weights(FP8[0]),
 }
 
