@@ -87,6 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(
         "Floors count weights as checkpoints store them. Four-bit targets: the floor + 12 µs at 1 "
         f"token, 1.3x the floor from 8 to 64, and 1.5x our bf16 time at {_PREFILL_TOKENS}.\n"
+        "Errors are against fp32 on the exact weights; for fp8-ue8m0, on rounded activations.\n"
     )
     run = _Run(options, ceilings)
     for model in options.names:

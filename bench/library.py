@@ -33,7 +33,7 @@ def make_bank(
         if shape.form.encoding:
             return _packed(matrix, context)
         scales = matrix.stored.get("scales", matrix.scales)
-        if shape.per_tensor:
+        if scales is not None and shape.per_tensor:
             scales = torch.unflatten(scales, 1, (matrix.parts, -1))[:, :, 0, 0].contiguous()
         return [a if a is None else a[experts] for a in (matrix.values, scales, matrix.bias)]
 

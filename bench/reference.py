@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .grid import Shape
-from .workload import DOWN_INPUT_SCALE, INPUT_SCALE, Batch, Matrix, Weights
+from .workload import DOWN_INPUT_SCALE, INPUT_SCALE, SCALE_BLOCK, Batch, Matrix, Weights
 
 # Relative L2 error over a batch, and of each row.
 _BOUNDS = {"f32": (1e-5, 2e-5), "bf16": (0.0045, 0.008), "fp8": (0.047, 0.07)}
@@ -86,9 +86,18 @@ def _activate(shape: Shape, products: Tensor) -> Tensor:
     return torch.nn.functional.silu(gate) * up
 
 
-def _round_statically(shape: Shape, values: Tensor, scale: float) -> Tensor:
-    """A static scale is part of the model, so the reference rounds by it too."""
-    return (values / scale).to(torch.float8_e4m3fn).float() * scale if shape.per_tensor else values
+def _round_as_modelled(shape: Shape, columns: Tensor, static_scale: float) -> Tensor:
+    """Static and power-of-two scales are part of the model, so the reference rounds by them too."""
+    scales: Tensor | float = static_scale
+    if shape.form.quantization == "power_of_two":
+        padding = (0, 0, 0, -columns.shape[-2] % SCALE_BLOCK)
+        padded = torch.nn.functional.pad(columns.abs(), padding)
+        largest = torch.unflatten(padded, -2, (-1, SCALE_BLOCK)).amax(-2).clamp(min=1e-10)
+        groups = (largest / 448).log2().ceil().exp2()
+        scales = groups.repeat_interleave(SCALE_BLOCK, -2)[..., : columns.shape[-2], :]
+    elif not shape.per_tensor:
+        return columns
+    return (columns / scales).to(torch.float8_e4m3fn).float() * scales
 
 
 def _run_experts(weights: Weights, x: Tensor, dense_weights: Tensor) -> Tensor:
@@ -97,11 +106,12 @@ def _run_experts(weights: Weights, x: Tensor, dense_weights: Tensor) -> Tensor:
     y = torch.zeros_like(x)
     chunk = max(1, _CHUNK_VALUES // (2 * shape.width * shape.hidden))
     for experts in torch.split(dense_weights.any(0).nonzero().ravel(), chunk):
-        inputs, factors = _round_statically(shape, x.T, INPUT_SCALE), dense_weights.T[experts, None]
+        inputs = _round_as_modelled(shape, x.T, INPUT_SCALE)
+        factors = dense_weights.T[experts, None]
         if shape.weighting == "input":
             inputs, factors = inputs * factors, factors != 0
         hidden = _activate(shape, _project(weights.gate_up, experts, inputs))
-        hidden = _round_statically(shape, hidden, DOWN_INPUT_SCALE)
+        hidden = _round_as_modelled(shape, hidden, DOWN_INPUT_SCALE)
         y += (_project(weights.down, experts, hidden) * factors).sum(0).T
     return y
 

@@ -30,15 +30,20 @@ def bench(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("shape", ["grouped", *(f"256,144,8,2,{name}" for name in FORMATS)])
+@pytest.mark.parametrize("shape", ["64,32,8,2,f32", "64,32,8,2,bf16", "grouped"])
 def test_layer_and_stages_pass_their_checks(bench, shape):
     status, cells = bench(f"--shape {shape} --tokens 1,9 --stages --peers none")
     assert [cell.failures for cell in cells] == [[], []]
     assert status == 0
     stages = {"route", "align", "gate_up", "down", "combine"}
-    if shape.endswith(("grouped", "fp8", "fp8-channel", "fp8-ue8m0")):
-        stages.add("quantize")
-    assert set(cells[1].stages_us) == stages
+    assert set(cells[1].stages_us) == (stages | {"quantize"} if shape == "grouped" else stages)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_shape_takes_every_format(bench, name):
+    status, (cell,) = bench(f"--shape 256,144,8,2,{name} --tokens 8 --stages --peers none")
+    assert (status, cell.failures) == (0, [])
+    assert ("quantize" in cell.stages_us) == (name in ("fp8", "fp8-channel", "fp8-ue8m0"))
 
 
 @pytest.mark.parametrize(
