@@ -17,7 +17,8 @@ VENV = TOOLS / "venv"
 PINS = dict(re.findall(r"^(\S+)==(\S+)$", (ROOT / "requirements.txt").read_text(), re.MULTILINE))
 # Other versions of these give other verdicts. Of the other packages, any version will do.
 EXACT = {"mypy", "ruff", "torch", "transformers"}
-LLVM_MAJOR = 14
+LLVM_MAJORS = {"clang-format": 14, "clang-tidy": 22}
+NEEDS = "It needs Python 3.11 or later and a network; or install the packages for python3"
 
 
 def _lacking(names: Sequence[str], search_path: list[str]) -> list[str]:
@@ -30,19 +31,25 @@ def _lacking(names: Sequence[str], search_path: list[str]) -> list[str]:
     return [name for name in names if not usable(name)]
 
 
+def _uv() -> Path:
+    """It unpacks PyTorch's gigabytes much faster than pip does."""
+    program = VENV / "bin/uv"
+    if not program.exists():
+        advice = "on Debian and Ubuntu it needs the package python3-venv"
+        run(sys.executable, "-m", "venv", VENV, failure=f"cannot make .tools/venv: {advice}")
+        install = ["-m", "pip", "install", "--no-cache-dir", "--quiet", f"uv=={PINS['uv']}"]
+        run(VENV / "bin/python", *install, failure=f"pip could not fetch uv. {NEEDS}")
+    return program
+
+
 def _venv_with(names: Sequence[str]) -> Path:
     """The checkout's own environment, with these packages in it. Returns its bin folder."""
     folders = [str(path) for path in VENV.glob("lib/python*/site-packages")]
     pinned = [f"{name}=={PINS[name]}" for name in _lacking(names, folders)]
     if pinned:
         say(f"fetching {', '.join(pinned)} into .tools/venv")
-        if not (VENV / "bin/pip").exists():
-            advice = "on Debian and Ubuntu it needs the package python3-venv"
-            run(sys.executable, "-m", "venv", VENV, failure=f"cannot make .tools/venv: {advice}")
-        install = ["-m", "pip", "install", "--no-cache-dir", "--no-compile", "--progress-bar=off"]
-        advice = "It needs Python 3.11 or later and a network; or install them for python3"
-        failure = f"pip could not fetch {', '.join(pinned)}. {advice}"
-        run(VENV / "bin/python", *install, *pinned, failure=failure)
+        install = ["pip", "install", "--no-cache", "--quiet", f"--python={VENV}"]
+        run(_uv(), *install, *pinned, failure=f"uv could not fetch {', '.join(pinned)}. {NEEDS}")
     return VENV / "bin"
 
 
@@ -115,10 +122,11 @@ def catch2() -> Path | None:
 
 def llvm_tool(name: str) -> str:
     """clang-format or clang-tidy, of the one release that the sources are checked with."""
-    for program in (f"{name}-{LLVM_MAJOR}", name):
-        if _version(program)[:1] == (LLVM_MAJOR,):
+    major = LLVM_MAJORS[name]
+    for program in (f"{name}-{major}", name):
+        if _version(program)[:1] == (major,):
             return program
-    fetched = _from_conda("llvm", f"bin/{name}", f"clang-tools={LLVM_MAJOR}")
+    fetched = _from_conda(f"llvm-{major}", f"bin/{name}", f"clang-tools={major}")
     if fetched is None:
-        raise Stop(f"found no {name} {LLVM_MAJOR}: install it, or micromamba to fetch it with")
+        raise Stop(f"found no {name} {major}: install it, or micromamba to fetch it with")
     return str(fetched)

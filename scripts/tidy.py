@@ -17,6 +17,8 @@ from scripts.shell import capture
 
 # Clang cannot read GCC's precompiled headers, and without them a missing #include is found.
 PRECOMPILED_HEADER = re.compile(r" -fpch-preprocess -include \S+")
+SUPPRESSIONS = Path(__file__).with_name("tidy_suppressions.txt")
+OPTIONS = ("--quiet", f"--extra-arg=--warning-suppression-mappings={SUPPRESSIONS}")
 
 
 def _commands(sources: Sequence[Path]) -> dict[Path, dict[str, str]]:
@@ -30,6 +32,10 @@ def _commands(sources: Sequence[Path]) -> dict[Path, dict[str, str]]:
     return commands
 
 
+def is_compiled(source: Path) -> bool:
+    return source in _commands([source])
+
+
 @contextmanager
 def started(sources: Sequence[Path]) -> Iterator[Callable[[], bool]]:
     """Gives a function that waits, prints the findings, and says whether there were none."""
@@ -40,7 +46,7 @@ def started(sources: Sequence[Path]) -> Iterator[Callable[[], bool]]:
         pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
         # The largest go first, so that no core is left alone with one at the end.
         runs = [
-            pool.submit(capture, "nice", "-n", "19", program, "--quiet", "-p", folder, source)
+            pool.submit(capture, "nice", "-n", "19", program, *OPTIONS, "-p", folder, source)
             for source in sorted(commands, key=lambda path: -path.stat().st_size)
         ]
 
