@@ -56,6 +56,7 @@ TEST_ON_EVERY_BACKEND(replays, "route keeps counting, and follows changed tables
     for (const size_t types : {2, 300}) {
       DYNAMIC_SECTION(experts << " experts by a bias and " << types << " types") {
         std::vector<moekern_expert_range> ranges;
+        ranges.reserve(types);
         for (size_t type = 0; type < types; ++type) {
           ranges.push_back({type % 23, experts - 22 - type % 7});
         }

@@ -137,6 +137,7 @@ DenseBatch Dense::batch(Random &random, size_t tokens) const {
 Verdict obeys_linear(const Dense &dense, const DenseBatch &batch, const Table &got) {
   const DenseStyle &style = dense.style;
   std::vector<Values> inputs;
+  inputs.reserve(got.rows);
   for (size_t token = 0; token < got.rows; ++token) {
     inputs.push_back(batch.input.row(token));
   }
