@@ -12,9 +12,6 @@ constexpr size_t kExperts = 2;
 constexpr size_t kHidden = 256;
 constexpr size_t kWidth = 96;
 
-constexpr int kBytes = MOEKERN_DTYPE_U8;
-constexpr int kPowers = MOEKERN_DTYPE_F8_E8M0;
-
 constexpr int kPlain = MOEKERN_ENCODING_PLAIN;
 constexpr int kScaled = MOEKERN_ENCODING_SCALED;
 constexpr int kMxfp4 = MOEKERN_ENCODING_MXFP4;
@@ -32,9 +29,9 @@ moekern_matrix describe(int encoding, size_t n, size_t k, size_t group = 128, si
   auto matrix = sized<moekern_matrix>();
   matrix.encoding = encoding;
   if (encoding == kMxfp4 || encoding == kNvfp4) {
-    matrix.values = stack(kBytes, n, k / 2);
+    matrix.values = stack(kU8, n, k / 2);
     matrix.scales =
-        encoding == kMxfp4 ? stack(kPowers, n, blocks_of(k, 32)) : stack(kE4m3, n, k / 16);
+        encoding == kMxfp4 ? stack(kE8m0, n, blocks_of(k, 32)) : stack(kE4m3, n, k / 16);
     return matrix;
   }
   matrix.block_cols = group;
@@ -90,7 +87,7 @@ struct Args {
   }
 
   moekern_matrix with_packed(moekern_matrix matrix) {
-    matrix.packed = arena.in(kBytes, {kExperts, pack_size(arena.device, matrix)});
+    matrix.packed = arena.in(kU8, {kExperts, pack_size(arena.device, matrix)});
     return matrix;
   }
   // Plain weights are f16, and scaled ones have blocks of 128. They take no room of their own.
@@ -153,7 +150,7 @@ struct Args {
     for (moekern_tensor *tensor : sources_of(source)) {
       tensor->data = zeros.data;
     }
-    source.packed = arena.out(kBytes, {kExperts, pack_size(arena.device, source)});
+    source.packed = arena.out(kU8, {kExperts, pack_size(arena.device, source)});
   }
   void drop_experts_dimension() {
     for (moekern_tensor *tensor : {&source.values, &source.scales, &source.packed}) {
@@ -215,8 +212,8 @@ const std::vector<Change<Args>> kHalfFaults{
 };
 
 const std::vector<Change<Args>> kScalingFaults{
-    {plan, CHANGE(a.first.up.scales.dtype = kBytes), "up.scales.dtype is 8 (u8)"},
-    {plan, CHANGE(a.first.gate.values.dtype = kPowers), "gate.values.dtype is 9 (e8m0)"},
+    {plan, CHANGE(a.first.up.scales.dtype = kU8), "up.scales.dtype is 8 (u8)"},
+    {plan, CHANGE(a.first.gate.values.dtype = kE8m0), "gate.values.dtype is 9 (e8m0)"},
     {plan, CHANGE(a.first.up.zero_points = a.scalar()), "up.zero_points is given"},
     {plan, CHANGE(a.first.up.global_scales = a.scalar()), "up.global_scales is given"},
     {plan, CHANGE(a.first.up.packed = a.zeros), "up.packed is given"},
@@ -290,13 +287,13 @@ const std::vector<Change<Args>> kFourBitFaults{
     {size, CHANGE(a.load(kInt4); a.source.values.shape[2] += size_t{1} << 61),
      "shape[2] is 2305843009213693984"},
     {size, CHANGE(a.load(kMxfp4); a.source.scales.dtype = kE4m3), "scales.dtype is 4"},
-    {size, CHANGE(a.load(kNvfp4); a.source.scales.dtype = kBytes), "scales.dtype is 8"},
+    {size, CHANGE(a.load(kNvfp4); a.source.scales.dtype = kU8), "scales.dtype is 8"},
     {size, CHANGE(a.load(kInt4); a.source.scales.dtype = kF32), "scales.dtype is 1"},
     {size, CHANGE(a.load(kNvfp4); a.source.scales.shape[2] = 8), "scales.shape[2] is 8"},
     {size, CHANGE(a.load(kInt4); a.source.scales.shape[0] = 1), "scales.shape[0] is 1"},
     {size, CHANGE(a.load(kGptq); a.source.scales.shape[1] = kWidth), "scales.shape[1] is 96"},
     {size, CHANGE(a.load(kGptqV2); a.source.zero_points.shape[2] = 96), "points.shape[2] is 96"},
-    {size, CHANGE(a.load(kInt4); a.source.zero_points.dtype = kBytes), "zero_points.dtype is 8"},
+    {size, CHANGE(a.load(kInt4); a.source.zero_points.dtype = kU8), "zero_points.dtype is 8"},
     {size, CHANGE(a.load(kNvfp4); a.source.zero_points = a.zeros), "zero_points is given"},
     {size, CHANGE(a.load(kMxfp4); a.source.block_cols = 16), "block_cols is 16", kUnsupported},
     {size, CHANGE(a.load(kNvfp4); a.source.block_cols = 32), "block_cols is 32", kUnsupported},
@@ -387,7 +384,7 @@ const std::vector<Change<Args>> kVariants{
      "an int4 shard"},
     {run, CHANGE(a.shard(); a.first.bank.quantization = MOEKERN_QUANTIZATION_TOKENS),
      "an fp8 shard"},
-    {run, CHANGE(a.scale_channels(a.first.down); a.first.up.scales.dtype = kPowers),
+    {run, CHANGE(a.scale_channels(a.first.down); a.first.up.scales.dtype = kE8m0),
      "scales per channel beside e8m0 blocks"},
     {run, CHANGE(a.use_e4m3(1)), "a scale for each token"},
     {gemm, CHANGE(a.use_e4m3(1)), "a scale for each row"},
@@ -399,7 +396,7 @@ const std::vector<Change<Args>> kVariants{
     {size, CHANGE(a.load(kInt4); a.source.packed.dtype = -1), "any `packed`"},
     {size, CHANGE(a.source = describe(kGptq, 16, 80, 80); a.source.block_cols = SIZE_MAX),
      "one group"},
-    {pack, CHANGE(a.load(kMxfp4); a.source.scales.dtype = kBytes; a.source.block_cols = 32),
+    {pack, CHANGE(a.load(kMxfp4); a.source.scales.dtype = kU8; a.source.block_cols = 32),
      "e8m0 as u8"},
     {pack, CHANGE(a.load(kNvfp4); a.drop_experts_dimension()), "one expert"},
     {pack, CHANGE(a.load(kGptqV2); set_strides(a.source.packed, 1 << 15)),
@@ -455,7 +452,7 @@ TEST_ON_EVERY_BACKEND(largest, "a wrong packed size names the right one, however
   args.gemm.up = nullptr;
   args.gemm.input.shape[1] = args.gemm.output.shape[1] = MOEKERN_MAX_WIDTH;
   const auto ask = [&](size_t given) {
-    matrix.packed = {nullptr, kBytes, 2, {kExperts, given}, {}};
+    matrix.packed = {nullptr, kU8, 2, {kExperts, given}, {}};
     size_t bytes = 0;
     return attempt(moekern_gemm_scratch_size, device.handle, &args.gemm, &bytes);
   };
