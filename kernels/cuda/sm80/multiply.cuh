@@ -21,7 +21,8 @@ public:
   __device__ __forceinline__ void add(const char *stage, const Format &format) {
     if constexpr (expands(kFeed)) {
       constexpr int kSpan = shape_of(kFeed, kVariant).span;
-#pragma unroll(kRouteGroups > 2 ? 1 : kSpan)
+      // Only slivers have too few warps to hide the loads that start a step.
+#pragma unroll(kRouteGroups > 1 ? 1 : kSpan)
       for (int step = 0; step < kSpan; ++step) {
         add_expanded<Policy>(stage, format, step);
       }
