@@ -112,9 +112,7 @@ def packed(made, role):
 
 
 def assert_close(y, exact):
-    error = oracle.error(y.double().numpy(), exact)
-    print(f"\n{error:.3%}")
-    assert error < oracle.BATCH_BOUND["bf16"]
+    assert oracle.error(y.double().numpy(), exact) < oracle.BATCH_BOUND["bf16"]
 
 
 @pytest.mark.parametrize("name", FOUR_BIT)
@@ -166,7 +164,7 @@ def through_e4m3(x, quantization):
 
 @pytest.mark.parametrize("name", FP8)
 def test_activations_are_quantised_as_the_config_asks(name, saved):
-    """Another quantisation's results would be some 5% away."""
+    """Another quantisation's results would be several percent away."""
     made = saved(name)
     layer = load_layer(made.folder, LAYER, dtype=made.dtype, shared=None, shared_gate=None)
     ids = torch.ones(len(made.x), 1, dtype=torch.int32)
