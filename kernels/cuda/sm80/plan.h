@@ -35,7 +35,8 @@ enum class Feed {
   widened, // the same, for activations of 16 bits
   packed,  // the values of each strip's steps, and then a record for each of those
 };
-constexpr std::array kFeeds = {Feed::bf16, Feed::f16, Feed::e4m3, Feed::widened, Feed::packed};
+inline constexpr std::array kFeeds = {Feed::bf16, Feed::f16, Feed::e4m3, Feed::widened,
+                                      Feed::packed};
 
 constexpr bool expands(Feed feed) { return feed == Feed::widened || feed == Feed::packed; }
 
