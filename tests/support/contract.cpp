@@ -41,7 +41,7 @@ constexpr QuantizeSlack kRoundedToNearest{0.5, 1e-6};
 constexpr QuantizeSlack kAfterGemm{1, 0.002};
 
 // A group's largest must become 448, or with powers of two at least half of that. This pins a scale
-// that is not static; one that is off shows as `want` 448.
+// that is not static; one that is off shows in place of its group's first value.
 Verdict quantized_from(const std::string &what, const Activations &got, const Indices &rows,
                        size_t multiplies_per_row, const ExactRow &exact, QuantizeSlack slack) {
   const bool is_static = got.scale.present();
@@ -65,7 +65,7 @@ Verdict quantized_from(const std::string &what, const Activations &got, const In
                               ? largest_code >= kE4m3Max / 2 && scale == std::exp2(std::logb(scale))
                               : largest_code == kE4m3Max;
       if (!is_static && largest > kSmallestMagnitude && !pinned) {
-        wrong.add(row, group.first, largest_code, kE4m3Max);
+        wrong.add(row, group.first, scale, want_scale);
       }
     }
   };

@@ -284,9 +284,9 @@ Weights Weights::shard(size_t top, size_t height, size_t left, size_t width) con
 }
 
 Checkpoint Weights::checkpoint() const {
-  std::vector<const uint8_t *> codes;
-  for (size_t line = 0; line < experts * rows; ++line) {
-    codes.push_back(raw(line / rows, line % rows).data());
+  std::vector<const uint8_t *> codes(experts * rows);
+  for (size_t line = 0; line < codes.size(); ++line) {
+    codes[line] = raw(line / rows, line % rows).data();
   }
   const auto code = [&](size_t e, size_t n, size_t c) { return codes[e * rows + n][c]; };
   const auto zero = [&](size_t e, size_t n, size_t group) {
