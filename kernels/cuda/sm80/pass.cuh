@@ -3,9 +3,8 @@
 // Tile    see plan.h. Weights are the MMA's rows, and routes its columns.
 // Warps   all copy, multiply and store, with a barrier for each stage.
 // Memory  a ring of stages, whose place the sums take at the end.
-// Sums    ascending K. Values of 16 bits, expanded ones too, add inside the tensor core; e4m3
-// starts
-//         each step from zero and promotes it to fp32 with its scales.
+// Sums    ascending K. Values of 16 bits, expanded ones too, add inside the tensor core. e4m3
+//         starts each step from zero and promotes it to fp32 with its scales.
 #pragma once
 
 #include "kernels/cuda/sm80/multiply.cuh"
