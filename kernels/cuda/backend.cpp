@@ -3,6 +3,7 @@
 #include "kernels/cuda/sm80/gemm.h"
 #include "kernels/cuda/sm90/decode.h"
 #include "kernels/cuda/sm90/passes.h"
+#include "kernels/cuda/sm90/strips.h"
 #include "kernels/cuda/stages.h"
 
 namespace moekern::cuda {
@@ -40,6 +41,7 @@ public:
     } else if constexpr (kHasHopperKernels) {
       sm90::load_gemm_kernels(kernels_);
       sm90::load_decode_kernels(kernels_);
+      sm90::load_strip_kernel(kernels_);
     }
     load_combine_kernels(kernels_);
     load_batched_align_kernel(kernels_);

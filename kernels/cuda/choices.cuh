@@ -65,9 +65,7 @@ public:
     }
   }
 
-  __device__ void store() const {
-    const int chosen = id();
-    const float weight = weigh();
+  __device__ void store(int chosen, float weight) const {
     if (has_slot()) {
       if (job_.ids.dtype == DType::i64) {
         job_.ids.row<int64_t>(token_)[lane_index()] = chosen;

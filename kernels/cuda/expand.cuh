@@ -100,61 +100,107 @@ template <bool kIsF16> struct Nvfp4 {
   }
 };
 
-// With kSplits an f16 scale is two terms of bf16, since rounding it would add to the error.
-template <bool kIsF16, bool kSplits = false> struct Int4 {
-  static constexpr bool kF16 = kIsF16;
-  static constexpr float kMakeUp = 1.0F;
+// Each word has a half for either row.
+struct Int4Group {
+  uint32_t offsets;
+  uint32_t scales;
+  uint32_t rests = 0;
+};
 
-  struct Group {
-    uint32_t zero_points; // on the carrier, like the codes
-    uint32_t scales;
-    uint32_t rests;
-  };
-
+// What the int4 policies share: a step's two groups of 32 columns, which may be the same one.
+template <class Policy> struct Int4 {
   struct Scales {
-    Group groups[2];
+    Int4Group groups[2];
   };
 
   __device__ static Format known(const Format &format) {
     return {Encoding::int4, format.coarse, format.zero_points, format.f16_scales};
   }
 
-  __device__ static Scales read(const Format &format, const char *record) {
+  __device__ static Scales read(const Format &given, const char *record) {
+    constexpr uint32_t kDefaults = packing::kDefaultZeroPoint * 0x01010101U;
+    const Format format = Policy::known(given);
     const uint32_t zero_points =
-        format.zero_points ? read_field(record, format.coarse ? 1 : 2) : 0x08080808U;
+        format.zero_points ? read_field(record, packing::scale_fields(format)) : kDefaults;
     const auto read_group = [&](int i) {
-      constexpr Half kGiven{kSplits};
-      const uint32_t word = read_field(record, i);
-      Group group{__byte_perm(zero_points, kCarrier, i == 0 ? 0x5250 : 0x5351), word, 0};
-      if (kSplits || (kF16 && !format.f16_scales)) {
-        group.scales = Half{kF16}.pack(kGiven.low(word), kGiven.high(word));
-        group.rests = pack_bf16(kGiven.low(word) - Half{}.low(group.scales),
-                                kGiven.high(word) - Half{}.high(group.scales));
-      }
-      return group;
+      return Policy::prepare(format, read_field(record, i), bytes_at<0>(zero_points, i));
     };
-    const Group first = read_group(0);
+    const Int4Group first = read_group(0);
     return {{first, format.coarse ? first : read_group(1)}};
   }
 
   __device__ static Fragment expand(uint32_t word, const Scales &scales, int slice) {
-    const Group &group = scales.groups[slice / 2];
-    return make_fragment([&](int pair) {
-      const uint32_t carried =
-          mask_and_set(word >> 4 * pair, packing::int4_codes(~0U, 0), kCarrier);
-      const uint32_t values = subtract_pairs<kF16>(carried, for_row(group.zero_points, pair));
-      const uint32_t scale = for_row(group.scales, pair);
-      if constexpr (kSplits) {
-        return multiply_add_pairs<kF16>(values, scale,
-                                        multiply_pairs<kF16>(values, for_row(group.rests, pair)));
-      } else {
-        return multiply_pairs<kF16>(values, scale);
-      }
-    });
+    return make_fragment(
+        [&](int pair) { return Policy::expand_pair(word, scales.groups[slice / 2], pair); });
+  }
+};
+
+// Codes and zero points ride on a number whose last bit is worth 1.
+struct Int4AsF16 : Int4<Int4AsF16> {
+  static constexpr bool kF16 = true;
+  static constexpr float kMakeUp = 1.0F;
+  static constexpr uint32_t kCarrier = 0x64006400;
+
+  __device__ static Int4Group prepare(const Format &format, uint32_t scales, uint32_t zero_points) {
+    return {zero_points | kCarrier,
+            format.f16_scales ? scales : pack_f16(Half{}.low(scales), Half{}.high(scales))};
   }
 
-private:
-  static constexpr uint32_t kCarrier = kF16 ? 0x64006400 : 0x43004300; // its last bit is worth 1
+  __device__ static uint32_t expand_pair(uint32_t word, const Int4Group &group, int pair) {
+    const uint32_t codes = mask_and_set(word >> 4 * pair, packing::int4_codes(~0U, 0), kCarrier);
+    return multiply_pairs<true>(subtract_pairs<true>(codes, for_row(group.offsets, pair)),
+                                for_row(group.scales, pair));
+  }
+};
+
+// By the operations that a pair of weights takes, each with one rounding.
+enum class Int4Way {
+  fused,     // with no zero points: 8 times the scale is exact
+  subtracts, // the zero point first
+  splits,    // that, and an f16 scale in two terms, since rounding it would add to the error
+};
+
+// Where they lie in a byte, codes are tiny bf16 values: 2^-133 times themselves in the upper row,
+// and 2^-129 in the lower. That saves two shifts in three.
+template <Int4Way kWay> struct Int4AsBf16 : Int4<Int4AsBf16<kWay>> {
+  static constexpr bool kF16 = false;
+  static constexpr float kMakeUp = 0x1p39F; // leaves room for scales up to 2^33
+
+  __device__ static Format known(const Format &format) {
+    return {Encoding::int4, format.coarse,
+            kWay == Int4Way::splits ? format.zero_points : kWay == Int4Way::subtracts};
+  }
+
+  __device__ static Int4Group prepare(const Format &, uint32_t scales, uint32_t zero_points) {
+    constexpr uint32_t kRaise = 0x6C806E80;       // 2^90 and 2^94
+    constexpr uint32_t kMinusEights = 0xAD80AD80; // over kMakeUp
+    const uint32_t offsets = kWay == Int4Way::fused
+                                 ? multiply_pairs<false>(scales, kMinusEights)
+                                 : zero_points + (zero_points & 0x00FF0000U) * 15;
+    if constexpr (kWay == Int4Way::splits) {
+      const float low = __fmul_rn(Half{true}.low(scales), 0x1p94F);
+      const float high = __fmul_rn(Half{true}.high(scales), 0x1p90F);
+      const uint32_t leading = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
+      return {offsets, leading, pack_bf16(low - Half{}.low(leading), high - Half{}.high(leading))};
+    } else {
+      return {offsets, multiply_pairs<false>(scales, kRaise)};
+    }
+  }
+
+  __device__ static uint32_t expand_pair(uint32_t word, const Int4Group &group, int pair) {
+    const uint32_t codes = word >> pair / 2 * 8 & packing::place_int4(0x000F000FU, pair % 2);
+    const uint32_t scale = for_row(group.scales, pair);
+    const uint32_t offset = for_row(group.offsets, pair);
+    if constexpr (kWay == Int4Way::fused) {
+      return multiply_add_pairs<false>(codes, scale, offset);
+    } else if constexpr (kWay == Int4Way::subtracts) {
+      return multiply_pairs<false>(subtract_pairs<false>(codes, offset), scale);
+    } else {
+      const uint32_t values = subtract_pairs<false>(codes, offset);
+      return multiply_add_pairs<false>(values, scale,
+                                       multiply_pairs<false>(values, for_row(group.rests, pair)));
+    }
+  }
 };
 
 // e4m3 is not packed. A kernel reads its values where they lie, four at a time.
@@ -186,11 +232,36 @@ __device__ __forceinline__ void visit_policy(const Format &format, Visit visit) 
   } else if (format.encoding == Encoding::scaled) {
     visit(E4m3<kF16>());
   } else if constexpr (kF16) {
-    visit(Int4<true>());
+    visit(Int4AsF16());
   } else if (format.f16_scales) {
-    visit(Int4<false, true>());
+    visit(Int4AsBf16<Int4Way::splits>());
+  } else if (format.zero_points) {
+    visit(Int4AsBf16<Int4Way::subtracts>());
   } else {
-    visit(Int4<false>());
+    visit(Int4AsBf16<Int4Way::fused>());
+  }
+}
+
+template <class Visit>
+__device__ __forceinline__ void visit_policy(const Format &format, bool f16, Visit visit) {
+  if (f16) {
+    visit_policy<true>(format, visit);
+  } else {
+    visit_policy<false>(format, visit);
+  }
+}
+
+// Calls `visit` with the format, in which the compiler then knows which steps have a record. That
+// takes a fifth off a loop that has few tokens.
+template <class Policy, class Visit>
+__device__ __forceinline__ void visit_known_format(const Format &given, Visit visit) {
+  Format format = Policy::known(given);
+  if (format.coarse) {
+    format.coarse = true;
+    visit(format);
+  } else {
+    format.coarse = false;
+    visit(format);
   }
 }
 

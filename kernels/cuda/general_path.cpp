@@ -18,6 +18,10 @@ GeneralPath::GeneralPath(const PlannedLayer &layer)
     banks_[index].first_expert = routed ? first_expert : 0;
     first_expert += bank.up.experts;
   }
+  if (layer.device.runs_hopper_kernels() && banks_[0].method == Method::expanded) {
+    strip_maps_ = {sm90::make_boxes(layer.device, layer.spec.banks[0], packing::kStripRows),
+                   sm90::make_boxes(layer.device, layer.spec.shared, packing::kStripRows)};
+  }
 }
 
 float *GeneralPath::carve_spill(ScratchCarver &carver, int routes) const {
@@ -31,6 +35,10 @@ float *GeneralPath::carve_spill(ScratchCarver &carver, int routes) const {
 void GeneralPath::run(Chunk &chunk) const {
   const LayerScratch scratch = carve_layer(chunk.carver, layer_.shape, chunk.call.input.rows,
                                            chunk.route.routing.top_k, chunk.call.output.dtype);
+  if (run_strips(chunk, scratch)) {
+    combine(chunk, scratch, false);
+    return;
+  }
   sort(chunk, scratch);
   if (layer_.device.runs_hopper_kernels()) {
     multiply_on_hopper(chunk, scratch);
@@ -38,8 +46,33 @@ void GeneralPath::run(Chunk &chunk) const {
     multiply_portably(chunk, scratch);
   }
   if (!combines_in_gemm(chunk)) {
-    combine(chunk, scratch);
+    combine(chunk, scratch, true);
   }
+}
+
+// Returns false, and does nothing, if the chunk is not one for the strip kernel.
+bool GeneralPath::run_strips(const Chunk &chunk, const LayerScratch &scratch) const {
+  const Rows &ids = chunk.route.ids;
+  const std::optional<sm90::StripPlan> plan =
+      sm90::plan_strips(layer_.shape, ids.rows, ids.cols, layer_.device.info().workers);
+  if (!plan || !layer_.device.runs_hopper_kernels()) {
+    return false;
+  }
+  GemmJob job = make_job(chunk, scratch);
+  job.combines = false;
+  if constexpr (kHasHopperKernels) {
+    sm90::launch_strips(
+        {{*plan,
+          job.f16,
+          layer_.spec.meaning,
+          chunk.counters,
+          chunk.shared_gate,
+          chunk.route,
+          {make_bank(job, 0, chunk, scratch), make_bank(job, kSharedBank, chunk, scratch)}},
+         {strip_maps_[0], strip_maps_[1]}},
+        chunk.stream);
+  }
+  return true;
 }
 
 void GeneralPath::sort(const Chunk &chunk, const LayerScratch &scratch) const {
@@ -161,10 +194,12 @@ void GeneralPath::multiply_portably(Chunk &chunk, const LayerScratch &scratch) c
   }
 }
 
-void GeneralPath::combine(const Chunk &chunk, const LayerScratch &scratch) const {
+// Unless they are `sorted`, the outputs have a row for each route.
+void GeneralPath::combine(const Chunk &chunk, const LayerScratch &scratch, bool sorted) const {
   const Rows &weights = chunk.route.weights;
   CombineCall call{.input = scratch.outputs,
                    .weights = weights,
+                   .ids = chunk.route.ids,
                    .output = chunk.call.output,
                    .meaning = layer_.spec.meaning,
                    .identity_input = chunk.call.input,
@@ -175,7 +210,7 @@ void GeneralPath::combine(const Chunk &chunk, const LayerScratch &scratch) const
   if (chunk.shared_gate.gate != nullptr) {
     call.shared_weights = {chunk.shared_gate.weights, DType::f32, weights.rows, 1, 1};
   }
-  launch_combine(call, scratch.positions, chunk.stream);
+  launch_combine(call, sorted ? scratch.positions : nullptr, chunk.stream);
 }
 
 } // namespace moekern::cuda

@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/sm90/decode.h"
 #include "kernels/cuda/sm90/passes.h"
+#include "kernels/cuda/sm90/strips.h"
 #include "kernels/cuda/stages.h"
 
 namespace moekern::cuda {
@@ -26,7 +27,8 @@ struct Chunk {
   SharedGateCall shared_gate{};
 };
 
-// Any batch, as a rule in three launches: route, quantise and sort; all GEMMs; combine.
+// Any batch, as a rule in three launches: route, quantise and sort; all GEMMs; combine. On
+// Hopper the strip kernel does the first two for a few tokens with expanded weights.
 class GeneralPath {
 public:
   explicit GeneralPath(const PlannedLayer &layer);
@@ -34,6 +36,7 @@ public:
   void run(Chunk &chunk) const;
 
 private:
+  bool run_strips(const Chunk &chunk, const LayerScratch &scratch) const;
   void sort(const Chunk &chunk, const LayerScratch &scratch) const;
   bool combines_in_gemm(const Chunk &chunk) const;
   GemmJob make_job(const Chunk &chunk, const LayerScratch &scratch) const;
@@ -41,9 +44,10 @@ private:
                      const LayerScratch &scratch) const;
   void multiply_on_hopper(const Chunk &chunk, const LayerScratch &scratch) const;
   void multiply_portably(Chunk &chunk, const LayerScratch &scratch) const;
-  void combine(const Chunk &chunk, const LayerScratch &scratch) const;
+  void combine(const Chunk &chunk, const LayerScratch &scratch, bool sorted) const;
 
   std::array<sm90::BankMaps, kMostBanks> maps_{};
+  std::array<sm90::BankMaps, sm90::kDecodeParts> strip_maps_{};
   std::array<GemmBank, kMostBanks> banks_{};
   WeightGuess guess_;
   const PlannedLayer &layer_;

@@ -60,13 +60,13 @@ cuda_objects = [
 ]
 if with_sm90
   cuda_objects += compile_cuda.process(
-    ['sm90/gemm_expanded.cu', 'sm90/gemm.cu', 'sm90/decode.cu'],
+    ['sm90/gemm_expanded.cu', 'sm90/gemm.cu', 'sm90/decode.cu', 'sm90/strips.cu'],
     extra_args: '-gencode=arch=compute_90a,code=sm_90a',
   )
 endif
 
 cuda_plan_sources = files('linear/plan.cpp', 'plan.cpp', 'router_plan.cpp')
-cuda_plan_sources += files('sm80/plan.cpp', 'sm90/decode_plan.cpp')
+cuda_plan_sources += files('sm80/plan.cpp', 'sm90/decode_plan.cpp', 'sm90/strips_plan.cpp')
 cuda_backend = static_library(
   'cuda_backend',
   cuda_plan_sources,

@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kWarps *kWarpSize)
     choices.choose(contests_of(job), [&](Scores &scores, const Contest &contest) {
       return SharedRouter(scores, contest, own).choose(job.ranked, token);
     });
-    choices.store();
+    choices.store(choices.id(), choices.weigh());
   }
 }
 

@@ -180,7 +180,7 @@ __device__ void choose_in_registers(Choices<kRecipes> &choices, const RouteJob &
 template <bool kRecipes> __device__ void route_in_registers(const RouteJob &job, int token) {
   Choices<kRecipes> choices(job, token);
   choose_in_registers(choices, job, token);
-  choices.store();
+  choices.store(choices.id(), choices.weigh());
 }
 
 } // namespace moekern::cuda

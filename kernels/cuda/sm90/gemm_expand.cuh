@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/sm90/gemm_multiply.cuh"
-#include "kernels/cuda/sm90/strips.cuh"
+#include "kernels/cuda/sm90/strip_reader.cuh"
 
 namespace moekern::cuda::sm90 {
 
@@ -32,32 +32,41 @@ private:
   static constexpr bool kPacked = kIsPacked<Policy>;
 
   // Reads each step's weights, and calls `add` with its tokens' offset in the ring.
-  template <class Add> __device__ __forceinline__ void walk(Add add) {
+  template <int kUnrolled, class Add>
+  __device__ __forceinline__ void walk(const Format &format, Add add) {
     constexpr StageShape kShape = expanded_stage(kPacked, kRoutes);
-    const int strip_bytes = strip_step_bytes(format_);
+    constexpr int kAtOnce = kUnrolled < kShape.steps ? kUnrolled : kShape.steps;
+    const int strip_bytes = strip_step_bytes(format);
 #pragma unroll 1
-    for (int step = 0; step < steps_;) {
+    for (int start = 0; start < steps_; start += kShape.steps) {
       const int slot = reader_.acquire();
       const char *first = reader_.shared.stages[slot].weights[0] + first_strip_ * strip_bytes;
       unsigned tokens = slot * sizeof(Stage) + kShape.tokens_offset();
-      const int end = min(step + kShape.steps, steps_);
 #pragma unroll 1
-      do {
+      for (int done = 0; done < kShape.steps; done += kAtOnce) {
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          const char *strip = first + i * strip_gap_ * strip_bytes;
-          if constexpr (kPacked) {
-            strips_[i].read(format_, step, strip, strip + packing::record_bytes(format_));
-          } else {
-            const int box = (first_strip_ + i * strip_gap_) / kBoxStrips;
-            strips_[i].read(strip, reader_.shared.scales[slot].weights[box]);
-          }
+        for (int step = 0; step < kAtOnce; ++step) {
+          read(format, kAtOnce % 2 == 0 ? step : start + done, slot, first);
+          add(tokens);
+          first += 2 * kBoxStrips * strip_bytes;
+          tokens += kShape.step_bytes();
         }
-        add(tokens);
-        first += 2 * kBoxStrips * strip_bytes;
-        tokens += kShape.step_bytes();
-      } while (++step < end && kShape.steps > 1);
+      }
       reader_.release(slot);
+    }
+  }
+
+  __device__ __forceinline__ void read(const Format &format, int step, int slot,
+                                       const char *first) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const char *strip = first + i * strip_gap_ * strip_step_bytes(format);
+      if constexpr (kPacked) {
+        strips_[i].read(format, step, strip, strip + packing::record_bytes(format));
+      } else {
+        const int box = (first_strip_ + i * strip_gap_) / kBoxStrips;
+        strips_[i].read(strip, reader_.shared.scales[slot].weights[box]);
+      }
     }
   }
 
@@ -66,7 +75,7 @@ private:
     const unsigned lane = opaque(threadIdx.x) % kWarpSize;
     const uint32_t own = shared_address(reader_.shared.stages) + swizzled(lane % 8, lane / 8);
     float parts[2][kGroups][4] = {};
-    walk([&](unsigned tokens) {
+    const auto add = [&](unsigned tokens) {
       TokenGroup groups[kGroups];
 #pragma unroll
       for (int i = 0; i < 2 * kGroups; ++i) {
@@ -80,7 +89,9 @@ private:
           add_slice<Policy::kF16>(parts[i % 2][group], weights, groups[group][i / 2]);
         }
       }
-    });
+    };
+    visit_known_format<Policy>(
+        format_, [&](const Format &format) { walk<kPacked ? 4 / kGroups : 1>(format, add); });
 #pragma unroll
     for (int i = 0; i < 2 * kGroups * 4; ++i) {
       sums[i % 2][i / 2] = parts[i % 2][i / 8][i / 2 % 4];
@@ -90,7 +101,7 @@ private:
   // Some slices are expanded while the tensor cores have those before.
   __device__ __forceinline__ void multiply_in_groups(float (&sums)[2][kRoutes / 2]) {
     constexpr int kAtOnce = kRoutes < kTileRoutes ? 4 : 2; // as registers allow
-    walk([&](unsigned tokens) {
+    walk<1>(format_, [&](unsigned tokens) {
       const Operand columns = Operand(reader_.shared.stages) + tokens;
 #pragma unroll
       for (int batch = 0; batch < 2 * packing::kSlices; batch += kAtOnce) {
@@ -129,15 +140,10 @@ template <int kCount>
 __device__ __forceinline__ void multiply_expanded(StageReader &reader, const Pass &pass,
                                                   const Work &work, bool f16, int warp,
                                                   float (&sums)[2][kCount]) {
-  const auto multiply = [&]<class Policy>(Policy) {
+  visit_policy(pass.format, f16, [&]<class Policy>(Policy) {
     ExpandedTile<Policy, 2 * kCount>(reader, pass, work.pass == kActivated, warp)
         .multiply(work.count, sums);
-  };
-  if (f16) {
-    visit_policy<true>(pass.format, multiply);
-  } else {
-    visit_policy<false>(pass.format, multiply);
-  }
+  });
 }
 
 } // namespace moekern::cuda::sm90

@@ -19,7 +19,7 @@ __device__ void gather_tile(const Params &params, GemmShared &shared, const Work
   const Pass &pass = bank.passes[work.pass];
   const Activations &input = pass.input;
   // A shuffle keeps these in registers: ptxas would read them from constant memory at every use.
-  const int steps = uniform(pass.steps);
+  const int steps = uniform(round_up(pass.steps, int{kShape.steps}));
   const int count = uniform(work.count);
   int bytes_left = uniform(input.row_bytes) - static_cast<int>(thread % 8 * 16);
   const int width = kMayStartLate ? uniform(input.row_bytes - input.first_byte) : 0;
@@ -72,12 +72,12 @@ __device__ void gather_tile(const Params &params, GemmShared &shared, const Work
           token_scales[i] += scale_stride;
         }
       }
-      --left;
-      if ((step + 1) % kShape.steps == 0 || left == 0) {
-        shared.full[stage.slot()].arrive_after_copies();
-        stage.advance();
+      if ((step + 1) % kShape.steps != 0) {
+        continue;
       }
-      if (left == 0) {
+      shared.full[stage.slot()].arrive_after_copies();
+      stage.advance();
+      if ((left -= kShape.steps) == 0) {
         return;
       }
     }

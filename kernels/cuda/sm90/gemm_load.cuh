@@ -126,8 +126,8 @@ private:
     ScaleSource scales[2] = {scales_of(work, 0), scales_of(work, 1)};
 #pragma unroll 1
     for (int step = 0, column = -pass.first_col; step < steps; stage_.advance()) {
-      const int end = min(step + at_once, steps);
-      Barrier &full = begin_stage((end - step) * 2 * box_bytes);
+      const int end = step + at_once;
+      Barrier &full = begin_stage(at_once * 2 * box_bytes);
 #pragma unroll 1
       for (char *to = shared_.stages[stage_.slot()].weights[0]; step < end; ++step) {
 #pragma unroll

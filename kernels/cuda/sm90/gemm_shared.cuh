@@ -47,7 +47,7 @@ struct Stage {
 };
 
 // Expanded weights take less room, so a stage may hold several steps of fewer routes. It has both
-// boxes of each step in turn, and the tokens at its end.
+// boxes of each step in turn, and the tokens at its end. Zeros fill up the last.
 struct StageShape {
   int routes = kTileRoutes;
   int steps = 1;

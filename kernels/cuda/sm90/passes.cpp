@@ -18,17 +18,17 @@ template <class Map> BankMaps map_each(const Bank &bank, Map map) {
 
 } // namespace
 
-BankMaps make_boxes(const Device &device, const Bank &bank) {
+BankMaps make_boxes(const Device &device, const Bank &bank, int box_rows) {
   const int step_cols = kStepBytes / operand_bytes(method_of(bank));
   return map_each(bank, [&](const Matrix &matrix, int64_t size) {
     if (is_four_bit(matrix.format.encoding)) {
       constexpr int kRows = packing::kStripRows;
       return device.map(matrix.data, {{matrix.row_stride, 1, strip_step_bytes(matrix.format)},
-                                      {matrix.rows / kRows, matrix.row_stride, kBoxRows / kRows},
+                                      {matrix.rows / kRows, matrix.row_stride, box_rows / kRows},
                                       {matrix.experts, matrix.expert_stride, 1}});
     }
     return device.map(matrix.data, {{matrix.cols * size, 1, step_cols * size_of(matrix.dtype)},
-                                    {matrix.rows, matrix.row_stride * size, kBoxRows},
+                                    {matrix.rows, matrix.row_stride * size, box_rows},
                                     {matrix.experts, matrix.expert_stride * size, 1}});
   });
 }

@@ -7,8 +7,9 @@
 
 namespace moekern::cuda::sm90 {
 
-// For the grouped GEMM. A matrix that is absent gets no map. A packed one's rows are its strips.
-BankMaps make_boxes(const Device &device, const Bank &bank);
+// For the grouped GEMM and the strip kernel. A matrix that is absent gets no map. A packed one's
+// rows are its strips.
+BankMaps make_boxes(const Device &device, const Bank &bank, int box_rows = kBoxRows);
 
 // For the decode kernel, which loads 8 rows by 4 steps at once. Rows must be whole steps.
 BankMaps make_strips(const Device &device, const Bank &bank);

@@ -1,0 +1,140 @@
+// How each block of the strip kernel gets from logits to the same list of visits, with no sort.
+// A visit is an expert with up to 8 of its routes.
+#pragma once
+
+#include "kernels/cuda/route_in_registers.cuh"
+#include "kernels/cuda/sm90/ptx.cuh"
+#include "kernels/cuda/sm90/strips.h"
+
+namespace moekern::cuda::sm90 {
+
+constexpr int kStripThreads = kStripWarps * kWarpSize;
+
+struct alignas(1024) StripShared {
+  float4 ups[2][kStripWarps / 2][kWarpSize]; // on their way to the gate's warp, by round
+  Barrier full[kStripWarps][kMostSlots];     // the warp itself, with bytes
+  float weights[kMostStripRoutes];
+  int16_t experts[kMostStripRoutes]; // negative if there is nothing to multiply
+  uint8_t tokens[kMostStripRoutes];
+  uint8_t leaders[kMostStripRoutes];                              // each visit's first route
+  alignas(8) uint8_t columns[kMostStripRoutes][kMostVisitRoutes]; // the leader fills the gaps
+  int warp_visits[kMostStripRoutes / kWarpSize];
+  int share;
+
+  __device__ char *at(int offset) { return reinterpret_cast<char *>(this) + offset; }
+  __device__ uint32_t *mask(const StripPlan &plan, int expert) {
+    return reinterpret_cast<uint32_t *>(at(plan.masks_offset)) + expert * plan.mask_words;
+  }
+};
+static_assert(sizeof(StripShared) <= kStripFixedBytes);
+
+// By one warp. The masks start as zeros.
+__device__ inline void route_token(const StripJob &job, StripShared &shared, int token) {
+  const RouteJob &routing = job.route;
+  const bool weighs = job.banks[kRoutedPart].passes[kActivated].weighs;
+  const int slot = lane_index();
+  Choices choices(routing, token);
+  int64_t id = kNoExpert;
+  float weight = 1.0F;
+  if (routing.logits.present()) {
+    choose_in_registers(choices, routing, token);
+    id = choices.id();
+    if (weighs || blockIdx.x == 0) {
+      weight = choices.weigh();
+    }
+    if (blockIdx.x == 0) {
+      choices.store(static_cast<int>(id), weight);
+    }
+  } else if (choices.has_slot()) {
+    id = routing.ids.index(token, slot);
+    weight = routing.weights.row<float>(token)[slot];
+  }
+  if (choices.has_slot()) {
+    const unsigned route = token * routing.routing.top_k + slot;
+    const int expert = job.meaning.resolve(id);
+    shared.experts[route] = static_cast<int16_t>(expert);
+    shared.tokens[route] = static_cast<uint8_t>(token);
+    shared.weights[route] = weight;
+    if (expert >= 0) {
+      atomicOr(shared.mask(job.plan, expert) + route / 32, 1U << route % 32);
+    }
+  }
+}
+
+// The whole block calls it, after a barrier, and gets the number of visits. A thread takes a route.
+__device__ inline int list_visits(const StripJob &job, StripShared &shared) {
+  const StripPlan &plan = job.plan;
+  const int route = static_cast<int>(threadIdx.x);
+  const int warp = route / kWarpSize;
+  const int expert = route < job.route.ids.rows * job.route.ids.cols ? shared.experts[route] : -1;
+  const uint32_t *mask = shared.mask(plan, max(expert, 0));
+  unsigned earlier = 0;
+#pragma unroll
+  for (int word = 0; word < kMostStripRoutes / kWarpSize; ++word) {
+    if (expert >= 0 && word <= warp) {
+      earlier += __popc(mask[word] & (word < warp ? ~0U : lanes_below()));
+    }
+  }
+  const bool leads = expert >= 0 && (earlier == 0 || earlier % plan.visit_routes == 0);
+  const unsigned leaders = __ballot_sync(kAllLanes, leads);
+  if (warp < kMostStripRoutes / kWarpSize && lane_index() == 0) {
+    shared.warp_visits[warp] = __popc(leaders);
+  }
+  __syncthreads();
+  const int count = lane_index() < plan.mask_words ? shared.warp_visits[lane_index()] : 0;
+  const int before = __reduce_add_sync(kAllLanes, lane_index() < warp ? count : 0);
+  if (leads) {
+    shared.leaders[before + __popc(leaders & lanes_below())] = static_cast<uint8_t>(route);
+  }
+  const int visits = __reduce_add_sync(kAllLanes, count);
+  __syncthreads();
+  return visits;
+}
+
+// Fills in the visits' columns, which the first loads of weights need not wait for.
+__device__ inline void list_columns(const StripJob &job, StripShared &shared, int visits) {
+  if (static_cast<int>(threadIdx.x) >= visits) {
+    return;
+  }
+  const int leader = shared.leaders[threadIdx.x];
+  const uint32_t *mask = shared.mask(job.plan, shared.experts[leader]);
+  uint8_t *columns = shared.columns[threadIdx.x];
+  *reinterpret_cast<uint2 *>(columns) = {leader * 0x01010101U, leader * 0x01010101U};
+  int word = leader / 32;
+  uint32_t bits = mask[word] & ~1U << leader % 32;
+#pragma unroll 1
+  for (int column = 1; column < job.plan.visit_routes;) {
+    if (bits != 0) {
+      columns[column++] = static_cast<uint8_t>(word * 32 + __ffs(bits) - 1);
+      bits &= bits - 1;
+    } else if (++word < job.plan.mask_words) {
+      bits = mask[word];
+    } else {
+      return;
+    }
+  }
+}
+
+// The visits of one part. The shared expert's routes are the tokens.
+struct Visits {
+  const StripShared &shared;
+  bool routed;
+  int count;
+  int tokens;
+
+  __device__ int expert(int visit) const {
+    return routed ? shared.experts[shared.leaders[visit]] : 0;
+  }
+  // Negative if the column has none.
+  __device__ int route(int visit, int column) const {
+    if (!routed) {
+      const int token = visit * kMostVisitRoutes + column;
+      return token < tokens ? token : -1;
+    }
+    const int found = shared.columns[visit][column];
+    return column == 0 || found != shared.leaders[visit] ? found : -1;
+  }
+  __device__ int token(int route) const { return routed ? shared.tokens[route] : route; }
+};
+
+} // namespace moekern::cuda::sm90
