@@ -100,7 +100,7 @@ constexpr Shape expanding_shape_of(Feed feed, int variant) {
   case kThin:
     return packed ? Shape{feed, 64, 16, 4, 1, 3, 4, 2} : Shape{feed, 32, 16, 4, 1, 4, 4, 2};
   case kMiddling:
-    return packed ? Shape{feed, 64, 64, 4, 1, 4, 3, 1} : Shape{feed, 64, 64, 4, 1, 3, 2, 2};
+    return packed ? Shape{feed, 64, 64, 4, 1, 4, 2, 1} : Shape{feed, 64, 64, 4, 1, 3, 2, 2};
   default:
     return packed ? Shape{feed, 64, 128, 4, 1, 3, 2, 1} : Shape{feed, 64, 128, 4, 1, 2, 2, 2};
   }
