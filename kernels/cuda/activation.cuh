@@ -18,10 +18,23 @@ struct RowTerms {
   }
 };
 
-__device__ inline RowTerms load_row_terms(const Weights &weights, int expert, int row) {
-  return {load_value_or(1.0F, weights.factors, expert, row),
-          load_value_or(kNoBias, weights.bias, expert, row)};
-}
+// The same while their loads are under way.
+class RawTerms {
+public:
+  RawTerms() = default;
+  __device__ RawTerms(const Weights &weights, int expert, int row)
+      : factor_(weights.factors.data, weights.factors.dtype, weights.factors.index(expert, row)),
+        bias_(weights.bias.data, weights.bias.dtype, weights.bias.index(expert, row)) {}
+
+  __device__ RowTerms decode(const Weights &weights) const {
+    return {weights.factors.present() ? factor_.decode(weights.factors.dtype) : 1.0F,
+            weights.bias.present() ? bias_.decode(weights.bias.dtype) : kNoBias};
+  }
+
+private:
+  RawValue factor_;
+  RawValue bias_;
+};
 
 __device__ inline float Activator::smooth(float value) const {
   value = min_or_nan(value, limit);

@@ -135,19 +135,28 @@ template <class Policy> struct Int4 {
   }
 };
 
-// Codes and zero points ride on a number whose last bit is worth 1.
+// Codes are not shifted within their byte, so those of the lower row stand four bits higher.
+__device__ inline uint32_t code_mask(int pair) {
+  return packing::place_int4(0x000F000FU, pair % 2);
+}
+
+__device__ inline uint32_t like_codes(uint32_t zero_points) {
+  return zero_points + (zero_points & 0x00FF0000U) * 15;
+}
+
+// Codes and zero points ride on a number in which their last bit is worth 1: 1024, or below it 64.
 struct Int4AsF16 : Int4<Int4AsF16> {
   static constexpr bool kF16 = true;
   static constexpr float kMakeUp = 1.0F;
-  static constexpr uint32_t kCarrier = 0x64006400;
 
   __device__ static Int4Group prepare(const Format &format, uint32_t scales, uint32_t zero_points) {
-    return {zero_points | kCarrier,
+    return {like_codes(zero_points) | 0x54006400U,
             format.f16_scales ? scales : pack_f16(Half{}.low(scales), Half{}.high(scales))};
   }
 
   __device__ static uint32_t expand_pair(uint32_t word, const Int4Group &group, int pair) {
-    const uint32_t codes = mask_and_set(word >> 4 * pair, packing::int4_codes(~0U, 0), kCarrier);
+    const uint32_t codes = mask_and_set(word >> pair / 2 * 8, code_mask(pair),
+                                        pair % 2 == 0 ? 0x64006400 : 0x54005400);
     return multiply_pairs<true>(subtract_pairs<true>(codes, for_row(group.offsets, pair)),
                                 for_row(group.scales, pair));
   }
@@ -160,8 +169,7 @@ enum class Int4Way {
   splits,    // that, and an f16 scale in two terms, since rounding it would add to the error
 };
 
-// Where they lie in a byte, codes are tiny bf16 values: 2^-133 times themselves in the upper row,
-// and 2^-129 in the lower. That saves two shifts in three.
+// As they are, codes are bf16 values: 2^-133 times themselves, or in the lower row 2^-129 times.
 template <Int4Way kWay> struct Int4AsBf16 : Int4<Int4AsBf16<kWay>> {
   static constexpr bool kF16 = false;
   static constexpr float kMakeUp = 0x1p39F; // leaves room for scales up to 2^33
@@ -174,9 +182,8 @@ template <Int4Way kWay> struct Int4AsBf16 : Int4<Int4AsBf16<kWay>> {
   __device__ static Int4Group prepare(const Format &, uint32_t scales, uint32_t zero_points) {
     constexpr uint32_t kRaise = 0x6C806E80;       // 2^90 and 2^94
     constexpr uint32_t kMinusEights = 0xAD80AD80; // over kMakeUp
-    const uint32_t offsets = kWay == Int4Way::fused
-                                 ? multiply_pairs<false>(scales, kMinusEights)
-                                 : zero_points + (zero_points & 0x00FF0000U) * 15;
+    const uint32_t offsets = kWay == Int4Way::fused ? multiply_pairs<false>(scales, kMinusEights)
+                                                    : like_codes(zero_points);
     if constexpr (kWay == Int4Way::splits) {
       const float low = __fmul_rn(Half{true}.low(scales), 0x1p94F);
       const float high = __fmul_rn(Half{true}.high(scales), 0x1p90F);
@@ -188,7 +195,7 @@ template <Int4Way kWay> struct Int4AsBf16 : Int4<Int4AsBf16<kWay>> {
   }
 
   __device__ static uint32_t expand_pair(uint32_t word, const Int4Group &group, int pair) {
-    const uint32_t codes = word >> pair / 2 * 8 & packing::place_int4(0x000F000FU, pair % 2);
+    const uint32_t codes = word >> pair / 2 * 8 & code_mask(pair);
     const uint32_t scale = for_row(group.scales, pair);
     const uint32_t offset = for_row(group.offsets, pair);
     if constexpr (kWay == Int4Way::fused) {

@@ -19,8 +19,8 @@ GeneralPath::GeneralPath(const PlannedLayer &layer)
     first_expert += bank.up.experts;
   }
   if (layer.device.runs_hopper_kernels() && banks_[0].method == Method::expanded) {
-    strip_maps_ = {sm90::make_boxes(layer.device, layer.spec.banks[0], packing::kStripRows),
-                   sm90::make_boxes(layer.device, layer.spec.shared, packing::kStripRows)};
+    strip_maps_ = {sm90::make_chunks(layer.device, layer.spec.banks[0]),
+                   sm90::make_chunks(layer.device, layer.spec.shared)};
   }
 }
 
@@ -53,8 +53,14 @@ void GeneralPath::run(Chunk &chunk) const {
 // Returns false, and does nothing, if the chunk is not one for the strip kernel.
 bool GeneralPath::run_strips(const Chunk &chunk, const LayerScratch &scratch) const {
   const Rows &ids = chunk.route.ids;
-  const std::optional<sm90::StripPlan> plan =
-      sm90::plan_strips(layer_.shape, ids.rows, ids.cols, layer_.device.info().workers);
+  int chunk_bytes = 0;
+  for (const int index : {0, kSharedBank}) {
+    for (const Pass &pass : banks_[index].passes) {
+      chunk_bytes = std::max(chunk_bytes, pass.steps > 0 ? sm90::chunk_bytes(pass.format) : 0);
+    }
+  }
+  const std::optional<sm90::StripPlan> plan = sm90::plan_strips(
+      layer_.shape, chunk_bytes, ids.rows, ids.cols, layer_.device.info().workers);
   if (!plan || !layer_.device.runs_hopper_kernels()) {
     return false;
   }
@@ -67,6 +73,7 @@ bool GeneralPath::run_strips(const Chunk &chunk, const LayerScratch &scratch) co
           layer_.spec.meaning,
           chunk.counters,
           chunk.shared_gate,
+          guesses_weights(job.routes, layer_.shape.experts) ? guess_ : WeightGuess{},
           chunk.route,
           {make_bank(job, 0, chunk, scratch), make_bank(job, kSharedBank, chunk, scratch)}},
          {strip_maps_[0], strip_maps_[1]}},
@@ -166,7 +173,8 @@ void GeneralPath::multiply_on_hopper(const Chunk &chunk, const LayerScratch &scr
     if (params.bank_count > 0) {
       params.plan = plan_gemm(method, params.routes, shape.experts, shape.hidden, columns,
                               layer_.device.info().workers);
-      params.guess = params.plan.guesses_weights && first_launch ? guess_ : WeightGuess{};
+      params.guess =
+          guesses_weights(params.routes, shape.experts) && first_launch ? guess_ : WeightGuess{};
       if constexpr (kHasHopperKernels) {
         sm90::launch_gemm(params, chunk.stream);
       }

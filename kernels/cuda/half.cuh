@@ -34,12 +34,29 @@ struct Half {
 
 constexpr Half half_of(DType dtype) { return {dtype == DType::f16}; }
 
-__device__ inline float load_value(const void *data, DType dtype, int64_t index) {
-  if (dtype == DType::f32) {
-    return static_cast<const float *>(data)[index];
+// A value as it lies in memory. Until `decode`, nothing waits for its load.
+struct RawValue {
+  uint32_t bits = 0;
+
+  RawValue() = default;
+  __device__ RawValue(const void *data, DType dtype, int64_t index) {
+    if (dtype == DType::f32) {
+      bits = static_cast<const uint32_t *>(data)[index];
+    } else if (dtype == DType::e8m0) {
+      bits = static_cast<const uint8_t *>(data)[index];
+    } else if (dtype != DType::none) {
+      bits = static_cast<const uint16_t *>(data)[index];
+    }
   }
-  return dtype == DType::e8m0 ? from_e8m0(static_cast<const uint8_t *>(data)[index])
-                              : half_of(dtype).low(static_cast<const uint16_t *>(data)[index]);
+
+  __device__ float decode(DType dtype) const {
+    const float narrow = dtype == DType::e8m0 ? from_e8m0(bits) : half_of(dtype).low(bits);
+    return dtype == DType::f32 ? __uint_as_float(bits) : narrow;
+  }
+};
+
+__device__ inline float load_value(const void *data, DType dtype, int64_t index) {
+  return RawValue(data, dtype, index).decode(dtype);
 }
 
 __device__ inline float load_value_or(float absent, const Table &table, int expert, int row) {

@@ -47,21 +47,24 @@ SortPlan plan_sort(int routes, int cells) {
   return {part, span, ceil_div(routes, span), std::max(ceil_div(routes, part), padding_blocks)};
 }
 
+// Enough experts must be active, and L2 must have room to spare.
+bool guesses_weights(int routes, int experts) {
+  constexpr int kMostRoutesToGuess = 1024;
+  return routes >= experts / 8 && routes <= kMostRoutesToGuess;
+}
+
 int plan_band(int routes, int experts) {
   constexpr int kTallestBand = 16; // about as tall as it is wide, on some 130 SMs
   return std::clamp(2 * (routes / experts) / kTileRoutes, 1, kTallestBand);
 }
 
 GemmPlan plan_gemm(Method method, int routes, int experts, int channels, int columns, int sms) {
-  constexpr int kMostRoutesToGuess = 1024;
   const int routes_per_expert = routes / experts;
   GemmPlan plan;
   // From here on enough experts have two tiles. Expanded weights are too few bytes to share.
   plan.paired = method != Method::expanded && sms >= 2 && routes_per_expert >= kTileRoutes * 3 / 4;
   // In an L2 full of outputs, such weights would be evicted before their second half is read.
   plan.evict_first = output_bytes(routes, channels) <= kUsableL2Bytes;
-  // Enough experts must be active, and L2 must have room to spare.
-  plan.guesses_weights = routes >= experts / 8 && routes <= kMostRoutesToGuess;
   const int64_t tiles = int64_t{most_tiles(routes, experts)} * columns;
   plan.blocks = static_cast<int>(std::clamp<int64_t>(tiles, 1, sms));
   if (plan.paired) {

@@ -39,10 +39,12 @@ SortPlan plan_sort(int routes, int cells);
 
 struct GemmPlan {
   int blocks = 0;
-  bool paired = false;          // CTAs run in clusters of two that share weights
-  bool evict_first = false;     // weights that are read once make way in L2 for the outputs
-  bool guesses_weights = false; // see WeightGuess
+  bool paired = false;      // CTAs run in clusters of two that share weights
+  bool evict_first = false; // weights that are read once make way in L2 for the outputs
 };
+
+// See WeightGuess.
+bool guesses_weights(int routes, int experts);
 
 // See read_ticket.
 int plan_band(int routes, int experts);

@@ -64,9 +64,10 @@ public:
 #pragma unroll 1
     for (int place = own_thread(); pass.adjusts && place < 2 * kBoxRows; place += kThreads) {
       const int row = work.first_channel + (pass.gated ? place % kBoxRows : place);
-      terms[place] = pass.holds(row) ? load_row_terms(params_.boxes[place / kBoxRows], expert,
-                                                      row - pass.first_row)
-                                     : RowTerms();
+      const Weights &weights = params_.boxes[place / kBoxRows];
+      terms[place] = pass.holds(row)
+                         ? RawTerms(weights, expert, row - pass.first_row).decode(weights)
+                         : RowTerms();
     }
   }
 

@@ -67,11 +67,23 @@ private:
     }
   }
 
-  __device__ RowTerms terms(int part, int matrix, const Strip &strip) const {
+  // A row's terms, which load while it is multiplied.
+  struct Terms {
+    const Weights &weights;
+    bool present;
+    RawTerms raw;
+
+    __device__ float adjust(float sum, float weight) const {
+      return (present ? raw.decode(weights) : RowTerms{}).adjust(sum, weight);
+    }
+  };
+
+  __device__ Terms terms(int part, int matrix, const Strip &strip) const {
     const Weights &weights = params_.banks[part].weights[matrix];
     const bool present = kRecipes && (weights.bias.present() || weights.factors.present());
     const int expert = present ? shared_.expert_of(part, strip.route) : kNoExpert;
-    return expert < 0 ? RowTerms{} : load_row_terms(weights, expert, strip.row + own_channel());
+    return {weights, present,
+            expert < 0 ? RawTerms() : RawTerms(weights, expert, strip.row + own_channel())};
   }
 
   __device__ uint16_t to_half(float value) const {
@@ -89,9 +101,8 @@ private:
   template <int kPart>
   __device__ __forceinline__ void run_pair(Part<kPart> index, const Strip &strip) {
     const PartPlan &part = plan_.parts[index];
-    const RowTerms own[2] = {
-        terms(index, 0, strip),
-        terms(index, 1, {strip.route, strip.row + part.pair_rows - kStripRows})};
+    const Terms own[2] = {terms(index, 0, strip),
+                          terms(index, 1, {strip.route, strip.row + part.pair_rows - kStripRows})};
     const int own_token = plan_.token_of_route(max(strip.route, 0));
     const auto sums = multiply<kPart>(part.input, 0, {own_token, own_token});
     if (strip.route < 0) {
@@ -125,7 +136,7 @@ private:
     const PartPlan &part = plan_.parts[index];
     const int place = first + 2 * warp_;
     const Strip strips[2] = {runs.strip(part, place), runs.strip(part, place + 1)};
-    const RowTerms own[2] = {terms(index, kDown, strips[0]), terms(index, kDown, strips[1])};
+    const Terms own[2] = {terms(index, kDown, strips[0]), terms(index, kDown, strips[1])};
     const auto sums = multiply<kPart>(part.activations,
                                       runs.strip(part, first).route / kStackStrips * kStackStrips,
                                       {max(strips[0].route, 0), max(strips[1].route, 0)});

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/sm90/decode.h"
+#include "kernels/cuda/sm90/ring.cuh"
 #include "kernels/cuda/sm90/types.cuh"
 #include "kernels/cuda/sm90/wgmma.cuh"
 
@@ -73,19 +74,6 @@ __device__ __forceinline__ void visit_part_of(const DecodePlan &plan, int share,
   }
   visit(Part<kRoutedPart>());
 }
-
-// A position in the ring, whose size the plan chooses.
-struct RingCursor {
-  int slot = 0;
-  int phase = 0;
-
-  __device__ void advance(int size) {
-    if (++slot == size) {
-      slot = 0;
-      ++phase;
-    }
-  }
-};
 
 // Eight rows of one route's expert.
 struct Strip {

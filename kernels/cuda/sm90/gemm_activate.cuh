@@ -20,11 +20,12 @@ public:
     constexpr int kLoads = kBoxRows / kWarpSize;
     float factors[2][kLoads];
     float biases[2][kLoads];
+    RowTerms loaded[2 * kLoads];
+    load_terms(loaded, [&](int i) { return Place{i / kLoads, i % kLoads * kWarpSize + lane_}; });
 #pragma unroll
     for (int i = 0; i < 2 * kLoads; ++i) {
-      const RowTerms own = terms(i / kLoads, i % kLoads * kWarpSize + lane_);
-      factors[i / kLoads][i % kLoads] = own.factor;
-      biases[i / kLoads][i % kLoads] = own.bias;
+      factors[i / kLoads][i % kLoads] = loaded[i].factor;
+      biases[i / kLoads][i % kLoads] = loaded[i].bias;
     }
     const float weights[2] = {weight(warp_ * 16 + lane_ / 4), weight(warp_ * 16 + lane_ / 4 + 8)};
 #pragma unroll
@@ -47,14 +48,13 @@ public:
     for (int i = 0; i * kWarpSize < 2 * kCount; ++i) {
       weights[i] = weight(i * kWarpSize + lane_);
     }
-    RowTerms rows[2][2];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    RowTerms rows[4];
+    load_terms(rows, [&](int i) {
       const int group = warp_ / 4;
       const int row = warp_ % 4 * 16 + i % 2 * 8 + lane_ / 4;
       const bool plain = work_.pass == kPlain; // see multiply_narrow
-      rows[i / 2][i % 2] = terms(plain ? group : i / 2, (plain ? i / 2 : group) * kMmaRows + row);
-    }
+      return Place{plain ? group : i / 2, (plain ? i / 2 : group) * kMmaRows + row};
+    });
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
 #pragma unroll
@@ -63,7 +63,7 @@ public:
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           float &sum = sums[j / 2][i + odd + j % 2 * 2];
-          sum = rows[j / 2][j % 2].adjust(sum, own);
+          sum = rows[j].adjust(sum, own);
         }
       }
     }
@@ -75,13 +75,28 @@ private:
     return __shfl_sync(kAllLanes, values[i / 16], i / 4 % 4 * 8 + lane_ % 4 * 2 + i % 2);
   }
 
-  // Channels outside the matrix stay zero, and so cannot sway a scale.
-  __device__ RowTerms terms(int box, int row) const {
-    row += box_row(work_, box);
-    const RowTerms loaded = pass_.holds(row) ? load_row_terms(bank_.weights[matrix_of(work_, box)],
-                                                              work_.expert, row - pass_.first_row)
-                                             : RowTerms{};
-    return {kFactors ? loaded.factor : 1.0F, loaded.bias};
+  struct Place {
+    int box;
+    int row;
+  };
+
+  // All loads start before the first is waited for. Channels outside the matrix stay zero, and so
+  // cannot sway a scale.
+  template <int kCount, class Locate>
+  __device__ __forceinline__ void load_terms(RowTerms (&terms)[kCount], Locate locate) const {
+    RawTerms raw[kCount];
+#pragma unroll
+    for (int i = 0; i < 2 * kCount; ++i) {
+      const Place place = locate(i % kCount);
+      const Weights &weights = bank_.weights[matrix_of(work_, place.box)];
+      const int row = box_row(work_, place.box) + place.row;
+      if (i < kCount) {
+        raw[i] = {weights, work_.expert, pass_.holds(row) ? row - pass_.first_row : 0};
+      } else if (pass_.holds(row)) {
+        const RowTerms decoded = raw[i - kCount].decode(weights);
+        terms[i - kCount] = {kFactors ? decoded.factor : 1.0F, decoded.bias};
+      }
+    }
   }
 
   __device__ float weight(int index) const { return route_weight(job_, pass_, work_, index); }

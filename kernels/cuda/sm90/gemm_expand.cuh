@@ -65,7 +65,8 @@ private:
         strips_[i].read(format, step, strip, strip + packing::record_bytes(format));
       } else {
         const int box = (first_strip_ + i * strip_gap_) / kBoxStrips;
-        strips_[i].read(strip, reader_.shared.scales[slot].weights[box]);
+        strips_[i].template read<packing::kStepCols>(strip, 0,
+                                                     reader_.shared.scales[slot].weights[box]);
       }
     }
   }

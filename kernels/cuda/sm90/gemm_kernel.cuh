@@ -15,6 +15,7 @@
 #include "kernels/cuda/sm90/gemm_gather.cuh"
 #include "kernels/cuda/sm90/gemm_load.cuh"
 #include "kernels/cuda/sm90/gemm_store.cuh"
+#include "kernels/cuda/sm90/guess.cuh"
 
 namespace moekern::cuda::sm90 {
 
@@ -108,7 +109,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   warm_up<kGemmThreads>(params, sizeof(GemmJob) + params.bank_count * sizeof(GemmBank));
   sync_cluster();
   if (warp == kMmaWarps + 1 && lane == 0) {
-    prefetch_guess(params.guess, shared);
+    prefetch_guess(params.guess, shared.posted[0]);
   }
   __syncwarp();
   wait_for_previous_kernel();

@@ -1,7 +1,7 @@
 #include "kernels/cuda/sm90/passes.h"
 
 #include "kernels/cuda/sm90/decode_plan.h"
-#include "kernels/packing.h"
+#include "kernels/cuda/sm90/strips_plan.h"
 
 #include <algorithm>
 
@@ -18,18 +18,28 @@ template <class Map> BankMaps map_each(const Bank &bank, Map map) {
 
 } // namespace
 
-BankMaps make_boxes(const Device &device, const Bank &bank, int box_rows) {
+BankMaps make_boxes(const Device &device, const Bank &bank) {
   const int step_cols = kStepBytes / operand_bytes(method_of(bank));
   return map_each(bank, [&](const Matrix &matrix, int64_t size) {
     if (is_four_bit(matrix.format.encoding)) {
       constexpr int kRows = packing::kStripRows;
       return device.map(matrix.data, {{matrix.row_stride, 1, strip_step_bytes(matrix.format)},
-                                      {matrix.rows / kRows, matrix.row_stride, box_rows / kRows},
+                                      {matrix.rows / kRows, matrix.row_stride, kBoxRows / kRows},
                                       {matrix.experts, matrix.expert_stride, 1}});
     }
     return device.map(matrix.data, {{matrix.cols * size, 1, step_cols * size_of(matrix.dtype)},
-                                    {matrix.rows, matrix.row_stride * size, box_rows},
+                                    {matrix.rows, matrix.row_stride * size, kBoxRows},
                                     {matrix.experts, matrix.expert_stride * size, 1}});
+  });
+}
+
+BankMaps make_chunks(const Device &device, const Bank &bank) {
+  return map_each(bank, [&](const Matrix &matrix, int64_t) {
+    return matrix.dtype != DType::e4m3
+               ? CUtensorMap{}
+               : device.map(matrix.data, {{matrix.cols, 1, kScaleBlock},
+                                          {matrix.rows, matrix.row_stride, packing::kStripRows},
+                                          {matrix.experts, matrix.expert_stride, 1}});
   });
 }
 

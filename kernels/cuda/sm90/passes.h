@@ -7,9 +7,12 @@
 
 namespace moekern::cuda::sm90 {
 
-// For the grouped GEMM and the strip kernel. A matrix that is absent gets no map. A packed one's
+// For the grouped GEMM. A matrix that is absent gets no map. A packed one's
 // rows are its strips.
-BankMaps make_boxes(const Device &device, const Bank &bank, int box_rows = kBoxRows);
+BankMaps make_boxes(const Device &device, const Bank &bank);
+
+// For the strip kernel, and for e4m3 alone.
+BankMaps make_chunks(const Device &device, const Bank &bank);
 
 // For the decode kernel, which loads 8 rows by 4 steps at once. Rows must be whole steps.
 BankMaps make_strips(const Device &device, const Bank &bank);

@@ -22,14 +22,6 @@ __device__ inline void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// True in one lane of the whole warp. What it guards may use the warp's uniform registers.
-__device__ inline bool elect_one() {
-  int chosen;
-  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xFFFFFFFF;\nselp.b32 %0, 1, 0, one;\n}"
-               : "=r"(chosen));
-  return chosen != 0;
-}
-
 __device__ inline int cluster_rank() {
   int rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));

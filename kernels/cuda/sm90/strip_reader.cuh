@@ -27,27 +27,31 @@ private:
   unsigned lane_ = opaque(threadIdx.x) % kWarpSize;
 };
 
-// e4m3, as TMA leaves rows of one step with 64-byte swizzling.
+// e4m3, as TMA leaves it: in swizzled rows of one step or two.
 template <class Policy> class StripReader<Policy, false> {
 public:
-  __device__ void read(const char *rows, float scale) {
-    rows_ = rows + lane_ / 4 * packing::kStepCols + lane_ % 4 * 2;
+  template <int kRowBytes> __device__ void read(const char *rows, int step, float scale) {
+    rows_ = rows + lane_ / 4 * kRowBytes + lane_ % 4 * 2;
+    lower_ = 8 * kRowBytes;
+    swizzle_ = lane_ / 4 * kRowBytes / 128 ^ step * packing::kSlices;
     scale_ = scale;
   }
 
   __device__ Fragment expand(int slice) const {
-    const auto of_row = [&](int row) {
-      const auto *values = reinterpret_cast<const uint16_t *>(rows_ + row * packing::kStepCols +
-                                                              (slice ^ lane_ / 8) * 16);
+    const auto of_row = [&](int offset) {
+      const auto *values =
+          reinterpret_cast<const uint16_t *>(rows_ + offset + (slice ^ swizzle_) * 16);
       return Policy::expand(__byte_perm(values[0], values[4], 0x5410), scale_);
     };
     const uint2 upper = of_row(0);
-    const uint2 lower = of_row(8);
+    const uint2 lower = of_row(lower_);
     return {{upper.x, lower.x, upper.y, lower.y}};
   }
 
 private:
   const char *rows_ = nullptr;
+  int lower_ = 0;
+  unsigned swizzle_ = 0;
   float scale_ = 0.0F;
   unsigned lane_ = opaque(threadIdx.x) % kWarpSize;
 };

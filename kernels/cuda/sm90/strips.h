@@ -12,13 +12,14 @@ struct StripJob {
   ExpertIds meaning;
   Counters *counters = nullptr; // the jobs of `first` are the shares of gate/up
   SharedGateCall shared_gate;
+  WeightGuess guess;
   RouteJob route; // with logits its ids and weights are written, and else read
   // By part. Activations and outputs have a row for each route, or if shared for each token.
   GemmBank banks[kDecodeParts];
 };
 
 struct StripParams : StripJob {
-  BankMaps maps[kDecodeParts]; // of make_boxes with a strip's rows; packed weights need none
+  BankMaps maps[kDecodeParts]; // of make_chunks
 };
 
 void load_strip_kernel(Kernels &kernels);

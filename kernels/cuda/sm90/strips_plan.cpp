@@ -1,17 +1,23 @@
 #include "kernels/cuda/sm90/strips_plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 namespace moekern::cuda::sm90 {
 namespace {
 
+constexpr int kFewestStages = 2;
+constexpr int kUsableBytes = kMostSharedBytes - 4 * 1024; // a block of combine beside it takes 1 KB
+
 bool suits(const LayerShape &shape, int tokens, int top_k, int sms) {
+  constexpr int kWidest = 32768; // keeps the dividers exact
   const BankShape &routed = shape.banks[0];
   const BankShape &shared = shape.banks[kSharedBank];
   return routed.method == Method::expanded && routed.experts == shape.experts &&
          (!shared.present() || (shared.method == Method::expanded && sms > 1)) &&
-         tokens <= kMostStripTokens && tokens * top_k <= kMostStripRoutes;
+         tokens <= kMostStripTokens && tokens * top_k <= kMostStripRoutes &&
+         std::max({shape.hidden, routed.width, shared.width}) <= kWidest;
 }
 
 // In proportion to the rows that are likely to be read.
@@ -27,39 +33,57 @@ int blocks_for_shared(const LayerShape &shape, int tokens, int top_k, int sms) {
                   sms - 1);
 }
 
-} // namespace
-
-int most_visits_in_share(int routes, int experts, int visit_routes, int blocks) {
-  const int visits = std::min(routes, experts + (routes - 1) / visit_routes);
-  return std::min(ceil_div(visits, blocks) + 1, visits);
+StripPart plan_part(int hidden, const BankShape &bank, int first_block, int blocks) {
+  const auto units = [](int rows) {
+    return UnitPlan{rows / packing::kStripRows, Divider(rows / packing::kStripRows)};
+  };
+  return {first_block, blocks, Divider(blocks), {units(bank.width), units(hidden)}};
 }
 
-std::optional<StripPlan> plan_strips(const LayerShape &shape, int tokens, int top_k, int sms) {
-  if (!suits(shape, tokens, top_k, sms)) {
+// For as many visits as one share can touch.
+int64_t resident_bytes(const StripPlan &plan, int hidden, const BankShape &bank, int routes,
+                       int blocks) {
+  const int visits = std::min(routes, bank.experts + (routes - 1) / plan.visit_routes());
+  const int steps = ceil_div(std::max(hidden, bank.first_channel + bank.width), packing::kStepCols);
+  return int64_t{std::min(ceil_div(visits, blocks) + 1, visits)} * plan.visit_routes() *
+         resident_pitch(steps);
+}
+
+} // namespace
+
+std::optional<StripPlan> plan_strips(const LayerShape &shape, int most_chunk_bytes, int tokens,
+                                     int top_k, int sms) {
+  // With e4m3 the grouped GEMM is bound by memory alone, and so catches up early.
+  constexpr int kMostUnpackedTokens = 4;
+  if (!suits(shape, tokens, top_k, sms) ||
+      (most_chunk_bytes == chunk_bytes({Encoding::scaled}) && tokens > kMostUnpackedTokens)) {
     return std::nullopt;
   }
-  const BankShape &shared = shape.banks[kSharedBank];
   StripPlan plan{.blocks = sms,
-                 .shared_blocks =
-                     shared.present() ? blocks_for_shared(shape, tokens, top_k, sms) : 0,
-                 .visit_routes = std::min(tokens, kMostVisitRoutes),
-                 .mask_words = ceil_div(tokens * top_k, 32)};
-  const auto activations_bytes = [&](const BankShape &bank, int routes, int blocks) {
-    return int64_t{most_visits_in_share(routes, bank.experts, plan.visit_routes, blocks)} *
-           plan.visit_routes * resident_pitch(bank.first_channel + bank.width);
-  };
-  const int64_t rows_bytes =
-      std::max({int64_t{tokens} * resident_pitch(shape.hidden),
-                activations_bytes(shape.banks[0], tokens * top_k, sms - plan.shared_blocks),
-                shared.present() ? activations_bytes(shared, tokens, plan.shared_blocks) : 0});
+                 .visit_shift = static_cast<int>(
+                     std::bit_width(static_cast<unsigned>(std::min(tokens, kMostVisitRoutes) - 1))),
+                 .mask_words = ceil_div(tokens * top_k, 32),
+                 .chunk_pitch = most_chunk_bytes};
+  int64_t rows_bytes = 0;
+  int first_block = 0;
+  if (const BankShape &shared = shape.banks[kSharedBank]; shared.present()) {
+    first_block = blocks_for_shared(shape, tokens, top_k, sms);
+    plan.parts[1] = plan_part(shape.hidden, shared, 0, first_block);
+    rows_bytes = resident_bytes(plan, shape.hidden, shared, tokens, first_block);
+  }
+  plan.parts[0] = plan_part(shape.hidden, shape.banks[0], first_block, sms - first_block);
+  rows_bytes = std::max(rows_bytes, resident_bytes(plan, shape.hidden, shape.banks[0],
+                                                   tokens * top_k, sms - first_block));
+
   const int masks_bytes = round_up(shape.experts * plan.mask_words * size_of(DType::i32), 16);
-  if (kStripFixedBytes + kStripWarps * kFewestSlots * kMostChunkBytes + rows_bytes + masks_bytes >
-      kMostSharedBytes) {
+  const int64_t ring_bytes = kUsableBytes - kStripFixedBytes - rows_bytes - masks_bytes;
+  if (ring_bytes < int64_t{kFewestStages} * plan.stage_bytes()) {
     return std::nullopt;
   }
-  plan.shared_bytes = kMostSharedBytes;
-  plan.masks_offset = plan.shared_bytes - masks_bytes;
-  plan.rows_offset = plan.masks_offset - static_cast<int>(rows_bytes);
+  plan.stages = std::min(static_cast<int>(ring_bytes) / plan.stage_bytes(), kMostStripStages);
+  plan.rows_offset = kStripFixedBytes + plan.stages * plan.stage_bytes();
+  plan.masks_offset = plan.rows_offset + static_cast<int>(rows_bytes);
+  plan.shared_bytes = plan.masks_offset + masks_bytes;
   return plan;
 }
 

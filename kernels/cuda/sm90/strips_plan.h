@@ -8,41 +8,71 @@
 
 namespace moekern::cuda::sm90 {
 
-constexpr int kStripWarps = 16;
-constexpr int kMostStripTokens = 32;
-constexpr int kMostStripRoutes = 256;
+constexpr int kStripMmaWarps = 12;
+constexpr int kMostStripTokens = 16;
+constexpr int kMostStripRoutes = 160;
 constexpr int kMostVisitRoutes = 8; // the MMA's columns
-constexpr int kStripFixedBytes = 14 * 1024;
+constexpr int kStripFixedBytes = 10 * 1024;
 
-// A warp's ring has slots for one chunk of its strip each.
-constexpr int kPackedChunkSteps = 4;
-constexpr int kMostChunkBytes =
-    kPackedChunkSteps * (packing::kValueBytes + packing::kMostRecordBytes);
-constexpr int kFewestSlots = 2;
-constexpr int kMostSlots = 8;
+// A stage has a chunk of one strip for each MMA warp.
+constexpr int kChunkSteps = 4;
+constexpr int kMostStripStages = 4; // more only hold up the rows and the meeting
+constexpr int kChunkBoxes = kChunkSteps * packing::kStepCols / kScaleBlock; // of e4m3
+constexpr int kChunkBoxBytes = packing::kStripRows * kScaleBlock;
 
-// Of the resident rows of one pass. The odd 16 bytes spread them over the banks.
-constexpr int resident_pitch(int channels) {
-  return round_up(channels, kScaleBlock) * size_of(DType::bf16) + 16;
+constexpr int chunk_bytes(const Format &format) {
+  return is_four_bit(format.encoding) ? packing::step_offset(format, kChunkSteps)
+                                      : kChunkBoxes * kChunkBoxBytes;
 }
 
-struct StripPlan {
-  int blocks;
-  int shared_blocks; // the first ones, which work for the shared expert alone
-  int visit_routes;  // an expert with more is visited again
-  int mask_words;    // for each expert, with a bit for each route
-  // In shared memory the fixed part is followed by the rings, the resident rows and the masks.
-  int rows_offset;
-  int masks_offset;
-  int shared_bytes;
+// Of the resident rows of one pass. The odd 16 bytes spread them over the banks.
+constexpr int resident_pitch(int steps) { return steps * kStepBytes + 16; }
 
-  constexpr int ring_bytes() const { return rows_offset - kStripFixedBytes; }
+// A pass is a list of units, visit by visit: a strip, or if gated those of gate and up.
+struct UnitPlan {
+  int per_visit = 0;
+  Divider visit_of_unit;
 };
 
-// The most visits that one of `blocks` equal shares can touch.
-int most_visits_in_share(int routes, int experts, int visit_routes, int blocks);
+struct StripPart {
+  int first_block = 0;
+  int blocks = 0;
+  Divider per_block;
+  UnitPlan passes[2];
+};
 
-// Empty if the batch is better served by the general kernels, or does not fit.
-std::optional<StripPlan> plan_strips(const LayerShape &shape, int tokens, int top_k, int sms);
+struct StripPlan {
+  int blocks = 0;
+  StripPart parts[2];  // the routed experts, and the shared one, whose blocks come first
+  int visit_shift = 0; // an expert with more than 2^visit_shift routes is visited again
+  int mask_words = 0;  // for each expert, with a bit for each route
+  int chunk_pitch = 0;
+  int stages = 0;
+  // In shared memory the fixed part is followed by the stages, the resident rows and the masks.
+  int rows_offset = 0;
+  int masks_offset = 0;
+  int shared_bytes = 0;
+
+  constexpr int visit_routes() const { return 1 << visit_shift; }
+  constexpr int stage_bytes() const { return kStripMmaWarps * chunk_pitch; }
+};
+
+struct UnitRange {
+  int first;
+  int end;
+};
+
+// What block `index` of a part takes.
+constexpr UnitRange share_of_units(const StripPart &part, int units, int index) {
+  const int each = part.per_block(units);
+  const int longer = units - each * part.blocks;
+  const int first = index * each + (index < longer ? index : longer);
+  return {first, first + each + (index < longer ? 1 : 0)};
+}
+
+// `most_chunk_bytes` is that of any of the matrices. Empty if the batch is better served by the
+// general kernels, or does not fit.
+std::optional<StripPlan> plan_strips(const LayerShape &shape, int most_chunk_bytes, int tokens,
+                                     int top_k, int sms);
 
 } // namespace moekern::cuda::sm90

@@ -3,30 +3,9 @@
 #pragma once
 
 #include "kernels/cuda/route_in_registers.cuh"
-#include "kernels/cuda/sm90/ptx.cuh"
-#include "kernels/cuda/sm90/strips.h"
+#include "kernels/cuda/sm90/strips_shared.cuh"
 
 namespace moekern::cuda::sm90 {
-
-constexpr int kStripThreads = kStripWarps * kWarpSize;
-
-struct alignas(1024) StripShared {
-  float4 ups[2][kStripWarps / 2][kWarpSize]; // on their way to the gate's warp, by round
-  Barrier full[kStripWarps][kMostSlots];     // the warp itself, with bytes
-  float weights[kMostStripRoutes];
-  int16_t experts[kMostStripRoutes]; // negative if there is nothing to multiply
-  uint8_t tokens[kMostStripRoutes];
-  uint8_t leaders[kMostStripRoutes];                              // each visit's first route
-  alignas(8) uint8_t columns[kMostStripRoutes][kMostVisitRoutes]; // the leader fills the gaps
-  int warp_visits[kMostStripRoutes / kWarpSize];
-  int share;
-
-  __device__ char *at(int offset) { return reinterpret_cast<char *>(this) + offset; }
-  __device__ uint32_t *mask(const StripPlan &plan, int expert) {
-    return reinterpret_cast<uint32_t *>(at(plan.masks_offset)) + expert * plan.mask_words;
-  }
-};
-static_assert(sizeof(StripShared) <= kStripFixedBytes);
 
 // By one warp. The masks start as zeros.
 __device__ inline void route_token(const StripJob &job, StripShared &shared, int token) {
@@ -69,13 +48,11 @@ __device__ inline int list_visits(const StripJob &job, StripShared &shared) {
   const int expert = route < job.route.ids.rows * job.route.ids.cols ? shared.experts[route] : -1;
   const uint32_t *mask = shared.mask(plan, max(expert, 0));
   unsigned earlier = 0;
-#pragma unroll
-  for (int word = 0; word < kMostStripRoutes / kWarpSize; ++word) {
-    if (expert >= 0 && word <= warp) {
-      earlier += __popc(mask[word] & (word < warp ? ~0U : lanes_below()));
-    }
+#pragma unroll 1
+  for (int word = 0; word <= warp && expert >= 0; ++word) {
+    earlier += __popc(mask[word] & (word < warp ? ~0U : lanes_below()));
   }
-  const bool leads = expert >= 0 && (earlier == 0 || earlier % plan.visit_routes == 0);
+  const bool leads = expert >= 0 && (earlier & (plan.visit_routes() - 1)) == 0;
   const unsigned leaders = __ballot_sync(kAllLanes, leads);
   if (warp < kMostStripRoutes / kWarpSize && lane_index() == 0) {
     shared.warp_visits[warp] = __popc(leaders);
@@ -103,7 +80,7 @@ __device__ inline void list_columns(const StripJob &job, StripShared &shared, in
   int word = leader / 32;
   uint32_t bits = mask[word] & ~1U << leader % 32;
 #pragma unroll 1
-  for (int column = 1; column < job.plan.visit_routes;) {
+  for (int column = 1; column < job.plan.visit_routes();) {
     if (bits != 0) {
       columns[column++] = static_cast<uint8_t>(word * 32 + __ffs(bits) - 1);
       bits &= bits - 1;
@@ -115,26 +92,15 @@ __device__ inline void list_columns(const StripJob &job, StripShared &shared, in
   }
 }
 
-// The visits of one part. The shared expert's routes are the tokens.
-struct Visits {
-  const StripShared &shared;
-  bool routed;
-  int count;
-  int tokens;
-
-  __device__ int expert(int visit) const {
-    return routed ? shared.experts[shared.leaders[visit]] : 0;
+// Negative if the column has none.
+__device__ inline int route_in(const StripJob &job, const StripShared &shared, int part, int visit,
+                               int column) {
+  if (part == kSharedPart) {
+    const int token = visit * kMostVisitRoutes + column;
+    return token < job.route.ids.rows ? token : -1;
   }
-  // Negative if the column has none.
-  __device__ int route(int visit, int column) const {
-    if (!routed) {
-      const int token = visit * kMostVisitRoutes + column;
-      return token < tokens ? token : -1;
-    }
-    const int found = shared.columns[visit][column];
-    return column == 0 || found != shared.leaders[visit] ? found : -1;
-  }
-  __device__ int token(int route) const { return routed ? shared.tokens[route] : route; }
-};
+  const int found = shared.columns[visit][column];
+  return column == 0 || found != shared.leaders[visit] ? found : -1;
+}
 
 } // namespace moekern::cuda::sm90

@@ -1,0 +1,121 @@
+// The warps of the strip kernel that load weights. A copy takes its warp some 100 ns, so there are
+// several, and a lane serves one MMA warp. The first also claims the shares, and posts them.
+#pragma once
+
+#include "kernels/cuda/rendezvous.cuh"
+#include "kernels/cuda/sm90/strips_shared.cuh"
+
+namespace moekern::cuda::sm90 {
+
+class ChunkLoader {
+public:
+  __device__ ChunkLoader(const StripParams &params, StripShared &shared, int index)
+      : params_(params), plan_(params.plan), shared_(shared), index_(index),
+        served_(lane_index() * kLoaderWarps + index) {}
+
+  // Its result is in lane 0 of the first loader.
+  __device__ int claim() const {
+    return served_ == 0 && index_ == 0 ? claim_job(params_.counters->first) : 0;
+  }
+
+  __device__ __forceinline__ void run(int claimed, int routed_visits) {
+    // By now every share is usually claimed, and knowing so saves a round trip under load.
+    const int seen = index_ == 0 ? load_relaxed(&params_.counters->first.claimed) : 0;
+#pragma unroll 1
+    for (unsigned posts = 0;; ++posts) {
+      if (index_ == 0) {
+        post(posts, posts == 0 ? claimed : seen >= plan_.blocks ? seen : claim(), routed_visits);
+      }
+      const StripShare share = shared_.await_share(posts);
+      load(share);
+      if (share.pass == kPlain) {
+        return;
+      }
+    }
+  }
+
+private:
+  __device__ StripShare find_share(int pass, int block, int routed_visits) const {
+    const int index = block < plan_.parts[kRoutedPart].first_block ? kSharedPart : kRoutedPart;
+    const StripPart &part = plan_.parts[index];
+    const int visits = index == kRoutedPart
+                           ? routed_visits
+                           : ceil_div(params_.route.ids.rows, int{kMostVisitRoutes});
+    const UnitRange units =
+        share_of_units(part, visits * part.passes[pass].per_visit, block - part.first_block);
+    const unsigned count = max(units.end - units.first, 1);
+    const unsigned warps = params_.banks[index].passes[pass].gated ? 2 * count : count;
+    const unsigned rounds = ceil_div(warps, unsigned{kStripMmaWarps});
+    return {units, static_cast<int>(rounds == 1 ? count : ceil_div(count, rounds)),
+            static_cast<int16_t>(index), static_cast<int16_t>(pass)};
+  }
+
+  // Posts the share that lane 0 has claimed, or if that is empty the next.
+  __device__ void post(unsigned posts, int claimed, int routed_visits) const {
+    Rendezvous &rendezvous = params_.counters->first;
+#pragma unroll 1
+    for (; lane_index() == 0; claimed = claim()) {
+      const bool last = claimed >= plan_.blocks;
+      const StripShare share = find_share(
+          last ? kPlain : kActivated, last ? static_cast<int>(blockIdx.x) : claimed, routed_visits);
+      if (last || share.units.first < share.units.end) {
+        shared_.shares[posts % kStripShareSlots] = share;
+        shared_.posted[posts % kStripShareSlots].arrive();
+        break;
+      }
+      finish_jobs(rendezvous, 1);
+    }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void load(const StripShare &share) {
+    const Pass &pass = params_.banks[share.part].passes[share.pass];
+    const Weights &weights = params_.banks[share.part].weights[matrix_for(share, served_)];
+    const CUtensorMap &map = params_.maps[share.part].of[matrix_for(share, served_)];
+    const bool packed = is_four_bit(pass.format.encoding);
+    const int whole = chunk_bytes(pass.format);
+    const int chunks = ceil_div(pass.steps, int{kChunkSteps});
+    const int total = packed ? packing::step_offset(pass.format, pass.steps) : chunks * whole;
+    char *own = shared_.at(kStripFixedBytes + served_ * plan_.chunk_pitch);
+#pragma unroll 1
+    for (int first = share.units.first; first < share.units.end; first += share.at_once) {
+      const VisitStrip strip(share, plan_.parts[share.part].passes[share.pass], pass.gated, first,
+                             served_);
+      const int expert = shared_.expert_of(share.part, strip.visit);
+      const int strips = __popc(__ballot_sync(kAllLanes, strip.present));
+      const char *source = weights.data + expert * weights.expert_stride +
+                           int64_t{strip.row / packing::kStripRows} * weights.row_stride;
+#pragma unroll 1
+      for (int chunk = 0; chunk < chunks; ++chunk, next_.advance(plan_.stages)) {
+        const int bytes = min(total - chunk * whole, whole);
+        Barrier &full = shared_.full[next_.slot];
+        char *destination = own + next_.slot * plan_.stage_bytes();
+        shared_.empty[next_.slot].wait(next_.phase - 1);
+        if (lane_index() == 0) {
+          full.arrive_expecting(strips * bytes);
+        }
+        __syncwarp();
+        if (strip.present && packed) {
+          load_bytes(destination, source + chunk * whole, bytes, full, cache_policy(true));
+        } else if (strip.present) {
+#pragma unroll
+          for (int box = 0; box < kChunkBoxes; ++box) {
+            const int column = (chunk * kChunkBoxes + box) * kScaleBlock - pass.first_col;
+            load_box(destination + box * kChunkBoxBytes, map, {column, strip.row, expert}, full,
+                     cache_policy(true));
+          }
+        }
+        __syncwarp();
+      }
+    }
+  }
+
+  const StripParams &params_;
+  const StripPlan &plan_;
+  StripShared &shared_;
+  int index_;
+  int served_;
+  RingCursor next_;
+};
+
+} // namespace moekern::cuda::sm90

@@ -1,0 +1,272 @@
+// An MMA warp of the strip kernel. Three share a scheduler and are bound by its issue slots, so
+// every instruction outside the K loop shows too.
+#pragma once
+
+#include "kernels/cuda/activate_values.cuh"
+#include "kernels/cuda/sm90/strip_reader.cuh"
+#include "kernels/cuda/sm90/strips_visits.cuh"
+
+namespace moekern::cuda::sm90 {
+
+class StripMultiplier {
+public:
+  __device__ StripMultiplier(const StripParams &params, StripShared &shared, int warp)
+      : params_(params), plan_(params.plan), shared_(shared), warp_(warp) {}
+
+  // `meet` returns once the activations are ready. All MMA warps call it, for down.
+  template <class Meet> __device__ __forceinline__ void run(const StripShare &share, Meet meet) {
+    const GemmBank &bank = params_.banks[share.part];
+    const Pass &pass = bank.passes[share.pass];
+    const Weights &weights = bank.weights[matrix_for(share, warp_)];
+    if (share.pass == kActivated) { // at once, or they would queue behind the weights
+      copy_rows(share);
+    }
+    Columns columns;
+#pragma unroll 1
+    for (int first = share.units.first; first == share.units.first || first < share.units.end;
+         first += share.at_once) {
+      const VisitStrip strip(share, units_of(share), pass.gated, first, warp_);
+      if (strip.present && strip.visit != columns.visit) {
+        columns = find_columns(share, strip.visit);
+      }
+      if (first == share.units.first) {
+        if (share.pass == kPlain) {
+          meet();
+          copy_rows(share);
+        }
+        wait_for_copies();
+        sync_threads(kAmongStripWarps, kStripMmaThreads);
+      }
+      if (!strip.present) {
+#pragma unroll 1
+        for (int left = first < share.units.end ? pass.steps : 0; left > 0; left -= kChunkSteps) {
+          acquire();
+          release();
+        }
+        continue;
+      }
+      const Table &terms = lane_index() < packing::kStripRows ? weights.factors : weights.bias;
+      const RawValue term =
+          pass.adjusts ? RawValue(terms.data, terms.dtype,
+                                  terms.index(columns.expert,
+                                              strip.row + lane_index() % packing::kStripRows))
+                       : RawValue();
+      float sums[4] = {};
+      visit_policy(pass.format, params_.f16, [&]<class Policy>(Policy) {
+        if constexpr (kIsPacked<Policy>) {
+          visit_known_format<Policy>(pass.format, [&](const Format &format) {
+            multiply_packed<Policy>(format, pass.steps, columns.tokens, sums);
+          });
+        } else {
+          multiply_unpacked<Policy>(weights,
+                                    weights.first_scale(columns.expert, pass.first_row + strip.row),
+                                    pass.steps, columns.tokens, sums);
+        }
+      });
+      if (pass.adjusts) {
+        adjust(columns,
+               terms.present()                      ? term.decode(terms.dtype)
+               : lane_index() < packing::kStripRows ? RowTerms().factor
+                                                    : RowTerms().bias,
+               sums);
+      }
+      if (share.pass == kPlain || activate(bank.activator, pass.gated, sums)) {
+        store(columns, strip.row + lane_index() / 4, sums);
+      }
+    }
+  }
+
+private:
+  // What a lane needs of a visit.
+  struct Columns {
+    int visit = -1;
+    int expert = 0;
+    uint32_t tokens = 0; // its address for load_matrices at the first step
+    uint16_t *outputs[2] = {};
+    float weights[2] = {};
+  };
+
+  __device__ const UnitPlan &units_of(const StripShare &share) const {
+    return plan_.parts[share.part].passes[share.pass];
+  }
+
+  __device__ uint32_t resident_row(const Pass &pass, int place) const {
+    return shared_address(shared_.at(plan_.rows_offset)) + place * resident_pitch(pass.steps);
+  }
+
+  // Starts the copies of this warp's part of the rows that the share's visits meet.
+  __device__ void copy_rows(const StripShare &share) const {
+    const Pass &pass = params_.banks[share.part].passes[share.pass];
+    const Activations input = pass.input;
+    const Divider visit_of = units_of(share).visit_of_unit;
+    const int first = visit_of(share.units.first);
+    const int visits =
+        share.units.first < share.units.end ? visit_of(share.units.end - 1) - first + 1 : 0;
+    const int end = pass.steps * kStepBytes;
+#pragma unroll 1
+    for (int place = warp_; place < visits << plan_.visit_shift; place += kStripMmaWarps) {
+      const int route = route_in(params_, shared_, share.part, first + (place >> plan_.visit_shift),
+                                 place & (plan_.visit_routes() - 1));
+      if (route < 0) {
+        continue;
+      }
+      const char *source =
+          input.row(share.pass == kPlain ? route : shared_.token_of(share.part, route));
+      const uint32_t destination = resident_row(pass, place);
+#pragma unroll 1
+      for (int byte = lane_index() * 16; byte < end; byte += kWarpSize * 16) {
+        copy_16_if(true, destination + byte, source + byte, input.holds(byte) ? 16 : 0);
+      }
+    }
+  }
+
+  __device__ Columns find_columns(const StripShare &share, int visit) const {
+    const GemmBank &bank = params_.banks[share.part];
+    const Pass &pass = bank.passes[share.pass];
+    const int lane = lane_index();
+    const int own = route_in(params_, shared_, share.part, visit, lane % kMostVisitRoutes);
+    const int column = own >= 0 ? lane % kMostVisitRoutes : 0; // spare ones repeat the first
+    const int place =
+        ((visit - units_of(share).visit_of_unit(share.units.first)) << plan_.visit_shift) + column;
+    Columns columns{visit, shared_.expert_of(share.part, visit),
+                    resident_row(pass, place) + lane / 8 * 16};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int route = __shfl_sync(kAllLanes, own, lane % 4 * 2 + i);
+      char *row = pass.output.row(route + (share.pass == kPlain ? bank.first_output_row : 0));
+      columns.outputs[i] = route < 0 ? nullptr : reinterpret_cast<uint16_t *>(row) + pass.first_row;
+      columns.weights[i] = pass.weighs && route >= 0 ? shared_.weights[route] : 1.0F;
+    }
+    return columns;
+  }
+
+  __device__ const char *acquire() const {
+    shared_.full[cursor_.slot].wait(cursor_.phase);
+    return shared_.at(kStripFixedBytes +
+                      (cursor_.slot * kStripMmaWarps + warp_) * plan_.chunk_pitch);
+  }
+
+  __device__ void release() {
+    __syncwarp();
+    if (lane_index() == 0) {
+      shared_.empty[cursor_.slot].arrive();
+    }
+    cursor_.advance(plan_.stages);
+  }
+
+  // Calls `read(chunk, step, left)` before each step of a chunk that starts `left` before the end.
+  template <class Policy, class Read>
+  __device__ __forceinline__ void multiply(const StripReader<Policy> &reader, int steps,
+                                           uint32_t tokens, float (&sums)[4], Read read) {
+    const auto add = [&](const char *chunk, int step, int left) {
+      read(chunk, step, left);
+      const uint32_t own = tokens + step * kStepBytes;
+      const TokenGroup group{{load_matrices(own), load_matrices(own + kStepBytes / 2)}};
+#pragma unroll
+      for (int slice = 0; slice < packing::kSlices; ++slice) {
+        add_slice<Policy::kF16>(sums, reader.expand(slice), group[slice]);
+      }
+    };
+    int left = steps;
+#pragma unroll 1
+    for (; left >= kChunkSteps; left -= kChunkSteps, tokens += kChunkSteps * kStepBytes) {
+      const char *chunk = acquire();
+#pragma unroll
+      for (int step = 0; step < kChunkSteps; ++step) {
+        add(chunk, step, left);
+      }
+      release();
+    }
+    if (left > 0) {
+      const char *chunk = acquire();
+#pragma unroll 1
+      for (int step = 0; step < left; ++step) {
+        add(chunk, step, left);
+      }
+      release();
+    }
+#pragma unroll
+    for (float &sum : sums) {
+      sum = __fmul_rn(sum, Policy::kMakeUp);
+    }
+  }
+
+  template <class Policy>
+  __device__ __forceinline__ void multiply_packed(const Format &format, int steps, uint32_t tokens,
+                                                  float (&sums)[4]) {
+    StripReader<Policy> reader;
+    multiply(reader, steps, tokens, sums, [&](const char *chunk, int step, int) {
+      reader.read(format, step, chunk + packing::step_offset(format, step),
+                  chunk + packing::step_offset(format, step + 1) - packing::kValueBytes);
+    });
+  }
+
+  template <class Policy>
+  __device__ __forceinline__ void multiply_unpacked(const Weights &weights, int64_t first_scale,
+                                                    int steps, uint32_t tokens, float (&sums)[4]) {
+    constexpr unsigned kBlockSteps = kScaleBlock / packing::kStepCols;
+    StripReader<Policy> reader;
+    float own = 1.0F; // lane l has the scale of block l, of every 32
+    multiply(reader, steps, tokens, sums, [&](const char *chunk, int step, int left) {
+      const unsigned block = (steps - left + step) / kBlockSteps;
+      if (step == 0 && block % kWarpSize == 0 && weights.scales.present()) {
+        const int wanted = min(block + lane_index(), (steps - 1) / kBlockSteps);
+        own = load_value(weights.scales.data, weights.scales.dtype,
+                         first_scale + wanted * weights.scale_col_stride);
+      }
+      reader.template read<kScaleBlock>(chunk + step / kBlockSteps * kChunkBoxBytes,
+                                        step % kBlockSteps, __shfl_sync(kAllLanes, own, block));
+    });
+  }
+
+  // The first 16 lanes bring the rows' factors, and the others their biases.
+  __device__ static void adjust(const Columns &columns, float term, float (&sums)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      const int row = lane_index() / 4 + 4 * i;
+      const RowTerms terms{__shfl_sync(kAllLanes, term, row),
+                           __shfl_sync(kAllLanes, term, packing::kStripRows + row)};
+      sums[i] = terms.adjust(sums[i], columns.weights[0]);
+      sums[i + 1] = terms.adjust(sums[i + 1], columns.weights[1]);
+    }
+  }
+
+  // Returns whether this warp now holds activations: up's warp only passes its sums on.
+  __device__ bool activate(const Activator &activator, bool gated, float (&sums)[4]) {
+    float4 up = {};
+    if (gated) {
+      float4 &passed = shared_.ups[rounds_++ % 2][warp_ / 2][lane_index()];
+      if (warp_ % 2 == 1) {
+        passed = {sums[0], sums[1], sums[2], sums[3]};
+      }
+      sync_threads(kFirstPairBarrier + warp_ / 2, 2 * kWarpSize);
+      if (warp_ % 2 == 1) {
+        return false;
+      }
+      up = passed;
+    }
+    const float ups[] = {up.x, up.y, up.z, up.w};
+    activate_values<4>(activator, gated, sums, ups);
+    return true;
+  }
+
+  __device__ void store(const Columns &columns, int row, const float (&sums)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t pair = Half{params_.f16}.pack(sums[i], sums[i + 2]);
+      if (columns.outputs[i] != nullptr) {
+        columns.outputs[i][row] = static_cast<uint16_t>(pair);
+        columns.outputs[i][row + 8] = static_cast<uint16_t>(pair >> 16);
+      }
+    }
+  }
+
+  const StripParams &params_;
+  const StripPlan &plan_;
+  StripShared &shared_;
+  int warp_;
+  unsigned rounds_ = 0;
+  RingCursor cursor_;
+};
+
+} // namespace moekern::cuda::sm90
