@@ -78,6 +78,8 @@ int moekern_version(void);
 #define MOEKERN_MAX_BANKS 3
 #define MOEKERN_MAX_VOCABULARY 16777216
 #define MOEKERN_MAX_BALANCED_LAYERS 1024
+#define MOEKERN_MAX_EXCHANGE_RANKS 1024
+#define MOEKERN_MAX_EXCHANGE_ROWS 4194304 /* ranks * capacity */
 
 /* ---- Statuses ----------------------------------------------------------- */
 
@@ -96,7 +98,11 @@ enum {
   /* The driver reported a failure, possibly one left by earlier work. */
   MOEKERN_STATUS_DEVICE_ERROR = 6,
   /* A fault of the library's own. */
-  MOEKERN_STATUS_INTERNAL = 7
+  MOEKERN_STATUS_INTERNAL = 7,
+  /* An exchange was given more rows or routes than it has room for. */
+  MOEKERN_STATUS_CAPACITY_EXCEEDED = 8,
+  /* Another rank died, stayed silent or made another call, or the transport failed. */
+  MOEKERN_STATUS_PEER_FAILED = 9
 };
 
 /* Owned by the caller. Its layout is fixed. */
@@ -129,6 +135,10 @@ typedef struct moekern_workspace {
 typedef struct moekern_layer {
   size_t opaque;
 } moekern_layer;
+
+typedef struct moekern_exchange {
+  size_t opaque;
+} moekern_exchange;
 
 /* ---- Tensors ------------------------------------------------------------ */
 
@@ -402,9 +412,9 @@ typedef struct moekern_routing {
   /* index [E, R] and [E], both or neither, as moekern_rebalance writes them.
    * Expert e becomes replica_slots[e][r % replica_counts[e]], where r starts as
    * the token's row in the call and, in 32 unsigned bits, r ^= r >> 7,
-   * r ^= r << 9, r ^= r >> 13. So these ids do depend on a token's position. A
-   * count outside [1, R], or a slot outside [0, MOEKERN_MAX_EXPERTS), gives id
-   * -1, and leaves the weight and the load. */
+   * r ^= r << 9, r ^= r >> 13, r += the call's replica_offset. So these ids do
+   * depend on a token's position. A count outside [1, R], or a slot outside
+   * [0, MOEKERN_MAX_EXPERTS), gives id -1, and leaves the weight and the load. */
   moekern_tensor replica_slots;
   moekern_tensor replica_counts;
 
@@ -423,6 +433,9 @@ typedef struct moekern_token_routing {
   moekern_tensor token_ids;
   /* Written: f32 [T, E], the weights at the winners (before replicas), else 0. */
   moekern_tensor masked_scores;
+  /* Below 2^31. Ranks give their rank here, so that their few tokens do not all
+   * pick the same replica. A layer that runs with an exchange adds that itself. */
+  size_t replica_offset;
 } moekern_token_routing;
 
 /* ---- The layer ---------------------------------------------------------- */
@@ -472,6 +485,10 @@ typedef struct moekern_layer_options {
   size_t identity_experts;
   int weighting; /* MOEKERN_WEIGHTING_*, for the routed experts */
   int reserved;  /* zero */
+  /* 0 means 1. With more, the banks hold one rank's equal share of the experts,
+   * and every run needs an exchange. Ids then count the banks of rank 0, those
+   * of rank 1 and so on, before the identity experts. */
+  size_t ranks;
 } moekern_layer_options;
 
 /* Validates and plans an immutable layer. No tensor is copied: all must outlive
@@ -485,7 +502,8 @@ moekern_status moekern_layer_destroy(moekern_layer layer, moekern_error *error);
 typedef struct moekern_batch_limits {
   size_t struct_size;
   size_t tokens;
-  size_t top_k; /* 0 means that of the layer's routing */
+  size_t top_k;              /* 0 means that of the layer's routing, or of the exchange */
+  moekern_exchange exchange; /* that of the runs, or null; it need not be connected */
 } moekern_batch_limits;
 
 /* Scratch bytes that suffice for every run within `limits`. */
@@ -511,6 +529,13 @@ typedef struct moekern_layer_args {
   /* f32 [T, ceil(H/128)], for e4m3 input if no bank has an input_scale. */
   moekern_tensor input_scales;
   const moekern_token_routing *token_routing; /* may be NULL; not with `ids` */
+  /* Null, or one of the layer's context, ranks, experts, k, H and dtype. The run
+   * is then a step of it, which a rank with no tokens must make too: it routes,
+   * dispatches, runs this rank's banks and combines. Shared and identity experts
+   * run at the token's own rank. An e4m3 input needs an e4m3 payload. That in
+   * turn needs routed banks that all take e4m3 with the same scales, and a
+   * static scale must have the same value on every rank. */
+  moekern_exchange exchange;
 } moekern_layer_args;
 
 /* Enqueues output[t] = the sum over j of weights[t][j] * expert ids[t][j] of
@@ -518,7 +543,8 @@ typedef struct moekern_layer_args {
  * nothing. The bits are those of the stages below, called in turn: linear (to
  * f32), route, align, quantize (for scaled weights), gemm with the activation
  * (to e4m3 for scaled weights), gemm, combine. Only x . shared_gate is summed in
- * an order of its own. The workspace belongs to the layer's context. */
+ * an order of its own. The workspace belongs to the layer's context.
+ * Statuses, with an exchange: CAPACITY_EXCEEDED, PEER_FAILED. */
 moekern_status moekern_layer_run(moekern_layer layer, moekern_workspace workspace,
                                  const moekern_layer_args *args, void *stream,
                                  moekern_error *error);
@@ -685,6 +711,184 @@ typedef struct moekern_combine_args {
  * in ascending j. Statuses: UNSUPPORTED. */
 moekern_status moekern_combine(moekern_context context, const moekern_combine_args *args,
                                void *stream, moekern_error *error);
+
+/* ---- The exchange: experts spread over ranks ------------------------------ */
+
+/* Each rank holds an equal run of the experts: id e is at rank e / (E / ranks).
+ * With replicas, E counts the slots of moekern_rebalance. Any other placement
+ * comes from a layer's expert_map or replica tables.
+ *
+ * Setting up. Each rank creates its exchange, which waits for nobody and yields
+ * a card. The caller carries all cards to all ranks, by any means, and connects.
+ * Ranks may be processes, threads, or streams of one thread.
+ *
+ * Steps. Dispatch, combine, sum and a layer's run are steps. All ranks make the
+ * same steps in the same order, even with no tokens, and each dispatch is
+ * followed by its combine. An exchange makes one step at a time, so its steps
+ * share a stream or are ordered by events; use two to overlap two batches. Any
+ * number of layers may share one. A refused call is no step, and peers go on
+ * waiting for it. Steps on the CPU, and those of MOEKERN_COUNTS_EXACT, block
+ * until the peers make theirs, so each rank needs a thread of its own.
+ *
+ * Failures. A step that runs out of room, or whose peer fails, ends and leaves
+ * zeros in its output; a dispatch, no rows. The exchange then stays failed:
+ * moekern_exchange_status and all later steps give CAPACITY_EXCEEDED or
+ * PEER_FAILED, as does that step if it blocks, and the replays of a graph give
+ * zeros. The other ranks fail within their timeout. To go on, all ranks destroy
+ * the exchange and make another. */
+
+enum {
+  /* CUDA, within one machine: kernels write into the memory of up to 64 ranks.
+   * It sends only what is there and never blocks, so it ignores `counts` and
+   * `route_capacity`. */
+  MOEKERN_TRANSPORT_PEER_MEMORY = 0,
+  MOEKERN_TRANSPORT_NCCL = 1,    /* CUDA; libnccl.so.2 is loaded at run time */
+  MOEKERN_TRANSPORT_CALLBACK = 2 /* the caller's all-to-all, on any back end */
+};
+
+enum {
+  /* A row comes back for each route. The output has the bits of one rank that
+   * holds all experts, under any placement, if all ranks run the same kernels. */
+  MOEKERN_EXCHANGE_EXACT = 0,
+  /* A row comes back from each rank: the weighted sum of the token's routes
+   * there, rounded to `dtype`. Bits then depend on the placement and, with
+   * replicas, on the token's rank and position. */
+  MOEKERN_EXCHANGE_LEAN = 1
+};
+
+enum {
+  /* Messages are padded to the capacity, so that steps only enqueue. */
+  MOEKERN_COUNTS_FIXED = 0,
+  /* Ranks swap counts first and send no padding. Steps wait for their stream,
+   * and are refused while it is being captured. */
+  MOEKERN_COUNTS_EXACT = 1
+};
+
+/* One all-to-all, in the shape of MPI_Alltoallv. The library fills it in. The
+ * four arrays are in host memory, count bytes and have an entry for each rank,
+ * this one included. What a rank sends to another is what that one expects. */
+typedef struct moekern_transfer {
+  size_t struct_size;
+  const void *send; /* in the context's memory, like `receive` */
+  const size_t *send_offsets;
+  const size_t *send_bytes;
+  void *receive;
+  const size_t *receive_offsets;
+  const size_t *receive_bytes;
+  size_t timeout_ms;
+  void *stream; /* CUDA: the transfer must take its place in this stream's order */
+} moekern_transfer;
+
+/* Runs on the thread that makes the step. Returns 0 once the transfer is done,
+ * or on CUDA enqueued. Any other value fails the exchange, and shows in the
+ * message. The library cannot interrupt it, so it must give up by itself after
+ * `timeout_ms`, and touch neither buffer from then on. It must not throw. */
+typedef int (*moekern_all_to_all)(void *user, const moekern_transfer *transfer);
+
+/* Ranks must agree on all from `ranks` to `transport`, and on the release. */
+typedef struct moekern_exchange_options {
+  size_t struct_size;
+  size_t rank;     /* below `ranks` */
+  size_t ranks;    /* divides E */
+  size_t experts;  /* E, of all ranks, without identity experts */
+  size_t top_k;    /* k */
+  size_t hidden;   /* H */
+  size_t capacity; /* the most tokens that a rank brings to a step; at least 1 */
+  /* The most routes that one rank may have at one other, or at itself, in a
+   * step. Buffers and padded messages are sized by it. It is at most capacity *
+   * k, which 0 also means and no step can exceed. */
+  size_t route_capacity;
+  size_t payload_scales; /* f32 scales in each e4m3 row, up to H / 16; else zero */
+  int dtype;             /* of the rows that come back: bf16, f16, or on the CPU f32 */
+  int payload;           /* of the rows that go out: e4m3, or `dtype`, which 0 also means */
+  int mode;              /* MOEKERN_EXCHANGE_* */
+  int counts;            /* MOEKERN_COUNTS_* */
+  int transport;         /* MOEKERN_TRANSPORT_* */
+  int timeout_ms;        /* the longest wait for a peer; 0 means 30000 */
+  /* NCCL: an ncclComm_t of this rank and these ranks, which must outlive the
+   * exchange. With NULL on all ranks the exchange makes its own, from a unique id
+   * in rank 0's card. To end a wait, it aborts its own; the caller's is left to
+   * the caller to abort once the status shows the failure. */
+  void *nccl_comm;
+  moekern_all_to_all all_to_all; /* given exactly for MOEKERN_TRANSPORT_CALLBACK */
+  void *user;                    /* its first argument */
+} moekern_exchange_options;
+
+/* What the other ranks must know of one. Its layout is fixed; copy it as bytes. */
+typedef struct moekern_exchange_card {
+  size_t opaque[64];
+} moekern_exchange_card;
+
+/* Allocates this rank's buffers, and writes its card.
+ * Statuses: UNSUPPORTED (a transport that the back end lacks), UNAVAILABLE (no NCCL). */
+moekern_status moekern_exchange_create(moekern_context context,
+                                       const moekern_exchange_options *options,
+                                       moekern_exchange *exchange, moekern_exchange_card *card,
+                                       moekern_error *error);
+
+/* Connects `exchanges`, all the ranks that this thread drives, to the others.
+ * `cards` has one for each rank, in their order. If they disagree, every rank is
+ * refused alike, with the field and the ranks named. Only NCCL waits for peers.
+ * Statuses: UNAVAILABLE (a peer's memory cannot be mapped), PEER_FAILED. */
+moekern_status moekern_exchange_connect(const moekern_exchange *exchanges, size_t exchange_count,
+                                        const moekern_exchange_card *cards, size_t card_count,
+                                        moekern_error *error);
+
+/* Needs no call of any peer, whatever became of them. */
+moekern_status moekern_exchange_destroy(moekern_exchange exchange, moekern_error *error);
+
+/* OK, or the failure that the work done so far has met. It never waits, so ask
+ * after waiting for the stream. Statuses: CAPACITY_EXCEEDED, PEER_FAILED. */
+moekern_status moekern_exchange_status(moekern_exchange exchange, moekern_error *error);
+
+/* The received tensors have N rows. N is the caller's choice, up to
+ * MOEKERN_MAX_EXCHANGE_ROWS; ranks * capacity always suffices. */
+typedef struct moekern_dispatch_args {
+  size_t struct_size;
+  moekern_tensor input;           /* the payload's dtype, [T, H], wide */
+  moekern_tensor input_scales;    /* f32 [T, payload_scales], or absent if that is 0 */
+  moekern_tensor ids;             /* index [T, k]; those outside [0, E) go nowhere */
+  moekern_tensor weights;         /* f32 [T, k] */
+  moekern_tensor received;        /* written: like `input`, [N, H], wide */
+  moekern_tensor received_scales; /* written: like `input_scales` */
+  /* Written: i32 [N, k], counted from this rank's first expert. Routes that are
+   * not this rank's, and all of the rows that are left over, get -1. */
+  moekern_tensor received_ids;
+  moekern_tensor received_weights; /* written: f32 [N, k]; 0 where the id is -1 */
+  moekern_tensor received_counts;  /* written: i32 [ranks], the rows from each */
+} moekern_dispatch_args;
+
+/* Enqueues a step that takes each token once to each rank that has one of its
+ * experts. Rows arrive without gaps, by rank and then in their order there. The
+ * payloads of the rows that are left over stay as they were.
+ * Statuses: CAPACITY_EXCEEDED, PEER_FAILED. */
+moekern_status moekern_exchange_dispatch(moekern_exchange exchange,
+                                         const moekern_dispatch_args *args, void *stream,
+                                         moekern_error *error);
+
+/* Enqueues a step that is moekern_combine for the tokens of the last dispatch,
+ * with each route's row taken from the rank that it went to. So `input` holds
+ * this rank's results for what it received: [N * k, H], a row for each route as
+ * moekern_gemm writes them. In lean mode it is [N, H], weighted already, as
+ * moekern_layer_run writes them; each such row takes the place of the first of
+ * its routes in the sum. `ids` only tell identity experts, and `experts` is E.
+ * Statuses: CAPACITY_EXCEEDED, PEER_FAILED. */
+moekern_status moekern_exchange_combine(moekern_exchange exchange, const moekern_combine_args *args,
+                                        void *stream, moekern_error *error);
+
+typedef struct moekern_sum_args {
+  size_t struct_size;
+  /* index [L, E] or [E], such as the `load` of L routings, in the same shape on
+   * all ranks. This E need not be the exchange's. */
+  moekern_tensor input;
+  moekern_tensor output; /* written: like `input`, and may be the very same view */
+} moekern_sum_args;
+
+/* Enqueues a step that gives every rank the sum of all inputs; it wraps round.
+ * moekern_rebalance then gives them all the same placement.
+ * Statuses: CAPACITY_EXCEEDED, PEER_FAILED. */
+moekern_status moekern_exchange_sum(moekern_exchange exchange, const moekern_sum_args *args,
+                                    void *stream, moekern_error *error);
 
 /* ---- Dense GEMM, for routers and for few tokens --------------------------- */
 

@@ -29,11 +29,14 @@ constexpr bool is_expert(int64_t id, int experts) {
   return static_cast<uint64_t>(id) < static_cast<uint64_t>(experts);
 }
 
-// The slot that serves `expert` for the token in `row` of the caller's batch, or kNoExpert.
-constexpr int replica_of(const Routing &routing, int expert, uint32_t row) {
+// The slot that serves `expert` for one of the `tokens`, or kNoExpert.
+constexpr int replica_of(const Routing &routing, int expert, const TokenRouting &tokens,
+                         int token) {
+  uint32_t row = tokens.first_row + token;
   row ^= row >> 7U;
   row ^= row << 9U;
   row ^= row >> 13U;
+  row += tokens.replica_offset; // after the hash, which sends rows 0 to 15 to multiples of three
   const int64_t count = routing.replica_counts.index(expert);
   if (count < 1 || count > routing.replica_slots.cols) {
     return kNoExpert;

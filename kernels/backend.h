@@ -49,6 +49,9 @@ public:
   virtual void run(const LayerCall &call, const Resources &resources) const = 0;
 };
 
+class Exchanger; // see exchange/exchanger.h
+struct ExchangeOptions;
+
 class Backend {
 public:
   virtual ~Backend() = default;
@@ -64,6 +67,8 @@ public:
   virtual bool can_address(const void *data) const = 0;
 
   virtual std::unique_ptr<LayerRunner> plan_layer(const LayerSpec &spec) = 0;
+  // Waits for no peer. The result may refer to this back end, which outlives it.
+  virtual std::unique_ptr<Exchanger> make_exchanger(const ExchangeOptions &options) = 0;
 
   // These read shapes and dtypes only.
   virtual size_t align_scratch_bytes(const AlignCall &call) const = 0;

@@ -136,10 +136,12 @@ struct Routing {
 struct TokenRouting {
   Rows keys, types, token_ids, masked_scores;
   int first_row = 0; // in the caller's batch, which the choice of replicas goes by
+  uint32_t replica_offset = 0;
 
   constexpr TokenRouting slice(int first, int count) const {
-    return {keys.slice(first, count), types.slice(first, count), token_ids.slice(first, count),
-            masked_scores.slice(first, count), first_row + first};
+    return {
+        keys.slice(first, count),          types.slice(first, count), token_ids.slice(first, count),
+        masked_scores.slice(first, count), first_row + first,         replica_offset};
   }
 };
 
@@ -271,7 +273,12 @@ struct LayerSpec {
   int logit_count = 0; // the routing's E
   ExpertIds meaning{}; // its `experts` are those of all banks
   bool weighs_input = false;
+  int ranks = 1;
 
+  // What ids mean to an exchange.
+  constexpr ExpertIds meaning_on_all_ranks() const {
+    return {meaning.experts * ranks, meaning.identity_experts, meaning.map, meaning.map_length};
+  }
   constexpr int hidden() const { return banks[0].up.cols; }
 };
 

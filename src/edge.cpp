@@ -58,6 +58,10 @@ MOEKERN_EXPORT const char *moekern_status_name(moekern_status status) {
     return "device error";
   case MOEKERN_STATUS_INTERNAL:
     return "internal error";
+  case MOEKERN_STATUS_CAPACITY_EXCEEDED:
+    return "capacity exceeded";
+  case MOEKERN_STATUS_PEER_FAILED:
+    return "peer failed";
   default:
     return "unknown status";
   }

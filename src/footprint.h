@@ -46,7 +46,7 @@ private:
 
   const Footprint *base_;
   FixedList<Region, 64> read_;   // the most is a layer's 52, with four banks
-  FixedList<Region, 8> written_; // the most is an alignment's three and scratch
+  FixedList<Region, 8> written_; // the most is a dispatch's five
 };
 
 } // namespace moekern

@@ -15,7 +15,7 @@ constexpr uint32_t kNoSlot = UINT32_MAX;
 static_assert(sizeof(size_t) == 8);
 
 const char *name_of(Kind kind) {
-  static constexpr std::array kNames{"context", "buffer", "workspace", "layer"};
+  static constexpr std::array kNames{"context", "buffer", "workspace", "layer", "exchange"};
   return kNames.at(static_cast<size_t>(kind));
 }
 

@@ -6,7 +6,7 @@
 
 namespace moekern {
 
-enum class Kind { context, buffer, workspace, layer };
+enum class Kind { context, buffer, workspace, layer, exchange };
 
 size_t insert_object(Kind kind, std::shared_ptr<void> object);
 std::shared_ptr<void> find_object(Kind kind, size_t handle);

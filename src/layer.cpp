@@ -1,4 +1,5 @@
 #include "src/edge.h"
+#include "src/exchange_layer.h"
 #include "src/layer_call.h"
 #include "src/layer_spec.h"
 #include "src/structs.h"
@@ -53,6 +54,11 @@ MOEKERN_EXPORT moekern_status moekern_layer_scratch_size(moekern_layer layer,
     const Name name = "limits";
     const moekern_batch_limits most = read_struct(limits, name);
     check_not_null(bytes, "bytes");
+    if (const auto exchange =
+            find_exchange_for(*planned->context, planned->spec, most.exchange, name / "exchange")) {
+      *bytes = scratch_bytes_with(*exchange, *planned->runner, most);
+      return;
+    }
     const int tokens = check_count(most.tokens, name / "tokens", kTokens);
     const int top_k =
         check_count_or(planned->spec.routing.top_k, most.top_k, name / "top_k", kTopK);
@@ -75,7 +81,14 @@ MOEKERN_EXPORT moekern_status moekern_layer_run(moekern_layer layer, moekern_wor
     }
     planned->context->check_stream(stream);
     TensorChecker checker(*planned->context->backend, planned->tensors);
-    const LayerCall call = read_layer_call(checker, planned->spec, args);
+    const moekern_layer_args given = read_struct(args, kArgs);
+    const LayerCall call = read_layer_call(checker, planned->spec, given);
+    if (const auto exchange = find_exchange_for(*planned->context, planned->spec, given.exchange,
+                                                kArgs / "exchange")) {
+      run_with(*exchange, planned->spec, *planned->runner, call, *space, checker.footprint(),
+               stream);
+      return;
+    }
     if (call.input.rows == 0) {
       return;
     }

@@ -3,7 +3,6 @@
 #include "src/matrices.h"
 #include "src/routing.h"
 #include "src/scales.h"
-#include "src/structs.h"
 
 #include <algorithm>
 
@@ -126,8 +125,7 @@ Rows read_logits(TensorChecker &checker, const LayerSpec &spec, const moekern_la
 } // namespace
 
 LayerCall read_layer_call(TensorChecker &checker, const LayerSpec &spec,
-                          const moekern_layer_args *source) {
-  const moekern_layer_args args = read_struct(source, kArgs);
+                          const moekern_layer_args &args) {
   LayerCall call;
   read_input_and_output(checker, spec, args, call);
   const Range tokens = exactly(call.input.rows, "the input's token count");

@@ -6,6 +6,6 @@
 namespace moekern {
 
 LayerCall read_layer_call(TensorChecker &checker, const LayerSpec &spec,
-                          const moekern_layer_args *source);
+                          const moekern_layer_args &args);
 
 } // namespace moekern

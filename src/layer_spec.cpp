@@ -73,10 +73,12 @@ void read_shared(TensorChecker &checker, const moekern_layer_options &options, L
   }
 }
 
-void read_meaning(TensorChecker &checker, const moekern_layer_options &options,
-                  ExpertIds &meaning) {
+void read_meaning(TensorChecker &checker, const moekern_layer_options &options, LayerSpec &spec) {
+  ExpertIds &meaning = spec.meaning;
+  spec.ranks = check_count_or(1, options.ranks, kOptions / "ranks",
+                              {1, kExperts.high / meaning.experts, "the ranks that ids can count"});
   meaning.identity_experts = check_count(options.identity_experts, kOptions / "identity_experts",
-                                         spare_ids(meaning.experts));
+                                         spare_ids(meaning.experts * spec.ranks));
   if (present(options.expert_map)) {
     const Rows map =
         checker.column(options.expert_map, kOptions / "expert_map", {DType::i32}, kExperts, kRead);
@@ -99,7 +101,7 @@ bool weighs_input(const moekern_layer_options &options) {
 
 void read_routing_and_router(TensorChecker &checker, const moekern_layer_options &options,
                              TypeRanges &type_ranges, LayerSpec &spec) {
-  const ExpertIds &ids = spec.meaning;
+  const ExpertIds ids = spec.meaning_on_all_ranks();
   spec.logit_count = ids.map != nullptr ? ids.map_length : ids.experts + ids.identity_experts;
   if (options.routing == nullptr) {
     check_null(options.router, kOptions / "router", "when options.routing is NULL");
@@ -125,7 +127,7 @@ LayerSpec read_layer_spec(TensorChecker &checker, const moekern_layer_options *s
   LayerSpec spec;
   read_routed_banks(checker, options, spec);
   read_shared(checker, options, spec);
-  read_meaning(checker, options, spec.meaning);
+  read_meaning(checker, options, spec);
   spec.weighs_input = weighs_input(options);
   read_routing_and_router(checker, options, type_ranges, spec);
   return spec;

@@ -27,13 +27,13 @@ MOEKERN_FIELDS(moekern_workspace_options, scratch, scratch_bytes)
 MOEKERN_FIELDS(moekern_routing, bias, top_k, score, groups, top_groups, group_rank, renormalize,
                scale, ties, sparsemixer_epsilon, reserved, expert_scales, type_ranges, type_count,
                token_table, replica_slots, replica_counts, load)
-MOEKERN_FIELDS(moekern_token_routing, keys, types, token_ids, masked_scores)
+MOEKERN_FIELDS(moekern_token_routing, keys, types, token_ids, masked_scores, replica_offset)
 MOEKERN_FIELDS(moekern_bank, gate, up, down, activation, input_scale, down_input_scale)
 MOEKERN_FIELDS(moekern_layer_options, banks, bank_count, routing, router, shared, shared_gate,
-               expert_map, identity_experts, weighting, reserved)
-MOEKERN_FIELDS(moekern_batch_limits, tokens, top_k)
+               expert_map, identity_experts, weighting, reserved, ranks)
+MOEKERN_FIELDS(moekern_batch_limits, tokens, top_k, exchange)
 MOEKERN_FIELDS(moekern_layer_args, input, output, logits, ids, weights, router_input, input_scales,
-               token_routing)
+               token_routing, exchange)
 MOEKERN_FIELDS(moekern_route_args, routing, logits, ids, weights, token_routing)
 MOEKERN_FIELDS(moekern_alignment, sorted_ids, block_experts, padded_count, block_size)
 MOEKERN_FIELDS(moekern_align_args, ids, experts, alignment, expert_map, map_mode, tail, counts,
@@ -43,6 +43,12 @@ MOEKERN_FIELDS(moekern_gemm_args, matrix, up, alignment, input, input_scales, ou
                routes_per_row, activation, input_scale, output_scale, route_weights)
 MOEKERN_FIELDS(moekern_combine_args, input, weights, ids, experts, output, identity_experts,
                identity_input, shared, shared_weights)
+MOEKERN_FIELDS(moekern_exchange_options, rank, ranks, experts, top_k, hidden, capacity,
+               route_capacity, payload_scales, dtype, payload, mode, counts, transport, timeout_ms,
+               nccl_comm, all_to_all, user)
+MOEKERN_FIELDS(moekern_dispatch_args, input, input_scales, ids, weights, received, received_scales,
+               received_ids, received_weights, received_counts)
+MOEKERN_FIELDS(moekern_sum_args, input, output)
 MOEKERN_FIELDS(moekern_linear_args, matrix, up, activation, input, input_scale, output,
                output_scale, positions, scaled_columns, position_period, position_scale, reserved)
 MOEKERN_FIELDS(moekern_repack_args, source, destination, layout, reserved)

@@ -203,6 +203,8 @@ TokenRouting read_token_routing(TensorChecker &checker, const moekern_token_rout
     call.masked_scores = checker.rows(given.masked_scores, kName / "masked_scores", {DType::f32},
                                       tokens, one_per_expert(experts), kWrite);
   }
+  call.replica_offset =
+      check_count(given.replica_offset, kName / "replica_offset", {0, INT32_MAX, "an offset"});
   return call;
 }
 

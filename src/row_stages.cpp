@@ -1,4 +1,6 @@
 // The stages that work a row at a time and need no workspace: route, quantize and combine.
+#include "src/row_stages.h"
+
 #include "src/routing.h"
 #include "src/scales.h"
 #include "src/stage.h"
@@ -70,10 +72,20 @@ void combine(Backend &backend, TensorChecker &checker, const moekern_combine_arg
              void *stream) {
   CombineCall call;
   call.weights = checker.rows(args.weights, kArgs / "weights", {DType::f32}, kTokens, kTopK, kRead);
-  const Range tokens = exactly(call.weights.rows, "the token count of args.weights");
   const Range routes = exactly(call.weights.rows * call.weights.cols, "the size of args.weights");
   checker.check_supported(args.input, kArgs / "input");
   call.input = checker.rows(args.input, kArgs / "input", kFloatTypes, routes, kWidth, kReadWide);
+  read_combine_terms(checker, args, call);
+  if (call.input.rows != 0) {
+    backend.combine(call, stream);
+  }
+}
+
+} // namespace
+
+void read_combine_terms(TensorChecker &checker, const moekern_combine_args &args,
+                        CombineCall &call) {
+  const Range tokens = exactly(call.weights.rows, "the token count of args.weights");
   if (present(args.ids)) {
     call.ids = checker.rows(args.ids, kArgs / "ids", kIdTypes, tokens,
                             exactly(call.weights.cols, "the width of args.weights"), kRead);
@@ -86,12 +98,8 @@ void combine(Backend &backend, TensorChecker &checker, const moekern_combine_arg
   call.output = checker.rows(args.output, kArgs / "output", {call.input.dtype}, tokens,
                              exactly(call.input.cols, "the input's width"), kWriteWide);
   read_extra_terms(checker, args, call);
-  if (call.input.rows != 0) {
-    backend.combine(call, stream);
-  }
 }
 
-} // namespace
 } // namespace moekern
 
 using namespace moekern;

@@ -1,6 +1,7 @@
 #include "kernels/backend.h"
 
 #include "kernels/cpu/stages.h"
+#include "kernels/exchange/exchanger.h"
 #include "kernels/failure.h"
 
 #include <cstdlib>
@@ -65,6 +66,10 @@ public:
 
   std::unique_ptr<LayerRunner> plan_layer(const LayerSpec &spec) override {
     return cpu::plan_layer(machine_, spec);
+  }
+
+  std::unique_ptr<Exchanger> make_exchanger(const ExchangeOptions &options) override {
+    return cpu::make_exchanger(machine_, options);
   }
 
   size_t align_scratch_bytes(const AlignCall &call) const override {

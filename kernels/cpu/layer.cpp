@@ -1,5 +1,5 @@
 // The layer: the stages in turn, on one chunk of tokens at a time.
-#include "kernels/cpu/stages.h"
+#include "kernels/cpu/layer.h"
 
 #include <algorithm>
 #include <numeric>
@@ -7,10 +7,6 @@
 
 namespace moekern::cpu {
 namespace {
-
-// Scratch memory stops growing here. Every chunk reads the weights again, which costs little once
-// an expert has a few dozen rows.
-constexpr int kChunkTokens = 2048;
 
 // What the stages of one chunk hand on, in scratch memory.
 struct Intermediates {
@@ -72,7 +68,7 @@ BankCalls lay_out_bank(const Bank &bank, const Alignment &alignment, int tokens,
   return {gate_up, down};
 }
 
-class Layer final : public LayerRunner {
+class Layer final : public LayerParts {
 public:
   Layer(const Machine &machine, const LayerSpec &spec) : machine_(machine), spec_(spec) {}
 
@@ -136,7 +132,17 @@ private:
   }
 
   // Only the last stage writes the output, so that may be an input.
-  void run_chunk(LayerCall call, Scratch scratch) const {
+  void run_chunk(LayerCall call, const Scratch &scratch) const {
+    call = choose_experts(call, scratch);
+    const Rows route_outputs = run_routes(call, spec_.meaning, scratch);
+    CombineCall sum = run_own_terms(call, scratch);
+    sum.input = route_outputs;
+    combine(machine_, sum);
+  }
+
+  const LayerSpec &spec() const override { return spec_; }
+
+  LayerCall choose_experts(LayerCall call, Scratch scratch) const override {
     const Intermediates chunk = lay_out(call.input.rows, call.top_k(spec_.routing), scratch);
     if (call.router_input.present()) {
       call.logits = chunk.logits;
@@ -147,26 +153,31 @@ private:
       call.weights = chunk.weights;
       route(machine_, {spec_.routing, call.logits, call.ids, call.weights, call.tokens});
     }
-    run_routed_experts(call, chunk, scratch);
+    return call;
+  }
+
+  CombineCall run_own_terms(const LayerCall &call, Scratch scratch) const override {
+    const Intermediates chunk = lay_out(call.input.rows, call.ids.cols, scratch);
     if (spec_.shared.present()) {
       run_shared_expert(call, chunk, scratch);
     }
     if (spec_.shared_gate != nullptr) {
       weigh_shared_expert(call.input, chunk.shared_weights);
     }
-    combine(machine_, {.input = chunk.route_outputs,
-                       .weights = call.weights,
-                       .ids = call.ids,
-                       .output = call.output,
-                       .meaning = spec_.meaning,
-                       .identity_input = call.input,
-                       .shared = chunk.shared_outputs,
-                       .shared_weights = chunk.shared_weights,
-                       .weighs = !spec_.weighs_input});
+    return {.input = {},
+            .weights = call.weights,
+            .ids = call.ids,
+            .output = call.output,
+            .meaning = spec_.meaning_on_all_ranks(),
+            .identity_input = call.input,
+            .shared = chunk.shared_outputs,
+            .shared_weights = chunk.shared_weights,
+            .weighs = !spec_.weighs_input};
   }
 
-  void run_routed_experts(const LayerCall &call, const Intermediates &chunk, Scratch rest) const {
-    align({call.ids, spec_.meaning, chunk.routes}, rest);
+  Rows run_routes(const LayerCall &call, const ExpertIds &meaning, Scratch rest) const override {
+    const Intermediates chunk = lay_out(call.input.rows, call.ids.cols, rest);
+    align({call.ids, meaning, chunk.routes}, rest);
     int first_expert = 0;
     for (const Bank &bank : routed_banks()) {
       Scratch scratch = rest;
@@ -178,6 +189,7 @@ private:
       run_bank(call, calls, first_expert, scratch);
       first_expert += bank.up.experts;
     }
+    return chunk.route_outputs;
   }
 
   void run_shared_expert(const LayerCall &call, const Intermediates &chunk, Scratch scratch) const {

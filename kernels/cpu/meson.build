@@ -24,6 +24,8 @@ cpu_backend_dep = declare_dependency(
     'moekern_cpu',
     'align.cpp',
     'backend.cpp',
+    'exchange.cpp',
+    'exchange_post.cpp',
     'gemm.cpp',
     'layer.cpp',
     'linear.cpp',

@@ -247,7 +247,7 @@ void write_choice(const RouteCall &call, int token, const Choice &choice) {
         count_route(routing.load, id);
       }
       if (routing.replica_slots.present()) {
-        id = replica_of(routing, id, call.tokens.first_row + token);
+        id = replica_of(routing, id, call.tokens, token);
       }
     }
     call.weights.row<float>(token)[slot] = weight;

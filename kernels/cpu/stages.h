@@ -46,5 +46,6 @@ void linear(const Machine &machine, const LinearCall &call);
 void repack(const Machine &machine, const RepackCall &call);
 
 std::unique_ptr<LayerRunner> plan_layer(const Machine &machine, const LayerSpec &spec);
+std::unique_ptr<Exchanger> make_exchanger(const Machine &machine, const ExchangeOptions &options);
 
 } // namespace moekern::cpu

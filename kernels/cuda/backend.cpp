@@ -4,6 +4,8 @@
 #include "kernels/cuda/sm90/decode.h"
 #include "kernels/cuda/sm90/passes.h"
 #include "kernels/cuda/stages.h"
+#include "kernels/exchange/exchanger.h"
+#include "kernels/failure.h"
 
 namespace moekern::cuda {
 namespace {
@@ -77,6 +79,11 @@ public:
 
   std::unique_ptr<LayerRunner> plan_layer(const LayerSpec &spec) override {
     return make_layer(device_, kernels_, spec);
+  }
+
+  std::unique_ptr<Exchanger> make_exchanger(const ExchangeOptions & /*options*/) override {
+    throw Failure(MOEKERN_STATUS_UNSUPPORTED,
+                  "context is a CUDA one, but this release runs an exchange only on the CPU");
   }
 
   size_t align_scratch_bytes(const AlignCall &call) const override {

@@ -29,7 +29,7 @@ public:
 
   __device__ int id() const {
     return has_recipe() && routing_.replica_slots.present() && has_expert()
-               ? replica_of(routing_, expert_, job_.tokens.first_row + token_)
+               ? replica_of(routing_, expert_, job_.tokens, token_)
                : expert_;
   }
 

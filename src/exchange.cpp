@@ -1,0 +1,153 @@
+// The life of an exchange: creation, connection, failure and destruction.
+#include "src/exchange.h"
+
+#include "src/edge.h"
+#include "src/exchange_card.h"
+#include "src/exchange_options.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <deque>
+#include <thread>
+
+namespace moekern {
+namespace {
+
+using Exchanges = std::vector<std::shared_ptr<Exchange>>;
+
+void check_own_card(const Exchange &exchange, int index,
+                    std::span<const moekern_exchange_card> cards) {
+  const auto rank = static_cast<size_t>(exchange.options().rank);
+  if (rank >= cards.size() || std::memcmp(&cards[rank], &exchange.card(), sizeof cards[0]) != 0) {
+    refuse({"exchanges[", index, "] is of rank ", rank, ", so cards[", rank,
+            "] must be the card that was created with it"});
+  }
+  if (exchange.connected) {
+    refuse({"exchanges[", index, "] is connected already, but may be connected only once"});
+  }
+}
+
+// They take turns, since each may need the others to get on.
+void connect_all(Exchanges waiting, std::span<const Address> addresses) {
+  const auto start = std::chrono::steady_clock::now();
+  for (;;) {
+    std::erase_if(waiting, [&](const auto &exchange) {
+      return exchange->connected = exchange->exchanger().try_to_connect(addresses);
+    });
+    if (waiting.empty()) {
+      return;
+    }
+    const ExchangeOptions &options = waiting.front()->options();
+    if (std::chrono::steady_clock::now() - start > std::chrono::milliseconds(options.timeout_ms)) {
+      fail(MOEKERN_STATUS_PEER_FAILED, {"rank ", options.rank, " waited ", options.timeout_ms,
+                                        " ms, but not all other ranks connected"});
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+} // namespace
+
+Exchange::Turn::Turn(Exchange &exchange) : exchange_(exchange) {
+  if (exchange.busy_.test_and_set(std::memory_order_acquire)) {
+    refuse({"exchange is in use by another call, but must make one at a time"});
+  }
+}
+
+Exchange::Exchange(std::shared_ptr<Context> context, const moekern_exchange_options *options)
+    : context_(std::move(context)), options_(read_exchange_options(*context_->backend, options)),
+      exchanger_(context_->backend->make_exchanger(options_)),
+      card_(make_card(options_, exchanger_->address())) {}
+
+void Exchange::check_healthy() const {
+  const Fault fault = exchanger_->fault();
+  switch (fault.kind) {
+  case FaultKind::none:
+    return;
+  case FaultKind::too_many_routes:
+    fail(MOEKERN_STATUS_CAPACITY_EXCEEDED,
+         {"rank ", fault.rank, " had ", fault.amount, " routes at rank ", fault.peer,
+          ", but route_capacity is ", fault.limit});
+  case FaultKind::too_many_rows:
+    fail(MOEKERN_STATUS_CAPACITY_EXCEEDED, {"rank ", fault.rank, " was sent ", fault.amount,
+                                            " rows, but its args.received has ", fault.limit});
+  case FaultKind::silent_peer:
+    fail(MOEKERN_STATUS_PEER_FAILED,
+         {"rank ", fault.rank, " heard nothing from rank ", fault.peer, " within its timeout_ms"});
+  case FaultKind::transport:
+    fail(MOEKERN_STATUS_PEER_FAILED, {"the all-to-all of rank ", fault.rank, " gave ", fault.amount,
+                                      ": a peer died or stayed silent, or the transport failed"});
+  case FaultKind::out_of_step:
+    break;
+  }
+  fail(MOEKERN_STATUS_PEER_FAILED,
+       {"rank ", fault.peer, " made another step than rank ", fault.rank,
+        ", but all ranks must make the same steps in the same order"});
+}
+
+void Exchange::check_ready(bool combines, void *stream) const {
+  context_->check_stream(stream);
+  check_healthy();
+  if (!connected) {
+    refuse({"exchange is not connected, but must have been given to moekern_exchange_connect"});
+  }
+  if (combines && !dispatched) {
+    refuse({"exchange has no dispatch to combine, but each combine must follow one"});
+  }
+  if (!combines && dispatched) {
+    refuse({"exchange has dispatched, so its next step must be moekern_exchange_combine"});
+  }
+}
+
+} // namespace moekern
+
+using namespace moekern;
+
+MOEKERN_EXPORT moekern_status moekern_exchange_create(moekern_context context,
+                                                      const moekern_exchange_options *options,
+                                                      moekern_exchange *exchange,
+                                                      moekern_exchange_card *card,
+                                                      moekern_error *error) {
+  return guarded(error, [&] {
+    const auto owner = find<Context>(context);
+    check_not_null(exchange, "exchange");
+    check_not_null(card, "card");
+    const auto made = std::make_shared<Exchange>(owner, options);
+    *exchange = publish(made);
+    *card = made->card();
+  });
+}
+
+MOEKERN_EXPORT moekern_status moekern_exchange_connect(const moekern_exchange *exchanges,
+                                                       size_t exchange_count,
+                                                       const moekern_exchange_card *cards,
+                                                       size_t card_count, moekern_error *error) {
+  return guarded(error, [&] {
+    const int count =
+        check_count(exchange_count, "exchange_count", {1, MOEKERN_MAX_EXCHANGE_RANKS, "ranks"});
+    check_not_null(exchanges, "exchanges");
+    const std::vector<Address> addresses = read_cards(cards, card_count);
+    Exchanges own;
+    std::deque<Exchange::Turn> turns;
+    for (int index = 0; index < count; ++index) {
+      const auto exchange = find<Exchange>(exchanges[index]);
+      if (std::ranges::count(own, exchange) != 0) {
+        refuse({"exchanges[", index, "] repeats an earlier one, but each must be given once"});
+      }
+      turns.emplace_back(*own.emplace_back(exchange));
+      check_own_card(*exchange, index, {cards, card_count});
+    }
+    connect_all(own, addresses);
+  });
+}
+
+MOEKERN_EXPORT moekern_status moekern_exchange_destroy(moekern_exchange exchange,
+                                                       moekern_error *error) {
+  return guarded(error, [&] { erase_object(Kind::exchange, exchange.opaque); });
+}
+
+MOEKERN_EXPORT moekern_status moekern_exchange_status(moekern_exchange exchange,
+                                                      moekern_error *error) {
+  return guarded(error, [&] { find<Exchange>(exchange)->check_healthy(); });
+}

@@ -1,0 +1,69 @@
+#pragma once
+
+#include "kernels/exchange/exchanger.h"
+#include "src/context.h"
+#include "src/fields.h"
+
+#include <atomic>
+#include <optional>
+
+namespace moekern {
+
+class Exchange {
+public:
+  using Handle = moekern_exchange;
+  static constexpr Kind kKind = Kind::exchange;
+
+  // The sizes of a dispatch that awaits its combine.
+  struct Dispatched {
+    int tokens, received_rows;
+  };
+
+  // A call's sole use of the exchange. A second one is refused rather than queued, since no order
+  // that a lock picked would be the same on all ranks.
+  class Turn {
+  public:
+    explicit Turn(Exchange &exchange);
+    ~Turn() { exchange_.busy_.clear(std::memory_order_release); }
+    Turn(const Turn &) = delete;
+    Turn &operator=(const Turn &) = delete;
+
+  private:
+    Exchange &exchange_;
+  };
+
+  Exchange(std::shared_ptr<Context> context, const moekern_exchange_options *options);
+
+  const Context &context() const { return *context_; }
+  const ExchangeOptions &options() const { return options_; }
+  const ExchangeShape &shape() const { return options_.shape; }
+  const moekern_exchange_card &card() const { return card_; }
+  Exchanger &exchanger() const { return *exchanger_; }
+  Range tokens() const { return {0, shape().capacity, "the exchange's capacity"}; }
+
+  // Throws the fault, if there is one.
+  void check_healthy() const;
+
+  // Runs `work`, which checks its arguments and makes a step.
+  template <class Work> void step(bool combines, void *stream, const Work &work) {
+    const Turn turn(*this);
+    check_ready(combines, stream);
+    work();
+    check_healthy();
+  }
+
+  // These need a Turn.
+  bool connected = false;
+  std::optional<Dispatched> dispatched;
+
+private:
+  void check_ready(bool combines, void *stream) const;
+
+  std::shared_ptr<Context> context_; // first, so that it outlives the exchanger
+  ExchangeOptions options_;
+  std::unique_ptr<Exchanger> exchanger_;
+  moekern_exchange_card card_;
+  std::atomic_flag busy_;
+};
+
+} // namespace moekern
