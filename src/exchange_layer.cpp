@@ -1,7 +1,5 @@
 #include "src/exchange_layer.h"
 
-#include "src/matrices.h"
-
 namespace moekern {
 namespace {
 
@@ -13,18 +11,33 @@ void check_same(const Name &name, const char *field, Value has, Value needed, co
 }
 
 // One e4m3 copy of a token must serve every routed bank.
-void check_e4m3_payload(const LayerSpec &spec, const ExchangeShape &shape, const Name &name) {
+int scales_of_quantized_input(const LayerSpec &spec, const Name &name) {
   const Bank &first = spec.banks[0];
   for (int index = 0; index < spec.bank_count; ++index) {
     const Bank &bank = spec.banks[index];
-    if (bank.up.dtype != DType::e4m3 || bank.input_scale != first.input_scale) {
-      refuse({name, " has an e4m3 payload, but must not, as the layer's banks do not all take e4m3 "
-                    "with the same scales"});
+    if (!bank.quantizes() || bank.input_scale != first.input_scale ||
+        (bank.input_scale == nullptr && bank.quantization != first.quantization)) {
+      refuse({name, " has an e4m3 payload, but must not, as the layer's banks do not all quantise "
+                    "their input alike"});
     }
   }
-  check_same(name, "payload_scales", shape.payload_scales,
-             first.input_scale != nullptr ? 0 : ceil_div(shape.hidden, kScaleBlock),
-             "the scales in a row of the banks' input");
+  if (first.input_scale != nullptr) {
+    return 0;
+  }
+  return first.quantization == Quantization::tokens ? 1 : ceil_div(spec.hidden(), kScaleBlock);
+}
+
+void check_formats(const ExchangeShape &shape, const LayerSpec &spec, const LayerCall &call,
+                   const Name &name) {
+  check_same(name, "dtype", shape.dtype, call.output.dtype, "that of args.output");
+  if (call.input.dtype == DType::e4m3) {
+    check_same(name, "payload", shape.payload, DType::e4m3, "the dtype of args.input");
+    check_same(name, "payload_scales", shape.payload_scales, call.input_scales.cols,
+               "as args.input_scales has");
+  } else if (shape.payload == DType::e4m3) {
+    check_same(name, "payload_scales", shape.payload_scales, scales_of_quantized_input(spec, name),
+               "as the banks quantise their input");
+  }
 }
 
 } // namespace
@@ -48,10 +61,6 @@ std::shared_ptr<Exchange> find_exchange_for(const Context &context, const LayerS
   check_same(name, "experts", shape.experts, spec.meaning_on_all_ranks().experts,
              "those of the layer's banks on all ranks");
   check_same(name, "hidden", shape.hidden, spec.hidden(), "the layer's");
-  check_same(name, "dtype", shape.dtype, activation_dtype(spec.banks[0].up), "the layer's");
-  if (shape.payload == DType::e4m3) {
-    check_e4m3_payload(spec, shape, name);
-  }
   return exchange;
 }
 
@@ -70,9 +79,7 @@ void run_with(Exchange &exchange, const LayerSpec &spec, const LayerRunner &runn
   const ExchangeShape &shape = exchange.shape();
   check_count(call.input.rows, kArgs / "input" / "shape[0]", exchange.tokens());
   check_same(name, "top_k", shape.top_k, call.top_k(spec.routing), "the call's");
-  if (call.input.dtype == DType::e4m3) {
-    check_same(name, "payload", shape.payload, DType::e4m3, "the dtype of args.input");
-  }
+  check_formats(shape, spec, call, name);
   call.tokens.replica_offset += exchange.options().rank;
   Exchanger &exchanger = exchange.exchanger();
   exchange.step(false, stream, [&] {

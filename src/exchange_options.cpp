@@ -9,7 +9,7 @@ namespace {
 constexpr Name kOptions = "options";
 constexpr int kDefaultTimeoutMs = 30000;
 
-DType check_dtype(int dtype, const Name &name, DTypes allowed) {
+DType read_dtype(int dtype, const Name &name, DTypes allowed) {
   if (!allowed.holds(dtype)) {
     refuse({name, " is ", dtype, ", but must be ", allowed.text()});
   }
@@ -36,13 +36,13 @@ void read_sizes(const moekern_exchange_options &given, ExchangeShape &shape) {
 
 void read_formats(const Backend &backend, const moekern_exchange_options &given,
                   ExchangeShape &shape) {
-  shape.dtype = check_dtype(given.dtype, kOptions / "dtype", kLogitTypes);
+  shape.dtype = read_dtype(given.dtype, kOptions / "dtype", kFloatTypes);
   if (shape.dtype == DType::f32 && !backend.info().runs_f32) {
     fail(MOEKERN_STATUS_UNSUPPORTED, {kOptions / "dtype", " is ", given.dtype, " (f32), but the ",
                                       backend.info().kernels, " kernels lack f32 activations"});
   }
   shape.payload = given.payload == 0 ? shape.dtype
-                                     : check_dtype(given.payload, kOptions / "payload",
+                                     : read_dtype(given.payload, kOptions / "payload",
                                                    {shape.dtype, DType::e4m3});
   const Name scales = kOptions / "payload_scales";
   if (shape.payload != DType::e4m3) {

@@ -27,7 +27,7 @@ TEST_CASE("a C89 program can call the library", "[host][abi]") {
 TEST_CASE("the library knows its version and names its statuses", "[host][abi]") {
   CHECK(moekern_version() == MOEKERN_VERSION);
   std::set<std::string> names;
-  for (moekern_status status = -1; status <= MOEKERN_STATUS_INTERNAL; ++status) {
+  for (moekern_status status = -1; status <= MOEKERN_STATUS_PEER_FAILED; ++status) {
     REQUIRE(moekern_status_name(status) != nullptr);
     CHECK(names.insert(moekern_status_name(status)).second);
   }

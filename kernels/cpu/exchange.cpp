@@ -139,7 +139,8 @@ private:
     Outgoing tokens{call.input, call.input_scales, call.ids, call.weights,
                     spec.meaning_on_all_ranks()};
     if (call.input.dtype != shape_.payload) {
-      quantize(machine_, {call.input, own.payload, own.scales, spec.banks[0].input_scale});
+      const Bank &bank = spec.banks[0];
+      quantize(machine_, {call.input, own.payload, own.scales, bank.input_scale, bank.quantization});
       tokens.payload = own.payload;
       tokens.scales = own.scales;
     }
@@ -156,6 +157,7 @@ private:
       LayerCall call;
       call.input = records.payload;
       call.input_scales = records.scales;
+      call.output.dtype = shape_.dtype; // which the routes' rows have too
       call.ids = records.ids;
       call.weights = records.weights;
       Rows results = layer.run_routes(call, local, rest);

@@ -1,6 +1,6 @@
 """The declarations of moekern.h, under the header's names without their prefix."""
 
-from ctypes import POINTER, Structure, c_char, c_char_p, c_float, c_int, c_size_t, c_void_p
+from ctypes import CFUNCTYPE, POINTER, Structure, c_char, c_char_p, c_float, c_int, c_size_t, c_void_p
 from typing import Any
 
 MAX_EXPERTS = 4096
@@ -14,6 +14,8 @@ MAX_THREADS = 1024
 MAX_BANKS = 3
 MAX_VOCABULARY = 16777216
 MAX_BALANCED_LAYERS = 1024
+MAX_EXCHANGE_RANKS = 1024
+MAX_EXCHANGE_ROWS = 4194304
 MAX_RANK = 4
 
 STATUS_OK = 0
@@ -24,6 +26,8 @@ STATUS_UNAVAILABLE = 4
 STATUS_OUT_OF_MEMORY = 5
 STATUS_DEVICE_ERROR = 6
 STATUS_INTERNAL = 7
+STATUS_CAPACITY_EXCEEDED = 8
+STATUS_PEER_FAILED = 9
 
 DTYPE_NONE = 0
 DTYPE_F32 = 1
@@ -33,9 +37,21 @@ DTYPE_F8_E4M3 = 4
 DTYPE_I32 = 5
 DTYPE_I64 = 6
 DTYPE_U32 = 7
+DTYPE_U8 = 8
+DTYPE_F8_E8M0 = 9
 
 ENCODING_PLAIN = 0
 ENCODING_SCALED = 1
+ENCODING_MXFP4 = 2
+ENCODING_NVFP4 = 3
+ENCODING_INT4 = 4
+ENCODING_GPTQ = 5
+ENCODING_GPTQ_V2 = 6
+ENCODING_AWQ = 7
+QUANTIZATION_GROUPS = 0
+QUANTIZATION_POWER_OF_TWO = 1
+QUANTIZATION_TOKENS = 2
+QUANTIZATION_NONE = 3
 CONTENTS_IN_ORDER = 0
 CONTENTS_SETTLED = 1
 BACKEND_AUTO = 0
@@ -68,6 +84,13 @@ TAIL_MINUS_ONE = 0
 TAIL_ZERO = 1
 MAP_BLOCKS = 0
 MAP_IDS = 1
+TRANSPORT_PEER_MEMORY = 0
+TRANSPORT_NCCL = 1
+TRANSPORT_CALLBACK = 2
+EXCHANGE_EXACT = 0
+EXCHANGE_LEAN = 1
+COUNTS_FIXED = 0
+COUNTS_EXACT = 1
 LAYOUT_TRANSPOSED = 0
 BALANCE_EPLB = 0
 BALANCE_REFINED = 1
@@ -82,7 +105,7 @@ class Error(Structure):
 
 
 class Handle(Structure):
-    """All four kinds of handle have this layout."""
+    """All kinds of handle have this layout."""
 
     _fields_ = _fields(opaque=c_size_t)
 
@@ -107,6 +130,11 @@ class Matrix(Structure):
         encoding=c_int,
         contents=c_int,
         bias=Tensor,
+        first_row=c_size_t,
+        first_col=c_size_t,
+        zero_points=Tensor,
+        global_scales=Tensor,
+        packed=Tensor,
     )
 
 
@@ -183,6 +211,7 @@ class TokenRouting(Structure):
         types=Tensor,
         token_ids=Tensor,
         masked_scores=Tensor,
+        replica_offset=c_size_t,
     )
 
 
@@ -195,6 +224,8 @@ class Bank(Structure):
         activation=POINTER(Activation),
         input_scale=Tensor,
         down_input_scale=Tensor,
+        quantization=c_int,
+        reserved=c_int,
     )
 
 
@@ -211,11 +242,12 @@ class LayerOptions(Structure):
         identity_experts=c_size_t,
         weighting=c_int,
         reserved=c_int,
+        ranks=c_size_t,
     )
 
 
 class BatchLimits(Structure):
-    _fields_ = _fields(struct_size=c_size_t, tokens=c_size_t, top_k=c_size_t)
+    _fields_ = _fields(struct_size=c_size_t, tokens=c_size_t, top_k=c_size_t, exchange=Handle)
 
 
 class LayerArgs(Structure):
@@ -229,6 +261,7 @@ class LayerArgs(Structure):
         router_input=Tensor,
         input_scales=Tensor,
         token_routing=POINTER(TokenRouting),
+        exchange=Handle,
     )
 
 
@@ -274,6 +307,8 @@ class QuantizeArgs(Structure):
         output=Tensor,
         scales=Tensor,
         scale=Tensor,
+        quantization=c_int,
+        reserved=c_int,
     )
 
 
@@ -292,6 +327,8 @@ class GemmArgs(Structure):
         input_scale=Tensor,
         output_scale=Tensor,
         route_weights=Tensor,
+        quantization=c_int,
+        reserved=c_int,
     )
 
 
@@ -308,6 +345,69 @@ class CombineArgs(Structure):
         shared=Tensor,
         shared_weights=Tensor,
     )
+
+
+class Transfer(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        send=c_void_p,
+        send_offsets=POINTER(c_size_t),
+        send_bytes=POINTER(c_size_t),
+        receive=c_void_p,
+        receive_offsets=POINTER(c_size_t),
+        receive_bytes=POINTER(c_size_t),
+        timeout_ms=c_size_t,
+        stream=c_void_p,
+    )
+
+
+AllToAll = CFUNCTYPE(c_int, c_void_p, POINTER(Transfer))
+
+
+class ExchangeOptions(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        rank=c_size_t,
+        ranks=c_size_t,
+        experts=c_size_t,
+        top_k=c_size_t,
+        hidden=c_size_t,
+        capacity=c_size_t,
+        route_capacity=c_size_t,
+        payload_scales=c_size_t,
+        dtype=c_int,
+        payload=c_int,
+        mode=c_int,
+        counts=c_int,
+        transport=c_int,
+        timeout_ms=c_int,
+        nccl_comm=c_void_p,
+        all_to_all=AllToAll,
+        user=c_void_p,
+    )
+
+
+class ExchangeCard(Structure):
+    _fields_ = _fields(opaque=c_size_t * 64)
+
+
+class DispatchArgs(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        input=Tensor,
+        input_scales=Tensor,
+        ids=Tensor,
+        weights=Tensor,
+        received=Tensor,
+        received_scales=Tensor,
+        received_ids=Tensor,
+        received_weights=Tensor,
+        received_counts=Tensor,
+    )
+
+
+class SumArgs(Structure):
+    _fields_ = _fields(struct_size=c_size_t, input=Tensor, output=Tensor)
 
 
 class LinearArgs(Structure):
@@ -387,7 +487,18 @@ FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "gemm_scratch_size": _fallible(Handle, POINTER(GemmArgs), _SizeOut),
     "gemm": _fallible(Handle, POINTER(GemmArgs), _Stream),
     "combine": _fallible(Handle, POINTER(CombineArgs), _Stream),
+    "exchange_create": _fallible(
+        Handle, POINTER(ExchangeOptions), _HandleOut, POINTER(ExchangeCard)
+    ),
+    "exchange_connect": _fallible(POINTER(Handle), c_size_t, POINTER(ExchangeCard), c_size_t),
+    "exchange_destroy": _fallible(Handle),
+    "exchange_status": _fallible(Handle),
+    "exchange_dispatch": _fallible(Handle, POINTER(DispatchArgs), _Stream),
+    "exchange_combine": _fallible(Handle, POINTER(CombineArgs), _Stream),
+    "exchange_sum": _fallible(Handle, POINTER(SumArgs), _Stream),
     "linear": _fallible(Handle, POINTER(LinearArgs), _Stream),
+    "pack_size": _fallible(Handle, POINTER(Matrix), _SizeOut),
+    "pack": _fallible(Handle, POINTER(Matrix), _Stream),
     "repack": _fallible(Handle, POINTER(RepackArgs), _Stream),
     "rebalance": _fallible(POINTER(RebalanceArgs)),
 }

@@ -10,7 +10,7 @@ from moekern import _abi
 HEADER = (Path(__file__).parents[3] / "include/moekern.h").read_text()
 CODE = re.sub(r"/\*.*?\*/", "", HEADER, flags=re.DOTALL)
 CONSTANTS = {n: int(v) for n, v in re.findall(r"MOEKERN_(\w+)(?: =)? (\d+)", CODE)}
-HANDLES = {"moekern_context", "moekern_buffer", "moekern_workspace", "moekern_layer"}
+HANDLES = {f"moekern_{kind}" for kind in ("context", "buffer", "workspace", "layer", "exchange")}
 SCALARS = {
     "void": None,
     "char": ctypes.c_char,
@@ -57,11 +57,17 @@ def test_structs():
 
 def test_functions():
     theirs = {}
-    for head, parameters in re.findall(r"^(\w.*)\(([^)]*)\);", CODE, flags=re.MULTILINE):
+    for head, parameters in re.findall(r"^(\w[^(\n]*)\(([^)]*)\);", CODE, flags=re.MULTILINE):
         name, result = declared(head)
         kinds = [declared(p)[1] for p in parameters.split(",") if p != "void"]
         theirs[name.removeprefix("moekern_")] = (result, kinds)
     assert theirs == _abi.FUNCTIONS
+
+
+def test_callback():
+    ((result, name, parameters),) = re.findall(r"typedef (\w+) \(\*(\w+)\)\(([^)]*)\);", CODE)
+    kinds = [declared(p)[1] for p in parameters.split(",")]
+    assert base_type(name) is ctypes.CFUNCTYPE(base_type(result), *kinds)
 
 
 def test_version():
