@@ -43,7 +43,7 @@
  * batch, its position in it, its neighbours, the thread or SM count, or the
  * run. This holds within one release and one set of kernels (see
  * moekern_context_info). Only the choice among an expert's replicas goes by
- * position; equal replicas give equal bits.
+ * position; equal replicas give equal bits, except through a lean exchange.
  */
 #ifndef MOEKERN_H
 #define MOEKERN_H

@@ -41,9 +41,9 @@ void read_formats(const Backend &backend, const moekern_exchange_options &given,
     fail(MOEKERN_STATUS_UNSUPPORTED, {kOptions / "dtype", " is ", given.dtype, " (f32), but the ",
                                       backend.info().kernels, " kernels lack f32 activations"});
   }
-  shape.payload = given.payload == 0 ? shape.dtype
-                                     : read_dtype(given.payload, kOptions / "payload",
-                                                   {shape.dtype, DType::e4m3});
+  shape.payload = given.payload == 0
+                      ? shape.dtype
+                      : read_dtype(given.payload, kOptions / "payload", {shape.dtype, DType::e4m3});
   const Name scales = kOptions / "payload_scales";
   if (shape.payload != DType::e4m3) {
     check_zero(given.payload_scales, scales, "unless options.payload is e4m3");

@@ -19,6 +19,10 @@ const char *name_of(Kind kind) {
   return kNames.at(static_cast<size_t>(kind));
 }
 
+std::string one_of(Kind kind) {
+  return std::string(kind == Kind::exchange ? "an " : "a ") + name_of(kind);
+}
+
 class Table {
 public:
   size_t insert(Kind kind, std::shared_ptr<void> &&object) {
@@ -72,8 +76,8 @@ private:
     }
     if (slots_[index].kind != kind) {
       fail(MOEKERN_STATUS_INVALID_HANDLE,
-           {name, " is ", Phrase::address(handle), ", the handle of a ",
-            name_of(slots_[index].kind), ", but must be that of a ", name});
+           {name, " is ", Phrase::address(handle), ", the handle of ", one_of(slots_[index].kind),
+            ", but must be that of ", one_of(kind)});
     }
     return slots_[index];
   }

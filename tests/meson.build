@@ -27,6 +27,13 @@ suite = executable(
   'support/stages.cpp',
   'support/table.cpp',
   'support/verdict.cpp',
+  'exchange/layer_test.cpp',
+  'exchange/layout_test.cpp',
+  'exchange/mesh.cpp',
+  'exchange/refusal_test.cpp',
+  'exchange/steps_test.cpp',
+  'exchange/team.cpp',
+  'exchange/trip.cpp',
   'abi_test.cpp',
   'align_test.cpp',
   'concurrency_test.cpp',
@@ -52,13 +59,14 @@ suite = executable(
   'stage_refusal_test.cpp',
   'support_test.cpp',
   dependencies: [catch2_dep, moekern_dep, dependency('dl'), dependency('threads')],
+  include_directories: project_includes,
   cpp_pch: 'pch/precompiled.h',
   link_with: c89_client,
   override_options: ['optimization=2'],
 )
 
 # TAP is how Meson learns of skipped tests; the console report is for people.
-foreach tag : ['host', 'cpu', 'portable', 'cuda', 'cuda-portable']
+foreach tag : ['host', 'cpu', 'portable', 'cuda', 'cuda-portable', 'exchange']
   test(
     tag,
     suite,
@@ -72,6 +80,7 @@ foreach tag : ['host', 'cpu', 'portable', 'cuda', 'cuda-portable']
     # The tests poison memory themselves, and one relies on gigabytes of it staying untouched.
     env: {'MALLOC_PERTURB_': '0'},
     protocol: 'tap',
+    suite: tag,
     timeout: 1800,
   )
 endforeach

@@ -17,8 +17,9 @@ struct Args {
         routing(scene.model.placed_router.routing), alignment(scene.stages.alignment),
         plan(scene.model.bank, &routing), run(scene.args), route(scene.stages.route),
         align(scene.stages.align), quantize(scene.stages.quantize), gemm(scene.stages.gate_up),
-        combine(scene.stages.combine), limits{sizeof limits, 10, 0}, scratch{sizeof scratch,
-                                                                             run.output.data, 64} {
+        combine(scene.stages.combine), limits{sizeof limits, 10, 0, {}}, scratch{sizeof scratch,
+                                                                                 run.output.data,
+                                                                                 64} {
     route.routing = &routing;
     align.alignment = gemm.alignment = &alignment;
     gemm.matrix = &plan.gate;

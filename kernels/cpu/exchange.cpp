@@ -140,7 +140,8 @@ private:
                     spec.meaning_on_all_ranks()};
     if (call.input.dtype != shape_.payload) {
       const Bank &bank = spec.banks[0];
-      quantize(machine_, {call.input, own.payload, own.scales, bank.input_scale, bank.quantization});
+      quantize(machine_,
+               {call.input, own.payload, own.scales, bank.input_scale, bank.quantization});
       tokens.payload = own.payload;
       tokens.scales = own.scales;
     }

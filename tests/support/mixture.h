@@ -54,7 +54,8 @@ struct Geometry {
 class Mixture {
 public:
   Mixture(Random &random, const LayerRecipe &chosen, const Geometry &geometry, int weight_format);
-  Mixture(const Mixture &) = delete;
+  // The original must outlive the copy.
+  explicit Mixture(const Mixture &) = default;
   Mixture &operator=(const Mixture &) = delete;
 
   // New values, in the same shapes, for the routing's tables and the map.

@@ -166,7 +166,7 @@ Layer::Layer(const Device &device, const moekern_layer_options &options) : devic
 }
 
 size_t Layer::scratch_bytes(size_t tokens, size_t top_k) const {
-  const moekern_batch_limits limits{sizeof limits, tokens, top_k};
+  const moekern_batch_limits limits{sizeof limits, tokens, top_k, {}};
   size_t bytes = 0;
   call(moekern_layer_scratch_size, handle, &limits, &bytes);
   return bytes;
