@@ -27,6 +27,7 @@ suite = executable(
   'support/stages.cpp',
   'support/table.cpp',
   'support/verdict.cpp',
+  'support/weights.cpp',
   'exchange/layer_test.cpp',
   'exchange/layout_test.cpp',
   'exchange/mesh.cpp',
@@ -40,6 +41,8 @@ suite = executable(
   'driver_test.cpp',
   'epilogue_test.cpp',
   'format_refusal_test.cpp',
+  'format_gemm_test.cpp',
+  'format_layer_test.cpp',
   'gemm_test.cpp',
   'invariance_test.cpp',
   'layer_refusal_test.cpp',
@@ -85,6 +88,7 @@ foreach tag : ['host', 'cpu', 'portable', 'cuda', 'cuda-portable', 'exchange']
   )
 endforeach
 
+subdir('formats')
 if with_cuda
   subdir('cuda')
 endif

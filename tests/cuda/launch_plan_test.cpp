@@ -106,7 +106,8 @@ TEST_CASE("a GEMM keeps to its SMs, in whole pairs") {
     const int columns = ceil_div(shape.hidden, tile_channels(round % 2 == 0));
     const int sms = draw.size(kMostSms);
     CAPTURE(routes, shape.experts, shape.hidden, columns, sms);
-    const GemmPlan plan = plan_gemm(routes, shape.experts, shape.hidden, columns, sms);
+    const GemmPlan plan =
+        plan_gemm(shape.banks[0].method, routes, shape.experts, shape.hidden, columns, sms);
     REQUIRE(plan.blocks >= 1);
     REQUIRE(plan.blocks <= sms);
     REQUIRE((!plan.paired || plan.blocks % 2 == 0));
@@ -132,12 +133,12 @@ void check_part(const DecodePlan &plan, const PartPlan &part, const BankShape &b
 }
 
 // It lies from `start` on. Returns where it ends.
-int check_operand(const OperandPlan &operand, int start, int rows, int channels, DType dtype) {
+int check_operand(const OperandPlan &operand, int start, int rows, int channels, Method method) {
   const int row_bytes = operand.steps() * kStepBytes;
-  const int items = row_bytes / size_of(dtype) / 8;
+  const int items = row_bytes / operand_bytes(method) / 8;
   REQUIRE(operand.channels == channels);
-  REQUIRE(channels * size_of(dtype) % kStepBytes == 0); // the map of strips cannot clip a step
-  REQUIRE(row_bytes >= channels * size_of(dtype));
+  REQUIRE(channels * operand_bytes(method) % kStepBytes == 0); // the map of strips cannot clip a step
+  REQUIRE(row_bytes >= channels * operand_bytes(method));
   REQUIRE(operand.rows == rows);
   REQUIRE(operand.pitch >= rows);
   REQUIRE(operand.window >= 1);
@@ -164,15 +165,15 @@ void check_parts(const DecodePlan &plan, const LayerShape &shape, int tokens, in
     const PartPlan &part = plan.parts[index];
     const BankShape &bank = shape.banks.at(shared ? kSharedBank : 0);
     const int rows = shared ? tokens : tokens * top_k;
-    REQUIRE(bank.weights == shape.banks[0].weights);
+    REQUIRE(bank.method == shape.banks[0].method);
     check_part(plan, part, bank, shared ? 1 : rows);
     const bool borrows = shared && bank.input_of == 0;
     REQUIRE((index >= plan.input_count) == borrows);
     REQUIRE((!borrows || part.input.offset == plan.parts[0].input.offset));
     inputs_end = check_operand(part.input, borrows ? ring_end : inputs_end, tokens, shape.hidden,
-                               bank.weights);
+                               bank.method);
     activations_end =
-        check_operand(part.activations, activations_end, rows, bank.width, bank.weights);
+        check_operand(part.activations, activations_end, rows, bank.width, bank.method);
     REQUIRE(part.results_offset >= std::max({inputs_end, activations_end, results_end}));
     REQUIRE(part.results_offset % 4 == 0);
     results_end = part.results_offset + plan.runs * (shared ? kStackStrips : part.places) *

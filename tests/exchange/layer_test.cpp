@@ -3,6 +3,7 @@
 #include "../support/option_names.h"
 #include "scenario.h"
 
+#include <array>
 #include <bit>
 
 namespace test {
@@ -18,6 +19,8 @@ struct Spread {
 
 constexpr BankRecipe kPlain{};
 constexpr BankRecipe kStatic{{.scaling = Scaling::tensor, .static_input = true}};
+constexpr BankRecipe kPerToken{
+    {.scaling = Scaling::channels, .coding = {.quantization = MOEKERN_QUANTIZATION_TOKENS}}};
 constexpr Recipe kGrouped{
     .score = kSigmoid, .bias_deviation = 0.1, .groups = 4, .top_groups = 2, .load = true};
 
@@ -26,7 +29,7 @@ const std::vector<Spread> kSpreads{
     {{"Qwen3-Next", 3, kSharedGate | kPadded, {}, {kPlain}, kPlain}, Placement::contiguous, false},
     {{"Llama-4", 1, kInputWeighting, {.score = kSigmoid, .renormalize = kRaw}, {kStatic}, kStatic},
      Placement::shuffled},
-    {{"LongCat", 5, kIdentityExperts, {.renormalize = kRaw}}, Placement::contiguous},
+    {{"LongCat", 5, kIdentityExperts, {.renormalize = kRaw}, {kPerToken}}, Placement::contiguous},
     {{"ERNIE-4.5-VL", 2, kTypes, {}, {{.blocks = 2}, kPlain}, kPlain}, Placement::shuffled},
     {{"fp8 input by ids", 4, kFp8Input | kByIds, {.index_dtype = kI64}}, Placement::balanced},
 };
@@ -153,10 +156,12 @@ public:
     options.dtype = activation_dtype(whole_.format);
     options.mode = mode;
     options.counts = counts;
-    if (whole_.format == kE4m3 && spread_.fp8_payload) {
+    if (const Experts &bank = whole_.banks[0]; bank.quantizes() && spread_.fp8_payload) {
+      const bool per_token = bank.style.coding.quantization == MOEKERN_QUANTIZATION_TOKENS;
       options.payload = kE4m3;
-      options.payload_scales =
-          whole_.banks[0].input_scale.present() ? 0 : blocks_of(whole_.hidden, kGroup);
+      options.payload_scales = bank.input_scale.present() ? 0
+                               : per_token                ? 1
+                                                          : blocks_of(whole_.hidden, kGroup);
     }
     return options;
   }
@@ -209,7 +214,7 @@ Indices token_counts(const Rank &rank) {
 
 // Drawing weights is what takes time, so teams of 2, 4 and 8 share the formats of each spread.
 int format_in_turn(const Rank &rank, size_t spread) {
-  const std::vector<int> formats = rank.device.formats();
+  const std::array formats{kE4m3, kBf16, rank.device.is_cuda() || spread % 2 == 0 ? kF16 : kF32};
   return formats[(spread + std::bit_width(rank.team.ranks)) % formats.size()];
 }
 

@@ -3,12 +3,20 @@
 
 #include "kernels/cuda/gemm.h"
 #include "kernels/cuda/launch.h"
+#include "kernels/packing.h"
 
 #include <cuda.h>
 
 namespace moekern::cuda::sm90 {
 
 constexpr int kPieceRows = 64; // routes in one store
+
+// What 16 rows of expanded weights take in shared memory for one step. Packed ones have room for a
+// record even where there is none.
+constexpr int strip_step_bytes(const Format &format) {
+  return is_four_bit(format.encoding) ? packing::record_bytes(format) + packing::kValueBytes
+                                      : packing::kStripRows * packing::kStepCols;
+}
 
 struct BankMaps {
   CUtensorMap of[kBankMatrices];
@@ -20,11 +28,12 @@ template <int kBanks> struct BasicGemmParams : GemmJob {
   BankMaps maps[kBanks];
 };
 
-// One bank of SwiGLU experts with no bias, route weights or static output scale.
+// One bank of SwiGLU experts in bf16 or block e4m3, with nothing else that a recipe may add.
 using PlainGemmParams = BasicGemmParams<1>;
 using GemmParams = BasicGemmParams<kMostBanks>;
 
 void load_gemm_kernels(Kernels &kernels);
-void launch_gemm(const GemmParams &params, DType weights, const Stream &stream);
+// The banks have one method.
+void launch_gemm(const GemmParams &params, const Stream &stream);
 
 } // namespace moekern::cuda::sm90

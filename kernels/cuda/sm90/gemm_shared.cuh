@@ -1,8 +1,10 @@
-// Shared memory and barriers of the grouped GEMM. gemm.cu describes the roles that use them.
+// Shared memory and barriers of the grouped GEMM. gemm_kernel.cuh describes the roles that use
+// them.
 #pragma once
 
 #include "kernels/cuda/routes.cuh"
 #include "kernels/cuda/sm90/gemm.h"
+#include "kernels/cuda/sm90/types.cuh"
 #include "kernels/cuda/sm90/wgmma.cuh"
 
 namespace moekern::cuda::sm90 {
@@ -43,6 +45,32 @@ struct Stage {
   char weights[2][kBoxBytes];
   char tokens[kTileRoutes * kStepBytes];
 };
+
+// Expanded weights take less room, so a stage may hold several steps of fewer routes. It has both
+// boxes of each step in turn, and the tokens at its end.
+struct StageShape {
+  int routes = kTileRoutes;
+  int steps = 1;
+
+  constexpr int step_bytes() const { return routes * kStepBytes; }
+  constexpr int tokens_offset() const { return int{sizeof(Stage)} - steps * step_bytes(); }
+};
+
+constexpr int kBoxStrips = kBoxRows / packing::kStripRows;
+constexpr StageShape kLowStage{kRouteStep, 4};
+constexpr StageShape kMiddlingStage{kTileRoutes / 2, 2};
+
+constexpr bool fits(const StageShape &shape, const Format &format) {
+  return shape.steps * 2 * kBoxStrips * strip_step_bytes(format) <= shape.tokens_offset();
+}
+static_assert(fits(kLowStage, {.encoding = Encoding::int4, .zero_points = true}));
+static_assert(fits(kMiddlingStage, {Encoding::scaled}));
+
+constexpr StageShape expanded_stage(bool packed, int routes) {
+  return packed && routes <= kLowStage.routes ? StageShape{kLowStage.routes, kLowStage.steps}
+         : routes <= kMiddlingStage.routes ? StageShape{kMiddlingStage.routes, kMiddlingStage.steps}
+                                           : StageShape{};
+}
 
 struct alignas(16) StageScales {
   float tokens[kTileRoutes];
