@@ -20,7 +20,8 @@ struct Spread {
 constexpr BankRecipe kPlain{};
 constexpr BankRecipe kStatic{{.scaling = Scaling::tensor, .static_input = true}};
 constexpr BankRecipe kPerToken{
-    {.scaling = Scaling::channels, .coding = {.quantization = MOEKERN_QUANTIZATION_TOKENS}}};
+    {.scaling = Scaling::channels,
+     .coding = {.encoding = MOEKERN_ENCODING_SCALED, .quantization = MOEKERN_QUANTIZATION_TOKENS}}};
 constexpr Recipe kGrouped{
     .score = kSigmoid, .bias_deviation = 0.1, .groups = 4, .top_groups = 2, .load = true};
 
@@ -214,7 +215,7 @@ Indices token_counts(const Rank &rank) {
 
 // Drawing weights is what takes time, so teams of 2, 4 and 8 share the formats of each spread.
 int format_in_turn(const Rank &rank, size_t spread) {
-  const std::array formats{kE4m3, kBf16, rank.device.is_cuda() || spread % 2 == 0 ? kF16 : kF32};
+  const std::array formats{kE4m3, kBf16, rank.device.is_cuda() || spread % 2 == 1 ? kF16 : kF32};
   return formats[(spread + std::bit_width(rank.team.ranks)) % formats.size()];
 }
 

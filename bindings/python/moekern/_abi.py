@@ -1,6 +1,16 @@
 """The declarations of moekern.h, under the header's names without their prefix."""
 
-from ctypes import CFUNCTYPE, POINTER, Structure, c_char, c_char_p, c_float, c_int, c_size_t, c_void_p
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    Structure,
+    c_char,
+    c_char_p,
+    c_float,
+    c_int,
+    c_size_t,
+    c_void_p,
+)
 from typing import Any
 
 MAX_EXPERTS = 4096
