@@ -55,6 +55,7 @@ cuda_objects = [
     ['sm80/expanding_pass.cu', 'sm80/pass.cu', 'linear/linear.cu'],
     ['align.cu', 'route.cu', 'small_sort.cu'],
     ['batched_align.cu', 'combine.cu', 'list_tiles.cu', 'pack.cu', 'quantize.cu', 'repack.cu'],
+    ['exchange/nccl_watch.cu'],
     extra_args: gencodes,
   ),
 ]
@@ -72,6 +73,8 @@ cuda_backend = static_library(
   cuda_plan_sources,
   files('backend.cpp', 'device.cpp', 'driver.cpp', 'launch.cpp', 'passes.cpp'),
   files('decode_path.cpp', 'general_path.cpp', 'layer.cpp', 'sm80/gemm.cpp', 'sm90/passes.cpp'),
+  files('exchange/nccl.cpp', 'exchange/nccl_communicator.cpp'),
+  files('exchange/nccl_library.cpp', 'exchange/nccl_watchdog.cpp'),
   cuda_objects,
   include_directories: project_includes,
   cpp_args: [

@@ -10,7 +10,7 @@
 namespace moekern::cuda {
 
 // The device's context must be current in every call but fault(). Destroy the link before the
-// buffers that it moves and `failed`: that ends the transfers of a communicator of its own.
+// buffers that it moves and `failed`: that waits until its transfers have ended.
 class NcclLink {
 public:
   virtual ~NcclLink() = default;

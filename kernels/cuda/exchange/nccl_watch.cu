@@ -1,0 +1,43 @@
+// The kernels before and after each of NCCL's. Neither lets the next one start early.
+#include "kernels/cuda/exchange/nccl_watch.h"
+#include "kernels/cuda/ptx.cuh"
+
+namespace moekern::cuda::nccl {
+namespace {
+
+struct MarkParams {
+  volatile Watch *watch;
+  Phase phase;
+  int *failed; // may be null
+};
+
+__device__ uint4 spare[kSpareBytes / sizeof(uint4)];
+
+// The host writes the error before it aborts a transfer, so the mark after that one finds it.
+__global__ void mark(const __grid_constant__ MarkParams params) {
+  wait_for_previous_kernel();
+  params.watch->phase = params.phase;
+  if (params.failed != nullptr && params.watch->error != 0) {
+    atomicCAS(params.failed, 0, 1);
+  }
+}
+
+} // namespace
+
+void load_marks(Kernels &kernels) { kernels.load(mark); }
+
+void launch_enter(Watch *watch, const Stream &stream) {
+  launch(mark, {.threads = 1}, stream, {watch, kEntered, nullptr});
+}
+
+void launch_leave(Watch *watch, int *failed, const Stream &stream) {
+  launch(mark, {.threads = 1}, stream, {watch, kOutside, failed});
+}
+
+std::byte *spare_bytes() {
+  void *address = nullptr;
+  check(cudaGetSymbolAddress(&address, spare), "finding device memory");
+  return static_cast<std::byte *>(address);
+}
+
+} // namespace moekern::cuda::nccl
