@@ -2,6 +2,7 @@
 #include "../support/mixture_call.h"
 #include "../support/option_names.h"
 #include "scenario.h"
+#include "shard.h"
 
 #include <array>
 #include <bit>
@@ -34,18 +35,6 @@ const std::vector<Spread> kSpreads{
     {{"ERNIE-4.5-VL", 2, kTypes, {}, {{.blocks = 2}, kPlain}, kPlain}, Placement::shuffled},
     {{"fp8 input by ids", 4, kFp8Input | kByIds, {.index_dtype = kI64}}, Placement::balanced},
 };
-
-void keep(Experts &bank, const Indices &chosen) {
-  for (Weights *matrix : {&bank.gate, &bank.up, &bank.down}) {
-    *matrix = matrix->select(chosen);
-  }
-}
-
-Indices share_of(const Indices &all, const Rank &rank) {
-  const auto each = static_cast<ptrdiff_t>(all.size() / rank.team.ranks);
-  const auto first = all.begin() + each * static_cast<ptrdiff_t>(rank.index);
-  return {first, first + each};
-}
 
 // Each rank gets an equal share of each bank, and a map says where everything went.
 void shuffle(Mixture &shard, const Rank &rank) {
@@ -109,11 +98,6 @@ Mixture &place(Mixture &shard, Placement placement, const Rank &rank) {
   return shard;
 }
 
-moekern_layer_options over_ranks(moekern_layer_options options, const Rank &rank) {
-  options.ranks = rank.team.ranks;
-  return options;
-}
-
 Ending run_step(const Rank &rank, const Layer &layer, const Exchange *exchange, const Batch &batch,
                 Table &output, bool in_place = false) {
   Frame frame(rank.device, in_place);
@@ -129,9 +113,9 @@ Ending run_step(const Rank &rank, const Layer &layer, const Exchange *exchange, 
   if (exchange != nullptr) {
     ending = exchange->step(moekern_layer_run, layer.handle, workspace.handle, &args);
   } else {
-    layer.enqueue(workspace, args, rank.stream());
+    layer.enqueue(workspace, args, rank.stream);
   }
-  frame.finish(rank.stream());
+  frame.finish(rank.stream);
   workspace.check_guards();
   return ending;
 }
@@ -213,10 +197,10 @@ Indices token_counts(const Rank &rank) {
   return {kCapacity, rank.index % 3, rank.index == 1 ? kCapacity - 1 : 0};
 }
 
-// Drawing weights is what takes time, so teams of 2, 4 and 8 share the formats of each spread.
+// Drawing weights is what takes time, so the teams share the formats of each spread.
 int format_in_turn(const Rank &rank, size_t spread) {
   const std::array formats{kE4m3, kBf16, rank.device.is_cuda() || spread % 2 == 1 ? kF16 : kF32};
-  return formats[(spread + std::bit_width(rank.team.ranks)) % formats.size()];
+  return formats[(spread + std::bit_width(rank.team.ranks) + rank.team.transport) % formats.size()];
 }
 
 TEST_ON_EVERY_TEAM(exact_layers, "exact mode gives the bits of one rank, under any placement") {
@@ -229,6 +213,10 @@ TEST_ON_EVERY_TEAM(exact_layers, "exact mode gives the bits of one rank, under a
       }
     }
   }
+}
+
+TEST_CASE("cuda-portable ranks: exact mode gives the bits of one rank", "[cuda-portable][peer]") {
+  check_on(exact_layers_scenario, {{Backend::cuda_portable, kPeerMemory, 2, true}});
 }
 
 TEST_ON_EVERY_TEAM(lean_layers, "lean mode stays within the layer's bounds") {
@@ -287,13 +275,13 @@ TEST_ON_EVERY_TEAM(spread_replicas, "the single tokens of the ranks take differe
   require(same_bits("output", got, want), "the replica of the token's rank");
 }
 
-TEST_ON_EVERY_TEAM(layer_without_peer, "a layer whose peer is killed gives zeros and a status") {
+TEST_DEADLINE_ON_EVERY_TEAM(layer_without_peer,
+                            "a layer whose peer is killed gives zeros and a status") {
   Twins twins(rank, kSpreads[0], kBf16);
-  moekern_exchange_options options = twins.options(kCapacity, MOEKERN_EXCHANGE_EXACT, 0);
-  options.timeout_ms = rank.device.is_cuda() ? 2000 : options.timeout_ms;
-  const Exchange exchange(rank, options);
+  const Exchange exchange(rank, impatient(twins.options(kCapacity, MOEKERN_EXCHANGE_EXACT, 0)));
   twins.require_same_bits(exchange, twins.draw(3));
   rank.meet();
+  rank.meets = false;
   if (rank.index == 0) {
     return rank.die();
   }

@@ -261,11 +261,6 @@ TEST_CASE("a callback may ask for the status, makes no step, and its failure sti
   CHECK(refused(attempt(moekern_exchange_status, handle), MOEKERN_STATUS_INVALID_HANDLE, "0x"));
 }
 
-TEST_CASE("cuda: an exchange is refused", "[cuda]") {
-  Arena arena(device_or_skip(Backend::cuda));
-  check_refused<Args>(arena, {{create, CHANGE(), "only on the CPU", kUnsupported}});
-}
-
 // Rows 0 to 3 hash to multiples of three.
 TEST_ON_EVERY_BACKEND(offset, "replica_offset turns the choice of replicas", "[route]") {
   Router router{{}, 1};

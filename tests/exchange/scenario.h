@@ -1,4 +1,4 @@
-// Test cases that run a scenario on each team.
+// Test cases that run a scenario on every rank of a team.
 #pragma once
 
 #include "../suite.h"
@@ -6,27 +6,61 @@
 
 namespace test {
 
-inline void check_on(const Scenario &scenario, std::initializer_list<Team> teams) {
-  for (const Team &team : teams) {
-    DYNAMIC_SECTION(team.ranks << (team.threads ? " threads" : " processes") << ", transport "
-                               << team.transport) {
-      device_or_skip(team.backend);
-      CHECK(scenario.run(team));
-    }
-  }
-}
+// Each is a static object, so that the process of a rank finds it by its name.
+struct Scenario {
+  Scenario(const char *own_name, void (*body)(Rank &));
+
+  const char *name;
+};
+
+// Skips a team whose back end or transport this machine lacks.
+void check_on(const Scenario &scenario, const std::vector<Team> &teams);
+
+constexpr int kPeerMemory = MOEKERN_TRANSPORT_PEER_MEMORY;
+constexpr int kCallback = MOEKERN_TRANSPORT_CALLBACK;
 
 constexpr Team cpu_team(size_t ranks, bool threads = false) {
-  return {Backend::cpu, MOEKERN_TRANSPORT_CALLBACK, ranks, threads};
+  return {Backend::cpu, kCallback, ranks, threads};
 }
+
+constexpr Team kPeerProcesses{Backend::cuda, kPeerMemory, 2};
+constexpr Team kPeerThreads{Backend::cuda, kPeerMemory, 4, true};
+constexpr Team kNcclProcesses{Backend::cuda, MOEKERN_TRANSPORT_NCCL, 2};
+constexpr Team kCallbackProcesses{Backend::cuda, kCallback, 2};
 
 } // namespace test
 
-// Defines the test cases of a scenario, with a body that sees `rank`.
-#define TEST_ON_EVERY_TEAM(function, name)                                                         \
+#define DEFINE_SCENARIO(function)                                                                  \
   void function(Rank &rank);                                                                       \
-  const Scenario function##_scenario(#function, function);                                         \
+  const Scenario function##_scenario(#function, function)
+
+#define TEST_ON_CALLBACK(function, name, tags)                                                     \
   TEST_CASE("cpu ranks: " name, "[exchange]") {                                                    \
     check_on(function##_scenario, {cpu_team(2), cpu_team(4), cpu_team(8), cpu_team(2, true)});     \
   }                                                                                                \
+  TEST_CASE("cuda ranks by callback: " name, "[cuda][callback]" tags) {                            \
+    check_on(function##_scenario, {kCallbackProcesses});                                           \
+  }
+
+#define TEST_ON_PEER_MEMORY(function, name, tags, ...)                                             \
+  TEST_CASE("cuda ranks by peer memory: " name, "[cuda][peer]" tags) {                             \
+    check_on(function##_scenario, {__VA_ARGS__});                                                  \
+  }
+
+#define TEST_ON_NCCL(function, name, tags)                                                         \
+  TEST_CASE("cuda ranks by NCCL: " name, "[cuda][nccl]" tags) {                                    \
+    check_on(function##_scenario, {kNcclProcesses});                                               \
+  }
+
+#define TEST_WITH_TAGS_ON_EVERY_TEAM(function, name, tags)                                         \
+  DEFINE_SCENARIO(function);                                                                       \
+  TEST_ON_CALLBACK(function, name, tags)                                                           \
+  TEST_ON_PEER_MEMORY(function, name, tags, kPeerProcesses, kPeerThreads)                          \
+  TEST_ON_NCCL(function, name, tags)                                                               \
   void function(Rank &rank)
+
+// These define the test cases of a scenario, with a body that sees `rank`. [deadline] marks those
+// with a short timeout, which a GPU that is busy with other work may miss.
+#define TEST_ON_EVERY_TEAM(function, name) TEST_WITH_TAGS_ON_EVERY_TEAM(function, name, "")
+#define TEST_DEADLINE_ON_EVERY_TEAM(function, name)                                                \
+  TEST_WITH_TAGS_ON_EVERY_TEAM(function, name, "[deadline]")

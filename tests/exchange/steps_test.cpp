@@ -3,25 +3,10 @@
 #include "trip.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace test {
 namespace {
-
-constexpr size_t kExperts = 16, kTopK = 4, kHidden = 272, kCapacity = 9;
-constexpr int kImpatientMs = 500;
-
-moekern_exchange_options usual_options(Rank &rank) {
-  return rank.options(kExperts, kTopK, kHidden, kCapacity);
-}
-
-Trip full_trip(const Rank &rank, const moekern_exchange_options &options,
-               Load load = Load::uniform) {
-  return {rank, options, Indices(options.ranks, kCapacity), load, options.ranks * kCapacity};
-}
-
-bool all_are(const Table &table, double value) {
-  return table.values() == Values(table.rows * table.cols, value);
-}
 
 Ending sum(const Rank &rank, const Exchange &exchange, const Table &input, Table &output,
            bool in_place = false) {
@@ -33,11 +18,9 @@ Ending sum(const Rank &rank, const Exchange &exchange, const Table &input, Table
     args = {sizeof args, flat(args.input), flat(args.output)};
   }
   Ending ending = exchange.step(moekern_exchange_sum, exchange.handle, &args);
-  frame.finish(rank.stream());
+  frame.finish(rank.stream);
   return ending;
 }
-
-TEST_CASE(kRankCase, "[.]") { Scenario::run_as_told(); }
 
 // One exchange takes all the trips, so each finds what the one before it left.
 TEST_ON_EVERY_TEAM(round_trips, "tokens reach the ranks of their experts, and their rows return") {
@@ -72,7 +55,9 @@ TEST_ON_EVERY_TEAM(round_trips, "tokens reach the ranks of their experts, and th
   }
 }
 
-TEST_ON_EVERY_TEAM(no_padding, "exact counts send no padding") {
+DEFINE_SCENARIO(no_padding);
+TEST_ON_CALLBACK(no_padding, "exact counts send no padding", "")
+void no_padding(Rank &rank) {
   moekern_exchange_options options = rank.options(kExperts, kTopK, kHidden, 500);
   options.counts = MOEKERN_COUNTS_EXACT;
   const Exchange exchange(rank, options);
@@ -108,7 +93,9 @@ TEST_ON_EVERY_TEAM(too_many_tokens, "tokens past the capacity are refused, and t
   const Exchange exchange(rank, options);
   if (rank.index == 1) {
     Trip trip(rank, options, Indices(options.ranks, kCapacity + 1), Load::uniform, 1);
+    const bool met = std::exchange(rank.meets, false);
     require(trip.dispatch(exchange), MOEKERN_STATUS_INVALID_ARGUMENT, "args.input.shape[0] is 10");
+    rank.meets = met;
   }
   full_trip(rank, options).run(exchange);
 }
@@ -136,13 +123,14 @@ TEST_ON_EVERY_TEAM(too_many_routes, "routes past route_capacity fail every rank,
   }
 }
 
-TEST_ON_EVERY_TEAM(too_many_rows, "rows past the receiver's room fail it, and then the others") {
-  moekern_exchange_options options = usual_options(rank);
-  options.timeout_ms = rank.device.is_cuda() ? 4 * kImpatientMs : options.timeout_ms;
+TEST_DEADLINE_ON_EVERY_TEAM(too_many_rows,
+                            "rows past the receiver's room fail it, and then the others") {
+  const moekern_exchange_options options = impatient(usual_options(rank));
   const Exchange exchange(rank, options);
   const size_t rows = options.ranks * kCapacity;
   Trip trip(rank, options, Indices(options.ranks, kCapacity), Load::same, rows - 1);
   const Ending ending = trip.dispatch(exchange);
+  rank.meets = false;
   const bool overfull = (rank.index + 1) * kExperts > (kExperts - kTopK) * options.ranks;
   if (overfull) {
     require(ending, MOEKERN_STATUS_CAPACITY_EXCEEDED, text("was sent ", rows, " rows"));
@@ -167,22 +155,18 @@ TEST_ON_EVERY_TEAM(disagreement, "ranks that disagree are all refused") {
       {"mode", [](Options &options) { options.mode = MOEKERN_EXCHANGE_LEAN; }}};
   for (const auto &[field, change] : changes) {
     Options options = usual_options(rank);
+    options.nccl_comm = nullptr; // or it would be what refuses other ranks
     if (rank.index == 1) {
       change(options);
     }
-    Ending ending{MOEKERN_STATUS_OK, ""};
-    try {
-      const Exchange exchange(rank, options);
-    } catch (const Refusal &refusal) {
-      ending = {refusal.status, refusal.what()};
-    }
-    require(ending, MOEKERN_STATUS_INVALID_ARGUMENT, text("cards[1] has ", field, " "));
+    require(ending_of([&] { const Exchange exchange(rank, options); }),
+            MOEKERN_STATUS_INVALID_ARGUMENT, text("cards[1] has ", field, " "));
   }
 }
 
-TEST_ON_EVERY_TEAM(other_steps, "ranks that make different steps all fail") {
+TEST_DEADLINE_ON_EVERY_TEAM(other_steps, "ranks that make different steps all fail") {
   for (const bool dispatches : {false, true}) {
-    moekern_exchange_options options = usual_options(rank);
+    moekern_exchange_options options = impatient(usual_options(rank));
     options.counts = MOEKERN_COUNTS_EXACT;
     const Exchange exchange(rank, options);
     const Table input(kI32, 1, rank.index == 1 ? 4 : 5);
@@ -194,13 +178,14 @@ TEST_ON_EVERY_TEAM(other_steps, "ranks that make different steps all fail") {
   }
 }
 
-TEST_ON_EVERY_TEAM(killed_peer, "a rank that is killed between two steps fails the others") {
-  moekern_exchange_options options = usual_options(rank);
-  options.timeout_ms = rank.device.is_cuda() ? 4 * kImpatientMs : options.timeout_ms;
+TEST_DEADLINE_ON_EVERY_TEAM(killed_peer,
+                            "a rank that is killed between two steps fails the others") {
+  const moekern_exchange_options options = impatient(usual_options(rank));
   const Exchange exchange(rank, options);
   Trip trip = full_trip(rank, options);
   require(trip.dispatch(exchange), MOEKERN_STATUS_OK);
   rank.meet();
+  rank.meets = false;
   if (rank.index == 1) {
     return rank.die();
   }
@@ -209,10 +194,12 @@ TEST_ON_EVERY_TEAM(killed_peer, "a rank that is killed between two steps fails t
   require(trip.dispatch(exchange), MOEKERN_STATUS_PEER_FAILED);
 }
 
-TEST_ON_EVERY_TEAM(silent_peer, "a rank that never calls fails the others, and destroy returns") {
-  moekern_exchange_options options = usual_options(rank);
-  options.timeout_ms = kImpatientMs;
+TEST_DEADLINE_ON_EVERY_TEAM(silent_peer,
+                            "a rank that never calls fails the others, and destroy returns") {
+  moekern_exchange_options options = impatient(usual_options(rank));
+  options.timeout_ms = 500;
   const Exchange exchange(rank, options);
+  rank.meets = false;
   if (rank.index == 1) {
     return rank.mesh.outlive_peers();
   }

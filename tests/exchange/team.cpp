@@ -1,66 +1,34 @@
 #include "team.h"
 
-#include <array>
-#include <csignal>
+#include "crew.h"
+#include "nccl.h"
+
 #include <cstring>
-#include <fcntl.h>
-#include <iostream>
-#include <map>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <system_error>
-#include <thread>
-#include <unistd.h>
 
 namespace test {
 namespace {
 
 constexpr int kPatientMs = 120000;
-constexpr const char *kOrders = "MOEKERN_TEST_RANK"; // in the environment of a rank's process
-constexpr int kFirstSocket = 200;                    // there: the descriptor of the one to rank 0
-constexpr int kPassed = 77;                          // its exit status, which no accident gives
-
-std::map<std::string, const Scenario *> &scenarios() {
-  static std::map<std::string, const Scenario *> known;
-  return known;
-}
+constexpr int kPatientOnGpuMs = 5000; // its ranks meet first, and its time is dear
+constexpr int kImpatientMs = 500;
 
 moekern_context_options options_of_rank(const Team &team) {
   moekern_context_options options = options_for(team.backend);
   options.threads = 2;
+  if (team.threads && is_cuda(team.backend)) {
+    auto info = sized<moekern_context_info>();
+    call(moekern_context_describe, shared_device(team.backend).handle, &info);
+    options.max_sms = info.workers / static_cast<int>(team.ranks);
+  }
   return options;
 }
 
-pid_t start_rank(const Mesh &mesh, const std::string &orders) {
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
-  for (int peer = 0; const int socket : mesh.sockets()) {
-    if (socket >= 0) {
-      posix_spawn_file_actions_adddup2(&actions, socket, kFirstSocket + peer);
-    }
-    ++peer;
-  }
-  std::string variable = text(kOrders, "=", orders);
-  std::vector<char *> environment{variable.data()};
-  for (char **entry = environ; *entry != nullptr; ++entry) {
-    environment.push_back(*entry);
-  }
-  environment.push_back(nullptr);
-  std::string program = "/proc/self/exe";
-  std::string test_case = kRankCase;
-  const std::array<char *, 3> arguments{program.data(), test_case.data(), nullptr};
-  pid_t process = 0;
-  const int error = posix_spawn(&process, program.c_str(), &actions, nullptr, arguments.data(),
-                                environment.data());
-  posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) {
-    throw std::system_error(error, std::generic_category(), "posix_spawn");
-  }
-  return process;
-}
-
 } // namespace
+
+int slowdown() {
+  const char *given = std::getenv("MOEKERN_TEST_SLOWDOWN");
+  return given != nullptr ? std::stoi(given) : 1;
+}
 
 void require(bool condition, const std::string &what) {
   if (!condition) {
@@ -86,6 +54,9 @@ Rank::Rank(const Team &chosen, size_t own_index, Mesh sockets)
   if (device.is_cuda()) {
     context_ = driver::primary_context();
     stream_ = driver::new_stream();
+    stream = stream_.get();
+    // Allocating and freeing wait for the GPU, where a peer's kernel must not yet wait for us.
+    meets = team.transport != MOEKERN_TRANSPORT_CALLBACK;
   }
 }
 
@@ -100,10 +71,21 @@ moekern_exchange_options Rank::options(size_t experts, size_t top_k, size_t hidd
   options.capacity = capacity;
   options.dtype = kBf16;
   options.transport = team.transport;
-  options.timeout_ms = kPatientMs;
+  options.timeout_ms = slowdown() * (meets ? kPatientOnGpuMs : kPatientMs);
   if (team.transport == MOEKERN_TRANSPORT_CALLBACK) {
     options.all_to_all = all_to_all;
     options.user = this;
+  } else if (team.transport == MOEKERN_TRANSPORT_NCCL) {
+    options.nccl_comm = nccl::communicator(*this);
+  }
+  return options;
+}
+
+// The callback needs no deadline to see a socket close.
+moekern_exchange_options impatient(moekern_exchange_options options) {
+  if (options.transport != MOEKERN_TRANSPORT_CALLBACK) {
+    options.timeout_ms = slowdown() * kImpatientMs;
+    options.nccl_comm = nullptr;
   }
   return options;
 }
@@ -146,100 +128,66 @@ std::vector<moekern_exchange_card> Rank::swap_cards(const moekern_exchange_card 
   return cards;
 }
 
-// The parent tells this signal from the SIGKILL of a machine that is out of memory.
 void Rank::die() const {
   if (!team.threads) {
-    std::signal(SIGUSR1, SIG_DFL);
-    std::raise(SIGUSR1);
+    die_on_purpose();
   }
 }
 
-Exchange::Exchange(const Rank &rank, const moekern_exchange_options &options) : rank_(rank) {
-  moekern_exchange_card card;
+Ending ending_of(const std::function<void()> &action) {
+  try {
+    action();
+    return {MOEKERN_STATUS_OK, ""};
+  } catch (const Refusal &refusal) {
+    return {refusal.status, refusal.what()};
+  }
+}
+
+Exchange::Exchange(const Rank &rank, const moekern_exchange_options &options, Unconnected /*tag*/)
+    : rank_(rank) {
   call(moekern_exchange_create, rank.device.handle, &options, &handle, &card);
+}
+
+// NCCL may take longer to start than an impatient exchange waits, and goes on between the calls.
+Exchange::Exchange(const Rank &rank, const moekern_exchange_options &options)
+    : Exchange(rank, options, Unconnected{}) {
   const std::vector<moekern_exchange_card> cards = rank.swap_cards(card);
-  call(moekern_exchange_connect, &handle, 1, cards.data(), cards.size());
+  for (int waited = 0;; waited += options.timeout_ms) {
+    try {
+      call(moekern_exchange_connect, &handle, 1, cards.data(), cards.size());
+      return;
+    } catch (const Refusal &refusal) {
+      if (refusal.status != MOEKERN_STATUS_PEER_FAILED || waited > slowdown() * kPatientOnGpuMs) {
+        throw;
+      }
+    }
+  }
+}
+
+Ending Exchange::run(const std::function<void()> &enqueue) const {
+  if (rank_.meets) {
+    rank_.meet();
+  }
+  driver::Handle graph;
+  const Ending ending = ending_of([&] {
+    if (rank_.captures) {
+      graph = driver::capture(rank_.stream, enqueue);
+      driver::call("cuGraphLaunch", graph.get(), rank_.stream);
+    } else {
+      enqueue();
+    }
+  });
+  rank_.device.synchronize(rank_.stream);
+  if (rank_.meets) { // a step that fails may end before a peer has begun it
+    rank_.meet();
+  }
+  return ending.status != MOEKERN_STATUS_OK ? ending : status();
 }
 
 Ending Exchange::status() const {
   moekern_error error{};
   moekern_exchange_status(handle, &error);
   return {error.status, error.message};
-}
-
-Scenario::Scenario(const char *name, void (*body)(Rank &)) : name_(name), body_(body) {
-  scenarios()[name] = this;
-}
-
-Verdict Scenario::run_rank(const Team &team, size_t index, Mesh mesh) const {
-  try {
-    Rank rank(team, index, std::move(mesh));
-    body_(rank);
-    return {};
-  } catch (const std::exception &failure) {
-    return {failure.what()};
-  }
-}
-
-std::vector<Verdict> Scenario::run_threads(const Team &team) const {
-  std::vector<Mesh> meshes = Mesh::make(team.ranks);
-  std::vector<Verdict> verdicts(team.ranks);
-  std::vector<std::jthread> threads;
-  for (size_t index = 0; index < team.ranks; ++index) {
-    threads.emplace_back(
-        [&, index] { verdicts[index] = run_rank(team, index, std::move(meshes[index])); });
-  }
-  threads.clear();
-  return verdicts;
-}
-
-std::vector<Verdict> Scenario::run_processes(const Team &team) const {
-  std::vector<pid_t> processes;
-  for (const Mesh &mesh : Mesh::make(team.ranks)) {
-    processes.push_back(
-        start_rank(mesh, text(name_, " ", static_cast<int>(team.backend), " ", team.transport, " ",
-                              team.ranks, " ", processes.size())));
-  }
-  std::vector<Verdict> verdicts;
-  for (const pid_t process : processes) {
-    int status = 0;
-    waitpid(process, &status, 0);
-    const bool passed =
-        WIFEXITED(status) ? WEXITSTATUS(status) == kPassed : WTERMSIG(status) == SIGUSR1;
-    verdicts.push_back(
-        {passed ? "" : text("wait status ", status, "; its error is printed above")});
-  }
-  return verdicts;
-}
-
-Verdict Scenario::run(const Team &team) const {
-  const std::vector<Verdict> verdicts = team.threads ? run_threads(team) : run_processes(team);
-  Verdict all;
-  for (size_t index = 0; index < verdicts.size(); ++index) {
-    all.problem += verdicts[index] ? "" : text("rank ", index, ": ", verdicts[index], "\n");
-  }
-  return all;
-}
-
-void Scenario::run_as_told() {
-  const char *given = std::getenv(kOrders);
-  require(given != nullptr, "the suite started this process as a rank");
-  std::istringstream orders(given);
-  std::string name;
-  int backend = 0;
-  Team team{};
-  size_t index = 0;
-  orders >> name >> backend >> team.transport >> team.ranks >> index;
-  team.backend = static_cast<Backend>(backend);
-  std::vector<int> sockets;
-  for (size_t peer = 0; peer < team.ranks; ++peer) {
-    sockets.push_back(peer == index ? -1 : kFirstSocket + static_cast<int>(peer));
-  }
-  const Verdict verdict = scenarios().at(name)->run_rank(team, index, Mesh(sockets));
-  if (!verdict) {
-    std::cerr << text(name, ", rank ", index, " of ", team.ranks, ": ", verdict, "\n");
-  }
-  std::_Exit(verdict ? kPassed : 1);
 }
 
 } // namespace test

@@ -1,5 +1,5 @@
-// Runs one scenario on every rank of a team. Scenarios know nothing of how their ranks are hosted
-// or joined, so the same ones serve every back end and transport. They fail by throwing.
+// One rank of a test, and its exchanges. Scenarios know nothing of how their ranks are hosted or
+// joined, so the same ones serve every back end and transport. They fail by throwing.
 #pragma once
 
 #include "../support/device.h"
@@ -13,7 +13,7 @@ struct Team {
   Backend backend;
   int transport;
   size_t ranks;
-  bool threads = false; // of this process, in place of processes
+  bool threads = false; // of one process, and on CUDA each with its share of the SMs
 };
 
 // What a step gave: at once, or once its stream was done.
@@ -21,6 +21,9 @@ struct Ending {
   moekern_status status;
   std::string message;
 };
+
+// MOEKERN_TEST_SLOWDOWN, or 1. It stretches every deadline, for runs under a sanitizer.
+int slowdown();
 
 void require(bool condition, const std::string &what);
 void require(const Verdict &verdict, const std::string &where);
@@ -31,8 +34,8 @@ class Rank {
 public:
   Rank(const Team &chosen, size_t own_index, Mesh sockets);
 
-  void *stream() const { return stream_.get(); }
-  // With this rank's place and transport, bf16 rows, and a timeout that a busy machine meets.
+  // With this rank's place and transport, bf16 rows, and a timeout that a busy machine meets. NCCL
+  // gets a communicator of the test's, which is made only once.
   moekern_exchange_options options(size_t experts, size_t top_k, size_t hidden, size_t capacity);
   std::vector<moekern_exchange_card> swap_cards(const moekern_exchange_card &own) const;
   // Returns once all ranks have called it.
@@ -44,7 +47,10 @@ public:
   size_t index;
   Mesh mesh;
   Device device;
+  void *stream = nullptr;
   size_t bytes_sent = 0; // through the callback
+  bool captures = false; // each step goes into a graph, which is launched once
+  bool meets = false;    // round each step; unset it for those that not all ranks make
 
 private:
   static int all_to_all(void *user, const moekern_transfer *transfer);
@@ -52,46 +58,32 @@ private:
   driver::Handle context_, stream_;
 };
 
+// For scenarios in which a rank waits in vain. NCCL then makes a communicator that it may abort.
+moekern_exchange_options impatient(moekern_exchange_options options);
+
 class Exchange : public Owned<moekern_exchange, moekern_exchange_destroy> {
 public:
+  struct Unconnected {};
+
   // Throws a Refusal if the ranks cannot connect.
   Exchange(const Rank &rank, const moekern_exchange_options &options);
+  Exchange(const Rank &rank, const moekern_exchange_options &options, Unconnected);
 
   // Calls function(args..., stream, error), and waits for it.
   template <class Function, class... Args> Ending step(Function function, Args... args) const {
-    moekern_error error{};
-    if (function(args..., rank_.stream(), &error) != MOEKERN_STATUS_OK) {
-      return {error.status, error.message};
-    }
-    rank_.device.synchronize(rank_.stream());
-    return status();
+    return run([&] { call(function, args..., rank_.stream); });
   }
   Ending status() const;
 
+  moekern_exchange_card card{};
+
 private:
+  Ending run(const std::function<void()> &enqueue) const;
+
   const Rank &rank_;
 };
 
-// Each is a static object, so that the process of a rank finds it by its name.
-class Scenario {
-public:
-  Scenario(const char *name, void (*body)(Rank &));
-
-  // Names the ranks that failed.
-  Verdict run(const Team &team) const;
-  // What the program does when run() starts it as one rank.
-  static void run_as_told();
-
-private:
-  Verdict run_rank(const Team &team, size_t index, Mesh mesh) const;
-  std::vector<Verdict> run_threads(const Team &team) const;
-  std::vector<Verdict> run_processes(const Team &team) const;
-
-  const char *name_;
-  void (*body_)(Rank &);
-};
-
-// The name of the hidden test case that calls run_as_told.
-constexpr const char *kRankCase = "one rank of an exchange";
+// OK, or the Refusal that `action` throws.
+Ending ending_of(const std::function<void()> &action);
 
 } // namespace test

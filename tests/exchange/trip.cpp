@@ -75,7 +75,7 @@ Ending Trip::dispatch(const Exchange &exchange) {
                                    frame.out(received.weights),
                                    flat(frame.out(received_counts))};
   Ending ending = exchange.step(moekern_exchange_dispatch, exchange.handle, &args);
-  frame.finish(rank_.stream());
+  frame.finish(rank_.stream);
   return ending;
 }
 
@@ -142,7 +142,7 @@ Ending Trip::combine(const Exchange &exchange) {
     args.shared_weights = flat(frame.in(own_terms_.shared_weights));
   }
   Ending ending = exchange.step(moekern_exchange_combine, exchange.handle, &args);
-  frame.finish(rank_.stream());
+  frame.finish(rank_.stream);
   return ending;
 }
 

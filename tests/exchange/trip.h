@@ -40,4 +40,19 @@ private:
   Terms own_terms_;
 };
 
+constexpr size_t kExperts = 16, kTopK = 4, kHidden = 272, kCapacity = 9;
+
+inline moekern_exchange_options usual_options(Rank &rank) {
+  return rank.options(kExperts, kTopK, kHidden, kCapacity);
+}
+
+inline Trip full_trip(const Rank &rank, const moekern_exchange_options &options,
+                      Load load = Load::uniform) {
+  return {rank, options, Indices(options.ranks, kCapacity), load, options.ranks * kCapacity};
+}
+
+inline bool all_are(const Table &table, double value) {
+  return table.values() == Values(table.rows * table.cols, value);
+}
+
 } // namespace test
