@@ -6,12 +6,14 @@ from ._balance import rebalance
 from ._bank import Bank
 from ._context import Context, ContextInfo
 from ._errors import Error, Status
+from ._exchange import Exchange, Received, connect
 from ._layer import Layer
 from ._library import version
 from ._linear import linear
 from ._packed import Packed, pack
 from ._routing import route
 from ._stages import combine, gemm, quantize
+from ._transports import thread_transports
 from ._weights import quantize_weights, repack
 from ._workspace import Workspace
 
@@ -21,8 +23,10 @@ __all__ = [
     "Context",
     "ContextInfo",
     "Error",
+    "Exchange",
     "Layer",
     "Packed",
+    "Received",
     "Status",
     "Workspace",
     "align",
@@ -30,6 +34,7 @@ __all__ = [
     "align_batched_lengths",
     "align_lengths",
     "combine",
+    "connect",
     "gemm",
     "linear",
     "pack",
@@ -38,5 +43,6 @@ __all__ = [
     "rebalance",
     "repack",
     "route",
+    "thread_transports",
     "version",
 ]

@@ -176,6 +176,10 @@ def dtype_name(name: str, dtype: object, *allowed: str) -> str:
     return text
 
 
+def dtype_code(name: str, dtype: object, *allowed: str) -> int:
+    return _DTYPES[dtype_name(name, dtype, *allowed)]
+
+
 def _learn_dtype(name: str, dtype: object) -> int:
     code = _DTYPES.get(str(dtype).removeprefix("torch."))  # a byte-swapped one prints as ">f4"
     if code is None:

@@ -1,10 +1,12 @@
 """Where memory lives and work is queued. Only torch holds CUDA memory, and it is never imported
 here unless a CUDA workspace is asked for."""
 
+import ctypes
 import functools
 import importlib
 import re
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,10 @@ class Device:
         """What owns `size` new bytes, and their address."""
         memory = np.empty(size, np.uint8)
         return memory, memory.ctypes.data
+
+    def borrow(self, address: int, size: int) -> Any:
+        """Bytes that something else owns, as an array."""
+        return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8)), (size,))
 
 
 class CudaDevice(Device):
@@ -64,6 +70,11 @@ class CudaDevice(Device):
         except torch.OutOfMemoryError as reason:
             raise MemoryError(reason) from None
         return memory, memory.data_ptr()
+
+    def borrow(self, address: int, size: int) -> Any:
+        interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+        memory = SimpleNamespace(__cuda_array_interface__=interface)
+        return sys.modules["torch"].as_tensor(memory, device=self.name)
 
 
 def _started_cuda() -> Any:

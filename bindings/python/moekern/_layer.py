@@ -18,6 +18,7 @@ from ._arrays import (
 from ._bank import Bank, GateUp, GateUpWeights, describe_bank
 from ._context import Context, context_for
 from ._errors import Error, choice, integer
+from ._exchange import Exchange, checked_exchange
 from ._library import Owner, call, query_size, sized
 from ._packed import Packed
 from ._routing import Recipe, describe_routing, describe_tokens
@@ -41,6 +42,9 @@ class Layer(Owner):
     `weighting="input"` puts a route's weight on the expert's input. Every token also goes through
     the one expert of `shared`, with the weight 1 or sigmoid(x . `shared_gate`).
 
+    With `ranks`, the banks are one rank's equal share, and every call needs an `exchange`. Ids then
+    count the banks of rank 0, those of rank 1 and so on, before the identity experts.
+
     All arrays are used in place and kept alive, so their values may change between calls.
     """
 
@@ -62,6 +66,7 @@ class Layer(Owner):
         expert_map: Array | None = None,
         identity_experts: int = 0,
         weighting: Literal["output", "input"] = "output",
+        ranks: int = 1,
         context: Context | None = None,
         **recipe: Unpack[Recipe],
     ) -> None:
@@ -77,6 +82,7 @@ class Layer(Owner):
             expert_map=optional_view("expert_map", expert_map, 1, device),
             identity_experts=integer("identity_experts", identity_experts, 0, _abi.MAX_EXPERTS),
             weighting=choice("weighting", weighting, _WEIGHTINGS),
+            ranks=integer("ranks", ranks, 1, _abi.MAX_EXCHANGE_RANKS),
         )
         if unknown := recipe.keys() - Recipe.__optional_keys__:
             raise TypeError(f"Layer() got an unexpected keyword argument {min(unknown)!r}")
@@ -89,6 +95,8 @@ class Layer(Owner):
             options.router = matrix(names, router, None, router_bias, device, rank=2)
             if router_settled:
                 options.router.contents.contents = _abi.CONTENTS_SETTLED
+        self._experts: int = options.ranks * sum(_experts_and_hidden(bank)[0] for bank in banks)
+        self._hidden = _experts_and_hidden(banks[0])[1]
         if shared is not None:
             if not isinstance(shared, Bank):
                 raise Error(f"shared is a {type(shared).__name__}; it must be a Bank")
@@ -100,20 +108,36 @@ class Layer(Owner):
         self._has_router = router is not None
         self._context = context
         self._top_k = top_k
-        self._captured: set[object] = set()  # workspaces that graphs of this layer point into
+        self._captured: set[object] = set()  # what graphs of this layer point into
         self._last_scratch: tuple[object, int] = (None, 0)
 
     @property
     def context(self) -> Context:
         return self._context
 
-    def scratch_size(self, tokens: int, top_k: int | None = None) -> int:
+    @property
+    def experts(self) -> int:
+        """Those of the banks on all ranks, without identity experts."""
+        return self._experts
+
+    @property
+    def hidden(self) -> int:
+        return self._hidden
+
+    @property
+    def top_k(self) -> int | None:
+        return self._top_k
+
+    def scratch_size(
+        self, tokens: int, top_k: int | None = None, exchange: Exchange | None = None
+    ) -> int:
         """Bytes of `Workspace` that suffice for up to `tokens` tokens of `top_k` ids each."""
-        limits = sized(
-            _abi.BatchLimits,
-            tokens=integer("tokens", tokens, 0, _abi.MAX_TOKENS),
-            top_k=integer("top_k", self._top_k if top_k is None else top_k, 1, _abi.MAX_TOP_K),
-        )
+        limits = sized(_abi.BatchLimits, tokens=integer("tokens", tokens, 0, _abi.MAX_TOKENS))
+        if exchange is not None:
+            limits.exchange = checked_exchange("exchange", exchange)._handle
+        if exchange is None or top_k is not None:
+            top_k = self._top_k if top_k is None else top_k
+            limits.top_k = integer("top_k", top_k, 1, _abi.MAX_TOP_K)
         return query_size("layer_scratch_size", self._handle, limits)
 
     def __call__(
@@ -131,6 +155,7 @@ class Layer(Owner):
         masked_scores: Array | None = None,
         out: ArrayT | None = None,
         workspace: Workspace | None = None,
+        exchange: Exchange | None = None,
     ) -> ArrayT:
         """Runs `x` [T, H] with `logits` [T, E], or `ids` and float32 `weights` [T, k], or else
         the layer's router, which reads `router_input` if that differs from `x`.
@@ -138,7 +163,8 @@ class Layer(Owner):
         An id that names no expert adds nothing. `out` may be `x` itself. An e4m3 `x` comes with
         `x_scale` [T, ceil(H/128)] or [T, 1], unless the banks have an `input_scale`; it gives
         bfloat16, unless `out` is float16. `route` describes `keys`, `token_types`, `token_ids`
-        and `masked_scores`.
+        and `masked_scores`. With an `exchange` the call is a step of it, which a rank with no
+        tokens must make too.
         """
         device = self._device
         source = view("x", x, 2, device)
@@ -163,25 +189,39 @@ class Layer(Owner):
             args.input_scales = view("x_scale", x_scale, 2, device)
         if not (keys is token_types is token_ids is masked_scores is None):
             args.token_routing = describe_tokens(
-                device, keys, token_types, token_ids, masked_scores
+                device, keys, token_types, token_ids, masked_scores, 0
             )
+        if exchange is not None:
+            args.exchange = checked_exchange("exchange", exchange)._handle
+            if device.is_capturing():
+                self._captured.add(exchange)
         stream = device.current_stream()
         if workspace is None:
-            size = self._recent_scratch_size(x.shape[0], None if ids is None else ids.shape[1])
+            top_k = None if ids is None else ids.shape[1]
+            size = self._recent_scratch_size(x.shape[0], top_k, exchange)
             workspace = borrow_workspace(self._context, stream, size, self._captured)
         elif not isinstance(workspace, Workspace):
             raise Error(f"workspace is a {type(workspace).__name__}; it must be a Workspace")
         elif device.is_capturing():
             self._captured.add(workspace)
-        call("layer_run", self._handle, workspace._handle, args, stream)
+        run = call if exchange is None else exchange._step
+        run("layer_run", self._handle, workspace._handle, args, stream)
         return out
 
-    def _recent_scratch_size(self, tokens: int, top_k: int | None) -> int:
-        batch, size = self._last_scratch
-        if batch != (tokens, top_k):
-            size = self.scratch_size(tokens, top_k)
-            self._last_scratch = ((tokens, top_k), size)
+    def _recent_scratch_size(
+        self, tokens: int, top_k: int | None, exchange: Exchange | None
+    ) -> int:
+        batch = tokens, top_k, exchange and exchange._handle.opaque  # handles are never reused
+        last_batch, size = self._last_scratch
+        if batch != last_batch:
+            size = self.scratch_size(tokens, top_k, exchange)
+            self._last_scratch = (batch, size)
         return size
+
+
+def _experts_and_hidden(bank: Bank) -> tuple[int, int]:
+    experts, hidden, _ = (1, *bank.down.shape)[-3:]
+    return experts, hidden
 
 
 def _first_array(weights: object) -> object:

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -69,14 +70,24 @@ def query_size(name: str, *arguments: Any) -> int:
 
 
 class Owner:
-    """Owns a handle, and keeps `memory` alive until the handle is destroyed."""
+    """Owns a handle, and keeps `memory` alive until the handle is destroyed.
 
-    def __init__(self, kind: str, device: Device, *arguments: Any, memory: object = None) -> None:
+    `also` is what its creation writes beside the handle.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        device: Device,
+        *arguments: Any,
+        memory: object = None,
+        also: Sequence[Any] = (),
+    ) -> None:
         self._handle = _abi.Handle()
-        call(f"{kind}_create", *arguments, self._handle)
+        call(f"{kind}_create", *arguments, self._handle, *also)
         self._device = device
-        finalizer = weakref.finalize(self, _retire, kind, self._handle, device, memory)
-        finalizer.atexit = False  # other exit hooks and daemon threads may still use it
+        self._finalizer = weakref.finalize(self, _retire, kind, self._handle, device, memory)
+        self._finalizer.atexit = False  # other exit hooks and daemon threads may still use it
 
     def __reduce__(self) -> NoReturn:
         raise Error(f"a {type(self).__name__} cannot be copied or pickled; create another")

@@ -9,7 +9,7 @@ from . import _abi
 from ._arrays import Array, ArrayT, dtype_name, empty, optional_view, output_view, view
 from ._context import Context, context_for
 from ._devices import Device
-from ._errors import Error, choice, integer, nonzero_real, real
+from ._errors import INT_MAX, Error, choice, integer, nonzero_real, real
 from ._library import call, sized
 
 Score = Literal["softmax", "sigmoid", "sqrt_softplus", "sparsemixer", "given"]
@@ -128,12 +128,14 @@ def describe_tokens(
     token_types: Array | None,
     token_ids: Array | None,
     masked_scores: Array | None,
+    replica_offset: int,
 ) -> "ctypes._Pointer[_abi.TokenRouting]":
     tokens = sized(
         _abi.TokenRouting,
         keys=optional_view("keys", keys, 2, device),
         types=optional_view("token_types", token_types, 1, device),
         token_ids=optional_view("token_ids", token_ids, 1, device),
+        replica_offset=integer("replica_offset", replica_offset, 0, INT_MAX),
     )
     if masked_scores is not None:
         tokens.masked_scores = output_view("masked_scores", masked_scores, 2, device)
@@ -154,6 +156,7 @@ def route(
     token_types: Array | None = None,
     token_ids: Array | None = None,
     masked_scores: Array | None = None,
+    replica_offset: int = 0,
     ids_dtype: object = None,
     context: Context | None = None,
     **recipe: Unpack[_KeywordRecipe],
@@ -168,6 +171,7 @@ def route(
     Weights are renormalised, then multiplied by `scale` and `expert_scales` (float32 [E]), and
     scattered into `masked_scores` (float32 [T, E]). Each choice adds 1 to `load` [E], and gives way
     to a replica, by the tables `replica_slots` and `replica_counts` that `rebalance` returns.
+    The replica goes by a hash of the token's row, plus `replica_offset`: a rank gives its number.
     `ids_dtype` is int32 (the default), uint32 or int64.
     """
     context = context_for("logits", logits, context)
@@ -176,8 +180,10 @@ def route(
         device, top_k, score, bias, groups, top_groups, renormalize, scale, **recipe
     )
     args = sized(_abi.RouteArgs, routing=routing, logits=view("logits", logits, 2, device))
-    if not (keys is token_types is token_ids is masked_scores is None):
-        args.token_routing = describe_tokens(device, keys, token_types, token_ids, masked_scores)
+    if not (keys is token_types is token_ids is masked_scores is None and replica_offset == 0):
+        args.token_routing = describe_tokens(
+            device, keys, token_types, token_ids, masked_scores, replica_offset
+        )
     index = "int32"
     if ids_dtype is not None:
         index = dtype_name("ids_dtype", ids_dtype, "int32", "uint32", "int64")

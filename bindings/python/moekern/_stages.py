@@ -14,9 +14,11 @@ from ._arrays import (
     empty,
     extended_view,
     optional_view,
+    output_view,
     view,
 )
 from ._context import Context, context_for
+from ._devices import Device
 from ._errors import Error, integer
 from ._library import call, sized
 from ._weights import (
@@ -203,6 +205,24 @@ def combine(
     """
     context = context_for("rows", rows, context)
     device = context._device
+    terms = (identity_experts, x, shared, shared_weights)
+    args, output = describe_combine(device, rows, weights, ids, num_experts, *terms, None)
+    call("combine", context._handle, args, device.current_stream())
+    return output
+
+
+def describe_combine(
+    device: Device,
+    rows: ArrayT,
+    weights: Array,
+    ids: Array | None,
+    num_experts: int | None,
+    identity_experts: int,
+    x: Array | None,
+    shared: Array | None,
+    shared_weights: Array | None,
+    out: ArrayT | None,
+) -> tuple[_abi.CombineArgs, ArrayT]:
     args = sized(
         _abi.CombineArgs,
         input=view("rows", rows, 2, device),
@@ -217,7 +237,7 @@ def combine(
     if shared is not None or shared_weights is not None:
         args.shared = view("shared", shared, 2, device)
         args.shared_weights = optional_view("shared_weights", shared_weights, 1, device)
-    output = empty(rows, (weights.shape[0], rows.shape[1]))
-    args.output = view("output", output, 2, device)
-    call("combine", context._handle, args, device.current_stream())
-    return output
+    if out is None:
+        out = empty(rows, (weights.shape[0], rows.shape[1]))
+    args.output = output_view("out", out, 2, device)
+    return args, out

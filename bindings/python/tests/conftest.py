@@ -1,9 +1,13 @@
 import functools
+import os
 
 import moekern
 import pytest
 import record_granite
 from array_kinds import NumpyArrays, TorchArrays
+
+# Ranks that are streams wait for each other, so they must not share a hardware queue.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
 @functools.cache

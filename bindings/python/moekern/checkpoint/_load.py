@@ -35,6 +35,7 @@ def load_layer(
     revision: str | None = None,
     expert_parallel: tuple[int, int] = (0, 1),
     tensor_parallel: tuple[int, int] = (0, 1),
+    exchanged: bool = False,
     context: Context | None = None,
     **options: Any,
 ) -> Layer:
@@ -44,14 +45,15 @@ def load_layer(
     default that of `context`, or the CPU. `dtype` is that of the calls; by default it is that of
     the checkpoint's unquantised weights. `quantization` says how activations meet fp8 weights, as
     for a Bank: "none" keeps them in 16 bits. Each kind of parallelism is a pair (rank, ranks), and
-    the outputs of all ranks sum to the whole layer's. `options` are further keywords of Layer,
-    and replace the checkpoint's. docs/loading.md has the formats.
+    the outputs of all ranks sum to the whole layer's. Expert shards that are `exchanged` run with
+    an Exchange instead, each on tokens of its own. `options` are further keywords of Layer, and
+    replace the checkpoint's. docs/loading.md has the formats.
     """
     target = Target(device, dtype, context)
     place = target.device
     if quantization is not None:
         quantization_code(quantization)
-    shard = Shard(expert_parallel, tensor_parallel)
+    shard = Shard(expert_parallel, tensor_parallel, exchanged)
     files = Files(source, revision)
     model = Model(files.config)
     tensors = Tensors(files, integer("layer", layer, 0, model.layers - 1))
@@ -75,6 +77,7 @@ def _read_block(formats: Formats, model: Model, shard: Shard, target: Target) ->
     reader = BankReader(tensors, formats, model, shard, block, target)
     arguments = read_routing(formats, model, block)
     arguments["gate_up"] = reader.routed()
+    arguments["ranks"] = shard.exchange_ranks
     arguments["identity_experts"] = model.identity_experts if shard.has_identity else 0
     if model.latent:  # the shared expert does not see the latent space
         tensors.skip(rf"{inside}(?:shared_experts|fc[12]_latent_proj)\.")

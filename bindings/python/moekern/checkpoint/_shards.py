@@ -1,19 +1,31 @@
-"""One rank's share of a layer. The outputs of all ranks sum to the whole layer's."""
+"""One rank's share of a layer. The outputs of all ranks sum to the whole layer's, except that
+expert shards which are `exchanged` each give the whole output for tokens of their own."""
 
 from collections.abc import Sequence
+from itertools import product
 
 from .._errors import INT_MAX, Error, integer
 
 
 class Shard:
-    def __init__(self, expert_parallel: object, tensor_parallel: object) -> None:
+    def __init__(self, expert_parallel: object, tensor_parallel: object, exchanged: bool) -> None:
         self._expert_rank, self._expert_ranks = _rank("expert_parallel", expert_parallel)
         self._tensor_rank, self._tensor_ranks = _rank("tensor_parallel", tensor_parallel)
-        self.has_shared = self._expert_rank == 0
-        self.has_identity = self._expert_rank == self._tensor_rank == 0
+        self._exchanged = exchanged
+        self.exchange_ranks = self._expert_ranks if exchanged else 1
+        self.has_shared = exchanged or self._expert_rank == 0
+        self.has_identity = self.has_shared and self._tensor_rank == 0
 
     def experts(self, count: int) -> range:
-        rank, ranks = self._expert_rank, self._expert_ranks
+        """Those that it holds. An exchange needs equally many everywhere, so a rank that owns
+        fewer also holds the next rank's first, unused."""
+        owned = self._owned(self._expert_rank, count)
+        if self._exchanged:
+            return range(owned.start, owned.start + -(-count // self._expert_ranks))
+        return owned
+
+    def _owned(self, rank: int, count: int) -> range:
+        ranks = self._expert_ranks
         if ranks > count:
             raise Error(f"expert_parallel has {ranks} ranks; there are only {count} experts")
         return range(count * rank // ranks, count * (rank + 1) // ranks)
@@ -29,15 +41,17 @@ class Shard:
         return range(width)[units * rank // ranks * unit : units * (rank + 1) // ranks * unit]
 
     def expert_map(self, banks: int, count: int, identity_experts: int) -> list[int] | None:
-        """This rank's id for each of the router's, or None if it has them all."""
-        routed = banks * count
-        held = [first + e for first in range(0, routed, count) for e in self.experts(count)]
+        """The layer's id for each of the router's, or None if they are the same."""
+        ranks = range(self._expert_ranks) if self._exchanged else [self._expert_rank]
+        slots, routed = len(self.experts(count)), banks * count
+        ids, first = [-1] * (routed + identity_experts), 0
+        for rank, bank in product(ranks, range(banks)):
+            for slot, expert in enumerate(self._owned(rank, count), first):
+                ids[bank * count + expert] = slot
+            first += slots
         if self.has_identity:
-            held += range(routed, routed + identity_experts)
-        if len(held) == routed + identity_experts:
-            return None
-        local = {expert: index for index, expert in enumerate(held)}
-        return [local.get(expert, -1) for expert in range(routed + identity_experts)]
+            ids[routed:] = range(first, first + identity_experts)
+        return None if ids == list(range(len(ids))) else ids
 
 
 def _rank(name: str, pair: object) -> tuple[int, int]:
