@@ -17,7 +17,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="bench",
         description="Checks and times the MoE layer. Exits with 1 if a cell fails. A figure "
         "such as 1.20x is a speed-up: the other's time over moekern's.",
-        epilog="`./dev bench linear`, `recipes`, `formats` and `balance` measure other parts.",
+        epilog="`./dev bench linear`, `recipes`, `formats`, `balance` and `exchange` measure other "
+        "parts.",
     )
     add = parser.add_argument_group("what is timed").add_argument
     add(

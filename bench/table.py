@@ -70,8 +70,11 @@ class Checker(Protocol):
 
 
 def checked_us(calls: Sequence[Work], checker: Checker, device: torch.device) -> float:
+    return checked_replay_us(Replay(calls, device), checker)
+
+
+def checked_replay_us(replay: Replay, checker: Checker) -> float:
     """The time of a call, if the outputs are right both before and after the timed replays."""
-    replay = Replay(calls, device)
     checker.poison()
     seconds = replay.once()
     fault = checker.check()[1]

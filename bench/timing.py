@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from statistics import median
 
@@ -29,45 +30,60 @@ def timing_device(name: str | None) -> torch.device:
     return device
 
 
-class Replay:
-    """Calls recorded to be run again and again."""
+def capture(calls: Sequence[Work]) -> torch.cuda.CUDAGraph:
+    # torch.cuda.graph would also empty the allocator's cache, for every graph.
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        _call_all(calls)
+    finally:
+        graph.capture_end()
+    return graph
 
-    def __init__(self, calls: Sequence[Work], device: torch.device) -> None:
+
+def _call_all(calls: Sequence[Work]) -> None:
+    for call in calls:
+        call()
+
+
+def seconds_of_each(calls: Sequence[Work], device: torch.device) -> list[float]:
+    """Runs the calls back to back."""
+    if device.type != "cuda":
+        marks = [time.perf_counter()]
+        for call in calls:
+            call()
+            marks.append(time.perf_counter())
+        return [end - start for start, end in pairwise(marks)]
+    events = [
+        torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        for _ in range(len(calls) + 1)
+    ]
+    events[0].record()
+    for call, event in zip(calls, events[1:], strict=True):
+        call()
+        event.record()
+    events[-1].synchronize()
+    return [start.elapsed_time(end) / 1e3 for start, end in pairwise(events)]
+
+
+class Replay:
+    """Calls recorded to be run again and again.
+
+    With `launch`, the caller has recorded them, and that runs them all.
+    """
+
+    def __init__(
+        self, calls: Sequence[Work], device: torch.device, launch: Work | None = None
+    ) -> None:
         self._calls = calls
         self._device = device
-        self._graph: torch.cuda.CUDAGraph | None = None
-        if device.type == "cuda":
+        if launch is None and device.type == "cuda":
             calls[0]()  # peers compile and set themselves up on their first call
-            # torch.cuda.graph would also empty the allocator's cache, for every graph.
-            self._graph = torch.cuda.CUDAGraph()
-            self._graph.capture_begin()
-            try:
-                self._call_all()
-            finally:
-                self._graph.capture_end()
-
-    def _call_all(self) -> None:
-        for call in self._calls:
-            call()
+            launch = capture(calls).replay
+        self._launch = launch or partial(_call_all, calls)
 
     def _seconds(self, replays: int) -> list[float]:
-        """Runs the calls so many times back to back, and gives the time of each."""
-        if self._graph is None:
-            marks = [time.perf_counter()]
-            for _ in range(replays):
-                self._call_all()
-                marks.append(time.perf_counter())
-            return [end - start for start, end in pairwise(marks)]
-        events = [
-            torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-            for _ in range(replays + 1)
-        ]
-        events[0].record()
-        for event in events[1:]:
-            self._graph.replay()
-            event.record()
-        events[-1].synchronize()
-        return [start.elapsed_time(end) / 1e3 for start, end in pairwise(events)]
+        return seconds_of_each([self._launch] * replays, self._device)
 
     def once(self) -> float:
         """Runs the calls once, which warms them up, and gives the seconds that took."""

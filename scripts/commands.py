@@ -13,7 +13,7 @@ from scripts.shell import ROOT, Stop, say, succeeds
 
 BINDING_PACKAGES = ("numpy", "ml_dtypes", "torch", "transformers", "safetensors")
 BENCH_PACKAGES = (*BINDING_PACKAGES, "matplotlib")
-BENCH_MODULES = ("linear", "recipes", "formats", "balance")
+BENCH_MODULES = ("linear", "recipes", "formats", "balance", "exchange")
 PYTEST_FOLDERS = {"python": "bindings/python/tests", "bench": "bench/tests"}
 SUITES = ("native", *PYTEST_FOLDERS, "formats")
 
