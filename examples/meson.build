@@ -6,3 +6,37 @@ demo = executable(
   dependencies: [moekern_dep, meson.get_compiler('c').find_library('m')],
   override_options: ['c_std=c89'],
 )
+
+mpi_dep = dependency('mpi', language: 'c', include_type: 'system', required: false)
+mpirun = find_program('mpirun', required: false)
+if mpi_dep.found()
+  mpi_example = executable(
+    'mpi',
+    'c/mpi.c',
+    dependencies: [moekern_dep, mpi_dep],
+    override_options: ['c_std=c11'],
+  )
+endif
+
+if get_option('tests') and mpi_dep.found() and mpirun.found()
+  test(
+    'mpi',
+    mpirun,
+    args: ['-n', '4', mpi_example],
+    # For Open MPI: four ranks on any number of cores, as any user, and within this machine.
+    env: {
+      'OMPI_ALLOW_RUN_AS_ROOT': '1',
+      'OMPI_ALLOW_RUN_AS_ROOT_CONFIRM': '1',
+      'OMPI_MCA_rmaps_base_oversubscribe': '1',
+      'PRTE_MCA_rmaps_default_mapping_policy': ':oversubscribe', # the same, from version 5 on
+      'OMPI_MCA_pml': 'ob1',
+      'OMPI_MCA_btl': 'self,vader',
+      'OMPI_MCA_plm': 'isolated',
+      'OMPI_MCA_oob_tcp_if_include': 'lo',
+    },
+    suite: 'exchange',
+    timeout: 120,
+  )
+elif get_option('tests')
+  test('mpi', find_program('sh'), args: ['-c', 'echo MPI is not installed; exit 77'], suite: 'exchange')
+endif

@@ -18,6 +18,7 @@ Tally = Counter[str]  # of "passed", "failed" and "skipped"
 
 REPORT = BUILD / "test-report.xml"
 PYTEST_SECONDS = 1200
+SKIPPED_STATUS = 77  # Meson's, for a program that cannot test here
 
 
 def summary(tally: Tally) -> str:
@@ -54,6 +55,8 @@ def _run_suite(
     REPORT.unlink(missing_ok=True)
     try:
         status = subprocess.run(command, cwd=folder, env=env, timeout=seconds).returncode
+        if count is None and status == SKIPPED_STATUS:
+            return Counter(skipped=1)
         tally = count(ElementTree.parse(REPORT).getroot()) if count else Counter(passed=1)
     except (subprocess.TimeoutExpired, OSError, ElementTree.ParseError, StopIteration) as error:
         say(f"{name} did not finish: {error}")
