@@ -71,7 +71,8 @@ Letter collect(int line) {
   if (const cmsghdr *rights = CMSG_FIRSTHDR(&envelope.header);
       !letter.words.empty() && rights != nullptr) {
     const auto *first = reinterpret_cast<const int *>(CMSG_DATA(rights));
-    letter.sockets.assign(first, first + (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));
+    letter.sockets.resize((rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));
+    std::copy_n(first, letter.sockets.size(), letter.sockets.begin());
   }
   return letter;
 }

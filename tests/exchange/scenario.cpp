@@ -119,8 +119,9 @@ void check_on(const Scenario &scenario, const std::vector<Team> &teams) {
       Verdict verdict;
       const std::vector<Report> reports = run(scenario, team);
       for (size_t process = 0; const Report &report : reports) {
-        verdict.problem +=
-            report.kind == Report::failed ? text("process ", process, ": ", report.reason) : "";
+        verdict.problem += report.kind == Report::failed
+                               ? text("process ", process, ": ", report.reason, "\n")
+                               : "";
         ++process;
       }
       if (verdict && reports.front().kind == Report::skipped) {

@@ -110,8 +110,8 @@ int Communicator::enqueue(const moekern_transfer &transfer, const GiveUp &give_u
 
 int Communicator::late_error() {
   int result = kSuccess;
-  if (own_) {
-    const std::scoped_lock lock(mutex_);
+  // A call that is under way finds the error itself, and must not hold up the deadline.
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock && own_) {
     library_.ncclCommGetAsyncError(handle_, &result);
   }
   return result == kInProgress ? kSuccess : result;
