@@ -19,13 +19,26 @@ using Exchanges = std::vector<std::shared_ptr<Exchange>>;
 void check_own_card(const Exchange &exchange, int index,
                     std::span<const moekern_exchange_card> cards) {
   const auto rank = static_cast<size_t>(exchange.options().rank);
-  if (rank >= cards.size() || std::memcmp(&cards[rank], &exchange.card(), sizeof cards[0]) != 0) {
+  if (rank >= cards.size() || !exchange.has_card(cards[rank])) {
     refuse({"exchanges[", index, "] is of rank ", rank, ", so cards[", rank,
             "] must be the card that was created with it"});
   }
   if (exchange.connected) {
     refuse({"exchanges[", index, "] is connected already, but may be connected only once"});
   }
+}
+
+// The exchanges of this process that the cards were created with.
+Exchanges find_neighbours(std::span<const moekern_exchange_card> cards) {
+  Exchanges found;
+  for (const moekern_exchange_card &card : cards) {
+    const auto exchange = std::static_pointer_cast<Exchange>(
+        find_object_if_live(Kind::exchange, handle_in(card).opaque));
+    if (exchange && exchange->has_card(card)) {
+      found.push_back(exchange);
+    }
+  }
+  return found;
 }
 
 // They take turns, since each may need the others to get on.
@@ -59,6 +72,23 @@ Exchange::Exchange(std::shared_ptr<Context> context, const moekern_exchange_opti
     : context_(std::move(context)), options_(read_exchange_options(*context_->backend, options)),
       exchanger_(context_->backend->make_exchanger(options_)),
       card_(make_card(options_, exchanger_->address())) {}
+
+void Exchange::sign(moekern_exchange handle) {
+  const std::scoped_lock lock(card_mutex_);
+  sign_card(card_, handle);
+}
+
+bool Exchange::has_card(const moekern_exchange_card &card) const {
+  const std::scoped_lock lock(card_mutex_);
+  return std::memcmp(&card, &card_, sizeof card) == 0;
+}
+
+void Exchange::meet(const Exchange &neighbour) {
+  if (&neighbour != this && options_.transport == TransportKind::peer_memory) {
+    neighbours_.push_back(neighbour.context_);
+    exchanger_->meet(*neighbour.exchanger_);
+  }
+}
 
 void Exchange::check_healthy() const {
   const Fault fault = exchanger_->fault();
@@ -115,6 +145,7 @@ MOEKERN_EXPORT moekern_status moekern_exchange_create(moekern_context context,
     check_not_null(card, "card");
     const auto made = std::make_shared<Exchange>(owner, options);
     *exchange = publish(made);
+    made->sign(*exchange);
     *card = made->card();
   });
 }
@@ -137,6 +168,11 @@ MOEKERN_EXPORT moekern_status moekern_exchange_connect(const moekern_exchange *e
       }
       turns.emplace_back(*own.emplace_back(exchange));
       check_own_card(*exchange, index, {cards, card_count});
+    }
+    for (const auto &neighbour : find_neighbours({cards, card_count})) {
+      for (const auto &exchange : own) {
+        exchange->meet(*neighbour);
+      }
     }
     connect_all(own, addresses);
   });

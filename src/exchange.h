@@ -5,7 +5,9 @@
 #include "src/fields.h"
 
 #include <atomic>
+#include <mutex>
 #include <optional>
+#include <vector>
 
 namespace moekern {
 
@@ -38,8 +40,14 @@ public:
   const ExchangeOptions &options() const { return options_; }
   const ExchangeShape &shape() const { return options_.shape; }
   const moekern_exchange_card &card() const { return card_; }
+  bool has_card(const moekern_exchange_card &card) const;
   Exchanger &exchanger() const { return *exchanger_; }
   Range tokens() const { return {0, shape().capacity, "the exchange's capacity"}; }
+
+  // Completes the card, before the caller gets it.
+  void sign(moekern_exchange handle);
+  // Introduces another rank of this process. It needs a Turn.
+  void meet(const Exchange &neighbour);
 
   // Throws the fault, if there is one.
   void check_healthy() const;
@@ -59,9 +67,11 @@ public:
 private:
   void check_ready(bool combines, void *stream) const;
 
-  std::shared_ptr<Context> context_; // first, so that it outlives the exchanger
+  std::shared_ptr<Context> context_;                 // first, so that it outlives the exchanger
+  std::vector<std::shared_ptr<Context>> neighbours_; // likewise
   ExchangeOptions options_;
   std::unique_ptr<Exchanger> exchanger_;
+  mutable std::mutex card_mutex_; // another process's card may name the handle before it is signed
   moekern_exchange_card card_;
   std::atomic_flag busy_;
 };

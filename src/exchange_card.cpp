@@ -23,7 +23,8 @@ struct Card {
   std::array<unsigned, 2> nonce; // tells a card from that of an earlier exchange
   Address address;
 };
-static_assert(sizeof(Card) <= sizeof(moekern_exchange_card));
+constexpr size_t kHandleWord = sizeof(moekern_exchange_card) / sizeof(size_t) - 1;
+static_assert(sizeof(Card) <= kHandleWord * sizeof(size_t));
 
 Card read_card(const moekern_exchange_card *cards, int index) {
   Card card{};
@@ -52,6 +53,12 @@ moekern_exchange_card make_card(const ExchangeOptions &options, const Address &a
   std::memcpy(&written, &card, sizeof card);
   return written;
 }
+
+void sign_card(moekern_exchange_card &card, moekern_exchange handle) {
+  card.opaque[kHandleWord] = handle.opaque;
+}
+
+moekern_exchange handle_in(const moekern_exchange_card &card) { return {card.opaque[kHandleWord]}; }
 
 std::vector<Address> read_cards(const moekern_exchange_card *cards, size_t count) {
   const int ranks = check_count(count, "card_count", {1, MOEKERN_MAX_EXCHANGE_RANKS, "ranks"});

@@ -44,6 +44,12 @@ public:
     return live_slot(kind, handle).object;
   }
 
+  std::shared_ptr<void> find_if_live(Kind kind, size_t handle) {
+    const std::scoped_lock lock(mutex_);
+    const auto index = static_cast<uint32_t>(handle);
+    return is_live(handle) && slots_[index].kind == kind ? slots_[index].object : nullptr;
+  }
+
   // Hands the object back, so that its destructor runs outside the lock.
   std::shared_ptr<void> take(Kind kind, size_t handle) {
     const std::scoped_lock lock(mutex_);
@@ -62,14 +68,19 @@ private:
     uint32_t next_free = kNoSlot;
   };
 
+  bool is_live(size_t handle) const {
+    const auto index = static_cast<uint32_t>(handle);
+    return index < slots_.size() && slots_[index].object &&
+           slots_[index].generation == handle >> kIndexBits;
+  }
+
   Slot &live_slot(Kind kind, size_t handle) {
     const char *name = name_of(kind);
     if (handle == 0) {
       fail(MOEKERN_STATUS_INVALID_HANDLE, {name, " is the null handle, but must be a live ", name});
     }
     const auto index = static_cast<uint32_t>(handle);
-    if (index >= slots_.size() || !slots_[index].object ||
-        slots_[index].generation != handle >> kIndexBits) {
+    if (!is_live(handle)) {
       fail(MOEKERN_STATUS_INVALID_HANDLE,
            {name, " is ", Phrase::address(handle),
             ", a handle that is destroyed or was never created, but must be a live ", name});
@@ -101,6 +112,10 @@ size_t insert_object(Kind kind, std::shared_ptr<void> object) {
 }
 
 std::shared_ptr<void> find_object(Kind kind, size_t handle) { return table().find(kind, handle); }
+
+std::shared_ptr<void> find_object_if_live(Kind kind, size_t handle) {
+  return table().find_if_live(kind, handle);
+}
 
 void erase_object(Kind kind, size_t handle) {
   if (handle != 0) {

@@ -10,6 +10,8 @@ enum class Kind { context, buffer, workspace, layer, exchange };
 
 size_t insert_object(Kind kind, std::shared_ptr<void> object);
 std::shared_ptr<void> find_object(Kind kind, size_t handle);
+// Gives null for any handle but that of a live object of this kind.
+std::shared_ptr<void> find_object_if_live(Kind kind, size_t handle);
 // The object ends once no call and no other object refers to it. A null handle is ignored.
 void erase_object(Kind kind, size_t handle);
 

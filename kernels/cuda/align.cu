@@ -180,7 +180,7 @@ template <bool kRecipes>
 __global__ void __launch_bounds__(kSortThreads, 2)
     sort_routes(const __grid_constant__ SortParams params) {
   extern __shared__ uint4 by_warp[]; // per expert, a byte per warp
-  allow_next_kernel();
+  params.begin<kRecipes>();
   if (params.prelude.has_pieces_here()) {
     params.prelude.run_piece<kRecipes>();
     return;
@@ -200,7 +200,7 @@ __global__ void __launch_bounds__(kSortThreads, 2)
   const int span = first / params.plan.span;
   warm_up<kSortThreads>(params);
   __syncthreads();
-  wait_for_previous_kernel();
+  params.await_ids<kRecipes>();
   if (params.prelude.route_jobs > 0 && !route_first<kRecipes>(params)) {
     leave_all(params, false);
     return;
@@ -247,7 +247,7 @@ void sort(const Prelude &prelude, const AlignCall &call, const SortedRoutes &sor
   constexpr int kMostRouteJobs = 256; // two blocks fit on an SM
   const SortPlan plan = plan_sort(job.routes, job.alignment.sorted_length);
   const SortParams params{job, plan, PreludeParams(prelude, plan.blocks, kMostRouteJobs)};
-  launch(job.has_recipe() || params.prelude.has_recipe() ? sort_routes<true> : sort_routes<false>,
+  launch(job.has_recipe() || has_recipe(prelude) ? sort_routes<true> : sort_routes<false>,
          {.blocks = params.prelude.blocks(kSortThreads),
           .threads = kSortThreads,
           .shared_bytes = sort_shared_bytes(job.meaning.experts, stream.kernels)},

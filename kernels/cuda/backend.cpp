@@ -1,3 +1,4 @@
+#include "kernels/cuda/exchange/exchange.h"
 #include "kernels/cuda/layer.h"
 #include "kernels/cuda/linear/linear.h"
 #include "kernels/cuda/sm80/gemm.h"
@@ -5,8 +6,6 @@
 #include "kernels/cuda/sm90/passes.h"
 #include "kernels/cuda/sm90/strips.h"
 #include "kernels/cuda/stages.h"
-#include "kernels/exchange/exchanger.h"
-#include "kernels/failure.h"
 
 namespace moekern::cuda {
 namespace {
@@ -50,6 +49,7 @@ public:
     load_linear_kernels(kernels_);
     load_repack_kernels(kernels_);
     load_pack_kernel(kernels_);
+    load_exchange_kernels(kernels_);
   }
 
   const BackendInfo &info() const override { return device_.info(); }
@@ -88,9 +88,8 @@ public:
     return make_layer(device_, kernels_, spec);
   }
 
-  std::unique_ptr<Exchanger> make_exchanger(const ExchangeOptions & /*options*/) override {
-    throw Failure(MOEKERN_STATUS_UNSUPPORTED,
-                  "context is a CUDA one, but this release runs an exchange only on the CPU");
+  std::unique_ptr<Exchanger> make_exchanger(const ExchangeOptions &options) override {
+    return cuda::make_exchanger(device_, kernels_, options);
   }
 
   size_t align_scratch_bytes(const AlignCall &call) const override {

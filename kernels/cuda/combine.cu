@@ -1,11 +1,12 @@
 // The weighted sum over each token's routes. A warp takes 256 channels of one token.
 #include "kernels/cuda/arithmetic.cuh"
-#include "kernels/cuda/stages.h"
+#include "kernels/cuda/exchange/launches.h"
 
 namespace moekern::cuda {
 namespace {
 
 constexpr int kWarps = 4;
+constexpr int kReplyWarps = 8; // fewer blocks, so that more batches can start during the wait
 constexpr int kChannelsPerWarp = kWarpSize * 8;
 
 struct CombineParams : CombineCall {
@@ -13,6 +14,15 @@ struct CombineParams : CombineCall {
   unsigned jobs_per_token;
   bool discards;
 };
+
+// The rows are an exchange's replies, and `positions` its reply_of_route.
+struct ReplyParams : CombineParams {
+  ExchangeShape shape;
+  const int *failed;
+};
+
+template <class Params> constexpr bool kReplies = std::is_same_v<Params, ReplyParams>;
+template <class Params> constexpr int kWarpsOf = kReplies<Params> ? kReplyWarps : kWarps;
 
 // The input row of one slot of a token, or kNoExpert or kIdentityExpert.
 __device__ int row_of(const CombineParams &params, int token, int slot) {
@@ -25,21 +35,39 @@ __device__ int row_of(const CombineParams &params, int token, int slot) {
   return expert >= 0 ? route : expert;
 }
 
+template <bool kRecipes> __device__ Term term_in(const CombineParams &params, int token, int slot) {
+  const float weight = kRecipes && !params.weighs ? 1.0F : params.weights.row<float>(token)[slot];
+  return {row_of(params, token, slot), weight};
+}
+
+template <bool kRecipes> __device__ Term term_in(const ReplyParams &params, int token, int slot) {
+  return term_of(params.shape, params, token, slot,
+                 params.positions[token * params.weights.cols + slot]);
+}
+
 // kInFlight rows are loaded before the first is added. kRecipes allows for identity experts, a
 // shared one, and routes that are weighed already.
-template <int kInFlight, bool kRecipes, bool kF16 = false>
-__global__ void __launch_bounds__(kWarps *kWarpSize, 4)
-    combine(const __grid_constant__ CombineParams params) {
+template <int kInFlight, bool kRecipes, bool kF16 = false, class Params = CombineParams>
+__global__ void __launch_bounds__(kWarpsOf<Params> *kWarpSize, 16 / kWarpsOf<Params>)
+    combine(const __grid_constant__ Params given) {
+  const CombineParams &params = given;
   constexpr Half kHalf{kF16};
-  allow_next_kernel();
+  if constexpr (!kReplies<Params>) {
+    allow_next_kernel();
+  }
   const int lane = lane_index();
   const int top_k = params.weights.cols;
-  const unsigned job = blockIdx.x * kWarps + warp_index();
+  const unsigned job = blockIdx.x * kWarpsOf<Params> + warp_index();
   const int token = static_cast<int>(job / params.jobs_per_token);
   const int channel = static_cast<int>(job % params.jobs_per_token) * kChannelsPerWarp + lane * 8;
   const bool inside = channel < params.output.cols;
-  warm_up(params);
+  warm_up(given);
   wait_for_previous_kernel();
+  bool failed = false;
+  if constexpr (kReplies<Params>) {
+    allow_next_kernel(); // not while the kernel before waits for peers
+    failed = *given.failed != 0;
+  }
   if (token >= params.output.rows) {
     return;
   }
@@ -47,8 +75,7 @@ __global__ void __launch_bounds__(kWarps *kWarpSize, 4)
   uint64_t own_row = 0;
   float own_weight = -0.0F;
   if (lane < top_k) {
-    const float weight = kRecipes && !params.weighs ? 1.0F : params.weights.row<float>(token)[lane];
-    if (const int row = row_of(params, token, lane); row >= 0) {
+    if (const auto [row, weight] = term_in<kRecipes>(given, token, lane); row >= 0) {
       own_row = reinterpret_cast<uint64_t>(params.input.row<uint16_t>(row));
       own_weight = weight;
     } else if (kRecipes && row == kIdentityExpert) {
@@ -93,7 +120,8 @@ __global__ void __launch_bounds__(kWarps *kWarpSize, 4)
     __syncwarp();
     discard_line_if(params.discards && inside && lane % 8 == 0, shared_row);
   }
-  store_if(inside, params.output.row<uint16_t>(token) + channel, kHalf.pack(sums));
+  store_if(inside, params.output.row<uint16_t>(token) + channel,
+           failed ? uint4{} : kHalf.pack(sums));
 }
 
 auto kernel_for(bool loads_many, bool has_recipe, bool f16) {
@@ -106,6 +134,13 @@ auto kernel_for(bool loads_many, bool has_recipe, bool f16) {
   return loads_many ? combine<8, false> : combine<2, false>;
 }
 
+auto reply_kernel_for(bool loads_many, bool f16) {
+  if (f16) {
+    return loads_many ? combine<8, true, true, ReplyParams> : combine<2, true, true, ReplyParams>;
+  }
+  return loads_many ? combine<8, true, false, ReplyParams> : combine<2, true, false, ReplyParams>;
+}
+
 } // namespace
 
 void load_combine_kernels(Kernels &kernels) {
@@ -113,6 +148,8 @@ void load_combine_kernels(Kernels &kernels) {
     kernels.load(kernel_for(loads_many, false, false));
     kernels.load(kernel_for(loads_many, true, false));
     kernels.load(kernel_for(loads_many, true, true));
+    kernels.load(reply_kernel_for(loads_many, false));
+    kernels.load(reply_kernel_for(loads_many, true));
   }
 }
 
@@ -126,6 +163,25 @@ void launch_combine(const CombineCall &call, const int *positions, const Stream 
          {.blocks = ceil_div(call.output.rows * jobs_per_token, kWarps),
           .threads = kWarps * kWarpSize},
          stream, {call, positions, static_cast<unsigned>(jobs_per_token), discards});
+}
+
+int add_replies_blocks(int tokens, int hidden) {
+  return ceil_div(tokens * ceil_div(hidden, kChannelsPerWarp), kReplyWarps);
+}
+
+void launch_add_replies(const Link &link, const CombineCall &call, int first,
+                        const Stream &stream) {
+  const Rows &output = call.output;
+  if (output.rows == 0) {
+    return;
+  }
+  const int *replies = link.reply_of_route + int64_t{first} * link.shape.top_k;
+  const auto jobs_per_token = static_cast<unsigned>(ceil_div(output.cols, kChannelsPerWarp));
+  launch(
+      reply_kernel_for(plan_combine(output.rows, link.shape.top_k, output.cols).loads_many,
+                       output.dtype == DType::f16),
+      {.blocks = add_replies_blocks(output.rows, output.cols), .threads = kReplyWarps * kWarpSize},
+      stream, {{call, replies, jobs_per_token, false}, link.shape, &link.state->failed});
 }
 
 } // namespace moekern::cuda

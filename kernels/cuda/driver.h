@@ -16,11 +16,13 @@ struct Driver {
 #define MOEKERN_DRIVER_CALL(name)                                                                  \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(find_in_driver(#name))
   // NOLINTEND(bugprone-macro-parentheses)
+  MOEKERN_DRIVER_CALL(cuCtxEnablePeerAccess);
   MOEKERN_DRIVER_CALL(cuCtxGetCurrent);
   MOEKERN_DRIVER_CALL(cuCtxGetDevice);
   MOEKERN_DRIVER_CALL(cuCtxPopCurrent);
   MOEKERN_DRIVER_CALL(cuCtxPushCurrent);
   MOEKERN_DRIVER_CALL(cuDeviceGet);
+  MOEKERN_DRIVER_CALL(cuDeviceGetUuid);
   MOEKERN_DRIVER_CALL(cuDevicePrimaryCtxGetState);
   MOEKERN_DRIVER_CALL(cuDevicePrimaryCtxRelease);
   MOEKERN_DRIVER_CALL(cuDevicePrimaryCtxRetain);

@@ -39,14 +39,32 @@ void GeneralPath::run(Chunk &chunk) const {
     combine(chunk, scratch, false);
     return;
   }
+  sort_and_multiply(chunk, scratch);
+  if (!combines_in_gemm(chunk)) {
+    combine(chunk, scratch, true);
+  }
+}
+
+LayerScratch GeneralPath::run_experts(Chunk &chunk) const {
+  LayerScratch scratch = carve_layer(chunk.carver, layer_.shape,
+                                     std::max(chunk.call.input.rows, chunk.shared_tokens()),
+                                     chunk.route.routing.top_k, chunk.call.output.dtype);
+  scratch.queue.shared_routes = chunk.shared_tokens();
+  sort_and_multiply(chunk, scratch);
+  return scratch;
+}
+
+bool GeneralPath::runs_bank(int index, const Chunk &chunk) const {
+  return layer_.shape.banks[index].present() &&
+         (index == kSharedBank ? chunk.shared_tokens() : chunk.routes()) > 0;
+}
+
+void GeneralPath::sort_and_multiply(Chunk &chunk, const LayerScratch &scratch) const {
   sort(chunk, scratch);
   if (layer_.device.runs_hopper_kernels()) {
     multiply_on_hopper(chunk, scratch);
   } else {
     multiply_portably(chunk, scratch);
-  }
-  if (!combines_in_gemm(chunk)) {
-    combine(chunk, scratch, true);
   }
 }
 
@@ -78,9 +96,11 @@ bool GeneralPath::run_strips(const Chunk &chunk, const LayerScratch &scratch) co
 void GeneralPath::sort(const Chunk &chunk, const LayerScratch &scratch) const {
   Prelude prelude{.route = chunk.route, .shared_gate = chunk.shared_gate};
   const Rows &input = chunk.call.input;
-  for (int index = 0, copies = 0; index < kMostBanks && input.dtype != DType::e4m3; ++index) {
+  const int banks = chunk.delivery ? kMostRoutedBanks : kMostBanks;
+  for (int index = 0, copies = 0; index < banks && input.dtype != DType::e4m3; ++index) {
     const BankScratch &bank = scratch.banks[index];
-    if (!bank.input.present() || layer_.shape.banks[index].input_of != index) {
+    if (!runs_bank(index, chunk) || !bank.input.present() ||
+        layer_.shape.banks[index].input_of != index) {
       continue;
     }
     const Bank &spec = bank_at(layer_.spec, index);
@@ -92,9 +112,12 @@ void GeneralPath::sort(const Chunk &chunk, const LayerScratch &scratch) const {
       launch_quantize(copy, chunk.stream);
     }
   }
-  launch_sort(prelude, chunk.route.ids, layer_.spec.meaning,
-              {scratch.sorted_routes, scratch.positions, scratch.queue},
-              {scratch.span_counts, chunk.counters}, chunk.stream);
+  const ExpertIds local{.experts = layer_.shape.experts};
+  launch_sort(
+      prelude, chunk.route.ids, chunk.delivery ? local : layer_.spec.meaning,
+      {scratch.sorted_routes, scratch.positions, scratch.queue},
+      {scratch.span_counts, chunk.counters, chunk.delivery ? chunk.delivery->cancelled : nullptr},
+      chunk.stream);
 }
 
 // It needs each token to have exactly one expert: only the combine kernel writes zeros for none.
@@ -136,11 +159,15 @@ GemmBank GeneralPath::make_bank(const GemmJob &job, int index, const Chunk &chun
       by_position({own.activations, own.activation_scales, spec.down_input_scale, spec.up.first_row,
                    spec.down_quantization()});
   plain.output = job.combines ? by_route({call.output}, 1) : by_position({scratch.outputs});
-  bank.band = plan_band(job.routes, layer_.shape.experts);
+  bank.band = plan_band(chunk.likely_routes(), layer_.shape.experts);
   if (index == kSharedBank) {
+    if (const auto &own_tokens = chunk.delivery) {
+      activated.input =
+          by_route({own_tokens->shared_input, own_tokens->shared_scales, spec.input_scale}, 1);
+    }
     activated.input.row_of_route = {}; // its positions are the tokens
     bank.first_output_row = job.routes;
-    bank.band = plan_band(call.input.rows, 1);
+    bank.band = plan_band(chunk.shared_tokens(), 1);
   }
   return bank;
 }
@@ -157,15 +184,16 @@ void GeneralPath::multiply_on_hopper(const Chunk &chunk, const LayerScratch &scr
     // The shared expert's tiles are the longest as a rule, so they go first.
     for (int place = 0; place < kMostBanks; ++place) {
       const int index = (kSharedBank + place) % kMostBanks;
-      if (shape.banks[index].present() && shape.banks[index].method == method) {
+      if (runs_bank(index, chunk) && shape.banks[index].method == method) {
         params.maps[params.bank_count] = maps_[index];
         params.banks[params.bank_count++] = make_bank(params, index, chunk, scratch);
         columns += banks_[index].passes[0].columns + banks_[index].passes[1].columns;
       }
     }
     if (params.bank_count > 0) {
-      params.plan = plan_gemm(method, params.routes, shape.experts, shape.hidden, columns,
-                              layer_.device.info().workers);
+      params.plan =
+          plan_gemm(method, chunk.likely_routes(), shape.experts, shape.hidden, columns,
+                    layer_.device.info().workers, std::max(params.routes, chunk.shared_tokens()));
       params.guess = params.plan.guesses_weights && first_launch ? guess_ : WeightGuess{};
       if constexpr (kHasHopperKernels) {
         sm90::launch_gemm(params, chunk.stream);
@@ -179,16 +207,19 @@ void GeneralPath::multiply_on_hopper(const Chunk &chunk, const LayerScratch &scr
 // A launch for each pass of each bank.
 void GeneralPath::multiply_portably(Chunk &chunk, const LayerScratch &scratch) const {
   const GemmJob job = make_job(chunk, scratch);
-  sm80::Launcher launcher(layer_.device, job, carve_spill(chunk.carver, job.routes), chunk.counters,
-                          chunk.stream);
+  float *spill = carve_spill(chunk.carver, std::max(job.routes, chunk.shared_tokens()));
+  // Tiles are sized by the routes of each expert, as if the empty ones had experts of their own.
+  const auto sharers = static_cast<int>(std::clamp<int64_t>(
+      int64_t{layer_.shape.experts} * job.routes / chunk.likely_routes(), 1, INT32_MAX));
+  sm80::Launcher launcher(layer_.device, job, spill, chunk.counters, chunk.stream);
   for (const int pass : {kActivated, kPlain}) {
     for (int index = 0; index < kMostBanks; ++index) {
-      if (const BankShape &bank = layer_.shape.banks[index]; bank.present()) {
+      if (const BankShape &bank = layer_.shape.banks[index]; runs_bank(index, chunk)) {
         const bool shared = index == kSharedBank;
-        const int routes = shared ? chunk.call.input.rows : job.routes;
+        const int routes = shared ? chunk.shared_tokens() : job.routes;
         const int tiles = most_tiles(routes, bank.experts);
         launcher.run(make_bank(job, index, chunk, scratch), pass,
-                     {routes, shared ? 1 : layer_.shape.experts, tiles, tiles});
+                     {routes, shared ? 1 : sharers, tiles, tiles});
       }
     }
   }

@@ -18,6 +18,13 @@ struct PlannedLayer {
   LayerShape shape;
 };
 
+// Of a chunk whose tokens are records that an exchange has brought, most of them perhaps empty.
+struct Delivery {
+  Rows shared_input, shared_scales; // the rank's own tokens, as the shared expert takes them
+  int likely_routes;                // what tuning goes by
+  const int *cancelled;             // see SortMemory
+};
+
 struct Chunk {
   LayerCall call;
   ScratchCarver carver; // past carve_routing
@@ -25,6 +32,11 @@ struct Chunk {
   Stream stream;
   RouteJob route{}; // with logits it is still to run; without, its ids and weights are ready
   SharedGateCall shared_gate{};
+  std::optional<Delivery> delivery{};
+
+  int routes() const { return route.ids.rows * route.ids.cols; }
+  int likely_routes() const { return delivery ? delivery->likely_routes : routes(); }
+  int shared_tokens() const { return delivery ? delivery->shared_input.rows : call.input.rows; }
 };
 
 // Any batch, as a rule in three launches: route, quantise and sort; all GEMMs; combine. On
@@ -34,8 +46,12 @@ public:
   explicit GeneralPath(const PlannedLayer &layer);
   float *carve_spill(ScratchCarver &carver, int routes) const; // after carve_layer
   void run(Chunk &chunk) const;
+  // Sorts and multiplies a delivery, and leaves the outputs in scratch.
+  LayerScratch run_experts(Chunk &chunk) const;
 
 private:
+  bool runs_bank(int index, const Chunk &chunk) const;
+  void sort_and_multiply(Chunk &chunk, const LayerScratch &scratch) const;
   bool run_strips(const Chunk &chunk, const LayerScratch &scratch) const;
   void sort(const Chunk &chunk, const LayerScratch &scratch) const;
   bool combines_in_gemm(const Chunk &chunk) const;

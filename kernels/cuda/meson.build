@@ -55,7 +55,8 @@ cuda_objects = [
     ['sm80/expanding_pass.cu', 'sm80/pass.cu', 'linear/linear.cu'],
     ['align.cu', 'route.cu', 'small_sort.cu'],
     ['batched_align.cu', 'combine.cu', 'list_tiles.cu', 'pack.cu', 'quantize.cu', 'repack.cu'],
-    ['exchange/nccl_watch.cu'],
+    ['exchange/send.cu', 'exchange/unpack.cu', 'exchange/reply.cu'],
+    ['exchange/counters.cu', 'exchange/notices.cu', 'exchange/nccl_watch.cu'],
     extra_args: gencodes,
   ),
 ]
@@ -73,6 +74,8 @@ cuda_backend = static_library(
   cuda_plan_sources,
   files('backend.cpp', 'device.cpp', 'driver.cpp', 'launch.cpp', 'passes.cpp'),
   files('decode_path.cpp', 'general_path.cpp', 'layer.cpp', 'sm80/gemm.cpp', 'sm90/passes.cpp'),
+  files('exchange/carrier.cpp', 'exchange/exchange.cpp', 'exchange/layer_step.cpp'),
+  files('exchange/memory.cpp', 'exchange/messages.cpp', 'exchange/peers.cpp'),
   files('exchange/nccl.cpp', 'exchange/nccl_communicator.cpp'),
   files('exchange/nccl_library.cpp', 'exchange/nccl_watchdog.cpp'),
   cuda_objects,

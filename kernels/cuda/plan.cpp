@@ -52,7 +52,8 @@ int plan_band(int routes, int experts) {
   return std::clamp(2 * (routes / experts) / kTileRoutes, 1, kTallestBand);
 }
 
-GemmPlan plan_gemm(Method method, int routes, int experts, int channels, int columns, int sms) {
+GemmPlan plan_gemm(Method method, int routes, int experts, int channels, int columns, int sms,
+                   int most_routes) {
   constexpr int kMostRoutesToGuess = 1024;
   const int routes_per_expert = routes / experts;
   GemmPlan plan;
@@ -62,7 +63,7 @@ GemmPlan plan_gemm(Method method, int routes, int experts, int channels, int col
   plan.evict_first = output_bytes(routes, channels) <= kUsableL2Bytes;
   // Enough experts must be active, and L2 must have room to spare.
   plan.guesses_weights = routes >= experts / 8 && routes <= kMostRoutesToGuess;
-  const int64_t tiles = int64_t{most_tiles(routes, experts)} * columns;
+  const int64_t tiles = int64_t{most_tiles(std::max(routes, most_routes), experts)} * columns;
   plan.blocks = static_cast<int>(std::clamp<int64_t>(tiles, 1, sms));
   if (plan.paired) {
     plan.blocks = std::max(plan.blocks / 2, 1) * 2;

@@ -47,8 +47,10 @@ struct GemmPlan {
 // See read_ticket.
 int plan_band(int routes, int experts);
 
-// `channels` is the width of the last pass, and `columns` counts the tile columns of both.
-GemmPlan plan_gemm(Method method, int routes, int experts, int channels, int columns, int sms);
+// `channels` is the width of the last pass, and `columns` counts the tile columns of both. Where
+// `routes` are only likely, `most_routes` sizes the grid.
+GemmPlan plan_gemm(Method method, int routes, int experts, int channels, int columns, int sms,
+                   int most_routes = 0);
 
 struct CombinePlan {
   bool loads_many; // rows at once, for latency; few leave room for more warps, for bandwidth

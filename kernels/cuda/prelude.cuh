@@ -10,6 +10,11 @@
 
 namespace moekern::cuda {
 
+inline bool has_recipe(const Prelude &prelude) {
+  return prelude.route.plan.has_recipe || needs_recipes(prelude.quantize[0]) ||
+         prelude.quantize[1].input.rows > 0 || prelude.shared_gate.gate != nullptr;
+}
+
 // The leading blocks route and sort; each of those after them takes pieces: of a copy to quantise,
 // or tokens for the shared gate.
 struct PreludeParams : Prelude {
@@ -26,11 +31,6 @@ struct PreludeParams : Prelude {
                          : std::max(kSchedulers, ceil_div(tokens, most_jobs));
     route_jobs = ceil_div(tokens, tokens_per_job);
     leading_blocks = std::max(sorting_blocks, route_jobs);
-  }
-
-  bool has_recipe() const {
-    return route.plan.has_recipe || needs_recipes(quantize[0]) || quantize[1].input.rows > 0 ||
-           shared_gate.gate != nullptr;
   }
 
   int blocks(int threads) const {

@@ -113,7 +113,7 @@ template <bool kRecipes>
 __global__ void __launch_bounds__(kMostThreads)
     sort_few_routes(const __grid_constant__ SmallSortParams params) {
   __shared__ SmallSortShared shared;
-  allow_next_kernel();
+  params.begin<kRecipes>();
   warm_up(params);
   if (params.prelude.has_pieces_here()) {
     params.prelude.run_piece<kRecipes>();
@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(kMostThreads)
   shared.by_warp[route] = {};
   shared.counts[route] = 0;
   __syncthreads();
-  wait_for_previous_kernel();
+  params.await_ids<kRecipes>();
   if (params.prelude.route_jobs > 0 && !route_first<kRecipes>(params)) {
     return;
   }
@@ -179,7 +179,7 @@ bool launch_small_sort(const Prelude &prelude, const SortJob &job, const Stream 
   const int threads = round_up(std::max({job.routes, job.meaning.experts, cells / kCellsPerThread,
                                          routing_threads, kFewestThreads}),
                                kWarpSize);
-  launch(job.has_recipe() || before.has_recipe() ? sort_few_routes<true> : sort_few_routes<false>,
+  launch(job.has_recipe() || has_recipe(prelude) ? sort_few_routes<true> : sort_few_routes<false>,
          {.blocks = before.blocks(threads), .threads = threads}, stream,
          {job, Divider(alignment.block_size), before});
   return true;

@@ -21,7 +21,24 @@ struct SortJob {
   // Without kRecipes, the kernels take it that there is none.
   constexpr bool has_recipe() const {
     return meaning.map != nullptr || meaning.identity_experts > 0 || labels.map != nullptr ||
-           sorted.queue.has_banks();
+           sorted.queue.has_banks() || memory.cancelled != nullptr;
+  }
+
+  template <bool kRecipes> __device__ bool follows_peers() const {
+    return kRecipes && memory.cancelled != nullptr;
+  }
+
+  template <bool kRecipes> __device__ void begin() const {
+    if (!follows_peers<kRecipes>()) {
+      allow_next_kernel();
+    }
+  }
+
+  template <bool kRecipes> __device__ void await_ids() const {
+    wait_for_previous_kernel();
+    if (follows_peers<kRecipes>()) {
+      allow_next_kernel();
+    }
   }
 
   template <bool kRecipes> __device__ BlockLabels block_labels() const {
@@ -34,8 +51,10 @@ struct SortJob {
       return kNoExpert;
     }
     const int token = token_of(route);
-    return (kRecipes ? meaning : ExpertIds{meaning.experts})
-        .resolve(ids.index(token, route - token * ids.cols));
+    const int cancelled = follows_peers<kRecipes>() ? *memory.cancelled : 0;
+    const int expert = (kRecipes ? meaning : ExpertIds{meaning.experts})
+                           .resolve(ids.index(token, route - token * ids.cols));
+    return cancelled != 0 ? kNoExpert : expert;
   }
 };
 

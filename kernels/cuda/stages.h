@@ -42,6 +42,9 @@ struct SortedRoutes {
 struct SortMemory {
   int *span_counts; // from carve_span_counts
   Counters *counters;
+  // An exchange's word that tells its failure. If that is not zero, no route counts: late peers may
+  // still be writing the ids. The next kernel starts only once the wait for those has ended.
+  const int *cancelled = nullptr;
 };
 
 void load_align_kernels(Kernels &kernels);

@@ -49,6 +49,9 @@ public:
   virtual ~Exchanger() = default;
 
   virtual Address address() const = 0;
+  // Comes before try_to_connect, for each other rank of peer memory that lives in this process.
+  // This may keep memory of the neighbour's back end, which then outlives it too.
+  virtual void meet(const Exchanger & /*neighbour*/) {}
   // Never waits, so that one thread can connect many: it is called until it gives true.
   virtual bool try_to_connect(std::span<const Address> addresses) = 0;
   virtual Fault fault() const = 0;

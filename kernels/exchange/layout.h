@@ -75,11 +75,16 @@ constexpr uint32_t step_number(StepKind kind, uint32_t earlier) {
   return earlier << 2U | static_cast<uint32_t>(kind);
 }
 
+constexpr StepKind kind_of_step(uint32_t step) { return static_cast<StepKind>(step % 4); }
+
+// Whether `got` follows as many steps as `own` does, of whatever kind it is.
+constexpr bool is_same_turn(uint32_t got, uint32_t own) { return got != 0 && got / 4 == own / 4; }
+
 // What is wrong with the notice that `rank` got from `peer`, if anything, going by one that it
 // sent.
 constexpr Fault judge_notice(const ExchangeShape &shape, const Notice &own, const Notice &got,
                              int rank, int peer) {
-  const bool is_sum = static_cast<StepKind>(own.step % 4) == StepKind::sum;
+  const bool is_sum = kind_of_step(own.step) == StepKind::sum;
   const bool fits = is_sum ? got.records == own.records
                            : got.records >= 0 && got.records <= shape.pair_records() &&
                                  got.replies >= 0 && got.replies <= shape.pair_replies();
@@ -208,6 +213,7 @@ struct Window {
   size_t records = 0;  // see record_row
   size_t replies = 0;  // see reply_row
   size_t counters = 0; // a piece for each sender, in two halves likewise
+  size_t marks = 0;    // a byte for each record: 1 if it has a route here, else 0
   size_t bytes = 0;
 
   constexpr explicit Window(const ExchangeShape &shape) {
@@ -219,6 +225,7 @@ struct Window {
     records = offsets.take(ranks * capacity, RecordLayout(shape).bytes);
     replies = offsets.take(capacity * shape.top_k, shape.reply_bytes());
     counters = offsets.take(2 * ranks * kSumPiece, sizeof(int64_t));
+    marks = offsets.take(ranks * capacity, 1);
     bytes = offsets.end();
   }
 
