@@ -1,3 +1,4 @@
+#include "kernels/cuda/exchange/exchange.h"
 #include "kernels/cuda/layer.h"
 #include "kernels/cuda/linear/linear.h"
 #include "kernels/cuda/sm80/gemm.h"
@@ -48,6 +49,7 @@ public:
     load_linear_kernels(kernels_);
     load_repack_kernels(kernels_);
     load_pack_kernel(kernels_);
+    load_exchange_kernels(kernels_);
   }
 
   const BackendInfo &info() const override { return device_.info(); }
@@ -84,6 +86,10 @@ public:
 
   std::unique_ptr<LayerRunner> plan_layer(const LayerSpec &spec) override {
     return make_layer(device_, kernels_, spec);
+  }
+
+  std::unique_ptr<Exchanger> make_exchanger(const ExchangeOptions &options) override {
+    return cuda::make_exchanger(device_, kernels_, options);
   }
 
   size_t align_scratch_bytes(const AlignCall &call) const override {

@@ -58,14 +58,15 @@ int plan_band(int routes, int experts) {
   return std::clamp(2 * (routes / experts) / kTileRoutes, 1, kTallestBand);
 }
 
-GemmPlan plan_gemm(Method method, int routes, int experts, int channels, int columns, int sms) {
+GemmPlan plan_gemm(Method method, int routes, int experts, int channels, int columns, int sms,
+                   int most_routes) {
   const int routes_per_expert = routes / experts;
   GemmPlan plan;
   // From here on enough experts have two tiles. Expanded weights are too few bytes to share.
   plan.paired = method != Method::expanded && sms >= 2 && routes_per_expert >= kTileRoutes * 3 / 4;
   // In an L2 full of outputs, such weights would be evicted before their second half is read.
   plan.evict_first = output_bytes(routes, channels) <= kUsableL2Bytes;
-  const int64_t tiles = int64_t{most_tiles(routes, experts)} * columns;
+  const int64_t tiles = int64_t{most_tiles(std::max(routes, most_routes), experts)} * columns;
   plan.blocks = static_cast<int>(std::clamp<int64_t>(tiles, 1, sms));
   if (plan.paired) {
     plan.blocks = std::max(plan.blocks / 2, 1) * 2;
