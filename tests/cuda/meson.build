@@ -8,6 +8,7 @@ plan_tests = executable(
   'packing_test.cpp',
   'portable_plan_test.cpp',
   'scratch_test.cpp',
+  'strips_plan_test.cpp',
   'tiles_test.cpp',
   include_directories: project_includes,
   cpp_args: '-Wno-missing-field-initializers',
