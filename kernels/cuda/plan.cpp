@@ -27,7 +27,8 @@ void carve_activations(ScratchCarver &carver, std::span<const BankShape> banks, 
   for (size_t index = 0; index < banks.size() && banks[index].present(); ++index) {
     const BankShape &bank = banks[index];
     const DType dtype = bank.quantizes() ? DType::e4m3 : half;
-    scratch[index].activations = {data, dtype, routes, bank.width, row_bytes / size_of(dtype)};
+    scratch[index].activations = {data, dtype, routes, bank.width,
+                                  row_bytes / operand_bytes(bank.method)};
     if (bank.quantizes()) {
       scratch[index].activation_scales = scales.slice(0, bank.scale_blocks());
     }

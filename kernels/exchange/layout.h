@@ -12,6 +12,12 @@ constexpr int kSumPiece = 4096;       // counters that travel at once, as i64
 constexpr int kNoRank = -1;
 constexpr int kNoReply = -1;
 
+// In elements, of rows that are `bytes` apart.
+constexpr int stride_of(int bytes, DType dtype) {
+  const int size = size_of(dtype);
+  return size > 0 ? bytes / size : 0;
+}
+
 // What all ranks agree on. Defaults are filled in.
 struct ExchangeShape {
   int ranks = 1;
@@ -36,7 +42,7 @@ struct ExchangeShape {
   constexpr int reply_bytes() const { return round_up(hidden * size_of(dtype), kExchangeLine); }
 
   constexpr Rows replies_at(std::byte *data, int rows) const {
-    return {data, dtype, rows, hidden, reply_bytes() / size_of(dtype)};
+    return {data, dtype, rows, hidden, stride_of(reply_bytes(), dtype)};
   }
 };
 
@@ -123,7 +129,7 @@ constexpr Records records_at(const ExchangeShape &shape, std::byte *data, int ro
   const RecordLayout layout(shape);
   const auto field = [&](int offset, DType dtype, int cols) {
     return cols == 0 ? Rows{}
-                     : Rows{data + offset, dtype, rows, cols, layout.bytes / size_of(dtype)};
+                     : Rows{data + offset, dtype, rows, cols, stride_of(layout.bytes, dtype)};
   };
   return {field(0, shape.payload, shape.hidden),
           field(layout.scales, DType::f32, shape.payload_scales),

@@ -57,7 +57,8 @@ TEST_CASE("the buffers of an exchange are aligned, and hold the most that comes"
                  {window.replied, ranks * kExchangeLine},
                  {window.records, (last_record + 1) * record.bytes},
                  {window.replies, (last_reply + 1) * shape.reply_bytes()},
-                 {window.counters, (last_place + 1) * piece}},
+                 {window.counters, (last_place + 1) * piece},
+                 {window.marks, last_record + 1}},
                 kBufferAlignment, window.bytes);
   }
   CHECK(Mailboxes(kLargest).bytes > size_t{2} << 45); // its replies alone, with no overflow

@@ -64,11 +64,13 @@ public:
   }
 
   bool try_to_connect(std::span<const Address> addresses) override {
-    int sharers = 0;
+    int sharers = 1; // of this GPU
     for (int rank = 0; rank < link_.shape.ranks; ++rank) {
       PeerAddress peer{};
       std::memcpy(&peer, addresses[rank].data(), sizeof peer);
-      sharers += std::memcmp(&peer.gpu, &address_.gpu, sizeof peer.gpu) == 0 ? 1 : 0;
+      if (rank != link_.rank && std::memcmp(&peer.gpu, &address_.gpu, sizeof peer.gpu) == 0) {
+        ++sharers;
+      }
       if (windows_[rank] != nullptr) {
         continue;
       }
