@@ -72,6 +72,16 @@ constexpr int64_t expert_bytes(const Format &format, int rows, int cols) {
   return int64_t{rows / kStripRows} * strip_bytes(format, cols);
 }
 
+// Of one expert, packed or not, if no gaps lie between its rows; else 0.
+constexpr int64_t unbroken_bytes(const Matrix &matrix) {
+  if (is_four_bit(matrix.format.encoding)) {
+    return expert_bytes(matrix.format, matrix.rows, matrix.cols);
+  }
+  return matrix.row_stride == matrix.cols
+             ? int64_t{matrix.rows} * matrix.cols * size_of(matrix.dtype)
+             : 0;
+}
+
 // A pair's codes lie in the low bits of both halves of `codes`. These give its bits of the word.
 constexpr uint32_t place_int4(uint32_t codes, int pair) { return codes << 4 * pair; }
 

@@ -24,20 +24,19 @@ struct ReplyParams : CombineParams {
 template <class Params> constexpr bool kReplies = std::is_same_v<Params, ReplyParams>;
 template <class Params> constexpr int kWarpsOf = kReplies<Params> ? kReplyWarps : kWarps;
 
-// The input row of one slot of a token, or kNoExpert or kIdentityExpert.
-__device__ int row_of(const CombineParams &params, int token, int slot) {
+// Of one slot of a token. Its row may be kNoExpert or kIdentityExpert. A layer's are read past L1,
+// since that comes before the wait.
+template <bool kRecipes> __device__ Term term_in(const CombineParams &params, int token, int slot) {
   const int route = token * params.weights.cols + slot;
+  const float weight = kRecipes && !params.weighs
+                           ? 1.0F
+                           : __int_as_float(load_relaxed(params.weights.row<int>(token) + slot));
   if (params.positions != nullptr) {
-    return params.positions[route];
+    return {load_relaxed(params.positions + route), weight};
   }
   const int expert =
       params.ids.present() ? params.meaning.resolve(params.ids.index(token, slot)) : 0;
-  return expert >= 0 ? route : expert;
-}
-
-template <bool kRecipes> __device__ Term term_in(const CombineParams &params, int token, int slot) {
-  const float weight = kRecipes && !params.weighs ? 1.0F : params.weights.row<float>(token)[slot];
-  return {row_of(params, token, slot), weight};
+  return {expert >= 0 ? route : expert, weight};
 }
 
 template <bool kRecipes> __device__ Term term_in(const ReplyParams &params, int token, int slot) {
@@ -62,7 +61,11 @@ __global__ void __launch_bounds__(kWarpsOf<Params> *kWarpSize, 16 / kWarpsOf<Par
   const int channel = static_cast<int>(job % params.jobs_per_token) * kChannelsPerWarp + lane * 8;
   const bool inside = channel < params.output.cols;
   warm_up(given);
-  wait_for_previous_kernel();
+  // A layer's GEMM lets this kernel start only once positions and weights are final.
+  const bool looks_up_early = !kReplies<Params> && params.positions != nullptr;
+  if (!looks_up_early) {
+    wait_for_previous_kernel();
+  }
   bool failed = false;
   if constexpr (kReplies<Params>) {
     allow_next_kernel(); // not while the kernel before waits for peers
@@ -82,6 +85,9 @@ __global__ void __launch_bounds__(kWarpsOf<Params> *kWarpSize, 16 / kWarpsOf<Par
       own_row = reinterpret_cast<uint64_t>(params.identity_input.row<uint16_t>(token));
       own_weight = weight;
     }
+  }
+  if (looks_up_early) {
+    wait_for_previous_kernel();
   }
   const bool has_shared = kRecipes && params.shared.present();
   const uint16_t *shared_row = params.shared.row<uint16_t>(token) + channel;

@@ -22,7 +22,7 @@ DecodePath::DecodePath(const PlannedLayer &layer) : layer_(layer) {
   for (int part = 0; part < sm90::kDecodeParts; ++part) {
     const Bank &bank = bank_at(spec, part == sm90::kSharedPart ? kSharedBank : bank_);
     if (method_of(bank) != Method::expanded) {
-      maps_[part] = sm90::make_strips(layer.device, bank);
+      maps_[part] = sm90::make_slats(layer.device, bank);
     }
     banks_[part] = {weights_of(bank), Activator(bank.activation), bank.quantization,
                     bank.input_scale, bank.down_input_scale};

@@ -258,17 +258,17 @@ __device__ __forceinline__ void visit_policy(const Format &format, bool f16, Vis
   }
 }
 
-// Calls `visit` with the format, in which the compiler then knows which steps have a record. That
+// Calls `visit` with the format, in which the compiler then knows where each record lies. That
 // takes a fifth off a loop that has few tokens.
 template <class Policy, class Visit>
 __device__ __forceinline__ void visit_known_format(const Format &given, Visit visit) {
-  Format format = Policy::known(given);
-  if (format.coarse) {
-    format.coarse = true;
-    visit(format);
+  const Format format = Policy::known(given);
+  if (!format.coarse) {
+    visit(Format{format.encoding, false, format.zero_points, format.f16_scales});
+  } else if (format.zero_points) {
+    visit(Format{format.encoding, true, true, format.f16_scales});
   } else {
-    format.coarse = false;
-    visit(format);
+    visit(Format{format.encoding, true, false, format.f16_scales});
   }
 }
 

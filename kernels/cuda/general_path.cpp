@@ -4,6 +4,18 @@
 #include <algorithm>
 
 namespace moekern::cuda {
+namespace {
+
+// Among the weights that the strip kernel would run.
+Format bulkiest_format(const LayerSpec &spec) {
+  const Bank &routed = spec.banks[0];
+  const Bank &shared = spec.shared.present() ? spec.shared : routed;
+  return std::ranges::max(
+      {routed.up.format, routed.down.format, shared.up.format, shared.down.format}, {},
+      sm90::chunk_bytes);
+}
+
+} // namespace
 
 GeneralPath::GeneralPath(const PlannedLayer &layer)
     : guess_(sm90::guess_weights(layer.spec.banks[0].down)), layer_(layer) {
@@ -36,12 +48,12 @@ void GeneralPath::run(Chunk &chunk) const {
   const LayerScratch scratch = carve_layer(chunk.carver, layer_.shape, chunk.call.input.rows,
                                            chunk.route.routing.top_k, chunk.call.output.dtype);
   if (run_strips(chunk, scratch)) {
-    combine(chunk, scratch, false);
+    combine(chunk, scratch);
     return;
   }
   sort_and_multiply(chunk, scratch);
   if (!combines_in_gemm(chunk)) {
-    combine(chunk, scratch, true);
+    combine(chunk, scratch);
   }
 }
 
@@ -70,32 +82,31 @@ void GeneralPath::sort_and_multiply(Chunk &chunk, const LayerScratch &scratch) c
 
 // Returns false, and does nothing, if the chunk is not one for the strip kernel.
 bool GeneralPath::run_strips(const Chunk &chunk, const LayerScratch &scratch) const {
-  const Rows &ids = chunk.route.ids;
-  int chunk_bytes = 0;
-  for (const int index : {0, kSharedBank}) {
-    for (const Pass &pass : banks_[index].passes) {
-      chunk_bytes = std::max(chunk_bytes, pass.steps > 0 ? sm90::chunk_bytes(pass.format) : 0);
-    }
+  if (!layer_.device.runs_hopper_kernels() || banks_[0].method != Method::expanded) {
+    return false;
   }
+  const Rows &ids = chunk.route.ids;
   const std::optional<sm90::StripPlan> plan = sm90::plan_strips(
-      layer_.shape, chunk_bytes, ids.rows, ids.cols, layer_.device.info().workers);
-  if (!plan || !layer_.device.runs_hopper_kernels()) {
+      layer_.shape, bulkiest_format(layer_.spec), ids.rows, ids.cols, layer_.device.info().workers);
+  if (!plan) {
     return false;
   }
   GemmJob job = make_job(chunk, scratch);
   job.combines = false;
+  const Matrix &up = layer_.spec.banks[0].up;
+  const sm90::StripJob strips{
+      .plan = *plan,
+      .f16 = job.f16,
+      .meaning = layer_.spec.meaning,
+      .counters = chunk.counters,
+      .positions = scratch.positions,
+      .shared_gate = chunk.shared_gate,
+      .guess = guesses_weights(job.routes, up.experts) ? sm90::guess_weights(up) : WeightGuess{},
+      .head_start = sm90::plan_head_start(up, plan->blocks),
+      .route = chunk.route,
+      .banks = {make_bank(job, 0, chunk, scratch), make_bank(job, kSharedBank, chunk, scratch)}};
   if constexpr (kHasHopperKernels) {
-    sm90::launch_strips(
-        {{*plan,
-          job.f16,
-          layer_.spec.meaning,
-          chunk.counters,
-          chunk.shared_gate,
-          guesses_weights(job.routes, layer_.shape.experts) ? guess_ : WeightGuess{},
-          chunk.route,
-          {make_bank(job, 0, chunk, scratch), make_bank(job, kSharedBank, chunk, scratch)}},
-         {strip_maps_[0], strip_maps_[1]}},
-        chunk.stream);
+    sm90::launch_strips({strips, {strip_maps_[0], strip_maps_[1]}}, chunk.stream);
   }
   return true;
 }
@@ -234,12 +245,10 @@ void GeneralPath::multiply_portably(Chunk &chunk, const LayerScratch &scratch) c
   }
 }
 
-// Unless they are `sorted`, the outputs have a row for each route.
-void GeneralPath::combine(const Chunk &chunk, const LayerScratch &scratch, bool sorted) const {
+void GeneralPath::combine(const Chunk &chunk, const LayerScratch &scratch) const {
   const Rows &weights = chunk.route.weights;
   CombineCall call{.input = scratch.outputs,
                    .weights = weights,
-                   .ids = chunk.route.ids,
                    .output = chunk.call.output,
                    .meaning = layer_.spec.meaning,
                    .identity_input = chunk.call.input,
@@ -250,7 +259,7 @@ void GeneralPath::combine(const Chunk &chunk, const LayerScratch &scratch, bool 
   if (chunk.shared_gate.gate != nullptr) {
     call.shared_weights = {chunk.shared_gate.weights, DType::f32, weights.rows, 1, 1};
   }
-  launch_combine(call, sorted ? scratch.positions : nullptr, chunk.stream);
+  launch_combine(call, scratch.positions, chunk.stream);
 }
 
 } // namespace moekern::cuda

@@ -60,7 +60,7 @@ private:
                      const LayerScratch &scratch) const;
   void multiply_on_hopper(const Chunk &chunk, const LayerScratch &scratch) const;
   void multiply_portably(Chunk &chunk, const LayerScratch &scratch) const;
-  void combine(const Chunk &chunk, const LayerScratch &scratch, bool sorted) const;
+  void combine(const Chunk &chunk, const LayerScratch &scratch) const;
 
   std::array<sm90::BankMaps, kMostBanks> maps_{};
   std::array<sm90::BankMaps, sm90::kDecodeParts> strip_maps_{};

@@ -62,6 +62,7 @@ void launch_list_tiles(const Alignment &alignment, int experts, int routes, cons
 
 void load_combine_kernels(Kernels &kernels);
 // With `positions`, that is where each route's row is, and the rows are scratch that may be spoilt.
+// The kernel before must then not allow this one until they and the weights are final.
 void launch_combine(const CombineCall &call, const int *positions, const Stream &stream);
 
 void load_repack_kernels(Kernels &kernels);

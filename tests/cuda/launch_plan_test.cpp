@@ -116,8 +116,8 @@ TEST_CASE("a GEMM keeps to its SMs, in whole pairs") {
 }
 
 using sm90::DecodePlan;
-using sm90::kStackStrips;
-using sm90::kStripRows;
+using sm90::kSlatRows;
+using sm90::kStackSlats;
 using sm90::OperandPlan;
 using sm90::PartPlan;
 
@@ -128,8 +128,8 @@ void check_part(const DecodePlan &plan, const PartPlan &part, const BankShape &b
   REQUIRE(divides_exactly(part.route_of_pair, part.pairs_per_route, part.pairs()));
   REQUIRE(part.places >= routes);
   // The routes of a stack must be columns of one MMA.
-  REQUIRE((routes <= kStackStrips || part.places % kStackStrips == 0));
-  REQUIRE(divides_exactly(part.run_of_place, part.places, plan.runs * part.places + kStackStrips));
+  REQUIRE((routes <= kStackSlats || part.places % kStackSlats == 0));
+  REQUIRE(divides_exactly(part.run_of_place, part.places, plan.runs * part.places + kStackSlats));
 }
 
 // It lies from `start` on. Returns where it ends.
@@ -137,14 +137,15 @@ int check_operand(const OperandPlan &operand, int start, int rows, int channels,
   const int row_bytes = operand.steps() * kStepBytes;
   const int items = row_bytes / operand_bytes(method) / 8;
   REQUIRE(operand.channels == channels);
-  REQUIRE(channels * operand_bytes(method) % kStepBytes == 0); // the map of strips cannot clip a step
+  REQUIRE(channels * operand_bytes(method) % kStepBytes ==
+          0); // the map of slats cannot clip a step
   REQUIRE(row_bytes >= channels * operand_bytes(method));
   REQUIRE(operand.rows == rows);
   REQUIRE(operand.pitch >= rows);
   REQUIRE(operand.window >= 1);
   REQUIRE(divides_exactly(operand.row_of_item, items, rows * items));
 
-  const int rows_read_past_pitch = std::max(round_up(rows, kStackStrips) - operand.pitch, 0);
+  const int rows_read_past_pitch = std::max(round_up(rows, kStackSlats) - operand.pitch, 0);
   REQUIRE(operand.offset >= start);
   REQUIRE(operand.offset % 16 == 0);
   REQUIRE(operand.scales_offset % 16 == 0);
@@ -176,8 +177,8 @@ void check_parts(const DecodePlan &plan, const LayerShape &shape, int tokens, in
         check_operand(part.activations, activations_end, rows, bank.width, bank.method);
     REQUIRE(part.results_offset >= std::max({inputs_end, activations_end, results_end}));
     REQUIRE(part.results_offset % 4 == 0);
-    results_end = part.results_offset + plan.runs * (shared ? kStackStrips : part.places) *
-                                            kStripRows * size_of(DType::bf16);
+    results_end = part.results_offset + plan.runs * (shared ? kStackSlats : part.places) *
+                                            kSlatRows * size_of(DType::bf16);
     shares -= ceil_div(part.pairs(), part.pairs_per_share);
     REQUIRE(part.first_share == shares);
     REQUIRE(static_cast<size_t>(part.first_activation) == activations);
@@ -208,7 +209,7 @@ TEST_CASE("a decode plan covers both GEMMs and fits shared memory") {
     REQUIRE(tokens * top_k <= sm90::kMostDecodeRoutes);
     REQUIRE(divides_exactly(plan->token_of_route, top_k, tokens * top_k));
     REQUIRE(plan->blocks <= sms);
-    REQUIRE(plan->blocks * plan->runs * kStripRows >= shape.hidden);
+    REQUIRE(plan->blocks * plan->runs * kSlatRows >= shape.hidden);
     REQUIRE(plan->ring_stages >= 1);
     REQUIRE(plan->ring_stages <= sm90::kMostDecodeStages);
     REQUIRE(plan->shared_bytes <= kMostSharedBytes);

@@ -56,11 +56,11 @@ TEST_CASE("a strip plan covers both GEMMs and fits shared memory") {
   std::array<int, 2> planned{};
   for (int round = 0; round < 60'000; ++round) {
     const LayerShape shape = draw.shape_with_recipes();
-    const int chunk = chunk_bytes(kFormats.at(draw.below(kFormats.size())));
+    const Format format = kFormats.at(draw.below(kFormats.size()));
     const int tokens = draw.size(2 * kMostStripTokens);
     const int top_k = draw.size(MOEKERN_MAX_TOP_K);
     const int sms = draw.size(kMostSms);
-    const std::optional<StripPlan> plan = plan_strips(shape, chunk, tokens, top_k, sms);
+    const std::optional<StripPlan> plan = plan_strips(shape, format, tokens, top_k, sms);
     if (!plan) {
       continue;
     }
@@ -70,7 +70,8 @@ TEST_CASE("a strip plan covers both GEMMs and fits shared memory") {
     REQUIRE(routes <= std::min(kMostStripRoutes, 32 * plan->mask_words));
     REQUIRE(plan->visit_routes() >= std::min(tokens, kMostVisitRoutes));
     REQUIRE(plan->stages >= 2);
-    REQUIRE(plan->rows_offset >= kStripFixedBytes + plan->stages * kStripMmaWarps * chunk);
+    REQUIRE(plan->rows_offset >=
+            kStripFixedBytes + plan->stages * kStripMmaWarps * chunk_bytes(format));
     REQUIRE((plan->rows_offset % 16 == 0 && plan->masks_offset % 16 == 0));
     REQUIRE(plan->masks_offset + 4 * plan->mask_words * shape.experts <= plan->shared_bytes);
     REQUIRE(plan->shared_bytes <= kMostSharedBytes);

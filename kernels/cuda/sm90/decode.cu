@@ -1,5 +1,5 @@
 // A whole layer in one launch, for a few routes. Every block routes the tokens itself, and all
-// blocks share each GEMM equally, in strips of 8 weight rows. For down, a block takes the same
+// blocks share each GEMM equally, in slats of 8 weight rows. For down, a block takes the same
 // channels of every route, so it can finish their sum alone. The one exchange between blocks, of
 // the activations, is hidden behind the loading of down's weights. It is built with and without
 // what recipes need.
@@ -120,8 +120,8 @@ __device__ void combine(const DecodeJob &job, DecodeShared &shared, const OwnRun
     if (token >= job.plan.tokens()) {
       return;
     }
-    const int channel = (runs.first + run) * kStripRows + within;
-    const uint16_t *results = shared.results(routed) + run * routed.places * kStripRows + within;
+    const int channel = (runs.first + run) * kSlatRows + within;
+    const uint16_t *results = shared.results(routed) + run * routed.places * kSlatRows + within;
     const uint32_t own = kRecipes && job.meaning.identity_experts > 0
                              ? pair_at(job.input.row<uint16_t>(token) + channel)
                              : 0;
@@ -132,7 +132,7 @@ __device__ void combine(const DecodeJob &job, DecodeShared &shared, const OwnRun
     };
 #pragma unroll 4
     for (int route = token * top_k; route < (token + 1) * top_k; ++route) {
-      const uint32_t pair = pair_at(results + route * kStripRows);
+      const uint32_t pair = pair_at(results + route * kSlatRows);
       const float weight = shared.weights[route];
       const int expert = shared.experts[route];
       add(expert != kNoExpert, kRecipes && job.weighs_input ? 1.0F : weight,
@@ -141,7 +141,7 @@ __device__ void combine(const DecodeJob &job, DecodeShared &shared, const OwnRun
     if (kRecipes && job.plan.part_count > kSharedPart) {
       add(true, shared.shared_weights[token],
           pair_at(shared.results(job.plan.parts[kSharedPart]) +
-                  (run * kMostDecodeTokens + token) * kStripRows + within));
+                  (run * kMostDecodeTokens + token) * kSlatRows + within));
     }
     *reinterpret_cast<uint32_t *>(job.output.row<uint16_t>(token) + channel) =
         half.pack(sums.x, sums.y);
@@ -269,7 +269,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 1) decode(const __grid_constan
   }
   wait_for_previous_kernel();
   if (warp == kLoaderWarp) {
-    StripLoader<kType, Params>(params, shared).run();
+    SlatLoader<kType, Params>(params, shared).run();
   } else {
     work<kType>(params, shared, warp);
   }

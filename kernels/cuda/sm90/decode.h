@@ -30,7 +30,7 @@ struct DecodeJob {
 
 template <int kParts> struct BasicDecodeParams : DecodeJob {
   DecodeBank banks[kParts];
-  BankMaps maps[kParts]; // of make_strips
+  BankMaps maps[kParts]; // of make_slats
 };
 
 // SwiGLU experts on bf16 input, with nothing else that a recipe may add.

@@ -7,10 +7,10 @@
 
 namespace moekern::cuda::sm90 {
 
-// Run by one warp. Lane l serves strip l / 4 of a stack, and step l % 4 of its scales.
-template <DType kType, class Params> class StripLoader {
+// Run by one warp. Lane l serves slat l / 4 of a stack, and step l % 4 of its scales.
+template <DType kType, class Params> class SlatLoader {
 public:
-  __device__ StripLoader(const Params &params, DecodeShared &shared)
+  __device__ SlatLoader(const Params &params, DecodeShared &shared)
       : params_(params), plan_(params.plan), shared_(shared) {}
 
   __device__ void run() {
@@ -29,18 +29,18 @@ public:
     const OwnRuns runs(plan_);
     for_each_part<Params>(plan_.part_count, [&](auto index) {
       const PartPlan &part = plan_.parts[index];
-      for (int place = 0; place < runs.places(part); place += kStackStrips) {
+      for (int place = 0; place < runs.places(part); place += kStackSlats) {
         load_stack(index,
-                   locate(index, kDown, runs.strip(part, place + own_strip()), part.activations));
+                   locate(index, kDown, runs.slat(part, place + own_slat()), part.activations));
       }
     });
     wait_for_copies();
   }
 
 private:
-  // All of a lane's way to its strip that does not depend on the expert.
+  // All of a lane's way to its slat that does not depend on the expert.
   struct Source {
-    Strip strip;
+    Slat slat;
     const CUtensorMap *map;
     const char *scales;
     int64_t scale_expert_stride; // bytes
@@ -51,7 +51,7 @@ private:
     int ring;
   };
 
-  __device__ static int own_strip() { return lane_index() / kStageSteps; }
+  __device__ static int own_slat() { return lane_index() / kStageSteps; }
 
   __device__ void await_routing() {
     if (!routed_) {
@@ -70,16 +70,16 @@ private:
     ++posts_;
   }
 
-  // The strips of a pair are neighbours, which puts both sums of a channel in one thread.
+  // The slats of a pair are neighbours, which puts both sums of a channel in one thread.
   __device__ __forceinline__ void load_share(int index, int share) {
     const PartPlan &part = plan_.parts[index];
     const PairRange range(part, share);
-    for (int first = range.first; first < range.end; first += kStackStrips / 2) {
-      Strip strip = range.strip(part, first + own_strip() / 2);
+    for (int first = range.first; first < range.end; first += kStackSlats / 2) {
+      Slat slat = range.slat(part, first + own_slat() / 2);
       if constexpr (kDecodesRecipes<Params>) {
-        strip.row += own_strip() % 2 * (part.pair_rows - kStripRows);
+        slat.row += own_slat() % 2 * (part.pair_rows - kSlatRows);
       }
-      const Source source = locate(index, own_strip() % 2, strip, part.input);
+      const Source source = locate(index, own_slat() % 2, slat, part.input);
       if (first == range.first) {
         if (index == kRoutedPart) {
           await_routing();
@@ -91,10 +91,10 @@ private:
   }
 
   // Opaque, so that it is worked out here, while the routing is still under way.
-  __device__ __forceinline__ Source locate(int part, int matrix, const Strip &strip,
+  __device__ __forceinline__ Source locate(int part, int matrix, const Slat &slat,
                                            const OperandPlan &operand) const {
     const int ring = opaque(plan_.ring_stages);
-    Source source{.strip = {opaque(strip.route), opaque(strip.row)},
+    Source source{.slat = {opaque(slat.route), opaque(slat.row)},
                   .map = opaque(&params_.maps[part].of[matrix]),
                   .steps = opaque(operand.steps()),
                   .window = opaque(min(operand.window, ring)),
@@ -104,7 +104,7 @@ private:
       source.scale_dtype = kDecodesRecipes<Params> ? weights.scales.dtype : DType::f32;
       const int size = size_of(source.scale_dtype);
       source.scales = opaque(static_cast<const char *>(weights.scales.data) +
-                             weights.first_scale(0, strip.row) * size);
+                             weights.first_scale(0, slat.row) * size);
       source.scale_expert_stride = opaque(weights.scales.expert_stride * size);
       source.last_scale = opaque((operand.channels / kScaleBlock - 1) * weights.scale_col_stride);
     }
@@ -112,12 +112,12 @@ private:
   }
 
   __device__ __forceinline__ void load_stack(int part, const Source &source) {
-    const auto &[strip, map, first_scale, scale_expert_stride, scale_dtype, last_scale, steps,
+    const auto &[slat, map, first_scale, scale_expert_stride, scale_dtype, last_scale, steps,
                  window, ring] = source;
     const int own_step = lane_index() % kStageSteps;
-    const int expert = shared_.expert_of(part, strip.route);
+    const int expert = shared_.expert_of(part, slat.route);
     const bool copies = expert >= 0 && own_step == 0;
-    const int bytes = __popc(__ballot_sync(kAllLanes, copies)) * kStripBytes;
+    const int bytes = __popc(__ballot_sync(kAllLanes, copies)) * kSlatBytes;
     const char *scales = first_scale + expert * scale_expert_stride;
 #pragma unroll 1
     for (int step = 0; step < steps; step += kStageSteps) {
@@ -128,14 +128,14 @@ private:
       shared_.empty[next_.slot].wait(next_.phase - 1);
       __syncwarp();
       if (copies) {
-        load_strip(shared_.stage(next_.slot) + own_strip() * kStripBytes, *map,
-                   {strip.row, step, expert}, full, cache_policy(true));
+        load_slat(shared_.stage(next_.slot) + own_slat() * kSlatBytes, *map,
+                  {slat.row, step, expert}, full, cache_policy(true));
       }
       __syncwarp();
       if constexpr (kType == DType::e4m3) {
         // Padding steps repeat the last scale: their product is zero, but the scale must be finite.
         fetch_scale_if<kDecodesRecipes<Params>>(
-            expert >= 0, &shared_.weight_scales[next_.slot][own_strip()][own_step],
+            expert >= 0, &shared_.weight_scales[next_.slot][own_slat()][own_step],
             scales + min(step + own_step, last_scale) * size_of(scale_dtype), scale_dtype);
         full.arrive_after_copies();
       }

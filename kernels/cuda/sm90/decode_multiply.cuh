@@ -1,5 +1,5 @@
 // The MMA warps of the decode kernel. A stack times the resident rows gives 64 x 8 sums, of which
-// each strip wants the one column that belongs to its route, or if shared, those of all tokens.
+// each slat wants the one column that belongs to its route, or if shared, those of all tokens.
 #pragma once
 
 #include "kernels/cuda/activation.cuh"
@@ -25,8 +25,8 @@ public:
       }
       visit_part_of<Params>(plan_, share, [&](auto part) {
         const PairRange range(plan_.parts[part], share);
-        for (int first = range.first; first < range.end; first += kStackStrips / 2) {
-          run_pair(part, range.strip(plan_.parts[part], first + warp_));
+        for (int first = range.first; first < range.end; first += kStackSlats / 2) {
+          run_pair(part, range.slat(plan_.parts[part], first + warp_));
         }
       });
     }
@@ -34,7 +34,7 @@ public:
 
   __device__ __forceinline__ void run_down(const OwnRuns &runs) {
     for_each_part<Params>(plan_.part_count, [&](auto part) {
-      for (int first = 0; first < runs.places(plan_.parts[part]); first += kStackStrips) {
+      for (int first = 0; first < runs.places(plan_.parts[part]); first += kStackSlats) {
         run_places(part, runs, first);
       }
     });
@@ -43,20 +43,20 @@ public:
 private:
   static constexpr bool kRecipes = kDecodesRecipes<Params>;
 
-  // Of this warp's two strips with this lane's two columns. Of a route's strip, e4m3 promotes only
+  // Of this warp's two slats with this lane's two columns. Of a route's slat, e4m3 promotes only
   // the column that it is for.
   template <int kPart> struct Sums {
     static constexpr int kColumns = kType == DType::e4m3 && kPart == kRoutedPart ? 1 : 2;
     float values[2][kColumns] = {};
 
-    __device__ float at(int strip, int row) const {
-      return row % 2 == 0 ? values[strip][0] : values[strip][kColumns - 1];
+    __device__ float at(int slat, int row) const {
+      return row % 2 == 0 ? values[slat][0] : values[slat][kColumns - 1];
     }
   };
 
   __device__ static int own_channel() { return lane_index() / 4; }
 
-  // Calls `use` with each operand row that a strip of `row` is for, if this lane holds its column.
+  // Calls `use` with each operand row that a slat of `row` is for, if this lane holds its column.
   template <class Use> __device__ void for_own_rows(int part, int row, Use use) const {
     if (part == kSharedPart) {
       for (row = lane_index() % 4 * 2; row < min(lane_index() % 4 * 2 + 2, plan_.tokens()); ++row) {
@@ -78,12 +78,12 @@ private:
     }
   };
 
-  __device__ Terms terms(int part, int matrix, const Strip &strip) const {
+  __device__ Terms terms(int part, int matrix, const Slat &slat) const {
     const Weights &weights = params_.banks[part].weights[matrix];
     const bool present = kRecipes && (weights.bias.present() || weights.factors.present());
-    const int expert = present ? shared_.expert_of(part, strip.route) : kNoExpert;
+    const int expert = present ? shared_.expert_of(part, slat.route) : kNoExpert;
     return {weights, present,
-            expert < 0 ? RawTerms() : RawTerms(weights, expert, strip.row + own_channel())};
+            expert < 0 ? RawTerms() : RawTerms(weights, expert, slat.row + own_channel())};
   }
 
   __device__ uint16_t to_half(float value) const {
@@ -99,19 +99,19 @@ private:
   }
 
   template <int kPart>
-  __device__ __forceinline__ void run_pair(Part<kPart> index, const Strip &strip) {
+  __device__ __forceinline__ void run_pair(Part<kPart> index, const Slat &slat) {
     const PartPlan &part = plan_.parts[index];
-    const Terms own[2] = {terms(index, 0, strip),
-                          terms(index, 1, {strip.route, strip.row + part.pair_rows - kStripRows})};
-    const int own_token = plan_.token_of_route(max(strip.route, 0));
+    const Terms own[2] = {terms(index, 0, slat),
+                          terms(index, 1, {slat.route, slat.row + part.pair_rows - kSlatRows})};
+    const int own_token = plan_.token_of_route(max(slat.route, 0));
     const auto sums = multiply<kPart>(part.input, 0, {own_token, own_token});
-    if (strip.route < 0) {
+    if (slat.route < 0) {
       return;
     }
     for_own_rows(index, own_token, [&](int token) {
-      const int row = index == kSharedPart ? token : strip.route;
+      const int row = index == kSharedPart ? token : slat.route;
       const int cell =
-          part.first_activation + row * part.activations.channels + strip.row + own_channel();
+          part.first_activation + row * part.activations.channels + slat.row + own_channel();
       if constexpr (kRecipes) {
         const float weight =
             params_.weighs_input && index == kRoutedPart ? shared_.weights[row] : 1.0F;
@@ -123,7 +123,7 @@ private:
                                                    : activator.gated(first, second));
         } else {
           store_activation(cell, activator.ungated(first));
-          store_activation(cell + kStripRows, activator.ungated(second));
+          store_activation(cell + kSlatRows, activator.ungated(second));
         }
       } else {
         store_activation(cell, swiglu(sums.at(0, token), sums.at(1, token)));
@@ -135,26 +135,26 @@ private:
   __device__ __forceinline__ void run_places(Part<kPart> index, const OwnRuns &runs, int first) {
     const PartPlan &part = plan_.parts[index];
     const int place = first + 2 * warp_;
-    const Strip strips[2] = {runs.strip(part, place), runs.strip(part, place + 1)};
-    const Terms own[2] = {terms(index, kDown, strips[0]), terms(index, kDown, strips[1])};
-    const auto sums = multiply<kPart>(part.activations,
-                                      runs.strip(part, first).route / kStackStrips * kStackStrips,
-                                      {max(strips[0].route, 0), max(strips[1].route, 0)});
+    const Slat slats[2] = {runs.slat(part, place), runs.slat(part, place + 1)};
+    const Terms own[2] = {terms(index, kDown, slats[0]), terms(index, kDown, slats[1])};
+    const auto sums =
+        multiply<kPart>(part.activations, runs.slat(part, first).route / kStackSlats * kStackSlats,
+                        {max(slats[0].route, 0), max(slats[1].route, 0)});
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (strips[i].route >= 0) {
-        for_own_rows(index, strips[i].route, [&](int row) {
+      if (slats[i].route >= 0) {
+        for_own_rows(index, slats[i].route, [&](int row) {
           const int result =
               index == kSharedPart ? (place + i) * kMostDecodeTokens + row : place + i;
           const float sum = sums.at(i, row);
-          shared_.results(part)[result * kStripRows + own_channel()] =
+          shared_.results(part)[result * kSlatRows + own_channel()] =
               to_half(kRecipes ? own[i].adjust(sum, 1.0F) : sum);
         });
       }
     }
   }
 
-  // Multiplies the next stack by the 8 operand rows from `first_row`. The strips are for `rows`.
+  // Multiplies the next stack by the 8 operand rows from `first_row`. The slats are for `rows`.
   template <int kPart>
   __device__ __forceinline__ Sums<kPart> multiply(const OperandPlan &operand, int first_row,
                                                   int2 rows) {
@@ -174,7 +174,7 @@ private:
     Sums<kPart> sums;
 #pragma unroll 1
     for (int step = 0; step < steps; step += kStageSteps) {
-      const Operand a(shared_.stage(cursor_.slot), kStripBytes);
+      const Operand a(shared_.stage(cursor_.slot), kSlatBytes);
       shared_.full[cursor_.slot].wait(cursor_.phase);
 #pragma unroll
       for (auto &product : products) {
@@ -187,7 +187,7 @@ private:
         const int i = kProducts == 1 ? n / 4 : n % kStageSteps;
         const int part = kProducts == 1 ? n % 4 : n / kStageSteps;
         mma<kType>(products[i % kProducts],
-                   (a + i * kStripRows * kStepBytes + part * kMmaBytes).descriptor(),
+                   (a + i * kSlatRows * kStepBytes + part * kMmaBytes).descriptor(),
                    b.advanced(chunk_stride / 16 * (i * 8 + part * 2)).descriptor(),
                    kProducts == 1 || part > 0);
       }
@@ -215,15 +215,15 @@ private:
       cursor_.advance(ring);
 #pragma unroll
       for (int cell = 0; cell < 2 * kColumns; ++cell) {
-        const int strip = cell / kColumns;
-        const bool odd = (kColumns == 2 ? cell : strip == 0 ? rows.x : rows.y) % 2 != 0;
-        float &sum = sums.values[strip][cell % kColumns];
+        const int slat = cell / kColumns;
+        const bool odd = (kColumns == 2 ? cell : slat == 0 ? rows.x : rows.y) % 2 != 0;
+        float &sum = sums.values[slat][cell % kColumns];
 #pragma unroll
         for (int i = 0; i < kProducts; ++i) {
-          const float product = odd ? products[i][2 * strip + 1] : products[i][2 * strip];
+          const float product = odd ? products[i][2 * slat + 1] : products[i][2 * slat];
           if constexpr (kType == DType::e4m3) {
             sum = promote(sum, product, element(token_scales[cell % 2], i),
-                          element(weight_scales[strip], i));
+                          element(weight_scales[slat], i));
           } else {
             sum = product;
           }

@@ -12,18 +12,18 @@ constexpr int kFewestStages = 3;
 constexpr int kGateUpBytesInFlight = 96 * 1024;
 constexpr int kDownBytesInFlight = 48 * 1024;
 
-int window_for(int strips, int k_bytes, int enough) {
+int window_for(int slats, int k_bytes, int enough) {
   const int stage_bytes =
-      std::min(strips, kStackStrips) * kStripRows * std::min(k_bytes, kStageSteps * kStepBytes);
+      std::min(slats, kStackSlats) * kSlatRows * std::min(k_bytes, kStageSteps * kStepBytes);
   return std::max(ceil_div(enough, stage_bytes), 2);
 }
 
-OperandPlan plan_operand(int rows, int channels, int element_bytes, int strips, int in_flight) {
+OperandPlan plan_operand(int rows, int channels, int element_bytes, int slats, int in_flight) {
   const int stages = ceil_div(channels * element_bytes, kStageSteps * kStepBytes);
   return {.rows = rows,
           .pitch = rows <= 2 ? rows : rows | 1, // odd, it spreads a row's chunks over all banks
           .stages = stages,
-          .window = window_for(strips, channels * element_bytes, in_flight),
+          .window = window_for(slats, channels * element_bytes, in_flight),
           .row_of_item = Divider(stages * kStageSteps * kStepBytes / element_bytes / 8),
           .channels = channels};
 }
@@ -31,10 +31,10 @@ OperandPlan plan_operand(int rows, int channels, int element_bytes, int strips, 
 PartPlan plan_part(const BankShape &bank, int routes) {
   PartPlan part{};
   part.routes = routes;
-  part.pair_rows = bank.gated ? kStripRows : 2 * kStripRows;
+  part.pair_rows = bank.gated ? kSlatRows : 2 * kSlatRows;
   part.pairs_per_route = bank.width / part.pair_rows;
   part.route_of_pair = Divider(part.pairs_per_route);
-  part.places = routes <= kStackStrips ? routes : round_up(routes, kStackStrips);
+  part.places = routes <= kStackSlats ? routes : round_up(routes, kStackSlats);
   part.run_of_place = Divider(part.places);
   return part;
 }
@@ -61,7 +61,7 @@ int place_all(DecodePlan &plan, int start) {
   for (int index = 0; index < plan.part_count; ++index) {
     const int rows = index == kSharedPart ? kMostDecodeTokens : parts[index].places;
     parts[index].results_offset = end;
-    end += plan.runs * rows * kStripRows * size_of(DType::bf16);
+    end += plan.runs * rows * kSlatRows * size_of(DType::bf16);
   }
   return end;
 }
@@ -109,9 +109,8 @@ std::optional<DecodePlan> plan_decode(const LayerShape &shape, int bank, int tok
   routed.first_share = shared.shares();
   plan.shares = shared.shares() + routed.shares();
   plan.shares_before_down = shared.shares() + routed.shares() / 5;
-  plan.runs = ceil_div(shape.hidden / kStripRows, sms);
-  plan.blocks =
-      std::max(std::min(plan.shares, sms), ceil_div(shape.hidden / kStripRows, plan.runs));
+  plan.runs = ceil_div(shape.hidden / kSlatRows, sms);
+  plan.blocks = std::max(std::min(plan.shares, sms), ceil_div(shape.hidden / kSlatRows, plan.runs));
   plan.token_of_route = Divider(top_k);
   for (int index = 0; index < plan.part_count; ++index) {
     PartPlan &part = plan.parts[index];

@@ -9,11 +9,11 @@ namespace moekern::cuda::sm90 {
 
 constexpr int kMostDecodeTokens = 8;  // the narrowest MMA has that many columns
 constexpr int kMostDecodeRoutes = 32; // a lane each
-constexpr int kStripRows = 8;         // a strip: weight rows of one route that one copy loads
-constexpr int kStackStrips = 8;       // a stack: the strips of one MMA
+constexpr int kSlatRows = 8;          // a slat: weight rows of one route that one copy loads
+constexpr int kStackSlats = 8;        // a stack: the slats of one MMA
 constexpr int kStageSteps = 4;        // of K, 128 bytes each
-constexpr int kStripBytes = kStripRows * kStageSteps * kStepBytes;
-constexpr int kDecodeStageBytes = kStackStrips * kStripBytes;
+constexpr int kSlatBytes = kSlatRows * kStageSteps * kStepBytes;
+constexpr int kDecodeStageBytes = kStackSlats * kSlatBytes;
 constexpr int kMostDecodeStages = 6;
 constexpr int kDecodeFixedBytes = 2048; // barriers and the like
 
@@ -41,7 +41,7 @@ struct PartPlan {
   int routes;
   int first_activation; // in global memory, where its rows follow each other
 
-  // Gate/up is a list of pairs of strips, route by route, cut into equal shares. A pair is
+  // Gate/up is a list of pairs of slats, route by route, cut into equal shares. A pair is
   // matching rows of gate and up, or with no gate twice as many rows of up.
   int pair_rows;
   int pairs_per_route;
@@ -57,7 +57,7 @@ struct PartPlan {
 
   constexpr int pairs() const { return routes * pairs_per_route; }
   constexpr int shares() const { return ceil_div(pairs(), pairs_per_share); }
-  constexpr bool gated() const { return pair_rows == kStripRows; }
+  constexpr bool gated() const { return pair_rows == kSlatRows; }
 };
 
 struct DecodePlan {

@@ -18,7 +18,7 @@ constexpr int kNoMoreShares = -1;
 enum DecodeBarrier : int { kRouted = 1, kInputReady, kAmongMmaWarps, kAmongWorkers };
 
 struct alignas(1024) DecodeShared {
-  float weight_scales[kMostDecodeStages][kStackStrips][kStageSteps];
+  float weight_scales[kMostDecodeStages][kStackSlats][kStageSteps];
   int experts[kMostDecodeRoutes]; // within the bank, or kNoExpert or kIdentityExpert
   float weights[kMostDecodeRoutes];
   float shared_weights[kMostDecodeTokens];
@@ -76,7 +76,7 @@ __device__ __forceinline__ void visit_part_of(const DecodePlan &plan, int share,
 }
 
 // Eight rows of one route's expert.
-struct Strip {
+struct Slat {
   int route; // -1 past the end of the list
   int row;
 };
@@ -90,8 +90,8 @@ struct PairRange {
       : first((share - part.first_share) * part.pairs_per_share),
         end(min(first + part.pairs_per_share, part.pairs())) {}
 
-  // The first strip of a pair.
-  __device__ Strip strip(const PartPlan &part, int pair) const {
+  // The first slat of a pair.
+  __device__ Slat slat(const PartPlan &part, int pair) const {
     const int route = part.route_of_pair(pair);
     return {pair < end ? route : -1, (pair - route * part.pairs_per_route) * part.pair_rows};
   }
@@ -104,13 +104,13 @@ struct OwnRuns {
 
   __device__ explicit OwnRuns(const DecodePlan &plan)
       : first(static_cast<int>(blockIdx.x) * plan.runs),
-        count(min(plan.runs, plan.hidden() / kStripRows - first)) {}
+        count(min(plan.runs, plan.hidden() / kSlatRows - first)) {}
 
   __device__ int places(const PartPlan &part) const { return count * part.places; }
-  __device__ Strip strip(const PartPlan &part, int place) const {
+  __device__ Slat slat(const PartPlan &part, int place) const {
     const int run = part.run_of_place(place);
     const int route = place - run * part.places;
-    return {run < count && route < part.routes ? route : -1, (first + run) * kStripRows};
+    return {run < count && route < part.routes ? route : -1, (first + run) * kSlatRows};
   }
 };
 

@@ -24,7 +24,7 @@ bool has_recipe(const GemmParams &params) {
   const Pass &activated = bank.passes[kActivated];
   const bool is_swiglu = activated.gated && bank.activator.is_silu &&
                          activated.output.static_scale() == nullptr &&
-                         activated.output.quantization == Quantization::groups;
+                         activated.output.quantization != Quantization::power_of_two;
   const auto is_special = [](const Pass &pass) {
     return pass.adjusts || pass.first_row > 0 || pass.first_col > 0;
   };

@@ -43,24 +43,20 @@ BankMaps make_chunks(const Device &device, const Bank &bank) {
   });
 }
 
-BankMaps make_strips(const Device &device, const Bank &bank) {
+BankMaps make_slats(const Device &device, const Bank &bank) {
   return map_each(bank, [&](const Matrix &matrix, int64_t size) {
     const int64_t steps = ceil_div<int64_t>(matrix.cols * size, kStepBytes);
     return device.map(matrix.data, {{kStepBytes, 1, kStepBytes},
-                                    {matrix.rows, matrix.row_stride * size, kStripRows},
+                                    {matrix.rows, matrix.row_stride * size, kSlatRows},
                                     {steps, kStepBytes, kStageSteps},
                                     {matrix.experts, matrix.expert_stride * size, 1}});
   });
 }
 
 WeightGuess guess_weights(const Matrix &matrix) {
-  const bool packed = is_four_bit(matrix.format.encoding);
-  if (!packed && matrix.row_stride != matrix.cols) {
-    return {};
-  }
   constexpr int kMostRuns = (10 << 20) / WeightGuess::kRunBytes; // what the idle time can fetch
   const int64_t size = size_of(matrix.dtype);
-  const int64_t bytes = matrix.rows / (packed ? packing::kStripRows : 1) * matrix.row_stride * size;
+  const int64_t bytes = packing::unbroken_bytes(matrix);
   // Spread over all experts, so that the share that is of use does not depend on luck.
   const auto runs_per_expert = static_cast<int>(
       std::min<int64_t>(bytes / WeightGuess::kRunBytes, kMostRuns / matrix.experts));

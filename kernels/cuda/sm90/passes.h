@@ -15,7 +15,7 @@ BankMaps make_boxes(const Device &device, const Bank &bank);
 BankMaps make_chunks(const Device &device, const Bank &bank);
 
 // For the decode kernel, which loads 8 rows by 4 steps at once. Rows must be whole steps.
-BankMaps make_strips(const Device &device, const Bank &bank);
+BankMaps make_slats(const Device &device, const Bank &bank);
 
 WeightGuess guess_weights(const Matrix &matrix);
 

@@ -150,8 +150,8 @@ __device__ inline void load_box_for_pair(void *destination, const CUtensorMap &m
 }
 
 // Loads a box through a four-dimensional map, from byte 0 of its first dimension.
-__device__ inline void load_strip(void *destination, const CUtensorMap &map, const int3 &origin,
-                                  Barrier &barrier, uint64_t policy) {
+__device__ inline void load_slat(void *destination, const CUtensorMap &map, const int3 &origin,
+                                 Barrier &barrier, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".L2::cache_hint [%0], [%1, {0, %2, %3, %4}], [%5], %6;" ::"r"(shared_address(destination)),

@@ -1,9 +1,9 @@
 // Routing and both GEMMs of expanded weights in one launch, for a few tokens. All blocks take equal
 // shares of gate/up, meet, and take equal shares of down, whose weights load during the meeting.
 //
-// Warps   one routes each token; then 0-11 multiply a strip of 16 rows each, and 12-15 load their
-// weights. Memory  a ring of stages, and the rows that the strips meet: see StripPlan. Sums    as
-// in gemm_kernel.cuh, bit for bit.
+// Warps   one routes each token; then 0-11 multiply a strip of 16 rows each, and 12-15 load.
+// Memory  a ring of stages, and the rows that the strips meet: see StripPlan.
+// Sums    as in gemm_kernel.cuh, bit for bit.
 #include "kernels/cuda/shared_gate.cuh"
 #include "kernels/cuda/sm90/guess.cuh"
 #include "kernels/cuda/sm90/strips_load.cuh"
@@ -88,6 +88,9 @@ __global__ void __maxnreg__(96) multiply_strips(const __grid_constant__ StripPar
     shared.routed.arrive();
   }
   __syncthreads();
+  if (warp >= kStripMmaWarps) {
+    loader.start_ahead();
+  }
   const int visits = list_visits(params, shared);
   if (warp < kStripMmaWarps) {
     list_columns(params, shared, visits);
@@ -95,6 +98,9 @@ __global__ void __maxnreg__(96) multiply_strips(const __grid_constant__ StripPar
     return;
   }
   loader.run(claimed, visits);
+  if (blockIdx.x == 0) {
+    __threadfence(); // combine reads the routes as soon as every warp has ended or allowed it
+  }
   if (warp == kWarps - 1 && params.shared_gate.gate != nullptr) {
     for (int token = static_cast<int>(blockIdx.x); token < tokens; token += params.plan.blocks) {
       weigh_shared_expert(params.shared_gate, token);

@@ -11,8 +11,10 @@ struct StripJob {
   bool f16 = false;
   ExpertIds meaning;
   Counters *counters = nullptr; // the jobs of `first` are the shares of gate/up
+  int *positions = nullptr;     // written, as SortedRoutes has them; a route's is its own number
   SharedGateCall shared_gate;
   WeightGuess guess;
+  HeadStart head_start;
   RouteJob route; // with logits its ids and weights are written, and else read
   // By part. Activations and outputs have a row for each route, or if shared for each token.
   GemmBank banks[kDecodeParts];

@@ -18,6 +18,24 @@ public:
     return served_ == 0 && index_ == 0 ? claim_job(params_.counters->first) : 0;
   }
 
+  // See HeadStart. A batch of fewer routes has some of them twice, at two places.
+  __device__ void start_ahead() const {
+    const HeadStart &start = params_.head_start;
+    const int routes = params_.route.ids.rows * params_.route.ids.cols;
+    const bool again = served_ >= routes;
+    const int route = again ? served_ - routes : served_;
+    const int expert =
+        served_ < HeadStart::kRoutes && route < routes ? shared_.experts[route] : kNoExpert;
+    const Weights &weights = params_.banks[kRoutedPart].weights[1];
+    const int offset = again ? start.bytes : 0;
+    if (expert >= 0 && start.bytes > 0 && offset + start.bytes <= start.stride) {
+      prefetch_to_l2(weights.data + expert * weights.expert_stride + blockIdx.x * start.stride +
+                         offset,
+                     start.bytes);
+    }
+    __syncwarp();
+  }
+
   __device__ __forceinline__ void run(int claimed, int routed_visits) {
     // By now every share is usually claimed, and knowing so saves a round trip under load.
     const int seen = index_ == 0 ? load_relaxed(&params_.counters->first.claimed) : 0;

@@ -51,19 +51,26 @@ int64_t resident_bytes(const StripPlan &plan, int hidden, const BankShape &bank,
 
 } // namespace
 
-std::optional<StripPlan> plan_strips(const LayerShape &shape, int most_chunk_bytes, int tokens,
+HeadStart plan_head_start(const Matrix &up, int blocks) {
+  constexpr int kLine = 128;
+  constexpr int64_t kMostBytes = 4096; // over all routes and blocks, what 1.3 us can fetch
+  const int64_t stride = packing::unbroken_bytes(up) / blocks / kLine * kLine;
+  return {static_cast<int>(std::min(kMostBytes, stride)), stride};
+}
+
+std::optional<StripPlan> plan_strips(const LayerShape &shape, const Format &format, int tokens,
                                      int top_k, int sms) {
   // With e4m3 the grouped GEMM is bound by memory alone, and so catches up early.
   constexpr int kMostUnpackedTokens = 4;
   if (!suits(shape, tokens, top_k, sms) ||
-      (most_chunk_bytes == chunk_bytes({Encoding::scaled}) && tokens > kMostUnpackedTokens)) {
+      (!is_four_bit(format.encoding) && tokens > kMostUnpackedTokens)) {
     return std::nullopt;
   }
   StripPlan plan{.blocks = sms,
                  .visit_shift = static_cast<int>(
                      std::bit_width(static_cast<unsigned>(std::min(tokens, kMostVisitRoutes) - 1))),
                  .mask_words = ceil_div(tokens * top_k, 32),
-                 .chunk_pitch = most_chunk_bytes};
+                 .chunk_pitch = chunk_bytes(format)};
   int64_t rows_bytes = 0;
   int first_block = 0;
   if (const BankShape &shared = shape.banks[kSharedBank]; shared.present()) {

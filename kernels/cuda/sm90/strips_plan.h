@@ -57,6 +57,17 @@ struct StripPlan {
   constexpr int stage_bytes() const { return kStripMmaWarps * chunk_pitch; }
 };
 
+// What each block brings into L2 of up's weights for the first few routes, while the visits are
+// listed: so many bytes, from its own number times `stride`.
+struct HeadStart {
+  static constexpr int kRoutes = 8;
+
+  int bytes = 0;
+  int64_t stride = 0;
+};
+
+HeadStart plan_head_start(const Matrix &up, int blocks);
+
 struct UnitRange {
   int first;
   int end;
@@ -70,9 +81,9 @@ constexpr UnitRange share_of_units(const StripPart &part, int units, int index) 
   return {first, first + each + (index < longer ? 1 : 0)};
 }
 
-// `most_chunk_bytes` is that of any of the matrices. Empty if the batch is better served by the
-// general kernels, or does not fit.
-std::optional<StripPlan> plan_strips(const LayerShape &shape, int most_chunk_bytes, int tokens,
+// `format` is that of the matrix with the largest chunks. Empty if the batch is better served by
+// the general kernels, or does not fit.
+std::optional<StripPlan> plan_strips(const LayerShape &shape, const Format &format, int tokens,
                                      int top_k, int sms);
 
 } // namespace moekern::cuda::sm90

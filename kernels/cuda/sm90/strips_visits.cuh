@@ -34,6 +34,9 @@ __device__ inline void route_token(const StripJob &job, StripShared &shared, int
     shared.experts[route] = static_cast<int16_t>(expert);
     shared.tokens[route] = static_cast<uint8_t>(token);
     shared.weights[route] = weight;
+    if (blockIdx.x == 0) {
+      job.positions[route] = expert >= 0 ? static_cast<int>(route) : expert;
+    }
     if (expert >= 0) {
       atomicOr(shared.mask(job.plan, expert) + route / 32, 1U << route % 32);
     }
