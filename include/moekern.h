@@ -803,8 +803,9 @@ moekern_status moekern_combine(moekern_context context, const moekern_combine_ar
  * zeros in its output; a dispatch, no rows. The exchange then stays failed:
  * moekern_exchange_status and all later steps give CAPACITY_EXCEEDED or
  * PEER_FAILED, as does that step if it blocks, and the replays of a graph give
- * zeros. The other ranks fail within their timeout. To go on, all ranks destroy
- * the exchange and make another. */
+ * zeros (with NCCL, stop replaying: it may block in the end). The other ranks
+ * fail within their timeout. To go on, all ranks destroy the exchange and make
+ * another. */
 
 enum {
   /* CUDA, within one machine: kernels write into the memory of up to 64 ranks.

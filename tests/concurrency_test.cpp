@@ -1,51 +1,62 @@
 // Calls that follow one another with no wait, and calls from several threads.
+#include "codings.h"
 #include "suite.h"
 #include "support/scene.h"
 
 #include <algorithm>
+#include <array>
 #include <future>
 
 namespace test {
 namespace {
 
-TEST_ON_EVERY_BACKEND(chained, "one layer's output can feed the next", "[streams][memcheck]") {
-  // Three steps, the last in place, four times over, all with one workspace.
+// Three steps, the last in place, four times over, all with one workspace. Each is routed
+// otherwise, so a kernel that reads too early finds the wrong positions and weights.
+void check_chain(const Device &device, size_t tokens, const ExpertStyle &style, bool wild_end) {
   constexpr size_t kSteps = 3;
-  constexpr size_t kDepth = 4 * kSteps;
+  Random random(tokens);
+  const Shape shape{tokens, 8, 2, 272, 144};
+  const Model even(device, random, shape, kBf16, {.scale = 3}, Layout::gate_first, false, style);
+  const Model odd(device, random, shape, kE4m3, {.scale = 3});
+  const std::array<const Layer *, kSteps> layers{&even.layer, &odd.layer, &even.layer};
+  const std::array<Batch, kSteps> batches{
+      batch_with_logits(random, shape, kBf16), batch_with_logits(random, shape, kBf16),
+      wild_end ? batch_with_ids(random, shape, kBf16, Load::wild)
+               : batch_with_logits(random, shape, kBf16)};
+
+  Table want = batches[0].input;
+  std::array<Table, kSteps> outputs;
+  std::array<moekern_layer_args, kSteps> args{};
+  Frame frame(device, false);
+  for (size_t step = 0; step < kSteps; ++step) {
+    Batch stepped = batches[step];
+    stepped.input = want;
+    want = layers[step]->run(stepped);
+    args[step] = layer_args(frame, batches[step], outputs[step]);
+  }
+  // A token with no expert at the end shows nothing of earlier steps.
+  REQUIRE(std::ranges::any_of(want.values(), [](double value) { return value != 0; }));
+  args[1].input = args[0].output;
+  args[2].input = args[2].output = args[1].output;
+
+  const Workspace shared(
+      device, std::max(even.layer.scratch_bytes(tokens), odd.layer.scratch_bytes(tokens)));
+  for (size_t depth = 0; depth < 4 * kSteps; ++depth) {
+    layers[depth % kSteps]->enqueue(shared, args[depth % kSteps]);
+  }
+  frame.finish();
+  CHECK(same_bits("the last output", outputs[1], want));
+}
+
+TEST_ON_EVERY_BACKEND(chained, "one layer's output can feed the next", "[streams][memcheck]") {
   for (const size_t tokens : {1, 7, 40, 700}) {
-    DYNAMIC_SECTION(tokens << " tokens") {
-      Random random(tokens);
-      const Shape shape{tokens, 8, 2, 272, 144};
-      const Model even(device, random, shape, kBf16, {.scale = 3});
-      const Model odd(device, random, shape, kE4m3, {.scale = 3});
-      const Batch batch = batch_with_logits(random, shape, kBf16);
-      const auto layer_at = [&](size_t depth) -> const Layer & {
-        return depth % 2 == 0 ? even.layer : odd.layer;
-      };
+    DYNAMIC_SECTION(tokens << " tokens") { check_chain(device, tokens, {}, false); }
+  }
+}
 
-      Batch stepped = batch;
-      for (size_t depth = 0; depth < kSteps; ++depth) {
-        stepped.input = layer_at(depth).run(stepped);
-      }
-
-      Table first;
-      Table second(kBf16, tokens, shape.hidden);
-      Frame frame(device, false);
-      moekern_layer_args args = layer_args(frame, batch, first);
-      const moekern_tensor start = args.input;
-      const moekern_tensor ping = args.output;
-      const moekern_tensor pong = frame.out(second);
-      const Workspace shared(
-          device, std::max(even.layer.scratch_bytes(tokens), odd.layer.scratch_bytes(tokens)));
-      for (size_t depth = 0; depth < kDepth; ++depth) {
-        const size_t step = depth % kSteps;
-        args.input = step == 0 ? start : step == 1 ? ping : pong;
-        args.output = step == 0 ? ping : pong;
-        layer_at(step).enqueue(shared, args);
-      }
-      frame.finish();
-      CHECK(same_bits("the last output", second, stepped.input));
-    }
+TEST_ON_EVERY_BACKEND(expanded, "an MXFP4 layer's output can feed the next", "[streams][formats]") {
+  for (const size_t tokens : {1, 7, 16, 40}) {
+    DYNAMIC_SECTION(tokens << " tokens") { check_chain(device, tokens, mxfp4(), true); }
   }
 }
 

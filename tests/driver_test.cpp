@@ -1,6 +1,8 @@
 // Graphs, streams and contexts of the CUDA driver.
+#include "codings.h"
 #include "suite.h"
 #include "support/driver.h"
+#include "support/mixture_call.h"
 #include "support/scene.h"
 
 #include <future>
@@ -70,34 +72,54 @@ struct Lane {
   Workspace workspace;
 };
 
+// MXFP4 with a shared expert. For a few tokens, its blocks wait for one another on Hopper.
+struct ExpandedModel {
+  ExpandedModel(const Device &device, Random &random)
+      : mixture(random, recipe, {0, 2, 512, 256, 0}, kBf16), placed(device, mixture),
+        layer(device, placed.options) {}
+
+  LayerRecipe recipe{"mxfp4", 4, 0, {}, {{mxfp4()}}, BankRecipe{mxfp4()}};
+  Mixture mixture;
+  PlacedMixture placed;
+  Layer layer;
+};
+
+// The batch has 2000 tokens.
+void check_two_streams(const Device &device, const Layer &layer, const Batch &batch) {
+  const Table want = layer.run(batch);
+  for (const Indices &counts :
+       {Indices{1, 1}, Indices{4, 4}, Indices{8, 1000}, Indices{1000, 1000}}) {
+    CAPTURE(counts);
+    const std::vector<Indices> tokens{range(0, counts[0]), range(1000, 1000 + counts[1])};
+    std::deque<Lane> lanes;
+    for (const Indices &own : tokens) {
+      lanes.emplace_back(device, layer, batch.select(own));
+    }
+    for (int round = 0; round < 30; ++round) {
+      for (const Lane &lane : lanes) {
+        layer.enqueue(lane.workspace, lane.args, lane.stream.get());
+      }
+    }
+    for (size_t index = 0; index < lanes.size(); ++index) {
+      lanes[index].frame.finish(lanes[index].stream.get());
+      CHECK(same_bits(text("stream ", index), lanes[index].output, want.select(tokens[index])));
+    }
+  }
+}
+
 TEST_CASE("cuda: two streams can run one layer at once", "[cuda][streams]") {
   const Device &device = device_or_skip(Backend::cuda);
   const driver::Handle context = driver::primary_context();
+  Random random("two streams");
+  const Shape shape{2000, 64, 4, 1024, 256};
   for (const int format : device.formats()) {
-    Random random("two streams");
-    const Shape shape{2000, 64, 4, 1024, 256};
+    CAPTURE(name_of(format));
     const Model model(device, random, shape, format);
-    const Batch batch = batch_with_logits(random, shape, format);
-    const Table want = model.layer.run(batch);
-    for (const Indices &counts :
-         {Indices{1, 1}, Indices{4, 4}, Indices{8, 1000}, Indices{1000, 1000}}) {
-      CAPTURE(name_of(format), counts);
-      const std::vector<Indices> tokens{range(0, counts[0]), range(1000, 1000 + counts[1])};
-      std::deque<Lane> lanes;
-      for (const Indices &own : tokens) {
-        lanes.emplace_back(device, model.layer, batch.select(own));
-      }
-      for (int round = 0; round < 30; ++round) {
-        for (const Lane &lane : lanes) {
-          model.layer.enqueue(lane.workspace, lane.args, lane.stream.get());
-        }
-      }
-      for (size_t index = 0; index < lanes.size(); ++index) {
-        lanes[index].frame.finish(lanes[index].stream.get());
-        CHECK(same_bits(text("stream ", index), lanes[index].output, want.select(tokens[index])));
-      }
-    }
+    check_two_streams(device, model.layer, batch_with_logits(random, shape, format));
   }
+  const ExpandedModel expanded(device, random);
+  CAPTURE(expanded.recipe.name);
+  check_two_streams(device, expanded.layer, expanded.mixture.draw_batch(random, shape.tokens));
 }
 
 TEST_CASE("cuda: a layer ends while another holds nearly all SMs", "[cuda][streams]") {
@@ -115,21 +137,30 @@ TEST_CASE("cuda: a layer ends while another holds nearly all SMs", "[cuda][strea
   const Layer long_layer(greedy, model.options);
   const Batch batch = batch_with_logits(random, shape, kBf16);
   const Table want = model.layer.run(batch);
-  // One launch (twice), unpaired tiles, and paired tiles after a sort whose blocks meet.
-  for (const size_t count : {1, 4, 40, 2500}) {
-    CAPTURE(count);
+  const auto check_beside = [&](const Layer &layer, const Batch &tokens, const Table &expected) {
     Lane holder(greedy, long_layer, batch);
-    Lane lane(device, model.layer, batch.select(range(0, count)));
+    Lane lane(device, layer, tokens);
     for (int round = 0; round < 10; ++round) {
       long_layer.enqueue(holder.workspace, holder.args, holder.stream.get());
       for (int repeat = 0; repeat < 8; ++repeat) {
-        model.layer.enqueue(lane.workspace, lane.args, lane.stream.get());
+        layer.enqueue(lane.workspace, lane.args, lane.stream.get());
       }
     }
     lane.frame.finish(lane.stream.get());
     holder.frame.finish(holder.stream.get());
-    CHECK(same_bits("on the free SMs", lane.output, want.select(range(0, count))));
+    CHECK(same_bits("on the free SMs", lane.output, expected));
     CHECK(same_bits("on the others", holder.output, want));
+  };
+  // One launch (twice), unpaired tiles, and paired tiles after a sort whose blocks meet.
+  for (const size_t count : {1, 4, 40, 2500}) {
+    CAPTURE(count);
+    check_beside(model.layer, batch.select(range(0, count)), want.select(range(0, count)));
+  }
+  const ExpandedModel expanded(device, random);
+  for (const size_t count : {1, 16}) {
+    CAPTURE(expanded.recipe.name, count);
+    const Batch tokens = expanded.mixture.draw_batch(random, count);
+    check_beside(expanded.layer, tokens, expanded.layer.run(tokens));
   }
 }
 

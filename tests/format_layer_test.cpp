@@ -5,6 +5,7 @@
 #include "support/oracle.h"
 
 #include <cmath>
+#include <tuple>
 
 namespace test {
 namespace {
@@ -23,6 +24,13 @@ constexpr Plan kDecode{"72 experts", [](size_t, bool) { return Geometry{16, 9, 2
 // 45 steps for gate and up, or 23 and a half for down.
 constexpr Plan kLongInput{"H 2880", [](size_t, bool) { return Geometry{16, 2, 2880, 16, 32}; }, 2};
 constexpr Plan kLongWidth{"I 1504", [](size_t, bool) { return Geometry{16, 2, 80, 32, 1472}; }, 2};
+
+// 33 scale blocks, one more than a warp has lanes.
+constexpr Plan kLongerInput{"H 4224",
+                            [](size_t, bool) {
+                              return Geometry{16, 1, 4224, 16, 16};
+                            },
+                            2};
 
 constexpr Plan kTiny{"few weights", [](size_t, bool) { return Geometry{20, 2, 80, 32, 16}; }, 2};
 
@@ -121,6 +129,7 @@ TEST_ON_EVERY_BACKEND(cut_groups, "the layer runs int4 whose groups are cut", "[
 
 TEST_ON_EVERY_BACKEND(widened, "the layer runs fp8 with half activations", "[recipe][formats]") {
   check_styles(device, kWidenedFp8Styles, {kTall, kDecode, kLongInput});
+  check(device, {"widened fp8", 2, 0, kCounted, {{fp8(kUnquantized)}}}, kLongerInput, kBf16);
 }
 
 TEST_ON_EVERY_BACKEND(quantized, "the layer runs each scaling of fp8", "[recipe][formats]") {
@@ -281,6 +290,52 @@ const std::vector<LayerRecipe> kMixed{
 
 TEST_ON_EVERY_BACKEND(mixed, "the layer mixes formats", "[recipe][formats]") {
   check_options(device, kMixed, {kTall, kDecode});
+}
+
+// On Hopper, the strip kernel runs these counts of tokens (with e4m3, up to 4), and the grouped
+// GEMM the whole batch. An expert with more than 8 routes is visited again.
+TEST_ON_EVERY_BACKEND(few, "expanded weights take any ids for a few tokens, on any SMs",
+                      "[layer][formats]") {
+  constexpr Geometry kSizes{17, 1, 144, 128, 0};
+  const std::vector<std::tuple<Load, size_t, Indices>> loads{
+      {Load::none, 4, {1, 3, 16}}, {Load::wild, 4, {1, 3, 16}}, {Load::same, 2, {9, 16}},
+      {Load::single, 32, {1, 5}},  {Load::single, 8, {3}},      {Load::single, 10, {16}}};
+  const std::vector<LayerRecipe> recipes{
+      {"mxfp4", 2, kByIds, {}, {{mxfp4()}}},
+      {"widened fp8", 2, kByIds, {}, {{fp8(kUnquantized)}}},
+      {"an ungated shared expert", 2, kByIds, {}, {{mxfp4()}}, BankRecipe{ungated(mxfp4())}},
+      {"ungated routed experts", 2, kByIds, {}, {{ungated(kAwqStyle)}}, BankRecipe{kAwqStyle}},
+      {"a widened shared expert",
+       2,
+       kByIds | kSharedGate,
+       {},
+       {{kNvfp4}},
+       BankRecipe{fp8(kUnquantized)}}};
+  std::deque<Device> contexts;
+  moekern_context_options limited = device.options;
+  for (const int sms : device.is_cuda() ? std::vector{0, 1, 2} : std::vector{0}) {
+    limited.max_sms = sms;
+    contexts.emplace_back(limited);
+  }
+  for (size_t index = 0; index < recipes.size(); ++index) {
+    Random random(recipes[index].name);
+    const Mixture mixture(random, recipes[index], kSizes, index % 2 == 0 ? kBf16 : kF16);
+    const PlacedMixture placed(device, mixture);
+    for (const auto &[load, top_k, counts] : loads) {
+      CAPTURE(mixture.recipe.name, load, top_k);
+      const Batch batch = batch_with_ids(
+          random, {kSizes.tokens, mixture.experts, top_k, mixture.hidden}, mixture.format, load);
+      const Table whole = Layer(device, placed.options).run(batch);
+      CHECK(mixture.obeyed_by(batch, whole));
+      for (const Device &context : contexts) {
+        const Layer layer(context, placed.options);
+        for (const size_t count : counts) {
+          CHECK(same_bits(text(count, " tokens, max_sms ", context.options.max_sms),
+                          layer.run(batch.select(range(0, count))), whole.select(range(0, count))));
+        }
+      }
+    }
+  }
 }
 
 TEST_ON_EVERY_BACKEND(bounds, "the layer stays within the tensors of each format",

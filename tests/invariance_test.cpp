@@ -1,5 +1,6 @@
 // A token's bits depend on that token alone. Kernels and tiles change with the token count and with
 // each expert's row count, so parts of one large batch are rerun at counts on both sides of them.
+#include "codings.h"
 #include "suite.h"
 
 #include <algorithm>
@@ -18,6 +19,7 @@ struct Case {
   Ladder ladder;
   Recipe recipe{};
   int logits_dtype = kF32;
+  ExpertStyle style{};
 };
 
 // A CPU runs as many of a case's tokens as this buys; the narrow cases still cross its boundaries.
@@ -47,6 +49,16 @@ const std::vector<Case> kRealCases{
     {"Qwen3-30B-A3B", {4200, 128, 8, 2048, 768}, Ladder::sparse, {}, kBf16},
     {"DeepSeek-V3 TP8 with 32 experts", {1100, 32, 8, 7168, 256}, Ladder::sparse, kDeepSeekV3},
     {"route outputs past 2^31 elements", {16'400, 32, 32, 4112, 16}, Ladder::sparse},
+};
+
+constexpr ExpertStyle kAwqStyle = int4(kAwq, kF16, 128, kZeroPoints);
+
+// Hopper's strip kernel takes up to 16 tokens and 160 routes, which top-11 passes at 15 tokens.
+const std::vector<Case> kExpandedCases{
+    {"mxfp4", {18, 8, 3, 272, 80}, Ladder::sparse, {}, kF32, mxfp4()},
+    {"awq", {18, 8, 3, 272, 80}, Ladder::sparse, {}, kBf16, kAwqStyle},
+    {"widened fp8", {18, 8, 3, 272, 80}, Ladder::sparse, {}, kF32, fp8(kUnquantized)},
+    {"mxfp4, top-11", {18, 24, 11, 80, 48}, Ladder::sparse, {}, kF32, mxfp4()},
 };
 
 std::set<size_t> rungs(Ladder ladder, size_t tokens) {
@@ -149,7 +161,8 @@ void check_case(const Device &device, const Case &test, int format) {
   }
   CAPTURE(shape.tokens);
   Random random(test.name);
-  const Model model(device, random, shape, format, test.recipe);
+  const Model model(device, random, shape, format, test.recipe, Layout::gate_first, false,
+                    test.style);
   Batch batch = batch_with_logits(random, shape, format, test.logits_dtype);
   const Routed routed = route(device, model.router, batch.logits);
 
@@ -185,6 +198,12 @@ TEST_ON_EVERY_BACKEND(large, "bits hold at every batch size", "[invariance]") {
 
 TEST_ON_EVERY_BACKEND(real, "bits hold at real sizes", "[invariance][real]") {
   check_cases(device, kRealCases, {kBf16, kE4m3});
+}
+
+TEST_ON_EVERY_BACKEND(expanded, "bits of expanded weights hold from 1 to 17 tokens",
+                      "[invariance][formats]") {
+  check_cases(device, kExpandedCases,
+              device.is_cuda() ? std::vector{kBf16, kF16} : std::vector{kBf16});
 }
 
 TEST_ON_EVERY_BACKEND(neighbours, "bits hold beside any neighbours", "[invariance][memcheck]") {

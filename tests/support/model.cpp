@@ -295,8 +295,8 @@ moekern_layer_args layer_args(Frame &frame, const Batch &batch, Table &output, b
 }
 
 Model::Model(const Device &device, Random &random, const Shape &shape, int format,
-             const Recipe &recipe, Layout layout, bool padded)
-    : experts(random, shape, format), router(make_router(random, shape, recipe)),
+             const Recipe &recipe, Layout layout, bool padded, const ExpertStyle &style)
+    : experts(random, shape, format, style), router(make_router(random, shape, recipe)),
       bank(device, experts, layout, padded), placed_router(device, router),
       options(bank, shape.top_k <= shape.experts ? &placed_router.routing : nullptr),
       layer(device, options) {}

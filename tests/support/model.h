@@ -75,7 +75,8 @@ moekern_layer_args layer_args(Frame &frame, const Batch &batch, Table &output,
 // Seeded weights and a recipe, placed and planned.
 struct Model {
   Model(const Device &device, Random &random, const Shape &shape, int format,
-        const Recipe &recipe = {}, Layout layout = Layout::gate_first, bool padded = false);
+        const Recipe &recipe = {}, Layout layout = Layout::gate_first, bool padded = false,
+        const ExpertStyle &style = {});
 
   Experts experts;
   Router router;
