@@ -183,7 +183,8 @@ typedef struct moekern_tensor {
 /* How a matrix's tensors give the weight of output n and input c. Each shape
  * below follows the expert's dimension. G = ceil((first_col + K) / block_cols)
  * is the number of groups along K, and c is in group (first_col + c) /
- * block_cols. Four-bit values fill their bytes and words from the low end. */
+ * block_cols. Four-bit values fill their bytes and words from the low end, and a
+ * scale of theirs whose magnitude is 2^34 or more counts as NaN. */
 enum {
   /* `values` [N, K] are the weights: bf16, f16, or on the CPU f32. */
   MOEKERN_ENCODING_PLAIN = 0,
@@ -194,7 +195,7 @@ enum {
    * For a scale per channel, block_rows is 1 and block_cols at least K. */
   MOEKERN_ENCODING_SCALED = 1,
   /* value * scales[n][group], with e2m1 values in u8 [N, K/2], and e8m0 or u8
-   * scales [N, G]. block_cols is 32 or 0. A scale above 2^33 counts as NaN. */
+   * scales [N, G]. block_cols is 32 or 0. */
   MOEKERN_ENCODING_MXFP4 = 2,
   /* The same with e4m3 scales, times global_scales. block_cols is 16 or 0. */
   MOEKERN_ENCODING_NVFP4 = 3,

@@ -25,7 +25,8 @@ public:
     const int group = (call_.first_col + (inside ? first : call_.packed.cols - 1)) / call_.group;
     if (call_.encoding >= Encoding::int4) {
       const uint32_t zero = zero_point(group);
-      return {inside ? codes(first) : zero * kEachCode, of_group<uint16_t>(call_.scales, group),
+      return {inside ? codes(first) : zero * kEachCode,
+              int4_scale(of_group<uint16_t>(call_.scales, group), call_.packed.format.f16_scales),
               zero};
     }
     const auto given = of_group<uint8_t>(call_.scales, group);

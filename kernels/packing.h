@@ -120,6 +120,13 @@ constexpr Fp4Scale mxfp4_scale(uint8_t e8m0) {
   return {static_cast<uint8_t>(field < 255 ? field : 255), field >= 255, false};
 }
 
+// From 2^34 on a scale would overflow where kernels raise it, as one of MXFP4 does.
+constexpr uint16_t int4_scale(uint16_t bits, bool f16) {
+  constexpr uint16_t kNan = 0x7FFF; // of either dtype
+  const int too_large = f16 ? 0x7C00 : (127 + 34) << 7;
+  return (bits & kNan) < too_large ? bits : kNan;
+}
+
 // The byte is an unsigned e5m3, always normal, that is 2^7 times the scale as the top of an f16.
 // Under three more exponent bits of ones it is 2^119 times the scale as a bf16.
 constexpr Fp4Scale nvfp4_scale(uint8_t e4m3) {

@@ -172,7 +172,7 @@ enum class Int4Way {
 // As they are, codes are bf16 values: 2^-133 times themselves, or in the lower row 2^-129 times.
 template <Int4Way kWay> struct Int4AsBf16 : Int4<Int4AsBf16<kWay>> {
   static constexpr bool kF16 = false;
-  static constexpr float kMakeUp = 0x1p39F; // leaves room for scales up to 2^33
+  static constexpr float kMakeUp = 0x1p39F; // leaves room for scales below 2^34
 
   __device__ static Format known(const Format &format) {
     return {Encoding::int4, format.coarse,

@@ -18,7 +18,7 @@ constexpr double kE2m1Deviation = 2.9;
 constexpr double kInt4Deviation = 5.5;
 constexpr double kNvfp4Scale = 64; // typical of a block, under a global scale
 constexpr size_t kDistinctScales = 97;
-constexpr double kLargestMxfp4Scale = 0x1p33;
+constexpr double kFourBitScaleLimit = 0x1p34;
 constexpr std::array<double, 8> kE2m1{0, 0.5, 1, 1.5, 2, 3, 4, 6};
 constexpr std::array<size_t, 8> kAwqOrder{0, 2, 4, 6, 1, 3, 5, 7};
 
@@ -179,7 +179,8 @@ double Weights::scale(size_t expert, size_t row, size_t group) const {
     return 1;
   }
   const double value = scales.at(scale_row(expert, row), group);
-  return encoding == MOEKERN_ENCODING_MXFP4 && value > kLargestMxfp4Scale ? std::nan("") : value;
+  return encoding >= MOEKERN_ENCODING_MXFP4 && std::abs(value) >= kFourBitScaleLimit ? std::nan("")
+                                                                                     : value;
 }
 
 double Weights::factor(size_t expert, size_t row) const {
