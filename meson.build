@@ -57,8 +57,13 @@ libmoekern = shared_library(
   install: true,
 )
 install_headers('include/moekern.h')
+subdir('package')
 moekern_dep = declare_dependency(link_with: libmoekern, include_directories: 'include')
 meson.override_dependency('moekern', moekern_dep)
+
+if meson.is_subproject()
+  subdir_done()
+endif
 
 subdir('examples')
 if get_option('tests')

@@ -1,11 +1,51 @@
+c = meson.get_compiler('c')
+
+model_sources = files('c/model.c', 'c/views.c')
 demo = executable(
   'demo',
   'c/demo.c',
-  'c/model.c',
+  model_sources,
   c_args: ['-pedantic-errors', '-D_POSIX_C_SOURCE=199309L'], # C89 has no fine wall clock
-  dependencies: [moekern_dep, meson.get_compiler('c').find_library('m')],
+  dependencies: [moekern_dep, c.find_library('m')],
   override_options: ['c_std=c89'],
 )
+
+minimal = executable(
+  'minimal',
+  'c/minimal.c',
+  dependencies: moekern_dep,
+  override_options: ['c_std=c99'],
+)
+
+small_model_dep = declare_dependency(
+  sources: model_sources,
+  compile_args: '-DSMALL_MODEL',
+  dependencies: [moekern_dep.partial_dependency(includes: true), c.find_library('m')],
+)
+load = executable(
+  'load',
+  'c/load.c',
+  dependencies: [small_model_dep, dependency('dl')],
+  override_options: ['c_std=c99'],
+)
+if with_cuda
+  graph = executable(
+    'graph',
+    'c/graph.c',
+    dependencies: [small_model_dep, moekern_dep, cuda_headers, cudart],
+    link_args: ['-pthread', '-ldl', '-lrt'], # for the static CUDA runtime
+    override_options: ['c_std=c99'],
+  )
+endif
+
+if get_option('tests')
+  test('c-load', load, args: libmoekern, suite: 'bindings')
+  if with_cuda
+    test('c-graph', graph, suite: 'bindings', timeout: 120)
+  else
+    test('c-graph', find_program('sh'), args: ['-c', 'echo CUDA is not built; exit 77'], suite: 'bindings')
+  endif
+endif
 
 mpi_dep = dependency('mpi', language: 'c', include_type: 'system', required: false)
 mpirun = find_program('mpirun', required: false)

@@ -95,6 +95,7 @@ foreach tag : ['host', 'cpu', 'portable', 'cuda', 'cuda-portable', 'exchange']
 endforeach
 
 subdir('formats')
+subdir('install')
 if with_cuda
   subdir('cuda')
 endif

@@ -1,19 +1,15 @@
 /* Runs one MoE layer through moekern, on the GPU if there is one and else on the CPU, and checks
  * its output. It is strict C89 and needs no CUDA header: the library lends it device memory. */
 #include "model.h"
+#include "views.h"
 
 #include <moekern.h>
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <time.h>
 
 #define TIMED_RUNS 10
-#define LARGEST_ERROR 0.0045 /* the library's bound for bf16 */
-
-/* Zero is the default of every field but the size. */
-#define INIT(value) (memset(&(value), 0, sizeof(value)), (value).struct_size = sizeof(value))
 
 static moekern_error error;
 
@@ -28,62 +24,6 @@ static void *allocate(moekern_context context, size_t bytes, moekern_buffer *buf
   void *data;
   check(moekern_buffer_create(context, bytes, buffer, &data, &error));
   return data;
-}
-
-/* A dense [TOKENS, columns] tensor. */
-static moekern_tensor token_rows(void *data, int dtype, size_t columns) {
-  moekern_tensor tensor;
-  memset(&tensor, 0, sizeof tensor);
-  tensor.data = data;
-  tensor.dtype = dtype;
-  tensor.rank = 2;
-  tensor.shape[0] = TOKENS;
-  tensor.shape[1] = columns;
-  return tensor;
-}
-
-/* One matrix of each expert, given the first one's. Strides describe the weights where they lie,
- * here in an array of structs, so nothing is converted or copied. */
-static moekern_matrix expert_matrix(void *first, size_t outputs, size_t inputs) {
-  moekern_matrix matrix;
-  INIT(matrix);
-  matrix.values.data = first;
-  matrix.values.dtype = MOEKERN_DTYPE_BF16;
-  matrix.values.rank = 3;
-  matrix.values.shape[0] = EXPERTS;
-  matrix.values.shape[1] = outputs;
-  matrix.values.shape[2] = inputs;
-  matrix.values.strides[0] = sizeof(struct expert) / sizeof(bf16);
-  matrix.values.strides[1] = inputs;
-  matrix.values.strides[2] = 1;
-  return matrix;
-}
-
-static moekern_layer create_layer(moekern_context context, struct expert *experts) {
-  const moekern_matrix gate = expert_matrix(experts->gate, WIDTH, HIDDEN);
-  const moekern_matrix up = expert_matrix(experts->up, WIDTH, HIDDEN);
-  const moekern_matrix down = expert_matrix(experts->down, HIDDEN, WIDTH);
-  moekern_bank bank;
-  const moekern_bank *banks[1];
-  moekern_routing routing;
-  moekern_layer_options options;
-  moekern_layer layer;
-
-  INIT(bank);
-  bank.gate = &gate;
-  bank.up = &up;
-  bank.down = &down;
-  banks[0] = &bank;
-
-  INIT(routing); /* softmax, renormalised over the chosen experts */
-  routing.top_k = TOP_K;
-
-  INIT(options);
-  options.banks = banks;
-  options.bank_count = 1;
-  options.routing = &routing;
-  check(moekern_layer_create(context, &options, &layer, &error));
-  return layer;
 }
 
 /* A workspace wraps scratch memory, sized once for the largest batch. */
@@ -113,13 +53,9 @@ static double now(void) {
 static double run_layer(moekern_context context, moekern_layer layer, moekern_workspace workspace,
                         struct batch *batch, int runs) {
   const double start = now();
-  moekern_layer_args args;
+  const moekern_layer_args args = view_batch(batch);
   int run;
 
-  INIT(args);
-  args.input = token_rows(batch->input, MOEKERN_DTYPE_BF16, HIDDEN);
-  args.logits = token_rows(batch->logits, MOEKERN_DTYPE_F32, EXPERTS);
-  args.output = token_rows(batch->output, MOEKERN_DTYPE_BF16, HIDDEN);
   for (run = 0; run < runs; ++run) {
     check(moekern_layer_run(layer, workspace, &args, NULL, &error));
   }
@@ -131,6 +67,7 @@ int main(void) {
   static struct batch batch;
   struct batch *device_batch;
   struct expert *device_experts;
+  struct layer_view view;
   moekern_buffer batch_memory, expert_memory, scratch_memory;
   moekern_context context;
   moekern_context_info info;
@@ -152,10 +89,10 @@ int main(void) {
     check(moekern_context_copy(context, &device_experts[id], seeded_expert(id),
                                sizeof(struct expert), NULL, &error));
   }
-  layer = create_layer(context, device_experts);
+  check(moekern_layer_create(context, view_layer(device_experts, &view), &layer, &error));
   workspace = create_workspace(context, layer, &scratch_memory);
 
-  seed_batch(&batch);
+  seed_batch(&batch, 1);
   device_batch = allocate(context, sizeof batch, &batch_memory);
   check(moekern_context_copy(context, device_batch, &batch, sizeof batch, NULL, &error));
   run_layer(context, layer, workspace, device_batch, 1); /* a warm-up */

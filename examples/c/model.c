@@ -43,8 +43,8 @@ const struct expert *seeded_expert(int id) {
   return &expert;
 }
 
-void seed_batch(struct batch *batch) {
-  unsigned long state = 1;
+void seed_batch(struct batch *batch, unsigned long seed) {
+  unsigned long state = seed;
   int token, id;
   for (token = 0; token < TOKENS; ++token) {
     fill_row(batch->input[token], HIDDEN, 1, &state);

@@ -3,7 +3,13 @@
 #ifndef MODEL_H
 #define MODEL_H
 
+#ifdef SMALL_MODEL /* a few megabytes in place of a gigabyte */
+enum { HIDDEN = 512, WIDTH = 256, EXPERTS = 16, TOP_K = 4, TOKENS = 32 };
+#else
 enum { HIDDEN = 2048, WIDTH = 768, EXPERTS = 128, TOP_K = 8, TOKENS = 32 };
+#endif
+
+#define LARGEST_ERROR 0.0045 /* the library's bound for bf16 */
 
 typedef unsigned short bf16;
 
@@ -24,7 +30,7 @@ struct batch {
 const struct expert *seeded_expert(int id);
 
 /* Fills in the input and the logits. */
-void seed_batch(struct batch *batch);
+void seed_batch(struct batch *batch, unsigned long seed);
 
 /* The relative L2 error of the batch's output against the layer computed in double precision. */
 double error_against_reference(const struct batch *batch);
