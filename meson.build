@@ -68,4 +68,5 @@ endif
 subdir('examples')
 if get_option('tests')
   subdir('tests')
+  subdir('bindings/go')
 endif

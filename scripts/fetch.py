@@ -58,11 +58,11 @@ def python_with(*names: str) -> Path:
     return _venv_with(names) / "python" if _lacking(names, sys.path) else Path(sys.executable)
 
 
-def _version(program: str | Path) -> tuple[int, ...]:
+def _version(program: str | Path, flag: str = "--version") -> tuple[int, ...]:
     """Major and minor, or nothing if the program is missing or does not run."""
     if not shutil.which(program):
         return ()
-    found = re.search(r"(\d+)\.(\d+)", capture(program, "--version").stdout)
+    found = re.search(r"(\d+)\.(\d+)", capture(program, flag).stdout)
     return (int(found[1]), int(found[2])) if found else ()
 
 
@@ -130,3 +130,10 @@ def llvm_tool(name: str) -> str:
     if fetched is None:
         raise Stop(f"found no {name} {major}: install it, or micromamba to fetch it with")
     return str(fetched)
+
+
+def go() -> Path | None:
+    """Debian 12's is too old to pin memory."""
+    if (found := shutil.which("go")) and _version(found, "version") >= (1, 22):
+        return Path(found)
+    return _from_conda("go", "bin/go", "go=1.26.3", "--no-deps")

@@ -55,7 +55,7 @@ def _run_suite(
     REPORT.unlink(missing_ok=True)
     try:
         status = subprocess.run(command, cwd=folder, env=env, timeout=seconds).returncode
-        if count is None and status == SKIPPED_STATUS:
+        if count is not _catch2_cases and status == SKIPPED_STATUS:
             return Counter(skipped=1)
         tally = count(ElementTree.parse(REPORT).getroot()) if count else Counter(passed=1)
     except (subprocess.TimeoutExpired, OSError, ElementTree.ParseError, StopIteration) as error:
@@ -82,11 +82,15 @@ def run_native() -> Tally:
         return Counter(failed=1)
     tally: Tally = Counter()
     for test in tests:
-        is_catch2 = b"Catch2" in Path(test["cmd"][0]).read_bytes()
+        command, count = test["cmd"], None
+        if "moekern:junit" in test["suite"]:  # it can report its cases
+            command, count = [*command, f"--junitxml={REPORT}"], _junit_cases
+        elif b"Catch2" in Path(command[0]).read_bytes():
+            command, count = _with_own_reporters(command), _catch2_cases
         tally += _run_suite(
             test["name"],
-            _with_own_reporters(test["cmd"]) if is_catch2 else test["cmd"],
-            _catch2_cases if is_catch2 else None,
+            command,
+            count,
             test["timeout"] if test["timeout"] > 0 else None,
             {**os.environ, **test["env"]},
             Path(test["workdir"] or BUILD),

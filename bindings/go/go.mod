@@ -1,0 +1,3 @@
+module moekern
+
+go 1.22

@@ -1,0 +1,38 @@
+// Package moekern runs the mixture-of-experts layer of LLM inference, on a GPU or the CPU.
+//
+// It covers all of moekern.h, which is the reference for shapes, formats and limits. Names are
+// the header's in Go's case, and the zero value of every field is its default.
+//
+// Any goroutine may make any call, Close included. Work that can run at the same time needs a
+// [Workspace] each. Handles have no finalizers: one that is never closed is never freed.
+package moekern
+
+// #cgo LDFLAGS: -lmoekern
+// #include <moekern.h>
+import "C"
+
+// LibraryVersion is the [Version] that the loaded library was built with.
+func LibraryVersion() int { return int(C.moekern_version()) }
+
+// Error makes a status a target for errors.Is.
+func (s Status) Error() string { return C.GoString(C.moekern_status_name(C.int(s))) }
+
+// Error is the failure of a call.
+type Error struct {
+	Status  Status
+	Message string // names the argument, its value and the rule
+	Cause   error  // that of an exchange's AllToAll, or nil
+}
+
+func (e *Error) Error() string {
+	text := "moekern: " + e.Status.Error() + ": " + e.Message
+	if e.Cause != nil {
+		text += ": " + e.Cause.Error()
+	}
+	return text
+}
+
+// Is reports whether target is this error's status.
+func (e *Error) Is(target error) bool { return target == e.Status }
+
+func (e *Error) Unwrap() error { return e.Cause }

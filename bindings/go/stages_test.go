@@ -1,0 +1,108 @@
+package moekern_test
+
+import (
+	"bytes"
+	"testing"
+
+	. "moekern"
+)
+
+func TestVersionAndDescription(t *testing.T) {
+	ctx := owned(t, must(NewContext(ContextOptions{Backend: BackendCPU, Kernels: KernelsPortable, Threads: 3})))
+	info := must(ctx.Describe())
+	if LibraryVersion() != Version || info.Backend != BackendCPU || info.Workers != 3 || info.Kernels != "portable" {
+		t.Errorf("version %d, %+v", LibraryVersion(), info)
+	}
+}
+
+func TestLayerEqualsTheOracleAndItsStages(t *testing.T) {
+	const routes = tokens * topK
+	ctx, options := cpu(t), share(0, 1)
+	want := must(whole(t, ctx).run(Stream{}))
+	matchesOracle(t, want)
+
+	ids, weights := i32(make([]int32, routes), tokens, topK), f32(make([]float32, routes), tokens, topK)
+	check(ctx.Route(RouteArgs{Routing: options.Routing, Logits: f32(logits(), tokens, experts), IDs: ids, Weights: weights}, Stream{}))
+
+	alignment := &Alignment{BlockSize: 4, PaddedCount: i32(make([]int32, 1), 1)}
+	align := AlignArgs{IDs: ids, Experts: experts, Alignment: alignment}
+	sorted, blocks, err := AlignLengths(align)
+	check(err)
+	alignment.SortedIDs, alignment.BlockExperts = i32(make([]int32, sorted), sorted), i32(make([]int32, blocks), blocks)
+	check(workspace(t, ctx, must(ctx.AlignScratchSize(align))).Align(align, Stream{}))
+
+	bank := options.Banks[0]
+	middle, rows := f32(make([]float32, routes*width), routes, width), f32(make([]float32, routes*hidden), routes, hidden)
+	for _, gemm := range []GEMMArgs{
+		{Matrix: bank.Up, Alignment: alignment, Input: f32(input(), tokens, hidden), Output: middle, RoutesPerRow: topK, Activation: bank.Activation},
+		{Matrix: bank.Down, Alignment: alignment, Input: middle, Output: rows},
+	} {
+		check(workspace(t, ctx, must(ctx.GEMMScratchSize(gemm))).GEMM(gemm, Stream{}))
+	}
+	got := make([]float32, tokens*hidden)
+	check(ctx.Combine(CombineArgs{Input: rows, Weights: weights, Output: f32(got, tokens, hidden)}, Stream{}))
+	equal(t, got, want)
+}
+
+func TestRoutingByTokenType(t *testing.T) {
+	ids := make([]int32, 2)
+	check(cpu(t).Route(RouteArgs{
+		Routing:      &Routing{TopK: 1, TypeRanges: []ExpertRange{{First: 0, Count: 2}, {First: 2, Count: 2}}},
+		TokenRouting: &TokenRouting{Types: i32([]int32{0, 1}, 2)},
+		Logits:       f32([]float32{1, 2, 3, 4, 4, 3, 2, 1}, 2, 4),
+		IDs:          i32(ids, 2, 1),
+		Weights:      f32(make([]float32, 2), 2, 1),
+	}, Stream{}))
+	equal(t, ids, []int32{1, 2})
+}
+
+func TestRepackAndStridedLinear(t *testing.T) {
+	ctx, matrix, product := cpu(t), make([]float32, 6), make([]float32, 2)
+	check(ctx.Repack(RepackArgs{Source: f32([]float32{1, 2, 3, 4, 5, 6}, 3, 2), Destination: f32(matrix, 2, 3)}, Stream{}))
+	equal(t, matrix, []float32{1, 3, 5, 2, 4, 6})
+	lastColumns := Tensor{Data: Host(matrix).Slice(4, 24), DType: DTypeF32, Shape: []int{2, 2}, Strides: []int{3, 1}}
+	check(ctx.Linear(LinearArgs{Matrix: &Matrix{Values: lastColumns}, Input: f32([]float32{1, 10}, 1, 2), Output: f32(product, 1, 2)}, Stream{}))
+	equal(t, product, []float32{53, 64})
+}
+
+func TestQuantize(t *testing.T) {
+	values, codes := [16]float32{2, -4}, make([]uint8, 16)
+	check(cpu(t).Quantize(QuantizeArgs{
+		Input:  f32(values[:], 1, 16),
+		Output: Host(codes).Tensor(DTypeF8E4M3, 1, 16),
+		Scale:  f32([]float32{2}, 1),
+	}, Stream{}))
+	equal(t, codes[:3], []uint8{0x38, 0xC0, 0}) // 1, -2 and 0
+}
+
+func TestPackedWeights(t *testing.T) {
+	const side = 32
+	ctx := cpu(t)
+	ones := Matrix{
+		Encoding: EncodingMXFP4,
+		Values:   Host(bytes.Repeat([]byte{0x22}, side*side/2)).Tensor(DTypeU8, 1, side, side/2),
+		Scales:   Host(bytes.Repeat([]byte{127}, side)).Tensor(DTypeF8E8M0, 1, side, 1),
+	}
+	size := must(ctx.PackSize(ones))
+	ones.Packed = Host(make([]byte, size)).Tensor(DTypeU8, 1, size)
+	check(ctx.Pack(ones, Stream{}))
+	ones.Values.Data, ones.Scales.Data = Memory{}, Memory{}
+	layer := owned(t, must(ctx.NewLayer(LayerOptions{Banks: []Bank{{Up: &ones, Down: &ones, Activation: &Activation{Function: ActivationReLU}}}})))
+	values := [side]uint16{0x3F80} // 1, and zeros
+	row := Host(values[:]).Tensor(DTypeBF16, 1, side)
+	w := workspace(t, ctx, must(layer.ScratchSize(BatchLimits{Tokens: 1, TopK: 1})))
+	check(layer.Run(w, LayerArgs{Input: row, Output: row, IDs: i32([]int32{0}, 1, 1), Weights: f32([]float32{1}, 1, 1)}, Stream{}))
+	equal(t, values[:2], []uint16{0x4200, 0x4200}) // 32
+}
+
+func TestRebalance(t *testing.T) {
+	counts := make([]int32, 3)
+	check(Rebalance(RebalanceArgs{
+		Load:          f32([]float32{1, 9, 1}, 3),
+		GPUs:          2,
+		SlotExperts:   i32(make([]int32, 4), 4),
+		ReplicaSlots:  i32(make([]int32, 6), 3, 2),
+		ReplicaCounts: i32(counts, 3),
+	}))
+	equal(t, counts, []int32{1, 2, 1})
+}

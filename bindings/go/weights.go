@@ -1,0 +1,128 @@
+package moekern
+
+// #include "streams.h"
+import "C"
+
+// Matrix is one weight matrix per expert, N outputs by K inputs.
+type Matrix struct {
+	Values       Tensor
+	Scales       Tensor
+	BlockRows    int
+	BlockCols    int
+	Encoding     Encoding
+	Contents     Contents
+	Bias         Tensor
+	FirstRow     int
+	FirstCol     int
+	ZeroPoints   Tensor
+	GlobalScales Tensor
+	Packed       Tensor
+}
+
+func (a *Matrix) c(c *call) *C.moekern_matrix {
+	if a == nil {
+		return nil
+	}
+	return pinned(c, C.moekern_matrix{
+		struct_size:   C.sizeof_moekern_matrix,
+		values:        c.tensor("values", a.Values),
+		scales:        c.tensor("scales", a.Scales),
+		block_rows:    c.size("block_rows", a.BlockRows),
+		block_cols:    c.size("block_cols", a.BlockCols),
+		encoding:      C.int(a.Encoding),
+		contents:      C.int(a.Contents),
+		bias:          c.tensor("bias", a.Bias),
+		first_row:     c.size("first_row", a.FirstRow),
+		first_col:     c.size("first_col", a.FirstCol),
+		zero_points:   c.tensor("zero_points", a.ZeroPoints),
+		global_scales: c.tensor("global_scales", a.GlobalScales),
+		packed:        c.tensor("packed", a.Packed),
+	})
+}
+
+// Activation is what lies between an expert's GEMMs. The zero value is SwiGLU.
+type Activation struct {
+	Function ActivationFunction
+	Limit    float32
+	Alpha    float32
+	UpOffset float32
+}
+
+func (a *Activation) c(c *call) *C.moekern_activation {
+	if a == nil {
+		return nil
+	}
+	return pinned(c, C.moekern_activation{
+		struct_size: C.sizeof_moekern_activation,
+		function:    C.int(a.Function),
+		limit:       C.float(a.Limit),
+		alpha:       C.float(a.Alpha),
+		up_offset:   C.float(a.UpOffset),
+	})
+}
+
+// Bank is experts of one width and format.
+type Bank struct {
+	Gate           *Matrix
+	Up             *Matrix
+	Down           *Matrix
+	Activation     *Activation
+	InputScale     Tensor
+	DownInputScale Tensor
+	Quantization   Quantization
+}
+
+func (a *Bank) c(c *call) *C.moekern_bank {
+	if a == nil {
+		return nil
+	}
+	return pinned(c, C.moekern_bank{
+		struct_size:      C.sizeof_moekern_bank,
+		gate:             a.Gate.c(c),
+		up:               a.Up.c(c),
+		down:             a.Down.c(c),
+		activation:       a.Activation.c(c),
+		input_scale:      c.tensor("input_scale", a.InputScale),
+		down_input_scale: c.tensor("down_input_scale", a.DownInputScale),
+		quantization:     C.int(a.Quantization),
+	})
+}
+
+// PackSize is the bytes that Pack writes for one expert.
+func (ctx *Context) PackSize(matrix Matrix) (int, error) {
+	var c call
+	var bytes C.size_t
+	context, m := c.context(ctx), matrix.c(&c)
+	err := c.run(func(e *C.moekern_error) { C.moekern_pack_size(context, m, &bytes, e) })
+	return int(bytes), err
+}
+
+// Pack enqueues the copy of a four-bit matrix into its Packed.
+func (ctx *Context) Pack(matrix Matrix, s Stream) error {
+	var c call
+	context, m, stream := c.context(ctx), matrix.c(&c), c.stream(s)
+	return c.run(func(e *C.moekern_error) { C.go_moekern_pack(context, m, stream, e) })
+}
+
+// RepackArgs are those of [Context.Repack].
+type RepackArgs struct {
+	Source      Tensor
+	Destination Tensor
+	Layout      Layout
+}
+
+func (a *RepackArgs) c(c *call) *C.moekern_repack_args {
+	return pinned(c, C.moekern_repack_args{
+		struct_size: C.sizeof_moekern_repack_args,
+		source:      c.tensor("source", a.Source),
+		destination: c.tensor("destination", a.Destination),
+		layout:      C.int(a.Layout),
+	})
+}
+
+// Repack enqueues a copy into the layout of [Matrix].
+func (ctx *Context) Repack(args RepackArgs, s Stream) error {
+	var c call
+	context, a, stream := c.context(ctx), args.c(&c), c.stream(s)
+	return c.run(func(e *C.moekern_error) { C.go_moekern_repack(context, a, stream, e) })
+}
