@@ -69,4 +69,5 @@ subdir('examples')
 if get_option('tests')
   subdir('tests')
   subdir('bindings/go')
+  subdir('bindings/rust')
 endif

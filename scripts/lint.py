@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-from scripts import fetch, go
+from scripts import fetch, go, rust
 from scripts.shell import ROOT, say, succeeds
 
 SOURCE_FOLDERS = ("include", "src", "balance", "kernels", "tests", "examples", "bindings", "bench")
@@ -26,6 +26,7 @@ def failing_linters(python: Path, clang_tidy: Callable[[], bool]) -> list[str]:
         "ruff format": lambda: succeeds(python, "-m", "ruff", "format", "--check"),
         "mypy": lambda: succeeds(python, "-m", "mypy"),
         "gofmt and go vet": go.lint,
+        "rustfmt and clippy": rust.lint,
         "clang-tidy": clang_tidy,
     }
     failing = []

@@ -1,0 +1,166 @@
+//! The header's constants, which it explains. An option's default is the one that is zero there.
+
+use crate::lower::{Frame, Lower};
+use crate::{Result, sys};
+use std::ffi::c_int;
+
+macro_rules! enums {
+    ($(
+        $(#[$attribute:meta])*
+        $name:ident { $($(#[$default:meta])? $variant:ident = $constant:ident,)* }
+    )*) => {$(
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        $(#[$attribute])*
+        #[non_exhaustive]
+        #[repr(i32)]
+        pub enum $name {
+            $(
+                #[doc = concat!("`", stringify!($constant), "`")]
+                $(#[$default])?
+                $variant = sys::$constant,
+            )*
+        }
+
+        impl $name {
+            pub fn from_raw(value: c_int) -> Option<Self> {
+                [$(Self::$variant),*].into_iter().find(|&variant| variant as c_int == value)
+            }
+        }
+
+        impl Lower<c_int> for $name {
+            fn lower(&self, _: &mut Frame, _: &str) -> Result<c_int> {
+                Ok(*self as c_int)
+            }
+        }
+    )*};
+}
+
+enums! {
+    Status {
+        InvalidArgument = MOEKERN_STATUS_INVALID_ARGUMENT,
+        InvalidHandle = MOEKERN_STATUS_INVALID_HANDLE,
+        Unsupported = MOEKERN_STATUS_UNSUPPORTED,
+        Unavailable = MOEKERN_STATUS_UNAVAILABLE,
+        OutOfMemory = MOEKERN_STATUS_OUT_OF_MEMORY,
+        DeviceError = MOEKERN_STATUS_DEVICE_ERROR,
+        Internal = MOEKERN_STATUS_INTERNAL,
+        CapacityExceeded = MOEKERN_STATUS_CAPACITY_EXCEEDED,
+        PeerFailed = MOEKERN_STATUS_PEER_FAILED,
+    }
+    DType {
+        F32 = MOEKERN_DTYPE_F32,
+        Bf16 = MOEKERN_DTYPE_BF16,
+        F16 = MOEKERN_DTYPE_F16,
+        F8E4M3 = MOEKERN_DTYPE_F8_E4M3,
+        I32 = MOEKERN_DTYPE_I32,
+        I64 = MOEKERN_DTYPE_I64,
+        U32 = MOEKERN_DTYPE_U32,
+        U8 = MOEKERN_DTYPE_U8,
+        F8E8M0 = MOEKERN_DTYPE_F8_E8M0,
+    }
+    #[derive(Default)]
+    Encoding {
+        #[default] Plain = MOEKERN_ENCODING_PLAIN,
+        Scaled = MOEKERN_ENCODING_SCALED,
+        Mxfp4 = MOEKERN_ENCODING_MXFP4,
+        Nvfp4 = MOEKERN_ENCODING_NVFP4,
+        Int4 = MOEKERN_ENCODING_INT4,
+        Gptq = MOEKERN_ENCODING_GPTQ,
+        GptqV2 = MOEKERN_ENCODING_GPTQ_V2,
+        Awq = MOEKERN_ENCODING_AWQ,
+    }
+    #[derive(Default)]
+    Contents {
+        #[default] InOrder = MOEKERN_CONTENTS_IN_ORDER,
+        Settled = MOEKERN_CONTENTS_SETTLED,
+    }
+    #[derive(Default)]
+    Quantization {
+        #[default] Groups = MOEKERN_QUANTIZATION_GROUPS,
+        PowerOfTwo = MOEKERN_QUANTIZATION_POWER_OF_TWO,
+        Tokens = MOEKERN_QUANTIZATION_TOKENS,
+        None = MOEKERN_QUANTIZATION_NONE,
+    }
+    #[derive(Default)]
+    ActivationFunction {
+        #[default] Silu = MOEKERN_ACTIVATION_SILU,
+        GeluTanh = MOEKERN_ACTIVATION_GELU_TANH,
+        Gelu = MOEKERN_ACTIVATION_GELU,
+        Relu = MOEKERN_ACTIVATION_RELU,
+        Relu2 = MOEKERN_ACTIVATION_RELU2,
+    }
+    #[derive(Default)]
+    Backend {
+        #[default] Auto = MOEKERN_BACKEND_AUTO,
+        Cpu = MOEKERN_BACKEND_CPU,
+        Cuda = MOEKERN_BACKEND_CUDA,
+    }
+    #[derive(Default)]
+    Kernels {
+        #[default] Best = MOEKERN_KERNELS_BEST,
+        Portable = MOEKERN_KERNELS_PORTABLE,
+    }
+    #[derive(Default)]
+    Pdl {
+        #[default] On = MOEKERN_PDL_ON,
+        Off = MOEKERN_PDL_OFF,
+    }
+    #[derive(Default)]
+    Score {
+        #[default] Softmax = MOEKERN_SCORE_SOFTMAX,
+        Sigmoid = MOEKERN_SCORE_SIGMOID,
+        SqrtSoftplus = MOEKERN_SCORE_SQRT_SOFTPLUS,
+        Sparsemixer = MOEKERN_SCORE_SPARSEMIXER,
+        Given = MOEKERN_SCORE_GIVEN,
+    }
+    #[derive(Default)]
+    GroupRank {
+        #[default] Top2Sum = MOEKERN_GROUP_RANK_TOP2_SUM,
+        Max = MOEKERN_GROUP_RANK_MAX,
+    }
+    #[derive(Default)]
+    Renormalize {
+        #[default] Sum = MOEKERN_RENORMALIZE_SUM,
+        Off = MOEKERN_RENORMALIZE_OFF,
+        Floored = MOEKERN_RENORMALIZE_FLOORED,
+    }
+    #[derive(Default)]
+    Ties {
+        #[default] Lower = MOEKERN_TIES_LOWER,
+        Higher = MOEKERN_TIES_HIGHER,
+    }
+    #[derive(Default)]
+    Weighting {
+        #[default] Output = MOEKERN_WEIGHTING_OUTPUT,
+        Input = MOEKERN_WEIGHTING_INPUT,
+    }
+    #[derive(Default)]
+    Tail {
+        #[default] MinusOne = MOEKERN_TAIL_MINUS_ONE,
+        Zero = MOEKERN_TAIL_ZERO,
+    }
+    #[derive(Default)]
+    MapMode {
+        #[default] Blocks = MOEKERN_MAP_BLOCKS,
+        Ids = MOEKERN_MAP_IDS,
+    }
+    #[derive(Default)]
+    ExchangeMode {
+        #[default] Exact = MOEKERN_EXCHANGE_EXACT,
+        Lean = MOEKERN_EXCHANGE_LEAN,
+    }
+    #[derive(Default)]
+    Counts {
+        #[default] Fixed = MOEKERN_COUNTS_FIXED,
+        Exact = MOEKERN_COUNTS_EXACT,
+    }
+    #[derive(Default)]
+    Layout {
+        #[default] Transposed = MOEKERN_LAYOUT_TRANSPOSED,
+    }
+    #[derive(Default)]
+    BalancePolicy {
+        #[default] Eplb = MOEKERN_BALANCE_EPLB,
+        Refined = MOEKERN_BALANCE_REFINED,
+    }
+}

@@ -1,0 +1,130 @@
+use crate::{
+    Bank, Context, Error, Exchange, Matrix, Result, Routing, Stream, Tensor, TensorMut,
+    TokenRouting, Weighting, Workspace, sys,
+};
+
+mirror! {
+    LayerOptions<'w> => moekern_layer_options {
+        banks: Vec<Bank<'w>>,
+        routing: Option<Routing<'w>>,
+        router: Option<Matrix<'w>>,
+        shared: Option<Bank<'w>>,
+        shared_gate: Tensor<'w>,
+        expert_map: Tensor<'w>,
+        identity_experts: usize,
+        weighting: Weighting,
+        ranks: usize,
+    }
+    with |options| { reserved: 0, bank_count: options.banks.len() }
+}
+
+mirror! {
+    BatchLimits<'a> => moekern_batch_limits {
+        tokens: usize,
+        top_k: usize,
+        exchange: Option<&'a Exchange>,
+    }
+}
+
+mirror! {
+    /// Give `logits`, or `ids` with `weights`, or neither if the layer has a router.
+    LayerArgs<'a> => moekern_layer_args {
+        input: Tensor<'a>,
+        output: TensorMut<'a>,
+        logits: Tensor<'a>,
+        ids: Tensor<'a>,
+        weights: Tensor<'a>,
+        router_input: Tensor<'a>,
+        input_scales: Tensor<'a>,
+        token_routing: Option<TokenRouting<'a>>,
+        exchange: Option<&'a mut Exchange>,
+    }
+}
+
+/// A planned layer, which borrows its weights for `'w`. Threads may share it.
+#[derive(Debug)]
+pub struct Layer<'w> {
+    context: Context,
+    handle: sys::moekern_layer,
+    load: TensorMut<'w>,
+}
+
+impl<'w> Layer<'w> {
+    pub fn new(context: &Context, options: LayerOptions<'w>) -> Result<Self> {
+        // SAFETY: see `ask`. The tensors that it keeps stay borrowed for 'w.
+        let handle = context.ask(&options, |raw, handle| unsafe {
+            call!(moekern_layer_create(context.as_raw(), raw, handle))
+        })?;
+        let load = options.routing.unwrap_or_default().load;
+        Ok(Self {
+            context: context.clone(),
+            handle,
+            load,
+        })
+    }
+
+    /// Scratch bytes that suffice for every run within `limits`.
+    pub fn scratch_size(&self, limits: BatchLimits) -> Result<usize> {
+        // SAFETY: see `ask`.
+        self.context.ask(&limits, |raw, bytes| unsafe {
+            call!(moekern_layer_scratch_size(self.handle, raw, bytes))
+        })
+    }
+
+    pub fn run(&self, workspace: &mut Workspace, args: LayerArgs, stream: Stream) -> Result<()> {
+        self.start(workspace, args, stream, |_| {})
+    }
+
+    /// Reads the input from `args.output`, and overwrites it. `args.input` must be absent.
+    pub fn run_in_place(
+        &self,
+        workspace: &mut Workspace,
+        args: LayerArgs,
+        stream: Stream,
+    ) -> Result<()> {
+        if args.input.0.raw.dtype != sys::MOEKERN_DTYPE_NONE {
+            return Err(Error::invalid(
+                "args.input is given, but must be absent to run in place".into(),
+            ));
+        }
+        self.start(workspace, args, stream, |raw| raw.input = raw.output)
+    }
+
+    /// The routing's `load`, to be read, summed or cleared between runs.
+    pub fn load(&mut self) -> TensorMut<'_> {
+        self.load.reborrow()
+    }
+
+    fn start(
+        &self,
+        workspace: &mut Workspace,
+        mut args: LayerArgs,
+        stream: Stream,
+        adjust: fn(&mut sys::moekern_layer_args),
+    ) -> Result<()> {
+        let exchange = args.exchange.take();
+        let blocks = stream.is_blocking();
+        self.context.submit(args, stream, |raw, stream| {
+            adjust(raw);
+            raw.exchange = exchange.as_ref().map(|it| it.handle).unwrap_or_default();
+            // SAFETY: see `submit`. The workspace and the exchange are ours alone, and runs add
+            // to the load atomically.
+            unsafe {
+                call!(moekern_layer_run(
+                    self.handle,
+                    workspace.handle,
+                    raw,
+                    stream
+                ))
+            }
+        })?;
+        exchange.filter(|_| blocks).map_or(Ok(()), |it| it.status())
+    }
+}
+
+impl Drop for Layer<'_> {
+    fn drop(&mut self) {
+        // SAFETY: this is the handle's only owner.
+        let _ = unsafe { call!(moekern_layer_destroy(self.handle)) };
+    }
+}

@@ -1,0 +1,124 @@
+use super::*;
+
+fn workspace(context: &Context, layer: &Layer) -> Result<Workspace> {
+    Workspace::new(
+        context,
+        layer.scratch_size(BatchLimits {
+            tokens: T,
+            top_k: K,
+            exchange: None,
+        })?,
+    )
+}
+
+#[test]
+fn two_banks_follow_the_definition_after_their_context_is_dropped() -> Result<()> {
+    let (context, model, mut y) = (cpu(), Model::new(), [0.0; T * H]);
+    let banks = vec![model.bank(0..1)?, model.bank(1..E)?];
+    let layer = Layer::new(&context, LayerOptions { banks, ..default() })?;
+    let mut workspace = workspace(&context, &layer)?;
+    drop(context);
+    layer.run(&mut workspace, model.args(&mut y)?, Stream::BLOCKING)?;
+    model.assert_gives(&y);
+    Ok(())
+}
+
+#[test]
+fn it_runs_in_place() -> Result<()> {
+    let (context, model) = (cpu(), Model::new());
+    let (layer, mut y) = (model.layer(&context)?, model.x.clone());
+    let workspace = &mut workspace(&context, &layer)?;
+    let with_input = layer.run_in_place(workspace, model.args(&mut y)?, Stream::BLOCKING);
+    assert_refused(with_input, "args.input is given");
+    let args = LayerArgs {
+        input: default(),
+        ..model.args(&mut y)?
+    };
+    layer.run_in_place(workspace, args, Stream::BLOCKING)?;
+    model.assert_gives(&y);
+    Ok(())
+}
+
+#[test]
+fn a_refusal_has_the_message_and_leaves_all_usable() -> Result<()> {
+    let (context, model, mut y) = (cpu(), Model::new(), [7.0; T * H]);
+    let layer = model.layer(&context)?;
+    let mut run = |workspace: Result<Workspace>, input| {
+        let args = LayerArgs {
+            input,
+            ..model.args(&mut y)?
+        };
+        layer.run(&mut workspace?, args, Stream::BLOCKING)
+    };
+    let (x, nothing) = (
+        Tensor::new(&model.x, F32, &[T, H])?,
+        Tensor::shape_only(F32, &[T, H])?,
+    );
+    assert_refused(run(Workspace::new(&context, 0), x), "scratch_bytes is 0");
+    assert_refused(run(workspace(&cpu(), &layer), x), "of another context");
+    assert_refused(run(workspace(&context, &layer), nothing), "args.input.data");
+    assert_refused(
+        run(workspace(&context, &layer), nothing.view(H, &[1, H], &[])?),
+        "args.input.data",
+    );
+    assert_eq!(y, [7.0; T * H]);
+    layer.run(
+        &mut workspace(&context, &layer)?,
+        model.args(&mut y)?,
+        Stream::BLOCKING,
+    )?;
+    model.assert_gives(&y);
+    Ok(())
+}
+
+#[test]
+fn a_count_is_not_truncated_to_an_int() {
+    let options = ContextOptions {
+        threads: (1 << 32) + 1,
+        ..default()
+    };
+    assert_refused(
+        Context::new(options),
+        "ContextOptions.threads is 4294967297",
+    );
+}
+
+#[test]
+fn threads_add_to_one_load_which_the_layer_lends_out() -> Result<()> {
+    let (context, model, mut counters) = (cpu(), Model::new(), [0i32; E]);
+    let routing = Routing {
+        top_k: K,
+        load: TensorMut::new(&mut counters, I32, &[E])?,
+        ..default()
+    };
+    let options = LayerOptions {
+        banks: vec![model.bank(0..E)?],
+        routing: Some(routing),
+        ..default()
+    };
+    let mut layer = Layer::new(&context, options)?;
+    let logits = [0.0, 2.0, 0.0, 1.0f32].repeat(T);
+    let run = || {
+        let (mut y, logits) = ([0.0; T * H], Tensor::new(&logits, F32, &[T, E])?);
+        let args = LayerArgs {
+            logits,
+            ids: default(),
+            weights: default(),
+            ..model.args(&mut y)?
+        };
+        layer.run(&mut workspace(&context, &layer)?, args, Stream::BLOCKING)
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| run().unwrap());
+        }
+    });
+    let mut seen = [0i32; E];
+    context.copy(
+        TensorMut::new(&mut seen, I32, &[E])?,
+        layer.load().as_tensor(),
+        Stream::BLOCKING,
+    )?;
+    assert_eq!(seen, [0, 12, 0, 12]);
+    Ok(())
+}

@@ -1,0 +1,114 @@
+"""Tests and lints the Rust binding."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+from scripts import build, fetch, rust_declarations
+from scripts.shell import ROOT, output, say, succeeds
+from scripts.suites import SKIPPED_STATUS
+
+CRATE = ROOT / "bindings/rust"
+TARGET = fetch.TOOLS / "cargo-target"
+MISSING = "found no cargo: install Rust 1.85 or later, with clippy and rustfmt"
+
+
+def _cargo(arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
+    environment = {**os.environ, "CARGO_TARGET_DIR": str(TARGET), **variables}
+    command = ["cargo", *arguments.split()]
+    result = subprocess.run(command, cwd=CRATE, env=environment, stdout=subprocess.PIPE, text=True)
+    print(result.stdout, end="", flush=True)
+    return result
+
+
+def lint() -> bool:
+    if not shutil.which("cargo"):
+        say(MISSING)
+        return False
+    clippy = "clippy --locked --all-targets {} -- -D warnings"
+    checks = ["fmt --check", clippy.format(""), clippy.format("--all-features")]
+    return not sum(_cargo(check).returncode != 0 for check in checks)
+
+
+def _declarations_are_current() -> bool:
+    current = rust_declarations.DECLARATIONS.read_text() == rust_declarations.translation()
+    if not current:
+        say("the header has changed: run python3 -m scripts.rust_declarations")
+    return current
+
+
+def _compilers_agree() -> bool:
+    """A C program prints each constant, size and offset as an assertion, for rustc to check."""
+    declared = rust_declarations.DECLARATIONS.read_text()
+    facts = {f"{name} as usize": name for name in re.findall(r"const (MOEKERN_\w+)", declared)}
+    for name, fields in re.findall(r"structure!\((\w+) \{(.*?)\}", declared, re.DOTALL):
+        facts[f"size_of::<{name}>()"] = f"sizeof({name})"
+        for field in re.findall(r"pub (\w+)", fields):
+            facts[f"std::mem::offset_of!({name}, {field})"] = f"offsetof({name}, {field})"
+    prints = "".join(
+        f'printf("const _: () = assert!({rust} == %zu);\\n", (size_t){c});\n'
+        for rust, c in facts.items()
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        probe, assertions = Path(folder, "probe.c"), Path(folder, "assertions.rs")
+        probe.write_text(f"#include <moekern.h>\n#include <stdio.h>\nint main(void) {{{prints}}}")
+        output("cc", "-Iinclude", probe, "-o", probe.with_suffix(""))
+        assertions.write_text("use moekern::sys::*;\n" + output(probe.with_suffix("")))
+        crate = f"--extern=moekern={TARGET}/debug/libmoekern.rlib"
+        check = ["rustc", "--edition=2024", "--crate-type=lib", "--emit=metadata", crate]
+        built = _cargo("build --locked").returncode == 0
+        return built and succeeds(*check, "--out-dir", folder, assertions)
+
+
+def _outcomes(library_folder: Path, gpu: bool) -> dict[str, str]:
+    """Each case's, in cargo's words."""
+    variables = {
+        name: os.pathsep.join(filter(None, [str(library_folder), os.environ.get(name)]))
+        for name in ("LD_LIBRARY_PATH", "LIBRARY_PATH")
+    }
+    variables["RUSTC_BOOTSTRAP"] = "1"  # else rustdoc takes any error for the expected one
+    passed = {"declarations": _declarations_are_current(), "layouts": _compilers_agree()}
+    for name, features in {"example, loading": "", "example, linked": "--features link"}.items():
+        example = _cargo(f"run --locked --example layer {features}", **variables)
+        passed[name] = example.returncode == 0
+    outcomes = {name: "ok" if good else "FAILED" for name, good in passed.items()}
+    for kind in ("--tests -- --include-ignored" if gpu else "--tests", "--doc"):
+        tests = _cargo(f"test --locked --no-fail-fast {kind}", **variables)
+        cases = dict(re.findall(r"^test (.+) \.\.\. (\w+)", tests.stdout, re.MULTILINE))
+        if not cases or (tests.returncode != 0 and "FAILED" not in cases.values()):
+            cases[kind] = "FAILED"
+        outcomes |= cases
+    return outcomes
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("library", type=Path, help="libmoekern.so")
+    parser.add_argument("--cuda", action="store_true", help="it has the CUDA back end")
+    parser.add_argument("--junitxml", type=Path, help="where to write a report of the cases")
+    options = parser.parse_args()
+    if not shutil.which("cargo"):
+        say(MISSING)
+        return SKIPPED_STATUS
+    gpu = options.cuda and build.gpu_architecture() is not None
+    outcomes = _outcomes(options.library.absolute().parent, gpu)
+    report = ElementTree.Element("testsuite")
+    for name, outcome in outcomes.items():
+        case = ElementTree.SubElement(report, "testcase", name=name)
+        if outcome != "ok":
+            ElementTree.SubElement(case, "skipped" if outcome == "ignored" else "failure")
+    if options.junitxml:
+        ElementTree.ElementTree(report).write(options.junitxml)
+    return 0 if {"ok", "ignored"}.issuperset(outcomes.values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
