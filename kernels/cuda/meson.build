@@ -67,12 +67,12 @@ if with_sm90
   )
 endif
 
-cuda_plan_sources = files('linear/plan.cpp', 'plan.cpp', 'router_plan.cpp')
+cuda_plan_sources = files('linear/plan.cpp', 'passes.cpp', 'plan.cpp', 'router_plan.cpp')
 cuda_plan_sources += files('sm80/plan.cpp', 'sm90/decode_plan.cpp', 'sm90/strips_plan.cpp')
 cuda_backend = static_library(
   'cuda_backend',
   cuda_plan_sources,
-  files('backend.cpp', 'device.cpp', 'driver.cpp', 'launch.cpp', 'passes.cpp'),
+  files('backend.cpp', 'device.cpp', 'driver.cpp', 'launch.cpp'),
   files('decode_path.cpp', 'general_path.cpp', 'layer.cpp', 'sm80/gemm.cpp', 'sm90/passes.cpp'),
   files('exchange/carrier.cpp', 'exchange/exchange.cpp', 'exchange/layer_step.cpp'),
   files('exchange/memory.cpp', 'exchange/messages.cpp', 'exchange/peers.cpp'),

@@ -91,4 +91,23 @@ Activations by_position(const ScaledRows &rows) {
   return activations;
 }
 
+bool is_plain(const Weights &weights) {
+  return !weights.bias.present() && !weights.factors.present() &&
+         (!weights.scales.present() || weights.scales.dtype == DType::f32);
+}
+
+bool has_recipe(const GemmJob &job, const GemmBank &first) {
+  const Pass &activated = first.passes[kActivated];
+  const bool is_swiglu = activated.gated && first.activator.is_silu &&
+                         activated.output.static_scale() == nullptr &&
+                         activated.output.quantization != Quantization::power_of_two;
+  const auto is_special = [](const Pass &pass) {
+    return pass.adjusts || pass.first_row > 0 || pass.first_col > 0;
+  };
+  return first.method == Method::expanded || job.f16 || job.queue.has_banks() ||
+         (activated.columns > 0 && !is_swiglu) || std::ranges::any_of(first.passes, is_special) ||
+         !std::ranges::all_of(first.weights, is_plain) ||
+         (job.combines && job.combine_weights == nullptr);
+}
+
 } // namespace moekern::cuda

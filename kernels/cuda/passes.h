@@ -29,4 +29,8 @@ Activations by_route(const ScaledRows &rows, int routes_per_row);
 // Rows in the order of the sorted routes. `scales` has a row per scale block.
 Activations by_position(const ScaledRows &rows);
 
+// Hopper's builds without recipes take only such weights, and only jobs that have none.
+bool is_plain(const Weights &weights);
+bool has_recipe(const GemmJob &job, const GemmBank &first);
+
 } // namespace moekern::cuda

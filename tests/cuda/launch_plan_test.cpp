@@ -1,4 +1,5 @@
 #include "draw.h"
+#include "kernels/cuda/passes.h"
 #include "kernels/cuda/router_plan.h"
 #include "kernels/cuda/sm90/decode_plan.h"
 
@@ -188,6 +189,26 @@ void check_parts(const DecodePlan &plan, const LayerShape &shape, int tokens, in
   REQUIRE(results_end <= plan.shared_bytes);
   REQUIRE(shares == 0);
   REQUIRE(activations <= sm90::decode_activations(shape, 0, tokens, top_k));
+}
+
+TEST_CASE("only a layer that needs it takes the GEMM's build with recipes") {
+  const auto needs_recipes = [](const Matrix &matrix, Quantization quantization) {
+    const Bank bank{matrix, matrix, matrix, {Function::silu}, nullptr, nullptr, quantization};
+    GemmBank passes = make_passes(bank, false);
+    passes.passes[kActivated].output = by_position({.quantization = bank.down_quantization()});
+    return has_recipe({}, passes);
+  };
+  const Matrix plain{nullptr, DType::bf16, 1, kScaleBlock, kScaleBlock};
+  Matrix scaled{nullptr, DType::e4m3, 1, kScaleBlock, kScaleBlock};
+  scaled.format.encoding = Encoding::scaled;
+  scaled.scales.dtype = DType::f32;
+  CHECK(!needs_recipes(plain, Quantization::none));
+  CHECK(!needs_recipes(scaled, Quantization::groups));
+  CHECK(!needs_recipes(scaled, Quantization::tokens));
+  CHECK(needs_recipes(scaled, Quantization::power_of_two));
+  CHECK(needs_recipes(scaled, Quantization::none));
+  scaled.scales.dtype = DType::e8m0;
+  CHECK(needs_recipes(scaled, Quantization::groups));
 }
 
 TEST_CASE("a decode plan covers both GEMMs and fits shared memory") {

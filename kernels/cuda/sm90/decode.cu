@@ -7,6 +7,7 @@
 // Warps   0-3 multiply; 4 loads weights; 5 on route a token each. All but 4 lay out operands.
 // Memory  up to 6 stages of 64 rows by 512 bytes, and the operand: see DecodePlan.
 // Sums    as in gemm_kernel.cuh and combine.cu, bit for bit.
+#include "kernels/cuda/passes.h"
 #include "kernels/cuda/route_in_registers.cuh"
 #include "kernels/cuda/shared_gate.cuh"
 #include "kernels/cuda/sm90/decode_load.cuh"

@@ -1,7 +1,6 @@
 // Chooses and launches a build of the grouped GEMM.
+#include "kernels/cuda/passes.h"
 #include "kernels/cuda/sm90/gemm_kernel.cuh"
-
-#include <algorithm>
 
 namespace moekern::cuda::sm90 {
 namespace {
@@ -17,21 +16,6 @@ GemmKernel recipe_kernel_for(Method method, bool f16) {
   }
   return method == Method::half && f16 ? grouped_gemm<DType::f16, GemmParams>
                                        : kernel_for<GemmParams>(method);
-}
-
-bool has_recipe(const GemmParams &params) {
-  const GemmBank &bank = params.banks[0];
-  const Pass &activated = bank.passes[kActivated];
-  const bool is_swiglu = activated.gated && bank.activator.is_silu &&
-                         activated.output.static_scale() == nullptr &&
-                         activated.output.quantization != Quantization::power_of_two;
-  const auto is_special = [](const Pass &pass) {
-    return pass.adjusts || pass.first_row > 0 || pass.first_col > 0;
-  };
-  return bank.method == Method::expanded || params.f16 || params.queue.has_banks() ||
-         (activated.columns > 0 && !is_swiglu) || std::ranges::any_of(bank.passes, is_special) ||
-         !std::ranges::all_of(bank.weights, is_plain) ||
-         (params.combines && params.combine_weights == nullptr);
 }
 
 } // namespace
@@ -51,7 +35,7 @@ void launch_gemm(const GemmParams &params, const Stream &stream) {
                   .threads = kGemmThreads,
                   .shared_bytes = sizeof(GemmShared),
                   .cluster = params.plan.paired ? 2 : 1};
-  if (has_recipe(params)) {
+  if (has_recipe(params, params.banks[0])) {
     launch(recipe_kernel_for(method, params.f16), grid, stream, params);
   } else {
     launch(kernel_for<PlainGemmParams>(method), grid, stream,

@@ -1,7 +1,6 @@
 // What the Hopper kernels are built for: the dtype of their weights, with or without recipes.
 #pragma once
 
-#include "kernels/cuda/gemm.h"
 #include "kernels/cuda/half.cuh"
 #include "kernels/cuda/sm90/ptx.cuh"
 
@@ -12,12 +11,6 @@ constexpr DType kExpanded = DType::u8; // stands for all weights of Method::expa
 // Of a kernel's 16-bit values, where the call's are `f16` or not. Without recipes they never are.
 template <DType kType, bool kRecipes> __device__ Half half_for(bool f16) {
   return {kType == DType::f16 || (kType != DType::bf16 && kRecipes && f16)};
-}
-
-// Kernels without recipes take only these.
-constexpr bool is_plain(const Weights &weights) {
-  return !weights.bias.present() && !weights.factors.present() &&
-         (!weights.scales.present() || weights.scales.dtype == DType::f32);
 }
 
 // Brings a weight scale to shared memory. For f32 that does not hold up the thread.
