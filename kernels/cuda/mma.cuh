@@ -38,16 +38,18 @@ template <bool kF16> __device__ uint32_t subtract_pairs(uint32_t a, uint32_t b) 
   return multiply_add_pairs<kF16>(b, kMinusOnes, a);
 }
 
-// The two e4m3 values that `selector` picks and sign-extends, as f16.
+// With no instruction for it, e4m3 is cheaper to widen to values that are this much too small.
+constexpr float kWideningShortfall = converts_e4m3(kArchitecture) ? 1.0F : 256.0F;
+
+// The two e4m3 values that `selector` picks and sign-extends.
 __device__ inline uint32_t widen_e4m3_by_hand(uint32_t values, uint32_t selector) {
-  constexpr uint32_t kTwice256 = 0x5C005C00;
   uint32_t pair;
   asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(values), "r"(selector));
-  return multiply_pairs<true>(e4m3_as_small_f16(pair), kTwice256);
+  return e4m3_as_small_f16(pair);
 }
 
-// Four e4m3 values as f16, exactly.
-__device__ inline uint2 widen_e4m3(uint32_t values) {
+// Four e4m3 values as f16, exactly but for kWideningShortfall.
+__device__ inline uint2 widen_e4m3_small(uint32_t values) {
   uint2 pairs;
   if constexpr (converts_e4m3(kArchitecture)) {
     asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %2;\n"
@@ -58,6 +60,14 @@ __device__ inline uint2 widen_e4m3(uint32_t values) {
     pairs = {widen_e4m3_by_hand(values, 0x9180), widen_e4m3_by_hand(values, 0xB3A2)};
   }
   return pairs;
+}
+
+__device__ inline uint2 widen_e4m3(uint32_t values) {
+  constexpr uint32_t kTwice256 = 0x5C005C00;
+  const uint2 small = widen_e4m3_small(values);
+  return converts_e4m3(kArchitecture) ? small
+                                      : uint2{multiply_pairs<true>(small.x, kTwice256),
+                                              multiply_pairs<true>(small.y, kTwice256)};
 }
 
 // Adds the product of 16 rows and 8 columns, over 16 values of f16 or bf16. Lane l brings the same

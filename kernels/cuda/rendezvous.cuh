@@ -23,14 +23,25 @@ __device__ inline void await_jobs(const Rendezvous &rendezvous, int count) {
   }
 }
 
-// Each of the `blocks` calls it after its last use. The last one leaves the counters zero for the
-// next launch, gets true, and sees what the others wrote before.
-__device__ inline bool leave(Rendezvous &rendezvous, int blocks) {
-  const bool last = exchange_add(&rendezvous.left, 1) == blocks - 1;
+// `earlier` of the `blocks` have left. The last one leaves the counters zero for the next launch.
+__device__ inline bool reset_if_last(Rendezvous &rendezvous, int earlier, int blocks) {
+  const bool last = earlier == blocks - 1;
   if (last) {
     rendezvous.claimed = rendezvous.finished = rendezvous.left = 0;
   }
   return last;
+}
+
+// Each of the `blocks` calls it after its last use. The last one gets true, and sees what the
+// others wrote before.
+__device__ inline bool leave(Rendezvous &rendezvous, int blocks) {
+  return reset_if_last(rendezvous, exchange_add(&rendezvous.left, 1), blocks);
+}
+
+// In its place, straight after await_jobs, which orders it. Nothing waits for the result until that
+// goes to reset_if_last.
+__device__ inline int start_leaving(Rendezvous &rendezvous) {
+  return atomicAdd(&rendezvous.left, 1);
 }
 
 // Runs `job` on every one of `count` jobs that this block can claim. The whole block calls it.

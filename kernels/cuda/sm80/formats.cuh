@@ -20,13 +20,15 @@ template <bool kF16> struct HalfOperands {
 
 struct E4m3Operands {
   static constexpr bool kWidens = !multiplies_e4m3(kArchitecture);
+  static constexpr float kMakeUp = kWideningShortfall * kWideningShortfall; // for the products
 
   struct Operand {
     uint2 first, second; // the second only if widened
   };
 
   __device__ static Operand weights(const uint2 &words) {
-    return kWidens ? Operand{widen_e4m3(words.x), widen_e4m3(words.y)} : Operand{words, {}};
+    return kWidens ? Operand{widen_e4m3_small(words.x), widen_e4m3_small(words.y)}
+                   : Operand{words, {}};
   }
   __device__ static Operand tokens(const uint2 &words) { return weights(words); }
   __device__ static void multiply(float (&sums)[4], const Operand &upper, const Operand &lower,

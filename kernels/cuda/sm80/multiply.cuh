@@ -84,9 +84,9 @@ private:
       multiply<Policy, kUsed>(stage, products);
       for_each<kUsed>([&](int rows, int group, int i) {
         float &total = values_[rows][group][i];
-        total =
-            promote(total, products[rows][group][i],
-                    scales[own_route() + group * kRouteStride + i % 2], scales[kRoutes + i / 2]);
+        total = promote(total, products[rows][group][i],
+                        scales[own_route() + group * kRouteStride + i % 2],
+                        scales[kRoutes + i / 2] * Policy::kMakeUp);
       });
     } else {
       multiply<Policy, kUsed>(stage, values_);

@@ -29,6 +29,15 @@ __device__ void prepare(const StripParams &params, StripShared &shared) {
     fence_barrier_init();
   }
   warm_up<kStripThreads>(params, sizeof(StripJob));
+  // Or they would queue behind the guessed weights. A block takes a token.
+  if (const Rows &logits = params.route.logits; static_cast<int>(blockIdx.x) < logits.rows) {
+    const int size = size_of(logits.dtype);
+    for (int byte = static_cast<int>(threadIdx.x) * 32; byte < logits.cols * size;
+         byte += kStripThreads * 32) {
+      prefetch_value(static_cast<const char *>(logits.data) + blockIdx.x * logits.stride * size +
+                     byte);
+    }
+  }
   for (int byte = plan.masks_offset + static_cast<int>(threadIdx.x) * 16; byte < plan.shared_bytes;
        byte += kStripThreads * 16) {
     *reinterpret_cast<uint4 *>(shared.at(byte)) = {};
@@ -41,6 +50,7 @@ __device__ __forceinline__ void multiply_shares(const StripParams &params, Strip
   Rendezvous &rendezvous = params.counters->first;
   // Of the warp that is the last to get a strip.
   const bool speaks = threadIdx.x == kStripMmaThreads - 1;
+  int left_earlier = 0;
   StripMultiplier multiplier(params, shared, warp);
   sync_threads(kAmongStripWarps, kStripMmaThreads); // for the columns
 #pragma unroll 1
@@ -49,6 +59,7 @@ __device__ __forceinline__ void multiply_shares(const StripParams &params, Strip
     multiplier.run(share, [&] {
       if (speaks) {
         await_jobs(rendezvous, params.plan.blocks);
+        left_earlier = start_leaving(rendezvous);
       }
       sync_threads(kAmongStripWarps, kStripMmaThreads);
       allow_next_kernel(); // not before, or it would sit on the SMs that max_sms keeps free
@@ -62,7 +73,7 @@ __device__ __forceinline__ void multiply_shares(const StripParams &params, Strip
     }
   }
   if (speaks) {
-    leave(rendezvous, params.plan.blocks);
+    reset_if_last(rendezvous, left_earlier, params.plan.blocks);
   }
 }
 

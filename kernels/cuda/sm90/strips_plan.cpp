@@ -53,7 +53,7 @@ int64_t resident_bytes(const StripPlan &plan, int hidden, const BankShape &bank,
 
 HeadStart plan_head_start(const Matrix &up, int blocks) {
   constexpr int kLine = 128;
-  constexpr int64_t kMostBytes = 4096; // over all routes and blocks, what 1.3 us can fetch
+  constexpr int64_t kMostBytes = 4096; // over all routes and blocks, what some 2 us can fetch
   const int64_t stride = packing::unbroken_bytes(up) / blocks / kLine * kLine;
   return {static_cast<int>(std::min(kMostBytes, stride)), stride};
 }

@@ -60,7 +60,7 @@ struct StripPlan {
 // What each block brings into L2 of up's weights for the first few routes, while the visits are
 // listed: so many bytes, from its own number times `stride`.
 struct HeadStart {
-  static constexpr int kRoutes = 8;
+  static constexpr int kRoutes = 12;
 
   int bytes = 0;
   int64_t stride = 0;
