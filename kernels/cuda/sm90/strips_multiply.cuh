@@ -21,12 +21,19 @@ public:
     if (share.pass == kActivated) { // at once, or they would queue behind the weights
       copy_rows(share);
     }
+    // Half of the lanes bring the rows' factors, and half their biases.
+    const bool brings_factors = lane_index() < packing::kStripRows;
+    const Table &terms = brings_factors ? weights.factors : weights.bias;
+    const auto dtype = static_cast<DType>(opaque(static_cast<int>(terms.dtype)));
+    const bool terms_vary = weights.bias.present() || weights.factors.row_stride != 0;
+    RawValue term;
     Columns columns;
 #pragma unroll 1
     for (int first = share.units.first; first == share.units.first || first < share.units.end;
          first += share.at_once) {
       const VisitStrip strip(share, units_of(share), pass.gated, first, warp_);
-      if (strip.present && strip.visit != columns.visit) {
+      const bool new_visit = strip.present && strip.visit != columns.visit;
+      if (new_visit) {
         columns = find_columns(share, strip.visit);
       }
       if (first == share.units.first) {
@@ -45,12 +52,10 @@ public:
         }
         continue;
       }
-      const Table &terms = lane_index() < packing::kStripRows ? weights.factors : weights.bias;
-      const RawValue term =
-          pass.adjusts ? RawValue(terms.data, terms.dtype,
-                                  terms.index(columns.expert,
-                                              strip.row + lane_index() % packing::kStripRows))
-                       : RawValue();
+      if (pass.adjusts && (new_visit || terms_vary)) {
+        term = {terms.data, dtype,
+                terms.index(columns.expert, strip.row + lane_index() % packing::kStripRows)};
+      }
       float sums[4] = {};
       visit_policy(pass.format, params_.f16, [&]<class Policy>(Policy) {
         if constexpr (kIsPacked<Policy>) {
@@ -64,11 +69,8 @@ public:
         }
       });
       if (pass.adjusts) {
-        adjust(columns,
-               terms.present()                      ? term.decode(terms.dtype)
-               : lane_index() < packing::kStripRows ? RowTerms().factor
-                                                    : RowTerms().bias,
-               sums);
+        const float absent = brings_factors ? RowTerms().factor : RowTerms().bias;
+        adjust(columns, dtype != DType::none ? term.decode(dtype) : absent, sums);
       }
       if (share.pass == kPlain || activate(bank.activator, pass.gated, sums)) {
         store(columns, strip.row + lane_index() / 4, sums);
@@ -219,7 +221,6 @@ private:
     });
   }
 
-  // The first 16 lanes bring the rows' factors, and the others their biases.
   __device__ static void adjust(const Columns &columns, float term, float (&sums)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
