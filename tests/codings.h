@@ -2,18 +2,10 @@
 #pragma once
 
 #include "support/model.h"
+#include "support/option_names.h"
 
 namespace test {
 
-constexpr int kScaled = MOEKERN_ENCODING_SCALED;
-constexpr int kInt4 = MOEKERN_ENCODING_INT4;
-constexpr int kGptq = MOEKERN_ENCODING_GPTQ;
-constexpr int kGptqV2 = MOEKERN_ENCODING_GPTQ_V2;
-constexpr int kAwq = MOEKERN_ENCODING_AWQ;
-constexpr int kByGroups = MOEKERN_QUANTIZATION_GROUPS;
-constexpr int kByPowers = MOEKERN_QUANTIZATION_POWER_OF_TWO;
-constexpr int kByTokens = MOEKERN_QUANTIZATION_TOKENS;
-constexpr int kUnquantized = MOEKERN_QUANTIZATION_NONE;
 constexpr bool kZeroPoints = true;
 constexpr bool kSymmetric = false;
 

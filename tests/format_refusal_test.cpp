@@ -1,5 +1,6 @@
 // The rules of weight formats: half dtypes, fp8 scalings and shards, four-bit weights and packing.
 #include "refusal.h"
+#include "support/option_names.h"
 
 #include <array>
 #include <climits>
@@ -13,13 +14,8 @@ constexpr size_t kHidden = 256;
 constexpr size_t kWidth = 96;
 
 constexpr int kPlain = MOEKERN_ENCODING_PLAIN;
-constexpr int kScaled = MOEKERN_ENCODING_SCALED;
 constexpr int kMxfp4 = MOEKERN_ENCODING_MXFP4;
 constexpr int kNvfp4 = MOEKERN_ENCODING_NVFP4;
-constexpr int kInt4 = MOEKERN_ENCODING_INT4;
-constexpr int kGptq = MOEKERN_ENCODING_GPTQ;
-constexpr int kGptqV2 = MOEKERN_ENCODING_GPTQ_V2;
-constexpr int kAwq = MOEKERN_ENCODING_AWQ;
 
 // A four-bit matrix with the header's shapes and no memory. `group` is only for int4's encodings.
 moekern_matrix describe(int encoding, size_t n, size_t k, size_t group = 128, size_t first = 0) {

@@ -18,5 +18,14 @@ constexpr int kHigher = MOEKERN_TIES_HIGHER;
 constexpr int kFloored = MOEKERN_RENORMALIZE_FLOORED;
 constexpr int kByMax = MOEKERN_GROUP_RANK_MAX;
 constexpr int kRaw = MOEKERN_RENORMALIZE_OFF;
+constexpr int kScaled = MOEKERN_ENCODING_SCALED;
+constexpr int kInt4 = MOEKERN_ENCODING_INT4;
+constexpr int kGptq = MOEKERN_ENCODING_GPTQ;
+constexpr int kGptqV2 = MOEKERN_ENCODING_GPTQ_V2;
+constexpr int kAwq = MOEKERN_ENCODING_AWQ;
+constexpr int kByGroups = MOEKERN_QUANTIZATION_GROUPS;
+constexpr int kByPowers = MOEKERN_QUANTIZATION_POWER_OF_TWO;
+constexpr int kByTokens = MOEKERN_QUANTIZATION_TOKENS;
+constexpr int kUnquantized = MOEKERN_QUANTIZATION_NONE;
 
 } // namespace test

@@ -25,7 +25,7 @@ _ENCODINGS = {
     "awq": _abi.ENCODING_AWQ,
 }
 _FLOATS = ("mxfp4", "nvfp4")
-_OUTPUTS_LAST = ("gptq", "gptq_v2", "awq")
+OUTPUTS_LAST = ("gptq", "gptq_v2", "awq")
 _STORED = ("values", "scales", "zero_points")
 _WORD = 8  # values in 32 bits
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
@@ -209,7 +209,7 @@ def _sides(values: Any, encoding: Encoding) -> tuple[int, int]:
     _, rows, columns = values.shape
     if encoding == "awq":
         return columns * _WORD, rows
-    if encoding in _OUTPUTS_LAST:
+    if encoding in OUTPUTS_LAST:
         return columns, rows * _WORD
     return rows, columns * (2 if encoding in _FLOATS else _WORD)
 
@@ -217,7 +217,7 @@ def _sides(values: Any, encoding: Encoding) -> tuple[int, int]:
 def _select_outputs(arrays: dict[str, Any], encoding: Encoding, rows: slice) -> dict[str, Any]:
     outputs = _sides(arrays["values"], encoding)[0]
     picked = _checked_rows(rows, outputs)
-    axis = 2 if encoding in _OUTPUTS_LAST else 1
+    axis = 2 if encoding in OUTPUTS_LAST else 1
     selected = {}
     for name, array in arrays.items():
         in_words = name == "zero_points" or (name == "values" and encoding == "awq")

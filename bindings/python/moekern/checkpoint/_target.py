@@ -10,7 +10,7 @@ from .. import _abi
 from .._context import Context, checked_context
 from .._devices import parse_device
 from .._errors import Error, Status
-from .._packed import Encoding, Packed, pack
+from .._packed import OUTPUTS_LAST, Encoding, Packed, pack
 from ._matrices import Matrix
 from ._tensors import HALF_DTYPES
 
@@ -67,7 +67,7 @@ class Target:
         arrays: dict[str, Any] = {}
         for key, part in matrix.parts.items():
             if key != "bias" and not (key == "zero_points" and symmetric):
-                data = part.read().T if encoding in ("gptq", "gptq_v2", "awq") else part.read()
+                data = part.read().T if encoding in OUTPUTS_LAST else part.read()
                 arrays[key] = self.stacked([data[0, 0] if key == "global_scales" else data])
         return pack(
             encoding=encoding,
