@@ -166,11 +166,6 @@ MALFORMED = {
         {"weight_scale_2": None, "weight_global_scale": torch.zeros(1)},
         {},
     ),
-    "holds 17179869184.0; .* at most 2": (
-        "mxfp4",
-        {"weight_scale": full(E8M0, 2.0**34, WIDTH, HIDDEN // 32)},
-        {},
-    ),
     "scales holds inf": ("awq", {"scales": full(BF16, torch.inf, HIDDEN // GROUP, WIDTH)}, {}),
     f"a tensor {UP}bias": ("gptq", {"bias": torch.ones(WIDTH)}, {}),
     f"a tensor {UP}pre_quant_scale": ("nvfp4", {"pre_quant_scale": torch.ones(HIDDEN)}, {}),
@@ -191,3 +186,21 @@ def test_refused(message, tmp_path):
     with pytest.raises(moekern.Error, match=message) as caught:
         output(tmp_path, config, {name: t for name, t in stored.items() if t is not None})
     assert (caught.value.status == moekern.Status.UNSUPPORTED) == (message in NOT_RUN)
+
+
+@pytest.mark.parametrize("encoding", SAVED_AS)
+def test_scales_are_refused_from_where_the_library_counts_them_as_nan(encoding, tmp_path):
+    config, stored, _ = quantized(encoding)
+    name = f"{BLOCK}experts.2.down_proj.{SAVED_AS[encoding][0]['scales']}"
+    largest = {"mxfp4": 2.0**33, "nvfp4": 448.0}.get(encoding, 2.0**34 - 2.0**26)
+    wild = [torch.nan] if encoding == "nvfp4" else [2.0**34, 2.0**100, torch.nan]
+
+    def run(scale):
+        stored[name][-1, -1:] = full(stored[name].dtype, scale, 1)
+        return output(tmp_path, config, stored)
+
+    for sign in (1,) if encoding == "mxfp4" else (1, -1):
+        assert run(sign * largest).isfinite().all()
+        for scale in wild:
+            with pytest.raises(moekern.Error, match=rf"{name} holds .* below 2\^34 in magnitude"):
+                run(sign * scale)

@@ -41,9 +41,9 @@ def read_floats(stored: Stored) -> Matrix:
     # Activations stay in 16 bits, whatever the quantiser meant them to be.
     stored.skip(*INPUT_SCALE_NAMES, "input_global_scale")
     if is_mx:
-        parts["scales"] = stored.part(name, EXPONENT_DTYPES, (1, group), _scales.exponents)
+        parts["scales"] = stored.part(name, EXPONENT_DTYPES, (1, group), _scales.four_bit)
         return Matrix("mxfp4", parts)
-    parts["scales"] = stored.part(name, [torch.float8_e4m3fn], (1, group), _scales.signed)
+    parts["scales"] = stored.part(name, [torch.float8_e4m3fn], (1, group), _scales.four_bit)
     name = stored.require("weight_scale_2", "weight_global_scale")
     prepare = _scales.multiplying if name.endswith("_2") else _scales.dividing
     return Matrix("nvfp4", parts | {"global_scales": stored.scalar(name, PLAIN_DTYPES, prepare)})
@@ -87,7 +87,7 @@ def _integers(stored: Stored, encoding: Encoding, scales: str, order: str) -> di
         is_unset = encoding == "int4" and bool((found == -1).all())
         if not (is_unset or (found == torch.arange(sides[1]) // group).all()):
             raise stored.not_run(order_name, "reordered groups, as desc_act or actorder make them")
-    return {"values": values, "scales": stored.part(name, HALF_DTYPES, (1, group), _scales.signed)}
+    return {"values": values, "scales": stored.part(name, HALF_DTYPES, (1, group), _scales.four_bit)}
 
 
 def _group_size(stored: Stored, name: str) -> int:

@@ -6,7 +6,7 @@ from torch import Tensor
 from .._errors import Error
 
 _FLOAT = torch.finfo(torch.float32)
-_LARGEST_MX = 2.0**33
+_LARGEST_FOUR_BIT = 2.0**34 - 2.0**10  # the float32 below 2^34, which the library counts as NaN
 
 
 def multiplying(name: str, stored: Tensor) -> Tensor:
@@ -21,13 +21,8 @@ def dividing(name: str, stored: Tensor) -> Tensor:
     return 1 / positive(name, stored)
 
 
-def signed(name: str, stored: Tensor) -> Tensor:
-    _within(name, stored, _FLOAT.min, _FLOAT.max, "finite")
-    return stored
-
-
-def exponents(name: str, stored: Tensor) -> Tensor:
-    _within(name, stored, 0, _LARGEST_MX, "at most 2^33")
+def four_bit(name: str, stored: Tensor) -> Tensor:
+    _within(name, stored, -_LARGEST_FOUR_BIT, _LARGEST_FOUR_BIT, "below 2^34 in magnitude")
     return stored
 
 
