@@ -27,8 +27,9 @@
  *
  * Memory. The `data` of every tensor, and scratch memory, is in the context's
  * memory space: host memory for the CPU; for CUDA, memory that the context's
- * device can address. The caller owns it. What a call writes must not overlap
- * anything else it reads or writes, unless the call says so.
+ * device can address. The caller owns it, and answers for its place and size: a
+ * call may refuse other memory, but cannot always tell. What a call writes must
+ * not overlap anything else it reads or writes, unless the call says so.
  *
  * Streams. On the CPU, `stream` must be NULL and a call returns when its work
  * is done. On CUDA it is a cudaStream_t or CUstream of the bound CUDA context
@@ -37,7 +38,9 @@
  * in a CUDA graph. Their memory and handles must outlive the enqueued work.
  *
  * Threads. Any thread may make any call, and threads may share every handle.
- * Work that can run at the same time needs one workspace each.
+ * Work that can run at the same time needs one workspace each. CUDA does not
+ * survive a fork. A CPU context does, if no call was running, but in the child it
+ * works on the calling thread alone.
  *
  * Bits. A token's results depend on that token alone: never on the size of the
  * batch, its position in it, its neighbours, the thread or SM count, or the
@@ -56,7 +59,18 @@ extern "C" {
 
 /* ---- Version and limits ------------------------------------------------- */
 
-/* major * 1000000 + minor * 1000 + patch */
+/* major * 1000000 + minor * 1000 + patch. The major number is the soname's.
+ *
+ * A program built with this header works, without a rebuild, with every later
+ * library of the same major number, 0 included. Functions, fields and constants
+ * keep their names, places, values and meanings. A minor release may add to them,
+ * give a `reserved` field a name and a use, raise a limit, and accept what was
+ * refused; a patch release leaves the declarations as they are. So take a status
+ * that you do not know for a failure. An older library refuses an enum value that
+ * it does not know as INVALID_ARGUMENT.
+ *
+ * Any release may change the last bits of results, scratch and packed sizes,
+ * packed weights, cards, the names of kernels and the words of messages. */
 #define MOEKERN_VERSION 1000
 
 /* The MOEKERN_VERSION that the library was built with. */
@@ -155,7 +169,7 @@ enum {
   MOEKERN_DTYPE_F8_E8M0 = 9 /* 2^(byte - 127), and 255 is NaN; also called ue8m0 */
 };
 
-#define MOEKERN_MAX_RANK 4
+#define MOEKERN_MAX_RANK 4 /* part of a layout, so it never rises */
 
 /* A view of memory. Its layout is fixed; a zeroed one is absent.
  *
@@ -306,6 +320,24 @@ enum {
  * built for an architecture before it, it is always off. */
 enum { MOEKERN_PDL_ON = 0, MOEKERN_PDL_OFF = 1 };
 
+typedef struct moekern_library_info {
+  size_t struct_size; /* set by the caller: no more bytes than this are written */
+  int backends;       /* has the bit 1 << b for each MOEKERN_BACKEND_* b in this build */
+  /* The rest is zero in a build without CUDA. Versions are CUDA's own numbers,
+   * major * 1000 + minor * 10. */
+  int cuda_version;   /* that it was built with */
+  int driver_version; /* the latest that the driver supports; 0 with no driver */
+  /* Those that CUDA can reach, with ordinals from 0: none if the driver is missing
+   * or too old. moekern_context_create says why one cannot be used. */
+  int gpus;
+  /* The GPU code in this build, such as "sm_80 sm_90a compute_80"; compute_ is PTX. */
+  char gpu_architectures[256];
+} moekern_library_info;
+
+/* Says what this build holds and what it finds on this machine. It initialises
+ * the CUDA driver, if there is one, but makes no context of either kind. */
+moekern_status moekern_library_describe(moekern_library_info *info, moekern_error *error);
+
 /* Fields for the back end that is not chosen are ignored. */
 typedef struct moekern_context_options {
   size_t struct_size;
@@ -346,8 +378,9 @@ moekern_status moekern_context_describe(moekern_context context, moekern_context
 
 /* ---- Memory, for programs with no CUDA binding of their own -------------- */
 
-/* Allocates `bytes` (at least 1) of the context's memory, uninitialised and
- * aligned to 256 bytes. `*data` is valid until the buffer is destroyed. */
+/* Allocates `bytes` of the context's memory, uninitialised and aligned to 256
+ * bytes. `*data` is valid until the buffer is destroyed, and is not NULL even
+ * for 0 bytes. */
 moekern_status moekern_buffer_create(moekern_context context, size_t bytes, moekern_buffer *buffer,
                                      void **data, moekern_error *error);
 
@@ -440,16 +473,15 @@ typedef struct moekern_expert_range {
 typedef struct moekern_routing {
   size_t struct_size;
   moekern_tensor bias;          /* f32 [E], or absent */
-  int top_k;                    /* from 1 to the number of experts that compete */
+  size_t top_k;                 /* from 1 to the number of experts that compete */
+  size_t groups;                /* equal runs of experts, so it divides E; 0 means 1 */
+  size_t top_groups;            /* at most `groups`; 0 means all */
   int score;                    /* MOEKERN_SCORE_* */
-  int groups;                   /* equal runs of experts, so it divides E; 0 means 1 */
-  int top_groups;               /* at most `groups`; 0 means all */
   int group_rank;               /* MOEKERN_GROUP_RANK_* */
   int renormalize;              /* MOEKERN_RENORMALIZE_* */
   float scale;                  /* finite; 0 means 1 */
   int ties;                     /* MOEKERN_TIES_* */
   float sparsemixer_epsilon;    /* finite and not negative; zero for other scores */
-  int reserved;                 /* zero */
   moekern_tensor expert_scales; /* f32 [E], or absent */
 
   /* In host memory and copied: a range for each token type, or NULL. Steps 1 to
@@ -792,6 +824,12 @@ moekern_status moekern_combine(moekern_context context, const moekern_combine_ar
  * a card. The caller carries all cards to all ranks, by any means, and connects.
  * Ranks may be processes, threads, or streams of one thread.
  *
+ * Trust. Ranks trust each other as the threads of one process do. Cards are
+ * checked for mistakes, not for forgery: one names memory that kernels will write
+ * or an address to connect to, and may open this rank's buffers to whoever holds
+ * it. Nothing is authenticated or encrypted. Carry cards and messages only by
+ * means that no stranger can read or change.
+ *
  * Steps. Dispatch, combine, sum and a layer's run are steps. All ranks make the
  * same steps in the same order, even with no tokens, and each dispatch is
  * followed by its combine. An exchange makes one step at a time, so its steps
@@ -837,9 +875,11 @@ enum {
 
 /* One all-to-all, in the shape of MPI_Alltoallv. The library fills it in. The
  * four arrays are in host memory, count bytes and have an entry for each rank,
- * this one included. What a rank sends to another is what that one expects. */
+ * this one included. What a rank sends to another is what that one expects. The
+ * struct and the arrays last until the callback returns. */
 typedef struct moekern_transfer {
-  size_t struct_size;
+  size_t struct_size; /* the library's: read no field that lies beyond it */
+  size_t ranks;
   const void *send; /* in the context's memory, like `receive` */
   const size_t *send_offsets;
   const size_t *send_bytes;
@@ -875,7 +915,8 @@ typedef struct moekern_exchange_options {
   int mode;              /* MOEKERN_EXCHANGE_* */
   int counts;            /* MOEKERN_COUNTS_* */
   int transport;         /* MOEKERN_TRANSPORT_* */
-  int timeout_ms;        /* the longest wait for a peer; 0 means 30000 */
+  int reserved;          /* zero */
+  size_t timeout_ms;     /* the longest wait for a peer, below 2^31; 0 means 30000 */
   /* NCCL: an ncclComm_t of this rank and these ranks, which must outlive the
    * exchange. With NULL on all ranks the exchange makes its own, from a unique id
    * in rank 0's card. To end a wait, it aborts its own; the caller's is left to
@@ -885,7 +926,8 @@ typedef struct moekern_exchange_options {
   void *user;                    /* its first argument */
 } moekern_exchange_options;
 
-/* What the other ranks must know of one. Its layout is fixed; copy it as bytes. */
+/* What the other ranks must know of one, good while its exchange lives. Its size
+ * is fixed; copy it as bytes. */
 typedef struct moekern_exchange_card {
   size_t opaque[64];
 } moekern_exchange_card;
@@ -991,7 +1033,8 @@ typedef struct moekern_linear_args {
 /* Enqueues, in fp32: the products, times (input scale * weight scale), plus the
  * biases; the activation; the position's factor; one rounding to the output's
  * dtype, saturated for e4m3. With PDL, settled weights are loaded while the
- * kernel before it still runs, and others are brought as far as L2. Statuses: UNSUPPORTED. */
+ * kernel before it still runs, and others are brought as far as L2.
+ * Statuses: UNSUPPORTED. */
 moekern_status moekern_linear(moekern_context context, const moekern_linear_args *args,
                               void *stream, moekern_error *error);
 
@@ -1045,8 +1088,8 @@ enum {
  * layers. Slot p is on GPU p / (P / gpus), and GPU g on node g / (gpus / nodes).
  * Replicas share their expert's load equally. If `nodes` divides `groups`, the
  * placement is hierarchical: each node gets equally many whole groups, with
- * their replicas. Else it is global. All tensors are in HOST memory, and may leave L out together.
- */
+ * their replicas. Else it is global. All tensors are in HOST memory, and may
+ * leave L out together. */
 typedef struct moekern_rebalance_args {
   size_t struct_size;
   /* f32, i32, u32 or i64 [L, E]: finite and not negative. u32 is unsigned here. */

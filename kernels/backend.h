@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/calls.h"
+#include "moekern.h"
 
 #include <memory>
 #include <string>
@@ -89,5 +90,8 @@ std::unique_ptr<Backend> make_cpu_backend(const BackendOptions &options);
 
 // Defined if MOEKERN_WITH_CUDA is. Throws UNAVAILABLE, with the reason, if there is no usable GPU.
 std::unique_ptr<Backend> make_cuda_backend(const BackendOptions &options);
+
+// Likewise defined. Adds CUDA's part, whether or not there is a driver.
+void describe_cuda(moekern_library_info &info);
 
 } // namespace moekern

@@ -4,6 +4,8 @@
 #include "src/fields.h"
 #include "src/footprint.h"
 
+#include <algorithm>
+
 using namespace moekern;
 
 MOEKERN_EXPORT moekern_status moekern_buffer_create(moekern_context context, size_t bytes,
@@ -13,14 +15,11 @@ MOEKERN_EXPORT moekern_status moekern_buffer_create(moekern_context context, siz
     const auto owner = find<Context>(context);
     check_not_null(buffer, "buffer");
     check_not_null(static_cast<void *>(data), "data");
-    if (bytes == 0) {
-      refuse({"bytes is 0, but must be at least 1"});
-    }
     if (bytes > kLargestSpan) {
       fail(MOEKERN_STATUS_OUT_OF_MEMORY,
            {"bytes is ", bytes, ", but must fit in the address space"});
     }
-    const auto memory = std::make_shared<Buffer>(owner, bytes);
+    const auto memory = std::make_shared<Buffer>(owner, std::max<size_t>(bytes, 1));
     *buffer = publish(memory);
     *data = memory->data();
   });

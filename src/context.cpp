@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <climits>
-#include <cstring>
 
 namespace moekern {
 namespace {
@@ -81,6 +80,18 @@ void Context::check_stream(const void *stream) const {
 
 using namespace moekern;
 
+MOEKERN_EXPORT moekern_status moekern_library_describe(moekern_library_info *info,
+                                                       moekern_error *error) {
+  return guarded(error, [&] {
+    moekern_library_info answer{};
+    answer.backends = 1 << MOEKERN_BACKEND_CPU;
+#ifdef MOEKERN_WITH_CUDA
+    describe_cuda(answer);
+#endif
+    write_struct(info, answer, "info");
+  });
+}
+
 MOEKERN_EXPORT moekern_status moekern_context_create(const moekern_context_options *options,
                                                      moekern_context *context,
                                                      moekern_error *error) {
@@ -103,7 +114,7 @@ MOEKERN_EXPORT moekern_status moekern_context_describe(moekern_context context,
   return guarded(error, [&] {
     const auto owner = find<Context>(context);
     const BackendInfo &known = owner->backend->info();
-    moekern_context_info answer{.struct_size = read_struct(info, "info").struct_size,
+    moekern_context_info answer{.struct_size = 0,
                                 .backend = known.backend,
                                 .device = known.device,
                                 .sm_version = known.sm_version,
@@ -112,7 +123,7 @@ MOEKERN_EXPORT moekern_status moekern_context_describe(moekern_context context,
                                 .kernels = {}};
     known.name.copy(answer.name, sizeof answer.name - 1);
     known.kernels.copy(answer.kernels, sizeof answer.kernels - 1);
-    std::memcpy(info, &answer, std::min(answer.struct_size, sizeof answer));
+    write_struct(info, answer, "info");
   });
 }
 

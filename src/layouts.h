@@ -22,11 +22,13 @@ std::array<const void *, sizeof...(Fields)> addresses(const Fields &...fields) {
 MOEKERN_FIELDS(moekern_matrix, values, scales, block_rows, block_cols, encoding, contents, bias,
                first_row, first_col, zero_points, global_scales, packed)
 MOEKERN_FIELDS(moekern_activation, function, limit, alpha, up_offset)
+MOEKERN_FIELDS(moekern_library_info, backends, cuda_version, driver_version, gpus,
+               gpu_architectures)
 MOEKERN_FIELDS(moekern_context_options, backend, kernels, threads, device, pdl, max_sms)
 MOEKERN_FIELDS(moekern_context_info, backend, device, sm_version, workers, name, kernels)
 MOEKERN_FIELDS(moekern_workspace_options, scratch, scratch_bytes)
-MOEKERN_FIELDS(moekern_routing, bias, top_k, score, groups, top_groups, group_rank, renormalize,
-               scale, ties, sparsemixer_epsilon, reserved, expert_scales, type_ranges, type_count,
+MOEKERN_FIELDS(moekern_routing, bias, top_k, groups, top_groups, score, group_rank, renormalize,
+               scale, ties, sparsemixer_epsilon, expert_scales, type_ranges, type_count,
                token_table, replica_slots, replica_counts, load)
 MOEKERN_FIELDS(moekern_token_routing, keys, types, token_ids, masked_scores, replica_offset)
 MOEKERN_FIELDS(moekern_bank, gate, up, down, activation, input_scale, down_input_scale,
@@ -47,8 +49,8 @@ MOEKERN_FIELDS(moekern_gemm_args, matrix, up, alignment, input, input_scales, ou
 MOEKERN_FIELDS(moekern_combine_args, input, weights, ids, experts, output, identity_experts,
                identity_input, shared, shared_weights)
 MOEKERN_FIELDS(moekern_exchange_options, rank, ranks, experts, top_k, hidden, capacity,
-               route_capacity, payload_scales, dtype, payload, mode, counts, transport, timeout_ms,
-               nccl_comm, all_to_all, user)
+               route_capacity, payload_scales, dtype, payload, mode, counts, transport, reserved,
+               timeout_ms, nccl_comm, all_to_all, user)
 MOEKERN_FIELDS(moekern_dispatch_args, input, input_scales, ids, weights, received, received_scales,
                received_ids, received_weights, received_counts)
 MOEKERN_FIELDS(moekern_sum_args, input, output)

@@ -4,6 +4,8 @@
 #include "src/layouts.h"
 #include "src/refusal.h"
 
+#include <algorithm>
+#include <cstring>
 #include <span>
 
 namespace moekern {
@@ -27,6 +29,12 @@ template <class Struct> Struct read_struct(const Struct *source, const Name &nam
     }
   }
   return copy;
+}
+
+// Writes as much of `answer` as the caller's struct has room for.
+template <class Struct> void write_struct(Struct *destination, Struct answer, const Name &name) {
+  answer.struct_size = read_struct(destination, name).struct_size;
+  std::memcpy(destination, &answer, std::min(answer.struct_size, sizeof answer));
 }
 
 } // namespace moekern

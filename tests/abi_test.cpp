@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <cstring>
 #include <set>
 
 extern "C" int best_expert_from_c89(float *logits, size_t experts, moekern_expert_range allowed);
@@ -31,6 +32,39 @@ TEST_CASE("the library knows its version and names its statuses", "[host][abi]")
     REQUIRE(moekern_status_name(status) != nullptr);
     CHECK(names.insert(moekern_status_name(status)).second);
   }
+}
+
+moekern_library_info describe_library() {
+  auto info = sized<moekern_library_info>();
+  call(moekern_library_describe, &info);
+  return info;
+}
+
+TEST_CASE("the library describes its build without a context", "[host][abi]") {
+  const moekern_library_info info = describe_library();
+  auto options = options_for(Backend::cuda);
+  options.device = info.gpus;
+  moekern_context context{};
+  const Outcome past_the_last = attempt(moekern_context_create, &options, &context);
+  CHECK(past_the_last.status == MOEKERN_STATUS_UNAVAILABLE);
+
+  const bool with_cuda = past_the_last.message.find("without CUDA") == std::string::npos;
+  CHECK(info.backends == (1 << MOEKERN_BACKEND_CPU | (with_cuda ? 1 << MOEKERN_BACKEND_CUDA : 0)));
+  CHECK((info.cuda_version >= 12050) == with_cuda);
+  CHECK((std::strchr(info.gpu_architectures, '_') != nullptr) == with_cuda);
+
+  moekern_library_info older{offsetof(moekern_library_info, gpus), 0, 0, 0, -5, "mine"};
+  call(moekern_library_describe, &older);
+  CHECK((older.backends == info.backends && older.gpus == -5));
+  CHECK(refused(attempt(moekern_library_describe, nullptr), MOEKERN_STATUS_INVALID_ARGUMENT,
+                "info is NULL"));
+}
+
+TEST_CASE("cuda: the library counts the GPUs", "[cuda][abi]") {
+  device_or_skip(Backend::cuda);
+  const moekern_library_info info = describe_library();
+  CHECK(info.gpus > 0);
+  CHECK(info.driver_version / 1000 >= info.cuda_version / 1000);
 }
 
 TEST_CASE("bad context options are refused", "[host][abi]") {
@@ -90,14 +124,15 @@ TEST_ON_EVERY_BACKEND(describes, "a context describes itself", "[abi]") {
 TEST_ON_EVERY_BACKEND(buffers, "buffers are aligned, and refused if they cannot be had", "[abi]") {
   moekern_buffer buffer{77};
   void *data = nullptr;
-  CHECK(refused(attempt(moekern_buffer_create, device.handle, 0, &buffer, &data),
-                MOEKERN_STATUS_INVALID_ARGUMENT, "bytes is 0"));
   for (const size_t bytes : {size_t{1} << 46, SIZE_MAX}) {
     CHECK(refused(attempt(moekern_buffer_create, device.handle, bytes, &buffer, &data),
                   MOEKERN_STATUS_OUT_OF_MEMORY, ""));
   }
   CHECK((buffer.opaque == 77 && data == nullptr));
-  CHECK(reinterpret_cast<uintptr_t>(Memory(device, 1).at(0)) % 256 == 0);
+  for (const size_t bytes : {0, 1}) {
+    const auto address = reinterpret_cast<uintptr_t>(Memory(device, bytes).at(0));
+    CHECK((address != 0 && address % 256 == 0));
+  }
 
   Scene scene(device, 3, kBf16); // the failed allocations leave no error behind
   scene.enqueue();
@@ -232,7 +267,7 @@ TEST_ON_EVERY_BACKEND(versions, "structs of other releases work or are refused",
     CHECK(ran_right(run(args)));
   }
   SECTION("a shorter one takes defaults for the rest") {
-    scene.model.placed_router.routing.struct_size = offsetof(moekern_routing, score);
+    scene.model.placed_router.routing.struct_size = offsetof(moekern_routing, groups);
     scene.stages.enqueue();
     scene.stages.finish();
     const Router plain{{}, scene.shape.top_k, scene.model.router.bias};
@@ -258,10 +293,9 @@ TEST_ON_EVERY_BACKEND(versions, "structs of other releases work or are refused",
                 MOEKERN_STATUS_UNSUPPORTED, "down.struct_size"));
   }
   SECTION("a reserved field must be zero") {
-    scene.model.placed_router.routing.reserved = 3;
-    const Outcome outcome = attempt(moekern_route, device.handle, &scene.stages.route, nullptr);
-    CHECK(outcome.status != MOEKERN_STATUS_OK);
-    CHECK(refused(outcome, outcome.status, "reserved is 3"));
+    scene.stages.down.reserved = 3;
+    CHECK(refused(attempt(moekern_gemm, scene.workspace.handle, &scene.stages.down, nullptr),
+                  MOEKERN_STATUS_INVALID_ARGUMENT, "reserved is 3"));
   }
 }
 

@@ -57,9 +57,9 @@ func (a *ExchangeOptions) c(c *call) *C.moekern_exchange_options {
 }
 
 // milliseconds rounds away from 0, which would mean the default.
-func (c *call) milliseconds(timeout time.Duration) C.int {
+func (c *call) milliseconds(timeout time.Duration) C.size_t {
 	whole := int(timeout.Milliseconds())
-	return c.int("timeout_ms", whole+cmp.Compare(timeout%time.Millisecond, 0))
+	return c.size("timeout_ms", whole+cmp.Compare(timeout%time.Millisecond, 0))
 }
 
 // NewExchange allocates this rank's buffers, and waits for nobody.
@@ -69,7 +69,7 @@ func (ctx *Context) NewExchange(options ExchangeOptions) (*Exchange, Card, error
 	var card C.moekern_exchange_card
 	context, chosen, x := c.context(ctx), options.c(&c), new(Exchange)
 	if options.AllToAll != nil {
-		chosen.all_to_all, chosen.user = c.callback(transport{options.AllToAll, options.Ranks, (*handle)(x)})
+		chosen.all_to_all, chosen.user = c.callback(transport{options.AllToAll, (*handle)(x)})
 	}
 	x, err := opened(x, c.create((*handle)(x), func(e *C.moekern_error) C.size_t {
 		C.moekern_exchange_create(context, chosen, &exchange, &card, e)

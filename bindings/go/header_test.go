@@ -60,7 +60,7 @@ func TestEveryFunctionIsCalled(t *testing.T) {
 func TestEveryFieldIsCarried(t *testing.T) {
 	source := binding()
 	// The structs that are not filled in from a Go struct, and the fields that are not.
-	used := map[string]string{"error": `report\.`, "context_info": `info\.`, "transfer": `transfer\.`, "tensor": `view\.`}
+	used := map[string]string{"error": `report\.`, "library_info": `library\.`, "context_info": `info\.`, "transfer": `transfer\.`, "tensor": `view\.`}
 	derived := map[string]string{
 		"type_count":    `type_count: +C\.size_t\(len\(a\.TypeRanges\)\)`,
 		"bank_count":    `bank_count: +C\.size_t\(len\(a\.Banks\)\)`,

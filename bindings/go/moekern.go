@@ -11,8 +11,38 @@ package moekern
 // #include <moekern.h>
 import "C"
 
+import "strings"
+
 // LibraryVersion is the [Version] that the loaded library was built with.
 func LibraryVersion() int { return int(C.moekern_version()) }
+
+// LibraryInfo says what the loaded library holds, and what it finds on this machine.
+type LibraryInfo struct {
+	Backends         []Backend
+	CUDAVersion      int
+	DriverVersion    int
+	GPUs             int
+	GPUArchitectures []string
+}
+
+// DescribeLibrary needs no context.
+func DescribeLibrary() (LibraryInfo, error) {
+	var c call
+	library := C.moekern_library_info{struct_size: C.sizeof_moekern_library_info}
+	err := c.run(func(e *C.moekern_error) { C.moekern_library_describe(&library, e) })
+	info := LibraryInfo{
+		CUDAVersion:      int(library.cuda_version),
+		DriverVersion:    int(library.driver_version),
+		GPUs:             int(library.gpus),
+		GPUArchitectures: strings.Fields(C.GoString(&library.gpu_architectures[0])),
+	}
+	for backend := range Backend(31) {
+		if library.backends>>backend&1 != 0 {
+			info.Backends = append(info.Backends, backend)
+		}
+	}
+	return info, err
+}
 
 // Error makes a status a target for errors.Is.
 func (s Status) Error() string { return C.GoString(C.moekern_status_name(C.int(s))) }

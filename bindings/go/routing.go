@@ -40,10 +40,10 @@ func (a *Routing) c(c *call) *C.moekern_routing {
 	return pinned(c, C.moekern_routing{
 		struct_size:         C.sizeof_moekern_routing,
 		bias:                c.tensor("bias", a.Bias),
-		top_k:               c.int("top_k", a.TopK),
+		top_k:               c.size("top_k", a.TopK),
 		score:               C.int(a.Score),
-		groups:              c.int("groups", a.Groups),
-		top_groups:          c.int("top_groups", a.TopGroups),
+		groups:              c.size("groups", a.Groups),
+		top_groups:          c.size("top_groups", a.TopGroups),
 		group_rank:          C.int(a.GroupRank),
 		renormalize:         C.int(a.Renormalize),
 		scale:               C.float(a.Scale),

@@ -25,7 +25,6 @@ type AllToAll func(Transfer) error
 
 type transport struct {
 	allToAll AllToAll
-	ranks    int
 	exchange *handle
 }
 
@@ -58,8 +57,8 @@ func (t transport) carry(transfer *C.moekern_transfer) (err error) {
 		}
 	}()
 	parts := func(start unsafe.Pointer, offsets, bytes *C.size_t) []Memory {
-		list, sizes := make([]Memory, t.ranks), unsafe.Slice(bytes, t.ranks)
-		for rank, offset := range unsafe.Slice(offsets, t.ranks) {
+		list, sizes := make([]Memory, transfer.ranks), unsafe.Slice(bytes, transfer.ranks)
+		for rank, offset := range unsafe.Slice(offsets, transfer.ranks) {
 			list[rank] = Memory{start: unsafe.Add(start, offset), bytes: int(sizes[rank]), space: t.exchange.space, owner: loan}
 		}
 		return list

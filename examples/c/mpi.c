@@ -34,8 +34,8 @@ struct world {
   int rank, ranks;
 };
 
-static int to_words(const size_t *bytes, int ranks, int *words) {
-  for (int rank = 0; rank < ranks; ++rank) {
+static int to_words(const size_t *bytes, size_t ranks, int *words) {
+  for (size_t rank = 0; rank < ranks; ++rank) {
     if (bytes[rank] % WORD_BYTES != 0 || bytes[rank] / WORD_BYTES > INT_MAX) {
       return 0;
     }
@@ -48,10 +48,10 @@ static int all_to_all(void *user, const moekern_transfer *transfer) {
   const struct world *world = user;
   int sent[MOEKERN_MAX_EXCHANGE_RANKS], sent_at[MOEKERN_MAX_EXCHANGE_RANKS];
   int received[MOEKERN_MAX_EXCHANGE_RANKS], received_at[MOEKERN_MAX_EXCHANGE_RANKS];
-  if (!to_words(transfer->send_bytes, world->ranks, sent) ||
-      !to_words(transfer->send_offsets, world->ranks, sent_at) ||
-      !to_words(transfer->receive_bytes, world->ranks, received) ||
-      !to_words(transfer->receive_offsets, world->ranks, received_at)) {
+  if (!to_words(transfer->send_bytes, transfer->ranks, sent) ||
+      !to_words(transfer->send_offsets, transfer->ranks, sent_at) ||
+      !to_words(transfer->receive_bytes, transfer->ranks, received) ||
+      !to_words(transfer->receive_offsets, transfer->ranks, received_at)) {
     return MPI_ERR_COUNT;
   }
 

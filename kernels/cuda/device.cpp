@@ -4,6 +4,7 @@
 #include "kernels/failure.h"
 
 #include <array>
+#include <cstring>
 
 namespace moekern::cuda {
 namespace {
@@ -152,3 +153,16 @@ CUtensorMap Device::map(const void *data, std::initializer_list<Axis> axes) cons
 }
 
 } // namespace moekern::cuda
+
+void moekern::describe_cuda(moekern_library_info &info) {
+  info.backends |= 1 << MOEKERN_BACKEND_CUDA;
+  info.cuda_version = CUDART_VERSION;
+  if (cudaDriverGetVersion(&info.driver_version) != cudaSuccess) {
+    info.driver_version = 0;
+  }
+  if (cudaGetDeviceCount(&info.gpus) != cudaSuccess) {
+    info.gpus = 0;
+  }
+  static_assert(sizeof MOEKERN_ARCHITECTURES <= sizeof info.gpu_architectures);
+  std::memcpy(info.gpu_architectures, MOEKERN_ARCHITECTURES, sizeof MOEKERN_ARCHITECTURES);
+}

@@ -84,6 +84,7 @@ private:
 
   int move(size_t Mailboxes::Side::*box, void *stream) const {
     const moekern_transfer transfer{.struct_size = sizeof transfer,
+                                    .ranks = send_.bytes.size(),
                                     .send = memory_ + boxes_.out.*box,
                                     .send_offsets = send_.offsets.data(),
                                     .send_bytes = send_.bytes.data(),

@@ -144,7 +144,8 @@ const std::vector<Change<Args>> kBadOptions{
     {create, CHANGE(a.options.mode = 2), "options.mode is 2"},
     {create, CHANGE(a.options.counts = -1), "options.counts is -1"},
     {create, CHANGE(a.options.transport = 3), "options.transport is 3"},
-    {create, CHANGE(a.options.timeout_ms = -1), "options.timeout_ms is -1"},
+    {create, CHANGE(a.options.timeout_ms = size_t{1} << 31), "options.timeout_ms is 2147483648"},
+    {create, CHANGE(a.options.reserved = 1), "options.reserved is 1"},
     {create, CHANGE(a.options.all_to_all = nullptr), "options.all_to_all is NULL"},
     {create, CHANGE(a.options.nccl_comm = &a), "options.nccl_comm is 0x"},
     {create, CHANGE(a.options.transport = MOEKERN_TRANSPORT_NCCL), "options.all_to_all is 0x"},
@@ -248,6 +249,7 @@ TEST_CASE("a callback may ask for the status, makes no step, and its failure sti
   args.options.user = &args;
   args.options.all_to_all = [](void *user, const moekern_transfer *transfer) {
     const Args &own = *static_cast<Args *>(user);
+    CHECK(transfer->ranks == own.options.ranks);
     CHECK(transfer->timeout_ms == 30000);
     CHECK(attempt(moekern_exchange_status, own.exchange.handle).status == MOEKERN_STATUS_OK);
     CHECK(refused(attempt(moekern_exchange_sum, own.exchange.handle, &own.sum, nullptr), kInvalid,

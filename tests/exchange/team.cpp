@@ -99,7 +99,7 @@ int Rank::all_to_all(void *user, const moekern_transfer *transfer) {
   std::vector<Bytes> sent;
   std::vector<Bytes> received;
   int error = 0;
-  for (size_t peer = 0; peer < rank.team.ranks; ++peer) {
+  for (size_t peer = 0; peer < transfer->ranks; ++peer) {
     Bytes &message = sent.emplace_back(transfer->send_bytes[peer]);
     error |= copy(message.data(),
                   static_cast<const char *>(transfer->send) + transfer->send_offsets[peer],
@@ -108,7 +108,7 @@ int Rank::all_to_all(void *user, const moekern_transfer *transfer) {
     rank.bytes_sent += message.size();
   }
   error = error != 0 ? EIO : rank.mesh.all_to_all(sent, received, transfer->timeout_ms);
-  for (size_t peer = 0; peer < rank.team.ranks && error == 0; ++peer) {
+  for (size_t peer = 0; peer < transfer->ranks && error == 0; ++peer) {
     error = copy(static_cast<char *>(transfer->receive) + transfer->receive_offsets[peer],
                  received[peer].data(), received[peer].size());
   }
@@ -152,7 +152,7 @@ Exchange::Exchange(const Rank &rank, const moekern_exchange_options &options, Un
 Exchange::Exchange(const Rank &rank, const moekern_exchange_options &options)
     : Exchange(rank, options, Unconnected{}) {
   const std::vector<moekern_exchange_card> cards = rank.swap_cards(card);
-  for (int waited = 0;; waited += options.timeout_ms) {
+  for (int waited = 0;; waited += static_cast<int>(options.timeout_ms)) {
     try {
       call(moekern_exchange_connect, &handle, 1, cards.data(), cards.size());
       return;

@@ -88,7 +88,7 @@ const std::deque<Device> &twins_of(const Device &device) {
 
 Memory::Memory(const Device &device, size_t bytes) : device_(device) {
   void *data = nullptr;
-  call(moekern_buffer_create, device.handle, std::max<size_t>(bytes, 1), &handle, &data);
+  call(moekern_buffer_create, device.handle, bytes, &handle, &data);
   data_ = static_cast<uint8_t *>(data);
 }
 

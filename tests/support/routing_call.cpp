@@ -7,7 +7,7 @@ PlacedRouter::PlacedRouter(const Device &device, const Router &router)
       counters_(device, true) {
   const Recipe &recipe = router.recipe;
   routing.bias = flat(tables_.in(router.bias));
-  routing.top_k = static_cast<int>(router.top_k);
+  routing.top_k = router.top_k;
   routing.score = recipe.score;
   routing.groups = recipe.groups;
   routing.top_groups = recipe.top_groups;
@@ -41,7 +41,7 @@ moekern_token_routing place(Frame &frame, const TokenRouting &tokens) {
 
 moekern_route_args route_args(Frame &frame, const PlacedRouter &router, const Table &logits,
                               int ids_dtype, Routed &routed) {
-  const auto top_k = static_cast<size_t>(router.routing.top_k);
+  const size_t top_k = router.routing.top_k;
   routed = {Table(ids_dtype, logits.rows, top_k), Table(kF32, logits.rows, top_k)};
   auto args = sized<moekern_route_args>();
   args.routing = &router.routing;

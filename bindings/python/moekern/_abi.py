@@ -158,6 +158,17 @@ class Activation(Structure):
     )
 
 
+class LibraryInfo(Structure):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        backends=c_int,
+        cuda_version=c_int,
+        driver_version=c_int,
+        gpus=c_int,
+        gpu_architectures=c_char * 256,
+    )
+
+
 class ContextOptions(Structure):
     _fields_ = _fields(
         struct_size=c_size_t,
@@ -194,16 +205,15 @@ class Routing(Structure):
     _fields_ = _fields(
         struct_size=c_size_t,
         bias=Tensor,
-        top_k=c_int,
+        top_k=c_size_t,
+        groups=c_size_t,
+        top_groups=c_size_t,
         score=c_int,
-        groups=c_int,
-        top_groups=c_int,
         group_rank=c_int,
         renormalize=c_int,
         scale=c_float,
         ties=c_int,
         sparsemixer_epsilon=c_float,
-        reserved=c_int,
         expert_scales=Tensor,
         type_ranges=POINTER(ExpertRange),
         type_count=c_size_t,
@@ -360,6 +370,7 @@ class CombineArgs(Structure):
 class Transfer(Structure):
     _fields_ = _fields(
         struct_size=c_size_t,
+        ranks=c_size_t,
         send=c_void_p,
         send_offsets=POINTER(c_size_t),
         send_bytes=POINTER(c_size_t),
@@ -390,7 +401,8 @@ class ExchangeOptions(Structure):
         mode=c_int,
         counts=c_int,
         transport=c_int,
-        timeout_ms=c_int,
+        reserved=c_int,
+        timeout_ms=c_size_t,
         nccl_comm=c_void_p,
         all_to_all=AllToAll,
         user=c_void_p,
@@ -476,6 +488,7 @@ _HandleOut = POINTER(Handle)
 FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "version": (c_int, []),
     "status_name": (c_char_p, [c_int]),
+    "library_describe": _fallible(POINTER(LibraryInfo)),
     "context_create": _fallible(POINTER(ContextOptions), _HandleOut),
     "context_destroy": _fallible(Handle),
     "context_describe": _fallible(Handle, POINTER(ContextInfo)),

@@ -39,6 +39,37 @@ mirror! {
     }
 }
 
+/// See `moekern_library_info` in the header.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LibraryInfo {
+    /// Those that this crate knows.
+    pub backends: Vec<Backend>,
+    pub cuda_version: usize,
+    pub driver_version: usize,
+    pub gpus: usize,
+    pub gpu_architectures: Vec<String>,
+}
+
+/// What the library holds, and what it finds on this machine. It makes no context.
+pub fn describe_library() -> Result<LibraryInfo> {
+    let mut info = sys::moekern_library_info {
+        struct_size: size_of::<sys::moekern_library_info>(),
+        ..Default::default()
+    };
+    // SAFETY: the pointer is to a local.
+    unsafe { call!(moekern_library_describe(&mut info)) }?;
+    let built = (0..31).filter(|bit| info.backends >> bit & 1 != 0);
+    let architectures = text(&info.gpu_architectures);
+    Ok(LibraryInfo {
+        backends: built.filter_map(Backend::from_raw).collect(),
+        cuda_version: info.cuda_version as usize,
+        driver_version: info.driver_version as usize,
+        gpus: info.gpus as usize,
+        gpu_architectures: architectures.split_whitespace().map(Into::into).collect(),
+    })
+}
+
 /// See `moekern_context_info` in the header.
 #[derive(Clone, Debug)]
 #[non_exhaustive]

@@ -38,6 +38,7 @@ mirror! {
     }
     with |_| {
         transport: sys::MOEKERN_TRANSPORT_PEER_MEMORY,
+        reserved: 0,
         nccl_comm: ptr::null_mut(),
         all_to_all: None,
         user: ptr::null_mut()

@@ -64,14 +64,7 @@ impl Buffer {
         let (mut handle, mut data) = (Default::default(), ptr::null_mut());
         let owner = context.as_raw();
         // SAFETY: the pointers are to locals.
-        unsafe {
-            call!(moekern_buffer_create(
-                owner,
-                bytes.max(1),
-                &mut handle,
-                &mut data
-            ))
-        }?;
+        unsafe { call!(moekern_buffer_create(owner, bytes, &mut handle, &mut data)) }?;
         Ok(Self {
             context: context.clone(),
             handle,

@@ -8,9 +8,9 @@ mirror! {
     Routing<'a> => moekern_routing {
         bias: Tensor<'a>,
         top_k: usize,
-        score: Score,
         groups: usize,
         top_groups: usize,
+        score: Score,
         group_rank: GroupRank,
         renormalize: Renormalize,
         scale: f32,
@@ -24,7 +24,7 @@ mirror! {
         /// A layer keeps it, and lends it out through [`Layer::load`](crate::Layer::load).
         load: TensorMut<'a>,
     }
-    with |routing| { reserved: 0, type_count: routing.type_ranges.len() }
+    with |routing| { type_count: routing.type_ranges.len() }
 }
 
 impl Lower<*const moekern_expert_range> for Vec<Range<usize>> {

@@ -131,6 +131,15 @@ pub const MOEKERN_KERNELS_PORTABLE: c_int = 1;
 pub const MOEKERN_PDL_ON: c_int = 0;
 pub const MOEKERN_PDL_OFF: c_int = 1;
 
+structure!(moekern_library_info {
+    pub struct_size: usize,
+    pub backends: c_int,
+    pub cuda_version: c_int,
+    pub driver_version: c_int,
+    pub gpus: c_int,
+    pub gpu_architectures: [c_char; 256],
+});
+
 structure!(moekern_context_options {
     pub struct_size: usize,
     pub backend: c_int,
@@ -181,16 +190,15 @@ structure!(moekern_expert_range {
 structure!(moekern_routing {
     pub struct_size: usize,
     pub bias: moekern_tensor,
-    pub top_k: c_int,
+    pub top_k: usize,
+    pub groups: usize,
+    pub top_groups: usize,
     pub score: c_int,
-    pub groups: c_int,
-    pub top_groups: c_int,
     pub group_rank: c_int,
     pub renormalize: c_int,
     pub scale: f32,
     pub ties: c_int,
     pub sparsemixer_epsilon: f32,
-    pub reserved: c_int,
     pub expert_scales: moekern_tensor,
     pub type_ranges: *const moekern_expert_range,
     pub type_count: usize,
@@ -347,6 +355,7 @@ pub const MOEKERN_COUNTS_EXACT: c_int = 1;
 
 structure!(moekern_transfer {
     pub struct_size: usize,
+    pub ranks: usize,
     pub send: *const c_void,
     pub send_offsets: *const usize,
     pub send_bytes: *const usize,
@@ -374,7 +383,8 @@ structure!(moekern_exchange_options {
     pub mode: c_int,
     pub counts: c_int,
     pub transport: c_int,
-    pub timeout_ms: c_int,
+    pub reserved: c_int,
+    pub timeout_ms: usize,
     pub nccl_comm: *mut c_void,
     pub all_to_all: moekern_all_to_all,
     pub user: *mut c_void,
@@ -449,6 +459,7 @@ structure!(moekern_rebalance_args {
 functions! {
     fn moekern_version() -> c_int;
     fn moekern_status_name(status: moekern_status) -> *const c_char;
+    fn moekern_library_describe(info: *mut moekern_library_info, error: *mut moekern_error) -> moekern_status;
     fn moekern_context_create(options: *const moekern_context_options, context: *mut moekern_context, error: *mut moekern_error) -> moekern_status;
     fn moekern_context_destroy(context: moekern_context, error: *mut moekern_error) -> moekern_status;
     fn moekern_context_describe(context: moekern_context, info: *mut moekern_context_info, error: *mut moekern_error) -> moekern_status;
