@@ -16,9 +16,8 @@ from typing import Any, Literal
 
 import moekern
 import numpy as np
+from moekern._bench.loads import read_loads
 from numpy.typing import NDArray
-
-from .loads import read_loads
 
 Loads = NDArray[np.float64]
 Slots = NDArray[np.int64]

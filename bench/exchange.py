@@ -11,15 +11,15 @@ from typing import Any
 
 import moekern
 import torch
+from moekern._bench.grid import SHAPES, Cell, Shape
+from moekern._bench.library import make_bank
+from moekern._bench.reference import Verdict
+from moekern._bench.timing import Work, seconds_of_each
+from moekern._bench.workload import Batch, make_batches, make_weights
 from torch import Tensor
 
-from .grid import SHAPES, Cell, Shape
-from .library import make_bank
-from .reference import Verdict
 from .table import Options, Table, checked_replay_us, parse_options
 from .team import Team
-from .timing import Work, seconds_of_each
-from .workload import Batch, make_batches, make_weights
 
 SHAPE = SHAPES["dsv3-tp8"]
 _TARGET_US = 15.0

@@ -6,13 +6,14 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from moekern._bench.grid import SHAPES, Cell, Shape
+from moekern._bench.library import Library
+from moekern._bench.reference import Reference
+from moekern._bench.results import Ceilings
+from moekern._bench.workload import make_batches, make_weights
+from moekern._formats import FORMATS
 
-from .grid import FORMATS, SHAPES, Cell, Shape
-from .library import Library
-from .reference import Reference
-from .results import Ceilings
 from .table import Options, Table, checked_us, parse_options, print_ceilings
-from .workload import make_batches, make_weights
 
 MODELS = {
     "gpt-oss-120b": Shape("", 2880, 2880, 128, 4, "bf16", activation="gpt-oss", biases=True),

@@ -1,6 +1,6 @@
 # Triton reads annotations as part of its language, and its package is untyped.
 # mypy: disable-error-code="no-untyped-def, untyped-decorator, import-untyped, import-not-found"
-"""Small Triton kernels: the steps that peers leave to their caller, and a read of memory.
+"""Small Triton kernels: the steps that peers leave to their caller.
 
 Sizes that do not affect the code are not specialised, which keeps compilations few.
 """
@@ -10,13 +10,11 @@ from dataclasses import dataclass
 import torch
 import triton
 import triton.language as tl
+from moekern._bench.workload import SCALE_BLOCK, scale_blocks
 from torch import Tensor
-
-from .workload import SCALE_BLOCK, scale_blocks
 
 _TILE_ROWS = 16
 _SUM_COLUMNS = 1024
-_READ_VALUES = 8192
 
 
 @triton.jit(do_not_specialize=["rows", "routes", "top_k", "scale_row_step", "scale_group_step"])
@@ -78,12 +76,6 @@ def _sum_kernel(rows, out, positions, weights, width, top_k: tl.constexpr, colum
     tl.store(out + token * width + column, total.to(out.dtype.element_ty), mask=column < width)
 
 
-@triton.jit
-def _read_kernel(memory, sums, count: tl.constexpr):
-    block = tl.program_id(0).to(tl.int64)
-    tl.store(sums + block, tl.sum(tl.load(memory + block * count + tl.arange(0, count))))
-
-
 @dataclass(frozen=True)
 class Operand:
     """The activations of a GEMM, with a scale per 128 values if they are e4m3."""
@@ -142,10 +134,3 @@ def sum_routes(
     tokens, width = out.shape
     grid = (tokens * triton.cdiv(width, _SUM_COLUMNS),)
     _sum_kernel[grid](rows, out, positions, weights, width, top_k, _SUM_COLUMNS)
-
-
-def read_all(memory: Tensor) -> Tensor:
-    """Partial sums of `memory`, whose length is a multiple of 8192."""
-    sums = memory.new_empty(len(memory) // _READ_VALUES)
-    _read_kernel[(len(sums),)](memory, sums, _READ_VALUES, num_warps=8)
-    return sums

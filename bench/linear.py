@@ -9,13 +9,14 @@ from typing import Any
 
 import moekern
 import torch
+from moekern._bench.grid import Shape
+from moekern._bench.reference import Verdict, compare, dequantize
+from moekern._bench.timing import Work
+from moekern._bench.workload import DOWN_INPUT_SCALE, INPUT_SCALE, Matrix, make_matrix
+from moekern._formats import FORMATS
 from torch import Tensor
 
-from .grid import FORMATS, Shape
-from .reference import Verdict, compare, dequantize
 from .table import Table, checked_us, parse_options
-from .timing import Work
-from .workload import DOWN_INPUT_SCALE, INPUT_SCALE, Matrix, make_matrix
 
 _TARGET_TOKENS = 8  # the targets hold up to here
 _L2_MULTIPLE = 4

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
+from moekern._bench.grid import SHAPES, Cell, Shape
+from moekern._bench.reference import Expected, Routes, choose
+from moekern._bench.workload import BIAS_DEVIATION, Batch, make_batches, make_matrix, make_weights
 from torch import Tensor
-
-from .grid import SHAPES, Cell, Shape
-from .reference import Expected, Routes, choose
-from .workload import BIAS_DEVIATION, Batch, make_batches, make_matrix, make_weights
 
 # The layer's router sums in another order than torch, which may reorder keys this close.
 _ROUTER_MARGIN = 2e-4

@@ -8,14 +8,14 @@ from typing import Any
 
 import moekern
 import torch
+from moekern._bench.grid import Cell
+from moekern._bench.library import Library, make_bank
+from moekern._bench.reference import Expected, Reference
+from moekern._bench.results import Ceilings
+from moekern._bench.workload import Batch, make_weights
 
-from .grid import Cell
-from .library import Library, make_bank
 from .models import MODELS, Model, ModelWeights
-from .reference import Expected, Reference
-from .results import Ceilings
 from .table import Options, Table, checked_us, parse_options, print_ceilings
-from .workload import Batch, make_weights
 
 
 def _routing(weights: ModelWeights) -> dict[str, Any]:

@@ -8,11 +8,10 @@ from typing import Protocol
 
 import moekern
 import torch
-
-from .grid import parse_counts
-from .reference import Verdict
-from .results import Ceilings
-from .timing import Replay, Work, timing_device
+from moekern._bench.grid import parse_counts
+from moekern._bench.reference import Verdict
+from moekern._bench.results import Ceilings
+from moekern._bench.timing import Replay, Work, timing_device
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,9 @@ def print_ceilings(options: Options) -> Ceilings | None:
     print(f"{info.name}, {info.kernels} kernels. Times are µs per call.")
     if options.device.type != "cuda":
         return None
-    from .ceilings import measure_ceilings  # needs Triton, which comes with CUDA torch
+    from moekern._bench.ceilings import (
+        measure_ceilings,  # needs Triton, which comes with CUDA torch
+    )
 
     print(ceilings := measure_ceilings(options.device))
     return ceilings

@@ -7,10 +7,10 @@ from typing import Any
 
 import moekern
 import torch
+from moekern._bench.grid import Shape
+from moekern._bench.timing import Replay, Work, capture
 
-from .grid import Shape
 from .table import Options
-from .timing import Replay, Work, capture
 
 # On a GPU a rank that waits this long has met a fault, and the other cells should still run.
 _TIMEOUT_SECONDS = {"cuda": 1.0, "cpu": 60.0}

@@ -1,19 +1,8 @@
 """Other implementations of the layer, timed beside moekern where they are installed."""
 
 import importlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-from ..library import Library
-from ..workload import Batch, Call
-
-
-@dataclass(frozen=True)
-class Peer:
-    description: str
-    # The layer for these weights and batches, or None if the peer does not cover them.
-    prepare: Callable[[Library, Sequence[Batch]], Call | None]
-
+from moekern._bench.runner import Peer
 
 # Each peer's module, which has load(name) -> Peer. GPU peers are named as a baseline's columns.
 _MODULES = {

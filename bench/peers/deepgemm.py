@@ -10,12 +10,12 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 
 import torch
+from moekern._bench.library import Library
+from moekern._bench.runner import Peer
+from moekern._bench.workload import SCALE_BLOCK, Batch, Call, Matrix
 from torch import Tensor
 
 from ..kernels import Operand
-from ..library import Library
-from ..workload import SCALE_BLOCK, Batch, Call, Matrix
-from . import Peer
 from .sorted_rows import layer_on_sorted_rows
 from .vllm_files import vllm_folder
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 import torch
+from moekern._bench.library import Library
+from moekern._bench.runner import Peer
+from moekern._bench.workload import Batch, Call, Matrix
 from torch import Tensor
 
 from ..kernels import Operand
-from ..library import Library
-from ..workload import Batch, Call, Matrix
-from . import Peer
 from .sorted_rows import layer_on_sorted_rows
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 import torch
+from moekern._bench.library import Library
+from moekern._bench.workload import Batch, Call, Matrix
 from torch import Tensor
 
 from ..kernels import Operand, Order, make_operand, sum_routes
-from ..library import Library
-from ..workload import Batch, Call, Matrix
 
 
 def layer_on_sorted_rows(

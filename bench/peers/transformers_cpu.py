@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 import torch
 import transformers
+from moekern._bench.library import Library
+from moekern._bench.reference import route
+from moekern._bench.runner import Peer
+from moekern._bench.workload import Batch, Call
 from transformers.models.granitemoe.configuration_granitemoe import GraniteMoeConfig
 from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeExperts
-
-from ..library import Library
-from ..reference import route
-from ..workload import Batch, Call
-from . import Peer
 
 # batched_mm copies an expert's weights for every route. Past this it is only slow and huge.
 _MAX_COPIED_BYTES = 1 << 29

@@ -15,13 +15,13 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from moekern._bench.grid import Shape
+from moekern._bench.library import Library
+from moekern._bench.runner import Peer
+from moekern._bench.workload import SCALE_BLOCK, Batch, Call, Matrix
 from torch import Tensor
 
-from ..grid import Shape
 from ..kernels import Operand, make_operand, sum_routes
-from ..library import Library
-from ..workload import SCALE_BLOCK, Batch, Call, Matrix
-from . import Peer
 from .vllm_files import vllm_folder
 
 _FUNCTIONS = {

@@ -5,8 +5,9 @@ from dataclasses import replace
 import moekern
 import pytest
 import torch
+from moekern._bench import timing
 
-from bench import exchange, timing
+from bench import exchange
 
 
 @pytest.fixture

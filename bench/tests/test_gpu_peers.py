@@ -12,14 +12,14 @@ pytest.importorskip("triton")
 if torch.cuda.is_available():
     pytest.skip("with a GPU, Triton compiles and does not interpret", allow_module_level=True)
 
+from moekern._bench import ceilings
+from moekern._bench.grid import Cell, Shape
+from moekern._bench.library import Library
+from moekern._bench.reference import Reference
+from moekern._bench.workload import make_batches, make_weights
 from triton.runtime import interpreter
 
-from bench import kernels
-from bench.grid import Cell, Shape
-from bench.library import Library
 from bench.peers import deepgemm, grouped_mm, vllm_triton
-from bench.reference import Reference
-from bench.workload import make_batches, make_weights
 
 CPU = torch.device("cpu")
 FLOATS = {
@@ -87,4 +87,4 @@ def test_deepgemm_gets_sorted_rows_and_column_major_scales(monkeypatch):
 
 
 def test_the_memory_ceiling_reads_every_value():
-    assert kernels.read_all(torch.ones(3 * 8192)).sum() == 3 * 8192
+    assert ceilings.read_all(torch.ones(3 * 8192)).sum() == 3 * 8192

@@ -4,12 +4,12 @@ import subprocess
 import sys
 
 import pytest
+from moekern._bench.baseline import read_baseline
+from moekern._bench.grid import SHAPES, select_cells
+from moekern._bench.report import summary_rows
+from moekern._bench.results import Ceilings, CellResult, Results, best_of
 
 from bench.__main__ import main
-from bench.baseline import read_baseline
-from bench.grid import SHAPES, select_cells
-from bench.report import summary_rows
-from bench.results import Ceilings, CellResult, Results, best_of
 
 BASELINE = """shape,load,tokens,best,best_peer,triton,torch,route
 a,uniform,1,20,torch,40,20,6

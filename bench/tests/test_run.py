@@ -3,15 +3,16 @@
 import moekern
 import pytest
 import torch
+from moekern._bench import timing
+from moekern._bench.grid import SHAPES, Cell, Shape
+from moekern._bench.library import Library
+from moekern._bench.reference import Reference, route
+from moekern._bench.results import Results
+from moekern._bench.runner import Peer
+from moekern._bench.workload import make_batches, make_weights
+from moekern._formats import FORMATS
 
-from bench import runner, timing
 from bench.__main__ import main
-from bench.grid import FORMATS, SHAPES, Cell, Shape
-from bench.library import Library
-from bench.peers import Peer
-from bench.reference import Reference, route
-from bench.results import Results
-from bench.workload import make_batches, make_weights
 
 CPU = torch.device("cpu")
 GROUPED = Shape("grouped", 256, 144, 16, 4, "fp8", groups=4, top_groups=2, scale=2.5)
@@ -68,8 +69,9 @@ def test_a_wrong_output_fails_the_run_but_does_not_end_it(bench, monkeypatch, sp
     assert right.passed_us
 
 
-def test_a_refused_shape_fails_the_run_but_does_not_end_it(bench):
-    status, cells = bench("--shape 60,32,4,2,f32 --shape 64,32,4,2,f32 --tokens 1 --peers none")
+def test_a_refused_shape_fails_the_run_but_does_not_end_it(bench, monkeypatch):
+    monkeypatch.setitem(SHAPES, "odd", Shape("odd", 60, 32, 4, 2, "f32"))
+    status, cells = bench("--shape odd --shape 64,32,4,2,f32 --tokens 1 --peers none")
     assert (status, [bool(cell.failures) for cell in cells]) == (1, [True, False])
 
 
@@ -79,7 +81,7 @@ def test_failing_peers_are_skipped(bench, monkeypatch):
         "idle": Peer("", lambda library, batches: lambda batch: None),
         "right": Peer("", lambda library, batches: library.layer(1)[0]),
     }
-    monkeypatch.setattr(runner, "load_peers", lambda device, choice: (peers, []))
+    monkeypatch.setattr("bench.peers.load_peers", lambda device, choice: (peers, []))
     status, (cell,) = bench("--shape 64,32,4,2,f32 --tokens 1")
     assert (status, list(cell.peers_us)) == (0, ["right"])
     assert [failure.split(":")[0] for failure in cell.peer_failures] == ["raises", "idle"]

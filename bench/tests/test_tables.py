@@ -5,11 +5,12 @@ from dataclasses import replace
 import moekern
 import pytest
 import torch
+from moekern._bench import timing
+from moekern._bench.results import Ceilings
+from moekern._formats import FORMATS
 
-from bench import formats, linear, recipes, timing
-from bench.grid import FORMATS
+from bench import formats, linear, recipes
 from bench.models import MODELS, ModelWeights
-from bench.results import Ceilings
 
 
 def small(model):

@@ -87,7 +87,8 @@ def _integers(stored: Stored, encoding: Encoding, scales: str, order: str) -> di
         is_unset = encoding == "int4" and bool((found == -1).all())
         if not (is_unset or (found == torch.arange(sides[1]) // group).all()):
             raise stored.not_run(order_name, "reordered groups, as desc_act or actorder make them")
-    return {"values": values, "scales": stored.part(name, HALF_DTYPES, (1, group), _scales.four_bit)}
+    part = stored.part(name, HALF_DTYPES, (1, group), _scales.four_bit)
+    return {"values": values, "scales": part}
 
 
 def _group_size(stored: Stored, name: str) -> int:

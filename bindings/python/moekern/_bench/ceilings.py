@@ -1,10 +1,29 @@
+# Triton reads annotations as part of its language, and its package is untyped.
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, import-untyped, import-not-found"
 """What the device can do at best: read memory, and multiply dense matrices."""
 
 import torch
+import triton
+import triton.language as tl
+from torch import Tensor
 
-from .kernels import read_all
 from .results import Ceilings
 from .timing import Replay, Work
+
+_READ_VALUES = 8192
+
+
+@triton.jit
+def _read_kernel(memory, sums, count: tl.constexpr):
+    block = tl.program_id(0).to(tl.int64)
+    tl.store(sums + block, tl.sum(tl.load(memory + block * count + tl.arange(0, count))))
+
+
+def read_all(memory: Tensor) -> Tensor:
+    """Partial sums of `memory`, whose length is a multiple of 8192."""
+    sums = memory.new_empty(len(memory) // _READ_VALUES)
+    _read_kernel[(len(sums),)](memory, sums, _READ_VALUES, num_warps=8)
+    return sums
 
 
 def measure_ceilings(device: torch.device, read_bytes: int = 1 << 32, side: int = 8192) -> Ceilings:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .grid import Format
+from .._formats import Format
 
 # Root mean squares of uniform codes' values.
 _FP4_RMS = 2.93

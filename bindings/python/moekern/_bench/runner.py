@@ -1,25 +1,38 @@
 """Checks and times cells: moekern's layer, its stages, then the peers."""
 
+import os
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 
-import moekern
 import torch
+
+import moekern
 
 from .grid import Cell
 from .library import Library
-from .peers import load_peers
 from .reference import Reference
 from .results import CellResult, Results
 from .timing import Replay, host_us_per_call, timing_device
-from .workload import Batch, make_batches, make_weights
+from .workload import Batch, Call, make_batches, make_weights
 
 # A peer's check only shows that it did the same work; some round more often than moekern does.
 _PEER_SLACK = 2.0
 _SMALL_BATCH = 512
 _PEER_FORMATS = ("f32", "bf16", "fp8")
+
+
+@dataclass(frozen=True)
+class Peer:
+    description: str
+    # The layer for these weights and batches, or None if the peer does not cover them.
+    prepare: Callable[[Library, Sequence[Batch]], Call | None]
+
+
+# For a type of device: the peers by name, and notes on them for people.
+LoadPeers = Callable[[str], tuple[dict[str, Peer], list[str]]]
 
 
 class Runner:
@@ -31,18 +44,15 @@ class Runner:
         max_sms: int,
         pdl: bool,
         portable: bool,
-        peers: str | None,
+        load_peers: LoadPeers,
         stages: bool,
         loads: Sequence[float],
     ) -> None:
         self.device = timing_device(device)
         self._stages = stages
         self._loads = loads
-        self._peers, peer_notes = load_peers(self.device.type, peers)
-        try:
-            self._context = moekern.Context(self.device, threads, pdl, max_sms, portable)
-        except moekern.Error as error:
-            raise ValueError(str(error)) from error
+        self._peers, peer_notes = load_peers(self.device.type)
+        self._context = moekern.Context(self.device, threads, pdl, max_sms, portable)
         info = self._context.info
         note = f"moekern {'.'.join(map(str, moekern.version()))}, {info.kernels} kernels"
         ceilings = None
@@ -56,6 +66,19 @@ class Runner:
             torch.set_num_threads(info.workers)
             note += f", threads: {info.workers}, for torch too."
         self.results = Results(info.name, [note, *peer_notes], ceilings)
+
+    def check_room(self, cells: Sequence[Cell]) -> None:
+        """The CPU's allocator grants more than there is, and the process is then killed."""
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if self.device.type == "cuda":
+            memory = torch.cuda.get_device_properties(self.device).total_memory
+        for cell in cells:
+            least = cell.shape.least_bytes(cell.calls * cell.tokens, cell.shape.experts)
+            if least > memory:
+                raise ValueError(
+                    f"{cell.shape.name} at {cell.tokens} tokens needs over {least / 1e9:.1f} GB; "
+                    f"{self.results.device} has {memory / 1e9:.1f}"
+                )
 
     def run(self, cells: Sequence[Cell]) -> Iterator[CellResult]:
         """Adds each cell to `results`, and yields it."""

@@ -7,11 +7,12 @@ from itertools import cycle, islice
 from typing import Any, TypeVar
 from unittest import mock
 
-import moekern
 import torch
-from moekern import _library
 from torch import Tensor
 
+import moekern
+
+from .. import _library
 from .timing import Work
 from .workload import DOWN_INPUT_SCALE, INPUT_SCALE, Batch, Call, Matrix, Weights
 

@@ -29,6 +29,12 @@ def _draw(axes: Axes, cells: Sequence[CellResult], baseline: Baseline) -> None:
     axes.grid(alpha=0.3)
 
 
+def check_name(path: Path) -> None:
+    endings = Figure().canvas.get_supported_filetypes()
+    if path.suffix[1:].lower() not in endings:
+        raise ValueError(f"--plot {path} must end in one of .{', .'.join(endings)}")
+
+
 def plot(results: Results, baseline: Baseline, path: Path) -> None:
     shapes = list(dict.fromkeys(cell.shape for cell in results.cells))
     columns = min(len(shapes), _PANELS_PER_ROW)

@@ -1,0 +1,1 @@
+"""The layer's benchmark, behind `moekern bench`."""

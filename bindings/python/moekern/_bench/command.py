@@ -1,0 +1,164 @@
+"""The benchmark's options, and a run of it. Reporting on saved results needs no torch."""
+
+import argparse
+import importlib
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .. import _abi
+from .._errors import Error, Status, integer
+from .._formats import FORMATS
+from . import report
+from .baseline import Baseline, read_baseline
+from .grid import LOADS, SHAPES, parse_counts, parse_shape, select_cells
+from .loads import read_loads
+from .results import Results, best_of
+
+if TYPE_CHECKING:
+    from .runner import LoadPeers
+
+DESCRIPTION = "Checks and times the MoE layer. Exits with 1 if a cell fails."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("what is timed").add_argument
+    add(
+        "--shape",
+        "--model",
+        action="append",
+        default=[],
+        help=f"H,I,E,k,format (of {', '.join(FORMATS)}) or one of {', '.join(SHAPES)}; "
+        "may be repeated",
+    )
+    add("--tokens", metavar="LIST", help="token counts, such as 1,64,4096")
+    add(
+        "--routing",
+        metavar="LIST",
+        help="of uniform, skewed (needs --loads) and same (all tokens pick the same experts); "
+        "default: uniform, and skewed with --loads",
+    )
+    add("--loads", metavar="FILE[:KEY]", help="JSON list of expert loads, or an object of them")
+    add("--stages", action="store_true", help="time the stage calls too")
+    add = parser.add_argument_group("where").add_argument
+    add("--device", choices=["cuda", "cpu"], help="default: cuda if there is a GPU")
+    add(
+        "--kernels",
+        choices=["best", "portable"],
+        default="best",
+        help="portable: those for any GPU from sm_80 on, or for any processor",
+    )
+    add("--threads", type=int, default=0, help="CPU threads; default: all")
+    add("--max-sms", type=int, default=0, help="SMs for moekern's expert GEMMs; default: all")
+    add("--no-pdl", action="store_true", help="turn programmatic dependent launch off")
+    add = parser.add_argument_group("results").add_argument
+    add("--baseline", type=Path, metavar="CSV", help="recorded times to compare with")
+    add("--json", type=Path, metavar="FILE", help="rewritten after every cell")
+    add("--markdown", type=Path, metavar="FILE")
+    add("--plot", type=Path, metavar="FILE", help="time against tokens (needs matplotlib)")
+    add(
+        "--report",
+        type=Path,
+        nargs="+",
+        metavar="JSON",
+        help="time nothing, and report on saved runs: each cell from the fastest",
+    )
+
+
+def _routing(arguments: argparse.Namespace) -> list[str]:
+    default = "uniform,skewed" if arguments.loads else "uniform"
+    loads: list[str] = (arguments.routing or default).split(",")
+    if not set(loads) <= set(LOADS):
+        raise ValueError(f"--routing {arguments.routing} must be a list of {', '.join(LOADS)}")
+    if "skewed" in loads and not arguments.loads:
+        raise ValueError("--routing skewed needs --loads")
+    return loads
+
+
+def _measure(arguments: argparse.Namespace, baseline: Baseline, load_peers: "LoadPeers") -> Results:
+    shapes = [parse_shape(text) for text in arguments.shape]
+    tokens = parse_counts(arguments.tokens) if arguments.tokens else []
+    integer("the largest of --tokens", max(tokens, default=1), 1, _abi.MAX_TOKENS)
+    routing = _routing(arguments)
+    loads = read_loads(arguments.loads) if arguments.loads else []
+
+    import torch
+
+    from .runner import Runner
+
+    runner = Runner(
+        device=arguments.device,
+        threads=arguments.threads,
+        max_sms=arguments.max_sms,
+        pdl=not arguments.no_pdl,
+        portable=arguments.kernels == "portable",
+        load_peers=load_peers,
+        stages=arguments.stages,
+        loads=loads,
+    )
+    results = runner.results
+    cells = select_cells(runner.device.type, shapes, tokens, routing)
+    runner.check_room(cells)
+    print(report.header(results), flush=True)
+    measured = runner.run(cells)
+    for number, cell in enumerate(cells, 1):
+        _show_progress(f"[{number}/{len(cells)}] {cell.shape.name} at {cell.tokens} tokens")
+        try:
+            result = next(measured)
+        except torch.OutOfMemoryError as reason:
+            raise Error(str(reason), Status.OUT_OF_MEMORY) from reason
+        finally:
+            _show_progress("")
+        print(report.cell_lines(result, baseline), flush=True)
+        if arguments.json:
+            results.save(arguments.json)
+    return results
+
+
+def _replay_saved(arguments: argparse.Namespace, baseline: Baseline) -> Results:
+    results = best_of([Results.load(path) for path in arguments.report])
+    print(report.header(results))
+    for cell in results.cells:
+        print(report.cell_lines(cell, baseline))
+    if arguments.json:
+        results.save(arguments.json)
+    return results
+
+
+def _show_progress(text: str) -> None:
+    """Replaces the terminal's last line. A log has the rows themselves."""
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    """Before the minutes that a run takes."""
+    for option in ("json", "markdown", "plot"):
+        path = getattr(arguments, option)
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            raise ValueError(f"--{option} {path} must name a file in a folder that exists")
+    if arguments.plot:
+        importlib.import_module(".plot", __package__).check_name(arguments.plot)
+
+
+def run(arguments: argparse.Namespace, load_peers: "LoadPeers" = lambda _: ({}, [])) -> bool:
+    """Whether every cell passed. Raises `Error` if the run cannot be made."""
+    try:
+        _check_outputs(arguments)
+        baseline = read_baseline(arguments.baseline) if arguments.baseline else {}
+        if arguments.report:
+            results = _replay_saved(arguments, baseline)
+        else:
+            results = _measure(arguments, baseline, load_peers)
+        print(report.summary(results, baseline))
+        if arguments.markdown:
+            arguments.markdown.write_text(report.markdown(results, baseline), encoding="utf-8")
+        if arguments.plot:
+            from .plot import plot
+
+            plot(results, baseline, arguments.plot)
+    except ImportError as reason:
+        raise Error(f"{reason}; install moekern[bench]", Status.UNAVAILABLE) from reason
+    except (OSError, ValueError) as reason:
+        raise Error(str(reason)) from reason
+    return not any(cell.failures for cell in results.cells)

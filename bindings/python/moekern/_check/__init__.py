@@ -1,0 +1,1 @@
+"""The fp64 oracle, and `moekern check`. They need no torch."""

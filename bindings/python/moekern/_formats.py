@@ -1,0 +1,53 @@
+"""The formats of weights, by the names that the `moekern` command gives them."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+_WHOLE_ROW = 1 << 16
+_SCALE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "e4m3": 1, "e8m0": 1}
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a checkpoint stores its weights, and what meets them."""
+
+    bits: int
+    scales: str = ""  # their dtype
+    block: tuple[int, int] = (128, 128)  # the rows and columns of each scale
+    zero_points: bool = False
+    encoding: str = ""  # as moekern.pack names it, for four bits
+    quantization: Literal["groups", "power_of_two", "tokens", "none"] = "groups"  # for eight bits
+    activations: str = "bfloat16"
+
+    @property
+    def precision(self) -> str:
+        """Of the GEMMs' operands, which sets their ceiling and their error. f16 counts as bf16."""
+        if self.bits == 8 and self.quantization != "none":
+            return "fp8"
+        return "f32" if self.bits == 32 else "bf16"
+
+    def scale_counts(self, rows: int, columns: int) -> tuple[int, int]:
+        return math.ceil(rows / self.block[0]), math.ceil(columns / self.block[1])
+
+    def matrix_bytes(self, rows: int, columns: int) -> int:
+        scale_bits = 8 * _SCALE_BYTES.get(self.scales, 0) + 4 * self.zero_points
+        scales = math.prod(self.scale_counts(rows, columns))
+        return (rows * columns * self.bits + scales * scale_bits) // 8
+
+
+FORMATS = {
+    "f32": Format(32, activations="float32"),
+    "bf16": Format(16),
+    "f16": Format(16, activations="float16"),
+    "mxfp4": Format(4, "e8m0", (1, 32), encoding="mxfp4"),
+    "nvfp4": Format(4, "e4m3", (1, 16), encoding="nvfp4"),
+    "int4": Format(4, "bfloat16", (1, 32), encoding="int4"),
+    "gptq": Format(4, "float16", (1, 128), True, "gptq", activations="float16"),
+    "awq": Format(4, "float16", (1, 128), True, "awq", activations="float16"),
+    "awq-bf16": Format(4, "float16", (1, 128), True, "awq"),
+    "fp8-a16": Format(8, "float32", quantization="none"),
+    "fp8": Format(8, "float32"),
+    "fp8-channel": Format(8, "float32", (1, _WHOLE_ROW), quantization="tokens"),
+    "fp8-ue8m0": Format(8, "e8m0", quantization="power_of_two"),
+}
