@@ -1,4 +1,4 @@
-"""Compares the built library and its header with the baseline in abi/."""
+"""Compares the built library and its header with the baseline and the kept headers in abi/."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from scripts import kept_headers
 from scripts.shell import ROOT, Stop, output, succeeds
 
 HEADER = ROOT / "include/moekern.h"
@@ -46,7 +47,13 @@ def _constants() -> str:
         return output(program)
 
 
+def _need_promises_kept() -> None:
+    if findings := kept_headers.findings(HEADER):
+        raise Stop("\n".join(findings))
+
+
 def update(library: Path) -> None:
+    _need_promises_kept()
     _need_libabigail()
     LAYOUTS.write_text(output("abidw", *ABIDW_OPTIONS, library))
     CONSTANTS.write_text(_constants())
@@ -54,6 +61,7 @@ def update(library: Path) -> None:
 
 def matches(library: Path) -> bool:
     """Additions count as differences too, so that each one is recorded on purpose."""
+    _need_promises_kept()
     _need_libabigail()
     current = output("abidw", *ABIDW_OPTIONS, library)
     if "<class-decl" not in current:

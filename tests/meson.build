@@ -96,6 +96,7 @@ endforeach
 
 subdir('formats')
 subdir('install')
+subdir('kept')
 if with_cuda
   subdir('cuda')
 endif
