@@ -18,7 +18,13 @@ from scripts.suites import SKIPPED_STATUS
 
 CRATE = ROOT / "bindings/rust"
 TARGET = fetch.TOOLS / "cargo-target"
-MISSING = "found no cargo: install Rust 1.85 or later, with clippy and rustfmt"
+
+
+def _has_cargo() -> bool:
+    found = bool(shutil.which("cargo")) and int(output("cargo", "--version").split(".")[1]) >= 85
+    if not found:
+        say("found no Rust 1.85 or later: install it, with clippy and rustfmt")
+    return found
 
 
 def _cargo(arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
@@ -30,8 +36,7 @@ def _cargo(arguments: str, **variables: str) -> subprocess.CompletedProcess[str]
 
 
 def lint() -> bool:
-    if not shutil.which("cargo"):
-        say(MISSING)
+    if not _has_cargo():
         return False
     clippy = "clippy --locked --all-targets {} -- -D warnings"
     checks = ["fmt --check", clippy.format(""), clippy.format("--all-features")]
@@ -43,6 +48,20 @@ def _declarations_are_current() -> bool:
     if not current:
         say("the header has changed: run python3 -m scripts.rust_declarations")
     return current
+
+
+def _safe_layer_is_whole() -> bool:
+    """The compiler sees to the fields that it passes. This sees to the rest."""
+    declared = rust_declarations.DECLARATIONS.read_text()
+    safe = re.sub(r"//.*", "", "".join(path.read_text() for path in CRATE.glob("src/*.rs")))
+    needed = re.findall(r"fn (moekern_\w+)", declared)
+    needed += re.findall(r"const (MOEKERN_(?!VERSION)\w+): c_int", declared)
+    for fields in re.findall(r"_info \{(.*?)\}", declared, re.DOTALL):
+        needed += [f"info.{field}" for field in re.findall(r"pub (?!struct_size)(\w+)", fields)]
+    missing = [name for name in needed if not re.search(rf"\b{re.escape(name)}\b", safe)]
+    if missing:
+        say(f"the safe layer leaves out {', '.join(missing)}")
+    return not missing
 
 
 def _compilers_agree() -> bool:
@@ -75,7 +94,11 @@ def _outcomes(library_folder: Path, gpu: bool) -> dict[str, str]:
         for name in ("LD_LIBRARY_PATH", "LIBRARY_PATH")
     }
     variables["RUSTC_BOOTSTRAP"] = "1"  # else rustdoc takes any error for the expected one
-    passed = {"declarations": _declarations_are_current(), "layouts": _compilers_agree()}
+    passed = {
+        "declarations": _declarations_are_current(),
+        "safe layer": _safe_layer_is_whole(),
+        "layouts": _compilers_agree(),
+    }
     for name, features in {"example, loading": "", "example, linked": "--features link"}.items():
         example = _cargo(f"run --locked --example layer {features}", **variables)
         passed[name] = example.returncode == 0
@@ -95,8 +118,7 @@ def main() -> int:
     parser.add_argument("--cuda", action="store_true", help="it has the CUDA back end")
     parser.add_argument("--junitxml", type=Path, help="where to write a report of the cases")
     options = parser.parse_args()
-    if not shutil.which("cargo"):
-        say(MISSING)
+    if not _has_cargo():
         return SKIPPED_STATUS
     gpu = options.cuda and build.gpu_architecture() is not None
     outcomes = _outcomes(options.library.absolute().parent, gpu)

@@ -15,6 +15,18 @@ func TestVersionAndDescription(t *testing.T) {
 	}
 }
 
+func TestTheLibraryDescribesItself(t *testing.T) {
+	info, want := must(DescribeLibrary()), []Backend{BackendCPU}
+	if info.CUDAVersion > 0 {
+		want = append(want, BackendCUDA)
+	}
+	equal(t, info.Backends, want)
+	onGPU := must(owned(t, must(NewContext(ContextOptions{}))).Describe()).Backend == BackendCUDA
+	if (len(info.GPUArchitectures) > 0) != (info.CUDAVersion > 0) || onGPU && info.GPUs == 0 {
+		t.Errorf("%+v", info)
+	}
+}
+
 func TestLayerEqualsTheOracleAndItsStages(t *testing.T) {
 	const routes = tokens * topK
 	ctx, options := cpu(t), share(0, 1)

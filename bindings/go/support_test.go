@@ -77,7 +77,7 @@ func share(rank, ranks int) LayerOptions {
 }
 
 func workspace(t *testing.T, ctx *Context, bytes int) *Workspace {
-	scratch := must(ctx.NewBuffer(bytes + 1))
+	scratch := must(ctx.NewBuffer(bytes))
 	defer scratch.Close()
 	return owned(t, must(ctx.NewWorkspace(scratch.Memory())))
 }

@@ -1,5 +1,5 @@
 use crate::{Status, sys};
-use std::ffi::{c_char, c_int};
+use std::ffi::{CStr, c_char, c_int};
 use std::fmt;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -28,6 +28,16 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+impl Status {
+    /// The library's words for it, such as "invalid argument".
+    pub fn name(self) -> Result<String> {
+        // SAFETY: it gives a static string for any number.
+        let name =
+            unsafe { CStr::from_ptr((sys::functions()?.moekern_status_name)(self as c_int)) };
+        Ok(name.to_string_lossy().into_owned())
+    }
+}
 
 pub(crate) fn text(characters: &[c_char]) -> String {
     let bytes = characters.iter().map(|c| c.to_ne_bytes()[0]);

@@ -127,6 +127,18 @@ fn the_crate_has_the_version_of_the_library() -> Result<()> {
 }
 
 #[test]
+fn the_library_describes_itself() -> Result<()> {
+    let info = describe_library()?;
+    let with_cuda = info.cuda_version > 0;
+    let both = [Backend::Cpu, Backend::Cuda];
+    assert_eq!(info.backends, both[..1 + usize::from(with_cuda)]);
+    assert_eq!(info.gpu_architectures.is_empty(), !with_cuda);
+    let on_gpu = Context::new(default())?.info().backend == Backend::Cuda;
+    assert!(info.gpus > 0 || !on_gpu);
+    Ok(())
+}
+
+#[test]
 fn every_status_has_a_variant() -> Result<()> {
     let name = sys::functions()?.moekern_status_name;
     // SAFETY: it gives a static string for any number.
@@ -134,6 +146,7 @@ fn every_status_has_a_variant() -> Result<()> {
     for status in 1..100 {
         assert_eq!(Status::from_raw(status).is_some(), name(status) != name(-1));
     }
+    assert_eq!(Status::InvalidArgument.name()?, "invalid argument");
     Ok(())
 }
 
