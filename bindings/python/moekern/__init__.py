@@ -4,11 +4,12 @@ from ._activation import Activation
 from ._align import align, align_batched, align_batched_lengths, align_lengths
 from ._balance import rebalance
 from ._bank import Bank
+from ._buffers import DeviceArray
 from ._context import Context, ContextInfo
 from ._errors import Error, Status
 from ._exchange import Exchange, Received, connect
 from ._layer import Layer
-from ._library import version
+from ._library import LibraryInfo, library_info, version
 from ._linear import linear
 from ._packed import Packed, pack
 from ._routing import route
@@ -22,9 +23,11 @@ __all__ = [
     "Bank",
     "Context",
     "ContextInfo",
+    "DeviceArray",
     "Error",
     "Exchange",
     "Layer",
+    "LibraryInfo",
     "Packed",
     "Received",
     "Status",
@@ -36,6 +39,7 @@ __all__ = [
     "combine",
     "connect",
     "gemm",
+    "library_info",
     "linear",
     "pack",
     "quantize",

@@ -7,12 +7,13 @@ from typing import Literal
 from . import _abi
 from ._arrays import Array, ArrayT, empty, output_view, view
 from ._context import Context, context_for
-from ._devices import Device
+from ._devices import Device, is_traced
 from ._errors import Error, choice, integer
 from ._library import call, sized
 from ._workspace import run_with_scratch
 
 MAX_ROUTES = _abi.MAX_TOKENS * _abi.MAX_TOP_K
+LENGTH_WITH_OUT = "length is given with out; give at most one of them"
 
 _TAILS = {-1: _abi.TAIL_MINUS_ONE, 0: _abi.TAIL_ZERO}
 _MAP_MODES = {"blocks": _abi.MAP_BLOCKS, "ids": _abi.MAP_IDS}
@@ -37,6 +38,14 @@ def align(
     renames the "blocks" after the sort, or the "ids" before it. For more than `align_lengths`
     gives, pass the `length` of `sorted_ids`, or all three arrays as `out`.
     """
+    if is_traced():
+        from . import _compiled
+
+        options = {"expert_map": expert_map, "map_mode": map_mode, "tail": tail}
+        traced: tuple[ArrayT, ArrayT, ArrayT] = _compiled.align(
+            ids, num_experts, block_size, length, out, context, **options
+        )
+        return traced
     context = context_for("ids", ids, context)
     args = _sort_args(view("ids", ids, 2, context._device), num_experts)
     args.map_mode = choice("map_mode", map_mode, _MAP_MODES)
@@ -141,7 +150,7 @@ def _run(
             empty(like, (1,), "int32"),
         )
     elif length is not None:
-        raise Error("length is given with out; give at most one of them")
+        raise Error(LENGTH_WITH_OUT)
     args.alignment = describe_alignment(out, block_size, context._device, written)
     run_with_scratch("align", context, args)
     return out[0], out[1], out[2]

@@ -9,12 +9,13 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from . import _abi
+from ._buffers import DeviceArray
 from ._devices import CPU, Device, cuda_device
 from ._errors import Error
 
 
 class Array(Protocol):
-    """A numpy.ndarray or a torch.Tensor."""
+    """A numpy.ndarray, a torch.Tensor or a DeviceArray."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -40,6 +41,7 @@ _DTYPES = {
     "float4_e2m1fn_x2": _abi.DTYPE_U8,
     "float8_e8m0fnu": _abi.DTYPE_F8_E8M0,
 }
+_NUMPY_TYPED = (np.ndarray, DeviceArray)
 _dtype_codes: dict[object, int] = {}
 
 # One pack is several times faster than setting a ctypes struct field by field.
@@ -58,6 +60,8 @@ def device_of(name: str, array: Any) -> Device:
     if not (torch and isinstance(array, torch.Tensor)):
         if isinstance(array, np.ndarray):
             return CPU
+        if isinstance(array, DeviceArray):
+            return array._context._device
         raise Error(f"{name} is a {type(array).__name__}; it must be a NumPy array or torch tensor")
     if array.layout is not torch.strided or array.is_nested or array.is_neg():
         raise Error(f"{name} is sparse, nested or lazily negated; it must be a plain tensor")
@@ -75,7 +79,7 @@ def view(name: str, array: Any, rank: int, device: Device) -> _abi.Tensor:
     shape = array.shape
     if len(shape) != rank:
         raise Error(f"{name} has shape {list(shape)}; it must have {rank} dimensions")
-    dtype = _dtype_codes.get(array.dtype) or _learn_dtype(name, array.dtype)
+    dtype = _dtype_codes.get(array.dtype) or learn_dtype(name, array.dtype)
     if isinstance(array, np.ndarray):
         data, dense = array.ctypes.data, array.flags.c_contiguous
     else:
@@ -133,10 +137,13 @@ def empty(like: ArrayT, shape: Sequence[int], dtype: str | None = None) -> Array
     """A dense array of the same library and device as `like`, and by default of its dtype."""
     source: Any = like
     result: Any
-    if isinstance(source, np.ndarray):
+    if isinstance(source, _NUMPY_TYPED):
         if dtype in ("bfloat16", "float8_e4m3fn"):
             importlib.import_module("ml_dtypes")  # teaches NumPy these names
-        result = np.empty(shape, dtype or source.dtype)
+        if isinstance(source, np.ndarray):
+            result = np.empty(shape, dtype or source.dtype)
+        else:
+            result = DeviceArray._empty(source._context, tuple(shape), dtype or source.dtype)
     else:
         result = source.new_empty(*shape, dtype=dtype and getattr(sys.modules["torch"], dtype))
     typed: ArrayT = result
@@ -145,14 +152,22 @@ def empty(like: ArrayT, shape: Sequence[int], dtype: str | None = None) -> Array
 
 def empty_like(like: ArrayT) -> ArrayT:
     """`empty(like, like.shape)` for a row-major `like`, in a third of the time."""
-    library: Any = np if isinstance(like, np.ndarray) else sys.modules["torch"]
-    result: ArrayT = library.empty_like(like)
+    if isinstance(like, _NUMPY_TYPED):
+        return empty(like, like.shape)
+    result: ArrayT = sys.modules["torch"].empty_like(like)
     return result
+
+
+def library_of(name: str, array: Any) -> Any:
+    """NumPy or torch, for work that they do instead of the library."""
+    if isinstance(array, DeviceArray):
+        raise Error(f"{name} is in a DeviceArray; do this with NumPy's arrays, and upload them")
+    return np if isinstance(array, np.ndarray) else sys.modules["torch"]
 
 
 def alias(array: Any) -> Any:
     """A view that keeps this memory, even if a tensor is given other data, as Module.to does."""
-    return array if array is None or isinstance(array, np.ndarray) else array.detach()
+    return array if array is None or isinstance(array, _NUMPY_TYPED) else array.detach()
 
 
 def aliases(values: Iterable[Any]) -> list[Any]:
@@ -180,7 +195,7 @@ def dtype_code(name: str, dtype: object, *allowed: str) -> int:
     return _DTYPES[dtype_name(name, dtype, *allowed)]
 
 
-def _learn_dtype(name: str, dtype: object) -> int:
+def learn_dtype(name: str, dtype: object) -> int:
     code = _DTYPES.get(str(dtype).removeprefix("torch."))  # a byte-swapped one prints as ">f4"
     if code is None:
         raise Error(f"{name} has dtype {dtype}; moekern knows only {', '.join(_DTYPES)}")

@@ -3,9 +3,14 @@
 import dataclasses
 import functools
 import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from . import _abi
-from ._arrays import device_of
+from ._arrays import device_of, learn_dtype
+from ._buffers import DeviceArray
 from ._devices import CPU, Device, parse_device
 from ._errors import INT_MAX, Error, integer
 from ._library import Owner, call, sized
@@ -68,6 +73,21 @@ class Context(Owner):
             name=info.name.decode(errors="replace"),
             kernels=info.kernels.decode(),
         )
+
+    def upload(self, array: NDArray[Any]) -> DeviceArray:
+        """A copy of `array` in this context's memory, which is how to use a GPU without torch."""
+        if not isinstance(array, np.ndarray):
+            raise Error(f"array is a {type(array).__name__}; it must be a NumPy array")
+        learn_dtype("array", array.dtype)
+        if self._device is not CPU and not self._device.synchronize_without_torch:
+            self._device.synchronize_without_torch = self.synchronize
+        copy = DeviceArray._empty(self, array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def synchronize(self) -> None:
+        """Waits for the calls on the current stream."""
+        call("context_synchronize", self._handle, self._device.current_stream())
 
 
 @functools.cache

@@ -1,11 +1,11 @@
-"""Where memory lives and work is queued. Only torch holds CUDA memory, and it is never imported
-here unless a CUDA workspace is asked for."""
+"""Where memory lives and work is queued. torch is used if the program has imported it."""
 
 import ctypes
 import functools
 import importlib
 import re
 import sys
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +20,9 @@ class Device:
     name = "cpu"
     ordinal = -1  # as torch's get_device() has it
 
+    # How to wait for work that torch knows nothing of, once there may be some.
+    synchronize_without_torch: Callable[[], None] | None = None
+
     def current_stream(self) -> int:
         return 0
 
@@ -29,8 +32,8 @@ class Device:
     def synchronize(self) -> None:
         pass
 
-    def allocate(self, size: int) -> tuple[object, int]:
-        """What owns `size` new bytes, and their address."""
+    def allocate(self, size: int) -> tuple[object, int] | None:
+        """What owns `size` new bytes, and their address; None if only the library can give any."""
         memory = np.empty(size, np.uint8)
         return memory, memory.ctypes.data
 
@@ -46,7 +49,10 @@ class CudaDevice(Device):
 
     def current_stream(self) -> int:
         # What torch's own compiled code calls; the public way builds a Stream object each time.
-        stream: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(self.ordinal)
+        try:
+            stream: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(self.ordinal)
+        except (KeyError, AttributeError):  # no torch, or one without CUDA
+            return 0
         return stream
 
     def is_capturing(self) -> bool:
@@ -61,10 +67,14 @@ class CudaDevice(Device):
     def synchronize(self) -> None:
         if cuda := _started_cuda():
             cuda.synchronize(self.ordinal)
+        elif self.synchronize_without_torch:
+            self.synchronize_without_torch()
 
-    def allocate(self, size: int) -> tuple[object, int]:
+    def allocate(self, size: int) -> tuple[object, int] | None:
+        if _started_cuda() is None:
+            return None
         # From torch's allocator, which may have cached all the memory that is free.
-        torch = importlib.import_module("torch")
+        torch = sys.modules["torch"]
         try:
             memory = torch.empty(size, dtype=torch.uint8, device=self.name)
         except torch.OutOfMemoryError as reason:
@@ -74,12 +84,18 @@ class CudaDevice(Device):
     def borrow(self, address: int, size: int) -> Any:
         interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
         memory = SimpleNamespace(__cuda_array_interface__=interface)
-        return sys.modules["torch"].as_tensor(memory, device=self.name)
+        return importlib.import_module("torch").as_tensor(memory, device=self.name)
 
 
 def _started_cuda() -> Any:
     torch = sys.modules.get("torch")
     return torch.cuda if torch and torch.cuda.is_initialized() else None
+
+
+def is_traced() -> bool:
+    """Whether torch.compile is reading the caller, instead of running it."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
 CPU = Device()

@@ -17,6 +17,7 @@ from ._arrays import (
 )
 from ._bank import Bank, GateUp, GateUpWeights, describe_bank
 from ._context import Context, context_for
+from ._devices import is_traced
 from ._errors import Error, choice, integer
 from ._exchange import Exchange, checked_exchange
 from ._library import Owner, call, query_size, sized
@@ -166,6 +167,26 @@ class Layer(Owner):
         and `masked_scores`. With an `exchange` the call is a step of it, which a rank with no
         tokens must make too.
         """
+        if is_traced():
+            from . import _compiled
+
+            traced: ArrayT = _compiled.layer(
+                self,
+                x,
+                out,
+                workspace,
+                exchange,
+                logits=logits,
+                ids=ids,
+                weights=weights,
+                router_input=router_input,
+                x_scale=x_scale,
+                keys=keys,
+                token_types=token_types,
+                token_ids=token_ids,
+                masked_scores=masked_scores,
+            )
+            return traced
         device = self._device
         source = view("x", x, 2, device)
         if out is None:

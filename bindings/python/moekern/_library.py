@@ -1,8 +1,11 @@
 """Finds the shared library, calls it, and destroys its handles."""
 
 import ctypes
+import dataclasses
 import functools
+import itertools
 import os
+import sysconfig
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,15 +19,20 @@ Struct = TypeVar("Struct", bound=ctypes.Structure)
 
 _FILE_NAME = "libmoekern.so"
 _SONAME = "libmoekern.so.0"
+_WHEEL_FOLDER = ".moekern.mesonpy.libs"  # where meson-python puts a wheel's libraries
+_BACKENDS = {"cpu": _abi.BACKEND_CPU, "cuda": _abi.BACKEND_CUDA}
 
 
+@functools.cache
 def _library_path() -> str:
     if chosen := os.environ.get("MOEKERN_LIBRARY"):
         return chosen
     package = Path(__file__).resolve().parent
-    folders = [package]
+    folders = [package, package.parent / _WHEEL_FOLDER]
     if package.match("bindings/python/moekern"):
         folders.append(package.parents[2] / "build")
+    else:  # some systems keep native files apart from Python's
+        folders.append(Path(sysconfig.get_path("platlib")) / _WHEEL_FOLDER)
     files = (folder / _FILE_NAME for folder in folders)
     return next((str(file) for file in files if file.exists()), _SONAME)
 
@@ -50,6 +58,34 @@ def version() -> tuple[int, int, int]:
     """The loaded library's major, minor and patch numbers."""
     number = _functions()["version"]()
     return number // 1_000_000, number // 1000 % 1000, number % 1000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LibraryInfo:
+    path: str
+    backends: tuple[str, ...]  # "cpu", and "cuda" if that is built
+    gpu_architectures: tuple[str, ...]  # such as "sm_90a"; "compute_80" is PTX
+    cuda_version: tuple[int, int] | None  # that it was built with
+    driver_version: tuple[int, int] | None  # the latest CUDA that the driver supports
+    gpus: int  # that CUDA can reach
+
+
+def library_info() -> LibraryInfo:
+    """What the loaded library holds, and what it finds on this machine."""
+    info = sized(_abi.LibraryInfo)
+    call("library_describe", info)
+
+    def release(number: int) -> tuple[int, int] | None:
+        return (number // 1000, number % 1000 // 10) if number else None
+
+    return LibraryInfo(
+        path=_library_path(),
+        backends=tuple(name for name, bit in _BACKENDS.items() if info.backends >> bit & 1),
+        gpu_architectures=tuple(info.gpu_architectures.decode().split()),
+        cuda_version=release(info.cuda_version),
+        driver_version=release(info.driver_version),
+        gpus=info.gpus,
+    )
 
 
 def sized(kind: type[Struct], **fields: Any) -> Struct:
@@ -86,11 +122,26 @@ class Owner:
         self._handle = _abi.Handle()
         call(f"{kind}_create", *arguments, self._handle, *also)
         self._device = device
+        self._key = next(_keys)
+        _owners[self._key] = self
         self._finalizer = weakref.finalize(self, _retire, kind, self._handle, device, memory)
         self._finalizer.atexit = False  # other exit hooks and daemon threads may still use it
 
     def __reduce__(self) -> NoReturn:
         raise Error(f"a {type(self).__name__} cannot be copied or pickled; create another")
+
+
+_keys = itertools.count(2)  # torch's compiler makes constants of 0 and 1
+_owners: weakref.WeakValueDictionary[int, Owner] = weakref.WeakValueDictionary()
+
+
+def owner_of(key: int) -> Any:
+    """The Owner that a compiled graph names by its key, or None for 0."""
+    if key and key not in _owners:
+        raise Error(
+            "a compiled graph has outlived its layer, context or workspace", Status.INVALID_HANDLE
+        )
+    return _owners.get(key)
 
 
 _retired: list[tuple[str, _abi.Handle, Device, object]] = []

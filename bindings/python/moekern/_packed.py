@@ -1,14 +1,11 @@
 """Four-bit weights: from a checkpoint's arrays into the order that kernels take them."""
 
 import dataclasses
-import sys
 from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
 
-import numpy as np
-
 from . import _abi
-from ._arrays import Array, alias, device_of, empty, optional_view, shape_of, view
+from ._arrays import Array, alias, device_of, empty, library_of, optional_view, shape_of, view
 from ._context import Context, context_for
 from ._devices import Device
 from ._errors import Error, choice, integer
@@ -80,9 +77,7 @@ class Packed:
                 if found != wanted[1]:
                     raise Error(f"parts[{index}] has {key} {found}; parts[0] has {wanted[1]}")
         first = parts[0]
-        join: Any = (
-            np if isinstance(first._data, np.ndarray) else sys.modules["torch"]
-        ).concatenate
+        join = library_of("parts", first._data).concatenate
         data, global_scales = join([part._data for part in parts]), None
         if first._format.has_global_scales:
             global_scales = join([part._global_scales for part in parts])
@@ -249,7 +244,8 @@ def _select_nibbles(name: str, words: Any, picked: range, encoding: Encoding) ->
     """Words of the `picked` four-bit values along the last axis."""
     if not str(words.dtype).endswith("int32"):
         raise Error(f"{name} has dtype {words.dtype}; it must be int32 or uint32")
-    words = words.view(np.int32 if isinstance(words, np.ndarray) else sys.modules["torch"].int32)
+    int32 = library_of(name, words).int32
+    words = words.view(int32)
     count = len(picked) // _WORD
     if picked.step == 1 and picked.start % _WORD == 0:
         return words[:, :, picked.start // _WORD :][:, :, :count]

@@ -8,7 +8,7 @@ from typing import Literal, TypedDict, Unpack
 from . import _abi
 from ._arrays import Array, ArrayT, dtype_name, empty, optional_view, output_view, view
 from ._context import Context, context_for
-from ._devices import Device
+from ._devices import Device, is_traced
 from ._errors import INT_MAX, Error, choice, integer, nonzero_real, real
 from ._library import call, sized
 
@@ -32,6 +32,7 @@ _RENORMALIZATIONS = {
 }
 _TIES = {"lower": _abi.TIES_LOWER, "higher": _abi.TIES_HIGHER}
 _PHI_EPSILON = 0.01
+INDEX_DTYPES = ("int32", "uint32", "int64")
 
 
 class _KeywordRecipe(TypedDict, total=False):
@@ -174,6 +175,28 @@ def route(
     The replica goes by a hash of the token's row, plus `replica_offset`: a rank gives its number.
     `ids_dtype` is int32 (the default), uint32 or int64.
     """
+    if is_traced():
+        from . import _compiled
+
+        traced: tuple[ArrayT, ArrayT] = _compiled.route(
+            logits,
+            renormalize,
+            ids_dtype,
+            context,
+            top_k=top_k,
+            score=score,
+            bias=bias,
+            groups=groups,
+            top_groups=top_groups,
+            scale=scale,
+            keys=keys,
+            token_types=token_types,
+            token_ids=token_ids,
+            masked_scores=masked_scores,
+            replica_offset=replica_offset,
+            **recipe,
+        )
+        return traced
     context = context_for("logits", logits, context)
     device = context._device
     routing = describe_routing(
@@ -186,7 +209,7 @@ def route(
         )
     index = "int32"
     if ids_dtype is not None:
-        index = dtype_name("ids_dtype", ids_dtype, "int32", "uint32", "int64")
+        index = dtype_name("ids_dtype", ids_dtype, *INDEX_DTYPES)
     shape = (logits.shape[0], operator.index(top_k))
     weights, ids = empty(logits, shape, "float32"), empty(logits, shape, index)
     args.weights = view("weights", weights, 2, device)

@@ -1,10 +1,7 @@
 """Weight matrices: their description, quantisation and repacking."""
 
 import ctypes
-import sys
 from typing import Any, Literal
-
-import numpy as np
 
 from . import _abi
 from ._arrays import (
@@ -14,6 +11,7 @@ from ._arrays import (
     device_of,
     empty,
     extended_view,
+    library_of,
     output_view,
     shape_of,
     view,
@@ -154,7 +152,7 @@ def quantize_weights(
 
 
 def _quantize_blocks(source: Any, values: Any, scales: Any) -> None:
-    amax = np.amax if isinstance(source, np.ndarray) else sys.modules["torch"].amax
+    amax = library_of("w", source).amax
     experts, rows, columns = source.shape
     _, block_rows, block_columns = scales.shape
     padded = empty(source, (block_rows * _BLOCK, block_columns * _BLOCK), "float32")

@@ -1,9 +1,12 @@
 """Workspaces, and how a call that brings none gets one."""
 
+import contextlib
 import ctypes
 import sys
+from collections.abc import Iterator
 
 from . import _abi
+from ._buffers import Buffer
 from ._context import Context, checked_context
 from ._errors import Error, Status, integer
 from ._library import Owner, call, query_size, sized
@@ -18,7 +21,7 @@ class Workspace(Owner):
         if device.is_capturing():
             raise Error("a Workspace cannot be created during graph capture; create it before")
         try:
-            memory, address = device.allocate(self._bytes)
+            memory, address = self._allocate(context)
         except MemoryError:
             message = f"{device.name} has no room for a workspace of {bytes} bytes"
             raise Error(message, Status.OUT_OF_MEMORY) from None
@@ -29,6 +32,21 @@ class Workspace(Owner):
     def bytes(self) -> int:
         return self._bytes
 
+    def _allocate(self, context: Context) -> tuple[object, int]:
+        return context._device.allocate(self._bytes) or _from_library(self._bytes, context)
+
+
+class _UntrackedWorkspace(Workspace):
+    """In torch.compile's CUDA graphs, torch's allocator lends nothing that outlives a call."""
+
+    def _allocate(self, context: Context) -> tuple[object, int]:
+        return _from_library(self._bytes, context)
+
+
+def _from_library(size: int, context: Context) -> tuple[object, int]:
+    buffer = Buffer(size, context)
+    return buffer, buffer.address
+
 
 class _Pool:
     """The workspaces of one thread in one context, by stream.
@@ -38,7 +56,8 @@ class _Pool:
     another. With none left to take, it shares with earlier graphs of the same capture stream.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, kind: type[Workspace] = Workspace) -> None:
+        self._kind = kind
         self._eager: dict[int, Workspace] = {}
         self._capturing: dict[int, Workspace] = {}  # taken since the last eager call
         self._largest_captured: dict[int, Workspace] = {}
@@ -50,7 +69,7 @@ class _Pool:
                 return self._eager[stream]
             # Growing waits for the device, so a slowly growing batch should do it rarely.
             size = max(size, self._eager.pop(stream)._bytes * 5 // 4)
-        self._eager[stream] = Workspace(size, context)
+        self._eager[stream] = self._kind(size, context)
         return self._eager[stream]
 
     def for_capture(self, stream: int, size: int) -> Workspace:
@@ -86,6 +105,20 @@ def borrow_workspace(context: Context, stream: int, size: int, captured: set[obj
     workspace = pool.for_capture(stream, size)
     captured.add(workspace)
     return workspace
+
+
+@contextlib.contextmanager
+def apart_from_torch(context: Context) -> Iterator[None]:
+    """Calls inside borrow from a pool of their own, whose memory is not torch's."""
+    pools = vars(context._per_thread)
+    if "untracked" not in pools:
+        pools["untracked"] = _Pool(_UntrackedWorkspace)
+    usual = pools.get("pool") or _Pool()
+    pools["pool"] = pools["untracked"]
+    try:
+        yield
+    finally:
+        pools["pool"] = usual
 
 
 def run_with_scratch(stage: str, context: Context, args: ctypes.Structure) -> None:

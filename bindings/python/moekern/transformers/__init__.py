@@ -1,4 +1,7 @@
-"""Runs the MoE layers of Hugging Face transformers models on moekern."""
+"""Runs the MoE layers of Hugging Face transformers models on moekern.
+
+Importing this registers `experts_implementation="moekern"` with transformers.
+"""
 
 from ._families import layer_from_block
 from ._hook import install

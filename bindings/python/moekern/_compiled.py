@@ -1,0 +1,190 @@
+"""The layer, route and align as operators of torch, which its compiler keeps whole.
+
+The first trace of one of these calls imports this. Each operator makes the eager call, so the bits
+are the same. Layers, contexts and workspaces pass through a graph as their keys.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _align, _routing
+from ._arrays import dtype_name
+from ._context import context_for
+from ._errors import Error
+from ._layer import Layer
+from ._library import owner_of
+from ._workspace import Workspace, apart_from_torch
+
+_RENORMALIZATIONS: dict[str, _routing.Renormalize] = {"True": True, "False": False}
+
+
+def outside_graph(function: Any, reason: str) -> Any:
+    """A call of the result is a graph break, and with fullgraph=True an error."""
+    return torch.compiler.disable(function, reason=reason)  # type: ignore[no-untyped-call]
+
+
+_eager_layer = outside_graph(Layer.__call__, "moekern compiles no exchange, and only tensors")
+
+
+def _key(owner: Any) -> int:
+    key: int = 0 if owner is None else owner._key
+    return key
+
+
+def _detached(tensor: Any) -> Any:
+    return None if tensor is None else tensor.detach()
+
+
+@torch.library.custom_op("moekern::layer", mutates_args=["masked_scores"])
+def _layer_op(
+    x: Tensor,
+    dtype: torch.dtype,
+    layer: int,
+    workspace: int,
+    logits: Tensor | None,
+    ids: Tensor | None,
+    weights: Tensor | None,
+    router_input: Tensor | None,
+    x_scale: Tensor | None,
+    keys: Tensor | None,
+    token_types: Tensor | None,
+    token_ids: Tensor | None,
+    masked_scores: Tensor | None,
+) -> Tensor:
+    run: Layer = owner_of(layer)
+    with apart_from_torch(run.context):
+        return run(
+            x,
+            logits=logits,
+            ids=ids,
+            weights=weights,
+            router_input=router_input,
+            x_scale=x_scale,
+            keys=keys,
+            token_types=token_types,
+            token_ids=token_ids,
+            masked_scores=masked_scores,
+            out=x.new_empty(x.shape, dtype=dtype),
+            workspace=owner_of(workspace),
+        )
+
+
+_layer_op.register_fake(lambda x, dtype, *_: x.new_empty(x.shape, dtype=dtype))
+
+
+def layer(run: Layer, x: Any, out: Any, workspace: Any, exchange: Any, **arrays: Any) -> Any:
+    # The compiler may reorder or drop an operator, but all ranks must make the same steps.
+    fits = isinstance(x, Tensor) and (workspace is None or isinstance(workspace, Workspace))
+    if exchange is not None or not fits:
+        return _eager_layer(run, x, out=out, workspace=workspace, exchange=exchange, **arrays)
+    usual = torch.bfloat16 if x.dtype == torch.float8_e4m3fn else x.dtype
+    dtype = usual if out is None else out.dtype
+    detached = {name: _detached(array) for name, array in arrays.items()}
+    y = _layer_op(x.detach(), dtype, run._key, _key(workspace), **detached)
+    if out is None:
+        return y
+    torch._check(out.shape == y.shape, lambda: "out must have the shape of x")
+    return out.copy_(y)
+
+
+@torch.library.custom_op("moekern::route", mutates_args=["masked_scores", "load"])
+def _route_op(
+    logits: Tensor,
+    top_k: int,
+    ids_dtype: torch.dtype,
+    context: int,
+    score: str,
+    groups: int,
+    top_groups: int,
+    renormalize: str,
+    scale: float,
+    replica_offset: int,
+    group_rank: str,
+    ties: str,
+    sparsemixer_epsilon: float | None,
+    type_bounds: Sequence[int] | None,
+    bias: Tensor | None,
+    keys: Tensor | None,
+    token_types: Tensor | None,
+    token_ids: Tensor | None,
+    expert_scales: Tensor | None,
+    token_table: Tensor | None,
+    replica_slots: Tensor | None,
+    replica_counts: Tensor | None,
+    masked_scores: Tensor | None,
+    load: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    options: dict[str, Any] = dict(locals())
+    options["context"] = owner_of(context)
+    options["renormalize"] = _RENORMALIZATIONS.get(renormalize, renormalize)
+    if (bounds := options.pop("type_bounds")) is not None:
+        options["type_ranges"] = [range(*bounds[at : at + 3]) for at in range(0, len(bounds), 3)]
+    return _routing.route(**options)
+
+
+@_route_op.register_fake
+def _(logits: Tensor, top_k: int, ids_dtype: torch.dtype, *_: Any) -> tuple[Tensor, Tensor]:
+    shape = (logits.shape[0], top_k)
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=ids_dtype)
+
+
+_ROUTE_DEFAULTS = {"group_rank": "top2_sum", "ties": "lower"} | dict.fromkeys(
+    _routing._KeywordRecipe.__optional_keys__ - {"group_rank", "ties"}
+)
+
+
+def route(logits: Any, renormalize: Any, ids_dtype: Any, context: Any, **given: Any) -> Any:
+    options = {
+        name: value.detach() if isinstance(value, Tensor) else value
+        for name, value in (_ROUTE_DEFAULTS | given).items()
+    }
+    bounds = None
+    if (ranges := options.pop("type_ranges")) is not None:
+        bounds = [bound for each in ranges for bound in (each.start, each.stop, each.step)]
+    if not isinstance(ids_dtype, torch.dtype):
+        name = "int32" if ids_dtype is None else ids_dtype
+        ids_dtype = getattr(torch, dtype_name("ids_dtype", name, *_routing.INDEX_DTYPES))
+    return _route_op(
+        logits.detach(),
+        ids_dtype=ids_dtype,
+        context=_key(context),
+        renormalize=str(renormalize),
+        type_bounds=bounds,
+        **options,
+    )
+
+
+@torch.library.custom_op("moekern::align", mutates_args=["out"])
+def _align_op(
+    ids: Tensor,
+    num_experts: int,
+    block_size: int,
+    expert_map: Tensor | None,
+    map_mode: str,
+    tail: int,
+    out: list[Tensor],
+    context: int,
+) -> None:
+    options: dict[str, Any] = dict(locals())
+    options["context"] = context_for("ids", ids, owner_of(context))
+    with apart_from_torch(options["context"]):
+        _align.align(**options)
+
+
+def align(
+    ids: Any, num_experts: int, block_size: int, length: Any, out: Any, context: Any, **options: Any
+) -> Any:
+    if out is None:
+        if length is None:
+            # align_lengths, for a symbolic count: one route for each expert, then whole blocks.
+            used = torch.sym_min(ids.numel(), num_experts)
+            length = (used + (ids.numel() - used) // block_size) * block_size
+        sizes = length, (length + block_size - 1) // block_size, 1
+        out = [ids.new_empty(size, dtype=torch.int32) for size in sizes]
+    elif length is not None:
+        raise Error(_align.LENGTH_WITH_OUT)
+    _align_op(ids, num_experts, block_size, out=list(out), context=_key(context), **options)
+    return out[0], out[1], out[2]

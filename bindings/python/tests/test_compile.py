@@ -1,0 +1,194 @@
+"""torch.compile gives eager's bits: with aot_eager on the CPU, and with CUDA graphs on a GPU."""
+
+import copy
+import gc
+
+import cases
+import moekern
+import numpy as np
+import pytest
+from cases import EXPERTS, HIDDEN, TOP_K
+
+torch = pytest.importorskip("torch")
+
+from torch._dynamo.utils import counters  # noqa: E402
+
+# Each comes three times: CUDA graphs warm up, record and replay. The last but one is the largest.
+TOKENS = [5, 5, 5, 37, 9, 37, 9, 9, 37, 200, 200, 200, 5]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    counters.clear()
+
+
+@pytest.fixture
+def compile_(tensors):
+    def compiled(function, fullgraph=True, **options):
+        way = {"backend": "aot_eager"} if tensors.device == "cpu" else {"mode": "reduce-overhead"}
+        return torch.compile(function, fullgraph=fullgraph, **way, **options)
+
+    yield compiled
+    assert counters["inductor"]["cudagraph_skips"] == 0
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def assert_graphs_were_recorded(tensors):
+    if tensors.device == "cuda":
+        from torch._inductor.cudagraph_trees import get_manager
+
+        assert any(get_manager(0, create_if_none_exists=False).roots.values())
+
+
+@pytest.mark.parametrize("encoding", ["bf16", "fp8"])
+def test_one_graph_serves_every_token_count(tensors, compile_, encoding):
+    layer = moekern.Layer(*map(tensors.put, cases.experts(encoding)), top_k=TOP_K)
+
+    def block(x, logits):
+        weights, ids = moekern.route(logits, TOP_K, "sigmoid", scale=2.5)
+        alignment = moekern.align(ids, EXPERTS, 16)
+        return layer(layer(x, logits=logits), ids=ids, weights=weights), weights, ids, *alignment
+
+    compiled = compile_(block, dynamic=True)
+    for seed, tokens in enumerate(TOKENS):
+        batch = list(map(tensors.put, cases.batch(tokens, seed)))
+        assert_same(compiled(*batch), block(*batch))
+    assert counters["stats"]["unique_graphs"] == 1
+    assert_graphs_were_recorded(tensors)
+
+
+def test_options_and_arrays_that_are_written(tensors):
+    put, context = tensors.put, moekern.Context(tensors.device)
+    layer = moekern.Layer(*map(put, cases.experts("fp8")), top_k=TOP_K, context=context)
+    workspace = moekern.Workspace(layer.scratch_size(7), context)
+    x, logits = map(put, cases.batch(7))
+    x, x_scale = moekern.quantize(x)
+    types, bias = put(np.arange(7) % 2), put(cases.normal(EXPERTS, 1, dtype="f"))
+    expert_map = put(np.arange(EXPERTS, dtype="i")[::-1].copy())
+    recipe = {"type_ranges": [range(4), range(2, 6)], "renormalize": False, "ids_dtype": "int64"}
+
+    def block(out, scores, more_scores, load, alignment):
+        y = layer(x, x_scale=x_scale, logits=logits, masked_scores=scores, workspace=workspace)
+        layer(x, x_scale=x_scale, logits=logits, out=out)
+        _, ids = moekern.route(logits, 2, bias=bias, token_types=types, context=context, **recipe)
+        moekern.route(logits, 2, masked_scores=more_scores, load=load, renormalize="floored")
+        moekern.align(ids, EXPERTS, 4, out=alignment)
+        return y, ids, moekern.align(ids, EXPERTS, 4, expert_map=expert_map, tail=0, length=99)
+
+    def run(function):
+        scores = [torch.zeros_like(logits) for _ in range(2)]
+        load, *alignment = (put(np.ones(size, "i")) for size in (EXPERTS, 64, 16, 1))
+        written = put(np.zeros((7, HIDDEN), "e")), *scores, load, alignment
+        return function(*written), written
+
+    backend = "aot_eager" if tensors.device == "cpu" else "inductor"
+    assert_same(run(torch.compile(block, fullgraph=True, backend=backend)), run(block))
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 2, 5, 6, 7, 200])
+def test_aligned_lengths_are_the_librarys(tokens):
+    from moekern import _compiled
+
+    ids, options = torch.zeros(tokens, 1).int(), {"expert_map": None, "map_mode": "blocks"}
+    found = _compiled.align(ids, EXPERTS, 3, None, None, None, tail=-1, **options)
+    assert tuple(map(len, found[:2])) == moekern.align_lengths(tokens, 1, EXPERTS, 3)
+
+
+class Block(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.moe = layer
+
+    def forward(self, x, logits):
+        return self.moe(x, logits=logits)
+
+
+@torch._dynamo.config.patch(allow_unspec_int_on_nn_module=True)
+def test_blocks_that_are_compiled_apart_share_a_graph_but_not_a_layer(tensors, compile_):
+    gate_up, down = map(tensors.put, cases.experts()[:2])
+    blocks = [Block(moekern.Layer(gate_up, down * (n + 1), top_k=TOP_K)) for n in range(3)]
+    batch = list(map(tensors.put, cases.batch(4)))
+    for block, compiled in [(block, compile_(block)) for block in blocks] * 3:
+        assert_same(compiled(*batch), block(*batch))
+    assert counters["stats"]["unique_graphs"] <= 2  # the second layer shows that it varies
+
+
+def test_compiled_calls_hold_no_memory_of_torchs(monkeypatch):
+    """CUDA graphs of torch.compile refuse an allocation that outlives their warm-up."""
+    parts = [torch.ones(2, 32, 16), torch.ones(2, 16, 16)]
+    layer = moekern.Layer(*parts, top_k=1, context=moekern.Context(threads=1))
+    monkeypatch.setattr(layer._device, "allocate", None)
+    compiled = torch.compile(lambda x: layer(x, logits=x[:, :2]), fullgraph=True, backend="eager")
+    assert compiled(torch.ones(1, 16))[0, 0].round() == 4096
+    with pytest.raises(TypeError, match="not callable"):
+        layer(torch.ones(1, 16), logits=torch.ones(1, 2))
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+def test_refusals_keep_their_message_and_other_calls_break_the_graph():
+    layer = moekern.Layer(torch.ones(2, 32, 16), torch.ones(2, 16, 16), top_k=1)
+    (transport,) = moekern.thread_transports(1)
+    exchange = moekern.Exchange(
+        0, 1, 2, 1, 16, 4, context=layer.context, transport=transport, dtype="float32"
+    )
+    moekern.connect([exchange])
+    x = torch.randn(3, 16)
+    with pytest.raises(moekern.Error, match="logits"):
+        torch.compile(lambda x: layer(x, logits=x), fullgraph=True, backend="aot_eager")(x)
+
+    def block(x):
+        return layer(x, logits=moekern.linear(x, x[:2]), exchange=exchange)
+
+    assert_same(torch.compile(block, backend="eager")(x), block(x))
+
+
+def small_model(device, **options):
+    pytest.importorskip("transformers")
+    import moekern.transformers  # noqa: F401
+    import test_models
+
+    model = test_models.small_model(experts_implementation="moekern", **options)
+    return model.to(device, torch.bfloat16), test_models.small_tokens().to(device)
+
+
+def test_a_model_compiles_before_its_first_call(tensors, compile_):
+    model, _ = small_model(tensors.device)
+    first, second = (layer.block_sparse_moe.experts for layer in model.model.layers)
+    compiled = compile_(lambda experts, *inputs: experts(*inputs), dynamic=True)
+    for seed, tokens in enumerate(TOKENS):
+        x = tensors.put(cases.normal((tokens, 64), seed))
+        weights, ids = moekern.route(x[:, :8], 3, ids_dtype="int64")
+        experts = second if seed % 4 == 3 else first
+        assert_same(compiled(experts, x, ids, weights), experts(x, ids, weights))
+    assert counters["stats"]["unique_graphs"] == 1
+    assert_graphs_were_recorded(tensors)
+    other = copy.deepcopy(first)
+    other.down_proj.neg_()
+    del model, first, second, experts
+    gc.collect()
+    assert_same(compiled(other, x, ids, weights), other(x, ids, weights))
+
+
+def test_a_whole_model_is_one_graph_that_refuses_to_go_backward():
+    model, tokens = small_model("cpu", num_hidden_layers=1)
+    model.requires_grad_()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    logits = compiled(tokens[:1, :8], use_cache=False).logits
+    assert_same(logits, model(tokens[:1, :8]).logits)
+    with pytest.raises(moekern.Error, match="no gradients"):
+        logits.sum().backward()
+
+
+def test_transposed_experts_compile_once_installed():
+    model, _ = small_model("cpu", kind="gpt_oss", head_dim=16)
+    experts = model.model.layers[0].mlp.experts
+    inputs = torch.randn(2, 64).bfloat16(), torch.tensor([[0], [5]]), torch.ones(2, 1)
+    compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="install first"):
+        compiled(*inputs)
+    moekern.transformers.install(model)
+    assert_same(compiled(*inputs), experts(*inputs))
