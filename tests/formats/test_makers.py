@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import makers
 import moekern
-import oracle
 import pytest
 import torch
 from checkpoints import BLOCK, LAYER, one_thread, plain, tokens, write  # noqa: F401
 from makers import asymmetric, symmetric
+from moekern._check import oracle
 from moekern.checkpoint import load_layer
 
 HIDDEN, WIDTH, EXPERTS = 256, 384, 3

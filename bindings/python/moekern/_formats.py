@@ -27,6 +27,21 @@ class Format:
             return "fp8"
         return "f32" if self.bits == 32 else "bf16"
 
+    @property
+    def backends(self) -> tuple[str, ...]:
+        return ("cpu",) if self.bits == 32 else ("cpu", "cuda")
+
+    def __str__(self) -> str:
+        if not self.scales:
+            return self.activations
+        rows, columns = self.block
+        whole = "tensor" if rows == _WHOLE_ROW else "channel"
+        cover = whole if columns == _WHOLE_ROW else f"{rows} x {columns}"
+        values = "e4m3" if self.bits == 8 else "e2m1" if "fp4" in self.encoding else "int4"
+        extra = " and zero points" if self.zero_points else ""
+        meets = f"e4m3 ({self.quantization})" if self.precision == "fp8" else self.activations
+        return f"{values} with {self.scales} scales{extra} per {cover}; {meets}"
+
     def scale_counts(self, rows: int, columns: int) -> tuple[int, int]:
         return math.ceil(rows / self.block[0]), math.ceil(columns / self.block[1])
 
@@ -50,4 +65,9 @@ FORMATS = {
     "fp8": Format(8, "float32"),
     "fp8-channel": Format(8, "float32", (1, _WHOLE_ROW), quantization="tokens"),
     "fp8-ue8m0": Format(8, "e8m0", quantization="power_of_two"),
+}
+# The benchmarks leave out these two, which are variants of others.
+ALL_FORMATS = FORMATS | {
+    "fp8-tensor": Format(8, "float32", (_WHOLE_ROW, _WHOLE_ROW)),
+    "gptq_v2": Format(4, "float16", (1, 128), True, "gptq_v2", activations="float16"),
 }

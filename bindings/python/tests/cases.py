@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import moekern
 import numpy as np
-from oracle import BF16
+from moekern._check.oracle import BF16
 
 EXPERTS, TOP_K, HIDDEN, WIDTH = 6, 3, 272, 208  # both widths end inside a scale block
 

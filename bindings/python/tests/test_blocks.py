@@ -2,8 +2,8 @@
 
 import cases
 import moekern
-import oracle
 import pytest
+from moekern._check import oracle
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")

@@ -4,10 +4,10 @@ import json
 from types import SimpleNamespace
 
 import moekern
-import oracle
 import pytest
 import record_granite
 from array_kinds import TorchArrays
+from moekern._check import oracle
 from ranks import Team
 
 torch = pytest.importorskip("torch")

@@ -4,8 +4,8 @@ import functools
 import json
 
 import moekern
-import oracle
 import pytest
+from moekern._check import oracle
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")

@@ -5,9 +5,9 @@ import weakref
 
 import moekern
 import numpy as np
-import oracle
 import pytest
 from cases import EXPERTS, HIDDEN, TOP_K, batch, experts, normal
+from moekern._check import oracle
 from ranks import Team
 
 CAPACITY = 9

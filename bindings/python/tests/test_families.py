@@ -1,8 +1,8 @@
 """`layer_from_block` against the block itself, for each model family."""
 
 import moekern
-import oracle
 import pytest
+from moekern._check import oracle
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")

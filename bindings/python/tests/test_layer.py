@@ -6,10 +6,10 @@ import weakref
 import cases
 import moekern
 import numpy as np
-import oracle
 import pytest
 from cases import EXPERTS, HIDDEN, TOP_K, WIDTH
-from oracle import same_bits
+from moekern._check import oracle
+from moekern._check.oracle import same_bits
 
 
 @pytest.mark.parametrize("encoding", ["bf16", "fp8"])

@@ -6,12 +6,12 @@ import weakref
 import cases
 import moekern
 import numpy as np
-import oracle
 import pytest
 from array_kinds import put_all
 from cases import EXPERTS, HIDDEN, TOP_K, WIDTH, normal
 from moekern import Bank, Layer
-from oracle import E4M3, same_bits, wide
+from moekern._check import oracle
+from moekern._check.oracle import E4M3, same_bits, wide
 
 X, LOGITS = cases.batch()
 WEIGHTS = np.full((len(X), TOP_K), 0.5, "f")

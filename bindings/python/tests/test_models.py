@@ -6,9 +6,9 @@ import importlib
 from types import SimpleNamespace
 
 import moekern
-import oracle
 import pytest
 import record_granite
+from moekern._check import oracle
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -30,11 +30,14 @@ SMALL = {
 }
 
 
-def small_model(kind="granitemoe", **options):
+def small_model(kind="granitemoe", experts_implementation=None, **options):
     torch.manual_seed(0)
     routing = {"num_local_experts": 8, "num_experts_per_tok": 3}
-    config = transformers.AutoConfig.for_model(kind, **SMALL, **routing, **options)
-    return transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    config = transformers.AutoConfig.for_model(kind, **SMALL | routing | options)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, experts_implementation=experts_implementation
+    )
+    return model.eval().requires_grad_(False)
 
 
 def small_tokens():
@@ -100,6 +103,17 @@ def test_granite_in_bfloat16(granite):
 
 def test_small_model_in_float32():
     check_float32(small_model(), small_tokens(), small_tokens()[:1, :8])
+
+
+def test_from_pretrained_takes_its_name(tmp_path):
+    importlib.import_module("moekern.transformers")
+    model = small_model()
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, experts_implementation="moekern"
+    ).requires_grad_(False)
+    error = oracle.error(logits(loaded, small_tokens()), logits(model, small_tokens()))
+    assert 0 < error < oracle.F32_BOUND
 
 
 def test_small_gpt_oss_in_float32_and_back():

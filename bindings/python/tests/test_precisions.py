@@ -3,12 +3,12 @@
 import cases
 import moekern
 import numpy as np
-import oracle
 import pytest
 from array_kinds import put_all
 from cases import EXPERTS, HIDDEN, TOP_K, WIDTH
 from moekern import Bank, Layer
-from oracle import BF16, E4M3, E8M0, F16, same_bits
+from moekern._check import oracle
+from moekern._check.oracle import BF16, E4M3, E8M0, F16, same_bits
 
 X, LOGITS = cases.batch()
 F16_BOUND = oracle.BATCH_BOUND["bf16"] / 8  # three more bits

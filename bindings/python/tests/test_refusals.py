@@ -20,7 +20,7 @@ from moekern import (
     linear,
     route,
 )
-from oracle import halves, same_bits
+from moekern._check.oracle import halves, same_bits
 
 X, LOGITS = cases.batch(4)
 BF16, FP8 = cases.experts(), cases.experts("fp8")

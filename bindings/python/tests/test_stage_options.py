@@ -5,12 +5,12 @@ import math
 import cases
 import moekern
 import numpy as np
-import oracle
 import pytest
 from array_kinds import put_all
 from cases import EXPERTS, HIDDEN, TOP_K, WIDTH, normal
 from moekern import Activation
-from oracle import E4M3, same_bits, wide
+from moekern._check import oracle
+from moekern._check.oracle import E4M3, same_bits, wide
 
 
 def floats(*values):

@@ -5,11 +5,11 @@ import os
 
 import cases
 import moekern
-import oracle
 import pytest
 import record_granite
 from array_kinds import TorchArrays
-from oracle import wide
+from moekern._check import oracle
+from moekern._check.oracle import wide
 
 record_once = functools.cache(record_granite.record)
 

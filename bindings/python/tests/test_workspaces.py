@@ -8,9 +8,9 @@ import cases
 import moekern
 import pytest
 from cases import TOP_K
+from moekern._check.oracle import same_bits
 from moekern._devices import CPU
 from moekern._workspace import borrow_workspace
-from oracle import same_bits
 
 MAIN, SIDE, CAPTURE, BRANCH = 1, 2, 3, 4  # streams
 
@@ -180,3 +180,17 @@ def test_two_graphs_and_eager_calls_on_three_streams(gpu):
                 results.append((output.clone(), wanted))
     torch.cuda.synchronize()
     assert all(same_bits(gpu.get(found), wanted) for found, wanted in results)
+
+
+@pytest.mark.cuda
+def test_calls_wait_for_the_current_streams_earlier_work(gpu):
+    torch = gpu.torch
+    layer = moekern.Layer(*map(gpu.put, cases.experts()), top_k=TOP_K)
+    x, logits = map(gpu.put, cases.batch())
+    late = torch.zeros_like(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        expected = gpu.get(layer(x, logits=logits))
+        torch.cuda._sleep(100_000_000)
+        found = gpu.get(layer(late.copy_(x), logits=logits))
+    assert same_bits(found, expected)

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._check.oracle import BATCH_BOUND, ROW_BOUND, ROW_BOUND_MIN_WIDTH
 from .grid import Shape
 from .workload import DOWN_INPUT_SCALE, INPUT_SCALE, SCALE_BLOCK, Batch, Matrix, Weights
 
-# Relative L2 error over a batch, and of each row.
-_BOUNDS = {"f32": (1e-5, 2e-5), "bf16": (0.0045, 0.008), "fp8": (0.047, 0.07)}
-_ROW_BOUND_MIN_WIDTH = 512  # the rows of narrower experts scatter more
 _SAMPLE_ROWS = 128
 _CHUNK_VALUES = 1 << 28
 _SAFE_MARGIN = 1e-6
@@ -123,7 +121,7 @@ def compare(
     difference = actual.float() - expected
     error = float(difference.norm() / expected.norm())
     row_error = float((difference.norm(dim=-1) / expected.norm(dim=-1)).max())
-    bound, row_bound = (slack * bound for bound in _BOUNDS[precision])
+    bound, row_bound = slack * BATCH_BOUND[precision], slack * ROW_BOUND[precision]
     if not error <= bound:
         return error, f"the error {error:.3g} is above {bound:.3g}"
     if row_error > row_bound and each_row:
@@ -172,7 +170,7 @@ class Expected:
         outputs = [batch.out for batch in self._batches]
         if not torch.stack([out.isfinite().all() for out in outputs]).all():
             return None, "the output is not finite, or not all written"
-        each_row = self._shape.width >= _ROW_BOUND_MIN_WIDTH
+        each_row = self._shape.width >= ROW_BOUND_MIN_WIDTH
         precision = self._shape.form.precision
         return compare(self._sample(outputs), self._expected, precision, slack, each_row)
 

@@ -1,13 +1,16 @@
 """Random four-bit weights in each encoding of moekern.h, with the values that they stand for."""
 
+from typing import Any
+
 import ml_dtypes
 import numpy as np
-from oracle import BF16, E4M3, E8M0, wide
+
+from .oracle import BF16, E4M3, E8M0, Values, wide
 
 ENCODINGS = ["mxfp4", "nvfp4", "int4", "gptq", "gptq_v2", "awq"]
 
 
-def joined(codes, dtype, order=None):
+def joined(codes: Values, dtype: Any, order: list[int] | None = None) -> Values:
     """Neighbouring codes of the last axis in one `dtype`, from its low end."""
     count = 2 * np.dtype(dtype).itemsize
     grouped = codes.reshape(*codes.shape[:-1], -1, count)[..., order or slice(None)]
@@ -15,7 +18,9 @@ def joined(codes, dtype, order=None):
     return np.ascontiguousarray(words.astype(dtype))
 
 
-def make(encoding, shape, seed, half=BF16, group=64):
+def make(
+    encoding: str, shape: tuple[int, int, int], seed: int, half: Any = BF16, group: int = 64
+) -> tuple[dict[str, Any], Values]:
     """The arguments of `pack`, and the exact weights. Integer scales have the dtype `half`."""
     random = np.random.default_rng(seed)
     experts, rows, columns = shape
@@ -23,11 +28,11 @@ def make(encoding, shape, seed, half=BF16, group=64):
     codes = random.integers(16, size=shape, dtype=np.uint8)
     factors = random.uniform(0.5, 2, (experts, rows, -(-columns // group)))
 
-    def spread(each_group):
+    def spread(each_group: Values) -> Values:
         return wide(each_group).repeat(group, -1)[..., :columns]
 
     if encoding in ("mxfp4", "nvfp4"):
-        stored = {"encoding": encoding, "values": joined(codes, np.uint8)}
+        stored: dict[str, Any] = {"encoding": encoding, "values": joined(codes, np.uint8)}
         exact = wide(codes.view(ml_dtypes.float4_e2m1fn))
         if encoding == "mxfp4":
             stored["scales"] = (factors / 64).astype(E8M0)

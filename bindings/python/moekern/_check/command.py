@@ -1,0 +1,93 @@
+"""Runs each format on each set of kernels here, and prints a verdict for each."""
+
+import argparse
+import itertools
+
+from .._context import Context
+from .._errors import Error
+from .._formats import ALL_FORMATS
+from .._library import library_info
+from . import oracle
+from .cases import Case
+
+DESCRIPTION = (
+    "Runs a layer in each format on each device, with its best and its portable kernels. Compares "
+    "it with fp64 arithmetic, and smaller batches with it bit for bit. Exits with 1 on a failure."
+)
+# Kernels and tiles change with the size of the batch, and on a GPU up to larger ones.
+_TOKENS = {"cpu": 96, "cuda": 1024}
+_SMALLER_BATCHES = (1, 3, 8, 16, 17, 40, 130, 520)
+_ROW = "{:<12} {:<7} {:<15} {:>8} {:>7} {:>10} {:>7}  {:<10} {}"
+_TITLES = "format,device,kernels,error %,bound,worst row,bound,same bits,verdict"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", action="append", help="cpu or cuda:N; may be repeated; default: all there are"
+    )
+    parser.add_argument(
+        "--format",
+        action="append",
+        choices=ALL_FORMATS,
+        metavar="NAME",
+        help="as `info` lists them",
+    )
+
+
+def run(arguments: argparse.Namespace) -> bool:
+    """Whether all passed. A GPU that is there but cannot be used is a failure."""
+    library = library_info()
+    contexts: list[Context] = []
+    verdicts = []
+    for device in arguments.device or ["cpu", *(f"cuda:{n}" for n in range(library.gpus))]:
+        try:
+            both = {c.info.kernels: c for c in (Context(device, portable=p) for p in (False, True))}
+        except Error as error:
+            if arguments.device:
+                raise
+            print(f"{device}: FAILED: {error}")
+            verdicts.append(False)
+            continue
+        contexts += both.values()
+        print(f"{contexts[-1].device}: {contexts[-1].info.name}")
+    if not arguments.device and not library.gpus:
+        reason = "CUDA reaches none" if "cuda" in library.backends else "this build has no CUDA"
+        print(f"No GPU is checked: {reason}.")
+    print("\n" + _ROW.format(*_TITLES.split(",")))
+    for name in arguments.format or ALL_FORMATS:
+        for backend, same in itertools.groupby(contexts, lambda context: context.info.backend):
+            if backend in ALL_FORMATS[name].backends:
+                case = Case(ALL_FORMATS[name], _TOKENS[backend])
+                verdicts += [_report(name, case, context) for context in same]
+    if not verdicts:
+        raise Error("nothing was checked: these devices have none of these formats")
+    print(f"\n{sum(verdicts)} passed, {verdicts.count(False)} failed")
+    return all(verdicts)
+
+
+def _report(name: str, case: Case, context: Context) -> bool:
+    try:
+        cells, faults = _measure(case, context)
+    except Error as error:
+        cells, faults = ["-"] * 5, [str(error)]
+    verdict = f"FAILED: {'; '.join(faults)}" if faults else "ok"
+    print(_ROW.format(name, context.device, context.info.kernels, *cells, verdict), flush=True)
+    return not faults
+
+
+def _measure(case: Case, context: Context) -> tuple[list[str], list[str]]:
+    """The table's figures, and what is wrong."""
+    run, tokens = case.runner(context), len(case.x)
+    y = run(slice(tokens))
+    errors = oracle.error(y, case.exact), oracle.error(y, case.exact, axis=1).max()
+    cells, faults = [], []
+    for what, error, bound in zip(("the error", "a row's error"), errors, case.bounds, strict=True):
+        cells += [f"{100 * error:.3g}", f"{100 * bound:.3g}"]
+        if not error <= bound:
+            faults.append(f"{what} is not within its bound")
+    # Backwards, so that tokens also change their places and neighbours.
+    parts = {n: slice(-1, -1 - n, -1) for n in (*_SMALLER_BATCHES, tokens) if n <= tokens}
+    differing = [str(n) for n, part in parts.items() if not oracle.same_bits(run(part), y[part])]
+    if differing:
+        faults.append(f"bits change in a batch of {', '.join(differing)}")
+    return [*cells, "no" if differing else "yes"], faults

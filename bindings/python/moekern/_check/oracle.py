@@ -1,0 +1,120 @@
+"""The layer in NumPy float64, and the bounds of the numerical contract.
+
+It shares no code with the library or the binding.
+"""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+BF16 = ml_dtypes.bfloat16
+F16 = np.float16
+E4M3 = ml_dtypes.float8_e4m3fn
+E8M0 = ml_dtypes.float8_e8m0fnu
+
+# Power-of-two scales can exceed the bound for fp8, so their input is rounded for the oracle too.
+BATCH_BOUND = {"f32": 1e-5, "bf16": 0.0045, "fp8": 0.047, "fp8 on rounded input": 0.032}
+ROW_BOUND = {"f32": 2e-5, "bf16": 0.008, "fp8": 0.07, "fp8 on rounded input": 0.04}
+ROW_BOUND_MIN_WIDTH = 512  # the rows of narrower experts scatter more
+GEMM_BOUND = 0.005
+F32_BOUND = BATCH_BOUND["f32"]
+
+Values = NDArray[Any]
+
+
+def wide(array: Values) -> Values:
+    return array.astype(np.float64)
+
+
+def error(found: Values, exact: Values, axis: int | None = None) -> Any:
+    """Relative L2 error, over everything or along `axis`."""
+    return np.linalg.norm(wide(found) - exact, axis=axis) / np.linalg.norm(exact, axis=axis)
+
+
+def same_bits(a: Values, b: Values) -> bool:
+    return a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes()
+
+
+def dequantize_rows(values: Values, scales: Values) -> Values:
+    return wide(values) * scales.repeat(128, axis=-1)[..., : values.shape[-1]]
+
+
+def dequantize_matrix(values: Values, scales: Values | None) -> Values:
+    if scales is None:
+        return wide(values)
+    return dequantize_rows(values, scales.repeat(128, axis=1)[:, : values.shape[1]])
+
+
+def halves(fused: Values | None) -> Any:
+    return (None, None) if fused is None else np.split(fused, 2, axis=1)
+
+
+def dequantize_layer(
+    gate_up: Values,
+    down: Values,
+    gate_up_scale: Values | None = None,
+    down_scale: Values | None = None,
+) -> tuple[Values, Values, Values]:
+    """The gate, up and down matrices that these arguments of a Layer stand for."""
+    gate, up = map(dequantize_matrix, halves(gate_up), halves(gate_up_scale))
+    return gate, up, dequantize_matrix(down, down_scale)
+
+
+def products(rows: Values, matrices: Values, ids: Values) -> Values:
+    """A row per route: `rows[r]` times the matrix of route r's expert, or zero without one."""
+    result = np.zeros((ids.size, matrices.shape[1]))
+    for expert, matrix in enumerate(matrices):
+        routes = ids.ravel() == expert
+        result[routes] = rows[routes] @ matrix.T
+    return result
+
+
+def silu(x: Values) -> Values:
+    return x / (1 + np.exp(-x))
+
+
+def activations(x: Values, gate: Values, up: Values, ids: Values) -> Values:
+    rows = x.repeat(ids.shape[1], axis=0)
+    return silu(products(rows, gate, ids)) * products(rows, up, ids)
+
+
+def weighted_sum(rows: Values, weights: Values) -> Values:
+    return (rows.reshape(*weights.shape, -1) * weights[..., None]).sum(axis=1)
+
+
+def route(logits: Values, top_k: int) -> tuple[Values, Values]:
+    """Ids and weights, by a softmax that is renormalised over the chosen experts."""
+    ids = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
+    chosen = np.exp(np.take_along_axis(wide(logits), ids, axis=1))
+    return ids, chosen / chosen.sum(axis=1, keepdims=True)
+
+
+def layer(
+    x: Values, gate: Values, up: Values, down: Values, ids: Values, weights: Values
+) -> Values:
+    return weighted_sum(products(activations(wide(x), gate, up, ids), down, ids), weights)
+
+
+def _largest_of_group(exact: Values) -> Values:
+    starts = np.arange(0, exact.shape[1], 128)
+    largest = np.maximum.reduceat(np.abs(exact), starts, axis=1).clip(min=1e-10)
+    return largest.repeat(128, axis=1)[:, : exact.shape[1]]
+
+
+def round_by_powers_of_two(x: Values) -> Values:
+    """What `x` stands for once it is e4m3, with a power of two to scale each 128 values."""
+    scale = np.exp2(np.ceil(np.log2(_largest_of_group(wide(x)) / 448)))
+    return wide(wide((wide(x) / scale).astype(E4M3)) * scale)
+
+
+def quantization_excess(values: Values, scales: Values, exact: Values) -> Any:
+    """The worst distance from the oracle's quantised `exact`, as a fraction of the allowed one:
+    an e4m3 step, plus 0.2% of the largest magnitude among the value's group of 128."""
+    largest = _largest_of_group(exact)
+    scale = largest / 448
+    rounded = wide((exact / scale).clip(-448, 448).astype(E4M3))
+    step = 2.0 ** (np.floor(np.log2(np.abs(rounded).clip(min=2.0**-6))) - 3)
+    distance = np.abs(dequantize_rows(values, scales) - rounded * scale)
+    return (distance / (step * scale + 0.002 * largest)).max()
