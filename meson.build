@@ -65,9 +65,15 @@ if meson.is_subproject()
   subdir_done()
 endif
 
+if get_option('wheel')
+  subdir('package/wheel')
+  subdir_done()
+endif
+
 subdir('examples')
 if get_option('tests')
   subdir('tests')
   subdir('bindings/go')
+  subdir('bindings/python')
   subdir('bindings/rust')
 endif

@@ -75,8 +75,9 @@ def _with_own_reporters(command: list[str]) -> list[str]:
 
 
 def run_native() -> Tally:
-    """Every test that Meson knows of, but for the suite that run_formats counts by its cases."""
-    tests = [test for test in introspect(BUILD, "tests") if "moekern:formats" not in test["suite"]]
+    """Every test that Meson knows of, but for the suites that `./dev test` runs by their names."""
+    apart = {"moekern:formats", "moekern:python"}
+    tests = [test for test in introspect(BUILD, "tests") if apart.isdisjoint(test["suite"])]
     if not tests:
         say("the build defines no tests")
         return Counter(failed=1)

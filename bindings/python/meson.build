@@ -1,0 +1,10 @@
+foreach name, suites : {'python': ['bindings', 'python'], 'wheel': ['bindings', 'junit']}
+  test(
+    name,
+    find_program('python3'),
+    args: ['-m', 'scripts.python', name, libmoekern],
+    suite: suites,
+    timeout: 1200,
+    workdir: meson.project_source_root(),
+  )
+endforeach

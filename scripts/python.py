@@ -1,0 +1,28 @@
+"""The Python binding's tests for Meson: `python -m scripts.python SUITE LIBRARY [pytest's]`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+from scripts import fetch
+from scripts.commands import BENCH_PACKAGES, PYTEST_FOLDERS
+from scripts.shell import succeeds
+
+_SUITES = {
+    "python": (PYTEST_FOLDERS["python"], (*BENCH_PACKAGES, "pytest")),
+    "wheel": ("tests/wheel", ("build", "pytest")),
+}
+
+
+def main(suite: str, library: str, *arguments: str) -> int:
+    folder, packages = _SUITES[suite]
+    os.environ["MOEKERN_LIBRARY"] = str(Path(library).resolve())
+    return (
+        0 if succeeds(fetch.python_with(*packages), "-m", "pytest", "-q", folder, *arguments) else 1
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
