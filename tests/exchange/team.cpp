@@ -8,9 +8,9 @@
 namespace test {
 namespace {
 
-constexpr int kPatientMs = 120000;
-constexpr int kPatientOnGpuMs = 5000; // its ranks meet first, and its time is dear
-constexpr int kImpatientMs = 500;
+constexpr size_t kPatientMs = 120000;
+constexpr size_t kPatientOnGpuMs = 5000; // its ranks meet first, and its time is dear
+constexpr size_t kImpatientMs = 500;
 
 moekern_context_options options_of_rank(const Team &team) {
   moekern_context_options options = options_for(team.backend);
@@ -152,7 +152,7 @@ Exchange::Exchange(const Rank &rank, const moekern_exchange_options &options, Un
 Exchange::Exchange(const Rank &rank, const moekern_exchange_options &options)
     : Exchange(rank, options, Unconnected{}) {
   const std::vector<moekern_exchange_card> cards = rank.swap_cards(card);
-  for (int waited = 0;; waited += static_cast<int>(options.timeout_ms)) {
+  for (size_t waited = 0;; waited += options.timeout_ms) {
     try {
       call(moekern_exchange_connect, &handle, 1, cards.data(), cards.size());
       return;
