@@ -242,8 +242,8 @@ enum {
  * not use is absent or zero. Other block shapes are UNSUPPORTED.
  *
  * Scaled or four-bit weights that meet half activations are worked out as the
- * kernel runs, and rounded to that dtype. Only scales per channel and global
- * scales are kept out of that: they multiply the sums, in fp32. */
+ * kernel runs, and may be rounded to that dtype. Scales per channel and global
+ * scales are always kept out of that: they multiply the sums, in fp32. */
 typedef struct moekern_matrix {
   size_t struct_size;
   moekern_tensor values; /* wide, unless four-bit */

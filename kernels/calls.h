@@ -21,24 +21,13 @@ enum class DType : int {
   e8m0 = 9,
 };
 
+// Four bits for each dtype. A switch would cost kernels a jump table, and a wait to load it.
 constexpr int size_of(DType dtype) {
-  switch (dtype) {
-  case DType::e4m3:
-  case DType::u8:
-  case DType::e8m0:
-    return 1;
-  case DType::bf16:
-  case DType::f16:
-    return 2;
-  case DType::f32:
-  case DType::i32:
-    return 4;
-  case DType::i64:
-    return 8;
-  case DType::none:
-    break;
-  }
-  return 0;
+  constexpr auto entry = [](DType of, uint64_t bytes) { return bytes << 4 * static_cast<int>(of); };
+  constexpr uint64_t kSizes = entry(DType::e4m3, 1) | entry(DType::u8, 1) | entry(DType::e8m0, 1) |
+                              entry(DType::bf16, 2) | entry(DType::f16, 2) | entry(DType::f32, 4) |
+                              entry(DType::i32, 4) | entry(DType::i64, 8);
+  return static_cast<int>(kSizes >> 4 * static_cast<int>(dtype) & 15U);
 }
 
 template <class T> constexpr T ceil_div(T value, T divisor) {
@@ -64,13 +53,16 @@ struct Rows {
   template <class T> constexpr T *row(int64_t index) const {
     return static_cast<T *>(data) + index * stride;
   }
+  constexpr std::byte *start_of(int64_t index) const {
+    return static_cast<std::byte *>(data) + index * stride * size_of(dtype);
+  }
+  constexpr int row_bytes() const { return cols * size_of(dtype); }
   // Of i32 or i64.
   constexpr int64_t index(int64_t at, int col = 0) const {
     return dtype == DType::i64 ? row<int64_t>(at)[col] : row<int32_t>(at)[col];
   }
   constexpr Rows slice(int first, int count) const {
-    return {present() ? static_cast<char *>(data) + first * stride * size_of(dtype) : nullptr,
-            dtype, count, cols, stride};
+    return {present() ? start_of(first) : nullptr, dtype, count, cols, stride};
   }
 };
 
@@ -130,6 +122,10 @@ struct Matrix {
 
 // The values are those of MOEKERN_QUANTIZATION_*.
 enum class Quantization : uint8_t { groups = 0, power_of_two = 1, tokens = 2, none = 3 };
+
+constexpr int scales_per_row(Quantization quantization, int cols) {
+  return quantization == Quantization::tokens ? 1 : ceil_div(cols, kScaleBlock);
+}
 
 // From `silu` on, the values are those of MOEKERN_ACTIVATION_*.
 enum class Function : int { none = -1, silu = 0, gelu_tanh = 1, gelu = 2, relu = 3, relu2 = 4 };

@@ -25,8 +25,8 @@ constexpr int kLineBytes = kValueBytes / kLines;
 
 constexpr int lines_of(int rows) { return rows / kStripRows * kLines; }
 
-// A word holds four pairs of neighbouring columns. These give a pair's row and its first column.
-constexpr int row_of(int lane, int pair) { return lane / 4 + pair % 2 * 8; }
+// A word holds four pairs of neighbouring columns: the even ones of row lane / 4, and the odd ones
+// of the row 8 further on. This gives a pair's first column.
 constexpr int col_of(int lane, int pair) { return lane % 4 * 2 + pair / 2 * 8; }
 
 // A record is a few fields. A field has a word for each of rows 0 to 7: its low half is for that
@@ -34,7 +34,8 @@ constexpr int col_of(int lane, int pair) { return lane % 4 * 2 + pair / 2 * 8; }
 //   mxfp4  a byte for each 32 columns: see mxfp4_scale.
 //   nvfp4  two fields, with a byte for each 16 columns: see nvfp4_scale.
 //   int4   a scale for 128 columns if coarse, else two fields with one for 32 each. Then, with zero
-//          points, a field with a byte for each 32 columns of the step.
+//          points, a field with a byte for each 32 columns of the step. A narrower one would be
+//          slower: four steps would no longer fill whole lines of the cache.
 constexpr int kFieldBytes = 32;
 constexpr int kMostRecordBytes = 3 * kFieldBytes;
 constexpr uint8_t kDefaultZeroPoint = 8;

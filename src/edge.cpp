@@ -22,6 +22,8 @@ moekern_status report_current_exception(moekern_error *error) noexcept {
     throw;
   } catch (const Failure &failure) {
     return report(error, failure.status(), failure.what());
+  } catch (const moekern_error &failure) {
+    return report(error, failure.status, failure.message);
   } catch (const std::bad_alloc &) {
     return report(error, MOEKERN_STATUS_OUT_OF_MEMORY, "out of host memory");
   } catch (const std::system_error &failure) {

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdio>
 #include <cstring>
 #include <deque>
 #include <thread>
@@ -15,6 +16,15 @@ namespace moekern {
 namespace {
 
 using Exchanges = std::vector<std::shared_ptr<Exchange>>;
+
+// It needs no heap. The step has been made, so OUT_OF_MEMORY must not take its failure's place:
+// callers would take it for a refusal.
+[[noreturn]] void fail_step(moekern_status status, const char *format,
+                            std::same_as<int> auto... numbers) {
+  moekern_error failure{status, {}};
+  std::snprintf(failure.message, sizeof failure.message, format, numbers...);
+  throw moekern_error(failure);
+}
 
 void check_own_card(const Exchange &exchange, int index,
                     std::span<const moekern_exchange_card> cards) {
@@ -96,24 +106,28 @@ void Exchange::check_healthy() const {
   case FaultKind::none:
     return;
   case FaultKind::too_many_routes:
-    fail(MOEKERN_STATUS_CAPACITY_EXCEEDED,
-         {"rank ", fault.rank, " had ", fault.amount, " routes at rank ", fault.peer,
-          ", but route_capacity is ", fault.limit});
+    fail_step(MOEKERN_STATUS_CAPACITY_EXCEEDED,
+              "rank %d had %d routes at rank %d, but route_capacity is %d", fault.rank,
+              fault.amount, fault.peer, fault.limit);
   case FaultKind::too_many_rows:
-    fail(MOEKERN_STATUS_CAPACITY_EXCEEDED, {"rank ", fault.rank, " was sent ", fault.amount,
-                                            " rows, but its args.received has ", fault.limit});
+    fail_step(MOEKERN_STATUS_CAPACITY_EXCEEDED,
+              "rank %d was sent %d rows, but its args.received has %d", fault.rank, fault.amount,
+              fault.limit);
   case FaultKind::silent_peer:
-    fail(MOEKERN_STATUS_PEER_FAILED,
-         {"rank ", fault.rank, " heard nothing from rank ", fault.peer, " within its timeout_ms"});
+    fail_step(MOEKERN_STATUS_PEER_FAILED,
+              "rank %d heard nothing from rank %d within its timeout_ms", fault.rank, fault.peer);
   case FaultKind::transport:
-    fail(MOEKERN_STATUS_PEER_FAILED, {"the all-to-all of rank ", fault.rank, " gave ", fault.amount,
-                                      ": a peer died or stayed silent, or the transport failed"});
+    fail_step(MOEKERN_STATUS_PEER_FAILED,
+              "the all-to-all of rank %d gave %d: a peer died or stayed silent, or the transport "
+              "failed",
+              fault.rank, fault.amount);
   case FaultKind::out_of_step:
     break;
   }
-  fail(MOEKERN_STATUS_PEER_FAILED,
-       {"rank ", fault.peer, " made another step than rank ", fault.rank,
-        ", but all ranks must make the same steps in the same order"});
+  fail_step(MOEKERN_STATUS_PEER_FAILED,
+            "rank %d made another step than rank %d, but all ranks must make the same steps in the "
+            "same order",
+            fault.peer, fault.rank);
 }
 
 void Exchange::check_ready(bool combines, void *stream) const {

@@ -24,7 +24,7 @@ int scales_of_quantized_input(const LayerSpec &spec, const Name &name) {
   if (first.input_scale != nullptr) {
     return 0;
   }
-  return first.quantization == Quantization::tokens ? 1 : ceil_div(spec.hidden(), kScaleBlock);
+  return scales_per_row(first.quantization, spec.hidden());
 }
 
 void check_formats(const ExchangeShape &shape, const LayerSpec &spec, const LayerCall &call,

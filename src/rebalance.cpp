@@ -74,8 +74,9 @@ public:
       placements[layer] = place(layer);
       check_width(layer, placements[layer]);
     }
+    std::vector<int> counts(load_.length()); // here, so that no allocation follows a write
     for (int layer = 0; layer < layers_; ++layer) {
-      write(layer, placements[layer]);
+      write(layer, placements[layer], counts);
     }
   }
 
@@ -194,9 +195,9 @@ private:
     }
   }
 
-  void write(int layer, const balance::Placement &placement) const {
+  void write(int layer, const balance::Placement &placement, std::span<int> counts) const {
     const Rows experts = slot_experts_[layer], slots = replica_slots_[layer];
-    std::vector<int> counts(slots.rows);
+    std::ranges::fill(counts, 0);
     for (int slot = 0; slot < experts.rows; ++slot) {
       const int expert = placement.experts[slot];
       store(experts, slot, 0, expert);

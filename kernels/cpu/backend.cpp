@@ -22,7 +22,7 @@ const Kernels &best_kernels() {
   return kPortableKernels;
 }
 
-std::string processor_name() {
+std::string read_processor_name() {
   const std::string label = "model name\t: ";
   std::ifstream description("/proc/cpuinfo");
   for (std::string line; std::getline(description, line);) {
@@ -31,6 +31,13 @@ std::string processor_name() {
     }
   }
   return "CPU";
+}
+
+// Read once, since moekern_rebalance makes a back end in each call. Never destroyed, as calls may
+// come while the process exits.
+const std::string &processor_name() {
+  static const auto *const name = new std::string(read_processor_name());
+  return *name;
 }
 
 class CpuBackend final : public Backend {

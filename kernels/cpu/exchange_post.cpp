@@ -19,23 +19,17 @@ void *allocate_mailboxes(size_t bytes) {
   return data;
 }
 
-std::byte *row_start(const Rows &rows, int64_t row) {
-  return static_cast<std::byte *>(rows.data) + row * rows.stride * size_of(rows.dtype);
-}
-
-size_t row_bytes(const Rows &rows) { return static_cast<size_t>(rows.cols) * size_of(rows.dtype); }
-
 } // namespace
 
 void copy_row(const Rows &to, int64_t to_row, const Rows &from, int64_t from_row) {
   if (to.present()) {
-    std::memcpy(row_start(to, to_row), row_start(from, from_row), row_bytes(to));
+    std::memcpy(to.start_of(to_row), from.start_of(from_row), to.row_bytes());
   }
 }
 
 void fill_bytes(const Rows &rows, int byte) {
   for (int row = 0; row < rows.rows; ++row) {
-    std::memset(row_start(rows, row), byte, row_bytes(rows));
+    std::memset(rows.start_of(row), byte, rows.row_bytes());
   }
 }
 
@@ -233,7 +227,7 @@ void Post::add_replies(const CombineCall &call, int first_token) const {
     for (int first = 0; first < shape_.hidden; first += kPiece) {
       const int width = std::min(kPiece, shape_.hidden - first);
       const auto piece = [&](const Rows &rows, int row) {
-        return rows.present() ? Rows{row_start(rows, row) + int64_t{first} * size_of(rows.dtype),
+        return rows.present() ? Rows{rows.start_of(row) + int64_t{first} * size_of(rows.dtype),
                                      rows.dtype, 1, width, width}
                               : Rows{};
       };

@@ -43,8 +43,7 @@ Rows take_scales(const Rows &rows, int groups, const float *static_scale, Scratc
 BankCalls lay_out_bank(const Bank &bank, const Alignment &alignment, int tokens,
                        int routes_per_token, const Rows &outputs, Scratch &scratch) {
   const DType operand = bank.quantizes() ? DType::e4m3 : outputs.dtype;
-  const int input_groups =
-      bank.quantization == Quantization::tokens ? 1 : ceil_div(bank.up.cols, kScaleBlock);
+  const int input_groups = scales_per_row(bank.quantization, bank.up.cols);
   const int output_groups = ceil_div(bank.up.first_row + bank.up.rows, kScaleBlock);
   GemmCall gate_up;
   gate_up.matrix = bank.gate.present() ? bank.gate : bank.up;

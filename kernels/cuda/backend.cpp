@@ -187,8 +187,7 @@ public:
 private:
   float *carve_spill(ScratchCarver &carver, const GemmCall &call) const {
     const bool may_spill = !device_.runs_hopper_kernels() && call.output.dtype == DType::e4m3;
-    return sm80::carve_spill(carver, may_spill ? call.output.rows : 0,
-                             call.matrix.first_row + call.matrix.rows);
+    return sm80::carve_spill(carver, may_spill ? call.output.rows : 0, call.matrix.rows);
   }
 
   Stream on(void *stream) const { return {kernels_, static_cast<CUstream>(stream)}; }

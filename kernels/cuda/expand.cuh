@@ -10,7 +10,7 @@
 
 namespace moekern::cuda {
 
-// A lane's part of 16 rows by 16 columns, in pairs: see packing::row_of.
+// A lane's part of 16 rows by 16 columns, in pairs: see packing::col_of.
 struct Fragment {
   uint32_t pairs[4];
 };
@@ -107,6 +107,26 @@ struct Int4Group {
   uint32_t rests = 0;
 };
 
+// Codes are not shifted within their byte, so those of the lower row stand four bits higher.
+__device__ inline uint32_t code_mask(int pair) {
+  return packing::place_int4(0x000F000FU, pair % 2);
+}
+
+__device__ inline uint32_t int4_codes_in_place(uint32_t word, int pair) {
+  return word >> pair / 2 * 8 & code_mask(pair);
+}
+
+__device__ inline uint32_t read_zero_points(const Format &format, const char *record) {
+  constexpr uint32_t kDefaults = packing::kDefaultZeroPoint * 0x01010101U;
+  return format.zero_points ? read_field(record, packing::scale_fields(format)) : kDefaults;
+}
+
+// Those of a step's first or second 32 columns: each half has its row's, where its codes would be.
+__device__ inline uint32_t like_codes(uint32_t zero_points, int group) {
+  const uint32_t own = bytes_at<0>(zero_points, group);
+  return own + (own & 0x00FF0000U) * 15;
+}
+
 // What the int4 policies share: a step's two groups of 32 columns, which may be the same one.
 template <class Policy> struct Int4 {
   struct Scales {
@@ -118,12 +138,10 @@ template <class Policy> struct Int4 {
   }
 
   __device__ static Scales read(const Format &given, const char *record) {
-    constexpr uint32_t kDefaults = packing::kDefaultZeroPoint * 0x01010101U;
     const Format format = Policy::known(given);
-    const uint32_t zero_points =
-        format.zero_points ? read_field(record, packing::scale_fields(format)) : kDefaults;
+    const uint32_t zero_points = read_zero_points(format, record);
     const auto read_group = [&](int i) {
-      return Policy::prepare(format, read_field(record, i), bytes_at<0>(zero_points, i));
+      return Policy::prepare(format, read_field(record, i), like_codes(zero_points, i));
     };
     const Int4Group first = read_group(0);
     return {{first, format.coarse ? first : read_group(1)}};
@@ -135,22 +153,13 @@ template <class Policy> struct Int4 {
   }
 };
 
-// Codes are not shifted within their byte, so those of the lower row stand four bits higher.
-__device__ inline uint32_t code_mask(int pair) {
-  return packing::place_int4(0x000F000FU, pair % 2);
-}
-
-__device__ inline uint32_t like_codes(uint32_t zero_points) {
-  return zero_points + (zero_points & 0x00FF0000U) * 15;
-}
-
 // Codes and zero points ride on a number in which their last bit is worth 1: 1024, or below it 64.
 struct Int4AsF16 : Int4<Int4AsF16> {
   static constexpr bool kF16 = true;
   static constexpr float kMakeUp = 1.0F;
 
   __device__ static Int4Group prepare(const Format &format, uint32_t scales, uint32_t zero_points) {
-    return {like_codes(zero_points) | 0x54006400U,
+    return {zero_points | 0x54006400U,
             format.f16_scales ? scales : pack_f16(Half{}.low(scales), Half{}.high(scales))};
   }
 
@@ -182,8 +191,8 @@ template <Int4Way kWay> struct Int4AsBf16 : Int4<Int4AsBf16<kWay>> {
   __device__ static Int4Group prepare(const Format &, uint32_t scales, uint32_t zero_points) {
     constexpr uint32_t kRaise = 0x6C806E80;       // 2^90 and 2^94
     constexpr uint32_t kMinusEights = 0xAD80AD80; // over kMakeUp
-    const uint32_t offsets = kWay == Int4Way::fused ? multiply_pairs<false>(scales, kMinusEights)
-                                                    : like_codes(zero_points);
+    const uint32_t offsets =
+        kWay == Int4Way::fused ? multiply_pairs<false>(scales, kMinusEights) : zero_points;
     if constexpr (kWay == Int4Way::splits) {
       const float low = __fmul_rn(Half{true}.low(scales), 0x1p94F);
       const float high = __fmul_rn(Half{true}.high(scales), 0x1p90F);
@@ -195,7 +204,7 @@ template <Int4Way kWay> struct Int4AsBf16 : Int4<Int4AsBf16<kWay>> {
   }
 
   __device__ static uint32_t expand_pair(uint32_t word, const Int4Group &group, int pair) {
-    const uint32_t codes = word >> pair / 2 * 8 & code_mask(pair);
+    const uint32_t codes = int4_codes_in_place(word, pair);
     const uint32_t scale = for_row(group.scales, pair);
     const uint32_t offset = for_row(group.offsets, pair);
     if constexpr (kWay == Int4Way::fused) {
@@ -207,6 +216,49 @@ template <Int4Way kWay> struct Int4AsBf16 : Int4<Int4AsBf16<kWay>> {
       return multiply_add_pairs<false>(values, scale,
                                        multiply_pairs<false>(values, for_row(group.rests, pair)));
     }
+  }
+};
+
+// In place of Int4Way::splits for coarse groups, with half the operations. Weights are only code
+// minus zero point, and so exact. The sums count in units of the latest scale, and are converted
+// wherever a record brings another.
+struct Int4Unscaled {
+  static constexpr bool kF16 = false;
+  static constexpr float kMakeUp = 64.0F;
+
+  struct Scales {
+    uint32_t raises = 0; // of the codes; 0 where the scale is, which cannot serve as a unit
+    uint32_t offsets = 0;
+    float units[2] = {1.0F, 1.0F};
+    float conversions[2] = {};
+  };
+
+  __device__ static Format known(const Format &format) {
+    return {Encoding::int4, true, format.zero_points, true};
+  }
+
+  __device__ static Scales read(const Format &format, const char *record, const Scales &last) {
+    constexpr uint32_t kRaises = 0x7D007F00; // 2^123 and 2^127: see Int4AsBf16
+    constexpr uint32_t kSigns = 0x80008000;
+    const uint32_t word = read_field(record, 0);
+    Scales scales{.raises = nonzero_f16_mask(word) & kRaises};
+    scales.offsets = multiply_pairs<false>(like_codes(read_zero_points(format, record), 0),
+                                           scales.raises | kSigns);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float scale = row == 0 ? Half{true}.low(word) : Half{true}.high(word);
+      scales.units[row] = scale != 0.0F ? scale : last.units[row];
+      scales.conversions[row] =
+          scale != 0.0F ? __fmul_rn(last.units[row], approximate_reciprocal(scale)) : 1.0F;
+    }
+    return scales;
+  }
+
+  __device__ static Fragment expand(uint32_t word, const Scales &scales, int) {
+    return make_fragment([&](int pair) {
+      return multiply_add_pairs<false>(int4_codes_in_place(word, pair),
+                                       for_row(scales.raises, pair), for_row(scales.offsets, pair));
+    });
   }
 };
 
@@ -230,7 +282,8 @@ template <bool kIsF16> struct E4m3 {
 
 template <class Policy> constexpr bool kIsPacked = requires { typename Policy::Scales; };
 
-template <bool kF16, class Visit>
+// kConverts says that the kernel can convert its sums, as Int4Unscaled needs.
+template <bool kF16, bool kConverts, class Visit>
 __device__ __forceinline__ void visit_policy(const Format &format, Visit visit) {
   if (format.encoding == Encoding::mxfp4) {
     visit(Mxfp4<kF16>());
@@ -241,20 +294,16 @@ __device__ __forceinline__ void visit_policy(const Format &format, Visit visit) 
   } else if constexpr (kF16) {
     visit(Int4AsF16());
   } else if (format.f16_scales) {
+    if constexpr (kConverts) {
+      if (format.coarse) {
+        return visit(Int4Unscaled());
+      }
+    }
     visit(Int4AsBf16<Int4Way::splits>());
   } else if (format.zero_points) {
     visit(Int4AsBf16<Int4Way::subtracts>());
   } else {
     visit(Int4AsBf16<Int4Way::fused>());
-  }
-}
-
-template <class Visit>
-__device__ __forceinline__ void visit_policy(const Format &format, bool f16, Visit visit) {
-  if (f16) {
-    visit_policy<true>(format, visit);
-  } else {
-    visit_policy<false>(format, visit);
   }
 }
 

@@ -31,15 +31,19 @@ GeneralPath::GeneralPath(const PlannedLayer &layer)
     first_expert += bank.up.experts;
   }
   if (layer.device.runs_hopper_kernels() && banks_[0].method == Method::expanded) {
-    strip_maps_ = {sm90::make_chunks(layer.device, layer.spec.banks[0]),
-                   sm90::make_chunks(layer.device, layer.spec.shared)};
+    const Bank &bank = layer.spec.banks[0];
+    strips_ = Strips{
+        {sm90::make_chunks(layer.device, bank), sm90::make_chunks(layer.device, layer.spec.shared)},
+        bulkiest_format(layer.spec),
+        sm90::guess_weights(bank.up),
+        sm90::plan_head_start(bank.up, layer.device.info().workers)};
   }
 }
 
 float *GeneralPath::carve_spill(ScratchCarver &carver, int routes) const {
   int width = 0;
   for (const BankShape &bank : layer_.shape.banks) {
-    width = std::max(width, bank.quantizes() ? bank.first_channel + bank.width : 0);
+    width = std::max(width, bank.quantizes() ? bank.width : 0);
   }
   return sm80::carve_spill(carver, layer_.device.runs_hopper_kernels() ? 0 : routes, width);
 }
@@ -82,18 +86,17 @@ void GeneralPath::sort_and_multiply(Chunk &chunk, const LayerScratch &scratch) c
 
 // Returns false, and does nothing, if the chunk is not one for the strip kernel.
 bool GeneralPath::run_strips(const Chunk &chunk, const LayerScratch &scratch) const {
-  if (!layer_.device.runs_hopper_kernels() || banks_[0].method != Method::expanded) {
+  if (!strips_) {
     return false;
   }
   const Rows &ids = chunk.route.ids;
   const std::optional<sm90::StripPlan> plan = sm90::plan_strips(
-      layer_.shape, bulkiest_format(layer_.spec), ids.rows, ids.cols, layer_.device.info().workers);
+      layer_.shape, strips_->bulkiest, ids.rows, ids.cols, layer_.device.info().workers);
   if (!plan) {
     return false;
   }
   GemmJob job = make_job(chunk, scratch);
   job.combines = false;
-  const Matrix &up = layer_.spec.banks[0].up;
   const sm90::StripJob strips{
       .plan = *plan,
       .f16 = job.f16,
@@ -101,12 +104,12 @@ bool GeneralPath::run_strips(const Chunk &chunk, const LayerScratch &scratch) co
       .counters = chunk.counters,
       .positions = scratch.positions,
       .shared_gate = chunk.shared_gate,
-      .guess = guesses_weights(job.routes, up.experts) ? sm90::guess_weights(up) : WeightGuess{},
-      .head_start = sm90::plan_head_start(up, plan->blocks),
+      .guess = guesses_weights(job.routes, layer_.shape.experts) ? strips_->guess : WeightGuess{},
+      .head_start = strips_->head_start,
       .route = chunk.route,
       .banks = {make_bank(job, 0, chunk, scratch), make_bank(job, kSharedBank, chunk, scratch)}};
   if constexpr (kHasHopperKernels) {
-    sm90::launch_strips({strips, {strip_maps_[0], strip_maps_[1]}}, chunk.stream);
+    sm90::launch_strips({strips, {strips_->maps[0], strips_->maps[1]}}, chunk.stream);
   }
   return true;
 }

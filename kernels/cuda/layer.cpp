@@ -17,13 +17,8 @@ LayerShape shape_of(const LayerSpec &spec) {
            bank_at(spec, alike).input_scale != bank.input_scale) {
       ++alike;
     }
-    shape.banks[index] = {method_of(bank),
-                          bank.up.experts,
-                          bank.up.rows,
-                          bank.gate.present(),
-                          alike,
-                          bank.up.first_row,
-                          bank.quantization == Quantization::tokens};
+    shape.banks[index] = {method_of(bank), bank.up.experts,   bank.up.rows,     bank.gate.present(),
+                          alike,           bank.up.first_row, bank.quantization};
   }
   return shape;
 }

@@ -50,6 +50,14 @@ public:
   LayerScratch run_experts(Chunk &chunk) const;
 
 private:
+  // What the strip kernel needs, whatever the call.
+  struct Strips {
+    std::array<sm90::BankMaps, sm90::kDecodeParts> maps;
+    Format bulkiest;
+    WeightGuess guess;
+    sm90::HeadStart head_start;
+  };
+
   bool runs_bank(int index, const Chunk &chunk) const;
   void sort_and_multiply(Chunk &chunk, const LayerScratch &scratch) const;
   bool run_strips(const Chunk &chunk, const LayerScratch &scratch) const;
@@ -63,7 +71,7 @@ private:
   void combine(const Chunk &chunk, const LayerScratch &scratch) const;
 
   std::array<sm90::BankMaps, kMostBanks> maps_{};
-  std::array<sm90::BankMaps, sm90::kDecodeParts> strip_maps_{};
+  std::optional<Strips> strips_;
   std::array<GemmBank, kMostBanks> banks_{};
   WeightGuess guess_;
   const PlannedLayer &layer_;

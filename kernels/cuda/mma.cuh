@@ -38,6 +38,12 @@ template <bool kF16> __device__ uint32_t subtract_pairs(uint32_t a, uint32_t b) 
   return multiply_add_pairs<kF16>(b, kMinusOnes, a);
 }
 
+// Ones in each half that is not zero.
+__device__ inline uint32_t nonzero_f16_mask(uint32_t pair) {
+  asm("set.neu.u32.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
+  return pair;
+}
+
 // With no instruction for it, e4m3 is cheaper to widen to values that are this much too small.
 constexpr float kWideningShortfall = converts_e4m3(kArchitecture) ? 1.0F : 256.0F;
 

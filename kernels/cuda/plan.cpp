@@ -129,8 +129,8 @@ LayerScratch carve_layer(ScratchCarver &carver, const LayerShape &shape, int tok
     BankScratch &own = scratch.banks[index];
     if (bank.quantizes() && bank.input_of == index) {
       own.input = carver.take_rows(DType::e4m3, tokens, shape.hidden);
-      own.input_scales = carver.take_rows(
-          DType::f32, tokens, bank.scales_tokens ? 1 : ceil_div(shape.hidden, kScaleBlock));
+      own.input_scales =
+          carver.take_rows(DType::f32, tokens, scales_per_row(bank.quantization, shape.hidden));
     } else if (bank.quantizes()) {
       own = scratch.banks[bank.input_of];
     }

@@ -79,9 +79,9 @@ struct BankShape {
   int experts = 0;
   int width = 0;
   bool gated = true;
-  int input_of = 0;           // the first bank that takes its input in the same form
-  int first_channel = 0;      // of the width, within its first scale block
-  bool scales_tokens = false; // its input has one scale for each token
+  int input_of = 0;      // the first bank that takes its input in the same form
+  int first_channel = 0; // of the width, within its first scale block
+  Quantization quantization = Quantization::groups; // of its input, if it quantises
 
   constexpr bool present() const { return experts > 0; }
   constexpr bool quantizes() const { return method == Method::e4m3; }

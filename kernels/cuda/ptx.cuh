@@ -158,6 +158,10 @@ __device__ inline void prefetch_value(const void *address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+__device__ inline void prefetch_to_l1_if(bool wanted, const void *address) {
+  asm volatile(MOEKERN_IF "prefetch.global.L1 [%1];\n}" ::"r"(int{wanted}), "l"(address));
+}
+
 // Drops a 128-byte line from L2 without writing it back; its contents become undefined.
 __device__ inline void discard_line_if(bool wanted, const void *line) {
   asm volatile(MOEKERN_IF "discard.global.L2 [%1], 128;\n}" ::"r"(int{wanted}), "l"(line)

@@ -12,12 +12,6 @@ constexpr int kCopyWarps = 8;
 constexpr int kCopyThreads = kCopyWarps * kWarpSize;
 constexpr int kCopyBlocksPerSm = 4;
 
-constexpr int bytes_in_row(const Rows &rows) { return rows.cols * size_of(rows.dtype); }
-
-constexpr std::byte *row_start(const Rows &rows, int64_t row) {
-  return static_cast<std::byte *>(rows.data) + row * rows.stride * size_of(rows.dtype);
-}
-
 // Enough for a warp to each of the `jobs`, but no more than are resident together.
 constexpr int copy_blocks(int64_t jobs, int sms) {
   return static_cast<int>(

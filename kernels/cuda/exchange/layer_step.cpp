@@ -12,8 +12,7 @@ OwnCopies carve_copies(ScratchCarver &carver, const PlannedLayer &layer, const E
                        const Rows &input) {
   const auto copy_for = [&](int index) {
     const Bank &bank = bank_at(layer.spec, index);
-    const int scales =
-        layer.shape.banks[index].scales_tokens ? 1 : ceil_div(shape.hidden, kScaleBlock);
+    const int scales = scales_per_row(bank.quantization, shape.hidden);
     return QuantizeCall{input, carver.take_rows(DType::e4m3, input.rows, shape.hidden),
                         carver.take_rows(DType::f32, input.rows, scales), bank.input_scale,
                         bank.quantization};

@@ -43,7 +43,7 @@ struct Answer {
     if (id < 0 || !is_expert(from, params.results.rows) || !is_expert(sender, shape.ranks)) {
       return;
     }
-    result = row_start(params.results, from);
+    result = params.results.start_of(from);
     if (is_expert(to, link.replies.rows)) {
       reply = link.part_for(sender, link.replies) + int64_t{to} * shape.reply_bytes();
     }
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(kCopyThreads, kSums ? 2 : kCopyBlocksPerSm)
   wait_for_previous_kernel();
   const bool failed = has_failed(link);
   const uint32_t steps = link.state->steps;
-  const int bytes = bytes_in_row(params.results);
+  const int bytes = params.results.row_bytes();
   const int each = params.warps_per_record;
 #pragma unroll 1
   for (int job = static_cast<int>(blockIdx.x) * kCopyWarps + warp_index();
@@ -147,7 +147,7 @@ void launch_reply(const Link &link, const ReplyJob &job, int sms, const Stream &
   const int resident_warps = kCopyBlocksPerSm * kCopyWarps * sms;
   const int warps_per_record =
       std::min(std::max(resident_warps / std::max(records, 1), kFewestWarps),
-               Piece::count_in(bytes_in_row(job.results)));
+               Piece::count_in(job.results.row_bytes()));
   launch(link.shape.lean && job.positions != nullptr ? send_replies<true> : send_replies<false>,
          {.blocks = copy_blocks(int64_t{records} * warps_per_record, sms), .threads = kCopyThreads},
          stream, {job, link, Window(link.shape).replied, warps_per_record});

@@ -78,7 +78,7 @@ struct Route {
 __device__ void send_piece(const SendParams &params, int token, int index, bool failed) {
   const int bytes = params.layout.scales;
   PayloadPiece piece;
-  piece.load(row_start(params.tokens.payload, token), index, bytes);
+  piece.load(params.tokens.payload.start_of(token), index, bytes);
   const Route route(params, token, failed);
   for (unsigned lanes = route.opening; lanes != 0;) {
     piece.store(pointer_of_lane(route.record, take_lane(lanes)), index, bytes);

@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kCopyThreads, kCopyBlocksPerSm)
   }
   const int rows = failed || came > room ? 0 : came;
 
-  const int bytes = bytes_in_row(params.call.payload);
+  const int bytes = params.call.payload.row_bytes();
   const int each = jobs_per_record(bytes);
   const int share = ceil_div(rows * each, static_cast<int>(gridDim.x));
   const int first_job = min(static_cast<int>(blockIdx.x) * share, rows * each);
@@ -148,8 +148,8 @@ __global__ void __launch_bounds__(kCopyThreads, kCopyBlocksPerSm)
     const int record = shared.records[row - first_row];
     if (const int index = job % each; index < each - 1) {
       PayloadPiece piece;
-      piece.load(row_start(params.inbox.records.payload, record), index, bytes);
-      piece.store(row_start(params.call.payload, row), index, bytes);
+      piece.load(params.inbox.records.payload.start_of(record), index, bytes);
+      piece.store(params.call.payload.start_of(row), index, bytes);
     } else {
       unpack_fields(params, row, record);
     }

@@ -17,7 +17,7 @@ __device__ __forceinline__ void choose_expansion(const Format &format, Visit vis
   if constexpr (kFeed == Feed::widened) {
     visit(E4m3<kF16>());
   } else {
-    visit_policy<kF16>(format, [&](auto policy) {
+    visit_policy<kF16, false>(format, [&](auto policy) {
       if constexpr (kIsPacked<decltype(policy)>) {
         visit(policy);
       }

@@ -14,6 +14,7 @@
 #include "kernels/cuda/sm90/decode_multiply.cuh"
 
 #include <algorithm>
+#include <span>
 
 namespace moekern::cuda::sm90 {
 namespace {
@@ -152,17 +153,18 @@ __device__ void combine(const DecodeJob &job, DecodeShared &shared, const OwnRun
 template <DType kType, class Params>
 __device__ void fill_inputs(const Params &params, DecodeShared &shared, int thread, int threads) {
   constexpr bool kScalable = kDecodesRecipes<Params> && kType == DType::e4m3;
+  constexpr bool kAnyForm = kScalable && kDecodesFormats<Params>;
   const Rows &input = params.input;
   for_each_part<Params>(params.plan.input_count, [&](auto part) {
     const OperandPlan &operand = params.plan.parts[part].input;
     const DecodeBank &bank = params.banks[part];
-    if (kScalable && input.dtype == DType::e4m3) {
+    if (kAnyForm && input.dtype == DType::e4m3) {
       copy_operand(shared, operand, params, bank.input_scale, thread, threads);
       return;
     }
     OperandRule rule{half_in<kType>(params),
                      kScalable ? ScaleRule(bank.input_scale, bank.quantization) : ScaleRule()};
-    if (kScalable && bank.quantization == Quantization::tokens) {
+    if (kAnyForm && bank.quantization == Quantization::tokens) {
       measure_tokens(shared, input, thread, threads);
       sync_threads(kInputReady, threads);
       rule.largest = shared.largest;
@@ -285,14 +287,21 @@ auto recipe_kernel_for(DType weights) {
                                : kernel_for<DecodeParams>(weights);
 }
 
+bool has_common_formats(const DecodeParams &params) {
+  return params.input.dtype == DType::bf16 &&
+         std::ranges::all_of(std::span(params.banks).first(params.plan.part_count),
+                             [](const DecodeBank &bank) {
+                               return bank.quantization != Quantization::tokens &&
+                                      std::ranges::all_of(bank.weights, is_plain);
+                             });
+}
+
 bool has_recipe(const DecodeParams &params) {
   const DecodeBank &bank = params.banks[kRoutedPart];
-  return params.plan.part_count > 1 || !params.plan.parts[kRoutedPart].gated() ||
-         !bank.activator.is_silu || bank.input_scale != nullptr ||
-         bank.down_input_scale != nullptr || params.input.dtype != DType::bf16 ||
-         bank.quantization == Quantization::power_of_two ||
-         bank.quantization == Quantization::tokens ||
-         !std::ranges::all_of(bank.weights, is_plain) || params.route.plan.has_recipe ||
+  return !has_common_formats(params) || params.plan.part_count > 1 ||
+         !params.plan.parts[kRoutedPart].gated() || !bank.activator.is_silu ||
+         bank.input_scale != nullptr || bank.down_input_scale != nullptr ||
+         bank.quantization == Quantization::power_of_two || params.route.plan.has_recipe ||
          params.meaning.map != nullptr || params.meaning.identity_experts > 0 ||
          params.first_expert > 0 || params.weighs_input;
 }
@@ -305,17 +314,20 @@ void load_decode_kernels(Kernels &kernels) {
     kernels.load(kernel_for<DecodeParams>(weights), kMostSharedBytes);
   }
   kernels.load(recipe_kernel_for(DType::f16), kMostSharedBytes);
+  kernels.load(decode<DType::e4m3, CommonDecodeParams>, kMostSharedBytes);
 }
 
 void launch_decode(const DecodeParams &params, DType weights, const Stream &stream) {
   const Grid grid{.blocks = params.plan.blocks,
                   .threads = kDecodeThreads,
                   .shared_bytes = static_cast<size_t>(params.plan.shared_bytes)};
-  if (has_recipe(params)) {
-    launch(recipe_kernel_for(weights), grid, stream, params);
-  } else {
+  if (!has_recipe(params)) {
     launch(kernel_for<PlainDecodeParams>(weights), grid, stream,
            {params, {params.banks[kRoutedPart]}, {params.maps[kRoutedPart]}});
+  } else if (weights == DType::e4m3 && has_common_formats(params)) {
+    launch(decode<DType::e4m3, CommonDecodeParams>, grid, stream, {params});
+  } else {
+    launch(recipe_kernel_for(weights), grid, stream, params);
   }
 }
 

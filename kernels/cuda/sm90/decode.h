@@ -36,6 +36,9 @@ template <int kParts> struct BasicDecodeParams : DecodeJob {
 // SwiGLU experts on bf16 input, with nothing else that a recipe may add.
 using PlainDecodeParams = BasicDecodeParams<1>;
 using DecodeParams = BasicDecodeParams<kDecodeParts>;
+// e4m3 as most checkpoints have it: f32 block scales, no bias, and bf16 input that is quantised by
+// groups or statically. Code for the rest would cost such layers a tenth of their time.
+struct CommonDecodeParams : DecodeParams {};
 
 void load_decode_kernels(Kernels &kernels);
 void launch_decode(const DecodeParams &params, DType weights, const Stream &stream);

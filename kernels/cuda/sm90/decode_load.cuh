@@ -101,7 +101,7 @@ private:
                   .ring = ring};
     if constexpr (kType == DType::e4m3) {
       const Weights &weights = params_.banks[part].weights[matrix];
-      source.scale_dtype = kDecodesRecipes<Params> ? weights.scales.dtype : DType::f32;
+      source.scale_dtype = kDecodesFormats<Params> ? weights.scales.dtype : DType::f32;
       const int size = size_of(source.scale_dtype);
       source.scales = opaque(static_cast<const char *>(weights.scales.data) +
                              weights.first_scale(0, slat.row) * size);
@@ -133,8 +133,7 @@ private:
       }
       __syncwarp();
       if constexpr (kType == DType::e4m3) {
-        // Padding steps repeat the last scale: their product is zero, but the scale must be finite.
-        fetch_scale_if<kDecodesRecipes<Params>>(
+        fetch_scale_if<kDecodesFormats<Params>>(
             expert >= 0, &shared_.weight_scales[next_.slot][own_slat()][own_step],
             scales + min(step + own_step, last_scale) * size_of(scale_dtype), scale_dtype);
         full.arrive_after_copies();

@@ -80,7 +80,8 @@ private:
 
   __device__ Terms terms(int part, int matrix, const Slat &slat) const {
     const Weights &weights = params_.banks[part].weights[matrix];
-    const bool present = kRecipes && (weights.bias.present() || weights.factors.present());
+    const bool present =
+        kDecodesFormats<Params> && (weights.bias.present() || weights.factors.present());
     const int expert = present ? shared_.expert_of(part, slat.route) : kNoExpert;
     return {weights, present,
             expert < 0 ? RawTerms() : RawTerms(weights, expert, slat.row + own_channel())};
@@ -148,7 +149,7 @@ private:
               index == kSharedPart ? (place + i) * kMostDecodeTokens + row : place + i;
           const float sum = sums.at(i, row);
           shared_.results(part)[result * kSlatRows + own_channel()] =
-              to_half(kRecipes ? own[i].adjust(sum, 1.0F) : sum);
+              to_half(kDecodesFormats<Params> ? own[i].adjust(sum, 1.0F) : sum);
         });
       }
     }
@@ -163,6 +164,7 @@ private:
     const unsigned chunk_stride = uniform(operand.pitch) * 16;
     const int steps = uniform(operand.steps());
     const int ring = uniform(plan_.ring_stages);
+    [[maybe_unused]] const int channels = uniform(operand.channels);
     const auto scales_of = [&](int i, int row) {
       const int own = min(first_row + lane_index() % 4 * 2 + i, operand.rows - 1);
       return shared_.scales(operand) + (kColumns == 1 ? row : own) * steps;
@@ -222,8 +224,11 @@ private:
         for (int i = 0; i < kProducts; ++i) {
           const float product = odd ? products[i][2 * slat + 1] : products[i][2 * slat];
           if constexpr (kType == DType::e4m3) {
-            sum = promote(sum, product, element(token_scales[cell % 2], i),
-                          element(weight_scales[slat], i));
+            // Steps that pad a stage are left out: 0 times an infinite scale would be NaN.
+            if (i == 0 || (step + i) * kScaleBlock < channels) {
+              sum = promote(sum, product, element(token_scales[cell % 2], i),
+                            element(weight_scales[slat], i));
+            }
           } else {
             sum = product;
           }

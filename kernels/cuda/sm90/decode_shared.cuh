@@ -44,10 +44,11 @@ struct alignas(1024) DecodeShared {
 };
 static_assert(sizeof(DecodeShared) <= kDecodeFixedBytes);
 
-template <class Params> constexpr bool kDecodesRecipes = std::is_same_v<Params, DecodeParams>;
+template <class Params> constexpr bool kDecodesRecipes = std::is_base_of_v<DecodeParams, Params>;
+template <class Params> constexpr bool kDecodesFormats = std::is_same_v<Params, DecodeParams>;
 
 template <DType kType, class Params> __device__ Half half_in(const Params &params) {
-  return half_for<kType, kDecodesRecipes<Params>>(params.output.dtype == DType::f16);
+  return half_for<kType, kDecodesFormats<Params>>(params.output.dtype == DType::f16);
 }
 
 // Each part has code of its own. With a run-time index, every stack would wait on loads of its

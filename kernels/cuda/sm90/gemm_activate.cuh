@@ -9,6 +9,21 @@
 
 namespace moekern::cuda::sm90 {
 
+// Before a tile's K loop, so that the Adjuster need not wait for memory. A thread takes a row.
+__device__ inline void prefetch_terms(const GemmBank &bank, const Work &work) {
+  const Pass &pass = bank.passes[work.pass];
+  const unsigned thread = opaque(threadIdx.x);
+  const int box = uniform(thread / kBoxRows);
+  const int row = box_row(work, box) + static_cast<int>(thread % kBoxRows);
+  const auto prefetch = [&](const Table &table) {
+    prefetch_to_l1_if(table.present() && pass.holds(row),
+                      static_cast<const char *>(table.data) +
+                          table.index(work.expert, row - pass.first_row) * size_of(table.dtype));
+  };
+  prefetch(bank.weights[matrix_of(work, box)].factors);
+  prefetch(bank.weights[matrix_of(work, box)].bias);
+}
+
 // Without kFactors the weights have none.
 template <bool kFactors> class Adjuster {
 public:

@@ -22,10 +22,8 @@ public:
     } else {
       multiply_in_warps<2>(sums);
     }
-#pragma unroll
-    for (int i = 0; i < kRoutes && Policy::kMakeUp != 1.0F; ++i) {
-      sums[i % 2][i / 2] = __fmul_rn(sums[i % 2][i / 2], Policy::kMakeUp);
-    }
+    strips_[0].finish(sums[0]);
+    strips_[1].finish(sums[1]);
   }
 
 private:
@@ -81,6 +79,7 @@ private:
 #pragma unroll
       for (int i = 0; i < 2 * kGroups; ++i) {
         groups[i / 2].halves[i % 2] = load_matrices((own ^ i % 2 * 64) + tokens + i / 2 * 1024);
+        strips_[i % 2].prepare(parts[i % 2][i / 2]);
       }
 #pragma unroll
       for (int i = 0; i < 2 * packing::kSlices; ++i) {
@@ -112,6 +111,9 @@ private:
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
           fragments[i] = strips_[strip].expand(first + i);
+        }
+        if (first == 0) {
+          strips_[strip].prepare(sums[strip]);
         }
         pin(sums[strip]);
         begin_mmas();

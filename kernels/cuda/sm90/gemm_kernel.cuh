@@ -65,6 +65,9 @@ __device__ __forceinline__ void run_tiles(const Params &params, GemmShared &shar
     if constexpr (kHasRecipes<Params>) {
       work.bank = uniform(work.bank);
       work.gated = uniform(work.gated) != 0;
+      if (const GemmBank &bank = bank_of(params, work); bank.passes[work.pass].adjusts) {
+        prefetch_terms(bank, work);
+      }
     }
     run_tile<kType>(params, work, warp, reader, writer);
     __syncwarp();

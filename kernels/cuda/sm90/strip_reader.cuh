@@ -4,14 +4,31 @@
 
 #include "kernels/cuda/expand.cuh"
 
+#include <type_traits>
+
 namespace moekern::cuda::sm90 {
 
-// `read` takes each step in turn, and `expand` then gives its slices.
+template <class Visit>
+__device__ __forceinline__ void visit_policy(const Format &format, bool f16, Visit visit) {
+  if (f16) {
+    cuda::visit_policy<true, true>(format, visit);
+  } else {
+    cuda::visit_policy<false, true>(format, visit);
+  }
+}
+
+// `read` takes each step in turn, and `expand` then gives its slices. The sums, in the order of an
+// MMA's, go through `prepare` before a step's slices are added, and through `finish` at the end.
 template <class Policy, bool = kIsPacked<Policy>> class StripReader {
 public:
   __device__ void read(const Format &format, int step, const char *record, const char *values) {
-    if (packing::has_record(format, step)) {
-      scales_ = Policy::read(format, record + lane_ / 4 * 4);
+    has_record_ = packing::has_record(format, step);
+    if (has_record_) {
+      if constexpr (kConverts) {
+        scales_ = Policy::read(format, record + lane_ / 4 * 4, scales_);
+      } else {
+        scales_ = Policy::read(format, record + lane_ / 4 * 4);
+      }
     }
     words_ = *reinterpret_cast<const uint4 *>(values + lane_ * 16);
   }
@@ -21,7 +38,34 @@ public:
     return Policy::expand(words[slice], scales_, slice);
   }
 
+  template <int kCount> __device__ void prepare(float (&sums)[kCount]) const {
+    if constexpr (kConverts) {
+      if (has_record_) {
+        multiply_rows(sums, scales_.conversions[0], scales_.conversions[1]);
+      }
+    }
+  }
+
+  template <int kCount> __device__ void finish(float (&sums)[kCount]) const {
+    if constexpr (kConverts) {
+      multiply_rows(sums, scales_.units[0] * Policy::kMakeUp, scales_.units[1] * Policy::kMakeUp);
+    } else if constexpr (Policy::kMakeUp != 1.0F) {
+      multiply_rows(sums, Policy::kMakeUp, Policy::kMakeUp);
+    }
+  }
+
 private:
+  static constexpr bool kConverts = std::is_same_v<Policy, Int4Unscaled>;
+
+  template <int kCount>
+  __device__ static void multiply_rows(float (&sums)[kCount], float upper, float lower) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      sums[i] = __fmul_rn(sums[i], i / 2 % 2 == 0 ? upper : lower);
+    }
+  }
+
+  bool has_record_ = false;
   typename Policy::Scales scales_ = {};
   uint4 words_;
   unsigned lane_ = opaque(threadIdx.x) % kWarpSize;
@@ -47,6 +91,9 @@ public:
     const uint2 lower = of_row(lower_);
     return {{upper.x, lower.x, upper.y, lower.y}};
   }
+
+  __device__ void prepare(const float *) const {}
+  __device__ void finish(const float *) const {}
 
 private:
   const char *rows_ = nullptr;

@@ -61,11 +61,7 @@ private:
                            : ceil_div(params_.route.ids.rows, int{kMostVisitRoutes});
     const UnitRange units =
         share_of_units(part, visits * part.passes[pass].per_visit, block - part.first_block);
-    const unsigned count = max(units.end - units.first, 1);
-    const unsigned warps = params_.banks[index].passes[pass].gated ? 2 * count : count;
-    const unsigned rounds = ceil_div(warps, unsigned{kStripMmaWarps});
-    return {units, static_cast<int>(rounds == 1 ? count : ceil_div(count, rounds)),
-            static_cast<int16_t>(index), static_cast<int16_t>(pass)};
+    return {units, static_cast<int16_t>(index), static_cast<int16_t>(pass)};
   }
 
   // Posts the share that lane 0 has claimed, or if that is empty the next.
@@ -96,7 +92,8 @@ private:
     const int total = packed ? packing::step_offset(pass.format, pass.steps) : chunks * whole;
     char *own = shared_.at(kStripFixedBytes + served_ * plan_.chunk_pitch);
 #pragma unroll 1
-    for (int first = share.units.first; first < share.units.end; first += share.at_once) {
+    for (int first = share.units.first; first < share.units.end;
+         first = share.round_end(first, pass.gated)) {
       const VisitStrip strip(share, plan_.parts[share.part].passes[share.pass], pass.gated, first,
                              served_);
       const int expert = shared_.expert_of(share.part, strip.visit);

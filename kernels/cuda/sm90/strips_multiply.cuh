@@ -30,7 +30,7 @@ public:
     Columns columns;
 #pragma unroll 1
     for (int first = share.units.first; first == share.units.first || first < share.units.end;
-         first += share.at_once) {
+         first = share.round_end(first, pass.gated)) {
       const VisitStrip strip(share, units_of(share), pass.gated, first, warp_);
       const bool new_visit = strip.present && strip.visit != columns.visit;
       if (new_visit) {
@@ -162,6 +162,7 @@ private:
                                            uint32_t tokens, float (&sums)[4], Read read) {
     const auto add = [&](const char *chunk, int step, int left) {
       read(chunk, step, left);
+      reader.prepare(sums);
       const uint32_t own = tokens + step * kStepBytes;
       const TokenGroup group{{load_matrices(own), load_matrices(own + kStepBytes / 2)}};
 #pragma unroll
@@ -187,10 +188,7 @@ private:
       }
       release();
     }
-#pragma unroll
-    for (float &sum : sums) {
-      sum = __fmul_rn(sum, Policy::kMakeUp);
-    }
+    reader.finish(sums);
   }
 
   template <class Policy>

@@ -81,6 +81,16 @@ constexpr UnitRange share_of_units(const StripPart &part, int units, int index) 
   return {first, first + each + (index < longer ? 1 : 0)};
 }
 
+// How many of the units that are `left` the next round may take. Each scheduler has every fourth
+// warp and is bound by its issue slots, so only the last round leaves them unequal, and it is never
+// so small that it could not keep memory busy.
+constexpr int units_in_round(int left, bool gated) {
+  constexpr int kSchedulers = 4;
+  const int beyond = (gated ? 2 * left : left) - kStripMmaWarps;
+  const int warps = kStripMmaWarps - (beyond > 0 && beyond <= kSchedulers ? kSchedulers : 0);
+  return gated ? warps / 2 : warps;
+}
+
 // `format` is that of the matrix with the largest chunks. Empty if the batch is better served by
 // the general kernels, or does not fit.
 std::optional<StripPlan> plan_strips(const LayerShape &shape, const Format &format, int tokens,

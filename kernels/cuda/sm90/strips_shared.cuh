@@ -16,9 +16,12 @@ enum StripBarrier : int { kAmongStripWarps = 1, kFirstPairBarrier };
 // A block's units of one pass.
 struct alignas(16) StripShare {
   UnitRange units;
-  int at_once; // so that the rounds are equally full
   int16_t part;
   int16_t pass;
+
+  __device__ int round_end(int first, bool gated) const {
+    return first + units_in_round(units.end - first, gated);
+  }
 };
 
 struct alignas(1024) StripShared {
@@ -45,7 +48,6 @@ struct alignas(1024) StripShared {
     posted[number % kStripShareSlots].wait(static_cast<int>(number / kStripShareSlots));
     const StripShare share = shares[number % kStripShareSlots];
     return {{uniform(share.units.first), uniform(share.units.end)},
-            uniform(share.at_once),
             static_cast<int16_t>(uniform(share.part)),
             static_cast<int16_t>(uniform(share.pass))};
   }
@@ -69,7 +71,7 @@ struct VisitStrip {
   __device__ VisitStrip(const StripShare &share, const UnitPlan &units, bool gated, int first,
                         int warp) {
     const int place = gated ? warp / 2 : warp;
-    present = place < share.at_once && first + place < share.units.end;
+    present = first + place < min(share.round_end(first, gated), share.units.end);
     const int unit = present ? first + place : first;
     visit = units.visit_of_unit(unit);
     row = (unit - visit * units.per_visit) * packing::kStripRows;
