@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from scripts import abi, build, fetch, lint, suites, tidy
+from scripts import abi, build, fetch, lint, sanitized, suites, tidy
 from scripts.shell import ROOT, Stop, say, succeeds
 
 BINDING_PACKAGES = ("numpy", "ml_dtypes", "torch", "transformers", "safetensors")
@@ -143,6 +143,8 @@ def _parser() -> argparse.ArgumentParser:
     some.add_argument("files", nargs="+", type=Path, help="C or C++ sources that the build lists")
     check = commands.add_parser("abi", help="compare the ABI with the baseline in abi/")
     check.add_argument("--update", action="store_true", help="record the present ABI instead")
+    fuzz = commands.add_parser("fuzz", help="fuzz the ABI on the CPU, under ASan and UBSan")
+    fuzz.add_argument("--runs", type=int, default=10_000_000, help="default: %(default)s")
     commands.add_parser("check", help="test, abi and lint in one, sharing the cores")
     return parser
 
@@ -158,6 +160,8 @@ def _dispatch(arguments: Sequence[str]) -> bool:
         return report(run_tests(options.only))
     if options.command == "abi":
         return check_abi(options.update)
+    if options.command == "fuzz":
+        return sanitized.fuzz(options.runs)
     if options.command == "lint":
         with start_clang_tidy() as clang_tidy:
             return run_linters(clang_tidy)

@@ -23,7 +23,6 @@ const std::vector<Case> kSmallCases{
     {"blocks of seven", {300, 60, 4}, 7, Load::skewed},
     {"the largest block", {40, 3, 2}, MOEKERN_MAX_BLOCK_SIZE},
     {"fewer routes than experts", {3, 512, 10}, 64},
-    {"only the last of 1025 experts", {1, 1025, 1}, 16, Load::single},
     {"1025 experts", {1500, 1025, 6}, 8},
     {"4096 experts, few routes", {2, 4096, 32}, 16},
     {"4096 experts, top-32", {600, 4096, 32}, 16, Load::skewed},
@@ -226,6 +225,27 @@ TEST_ON_EVERY_BACKEND(examples, "align gives the answers worked out by hand", "[
     CHECK(cells_of(sort, {12, 6}) ==
           Cells{{0, 1, 2, 9, 6, 9, 9, 9, 9, 9, 9, 9}, {0, 0, 2, -1, -1, -1}, {6}});
   }
+}
+
+TEST_ON_EVERY_BACKEND(dirty, "align counts from zero in dirty scratch",
+                      "[align][faults][memcheck]") {
+  for (const bool on_noise : {false, true}) {
+    const AlignmentTables got =
+        align(device, {Table(kI32, 3, 1, {1, 0, 1}), 2, 4}, {8, 2}, on_noise);
+    CHECK(got.sorted_ids.values() == Values{1, 3, 3, 3, 0, 2, 3, 3});
+    CHECK(got.block_experts.values() == Values{0, 1});
+    CHECK(got.padded_count.values() == Values{8});
+  }
+}
+
+TEST_ON_EVERY_BACKEND(last_expert, "align takes more experts than a block has threads",
+                      "[align][faults][memcheck]") {
+  const AlignmentTables got = align(device, {Table(kI32, 1, 1, {1024}), 1025, 16}, {16, 1});
+  Values sorted(16, 1);
+  sorted[0] = 0;
+  CHECK(got.sorted_ids.values() == sorted);
+  CHECK(got.block_experts.values() == Values{1024});
+  CHECK(got.padded_count.values() == Values{16});
 }
 
 TEST_CASE("align's lengths are the longest that any ids need", "[host][align]") {

@@ -6,6 +6,7 @@
 #include "support/scene.h"
 
 #include <future>
+#include <utility>
 
 namespace test {
 namespace {
@@ -200,6 +201,48 @@ TEST_CASE("cuda: host memory is refused unless the GPU can address it", "[cuda][
     CHECK(scene.frame.untouched());
     scene.enqueue();
   }
+  CHECK(scene.finish());
+}
+
+TEST_CASE("cuda: no call takes host memory that the GPU cannot address", "[cuda][abi]") {
+  const Device &device = device_or_skip(Backend::cuda);
+  if (driver::addresses_pageable_memory()) {
+    SKIP("this GPU can address all host memory");
+  }
+  Scene scene(device, 20, kE4m3);
+  Pipeline &stages = scene.stages;
+  const Memory host(shared_device(Backend::cpu), size_t{1} << 20);
+  const auto check_refused = [&](void *&data, const char *name, auto function, auto... args) {
+    void *const kept = std::exchange(data, host.at(0));
+    CHECK(
+        refused(attempt(function, args...), MOEKERN_STATUS_INVALID_ARGUMENT, text(name, " is 0x")));
+    data = kept;
+  };
+  const auto check_run = [&](moekern_tensor &tensor, const char *name) {
+    check_refused(tensor.data, name, moekern_layer_run, scene.model.layer.handle,
+                  scene.workspace.handle, &scene.args, nullptr);
+  };
+  check_run(scene.args.input, "input.data");
+  check_run(scene.args.output, "output.data");
+  check_refused(stages.route.ids.data, "ids.data", moekern_route, device.handle, &stages.route,
+                nullptr);
+  check_refused(stages.alignment.sorted_ids.data, "sorted_ids.data", moekern_align,
+                stages.workspace->handle, &stages.align, nullptr);
+  check_refused(stages.quantize.scales.data, "scales.data", moekern_quantize, device.handle,
+                &stages.quantize, nullptr);
+  check_refused(stages.down.input.data, "input.data", moekern_gemm, stages.workspace->handle,
+                &stages.down, nullptr);
+  check_refused(stages.combine.weights.data, "weights.data", moekern_combine, device.handle,
+                &stages.combine, nullptr);
+  moekern_layer layer{};
+  check_refused(scene.model.options.down.values.data, "values.data", moekern_layer_create,
+                device.handle, &scene.model.options.options, &layer);
+  moekern_workspace_options options{sizeof options, nullptr, 1024};
+  moekern_workspace workspace{};
+  check_refused(options.scratch, "scratch", moekern_workspace_create, device.handle, &options,
+                &workspace);
+  CHECK((scene.frame.untouched() && stages.frame.untouched()));
+  scene.enqueue();
   CHECK(scene.finish());
 }
 

@@ -50,7 +50,8 @@ public:
         experts_(random_, {0, test.routes.size(), 0, test.hidden, test.width}, half, style),
         bank_(device, experts_, layout_in_turn(turn), padded_),
         ids_(ids_for(random_, test.routes)) {
-    if (experts_.up.has_plain_twin()) {
+    experts_.suit(device.kernels());
+    if (experts_.has_plain_twin()) {
       twin_.emplace(device, experts_.plain_twin());
     }
   }
@@ -204,7 +205,7 @@ TEST_ON_EVERY_BACKEND(bounds, "gemm stays within the tensors of each format",
 }
 
 // A token for each column, with a 1 there, reads the weights out one by one.
-Verdict reads_back(const Device &device, const Experts &experts, double slack) {
+Verdict reads_back(const Device &device, const Experts &experts, double slack, double share = 0) {
   const Weights &weights = experts.up;
   const size_t tokens = weights.cols;
   Activations input(Table(weights.operand, tokens, tokens, Values(tokens * tokens)));
@@ -219,9 +220,10 @@ Verdict reads_back(const Device &device, const Experts &experts, double slack) {
     const Values want = oracle::multiply(weights, 0, input.values.row(token));
     const Values got = output.values.row(token);
     for (size_t row = 0; row < weights.rows; ++row) {
+      const double allowed = share > 0 ? slack + share * std::abs(want[row]) : slack;
       if (std::isnan(want[row])
               ? !std::isnan(got[row])
-              : got[row] != want[row] && !(std::abs(got[row] - want[row]) <= slack)) {
+              : got[row] != want[row] && !(std::abs(got[row] - want[row]) <= allowed)) {
         wrong.add(token, row, got[row], want[row]);
       }
     }
@@ -258,6 +260,28 @@ TEST_ON_EVERY_BACKEND(every_scale, "every four-bit code meets every scale", "[ge
   }
 }
 
+// Hopper converts its sums from one such scale to the next, so zero, tiny, huge and NaN ones each
+// come first, last, in between and twice running. One rounding to bf16 is all that may show.
+TEST_ON_EVERY_BACKEND(scales_in_turn, "f16 scales of whole blocks may follow each other freely",
+                      "[gemm][formats]") {
+  constexpr size_t kGroups = 3;
+  const Values scales{0, -0.0, 0x1p-24, -0x1.8p-15, 0.0123, 65504, INFINITY, NAN};
+  const size_t rows = scales.size() * scales.size() * scales.size();
+  for (const bool zero_points : {kSymmetric, kZeroPoints}) {
+    CAPTURE(zero_points);
+    Random random("scales in turn");
+    Experts experts(random, {0, 1, 0, kGroups * kGroup, rows}, kBf16,
+                    int4(kGptqV2, kF16, kGroup, zero_points));
+    for (size_t row = 0; row < rows; ++row) {
+      for (size_t group = 0, rest = row; group < kGroups; ++group, rest /= scales.size()) {
+        experts.up.scales.set(row, group, scales[rest % scales.size()]);
+      }
+    }
+    experts.up.forget_rounding();
+    CHECK(reads_back(device, experts, 0, 0x1p-8));
+  }
+}
+
 // Output n has the byte n as one of its values.
 TEST_ON_EVERY_BACKEND(every_value, "every e4m3 value is widened", "[gemm][formats]") {
   for (const int half : {kBf16, kF16}) {
@@ -276,7 +300,7 @@ TEST_ON_EVERY_BACKEND(every_value, "every e4m3 value is widened", "[gemm][format
 }
 
 TEST_ON_EVERY_BACKEND(three_quarters, "powers of two leave the weights' scales alone",
-                      "[gemm][formats]") {
+                      "[gemm][formats][faults]") {
   Random random("three quarters");
   Experts experts(random, {0, 1, 0, kGroup, 16}, kBf16, fp8(kByPowers));
   experts.up.scales = Table(kF32, 1, 1, {0.75});

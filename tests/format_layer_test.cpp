@@ -319,7 +319,8 @@ TEST_ON_EVERY_BACKEND(few, "expanded weights take any ids for a few tokens, on a
   }
   for (size_t index = 0; index < recipes.size(); ++index) {
     Random random(recipes[index].name);
-    const Mixture mixture(random, recipes[index], kSizes, index % 2 == 0 ? kBf16 : kF16);
+    Mixture mixture(random, recipes[index], kSizes, index % 2 == 0 ? kBf16 : kF16);
+    mixture.suit(device.kernels());
     const PlacedMixture placed(device, mixture);
     for (const auto &[load, top_k, counts] : loads) {
       CAPTURE(mixture.recipe.name, load, top_k);
@@ -378,7 +379,7 @@ struct SimpleLayer {
 
 // The oracle takes the weights as exact, so the error includes their rounding.
 TEST_ON_EVERY_BACKEND(shards, "eight shards sum to the whole, within its bound",
-                      "[layer][formats]") {
+                      "[layer][formats][faults]") {
   constexpr size_t kRanks = 8;
   const Shape shape{24, 2, 2, 256, 1536};
   const Styles styles{{"fp8", fp8(kByGroups)},
@@ -412,22 +413,25 @@ TEST_ON_EVERY_BACKEND(shards, "eight shards sum to the whole, within its bound",
   }
 }
 
-TEST_ON_EVERY_BACKEND(repeats, "int4 gives the same bits in every run", "[layer][formats]") {
+TEST_ON_EVERY_BACKEND(repeats, "int4 gives the same bits in every run",
+                      "[layer][formats][faults]") {
   Random random("repeats");
-  const Shape shape{40, 8, 2, device.is_cuda() ? size_t{1024} : 128, 512};
+  const Shape shape{40, 8, 2, 1024, 512};
   const SimpleLayer model(device, Experts(random, shape, kF16, kAwqStyle));
   const Batch batch = batch_with_ids(random, shape, kF16, Load::uniform);
   const Table want = model.layer.run(batch);
-  for (size_t run = 0; run < (device.is_cuda() ? 100 : 4); ++run) {
-    const Indices tokens = range(0, run % 2 == 0 ? shape.tokens : 1 + run / 2 % 8);
+  for (size_t run = 0; run < 100; ++run) {
+    const size_t count = run % 2 == 0 ? shape.tokens : 1 + run / 2 % 8;
+    const Indices tokens = range(0, device.is_cuda() || run < 4 ? count : 1);
     REQUIRE(
         same_bits(text("run ", run), model.layer.run(batch.select(tokens)), want.select(tokens)));
   }
 }
 
 TEST_ON_EVERY_BACKEND(neighbours, "no format lets a loud or NaN neighbour change a bit",
-                      "[invariance][formats]") {
-  const Styles styles{{"fp8 by tokens", kPerChannel},
+                      "[invariance][formats][faults]") {
+  const Styles styles{{"fp8", fp8(kByGroups)},
+                      {"fp8 by tokens", kPerChannel},
                       {"fp8 by powers of two, cut", cut(fp8(kByPowers), 48)},
                       {"widened fp8, cut", cut(fp8(kUnquantized), 48)},
                       {"mxfp4", mxfp4()},

@@ -22,7 +22,6 @@ const std::vector<Case> kSmallCases{
     {"one full tile", {8, 1, 1, 128, 128}, 8},
     {"the narrowest", {21, 3, 2, 16, 16}, 4, Load::uniform, Layout::interleaved},
     {"tails on both sides", {40, 5, 3, 208, 48}, 16, Load::wild, Layout::separate, true},
-    {"six scale blocks", {30, 2, 1, 384, 256}, 64, Load::uniform, Layout::up_first},
     {"more K blocks than stages", {50, 3, 2, 2880, 144}, 1, Load::skewed, Layout::gate_first, true},
     {"many column tiles", {50, 3, 2, 80, 2880}, 7, Load::uniform, Layout::interleaved, true},
     {"every tile height", {2950, 36, 2, 144, 144}, 128, Load::staircase},
@@ -153,6 +152,26 @@ TEST_ON_EVERY_BACKEND(small, "gemm matches the oracle", "[gemm][memcheck]") {
 
 TEST_ON_EVERY_BACKEND(large, "gemm matches the oracle on large shapes", "[gemm]") {
   for_each_problem(device, kLargeCases, check_against_oracle);
+}
+
+TEST_ON_EVERY_BACKEND(scale_order, "each of six scales meets its own block",
+                      "[gemm][faults][memcheck]") {
+  for_each_problem(device,
+                   {{"256 by 384", {30, 2, 1, 384, 256}, 64, Load::uniform, Layout::up_first}},
+                   check_against_oracle);
+}
+
+// Nine experts make nine blocks, and the last holds one cell of the 129.
+TEST_ON_EVERY_BACKEND(short_list, "no block is read past the end of the sorted ids",
+                      "[gemm][faults][memcheck]") {
+  const Device fenced(device.options, Allocation::fenced);
+  for_each_problem(fenced, {{"17 routes", {17, 9, 1, 144, 48}, 16}}, [](Problem &problem) {
+    problem.ids = Table(kI32, 17, 1, {0, 1, 2, 3, 4, 5, 6, 7, 8, 7, 6, 5, 4, 3, 2, 1, 0});
+    oracle::Alignment cells = oracle::align(problem.ids, 9, 16);
+    REQUIRE(cells.sorted_ids.size() == 144);
+    cells.sorted_ids.resize(129);
+    CHECK(problem.judge(problem.run({tables_of(cells, 16, 144)})));
+  });
 }
 
 // As another library might sort: experts and their routes in any order, padding of any value

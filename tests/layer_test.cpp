@@ -18,8 +18,6 @@ constexpr Recipe kRawSoftmax{.renormalize = MOEKERN_RENORMALIZE_OFF};
 constexpr Recipe kBiased{.score = MOEKERN_SCORE_SIGMOID, .bias_deviation = 0.1, .scale = 2.8F};
 
 const std::vector<Case> kSmallCases{
-    {"no tokens, by logits", {0, 8, 2, 64, 32}},
-    {"no tokens, by ids", {0, 8, 2, 64, 32}, Load::uniform},
     {"one token", {1, 8, 2, 1024, 512}},
     {"one token in groups", {1, 64, 8, 272, 144}, kLogits, kDeepSeekV3, Layout::up_first, kBf16},
     {"one expert", {40, 1, 1, 128, 128}},
@@ -75,7 +73,6 @@ const std::vector<Case> kLargeCases{
     {"896 experts, top-16", {90, 896, 16, 144, 48}, kLogits, kBiased},
     {"the widest H", {3, 2, 2, MOEKERN_MAX_WIDTH, 16}},
     {"the widest I", {3, 2, 2, 64, MOEKERN_MAX_WIDTH}},
-    {"more than 65535 routes", {8192, 16, 8, 32, 16}, kLogits, {}, Layout::gate_first, kF16},
     {"the most tokens", {MOEKERN_MAX_TOKENS, 8, 2, 16, 16}},
     {"the most tokens, skewed", {MOEKERN_MAX_TOKENS, 300, 1, 16, 16}, Load::skewed},
 };
@@ -134,6 +131,18 @@ TEST_ON_EVERY_BACKEND(small, "the layer matches the oracle and its stages", "[la
 
 TEST_ON_EVERY_BACKEND(large, "the layer matches them on large shapes", "[layer]") {
   check_cases(device, kLargeCases);
+}
+
+TEST_ON_EVERY_BACKEND(empty, "no tokens, with null data, leave no error behind",
+                      "[layer][faults][memcheck]") {
+  check_cases(device,
+              {{"by logits", {0, 8, 2, 64, 32}}, {"by ids", {0, 8, 2, 64, 32}, Load::uniform}});
+}
+
+TEST_ON_EVERY_BACKEND(many_routes, "routes may outnumber a short axis of a grid",
+                      "[layer][faults]") {
+  check_cases(device,
+              {{"65536 routes", {8192, 16, 8, 32, 16}, kLogits, {}, Layout::gate_first, kF16}});
 }
 
 TEST_ON_EVERY_BACKEND(layouts, "the layout of the weights changes no bit", "[layer][memcheck]") {
@@ -207,7 +216,7 @@ private:
   size_t used_ = 0;
 };
 
-TEST_ON_EVERY_BACKEND(far_apart, "offsets past 32 bits reach the right rows", "[layer]") {
+TEST_ON_EVERY_BACKEND(far_apart, "offsets past 32 bits reach the right rows", "[layer][faults]") {
   for (const int format : device.formats()) {
     DYNAMIC_SECTION(name_of(format)) {
       Random random("far apart");

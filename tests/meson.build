@@ -11,6 +11,7 @@ c89_client = static_library(
 suite = executable(
   'moekern_tests',
   'support/align_call.cpp',
+  'support/allocation.cpp',
   'support/contract.cpp',
   'support/device.cpp',
   'support/inputs.cpp',
@@ -41,19 +42,24 @@ suite = executable(
   'exchange/steps_test.cpp',
   'exchange/team.cpp',
   'exchange/trip.cpp',
+  'sanitized/limits_test.cpp',
   'abi_test.cpp',
   'align_test.cpp',
   'concurrency_test.cpp',
   'driver_test.cpp',
   'epilogue_test.cpp',
+  'fault_test.cpp',
   'format_refusal_test.cpp',
   'format_gemm_test.cpp',
   'format_layer_test.cpp',
   'gemm_test.cpp',
   'invariance_test.cpp',
+  'kernel_test.cpp',
+  'large_test.cpp',
   'layer_refusal_test.cpp',
   'layer_test.cpp',
   'mixture_test.cpp',
+  'property_test.cpp',
   'recipe_test.cpp',
   'linear_test.cpp',
   'rebalance_arguments_test.cpp',
@@ -97,6 +103,7 @@ endforeach
 subdir('formats')
 subdir('install')
 subdir('kept')
+subdir('sanitized')
 if with_cuda
   subdir('cuda')
 endif

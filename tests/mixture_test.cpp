@@ -4,7 +4,8 @@
 namespace test {
 namespace {
 
-TEST_ON_EVERY_BACKEND(map_padding, "padding ids never index the expert map", "[recipe][memcheck]") {
+TEST_ON_EVERY_BACKEND(map_padding, "padding ids never index the expert map",
+                      "[recipe][faults][memcheck]") {
   for (const int format : device.formats()) {
     for (const size_t width : {48, 128}) {
       DYNAMIC_SECTION(width << " wide in " << name_of(format)) {
@@ -36,7 +37,7 @@ TEST_ON_EVERY_BACKEND(map_padding, "padding ids never index the expert map", "[r
 }
 
 TEST_ON_EVERY_BACKEND(identity, "identity experts whose weights sum to 1 return the input",
-                      "[recipe][memcheck]") {
+                      "[recipe][faults][memcheck]") {
   constexpr size_t kIdentity = 895;
   for (const int format : device.formats()) {
     for (const size_t tokens : {1, 2, 70}) {

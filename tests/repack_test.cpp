@@ -93,6 +93,10 @@ TEST_ON_EVERY_BACKEND(small, "repack transposes each expert", "[repack][memcheck
   check_cases(device, kSmallCases);
 }
 
+TEST_ON_EVERY_BACKEND(tiny, "repack takes elements of each size", "[repack][memcheck][tiny]") {
+  check_cases(device, {{2, 70, 37}});
+}
+
 TEST_ON_EVERY_BACKEND(large, "repack takes the longest sides", "[repack]") {
   check_cases(device, kLargeCases);
 }

@@ -63,6 +63,23 @@ TEST_ON_EVERY_BACKEND(examples, "route picks the experts worked out by hand", "[
   }
 }
 
+TEST_ON_EVERY_BACKEND(dropped, "a dropped group beats no negative score", "[route][faults]") {
+  Router router{{.score = kGiven, .groups = 2, .top_groups = 1}, 2};
+  CHECK(route(device, router, row_of({-0.1, -0.2, -0.8, -0.9})).ids.values() == Values{0, 1});
+  router.recipe.score = kSigmoid;
+  router.bias = row_of({-0.6, -0.7, -1.3, -1.4}); // to scores of a half
+  CHECK(route(device, router, row_of(Values(4, 0))).ids.values() == Values{0, 1});
+}
+
+TEST_ON_EVERY_BACKEND(far_winner, "experts past the 256th compete too", "[route][faults]") {
+  Random random("far winner");
+  Table logits = normal_table(random, kF32, 1, 512);
+  logits.set(0, 338, 10);
+  for (const size_t top_k : {1, 10}) {
+    CHECK(route(device, {{}, top_k}, logits).ids.at(0, 0) == 338);
+  }
+}
+
 TEST_ON_EVERY_BACKEND(scores, "route gives the weights worked out by hand", "[route][memcheck]") {
   const auto weights = [&](const Router &router, const Values &logits) {
     return route(device, router, row_of(logits)).weights;

@@ -1,8 +1,11 @@
 // The other tests are only as good as the number formats, comparisons and guards they rest on.
 #include "suite.h"
+#include "support/driver.h"
 
+#include <cerrno>
 #include <cmath>
 #include <cstring>
+#include <unistd.h>
 
 namespace test {
 namespace {
@@ -63,6 +66,23 @@ TEST_CASE("the guards see one stray byte", "[host][support]") {
     static_cast<uint8_t *>(placed.view().data)[offset] = 0;
     CHECK_THROWS(placed.read());
   }
+}
+
+TEST_ON_EVERY_BACKEND(fence, "fenced memory ends at an unmapped page", "[support][faults]") {
+  const Device fenced(device.options, Allocation::fenced);
+  const Memory memory(fenced, 100);
+  memory.write(0, Bytes(100, 0));
+  const auto is_mapped = [&](size_t offset) {
+    if (!device.is_cuda()) { // an empty path is not found, and one that cannot be read is a fault
+      return access(reinterpret_cast<const char *>(memory.at(offset)), F_OK) == 0 ||
+             errno != EFAULT;
+    }
+    uint64_t physical = 0;
+    return driver::try_call("cuMemRetainAllocationHandle", &physical, memory.at(offset)) == 0 &&
+           driver::try_call("cuMemRelease", physical) == 0;
+  };
+  CHECK(is_mapped(99));
+  CHECK_FALSE(is_mapped(100));
 }
 
 } // namespace

@@ -91,5 +91,22 @@ TEST_CASE("a strip plan covers both GEMMs and fits shared memory") {
   CHECK(planned[1] > 100);
 }
 
+TEST_CASE(
+    "only a share's last round of strips leaves the schedulers unequal, and it is not small") {
+  for (const int warps_per_unit : {1, 2}) {
+    for (int units = 1; units < 100; ++units) {
+      CAPTURE(warps_per_unit, units);
+      int left = units;
+      for (int round = 0; (round = units_in_round(left, warps_per_unit == 2)) < left;
+           left -= round) {
+        const int warps = round * warps_per_unit;
+        REQUIRE((warps == kStripMmaWarps || warps == kStripMmaWarps - 4));
+      }
+      REQUIRE(left * warps_per_unit <= kStripMmaWarps);
+      REQUIRE((left == units || left * warps_per_unit > 4));
+    }
+  }
+}
+
 } // namespace
 } // namespace moekern::cuda::sm90

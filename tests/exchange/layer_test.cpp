@@ -237,6 +237,42 @@ TEST_ON_EVERY_TEAM(one_busy_rank, "every route may go to one rank") {
                           batch_with_ids(random, {kCapacity, 16, 3, 144}, kBf16, Load::single));
 }
 
+TEST_WITH_TAGS_ON_EVERY_TEAM(idle_ranks, "ranks finish with fewer routes than experts, or none",
+                             "[faults]") {
+  constexpr size_t kLocal = 16;
+  Random random("idle ranks");
+  const Shape shape{1, kLocal * rank.team.ranks, 8, 128, 128};
+  const Model whole(rank.device, random, shape, kBf16);
+  Experts own = whole.experts;
+  keep(own, share_of(range(0, shape.experts), rank));
+  const Bank bank(rank.device, own);
+  const LayerOptions options(bank, nullptr);
+  const Layer layer(rank.device, over_ranks(options.options, rank));
+  const Exchange exchange(rank, rank.options(shape.experts, shape.top_k, shape.hidden, 1));
+  Random own_random(rank.index);
+  for (const size_t chosen_from : {shape.experts, kLocal}) {
+    const Batch batch = batch_with_ids(own_random, {1, chosen_from, shape.top_k, shape.hidden},
+                                       kBf16, Load::uniform);
+    Table got;
+    Table want;
+    require(run_step(rank, layer, &exchange, batch, got), MOEKERN_STATUS_OK);
+    run_step(rank, whole.layer, nullptr, batch, want);
+    require(same_bits("output", got, want), text("ids below ", chosen_from));
+  }
+}
+
+// Between them these take each build of the kernels that send, reply and add replies.
+TEST_ALONE(lone_layers, "a layer keeps its bits, and its bounds when lean") {
+  const Spread plain{{"plain", 2}, Placement::contiguous};
+  for (const auto &[spread, format] : {std::pair{&plain, kF16}, {&kSpreads[0], kE4m3}}) {
+    Twins twins(rank, *spread, format);
+    twins.require_same_bits(Exchange(rank, twins.options(3, MOEKERN_EXCHANGE_EXACT, 0)),
+                            twins.draw(3));
+  }
+  const Twins twins(rank, plain, kE4m3);
+  twins.require_close(Exchange(rank, twins.options(3, MOEKERN_EXCHANGE_LEAN, 0)), twins.draw(3));
+}
+
 TEST_ON_EVERY_TEAM(large_batch, "a batch of several chunks keeps its bits") {
   const size_t tokens = rank.device.is_cuda() ? 17000 : 2100;
   Twins twins(rank, kSpreads[0], kE4m3, 16);

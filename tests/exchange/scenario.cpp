@@ -132,4 +132,14 @@ void check_on(const Scenario &scenario, const std::vector<Team> &teams) {
   }
 }
 
+void check_alone(const Scenario &scenario, Backend backend, int transport) {
+  device_or_skip(backend);
+  const Report report =
+      work({Orders{scenario.name, {backend, transport, 1}, 0}.spelled(), Mesh::make(1)});
+  if (report.kind == Report::skipped) {
+    SKIP(report.reason);
+  }
+  CHECK(Verdict{report.reason});
+}
+
 } // namespace test

@@ -15,6 +15,9 @@ struct Scenario {
 
 // Skips a team whose back end or transport this machine lacks.
 void check_on(const Scenario &scenario, const std::vector<Team> &teams);
+// The same for a team of one rank in this process. A sanitizer runs one kernel at a time, so under
+// one no kernel may wait for a peer's.
+void check_alone(const Scenario &scenario, Backend backend, int transport);
 
 constexpr int kPeerMemory = MOEKERN_TRANSPORT_PEER_MEMORY;
 constexpr int kCallback = MOEKERN_TRANSPORT_CALLBACK;
@@ -35,7 +38,7 @@ constexpr Team kCallbackProcesses{Backend::cuda, kCallback, 2};
   const Scenario function##_scenario(#function, function)
 
 #define TEST_ON_CALLBACK(function, name, tags)                                                     \
-  TEST_CASE("cpu ranks: " name, "[exchange]") {                                                    \
+  TEST_CASE("cpu ranks: " name, "[exchange]" tags) {                                               \
     check_on(function##_scenario, {cpu_team(2), cpu_team(4), cpu_team(8), cpu_team(2, true)});     \
   }                                                                                                \
   TEST_CASE("cuda ranks by callback: " name, "[cuda][callback]" tags) {                            \
@@ -57,6 +60,19 @@ constexpr Team kCallbackProcesses{Backend::cuda, kCallback, 2};
   TEST_ON_CALLBACK(function, name, tags)                                                           \
   TEST_ON_PEER_MEMORY(function, name, tags, kPeerProcesses, kPeerThreads)                          \
   TEST_ON_NCCL(function, name, tags)                                                               \
+  void function(Rank &rank)
+
+#define TEST_ALONE(function, name)                                                                 \
+  DEFINE_SCENARIO(function);                                                                       \
+  TEST_CASE("one cpu rank: " name, "[exchange][memcheck][tiny]") {                                 \
+    check_alone(function##_scenario, Backend::cpu, kCallback);                                     \
+  }                                                                                                \
+  TEST_CASE("one cuda rank by callback: " name, "[cuda][callback][memcheck][tiny]") {              \
+    check_alone(function##_scenario, Backend::cuda, kCallback);                                    \
+  }                                                                                                \
+  TEST_CASE("one cuda rank by peer memory: " name, "[cuda][peer][memcheck][tiny]") {               \
+    check_alone(function##_scenario, Backend::cuda, kPeerMemory);                                  \
+  }                                                                                                \
   void function(Rank &rank)
 
 // These define the test cases of a scenario, with a body that sees `rank`. [deadline] marks those

@@ -55,6 +55,42 @@ TEST_ON_EVERY_TEAM(round_trips, "tokens reach the ranks of their experts, and th
   }
 }
 
+TEST_WITH_TAGS_ON_EVERY_TEAM(long_lists, "an exchange takes top-16 of 896 experts, 3584 wide",
+                             "[faults]") {
+  const moekern_exchange_options options = rank.options(896, 16, 3584, 2);
+  Trip(rank, options, Indices(options.ranks, 2), Load::uniform, 2 * options.ranks)
+      .run(Exchange(rank, options));
+}
+
+TEST_ALONE(lone_steps, "each step runs, and one that is out of room fails") {
+  for (const int counts : {MOEKERN_COUNTS_FIXED, MOEKERN_COUNTS_EXACT}) {
+    moekern_exchange_options options = usual_options(rank);
+    options.counts = counts;
+    if (counts == MOEKERN_COUNTS_EXACT) {
+      options.dtype = kF16;
+      options.payload = kE4m3;
+      options.payload_scales = 3;
+    }
+    const Exchange exchange(rank, options);
+    full_trip(rank, options, Load::wild).run(exchange);
+    const Table counters(counts == MOEKERN_COUNTS_EXACT ? kI64 : kI32, 1, 3, {5, 0, 7});
+    Table total;
+    require(sum(rank, exchange, counters, total), MOEKERN_STATUS_OK);
+    require(same_bits("total", total, counters), "the sum of one rank");
+    require(Trip(rank, options, {kCapacity}, Load::uniform, kCapacity - 1).dispatch(exchange),
+            MOEKERN_STATUS_CAPACITY_EXCEEDED);
+  }
+}
+
+DEFINE_SCENARIO(lone_trip);
+TEST_CASE("one cuda rank by NCCL: a trip runs", "[cuda][nccl][memcheck]") {
+  check_alone(lone_trip_scenario, Backend::cuda, MOEKERN_TRANSPORT_NCCL);
+}
+void lone_trip(Rank &rank) {
+  const moekern_exchange_options options = usual_options(rank);
+  full_trip(rank, options).run(Exchange(rank, options));
+}
+
 DEFINE_SCENARIO(no_padding);
 TEST_ON_CALLBACK(no_padding, "exact counts send no padding", "")
 void no_padding(Rank &rank) {
@@ -194,8 +230,9 @@ TEST_DEADLINE_ON_EVERY_TEAM(killed_peer,
   require(trip.dispatch(exchange), MOEKERN_STATUS_PEER_FAILED);
 }
 
-TEST_DEADLINE_ON_EVERY_TEAM(silent_peer,
-                            "a rank that never calls fails the others, and destroy returns") {
+TEST_WITH_TAGS_ON_EVERY_TEAM(silent_peer,
+                             "a rank that never calls fails the others, and destroy returns",
+                             "[deadline][faults]") {
   moekern_exchange_options options = impatient(usual_options(rank));
   options.timeout_ms = 500;
   const Exchange exchange(rank, options);

@@ -25,10 +25,7 @@ moekern_context_options options_of_rank(const Team &team) {
 
 } // namespace
 
-int slowdown() {
-  const char *given = std::getenv("MOEKERN_TEST_SLOWDOWN");
-  return given != nullptr ? std::stoi(given) : 1;
-}
+int slowdown() { return static_cast<int>(setting("MOEKERN_TEST_SLOWDOWN", 1)); }
 
 void require(bool condition, const std::string &what) {
   if (!condition) {

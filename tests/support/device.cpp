@@ -3,6 +3,7 @@
 #include "inputs.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 namespace test {
 namespace {
@@ -19,6 +20,19 @@ size_t padding_bytes(Padding padding, int dtype) {
 Bytes pattern_of(uint8_t value, size_t count) {
   Bytes pattern(std::min(count, kPatternBytes), value);
   return pattern;
+}
+
+// A fence takes the guard's place, as near to `bytes` as keeps their start aligned.
+size_t back_guard(const Device &device, size_t bytes) {
+  return device.allocation == Allocation::fenced ? blocks_of(bytes, 16) * 16 - bytes : kGuardBytes;
+}
+
+void expect_guard(std::span<const uint8_t> bytes, uint8_t value, const std::string &what) {
+  const auto other = std::ranges::find_if(bytes, [&](uint8_t byte) { return byte != value; });
+  if (other != bytes.end()) {
+    throw std::runtime_error(text("stray write at byte ", other - bytes.begin(), " of the ",
+                                  bytes.size(), "-byte guard ", what));
+  }
 }
 
 std::deque<Device> make_twins(moekern_context_options options) {
@@ -55,8 +69,20 @@ moekern_context_options options_for(Backend backend) {
   return options;
 }
 
-Device::Device(const moekern_context_options &chosen) : options(chosen) {
+size_t setting(const char *name, size_t otherwise) {
+  const char *given = std::getenv(name);
+  return given != nullptr ? std::stoull(given) : otherwise;
+}
+
+Device::Device(const moekern_context_options &chosen, Allocation way)
+    : options(chosen), allocation(way) {
   call(moekern_context_create, &options, &handle);
+}
+
+std::string Device::kernels() const {
+  auto info = sized<moekern_context_info>();
+  call(moekern_context_describe, handle, &info);
+  return info.kernels;
 }
 
 std::vector<int> Device::formats() const {
@@ -86,11 +112,8 @@ const std::deque<Device> &twins_of(const Device &device) {
   return portable ? twins_once<Backend::portable>() : twins_once<Backend::cpu>();
 }
 
-Memory::Memory(const Device &device, size_t bytes) : device_(device) {
-  void *data = nullptr;
-  call(moekern_buffer_create, device.handle, bytes, &handle, &data);
-  data_ = static_cast<uint8_t *>(data);
-}
+Memory::Memory(const Device &device, size_t bytes)
+    : device_(device), data_(device.allocate(std::max<size_t>(bytes, 1))) {}
 
 void Memory::write(size_t offset, std::span<const uint8_t> bytes) const {
   device_.copy(at(offset), bytes.data(), bytes.size());
@@ -111,27 +134,37 @@ void Memory::fill(size_t offset, size_t count, const Bytes &pattern) const {
 void Memory::expect(size_t offset, size_t count, uint8_t value, const std::string &what) const {
   Bytes bytes(count);
   read(offset, bytes);
-  const auto other = std::ranges::find_if(bytes, [&](uint8_t byte) { return byte != value; });
-  if (other != bytes.end()) {
-    throw std::runtime_error(text("stray write at byte ", other - bytes.begin(), " of the ", count,
-                                  "-byte guard ", what));
+  expect_guard(bytes, value, what);
+}
+
+Placed::Placed(const Device &device, int dtype, size_t rows, size_t cols, Padding padding,
+               Role role, const Table &contents)
+    : dtype_(dtype), rows_(rows), cols_(cols),
+      pitch_(cols * size_of(dtype) + padding_bytes(padding, dtype)),
+      front_((role == Role::output ? kGuardBytes : 0) + padding_bytes(padding, dtype)),
+      back_(role == Role::output ? back_guard(device, 0) : 0),
+      memory_(device, front_ + rows * pitch_ + back_) {
+  if (contents.present()) {
+    memory_.write(0, image_of(contents, front_, back_));
+  } else {
+    const size_t total = front_ + rows * pitch_ + back_;
+    memory_.fill(0, total, pattern_of(poison_of(dtype), total));
   }
 }
 
 Placed::Placed(const Device &device, int dtype, size_t rows, size_t cols, Padding padding,
                Role role)
-    : dtype_(dtype), rows_(rows), cols_(cols),
-      pitch_(cols * size_of(dtype) + padding_bytes(padding, dtype)),
-      front_((role == Role::output ? kGuardBytes : 0) + padding_bytes(padding, dtype)),
-      back_(role == Role::output ? kGuardBytes : 0),
-      memory_(device, front_ + rows * pitch_ + back_) {
-  const size_t total = front_ + rows * pitch_ + back_;
-  memory_.fill(0, total, pattern_of(poison_of(dtype), total));
-}
+    : Placed(device, dtype, rows, cols, padding, role, {}) {}
 
 Placed::Placed(const Device &device, const Table &table, Padding padding, Role role)
-    : Placed(device, table.dtype, table.rows, table.cols, padding, role) {
-  write(table);
+    : Placed(device, table.dtype, table.rows, table.cols, padding, role, table) {}
+
+Bytes Placed::image_of(const Table &table, size_t before, size_t after) const {
+  Bytes image(before + table.rows * pitch_ + after, poison_of(dtype_));
+  for (size_t row = 0; row < table.rows; ++row) {
+    std::ranges::copy(table.raw(row), image.data() + before + row * pitch_);
+  }
+  return image;
 }
 
 moekern_tensor Placed::view(size_t first, size_t count) const {
@@ -149,35 +182,37 @@ moekern_tensor Placed::view(size_t first, size_t count) const {
 }
 
 void Placed::write(const Table &table, size_t first) const {
-  Table padded;
-  if (stride() != cols_) {
-    padded = Table(dtype_, table.rows, stride());
-    for (size_t row = 0; row < table.rows; ++row) {
-      padded.set_raw(row, table.raw(row));
-    }
+  if (stride() == cols_) {
+    memory_.write(front_ + first * pitch_, table.bytes);
+  } else {
+    memory_.write(front_ + first * pitch_, image_of(table, 0, 0));
   }
-  memory_.write(front_ + first * pitch_, padded.present() ? padded.bytes : table.bytes);
 }
 
 void Placed::poison(size_t rows) const {
   memory_.fill(front_, rows * pitch_, pattern_of(poison_of(dtype_), rows * pitch_));
 }
 
+// In as few copies as can be, since each is a wait for a GPU.
 Table Placed::read(size_t rows) const {
   const std::string name = text(name_of(dtype_), " [", rows_, ", ", cols_, "]");
-  memory_.expect(0, front_, poison_of(dtype_), "before " + name);
-  memory_.expect(front_ + rows_ * pitch_, back_, poison_of(dtype_), "after " + name);
-  Table padded(dtype_, rows, stride());
-  memory_.read(front_, padded.bytes);
-  if (stride() == cols_) {
-    return padded;
+  const uint8_t poison = poison_of(dtype_);
+  Bytes bytes(front_ + rows * pitch_ + (rows == rows_ ? back_ : 0));
+  memory_.read(0, bytes);
+  const std::span<const uint8_t> image(bytes);
+  expect_guard(image.first(front_), poison, "before " + name);
+  if (rows == rows_) {
+    expect_guard(image.last(back_), poison, "after " + name);
+  } else {
+    memory_.expect(front_ + rows_ * pitch_, back_, poison, "after " + name);
   }
   Table table(dtype_, rows, cols_);
+  const size_t row_bytes = table.row_bytes();
   for (size_t row = 0; row < rows; ++row) {
-    const auto cells = padded.raw(row).first(table.row_bytes());
-    table.set_raw(row, cells);
-    std::fill(cells.begin(), cells.end(), poison_of(dtype_));
-    if (!padded.is_poison(row)) {
+    const auto line = image.subspan(front_ + row * pitch_, pitch_);
+    table.set_raw(row, line.first(row_bytes));
+    if (std::ranges::any_of(line.subspan(row_bytes),
+                            [&](uint8_t byte) { return byte != poison; })) {
       throw std::runtime_error(text("stray write in the padding of row ", row, " of ", name));
     }
   }
@@ -185,9 +220,10 @@ Table Placed::read(size_t rows) const {
 }
 
 Workspace::Workspace(const Device &device, size_t bytes, Dirt dirt)
-    : bytes_(bytes), memory_(device, kScratchFront + bytes + kGuardBytes) {
+    : bytes_(bytes), back_(back_guard(device, bytes)),
+      memory_(device, kScratchFront + bytes + back_) {
   memory_.write(0, pattern_of(kScratchGuard, kScratchFront));
-  memory_.write(kScratchFront + bytes, pattern_of(kScratchGuard, kGuardBytes));
+  memory_.write(kScratchFront + bytes, pattern_of(kScratchGuard, back_));
   soil(dirt, bytes);
   auto options = sized<moekern_workspace_options>();
   options.scratch = bytes > 0 ? memory_.at(kScratchFront) : nullptr;
@@ -196,6 +232,9 @@ Workspace::Workspace(const Device &device, size_t bytes, Dirt dirt)
 }
 
 void Workspace::soil(Dirt dirt, size_t bytes) const {
+  if (setting("MOEKERN_TEST_DIRT", 1) == 0) {
+    return;
+  }
   Bytes pattern = pattern_of(dirt == Dirt::ones ? 0xFF : 0, bytes);
   if (dirt == Dirt::noise) {
     Random random(bytes);
@@ -207,7 +246,7 @@ void Workspace::soil(Dirt dirt, size_t bytes) const {
 void Workspace::check_guards() const {
   const std::string name = text(bytes_, " bytes of scratch");
   memory_.expect(0, kScratchFront, kScratchGuard, "before " + name);
-  memory_.expect(kScratchFront + bytes_, kGuardBytes, kScratchGuard, "after " + name);
+  memory_.expect(kScratchFront + bytes_, back_, kScratchGuard, "after " + name);
 }
 
 Frame::Entry::Entry(const Device &device, const Table &table, Table *written, Padding padding)

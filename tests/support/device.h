@@ -4,6 +4,9 @@
 #include "table.h"
 
 #include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
 #include <stdexcept>
 
 namespace test {
@@ -46,16 +49,32 @@ constexpr bool is_cuda(Backend backend) {
 
 moekern_context_options options_for(Backend backend);
 
+// The value of an environment variable, if it is set.
+size_t setting(const char *name, size_t otherwise);
+
+enum class Allocation {
+  plain,
+  fenced, // each ends where an unmapped page begins
+  pooled, // kept for reuse, as a GPU is slow to allocate and free
+};
+
 class Device : public Owned<moekern_context, moekern_context_destroy> {
 public:
-  explicit Device(const moekern_context_options &chosen);
+  explicit Device(const moekern_context_options &chosen, Allocation way = Allocation::plain);
 
   bool is_cuda() const { return options.backend == MOEKERN_BACKEND_CUDA; }
+  std::string kernels() const;
   std::vector<int> formats() const;
   void copy(void *destination, const void *source, size_t bytes) const;
   void synchronize(void *stream = nullptr) const;
+  std::shared_ptr<uint8_t> allocate(size_t bytes) const;
 
   moekern_context_options options;
+  Allocation allocation;
+
+private:
+  mutable std::mutex spare_mutex_;
+  mutable std::multimap<size_t, std::shared_ptr<uint8_t>> spare_; // by size
 };
 
 // Each is created once. These throw a Refusal if the back end is unavailable.
@@ -63,11 +82,13 @@ const Device &shared_device(Backend backend);
 // Contexts that must give the same bits: other thread counts, fewer SMs, no PDL.
 const std::deque<Device> &twins_of(const Device &device);
 
-class Memory : Owned<moekern_buffer, moekern_buffer_destroy> {
+class Memory {
 public:
   Memory(const Device &device, size_t bytes);
+  Memory(const Memory &) = delete;
+  Memory &operator=(const Memory &) = delete;
 
-  uint8_t *at(size_t offset) const { return data_ + offset; }
+  uint8_t *at(size_t offset) const { return data_.get() + offset; }
   void write(size_t offset, std::span<const uint8_t> bytes) const;
   void read(size_t offset, std::span<uint8_t> bytes) const;
   // Repeats `pattern` over the first `count` bytes from `offset`.
@@ -77,7 +98,7 @@ public:
 
 private:
   const Device &device_;
-  uint8_t *data_ = nullptr;
+  std::shared_ptr<uint8_t> data_;
 };
 
 // What follows each row. The first row is moved by as much, to the least alignment allowed.
@@ -104,6 +125,13 @@ public:
   Table read() const { return read(rows_); }
 
 private:
+  // All poison if `contents` is absent.
+  Placed(const Device &device, int dtype, size_t rows, size_t cols, Padding padding, Role role,
+         const Table &contents);
+
+  // These rows as they lie in memory, between so many bytes of poison.
+  Bytes image_of(const Table &table, size_t before, size_t after) const;
+
   int dtype_;
   size_t rows_, cols_;
   size_t pitch_, front_, back_; // in bytes
@@ -112,7 +140,8 @@ private:
 
 enum class Dirt { ones, noise, zeros };
 
-// A workspace with exactly the scratch memory asked for, dirty and between guards.
+// A workspace with exactly the scratch memory asked for, dirty and between guards. If
+// MOEKERN_TEST_DIRT is 0 it stays unwritten, so that a checker sees reads of what no kernel wrote.
 class Workspace : public Owned<moekern_workspace, moekern_workspace_destroy> {
 public:
   Workspace(const Device &device, size_t bytes, Dirt dirt = Dirt::ones);
@@ -121,7 +150,7 @@ public:
   void check_guards() const;
 
 private:
-  size_t bytes_;
+  size_t bytes_, back_;
   Memory memory_;
 };
 

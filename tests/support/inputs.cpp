@@ -170,9 +170,17 @@ int Experts::down_quantization() const {
   return chosen == MOEKERN_QUANTIZATION_POWER_OF_TWO ? chosen : MOEKERN_QUANTIZATION_GROUPS;
 }
 
+void Experts::suit(std::string_view kernels) {
+  for (Weights *matrix : {&gate, &up, &down}) {
+    matrix->suit(kernels);
+  }
+}
+
+bool Experts::has_plain_twin() const { return up.has_plain_twin() && down.has_plain_twin(); }
+
 Experts Experts::plain_twin() const {
   Experts twin = *this;
-  if (up.has_plain_twin()) {
+  if (has_plain_twin()) {
     twin.style.coding = {};
     for (Weights *matrix : {&twin.gate, &twin.up, &twin.down}) {
       *matrix = matrix->plain_twin();

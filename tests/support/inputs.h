@@ -102,7 +102,9 @@ struct Experts {
 
   bool quantizes() const { return up.operand == kE4m3; }
   int down_quantization() const;
-  // With plain weights that must give the same bits, if up has such a twin; else a copy.
+  void suit(std::string_view kernels);
+  bool has_plain_twin() const;
+  // With plain weights that must give the same bits, if there are such; else a copy.
   Experts plain_twin() const;
 
   ExpertStyle style;

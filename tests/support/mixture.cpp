@@ -117,9 +117,18 @@ Batch Mixture::draw_batch(Random &random, size_t tokens) const {
   return batch;
 }
 
+void Mixture::suit(std::string_view kernels) {
+  for (Experts &bank : banks) {
+    bank.suit(kernels);
+  }
+  if (shared) {
+    shared->suit(kernels);
+  }
+}
+
 bool Mixture::has_plain_twins() const {
-  const auto has_twin = [](const Experts &bank) { return bank.up.has_plain_twin(); };
-  return std::ranges::any_of(banks, has_twin) || (shared && has_twin(*shared));
+  return std::ranges::any_of(banks, &Experts::has_plain_twin) ||
+         (shared && shared->has_plain_twin());
 }
 
 Table Mixture::local_ids(const Table &ids, size_t first, size_t count) const {

@@ -189,9 +189,13 @@ void MixtureCall::replace(Batch tokens) {
   frame_.refresh();
 }
 
-Verdict MixtureCall::finish(const Staged &staged, const Indices &tokens, void *stream) {
+void MixtureCall::fetch(void *stream) {
   frame_.finish(stream);
   workspace_.check_guards();
+}
+
+Verdict MixtureCall::finish(const Staged &staged, const Indices &tokens, void *stream) {
+  fetch(stream);
   const Table winners = staged.winners.select(tokens);
   Verdict verdict;
   if (load_.present()) {

@@ -55,8 +55,9 @@ public:
   void enqueue(void *stream = nullptr) const;
   // Places another batch of the same shapes, and poisons the outputs.
   void replace(Batch tokens);
-  // Waits and fetches the output. Judges the counters and masked scores as those of the chosen
-  // tokens of `staged`.
+  // Waits and fetches the output.
+  void fetch(void *stream = nullptr);
+  // The same, and judges the counters and masked scores as those of the chosen tokens of `staged`.
   Verdict finish(const Staged &staged, const Indices &tokens, void *stream = nullptr);
 
   Table output;

@@ -153,14 +153,14 @@ Pipeline::Pipeline(const Device &device, const Model &model, const Batch &batch,
   align = align_args(combine.ids, shape.experts, alignment);
 
   PlacedActivations operand{frame.in(batch.input, Padding::wide), {}};
-  if (gate.dtype == kE4m3) {
+  if (gate.operand == kE4m3) {
     quantized_ = Activations(kE4m3, shape.tokens, shape.hidden);
     const PlacedActivations quantized = place(frame, quantized_, Role::output);
     quantize = quantize_args(operand.values, quantized);
     operand = quantized;
   }
 
-  hidden_ = Activations(gate.dtype, shape.routes(), shape.width);
+  hidden_ = Activations(gate.operand, shape.routes(), shape.width);
   per_route_ = Activations(batch.input.dtype, shape.routes(), shape.hidden);
   const PlacedActivations hidden = place(frame, hidden_, Role::output);
   const PlacedActivations per_route = place(frame, per_route_, Role::output);

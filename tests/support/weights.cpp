@@ -235,6 +235,14 @@ void Weights::assign(Table values) {
   rounded_ = round_to_operand(false);
 }
 
+void Weights::suit(std::string_view kernels) {
+  const auto starts_a_block = [](const Group &group) { return group.first % kGroup == 0; };
+  if (kernels == "sm_90a" && is_int4() && scale_dtype == kF16 && operand == kBf16 &&
+      std::ranges::all_of(groups(), starts_a_block)) {
+    forget_rounding();
+  }
+}
+
 bool Weights::has_plain_twin() const {
   return rounded_ && globals != GlobalScales::any && (!is_per_channel() || scale_dtype == kE8m0);
 }

@@ -4,6 +4,7 @@
 #include "table.h"
 
 #include <memory>
+#include <string_view>
 
 namespace test {
 
@@ -59,6 +60,8 @@ public:
   void assign(Table values);
   // From now on the weights stand for their exact values.
   void forget_rounding() { rounded_.reset(); }
+  // Calls that where these kernels multiply exact weights: see docs/numerics.md.
+  void suit(std::string_view kernels);
 
   // Whether they are rounded, and plain weights can stand for them: factors are powers of two.
   bool has_plain_twin() const;

@@ -1,0 +1,30 @@
+# scripts/sanitized.py builds these with clang. This target only tells clang-tidy how to read them.
+static_library(
+  'sanitized_sources',
+  'allocations.cpp',
+  'exchange_play.cpp',
+  'fuzzer.cpp',
+  'heap.cpp',
+  'layer_play.cpp',
+  'memory.cpp',
+  'plays.cpp',
+  'recipes.cpp',
+  'scene.cpp',
+  'spoiler.cpp',
+  'stage_plays.cpp',
+  'threads.cpp',
+  include_directories: project_includes,
+  build_by_default: false,
+)
+
+foreach program : ['fuzzer', 'allocations', 'threads']
+  test(
+    program,
+    find_program('python3'),
+    args: ['-m', 'scripts.sanitized', meson.project_build_root() / 'sanitized', program],
+    is_parallel: false, # they share a build folder
+    suite: 'sanitized',
+    timeout: 1800,
+    workdir: meson.project_source_root(),
+  )
+endforeach
