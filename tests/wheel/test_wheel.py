@@ -8,7 +8,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tarfile
 import zipfile
 from pathlib import Path
 
@@ -33,8 +32,8 @@ def pip(*arguments):
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    settings = [f"-Csetup-args=-Dwheel_library={os.environ['MOEKERN_LIBRARY']}"]
-    settings += [f"-Cbuild-dir={folder / 'build'}"]
+    settings = [f"--config-settings=setup-args=-Dwheel_library={os.environ['MOEKERN_LIBRARY']}"]
+    settings += [f"--config-settings=build-dir={folder / 'build'}"]
     pip("wheel", "--no-deps", "--wheel-dir", folder, *settings, ROOT)
     (found,) = folder.glob("*.whl")
     return found
@@ -89,19 +88,10 @@ def test_bench_names_its_extra(user):
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="an sdist is made from a git commit")
 def test_the_sdist_has_all_that_its_build_reads(tmp_path):
-    run(
-        sys.executable,
-        "-m",
-        "build",
-        "--sdist",
-        f"-Cbuild-dir={tmp_path / 'dist'}",
-        "-o",
-        tmp_path,
-        ROOT,
-    )
+    folder = f"-Cbuild-dir={tmp_path / 'dist'}"
+    run(sys.executable, "-m", "build", "--sdist", folder, "-o", tmp_path, ROOT)
     (sdist,) = tmp_path.glob("*.tar.gz")
-    with tarfile.open(sdist) as archive:
-        archive.extractall(tmp_path, filter="data")
+    run("tar", "-xf", sdist, "-C", tmp_path)
     source = tmp_path / sdist.name.removesuffix(".tar.gz")
     meson = shutil.which("meson") or Path(sys.executable).with_name("meson")
     run(meson, "setup", "-Dwheel=true", tmp_path / "build", source)

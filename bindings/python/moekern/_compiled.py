@@ -2,6 +2,9 @@
 
 The first trace of one of these calls imports this. Each operator makes the eager call, so the bits
 are the same. Layers, contexts and workspaces pass through a graph as their keys.
+
+No operator writes to its arguments, since inductor fails on one whose written arguments are all
+None. It writes to copies and returns them, and the traced code copies them back.
 """
 
 from collections.abc import Sequence
@@ -38,7 +41,20 @@ def _detached(tensor: Any) -> Any:
     return None if tensor is None else tensor.detach()
 
 
-@torch.library.custom_op("moekern::layer", mutates_args=["masked_scores"])
+def _copy(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _present(*tensors: Tensor | None) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def _copy_back(copies: Sequence[Tensor], *written: Tensor | None) -> None:
+    for tensor, copy in zip(_present(*written), copies, strict=True):
+        tensor.copy_(copy)
+
+
+@torch.library.custom_op("moekern::layer", mutates_args=[])
 def _layer_op(
     x: Tensor,
     dtype: torch.dtype,
@@ -53,10 +69,11 @@ def _layer_op(
     token_types: Tensor | None,
     token_ids: Tensor | None,
     masked_scores: Tensor | None,
-) -> Tensor:
+) -> list[Tensor]:
     run: Layer = owner_of(layer)
+    masked_scores = _copy(masked_scores)
     with apart_from_torch(run.context):
-        return run(
+        y = run(
             x,
             logits=logits,
             ids=ids,
@@ -70,9 +87,12 @@ def _layer_op(
             out=x.new_empty(x.shape, dtype=dtype),
             workspace=owner_of(workspace),
         )
+    return _present(y, masked_scores)
 
 
-_layer_op.register_fake(lambda x, dtype, *_: x.new_empty(x.shape, dtype=dtype))
+@_layer_op.register_fake
+def _(x: Tensor, dtype: torch.dtype, *others: Any) -> list[Tensor]:
+    return _present(x.new_empty(x.shape, dtype=dtype), _copy(others[-1]))
 
 
 def layer(run: Layer, x: Any, out: Any, workspace: Any, exchange: Any, **arrays: Any) -> Any:
@@ -83,14 +103,16 @@ def layer(run: Layer, x: Any, out: Any, workspace: Any, exchange: Any, **arrays:
     usual = torch.bfloat16 if x.dtype == torch.float8_e4m3fn else x.dtype
     dtype = usual if out is None else out.dtype
     detached = {name: _detached(array) for name, array in arrays.items()}
-    y = _layer_op(x.detach(), dtype, run._key, _key(workspace), **detached)
+    y, *copies = _layer_op(x.detach(), dtype, run._key, _key(workspace), **detached)
+    _copy_back(copies, arrays["masked_scores"])
     if out is None:
         return y
-    torch._check(out.shape == y.shape, lambda: "out must have the shape of x")
+    if out.shape != y.shape:
+        raise Error("out must have the shape of x")
     return out.copy_(y)
 
 
-@torch.library.custom_op("moekern::route", mutates_args=["masked_scores", "load"])
+@torch.library.custom_op("moekern::route", mutates_args=[])
 def _route_op(
     logits: Tensor,
     top_k: int,
@@ -116,19 +138,21 @@ def _route_op(
     replica_counts: Tensor | None,
     masked_scores: Tensor | None,
     load: Tensor | None,
-) -> tuple[Tensor, Tensor]:
+) -> list[Tensor]:
+    masked_scores, load = _copy(masked_scores), _copy(load)
     options: dict[str, Any] = dict(locals())
     options["context"] = owner_of(context)
     options["renormalize"] = _RENORMALIZATIONS.get(renormalize, renormalize)
     if (bounds := options.pop("type_bounds")) is not None:
         options["type_ranges"] = [range(*bounds[at : at + 3]) for at in range(0, len(bounds), 3)]
-    return _routing.route(**options)
+    return _present(*_routing.route(**options), masked_scores, load)
 
 
 @_route_op.register_fake
-def _(logits: Tensor, top_k: int, ids_dtype: torch.dtype, *_: Any) -> tuple[Tensor, Tensor]:
+def _(logits: Tensor, top_k: int, ids_dtype: torch.dtype, *others: Any) -> list[Tensor]:
     shape = (logits.shape[0], top_k)
-    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=ids_dtype)
+    weights, ids = (logits.new_empty(shape, dtype=dtype) for dtype in (torch.float32, ids_dtype))
+    return _present(weights, ids, *map(_copy, others[-2:]))
 
 
 _ROUTE_DEFAULTS = {"group_rank": "top2_sum", "ties": "lower"} | dict.fromkeys(
@@ -137,7 +161,7 @@ _ROUTE_DEFAULTS = {"group_rank": "top2_sum", "ties": "lower"} | dict.fromkeys(
 
 
 def route(logits: Any, renormalize: Any, ids_dtype: Any, context: Any, **given: Any) -> Any:
-    options = {
+    options: dict[str, Any] = {
         name: value.detach() if isinstance(value, Tensor) else value
         for name, value in (_ROUTE_DEFAULTS | given).items()
     }
@@ -147,7 +171,7 @@ def route(logits: Any, renormalize: Any, ids_dtype: Any, context: Any, **given: 
     if not isinstance(ids_dtype, torch.dtype):
         name = "int32" if ids_dtype is None else ids_dtype
         ids_dtype = getattr(torch, dtype_name("ids_dtype", name, *_routing.INDEX_DTYPES))
-    return _route_op(
+    weights, ids, *copies = _route_op(
         logits.detach(),
         ids_dtype=ids_dtype,
         context=_key(context),
@@ -155,23 +179,33 @@ def route(logits: Any, renormalize: Any, ids_dtype: Any, context: Any, **given: 
         type_bounds=bounds,
         **options,
     )
+    _copy_back(copies, given["masked_scores"], given.get("load"))
+    return weights, ids
 
 
-@torch.library.custom_op("moekern::align", mutates_args=["out"])
+def _empty_alignment(ids: Tensor, lengths: Sequence[int], *_: Any) -> list[Tensor]:
+    return [ids.new_empty(length, dtype=torch.int32) for length in lengths]
+
+
+@torch.library.custom_op("moekern::align", mutates_args=[])
 def _align_op(
     ids: Tensor,
+    lengths: Sequence[int],
     num_experts: int,
     block_size: int,
+    context: int,
     expert_map: Tensor | None,
     map_mode: str,
     tail: int,
-    out: list[Tensor],
-    context: int,
-) -> None:
+) -> list[Tensor]:
     options: dict[str, Any] = dict(locals())
+    options["out"] = _empty_alignment(ids, options.pop("lengths"))
     options["context"] = context_for("ids", ids, owner_of(context))
     with apart_from_torch(options["context"]):
-        _align.align(**options)
+        return list(_align.align(**options))
+
+
+_align_op.register_fake(_empty_alignment)
 
 
 def align(
@@ -180,11 +214,15 @@ def align(
     if out is None:
         if length is None:
             # align_lengths, for a symbolic count: one route for each expert, then whole blocks.
-            used = torch.sym_min(ids.numel(), num_experts)
+            used = min(ids.numel(), num_experts)
             length = (used + (ids.numel() - used) // block_size) * block_size
-        sizes = length, (length + block_size - 1) // block_size, 1
-        out = [ids.new_empty(size, dtype=torch.int32) for size in sizes]
-    elif length is not None:
+        lengths = [length, (length + block_size - 1) // block_size, 1]
+    elif length is None:
+        lengths = [array.shape[0] for array in out]
+    else:
         raise Error(_align.LENGTH_WITH_OUT)
-    _align_op(ids, num_experts, block_size, out=list(out), context=_key(context), **options)
-    return out[0], out[1], out[2]
+    found = _align_op(ids, lengths, num_experts, block_size, _key(context), **options)
+    if out is None:
+        return tuple(found)
+    _copy_back(found, *out)
+    return tuple(out)

@@ -1,4 +1,4 @@
-"""torch.compile gives eager's bits: with aot_eager on the CPU, and with CUDA graphs on a GPU."""
+"""torch.compile gives eager's bits: on the CPU, mostly with aot_eager, and in CUDA graphs."""
 
 import copy
 import gc
@@ -13,7 +13,7 @@ torch = pytest.importorskip("torch")
 
 from torch._dynamo.utils import counters  # noqa: E402
 
-# Each comes three times: CUDA graphs warm up, record and replay. The last but one is the largest.
+# Each comes three times: CUDA graphs warm up, record and replay. Sizes also go down again.
 TOKENS = [5, 5, 5, 37, 9, 37, 9, 9, 37, 200, 200, 200, 5]
 
 
@@ -25,9 +25,9 @@ def fresh_compiler():
 
 @pytest.fixture
 def compile_(tensors):
-    def compiled(function, fullgraph=True, **options):
-        way = {"backend": "aot_eager"} if tensors.device == "cpu" else {"mode": "reduce-overhead"}
-        return torch.compile(function, fullgraph=fullgraph, **way, **options)
+    def compiled(function, on_cpu="aot_eager", **options):
+        way = {"backend": on_cpu} if tensors.device == "cpu" else {"mode": "reduce-overhead"}
+        return torch.compile(function, fullgraph=True, **way, **options)
 
     yield compiled
     assert counters["inductor"]["cudagraph_skips"] == 0
@@ -44,8 +44,8 @@ def assert_graphs_were_recorded(tensors):
         assert any(get_manager(0, create_if_none_exists=False).roots.values())
 
 
-@pytest.mark.parametrize("encoding", ["bf16", "fp8"])
-def test_one_graph_serves_every_token_count(tensors, compile_, encoding):
+@pytest.mark.parametrize(("encoding", "on_cpu"), [("bf16", "inductor"), ("fp8", "aot_eager")])
+def test_one_graph_serves_every_token_count(tensors, compile_, encoding, on_cpu):
     layer = moekern.Layer(*map(tensors.put, cases.experts(encoding)), top_k=TOP_K)
 
     def block(x, logits):
@@ -53,7 +53,7 @@ def test_one_graph_serves_every_token_count(tensors, compile_, encoding):
         alignment = moekern.align(ids, EXPERTS, 16)
         return layer(layer(x, logits=logits), ids=ids, weights=weights), weights, ids, *alignment
 
-    compiled = compile_(block, dynamic=True)
+    compiled = compile_(block, on_cpu, dynamic=True)
     for seed, tokens in enumerate(TOKENS):
         batch = list(map(tensors.put, cases.batch(tokens, seed)))
         assert_same(compiled(*batch), block(*batch))

@@ -5,12 +5,11 @@ import moekern
 import numpy as np
 import pytest
 from cases import TOP_K
-from conftest import CUDA
 from moekern._check import four_bit
 from moekern._check.oracle import same_bits
 
 
-@pytest.fixture(params=["cpu", CUDA])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def context(request):
     return moekern.Context(request.param)
 

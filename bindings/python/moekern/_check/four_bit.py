@@ -52,8 +52,7 @@ def make(
     else:
         too_small = 0x11111111 if encoding == "gptq" else 0
         arrays = values.swapaxes(1, 2), scales.swapaxes(1, 2), zero_points - too_small
-    stored = dict(
-        zip(("values", "scales", "zero_points"), map(np.copy, arrays, "CCC"), strict=True)
-    )
+    names = ("values", "scales", "zero_points")
+    stored = {name: array.copy("C") for name, array in zip(names, arrays, strict=True)}
     exact = (codes - spread(zeros)) * spread(scales)
     return stored | {"encoding": encoding, "group_size": group}, exact

@@ -71,16 +71,16 @@ def products(rows: Values, matrices: Values, ids: Values) -> Values:
     return result
 
 
-def silu(x: Values) -> Values:
+def silu(x: Values) -> Any:
     return x / (1 + np.exp(-x))
 
 
-def activations(x: Values, gate: Values, up: Values, ids: Values) -> Values:
+def activations(x: Values, gate: Values, up: Values, ids: Values) -> Any:
     rows = x.repeat(ids.shape[1], axis=0)
     return silu(products(rows, gate, ids)) * products(rows, up, ids)
 
 
-def weighted_sum(rows: Values, weights: Values) -> Values:
+def weighted_sum(rows: Values, weights: Values) -> Any:
     return (rows.reshape(*weights.shape, -1) * weights[..., None]).sum(axis=1)
 
 
@@ -94,7 +94,7 @@ def route(logits: Values, top_k: int) -> tuple[Values, Values]:
 def layer(
     x: Values, gate: Values, up: Values, down: Values, ids: Values, weights: Values
 ) -> Values:
-    return weighted_sum(products(activations(wide(x), gate, up, ids), down, ids), weights)
+    return wide(weighted_sum(products(activations(wide(x), gate, up, ids), down, ids), weights))
 
 
 def _largest_of_group(exact: Values) -> Values:
