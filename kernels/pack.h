@@ -128,7 +128,7 @@ constexpr void pack_line(const PackCall &call, int expert, int line, int step, S
     // Slices that share a scale write the same bits to the same place.
     scales |= uint64_t{upper.scale | lower.scale << 16U}
               << 8 * scale_offset(format, slice, kWordBytes);
-    zero_points |= (upper.zero_point | lower.zero_point << 16U) << 8 * (slice / 2);
+    zero_points |= pair_zero_points(upper.zero_point, lower.zero_point) << 8 * (slice / 2);
   }
   if (record_size == 0) {
     return;

@@ -86,6 +86,11 @@ constexpr int64_t unbroken_bytes(const Matrix &matrix) {
 // A pair's codes lie in the low bits of both halves of `codes`. These give its bits of the word.
 constexpr uint32_t place_int4(uint32_t codes, int pair) { return codes << 4 * pair; }
 
+// Those of both rows for one group, each where that row's codes lie in a byte.
+constexpr uint32_t pair_zero_points(uint32_t upper, uint32_t lower) {
+  return upper | place_int4(lower, 1) << 16U;
+}
+
 constexpr uint32_t place_fp4(uint32_t codes, int pair) {
   if (pair == 3) { // in the bits that the others leave
     return (codes & 0x00030003U) << 3U | (codes & 0x000C000CU) >> 2U;

@@ -125,7 +125,8 @@ template <class Isa, class T>
     std::memcpy(&bits, &record[field * kFieldBytes + 2 * half], sizeof bits);
     const float scale = format.f16_scales ? widen(F16{bits}) : widen(Bf16{bits});
     const uint8_t zero_point =
-        format.zero_points ? record[fields * kFieldBytes + 2 * half + field] : kDefaultZeroPoint;
+        format.zero_points ? int4_codes(record[fields * kFieldBytes + 2 * half + field], half)
+                           : kDefaultZeroPoint;
     return make_palette<Isa, T>(kInt4Levels, zero_point, scale);
   };
   const auto read = [&](const uint8_t *record) {

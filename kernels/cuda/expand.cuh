@@ -117,14 +117,9 @@ __device__ inline uint32_t int4_codes_in_place(uint32_t word, int pair) {
 }
 
 __device__ inline uint32_t read_zero_points(const Format &format, const char *record) {
-  constexpr uint32_t kDefaults = packing::kDefaultZeroPoint * 0x01010101U;
+  constexpr uint32_t kDefaults =
+      packing::pair_zero_points(packing::kDefaultZeroPoint, packing::kDefaultZeroPoint) * 0x0101U;
   return format.zero_points ? read_field(record, packing::scale_fields(format)) : kDefaults;
-}
-
-// Those of a step's first or second 32 columns: each half has its row's, where its codes would be.
-__device__ inline uint32_t like_codes(uint32_t zero_points, int group) {
-  const uint32_t own = bytes_at<0>(zero_points, group);
-  return own + (own & 0x00FF0000U) * 15;
 }
 
 // What the int4 policies share: a step's two groups of 32 columns, which may be the same one.
@@ -141,7 +136,7 @@ template <class Policy> struct Int4 {
     const Format format = Policy::known(given);
     const uint32_t zero_points = read_zero_points(format, record);
     const auto read_group = [&](int i) {
-      return Policy::prepare(format, read_field(record, i), like_codes(zero_points, i));
+      return Policy::prepare(format, read_field(record, i), bytes_at<0>(zero_points, i));
     };
     const Int4Group first = read_group(0);
     return {{first, format.coarse ? first : read_group(1)}};
@@ -242,7 +237,7 @@ struct Int4Unscaled {
     constexpr uint32_t kSigns = 0x80008000;
     const uint32_t word = read_field(record, 0);
     Scales scales{.raises = nonzero_f16_mask(word) & kRaises};
-    scales.offsets = multiply_pairs<false>(like_codes(read_zero_points(format, record), 0),
+    scales.offsets = multiply_pairs<false>(bytes_at<0>(read_zero_points(format, record), 0),
                                            scales.raises | kSigns);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -314,8 +309,10 @@ __device__ __forceinline__ void visit_known_format(const Format &given, Visit vi
   const Format format = Policy::known(given);
   if (!format.coarse) {
     visit(Format{format.encoding, false, format.zero_points, format.f16_scales});
+  } else if (format.zero_points && format.f16_scales) {
+    visit(Format{format.encoding, true, true, true});
   } else if (format.zero_points) {
-    visit(Format{format.encoding, true, true, format.f16_scales});
+    visit(Format{format.encoding, true, true, false});
   } else {
     visit(Format{format.encoding, true, false, format.f16_scales});
   }

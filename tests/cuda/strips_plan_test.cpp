@@ -91,19 +91,26 @@ TEST_CASE("a strip plan covers both GEMMs and fits shared memory") {
   CHECK(planned[1] > 100);
 }
 
-TEST_CASE(
-    "only a share's last round of strips leaves the schedulers unequal, and it is not small") {
+TEST_CASE("rounds take each unit once, and only the first leaves the schedulers unequal") {
+  constexpr int kFirst = 7;
   for (const int warps_per_unit : {1, 2}) {
-    for (int units = 1; units < 100; ++units) {
+    for (int units = 0; units < 100; ++units) {
       CAPTURE(warps_per_unit, units);
-      int left = units;
-      for (int round = 0; (round = units_in_round(left, warps_per_unit == 2)) < left;
-           left -= round) {
-        const int warps = round * warps_per_unit;
-        REQUIRE((warps == kStripMmaWarps || warps == kStripMmaWarps - 4));
+      int taken = 0;
+      int rounds = 0;
+      Rounds round({kFirst, kFirst + units}, warps_per_unit == 2);
+      CHECK((round.size == 0) == (units == 0));
+      for (; !round.is_over(); round.advance(), ++rounds) {
+        const int warps = round.size * warps_per_unit;
+        REQUIRE(round.first == kFirst + taken);
+        REQUIRE(warps <= kStripMmaWarps);
+        REQUIRE((warps > 4 || round.size == units));
+        REQUIRE((rounds == 0 || warps % 4 == 0));
+        taken += round.size;
+        REQUIRE(round.is_last() == (taken == units));
       }
-      REQUIRE(left * warps_per_unit <= kStripMmaWarps);
-      REQUIRE((left == units || left * warps_per_unit > 4));
+      CHECK(taken == units);
+      CHECK(rounds == ceil_div(units * warps_per_unit, kStripMmaWarps));
     }
   }
 }

@@ -13,9 +13,9 @@ constexpr int kCopyThreads = kCopyWarps * kWarpSize;
 constexpr int kCopyBlocksPerSm = 4;
 
 // Enough for a warp to each of the `jobs`, but no more than are resident together.
-constexpr int copy_blocks(int64_t jobs, int sms) {
+constexpr int copy_blocks(int64_t jobs, int sms, int per_sm = kCopyBlocksPerSm) {
   return static_cast<int>(
-      std::clamp<int64_t>(ceil_div<int64_t>(jobs, kCopyWarps), 1, kCopyBlocksPerSm * sms));
+      std::clamp<int64_t>(ceil_div<int64_t>(jobs, kCopyWarps), 1, int64_t{per_sm} * sms));
 }
 
 // A lane's share of one piece. Rows are whole multiples of 16 bytes, and so aligned.

@@ -9,7 +9,8 @@ namespace moekern::cuda {
 namespace {
 
 using Piece = BytePiece<2>;
-constexpr int kRowsInFlight = 4;
+constexpr int kRowsInFlight = 8;
+constexpr int kBlocksPerSm = 2; // for their registers
 
 struct ReplyParams : ReplyJob {
   Link link;
@@ -99,7 +100,7 @@ __device__ void send_excuses(const Link &link) {
 }
 
 template <bool kSums>
-__global__ void __launch_bounds__(kCopyThreads, kSums ? 2 : kCopyBlocksPerSm)
+__global__ void __launch_bounds__(kCopyThreads, kBlocksPerSm)
     send_replies(const __grid_constant__ ReplyParams params) {
   const Link &link = params.link;
   if (params.lets_next_start) {
@@ -144,12 +145,13 @@ void load_reply_kernels(Kernels &kernels) {
 void launch_reply(const Link &link, const ReplyJob &job, int sms, const Stream &stream) {
   constexpr int kFewestWarps = 4; // for a record, since few of an inbox's rows may be in use
   const int records = job.records.ids.rows;
-  const int resident_warps = kCopyBlocksPerSm * kCopyWarps * sms;
+  const int resident_warps = kBlocksPerSm * kCopyWarps * sms;
   const int warps_per_record =
       std::min(std::max(resident_warps / std::max(records, 1), kFewestWarps),
                Piece::count_in(job.results.row_bytes()));
   launch(link.shape.lean && job.positions != nullptr ? send_replies<true> : send_replies<false>,
-         {.blocks = copy_blocks(int64_t{records} * warps_per_record, sms), .threads = kCopyThreads},
+         {.blocks = copy_blocks(int64_t{records} * warps_per_record, sms, kBlocksPerSm),
+          .threads = kCopyThreads},
          stream, {job, link, Window(link.shape).replied, warps_per_record});
 }
 

@@ -71,12 +71,16 @@ __device__ void find_records(const UnpackParams &params, UnpackShared &shared, i
   int row = shared.before_thread[threadIdx.x];
   const int last = min(shared.before_thread[threadIdx.x + 1], end);
   for (int at = static_cast<int>(threadIdx.x) * marks_per_thread(params); max(row, first) < last;
-       at += kMarksPerWord) {
-    for (uint32_t word = mark_words(params)[at / kMarksPerWord]; word != 0; ++row) {
-      const int place = at + take_lane(word) / 8;
-      if (row >= first && row < end) {
-        shared.records[row - first] = params.inbox.packed ? row : place;
+       at += kMarksPerVector) {
+    const uint4 marks = reinterpret_cast<const uint4 *>(params.inbox.marks)[at / kMarksPerVector];
+    const uint32_t words[] = {marks.x, marks.y, marks.z, marks.w};
+#pragma unroll
+    for (int i = 0; i < kMarksPerVector; ++i) {
+      const bool marked = (words[i / kMarksPerWord] >> i % kMarksPerWord * 8 & 1) != 0;
+      if (marked && row >= first && row < end) {
+        shared.records[row - first] = params.inbox.packed ? row : at + i;
       }
+      row += marked ? 1 : 0;
     }
   }
   __syncthreads();
@@ -104,8 +108,9 @@ __device__ void unpack_fields(const UnpackParams &params, int row, int record) {
 __device__ void write_the_rest(const UnpackParams &params, const UnpackShared &shared, int rows) {
   const ExchangeShape &shape = params.link.shape;
   const DispatchCall &to = params.call;
-  const int thread = static_cast<int>(blockIdx.x * kCopyThreads + threadIdx.x);
   const int threads = static_cast<int>(gridDim.x * kCopyThreads);
+  // From the end, where a small step leaves warps without a job.
+  const int thread = threads - 1 - static_cast<int>(blockIdx.x * kCopyThreads + threadIdx.x);
   for (int sender = thread; sender < shape.ranks; sender += threads) {
     const int first = sender * shape.pair_records();
     *to.counts.row<int>(sender) = rows == 0

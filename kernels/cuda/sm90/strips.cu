@@ -25,6 +25,7 @@ __device__ void prepare(const StripParams &params, StripShared &shared) {
     }
     if (threadIdx.x == 0) {
       shared.routed.init(1);
+      shared.half_met.init(1);
     }
     fence_barrier_init();
   }
@@ -58,6 +59,8 @@ __device__ __forceinline__ void multiply_shares(const StripParams &params, Strip
     const StripShare share = shared.await_share(posts);
     multiplier.run(share, [&] {
       if (speaks) {
+        await_jobs(rendezvous, params.plan.blocks / 2);
+        shared.half_met.arrive();
         await_jobs(rendezvous, params.plan.blocks);
         left_earlier = start_leaving(rendezvous);
       }

@@ -82,6 +82,25 @@ private:
     __syncwarp();
   }
 
+  // The first stages go at the memory's speed. Sent together, they would also come together, and
+  // the MMAs would start late.
+  __device__ void pace(int stage_bytes) {
+    constexpr int kBytesPerCycle = 14;
+    if (next_.slot == 0) {
+      due_ = clock();
+    }
+    while (static_cast<int>(due_ - static_cast<unsigned>(clock())) > 0) {
+      __nanosleep(50);
+    }
+    due_ += stage_bytes / kBytesPerCycle;
+  }
+
+  // Such a share of down is bound by its MMAs. More than one stage of it before the meeting would
+  // only take memory from the blocks that the meeting waits for.
+  __device__ static bool is_long(const StripShare &share, int chunks) {
+    return (share.units.end - share.units.first) * chunks > 10 * kStripMmaWarps;
+  }
+
   __device__ __forceinline__ void load(const StripShare &share) {
     const Pass &pass = params_.banks[share.part].passes[share.pass];
     const Weights &weights = params_.banks[share.part].weights[matrix_for(share, served_)];
@@ -91,33 +110,45 @@ private:
     const int chunks = ceil_div(pass.steps, int{kChunkSteps});
     const int total = packed ? packing::step_offset(pass.format, pass.steps) : chunks * whole;
     char *own = shared_.at(kStripFixedBytes + served_ * plan_.chunk_pitch);
+    const UnitPlan &units = plan_.parts[share.part].passes[share.pass];
+    const int place = place_in_round(served_, pass.gated);
+    Rounds round(share.units, pass.gated);
+    const bool paces = !round.is_last();
+    int until_held = share.pass == kPlain && is_long(share, chunks) ? 1 : -1;
 #pragma unroll 1
-    for (int first = share.units.first; first < share.units.end;
-         first = share.round_end(first, pass.gated)) {
-      const VisitStrip strip(share, plan_.parts[share.part].passes[share.pass], pass.gated, first,
-                             served_);
-      const int expert = shared_.expert_of(share.part, strip.visit);
-      const int strips = __popc(__ballot_sync(kAllLanes, strip.present));
-      const char *source = weights.data + expert * weights.expert_stride +
-                           int64_t{strip.row / packing::kStripRows} * weights.row_stride;
+    for (; !round.is_over(); round.advance()) {
+      const bool present = place < round.size;
+      const int unit = round.first + (present ? place : 0);
+      const int visit = units.visit_of_unit(unit);
+      const int strip = unit - visit * units.per_visit;
+      const int expert = shared_.expert_of(share.part, visit);
+      const int strips = __popc(__ballot_sync(kAllLanes, present));
+      const char *source =
+          weights.data + expert * weights.expert_stride + int64_t{strip} * weights.row_stride;
 #pragma unroll 1
       for (int chunk = 0; chunk < chunks; ++chunk, next_.advance(plan_.stages)) {
         const int bytes = min(total - chunk * whole, whole);
         Barrier &full = shared_.full[next_.slot];
         char *destination = own + next_.slot * plan_.stage_bytes();
         shared_.empty[next_.slot].wait(next_.phase - 1);
+        if (next_.phase == 0 && paces) {
+          pace((pass.gated ? 2 : 1) * round.size * bytes);
+        }
+        if (until_held-- == 0) {
+          shared_.half_met.wait(0);
+        }
         if (lane_index() == 0) {
           full.arrive_expecting(strips * bytes);
         }
         __syncwarp();
-        if (strip.present && packed) {
+        if (present && packed) {
           load_bytes(destination, source + chunk * whole, bytes, full, cache_policy(true));
-        } else if (strip.present) {
+        } else if (present) {
 #pragma unroll
           for (int box = 0; box < kChunkBoxes; ++box) {
             const int column = (chunk * kChunkBoxes + box) * kScaleBlock - pass.first_col;
-            load_box(destination + box * kChunkBoxBytes, map, {column, strip.row, expert}, full,
-                     cache_policy(true));
+            load_box(destination + box * kChunkBoxBytes, map,
+                     {column, strip * packing::kStripRows, expert}, full, cache_policy(true));
           }
         }
         __syncwarp();
@@ -131,6 +162,7 @@ private:
   int index_;
   int served_;
   RingCursor next_;
+  unsigned due_ = 0;
 };
 
 } // namespace moekern::cuda::sm90

@@ -6,6 +6,8 @@
 #include "kernels/cuda/sm90/strip_reader.cuh"
 #include "kernels/cuda/sm90/strips_visits.cuh"
 
+#include <bit>
+
 namespace moekern::cuda::sm90 {
 
 class StripMultiplier {
@@ -26,54 +28,64 @@ public:
     const Table &terms = brings_factors ? weights.factors : weights.bias;
     const auto dtype = static_cast<DType>(opaque(static_cast<int>(terms.dtype)));
     const bool terms_vary = weights.bias.present() || weights.factors.row_stride != 0;
-    RawValue term;
+    // In registers, since a round would otherwise load them again.
+    const bool gated = opaque(int{pass.gated}) != 0;
+    const bool adjusts = opaque(int{pass.adjusts}) != 0;
+    const int steps = opaque(pass.steps);
+    const Format format = opaque_format(pass.format);
+    const int place = place_in_round(warp_, gated);
+    Rounds round(share.units, gated);
     Columns columns;
+    RawValue term;
+    bool has_rows = false;
 #pragma unroll 1
-    for (int first = share.units.first; first == share.units.first || first < share.units.end;
-         first = share.round_end(first, pass.gated)) {
-      const VisitStrip strip(share, units_of(share), pass.gated, first, warp_);
-      const bool new_visit = strip.present && strip.visit != columns.visit;
+    for (; !has_rows || !round.is_over(); round.advance()) {
+      const int unit = round.first + place;
+      const bool present = place < round.size;
+      const bool new_visit = present && unit >= columns.end_unit;
       if (new_visit) {
-        columns = find_columns(share, strip.visit);
+        columns = find_columns(share, unit);
       }
-      if (first == share.units.first) {
+      if (!has_rows) {
         if (share.pass == kPlain) {
           meet();
           copy_rows(share);
         }
         wait_for_copies();
         sync_threads(kAmongStripWarps, kStripMmaThreads);
+        has_rows = true;
       }
-      if (!strip.present) {
+      if (!present) {
 #pragma unroll 1
-        for (int left = first < share.units.end ? pass.steps : 0; left > 0; left -= kChunkSteps) {
+        for (int left = round.size > 0 ? steps : 0; left > 0; left -= kChunkSteps) {
           acquire();
           release();
         }
         continue;
       }
-      if (pass.adjusts && (new_visit || terms_vary)) {
+      const int row = (unit - columns.first_unit) * packing::kStripRows;
+      if (adjusts && (new_visit || terms_vary)) {
         term = {terms.data, dtype,
-                terms.index(columns.expert, strip.row + lane_index() % packing::kStripRows)};
+                terms.index(columns.expert, row + lane_index() % packing::kStripRows)};
       }
       float sums[4] = {};
-      visit_policy(pass.format, params_.f16, [&]<class Policy>(Policy) {
+      visit_policy(format, params_.f16, [&]<class Policy>(Policy) {
         if constexpr (kIsPacked<Policy>) {
-          visit_known_format<Policy>(pass.format, [&](const Format &format) {
-            multiply_packed<Policy>(format, pass.steps, columns.tokens, sums);
+          visit_known_format<Policy>(format, [&](const Format &known) {
+            multiply_packed<Policy>(known, steps, columns.tokens, sums);
           });
         } else {
           multiply_unpacked<Policy>(weights,
-                                    weights.first_scale(columns.expert, pass.first_row + strip.row),
-                                    pass.steps, columns.tokens, sums);
+                                    weights.first_scale(columns.expert, pass.first_row + row),
+                                    steps, columns.tokens, sums);
         }
       });
-      if (pass.adjusts) {
+      if (adjusts) {
         const float absent = brings_factors ? RowTerms().factor : RowTerms().bias;
         adjust(columns, dtype != DType::none ? term.decode(dtype) : absent, sums);
       }
-      if (share.pass == kPlain || activate(bank.activator, pass.gated, sums)) {
-        store(columns, strip.row + lane_index() / 4, sums);
+      if (share.pass == kPlain || activate(bank.activator, gated, sums)) {
+        store(columns, row, sums);
       }
     }
   }
@@ -81,12 +93,16 @@ public:
 private:
   // What a lane needs of a visit.
   struct Columns {
-    int visit = -1;
+    int first_unit = 0, end_unit = 0;
     int expert = 0;
-    uint32_t tokens = 0; // its address for load_matrices at the first step
-    uint16_t *outputs[2] = {};
+    uint32_t tokens = 0;       // its address for load_matrices at the first step
+    uint16_t *outputs[2] = {}; // at its row of the first strip
     float weights[2] = {};
   };
+
+  __device__ static Format opaque_format(const Format &format) {
+    return std::bit_cast<Format>(opaque(std::bit_cast<uint32_t>(format)));
+  }
 
   __device__ const UnitPlan &units_of(const StripShare &share) const {
     return plan_.parts[share.part].passes[share.pass];
@@ -122,21 +138,25 @@ private:
     }
   }
 
-  __device__ Columns find_columns(const StripShare &share, int visit) const {
+  __device__ Columns find_columns(const StripShare &share, int unit) const {
     const GemmBank &bank = params_.banks[share.part];
     const Pass &pass = bank.passes[share.pass];
+    const UnitPlan &units = units_of(share);
+    const int visit = units.visit_of_unit(unit);
     const int lane = lane_index();
     const int own = route_in(params_, shared_, share.part, visit, lane % kMostVisitRoutes);
     const int column = own >= 0 ? lane % kMostVisitRoutes : 0; // spare ones repeat the first
     const int place =
-        ((visit - units_of(share).visit_of_unit(share.units.first)) << plan_.visit_shift) + column;
-    Columns columns{visit, shared_.expert_of(share.part, visit),
+        ((visit - units.visit_of_unit(share.units.first)) << plan_.visit_shift) + column;
+    Columns columns{visit * units.per_visit, (visit + 1) * units.per_visit,
+                    shared_.expert_of(share.part, visit),
                     resident_row(pass, place) + lane / 8 * 16};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int route = __shfl_sync(kAllLanes, own, lane % 4 * 2 + i);
       char *row = pass.output.row(route + (share.pass == kPlain ? bank.first_output_row : 0));
-      columns.outputs[i] = route < 0 ? nullptr : reinterpret_cast<uint16_t *>(row) + pass.first_row;
+      columns.outputs[i] =
+          route < 0 ? nullptr : reinterpret_cast<uint16_t *>(row) + pass.first_row + lane / 4;
       columns.weights[i] = pass.weighs && route >= 0 ? shared_.weights[route] : 1.0F;
     }
     return columns;

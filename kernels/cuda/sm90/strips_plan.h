@@ -81,15 +81,37 @@ constexpr UnitRange share_of_units(const StripPart &part, int units, int index) 
   return {first, first + each + (index < longer ? 1 : 0)};
 }
 
-// How many of the units that are `left` the next round may take. Each scheduler has every fourth
-// warp and is bound by its issue slots, so only the last round leaves them unequal, and it is never
-// so small that it could not keep memory busy.
-constexpr int units_in_round(int left, bool gated) {
-  constexpr int kSchedulers = 4;
-  const int beyond = (gated ? 2 * left : left) - kStripMmaWarps;
-  const int warps = kStripMmaWarps - (beyond > 0 && beyond <= kSchedulers ? kSchedulers : 0);
-  return gated ? warps / 2 : warps;
-}
+// A share's way through its units, of which each round gives one to a warp, or if gated to two.
+// A scheduler has every fourth warp, so only one round leaves them unequal. The thin rounds come
+// first, while memory is still too slow for full ones, and none is so thin that it would starve it.
+class Rounds {
+public:
+  constexpr Rounds(const UnitRange &units, bool gated)
+      : first(units.first), end_(units.end), full_(gated ? kStripMmaWarps / 2 : kStripMmaWarps) {
+    const int left = units.end - units.first;
+    const int rest = gated ? left % (kStripMmaWarps / 2) : left % kStripMmaWarps;
+    const int layer = gated ? kSchedulers / 2 : kSchedulers;
+    const int borrowed = left > full_ && rest > 0 && rest <= layer ? layer : 0;
+    size = left > 0 && rest == 0 ? full_ : rest + borrowed;
+    next_size_ = full_ - borrowed;
+  }
+
+  constexpr bool is_over() const { return first >= end_; }
+  constexpr bool is_last() const { return first + size >= end_; }
+  constexpr void advance() {
+    first += size;
+    size = next_size_;
+    next_size_ = full_;
+  }
+
+  int first;
+  int size = 0;
+
+private:
+  static constexpr int kSchedulers = 4;
+
+  int end_, full_, next_size_ = 0;
+};
 
 // `format` is that of the matrix with the largest chunks. Empty if the batch is better served by
 // the general kernels, or does not fit.

@@ -18,10 +18,6 @@ struct alignas(16) StripShare {
   UnitRange units;
   int16_t part;
   int16_t pass;
-
-  __device__ int round_end(int first, bool gated) const {
-    return first + units_in_round(units.end - first, gated);
-  }
 };
 
 struct alignas(1024) StripShared {
@@ -29,6 +25,7 @@ struct alignas(1024) StripShared {
   StripShare shares[kStripShareSlots];
   Barrier posted[kStripShareSlots]; // the first loader
   Barrier routed;                   // the first warp
+  Barrier half_met;                 // the warp that speaks, once half of gate/up's shares are done
   Barrier full[kMostStripStages];   // each loader, with bytes
   Barrier empty[kMostStripStages];  // each MMA warp
   float weights[kMostStripRoutes];
@@ -62,21 +59,8 @@ struct alignas(1024) StripShared {
 };
 static_assert(sizeof(StripShared) <= kStripFixedBytes);
 
-// What MMA warp `warp` takes of the units from `first`, in one round.
-struct VisitStrip {
-  bool present;
-  int visit;
-  int row; // within the matrix
-
-  __device__ VisitStrip(const StripShare &share, const UnitPlan &units, bool gated, int first,
-                        int warp) {
-    const int place = gated ? warp / 2 : warp;
-    present = first + place < min(share.round_end(first, gated), share.units.end);
-    const int unit = present ? first + place : first;
-    visit = units.visit_of_unit(unit);
-    row = (unit - visit * units.per_visit) * packing::kStripRows;
-  }
-};
+// Which of a round's units is that of MMA warp `warp`.
+__device__ inline int place_in_round(int warp, bool gated) { return gated ? warp / 2 : warp; }
 
 __device__ inline int matrix_for(const StripShare &share, int warp) {
   return share.pass == kPlain ? kDown : warp % 2;
