@@ -50,6 +50,7 @@ const std::vector<std::pair<LayerRecipe, int>> kMethods{
     {{"bf16 with a recipe", 2, kSharedGate | kExpertMap, {.load = true}, {kBiased}, kBiased},
      kBf16},
     {{"fp8 with a recipe", 2, kByIds | kInputWeighting, {}, {kStatic}, kBiased}, kE4m3},
+    {{"fp8 with a shared expert", 2, 0, {}, {{}}, BankRecipe{}}, kE4m3},
     {{"mxfp4", 2, 0, {}, {{mxfp4()}}}, kBf16},
     {{"widened fp8", 2, kIdentityExperts, {}, {{fp8(kUnquantized)}}}, kF16}};
 

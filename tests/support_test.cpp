@@ -58,6 +58,15 @@ TEST_CASE("the comparisons see one wrong cell", "[host][support]") {
   CHECK_FALSE(judge(got, {INFINITY, INFINITY}, size_t{1} << 40)); // even if it is not sampled
 }
 
+TEST_CASE("a subnormal f16 must be the nearest one", "[host][support]") {
+  const auto judge = [](double steps) {
+    return close_to("cell", Table(kF16, 1, 1, {steps * 0x1p-24}), {0}, 1,
+                    [](size_t) { return Values{19.4 * 0x1p-24}; }, {0.001, 0.001});
+  };
+  CHECK(judge(19));
+  CHECK_FALSE(judge(20));
+}
+
 TEST_CASE("the guards see one stray byte", "[host][support]") {
   const Device &device = shared_device(Backend::cpu);
   for (const ptrdiff_t offset : {-1, 32, 2 * (32 + 48)}) {

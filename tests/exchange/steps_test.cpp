@@ -83,7 +83,7 @@ TEST_ALONE(lone_steps, "each step runs, and one that is out of room fails") {
 }
 
 DEFINE_SCENARIO(lone_trip);
-TEST_CASE("one cuda rank by NCCL: a trip runs", "[cuda][nccl][memcheck]") {
+TEST_CASE("one cuda rank by NCCL: a trip runs", "[cuda][nccl][memcheck][tiny]") {
   check_alone(lone_trip_scenario, Backend::cuda, MOEKERN_TRANSPORT_NCCL);
 }
 void lone_trip(Rank &rank) {

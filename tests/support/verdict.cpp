@@ -144,8 +144,12 @@ Verdict close_to(const std::string &what, const Table &got, const Indices &rows,
   const WrongCells wrong =
       inspect_rows(sample, multiplies_per_row, [&](size_t row, WrongCells &cells) {
         const Values have = got.row(row);
-        const Values want = exact(row);
+        Values want = exact(row);
         for (size_t col = 0; col < got.cols; ++col) {
+          // f16's subnormals have too few digits for a relative bound, even if rightly rounded.
+          if (got.dtype == kF16 && std::abs(want[col]) < 0x1p-14) {
+            want[col] += std::clamp(have[col] - want[col], -0x1p-25, 0x1p-25);
+          }
           error_squares[row] += (have[col] - want[col]) * (have[col] - want[col]);
           exact_squares[row] += want[col] * want[col];
         }
