@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import difflib
-import os
 import re
-import shlex
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from scripts import kept_headers
+from scripts.header import HEADER, bare, printed_by
 from scripts.shell import ROOT, Stop, output, succeeds
 
-HEADER = ROOT / "include/moekern.h"
 LAYOUTS = ROOT / "abi/libmoekern.abi"
 CONSTANTS = ROOT / "abi/constants.txt"
 
@@ -37,14 +35,9 @@ def _need_libabigail() -> None:
 
 def _constants() -> str:
     """The value of each enumerator and macro, which debug information does not tie to exports."""
-    code = re.sub(r"/\*.*?\*/", "", HEADER.read_text(), flags=re.DOTALL)
-    names = sorted(set(re.findall(r"\bMOEKERN_\w+", code)) - {"MOEKERN_H", "MOEKERN_VERSION"})
-    lines = "".join(f'printf("{name} %ld\\n", (long){name});\n' for name in names)
-    with TemporaryDirectory() as folder:
-        source, program = Path(folder, "constants.c"), Path(folder, "constants")
-        source.write_text(f"#include <stdio.h>\nint main(void) {{\n{lines}return 0;\n}}\n")
-        output(*shlex.split(os.environ.get("CC", "cc")), "-include", HEADER, source, "-o", program)
-        return output(program)
+    found = set(re.findall(r"\bMOEKERN_\w+", bare(HEADER.read_text())))
+    names = sorted(found - {"MOEKERN_H", "MOEKERN_VERSION"})
+    return printed_by(f'printf("{name} %ld\\n", (long){name});' for name in names)
 
 
 def _need_promises_kept() -> None:

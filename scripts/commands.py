@@ -9,12 +9,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from scripts import abi, build, fetch, lint, sanitized, suites, tidy
+from scripts.fetch import BENCH_PACKAGES, BINDING_PACKAGES
 from scripts.shell import ROOT, Stop, say, succeeds
+from scripts.suites import PYTEST_FOLDERS
 
-BINDING_PACKAGES = ("numpy", "ml_dtypes", "torch", "transformers", "safetensors")
-BENCH_PACKAGES = (*BINDING_PACKAGES, "matplotlib")
 BENCH_MODULES = ("linear", "recipes", "formats", "balance", "exchange")
-PYTEST_FOLDERS = {"python": "bindings/python/tests", "bench": "bench/tests"}
 SUITES = ("native", *PYTEST_FOLDERS, "formats")
 
 
@@ -138,7 +137,7 @@ def _parser() -> argparse.ArgumentParser:
     modules = ", ".join(BENCH_MODULES)
     commands.add_parser("bench", help=f"run the layer's benchmark, or one of {modules}; see --help")
     commands.add_parser("generate", help="run a Hugging Face model; see ./dev generate --help")
-    commands.add_parser("lint", help="run clang-format, clang-tidy, ruff and mypy")
+    commands.add_parser("lint", help="run the formatters and linters of every language")
     some = commands.add_parser("tidy", help="run clang-tidy alone, on some sources")
     some.add_argument("files", nargs="+", type=Path, help="C or C++ sources that the build lists")
     check = commands.add_parser("abi", help="compare the ABI with the baseline in abi/")

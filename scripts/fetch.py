@@ -17,6 +17,8 @@ VENV = TOOLS / "venv"
 PINS = dict(re.findall(r"^(\S+)==(\S+)$", (ROOT / "requirements.txt").read_text(), re.MULTILINE))
 # Other versions of these give other verdicts. Of the other packages, any version will do.
 EXACT = {"mypy", "ruff", "torch", "transformers"}
+BINDING_PACKAGES = ("numpy", "ml_dtypes", "torch", "transformers", "safetensors")
+BENCH_PACKAGES = (*BINDING_PACKAGES, "matplotlib")
 LLVM_MAJORS = {"clang-format": 14, "clang-tidy": 22}
 NEEDS = "It needs Python 3.11 or later and a network; or install the packages for python3"
 

@@ -13,7 +13,6 @@ from scripts import fetch
 from scripts.shell import ROOT, say, succeeds
 
 SUITE = ROOT / "tests/formats"
-PACKAGES = ("numpy", "ml_dtypes", "torch", "transformers", "safetensors", "pytest")
 
 
 def _installed(python: Path, paragraph: str) -> Path:
@@ -31,7 +30,7 @@ def _installed(python: Path, paragraph: str) -> Path:
 
 def main(arguments: Sequence[str]) -> int:
     """`arguments` are pytest's."""
-    python = fetch.python_with(*PACKAGES)
+    python = fetch.python_with(*fetch.BINDING_PACKAGES, "pytest")
     paragraphs = (SUITE / "requirements.txt").read_text().split("\n\n")
     os.environ["PYTHONPATH"] = os.pathsep.join(str(_installed(python, p)) for p in paragraphs)
     return 0 if succeeds(python, "-m", "pytest", "-q", SUITE, *arguments) else 1

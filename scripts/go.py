@@ -11,25 +11,26 @@ import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
-from xml.etree import ElementTree
 
 from scripts import fetch
 from scripts.build import BUILD
+from scripts.header import HEADER
 from scripts.shell import ROOT, capture, say
-from scripts.suites import SKIPPED_STATUS
+from scripts.suites import SKIPPED_STATUS, write_junit
 
 MODULE = ROOT / "bindings/go"
 MISSING = "found no Go 1.22 or later: install it, or micromamba to fetch it with"
+_OUTCOMES = {"pass": "passed", "fail": "failed", "skip": "skipped"}
 
 
 def _environment(library_folder: Path) -> dict[str, str]:
     """The same for tests and vet, so that the standard library is compiled once, unoptimised."""
     # Go's cache does not see a change to a header outside the module.
-    digest = hashlib.sha256((ROOT / "include/moekern.h").read_bytes()).hexdigest()
+    digest = hashlib.sha256(HEADER.read_bytes()).hexdigest()
     return {
         **os.environ,
         "CC": os.environ.get("CC", "cc"),
-        "CGO_CFLAGS": shlex.join([f"-I{ROOT / 'include'}", f"-DHEADER_{digest}"]),
+        "CGO_CFLAGS": shlex.join([f"-I{HEADER.parent}", f"-DHEADER_{digest}"]),
         "CGO_ENABLED": "1",
         "CGO_LDFLAGS": shlex.join([f"-L{library_folder}", f"-Wl,-rpath,{library_folder}"]),
         "GOCACHE": str(fetch.TOOLS / "go-cache"),
@@ -50,19 +51,19 @@ def lint() -> bool:
     return vet.returncode == 0 and layout.returncode == 0 and not layout.stdout
 
 
-def _add_cases(events: str, report: ElementTree.Element) -> None:
+def _cases(events: str) -> list[tuple[str, str]]:
     """Also prints all that is not a passing test's output."""
+    cases = []
     printed: defaultdict[str, str] = defaultdict(str)
     for event in map(json.loads, filter(lambda line: line.startswith("{"), events.splitlines())):
         name, action = event.get("Test", ""), event["Action"]
         printed[name] += event.get("Output", "")
-        if name and action in ("pass", "fail", "skip"):
-            case = ElementTree.SubElement(report, "testcase", name=name)
+        if name and action in _OUTCOMES:
+            cases.append((name, _OUTCOMES[action]))
             if action == "pass":
                 del printed[name]
-            else:
-                ElementTree.SubElement(case, "failure" if action == "fail" else "skipped")
     print(*printed.values(), sep="", end="", flush=True)
+    return cases
 
 
 def main() -> int:
@@ -70,7 +71,6 @@ def main() -> int:
     parser.add_argument("library", type=Path, help="libmoekern.so")
     parser.add_argument("--junitxml", type=Path, help="where to write a report of the cases")
     options = parser.parse_args()
-    report = ElementTree.Element("testsuite")
     if go := fetch.go():
         tests = subprocess.run(
             [go, "test", "-json", "-count=1", "-vet=off", "./..."],
@@ -79,13 +79,12 @@ def main() -> int:
             stdout=subprocess.PIPE,
             text=True,
         )
-        _add_cases(tests.stdout, report)
-        status = tests.returncode
+        cases, status = _cases(tests.stdout), tests.returncode
     else:
         say(MISSING)
-        status = SKIPPED_STATUS
+        cases, status = [], SKIPPED_STATUS
     if options.junitxml:
-        ElementTree.ElementTree(report).write(options.junitxml)
+        write_junit(options.junitxml, cases)
     return status
 
 

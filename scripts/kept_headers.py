@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from scripts.header import bare, statements
 from scripts.shell import ROOT
 
 CLIENT = ROOT / "tests/kept"
@@ -21,11 +22,9 @@ class Declarations:
 
     @staticmethod
     def of(header: str) -> Declarations:
-        text = re.sub(r"/\*.*?\*/|#ifdef __cplusplus.*?#endif", "", header, flags=re.DOTALL)
-        constants = {
-            name: int(value) for name, value in re.findall(r"(MOEKERN_\w+) +(?:= )?(-?\d+)", text)
-        }
-        code = " ".join(re.sub(r"#.*", "", text).split())
+        numbers = re.findall(r"(MOEKERN_\w+) +(?:= )?(-?\d+)", bare(header))
+        constants = {name: int(value) for name, value in numbers}
+        code = statements(header)
         struct = r"typedef struct (\w+) \{(.*?); \} \1;"
         structs = {name: body.strip().split("; ") for name, body in re.findall(struct, code)}
         others = {}

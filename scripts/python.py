@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 from scripts import fetch
-from scripts.commands import BENCH_PACKAGES, PYTEST_FOLDERS
 from scripts.shell import succeeds
+from scripts.suites import PYTEST_FOLDERS
 
 _SUITES = {
-    "python": (PYTEST_FOLDERS["python"], (*BENCH_PACKAGES, "pytest")),
+    "python": (PYTEST_FOLDERS["python"], (*fetch.BENCH_PACKAGES, "pytest")),
     "wheel": ("tests/wheel", ("build", "pytest")),
 }
 

@@ -10,14 +10,15 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from xml.etree import ElementTree
 
 from scripts import build, fetch, rust_declarations
+from scripts.header import printed_by
 from scripts.shell import ROOT, output, say, succeeds
-from scripts.suites import SKIPPED_STATUS
+from scripts.suites import SKIPPED_STATUS, write_junit
 
 CRATE = ROOT / "bindings/rust"
 TARGET = fetch.TOOLS / "cargo-target"
+_OUTCOMES = {"ok": "passed", "ignored": "skipped"}
 
 
 def _has_cargo() -> bool:
@@ -72,15 +73,13 @@ def _compilers_agree() -> bool:
         facts[f"size_of::<{name}>()"] = f"sizeof({name})"
         for field in re.findall(r"pub (\w+)", fields):
             facts[f"std::mem::offset_of!({name}, {field})"] = f"offsetof({name}, {field})"
-    prints = "".join(
-        f'printf("const _: () = assert!({rust} == %zu);\\n", (size_t){c});\n'
+    printed = printed_by(
+        f'printf("const _: () = assert!({rust} == %zu);\\n", (size_t){c});'
         for rust, c in facts.items()
     )
     with tempfile.TemporaryDirectory() as folder:
-        probe, assertions = Path(folder, "probe.c"), Path(folder, "assertions.rs")
-        probe.write_text(f"#include <moekern.h>\n#include <stdio.h>\nint main(void) {{{prints}}}")
-        output("cc", "-Iinclude", probe, "-o", probe.with_suffix(""))
-        assertions.write_text("use moekern::sys::*;\n" + output(probe.with_suffix("")))
+        assertions = Path(folder, "assertions.rs")
+        assertions.write_text(f"use moekern::sys::*;\n{printed}")
         crate = f"--extern=moekern={TARGET}/debug/libmoekern.rlib"
         check = ["rustc", "--edition=2024", "--crate-type=lib", "--emit=metadata", crate]
         built = _cargo("build --locked").returncode == 0
@@ -122,14 +121,10 @@ def main() -> int:
         return SKIPPED_STATUS
     gpu = options.cuda and build.gpu_architecture() is not None
     outcomes = _outcomes(options.library.absolute().parent, gpu)
-    report = ElementTree.Element("testsuite")
-    for name, outcome in outcomes.items():
-        case = ElementTree.SubElement(report, "testcase", name=name)
-        if outcome != "ok":
-            ElementTree.SubElement(case, "skipped" if outcome == "ignored" else "failure")
+    cases = [(name, _OUTCOMES.get(word, "failed")) for name, word in outcomes.items()]
     if options.junitxml:
-        ElementTree.ElementTree(report).write(options.junitxml)
-    return 0 if {"ok", "ignored"}.issuperset(outcomes.values()) else 1
+        write_junit(options.junitxml, cases)
+    return int(any(outcome == "failed" for _, outcome in cases))
 
 
 if __name__ == "__main__":

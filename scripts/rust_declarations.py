@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
+from scripts.header import HEADER, bare, statements
 from scripts.shell import ROOT
 
-HEADER = ROOT / "include/moekern.h"
 DECLARATIONS = ROOT / "bindings/rust/src/sys/declarations.rs"
 
 _SCALARS = {"int": "c_int", "char": "c_char", "void": "c_void", "size_t": "usize", "float": "f32"}
@@ -55,14 +55,13 @@ def _item(statement: str) -> str:
 
 def translation() -> str:
     """Leaves nothing out: what it does not understand raises ValueError."""
-    text = re.sub(r"/\*.*?\*/|#ifdef __cplusplus.*?#endif", "", HEADER.read_text(), flags=re.DOTALL)
+    header = HEADER.read_text()
     limits = [
         f"pub const {name}: {'c_int' if name == 'MOEKERN_VERSION' else 'usize'} = {value.strip()};"
-        for name, value in re.findall(r"#define (\w+) (.+)", text)
+        for name, value in re.findall(r"#define (\w+) (.+)", bare(header))
     ]
-    code = " ".join(re.sub(r"#.*", "", text).split())
     items, functions = ["\n".join(limits)], ""
-    for statement in re.findall(r" ?((?:[^;{]|\{[^}]*\})+);", code):
+    for statement in re.findall(r" ?((?:[^;{]|\{[^}]*\})+);", statements(header)):
         if found := re.fullmatch(r"([\w *]+?)(\w+)\(([^()]*)\)", statement):
             functions += f"    fn {found[2]}{_signature(found[3], found[1])};\n"
         else:

@@ -95,7 +95,7 @@ def _ninja_file() -> str:
 
 
 def run(folder: Path, program: str, arguments: Sequence[str] = ()) -> bool:
-    """Brings a program up to date and runs it in its folder, where libFuzzer keeps what it finds."""
+    """Builds a program and runs it in its folder, where libFuzzer keeps what it finds."""
     fetch.build_tools()
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "build.ninja").write_text(_ninja_file())

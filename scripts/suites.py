@@ -17,6 +17,7 @@ from scripts.shell import ROOT, say
 Tally = Counter[str]  # of "passed", "failed" and "skipped"
 
 REPORT = BUILD / "test-report.xml"
+PYTEST_FOLDERS = {"python": "bindings/python/tests", "bench": "bench/tests"}
 PYTEST_SECONDS = 1200
 SKIPPED_STATUS = 77  # Meson's, for a program that cannot test here
 
@@ -40,6 +41,16 @@ def _junit_cases(report: ElementTree.Element) -> Tally:
         return "skipped" if "skipped" in tags else "passed"
 
     return Counter(map(outcome, report.iter("testcase")))
+
+
+def write_junit(path: Path, cases: Sequence[tuple[str, str]]) -> None:
+    """Each case is a name, and an outcome as a Tally counts it."""
+    report = ElementTree.Element("testsuite")
+    for name, outcome in cases:
+        case = ElementTree.SubElement(report, "testcase", name=name)
+        if outcome != "passed":
+            ElementTree.SubElement(case, "skipped" if outcome == "skipped" else "failure")
+    ElementTree.ElementTree(report).write(path)
 
 
 def _run_suite(
