@@ -35,11 +35,6 @@ def _same_bits(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
 
 
-def _recipe(shape: Shape) -> dict[str, Any]:
-    names = ("top_k", "score", "groups", "top_groups", "scale")
-    return {name: getattr(shape, name) for name in names}
-
-
 def _mirrored_batches(shape: Shape, tokens: int, team: Team) -> list[list[Batch]]:
     """Each rank's. Their logits are rank 0's, turned by a rank's experts, so that all ranks get the
     same work and none waits for another that has more."""
@@ -56,7 +51,7 @@ class _Trip:
 
     def __init__(self, shape: Shape, batch: Batch, exchange: moekern.Exchange, first: int) -> None:
         self._exchange, self._first_expert, self._out = exchange, first, batch.out
-        self._weights, self._ids = moekern.route(batch.logits, **_recipe(shape))
+        self._weights, self._ids = moekern.route(batch.logits, **shape.routing)
         self._x = batch.x
         self._x_scale: Tensor | None = None
         if shape.form.precision == "fp8":
@@ -164,7 +159,7 @@ class _Layers:
     def _layer(self, context: moekern.Context, starts: range, **options: Any) -> moekern.Layer:
         """With a bank for each step of `starts`."""
         banks = [make_bank(self._weights, context, slice(e, e + starts.step)) for e in starts]
-        return moekern.Layer(banks, context=context, **_recipe(self._weights.shape), **options)
+        return moekern.Layer(banks, context=context, **self._weights.shape.routing, **options)
 
     def us(self, tokens: int, exchanges: Sequence[moekern.Exchange] = (), banks: int = 1) -> float:
         """Without `exchanges`, a rank folds its tokens' routes onto its own experts. With mirrored

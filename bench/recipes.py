@@ -20,15 +20,8 @@ from .table import Options, Table, checked_us, parse_options, print_ceilings
 
 def _routing(weights: ModelWeights) -> dict[str, Any]:
     model, routed = weights.model, weights.model.routed
-    routing: dict[str, Any] = {
-        "top_k": routed.top_k,
-        "score": model.score,
-        "bias": weights.bias,
-        "groups": routed.groups,
-        "top_groups": routed.top_groups,
-        "renormalize": model.renormalize,
-        "scale": routed.scale,
-    }
+    routing = routed.routing
+    routing.update(score=model.score, bias=weights.bias, renormalize=model.renormalize)
     if model.types > 1:
         starts = range(0, model.logits, routed.experts)
         routing["type_ranges"] = [range(start, start + routed.experts) for start in starts]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Literal
+from typing import Any, Literal
 
 from .. import _abi
 from .._formats import FORMATS, Format
@@ -36,6 +36,12 @@ class Shape:
     @property
     def score(self) -> str:
         return "sigmoid" if self.groups > 1 else "softmax"
+
+    @property
+    def routing(self) -> dict[str, Any]:
+        """As keywords of Layer and route. The selection bias is with the weights."""
+        names = ("top_k", "score", "groups", "top_groups", "scale")
+        return {name: getattr(self, name) for name in names}
 
     @property
     def gated(self) -> bool:

@@ -67,16 +67,8 @@ class Library:
     def __init__(self, weights: Weights, context: moekern.Context) -> None:
         self.weights = weights
         self._context = context
-        shape = weights.shape
-        self._routing: dict[str, Any] = {
-            "top_k": shape.top_k,
-            "score": shape.score,
-            "bias": weights.bias,
-            "groups": shape.groups,
-            "top_groups": shape.top_groups,
-            "scale": shape.scale,
-            "context": context,
-        }
+        self._routing = weights.shape.routing
+        self._routing.update(bias=weights.bias, context=context)
 
     @cached_property
     def _bank(self) -> moekern.Bank:

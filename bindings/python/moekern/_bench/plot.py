@@ -23,7 +23,7 @@ def _draw(axes: Axes, cells: Sequence[CellResult], baseline: Baseline) -> None:
     curve("skewed", "moekern, skewed load", "C4x", lambda c: c.passed_us)
     curve("same", "moekern, same experts", "C9+", lambda c: c.passed_us)
     curve("uniform", "best recorded peer", "C1s-", lambda c: baseline.get(c.key, {}).get("best"))
-    curve("uniform", "fastest peer here", "C2^:", lambda c: min(c.peers_us.values(), default=None))
+    curve("uniform", "fastest peer here", "C2^:", lambda c: c.best_peer_us)
     curve("uniform", "floor", "k--", lambda c: c.floor_us)
     axes.set(title=cells[0].shape, xlabel="tokens", ylabel="µs")
     axes.grid(alpha=0.3)

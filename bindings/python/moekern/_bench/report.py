@@ -32,10 +32,6 @@ def _recorded(baseline: Baseline, cell: CellResult, column: str) -> float | None
     return baseline.get(cell.key, {}).get(column)
 
 
-def _best_peer_us(cell: CellResult) -> float | None:
-    return min(cell.peers_us.values(), default=None)
-
-
 def describe_run(results: Results) -> list[str]:
     lines = [results.device, *results.notes]
     if results.ceilings:
@@ -122,7 +118,7 @@ def _metrics(cells: Sequence[CellResult], baseline: Baseline) -> list[_Metric]:
             "active experts / recorded",
             lambda c: _ratio(c.active_experts, _recorded(baseline, c, "active_experts")),
         ),
-        _Metric("speed-up over fastest peer here", lambda c: _ratio(_best_peer_us(c), c.us)),
+        _Metric("speed-up over fastest peer here", lambda c: _ratio(c.best_peer_us, c.us)),
         *(metric for name in peers for metric in of_peer(name)),
         _Metric(
             "time / uniform load's",
@@ -173,7 +169,7 @@ def _markdown_cell(cell: CellResult | None, baseline: Baseline) -> str:
         return ""
     if cell.passed_us is None:
         return "failed"
-    peer_us = _recorded(baseline, cell, "best") if baseline else _best_peer_us(cell)
+    peer_us = _recorded(baseline, cell, "best") if baseline else cell.best_peer_us
     text = f"{cell.us:.1f}"
     if multiple := _ratio(cell.us, cell.floor_us):
         text += f" ({multiple:.2f})"

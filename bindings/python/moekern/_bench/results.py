@@ -46,6 +46,10 @@ class CellResult:
         return self.shape, self.load, self.tokens
 
     @property
+    def best_peer_us(self) -> float | None:
+        return min(self.peers_us.values(), default=None)
+
+    @property
     def passed_us(self) -> float | None:
         """The time, if it is that of a right answer."""
         return None if self.failures else self.us
