@@ -126,7 +126,7 @@ def full(dtype, value, *shape):
     return torch.full(shape, value).to(dtype)
 
 
-BF16, E4M3, E8M0 = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e8m0fnu
+BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 SHUFFLED = (torch.arange(HIDDEN) % (HIDDEN // GROUP)).int()
 # message: the encoding, the tensors that replace one matrix's (None removes), and the config's keys
 NOT_RUN = {

@@ -8,15 +8,12 @@ import numpy as np
 import pytest
 from cases import EXPERTS, HIDDEN, TOP_K, batch, experts, normal
 from moekern._check import oracle
+from moekern._check.oracle import same_bits
 from ranks import Team
 
 CAPACITY = 9
 SIZES = (EXPERTS, TOP_K, HIDDEN, CAPACITY)
 FP8 = "float8_e4m3fn"
-
-
-def same_bits(a, b):
-    return a.shape == b.shape and a.tobytes() == b.tobytes()
 
 
 class Spread:
