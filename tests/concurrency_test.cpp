@@ -1,6 +1,7 @@
-// Calls that follow one another with no wait, and calls from several threads.
+// Work that nothing waits between: chained calls, calls from several threads, and long replays.
 #include "codings.h"
 #include "suite.h"
+#include "support/replay.h"
 #include "support/scene.h"
 
 #include <algorithm>
@@ -84,6 +85,141 @@ TEST_ON_EVERY_BACKEND(threads, "threads can share a context and a layer", "[stre
   for (std::future<Verdict> &result : results) {
     CHECK(result.get());
   }
+}
+
+struct Path {
+  const char *name;
+  Shape shape;
+  ExpertStyle style;
+  size_t thousandths; // of all replays
+};
+
+// Named for what runs them on Hopper.
+const std::vector<Path> kPaths{
+    {"the decode kernel", {2, 40, 4, 256, 128}, {}, 180},
+    {"the decode kernel in fp8", {2, 40, 4, 256, 128}, fp8(kByGroups), 180},
+    {"the strip kernel", {4, 8, 2, 256, 64}, mxfp4(), 300},
+    {"the grouped GEMM", {12, 16, 4, 144, 144}, {}, 150},
+    {"the grouped GEMM in fp8", {12, 16, 4, 144, 144}, fp8(kByGroups), 150},
+    {"the grouped GEMM in mxfp4", {20, 8, 2, 144, 80}, mxfp4(), 30},
+    {"the large sort and paired tiles", {300, 8, 4, 64, 64}, {}, 10},
+};
+
+// One graph, whose input and logits are a window that moves over a batch. Its outputs gather in a
+// log on the device, so that nothing waits between replays.
+class Marathon {
+public:
+  Marathon(const Device &device, const Path &path)
+      : device_(device), random_(path.name), tokens_(path.shape.tokens),
+        model_(device, random_, path.shape, kBf16, {}, Layout::gate_first, false, path.style),
+        batch_(draw_batch(random_, path.shape)), want_(model_.layer.run(batch_)),
+        input_bytes_(batch_.input.row_bytes()), pitch_(input_bytes_ + batch_.logits.row_bytes()),
+        rows_(device, batch_.input.rows * pitch_), window_(device, tokens_ * pitch_),
+        output_(device, output_bytes()), log_(device, kLogBytes),
+        workspace_(device, model_.layer.scratch_bytes(tokens_)),
+        replay_(device,
+                [this](void *stream) { model_.layer.enqueue(workspace_, args(), stream); }) {
+    Table rows(kU8, batch_.input.rows, pitch_);
+    for (size_t token = 0; token < rows.rows; ++token) {
+      rows.set_raw(token, batch_.input.raw(token));
+      std::ranges::copy(batch_.logits.raw(token), &rows.raw(token)[input_bytes_]);
+    }
+    rows_.write(0, rows.bytes);
+  }
+
+  Verdict run(size_t replays) {
+    const driver::Handle context = device_.is_cuda() ? driver::primary_context() : nullptr;
+    for (size_t done = 0, first = 0; done < replays;) {
+      Indices firsts(std::min(kLogBytes / output_bytes(), replays - done));
+      for (size_t index = 0; index < firsts.size(); ++index) {
+        // Never the same twice running, where a missing write would not show.
+        first = firsts[index] = (first + 1 + random_.below(kWindows - 1)) % kWindows;
+        copy(window_.at(0), rows_.at(first * pitch_), tokens_ * pitch_);
+        replay_.run();
+        copy(log_.at(index * output_bytes()), output_.at(0), output_bytes());
+      }
+      device_.synchronize(replay_.stream());
+      Table got(kBf16, firsts.size() * tokens_, want_.cols);
+      log_.read(0, got.bytes);
+      for (size_t index = 0; index < firsts.size(); ++index, ++done) {
+        const uint8_t *logged = got.raw(index * tokens_).data();
+        if (!std::equal(logged, logged + output_bytes(), want_.raw(firsts[index]).data())) {
+          return same_bits(text("replay ", done),
+                           got.select(range(index * tokens_, (index + 1) * tokens_)),
+                           want_.select(range(firsts[index], firsts[index] + tokens_)));
+        }
+      }
+    }
+    workspace_.check_guards();
+    return {};
+  }
+
+private:
+  static constexpr size_t kWindows = 251;
+  static constexpr size_t kLogBytes = size_t{4} << 20;
+
+  static Batch draw_batch(Random &random, Shape shape) {
+    shape.tokens += kWindows;
+    return batch_with_logits(random, shape, kBf16);
+  }
+
+  size_t output_bytes() const { return tokens_ * input_bytes_; }
+
+  moekern_layer_args args() const {
+    auto args = sized<moekern_layer_args>();
+    args.input = {window_.at(0), kBf16, 2, {tokens_, want_.cols}, {pitch_ / size_of(kBf16), 1}};
+    args.logits = {window_.at(input_bytes_),
+                   kF32,
+                   2,
+                   {tokens_, batch_.logits.cols},
+                   {pitch_ / size_of(kF32), 1}};
+    args.output = {output_.at(0), kBf16, 2, {tokens_, want_.cols}, {}};
+    return args;
+  }
+
+  void copy(void *destination, const void *source, size_t bytes) const {
+    if (device_.is_cuda()) {
+      driver::call("cuMemcpyDtoDAsync_v2", destination, source, bytes, replay_.stream());
+    } else {
+      device_.copy(destination, source, bytes);
+    }
+  }
+
+  const Device &device_;
+  Random random_;
+  size_t tokens_;
+  Model model_;
+  Batch batch_;
+  Table want_;
+  size_t input_bytes_, pitch_; // a token's logits follow its input
+  Memory rows_, window_, output_, log_;
+  Workspace workspace_;
+  Replay replay_;
+};
+
+// All paths at once, each on a stream of its own.
+void check_replays(const Device &device, size_t total) {
+  std::deque<Marathon> marathons;
+  for (const Path &path : kPaths) {
+    marathons.emplace_back(device, path);
+  }
+  std::vector<std::future<Verdict>> results;
+  for (size_t index = 0; index < kPaths.size(); ++index) {
+    const size_t replays = blocks_of(total * kPaths[index].thousandths, 1000);
+    results.push_back(std::async(std::launch::async, &Marathon::run, &marathons[index], replays));
+  }
+  for (size_t index = 0; index < kPaths.size(); ++index) {
+    INFO(kPaths[index].name);
+    CHECK(results[index].get());
+  }
+}
+
+TEST_ON_EVERY_BACKEND(replays, "replays with changing routing change no bit", "[streams]") {
+  check_replays(device, device.is_cuda() ? 1000 : 30);
+}
+
+TEST_CASE("a million replays with changing routing change no bit", "[.large]") {
+  check_replays(device_or_skip(Backend::cuda), 1'000'000);
 }
 
 } // namespace

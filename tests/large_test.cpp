@@ -1,13 +1,84 @@
-// Batches whose offsets pass 32 bits, and graphs that are replayed for long.
+// Tensors whose offsets pass 32 bits.
 #include "codings.h"
 #include "suite.h"
-#include "support/replay.h"
 
 #include <algorithm>
-#include <future>
+#include <map>
 
 namespace test {
 namespace {
+
+// Spreads the first dimension of several tensors so far apart that offsets pass 2^32 elements.
+// Only the bytes in use are ever touched.
+class SparseMemory {
+public:
+  static constexpr size_t kSlots = 66;
+  static constexpr size_t kPitch = (size_t{1} << 26) + 4096;
+
+  explicit SparseMemory(const Device &device) : device_(device), memory_(device, kSlots * kPitch) {}
+
+  // `view` is dense.
+  void move_in(moekern_tensor &view) {
+    const size_t size = size_of(view.dtype);
+    const size_t bytes = view.shape[1] * (view.rank == 3 ? view.shape[2] : 1) * size;
+    for (size_t slot = 0; slot < view.shape[0]; ++slot) {
+      device_.copy(memory_.at(slot * kPitch + used_),
+                   static_cast<const uint8_t *>(view.data) + slot * bytes, bytes);
+    }
+    view.data = memory_.at(used_);
+    view.strides[0] = kPitch / size;
+    view.strides[1] = view.shape[2];
+    view.strides[view.rank - 1] = 1;
+    used_ += blocks_of(bytes, 16) * 16;
+  }
+
+  Table read(const moekern_tensor &view) const {
+    Table table(view.dtype, view.shape[0], view.shape[1]);
+    for (size_t row = 0; row < table.rows; ++row) {
+      device_.copy(table.raw(row).data(), static_cast<const uint8_t *>(view.data) + row * kPitch,
+                   table.row_bytes());
+    }
+    return table;
+  }
+
+private:
+  const Device &device_;
+  Memory memory_;
+  size_t used_ = 0;
+};
+
+TEST_ON_EVERY_BACKEND(far_apart, "offsets past 32 bits reach the right rows", "[layer][faults]") {
+  for (const int format : device.formats()) {
+    DYNAMIC_SECTION(name_of(format)) {
+      Random random("far apart");
+      const Shape shape{SparseMemory::kSlots, SparseMemory::kSlots, 8, 48, 32};
+      Model model(device, random, shape, format, {}, Layout::separate);
+      const Batch batch = batch_with_logits(random, shape, format);
+      const Table want = model.layer.run(batch);
+
+      SparseMemory sparse(device);
+      for (moekern_matrix *matrix : {&model.options.gate, &model.options.up, &model.options.down}) {
+        sparse.move_in(matrix->values);
+        if (format == kE4m3) {
+          sparse.move_in(matrix->scales);
+        }
+      }
+      const Layer layer(device, model.options);
+      const Indices few = range(0, 8);
+      REQUIRE(same_bits("few tokens", layer.run(batch.select(few)), want.select(few)));
+
+      Table output;
+      Frame frame(device, false);
+      moekern_layer_args args = layer_args(frame, batch, output);
+      for (moekern_tensor *tensor : {&args.input, &args.output, &args.logits}) {
+        sparse.move_in(*tensor);
+      }
+      const Workspace workspace(device, layer.scratch_bytes(shape.tokens));
+      layer.enqueue(workspace, args);
+      REQUIRE(same_bits("all tokens", sparse.read(args.output), want));
+    }
+  }
+}
 
 // Tensors that repeat the rows of a small batch's, made without passing through the host.
 class Repeats {
@@ -141,141 +212,6 @@ TEST_CASE("the most tokens run at DeepSeek-V3's width", "[.large]") {
 
 TEST_CASE("the most tokens run at DeepSeek-V3's width on the portable kernels", "[.large]") {
   check_most_tokens(device_or_skip(Backend::cuda_portable));
-}
-
-struct Path {
-  const char *name;
-  Shape shape;
-  ExpertStyle style;
-  size_t thousandths; // of all replays
-};
-
-// Named for what runs them on Hopper.
-const std::vector<Path> kPaths{
-    {"the decode kernel", {2, 40, 4, 256, 128}, {}, 180},
-    {"the decode kernel in fp8", {2, 40, 4, 256, 128}, fp8(kByGroups), 180},
-    {"the strip kernel", {4, 8, 2, 256, 64}, mxfp4(), 300},
-    {"the grouped GEMM", {12, 16, 4, 144, 144}, {}, 150},
-    {"the grouped GEMM in fp8", {12, 16, 4, 144, 144}, fp8(kByGroups), 150},
-    {"the grouped GEMM in mxfp4", {20, 8, 2, 144, 80}, mxfp4(), 30},
-    {"the large sort and paired tiles", {300, 8, 4, 64, 64}, {}, 10},
-};
-
-// One graph, whose input and logits are a window that moves over a batch. Its outputs gather in a
-// log on the device, so that nothing waits between replays.
-class Marathon {
-public:
-  Marathon(const Device &device, const Path &path)
-      : device_(device), random_(path.name), tokens_(path.shape.tokens),
-        model_(device, random_, path.shape, kBf16, {}, Layout::gate_first, false, path.style),
-        batch_(draw_batch(random_, path.shape)), want_(model_.layer.run(batch_)),
-        input_bytes_(batch_.input.row_bytes()), pitch_(input_bytes_ + batch_.logits.row_bytes()),
-        rows_(device, batch_.input.rows * pitch_), window_(device, tokens_ * pitch_),
-        output_(device, output_bytes()), log_(device, kLogBytes),
-        workspace_(device, model_.layer.scratch_bytes(tokens_)),
-        replay_(device,
-                [this](void *stream) { model_.layer.enqueue(workspace_, args(), stream); }) {
-    Table rows(kU8, batch_.input.rows, pitch_);
-    for (size_t token = 0; token < rows.rows; ++token) {
-      rows.set_raw(token, batch_.input.raw(token));
-      std::ranges::copy(batch_.logits.raw(token), &rows.raw(token)[input_bytes_]);
-    }
-    rows_.write(0, rows.bytes);
-  }
-
-  Verdict run(size_t replays) {
-    const driver::Handle context = device_.is_cuda() ? driver::primary_context() : nullptr;
-    for (size_t done = 0, first = 0; done < replays;) {
-      Indices firsts(std::min(kLogBytes / output_bytes(), replays - done));
-      for (size_t index = 0; index < firsts.size(); ++index) {
-        // Never the same twice running, where a missing write would not show.
-        first = firsts[index] = (first + 1 + random_.below(kWindows - 1)) % kWindows;
-        copy(window_.at(0), rows_.at(first * pitch_), tokens_ * pitch_);
-        replay_.run();
-        copy(log_.at(index * output_bytes()), output_.at(0), output_bytes());
-      }
-      device_.synchronize(replay_.stream());
-      Table got(kBf16, firsts.size() * tokens_, want_.cols);
-      log_.read(0, got.bytes);
-      for (size_t index = 0; index < firsts.size(); ++index, ++done) {
-        const uint8_t *logged = got.raw(index * tokens_).data();
-        if (!std::equal(logged, logged + output_bytes(), want_.raw(firsts[index]).data())) {
-          return same_bits(text("replay ", done),
-                           got.select(range(index * tokens_, (index + 1) * tokens_)),
-                           want_.select(range(firsts[index], firsts[index] + tokens_)));
-        }
-      }
-    }
-    workspace_.check_guards();
-    return {};
-  }
-
-private:
-  static constexpr size_t kWindows = 251;
-  static constexpr size_t kLogBytes = size_t{4} << 20;
-
-  static Batch draw_batch(Random &random, Shape shape) {
-    shape.tokens += kWindows;
-    return batch_with_logits(random, shape, kBf16);
-  }
-
-  size_t output_bytes() const { return tokens_ * input_bytes_; }
-
-  moekern_layer_args args() const {
-    auto args = sized<moekern_layer_args>();
-    args.input = {window_.at(0), kBf16, 2, {tokens_, want_.cols}, {pitch_ / size_of(kBf16), 1}};
-    args.logits = {window_.at(input_bytes_),
-                   kF32,
-                   2,
-                   {tokens_, batch_.logits.cols},
-                   {pitch_ / size_of(kF32), 1}};
-    args.output = {output_.at(0), kBf16, 2, {tokens_, want_.cols}, {}};
-    return args;
-  }
-
-  void copy(void *destination, const void *source, size_t bytes) const {
-    if (device_.is_cuda()) {
-      driver::call("cuMemcpyDtoDAsync_v2", destination, source, bytes, replay_.stream());
-    } else {
-      device_.copy(destination, source, bytes);
-    }
-  }
-
-  const Device &device_;
-  Random random_;
-  size_t tokens_;
-  Model model_;
-  Batch batch_;
-  Table want_;
-  size_t input_bytes_, pitch_; // a token's logits follow its input
-  Memory rows_, window_, output_, log_;
-  Workspace workspace_;
-  Replay replay_;
-};
-
-// All paths at once, each on a stream of its own.
-void check_replays(const Device &device, size_t total) {
-  std::deque<Marathon> marathons;
-  for (const Path &path : kPaths) {
-    marathons.emplace_back(device, path);
-  }
-  std::vector<std::future<Verdict>> results;
-  for (size_t index = 0; index < kPaths.size(); ++index) {
-    const size_t replays = blocks_of(total * kPaths[index].thousandths, 1000);
-    results.push_back(std::async(std::launch::async, &Marathon::run, &marathons[index], replays));
-  }
-  for (size_t index = 0; index < kPaths.size(); ++index) {
-    INFO(kPaths[index].name);
-    CHECK(results[index].get());
-  }
-}
-
-TEST_ON_EVERY_BACKEND(replays, "replays with changing routing change no bit", "[streams]") {
-  check_replays(device, device.is_cuda() ? 1000 : 30);
-}
-
-TEST_CASE("a million replays with changing routing change no bit", "[.large]") {
-  check_replays(device_or_skip(Backend::cuda), 1'000'000);
 }
 
 } // namespace
