@@ -33,6 +33,8 @@ constexpr ExpertStyle cut(ExpertStyle style, size_t first_channel, size_t first_
   return style;
 }
 
+constexpr ExpertStyle kAwqStyle = int4(kAwq, kF16, 128, kZeroPoints);
+
 struct NamedStyle {
   const char *name;
   ExpertStyle style;

@@ -126,10 +126,8 @@ TEST_CASE("cuda: two streams can run one layer at once", "[cuda][streams]") {
 TEST_CASE("cuda: a layer ends while another holds nearly all SMs", "[cuda][streams]") {
   const Device &device = device_or_skip(Backend::cuda);
   const driver::Handle context = driver::primary_context();
-  auto info = sized<moekern_context_info>();
-  call(moekern_context_describe, device.handle, &info);
   moekern_context_options options = device.options;
-  options.max_sms = info.workers - 4;
+  options.max_sms = device.info().workers - 4;
   const Device greedy(options);
 
   Random random("nearly all SMs");

@@ -191,7 +191,7 @@ TEST_ON_EVERY_BACKEND(bounds, "gemm stays within the tensors of each format",
   const Styles styles{
       {"mxfp4", mxfp4()},
       {"nvfp4", nvfp4(GlobalScales::any)},
-      {"awq cut at 96 and 32", cut(int4(kAwq, kF16, 128, kZeroPoints), 96, 32)},
+      {"awq cut at 96 and 32", cut(kAwqStyle, 96, 32)},
       {"gptq", int4(kGptq, kF16, 128, kZeroPoints)},
       {"int4", int4(kInt4, kBf16, 32, kZeroPoints)},
       {"widened fp8 cut at 48 and 112", cut(fp8(kUnquantized), 48, 112)},

@@ -52,7 +52,6 @@ constexpr ExpertStyle with_static_scales(ExpertStyle style) {
 }
 
 constexpr ExpertStyle kNvfp4 = nvfp4(GlobalScales::any);
-constexpr ExpertStyle kAwqStyle = int4(kAwq, kF16, 128, kZeroPoints);
 constexpr ExpertStyle kInt4Style = int4(kInt4, kBf16, 32, kSymmetric);
 constexpr ExpertStyle kPerChannel = fp8(kByTokens, Scaling::channels);
 constexpr Recipe kCounted{.load = true};

@@ -150,8 +150,7 @@ struct Args {
   }
   void drop_experts_dimension() {
     for (moekern_tensor *tensor : {&source.values, &source.scales, &source.packed}) {
-      std::shift_left(tensor->shape, tensor->shape + tensor->rank, 1);
-      --tensor->rank;
+      drop_dimension(*tensor, 0);
     }
   }
   moekern_tensor scalar() { return arena.in(kF32, {1}); }

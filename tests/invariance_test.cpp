@@ -51,8 +51,6 @@ const std::vector<Case> kRealCases{
     {"route outputs past 2^31 elements", {16'400, 32, 32, 4112, 16}, Ladder::sparse},
 };
 
-constexpr ExpertStyle kAwqStyle = int4(kAwq, kF16, 128, kZeroPoints);
-
 // Hopper's strip kernel takes up to 16 tokens and 160 routes, which top-11 passes at 15 tokens.
 const std::vector<Case> kExpandedCases{
     {"mxfp4", {18, 8, 3, 272, 80}, Ladder::sparse, {}, kF32, mxfp4()},

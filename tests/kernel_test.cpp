@@ -73,7 +73,7 @@ TEST_ON_EVERY_BACKEND(tall, "each method runs tall tiles", "[layer][memcheck][ti
 TEST_ON_EVERY_BACKEND(others, "the layer's other paths run", "[layer][memcheck][tiny]") {
   const Geometry small{17, 1, 80, 48, 0};
   // Each policy of expanding and each layout to pack, and each build of combine for many routes.
-  const BankRecipe awq{int4(kAwq, kF16, 128, kZeroPoints)};
+  const BankRecipe awq{kAwqStyle};
   check_layer(device, {"nvfp4", 3, 0, {}, {{nvfp4(GlobalScales::any)}}}, kBf16, small, {9});
   check_layer(device, {"awq", 3, kSharedGate, {}, {awq}, awq}, kBf16, small, {2});
   check_layer(device, {"gptq", 3, 0, {}, {{int4(kGptq, kF16, 64, kSymmetric)}}}, kF16, small, {2});

@@ -23,9 +23,9 @@ public:
   }
 
   // One gated bank.
-  LayerShape shape(int width_multiple = MOEKERN_WIDTH_MULTIPLE) {
-    const BankShape only = bank(MOEKERN_MAX_EXPERTS, width_multiple);
-    return {.hidden = side(width_multiple), .experts = only.experts, .banks = {only}};
+  LayerShape shape() {
+    const BankShape only = bank(MOEKERN_MAX_EXPERTS, MOEKERN_WIDTH_MULTIPLE);
+    return {.hidden = side(MOEKERN_WIDTH_MULTIPLE), .experts = only.experts, .banks = {only}};
   }
 
   // Any banks, with or without a router and a shared expert.

@@ -16,9 +16,7 @@ moekern_context_options options_of_rank(const Team &team) {
   moekern_context_options options = options_for(team.backend);
   options.threads = 2;
   if (team.threads && is_cuda(team.backend)) {
-    auto info = sized<moekern_context_info>();
-    call(moekern_context_describe, shared_device(team.backend).handle, &info);
-    options.max_sms = info.workers / static_cast<int>(team.ranks);
+    options.max_sms = shared_device(team.backend).info().workers / static_cast<int>(team.ranks);
   }
   return options;
 }

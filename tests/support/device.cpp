@@ -79,10 +79,10 @@ Device::Device(const moekern_context_options &chosen, Allocation way)
   call(moekern_context_create, &options, &handle);
 }
 
-std::string Device::kernels() const {
-  auto info = sized<moekern_context_info>();
-  call(moekern_context_describe, handle, &info);
-  return info.kernels;
+moekern_context_info Device::info() const {
+  auto answer = sized<moekern_context_info>();
+  call(moekern_context_describe, handle, &answer);
+  return answer;
 }
 
 std::vector<int> Device::formats() const {

@@ -63,7 +63,8 @@ public:
   explicit Device(const moekern_context_options &chosen, Allocation way = Allocation::plain);
 
   bool is_cuda() const { return options.backend == MOEKERN_BACKEND_CUDA; }
-  std::string kernels() const;
+  moekern_context_info info() const;
+  std::string kernels() const { return info().kernels; }
   std::vector<int> formats() const;
   void copy(void *destination, const void *source, size_t bytes) const;
   void synchronize(void *stream = nullptr) const;

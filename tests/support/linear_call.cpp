@@ -1,5 +1,7 @@
 #include "linear_call.h"
 
+#include "model.h"
+
 namespace test {
 namespace {
 
@@ -48,10 +50,9 @@ moekern_tensor every_other_row(const moekern_tensor &table, size_t first) {
 
 PlacedDense::PlacedDense(const Device &device, const Dense &dense, const Arrangement &arrangement)
     : device_(device), dense_(dense), arrangement_(arrangement), frame_(device, true),
+      activation_(describe(dense.style.activation.value_or(Activation{}))),
       input_scale_(flat(frame_.in(dense.input_scale))),
       output_scale_(flat(frame_.in(dense.output_scale))) {
-  const Activation chosen = dense.style.activation.value_or(Activation{});
-  activation_ = {sizeof activation_, chosen.function, chosen.limit, chosen.alpha, chosen.up_offset};
   matrix = place(frame_, dense.matrix, arrangement.matrix);
   up = place(frame_, dense.up, arrangement.up);
   matrix.contents = up.contents = arrangement.contents;

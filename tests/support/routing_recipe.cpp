@@ -67,11 +67,10 @@ TokenRouting TokenRouting::select(const Indices &tokens) const {
   return {keys.select(tokens), select_cells(types, tokens), select_cells(token_ids, tokens)};
 }
 
-TokenRouting make_token_routing(Random &random, const Shape &shape, const Recipe &recipe,
-                                int keys_dtype) {
+TokenRouting make_token_routing(Random &random, const Shape &shape, const Recipe &recipe) {
   TokenRouting tokens;
   if (recipe.keys) {
-    tokens.keys = normal_table(random, keys_dtype, shape.tokens, shape.experts);
+    tokens.keys = normal_table(random, kF32, shape.tokens, shape.experts);
   }
   if (!recipe.type_ranges.empty()) {
     tokens.types = draw_indices(random, recipe, 1, shape.tokens, recipe.type_ranges.size());

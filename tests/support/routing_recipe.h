@@ -59,7 +59,6 @@ struct TokenRouting {
 };
 
 // All that the recipe has a use for.
-TokenRouting make_token_routing(Random &random, const Shape &shape, const Recipe &recipe,
-                                int keys_dtype = kF32);
+TokenRouting make_token_routing(Random &random, const Shape &shape, const Recipe &recipe);
 
 } // namespace test

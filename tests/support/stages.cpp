@@ -27,15 +27,10 @@ moekern_align_args align_args(const moekern_tensor &ids, size_t experts,
   return args;
 }
 
-AlignmentTables blank_alignment(const Shape &shape, size_t block_size, size_t spare) {
-  auto alignment = sized<moekern_alignment>();
-  alignment.block_size = block_size;
-  const moekern_align_args args =
-      align_args({nullptr, kI32, 2, {shape.tokens, shape.top_k}, {}}, shape.experts, alignment);
-  size_t length = 0;
-  size_t blocks = 0;
-  call(moekern_align_lengths, &args, &length, &blocks);
-  return {Table(kI32, 1, length + spare), Table(kI32, 1, blocks + spare), Table(kI32, 1, 1),
+AlignmentTables blank_alignment(const Shape &shape, size_t block_size) {
+  const Lengths least =
+      shortest_lengths({Table(kI32, shape.tokens, shape.top_k), shape.experts, block_size});
+  return {Table(kI32, 1, least.sorted_ids), Table(kI32, 1, least.block_experts), Table(kI32, 1, 1),
           block_size};
 }
 

@@ -11,8 +11,8 @@ namespace test {
 moekern_align_args align_args(const moekern_tensor &ids, size_t experts,
                               const moekern_alignment &alignment);
 
-// Poison, in the shortest lengths that moekern_align accepts plus `spare` cells.
-AlignmentTables blank_alignment(const Shape &shape, size_t block_size, size_t spare = 0);
+// Poison, in the shortest lengths that moekern_align accepts.
+AlignmentTables blank_alignment(const Shape &shape, size_t block_size);
 
 moekern_alignment place(Frame &frame, AlignmentTables &tables, Role role);
 
