@@ -11,8 +11,7 @@ namespace moekern {
 namespace {
 
 constexpr Range kLayers{0, MOEKERN_MAX_BALANCED_LAYERS, "layers"};
-constexpr DTypes kLoadTypes{DType::f32, DType::i32, static_cast<DType>(MOEKERN_DTYPE_U32),
-                            DType::i64};
+constexpr DTypes kLoadTypes = kIdTypes.with(DType::f32);
 
 // A checked tensor, by layer.
 struct Layered {
