@@ -37,10 +37,6 @@ constexpr float finite_logit(float logit) {
   return logit > -FLT_MAX ? (logit < FLT_MAX ? logit : FLT_MAX) : -FLT_MAX;
 }
 
-constexpr bool is_expert(int64_t id, int experts) {
-  return static_cast<uint64_t>(id) < static_cast<uint64_t>(experts);
-}
-
 // The slot that serves `expert` for one of the `tokens`, or kNoExpert.
 constexpr int replica_of(const Routing &routing, int expert, const TokenRouting &tokens,
                          int token) {

@@ -184,6 +184,10 @@ struct TokenRouting {
 constexpr int kNoExpert = -1;
 constexpr int kIdentityExpert = -2;
 
+constexpr bool is_expert(int64_t id, int experts) {
+  return static_cast<uint64_t>(id) < static_cast<uint64_t>(experts);
+}
+
 // What ids mean.
 struct ExpertIds {
   int experts = 0;
@@ -196,7 +200,7 @@ struct ExpertIds {
     if (map != nullptr) {
       id = id >= 0 && id < map_length ? map[id] : kNoExpert;
     }
-    if (static_cast<uint64_t>(id) < static_cast<uint64_t>(experts)) {
+    if (is_expert(id, experts)) {
       return static_cast<int>(id);
     }
     return id >= 0 && id < experts + identity_experts ? kIdentityExpert : kNoExpert;

@@ -18,8 +18,6 @@ struct SortParams : SortJob {
   PreludeParams prelude;
 };
 
-__device__ int thread_index() { return static_cast<int>(threadIdx.x); }
-
 template <bool kRecipes, class Id>
 __device__ void count_ids(const SortParams &params, int span, int split, int *before, int *after) {
   constexpr int kInFlight = 8;

@@ -12,6 +12,8 @@ namespace moekern::cuda {
 constexpr unsigned kAllLanes = 0xFFFFFFFFU;
 constexpr int kWarpSize = 32;
 
+__device__ inline int thread_index() { return static_cast<int>(threadIdx.x); }
+
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
 // Tells the compiler that every lane holds the same value.

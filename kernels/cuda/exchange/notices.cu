@@ -33,8 +33,6 @@ struct MailParams {
   }
 };
 
-__device__ int thread_index() { return static_cast<int>(threadIdx.x); }
-
 // A bit for each route of the token that goes to `peer`. Block 0 sees to those that go nowhere.
 __device__ unsigned slots_for(const MailParams &params, int token, int peer) {
   const Link &link = params.link;

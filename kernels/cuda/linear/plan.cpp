@@ -74,8 +74,7 @@ int spread_channels(int channels, int most, int token_tiles, int sms) {
   return ceil_div(channels, waves * sms / token_tiles);
 }
 
-} // namespace
-
+// With tiles of `channels` by `tokens`, which fit the variant.
 Plan plan_tiles(const LinearCall &call, int variant, int channels, int tokens, int sms) {
   const int channel_tiles = ceil_div(call.output.cols, channels);
   const int token_tiles = ceil_div(call.output.rows, tokens);
@@ -104,6 +103,8 @@ Plan plan_tiles(const LinearCall &call, int variant, int channels, int tokens, i
           .prefetching_blocks = prefetched_tiles * prefetch_step,
           .prefetch_step = prefetch_step};
 }
+
+} // namespace
 
 Plan plan_call(const LinearCall &call, int sms) {
   Plan best;

@@ -92,9 +92,6 @@ struct Plan {
   }
 };
 
-// With tiles of `channels` by `tokens`, which fit the variant.
-Plan plan_tiles(const LinearCall &call, int variant, int channels, int tokens, int sms);
-
 // The plan that should be fastest. The call has at least one token.
 Plan plan_call(const LinearCall &call, int sms);
 

@@ -16,12 +16,6 @@ bool can_spill(const Pass &pass, const Load &load) {
          int64_t{load.listed} * ceil_div(pass.channels, kScaleBlock) <= Counters::kArrivals;
 }
 
-} // namespace
-
-float *carve_spill(ScratchCarver &carver, int routes, int channels) {
-  return carver.take<float>(std::min(int64_t{routes} * channels, kMostSpilledValues));
-}
-
 Plan plan_variant(const Pass &pass, Feed feed, int variant, const Load &load, int sms,
                   bool spares_sms) {
   constexpr int kMostBlocks = 1 << 20; // each takes more tickets past that
@@ -36,6 +30,12 @@ Plan plan_variant(const Pass &pass, Feed feed, int variant, const Load &load, in
           columns,
           static_cast<int>(std::clamp<int64_t>(tickets, 1, spares_sms ? sms : kMostBlocks)),
           finds_scales && channels < kScaleBlock};
+}
+
+} // namespace
+
+float *carve_spill(ScratchCarver &carver, int routes, int channels) {
+  return carver.take<float>(std::min(int64_t{routes} * channels, kMostSpilledValues));
 }
 
 Plan plan_pass(const Pass &pass, Feed feed, const Load &load, int sms, bool spares_sms) {

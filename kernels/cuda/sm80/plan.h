@@ -153,8 +153,6 @@ constexpr int64_t kMostSpilledValues = 4 << 20;
 float *carve_spill(ScratchCarver &carver, int routes, int channels);
 
 // With `spares_sms` there is at most one block for each of the `sms`.
-Plan plan_variant(const Pass &pass, Feed feed, int variant, const Load &load, int sms,
-                  bool spares_sms);
 Plan plan_pass(const Pass &pass, Feed feed, const Load &load, int sms, bool spares_sms);
 
 } // namespace moekern::cuda::sm80

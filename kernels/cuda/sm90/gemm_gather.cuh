@@ -6,7 +6,7 @@
 namespace moekern::cuda::sm90 {
 
 // Copies the tile's token rows and their scales into the stages. Where there is no route a stage
-// holds row 0 or stale bytes, which only reach outputs that are never stored.
+// holds a spare row or stale bytes, which only reach outputs that are never stored.
 template <DType kType, StageShape kShape = StageShape{}, class Params>
 __device__ void gather_tile(const Params &params, GemmShared &shared, const Work &work,
                             unsigned thread, StageCursor &stage) {
@@ -35,10 +35,12 @@ __device__ void gather_tile(const Params &params, GemmShared &shared, const Work
     token_scales[1] = input.scale(max(scale_rows[1], 0), 0);
     scale_stride = uniform(input.scale_block_stride);
   }
+  // One that is written by now: of activations, only the tile's own are sure to be.
+  const int spare_row = input.row_of_route.present() ? 0 : work.first;
   const char *sources[kCopies];
 #pragma unroll
   for (int i = 0; i < kCopies; ++i) {
-    sources[i] = address_now(input.data + thread % 8 * 16, max(rows[i], 0), input.stride);
+    sources[i] = address_now(input.data + thread % 8 * 16, max(rows[i], spare_row), input.stride);
   }
   await_activations(params, bank, work);
 
