@@ -62,7 +62,9 @@ def device_of(name: str, array: Any) -> Device:
             return CPU
         if isinstance(array, DeviceArray):
             return array._context._device
-        raise Error(f"{name} is a {type(array).__name__}; it must be a NumPy array or torch tensor")
+        raise Error(
+            f"{name} has type {type(array).__name__}; it must be a NumPy array or torch tensor"
+        )
     if array.layout is not torch.strided or array.is_nested or array.is_neg():
         raise Error(f"{name} is sparse, nested or lazily negated; it must be a plain tensor")
     if array.is_cuda:

@@ -77,7 +77,7 @@ class Context(Owner):
     def upload(self, array: NDArray[Any]) -> DeviceArray:
         """A copy of `array` in this context's memory, which is how to use a GPU without torch."""
         if not isinstance(array, np.ndarray):
-            raise Error(f"array is a {type(array).__name__}; it must be a NumPy array")
+            raise Error(f"array has type {type(array).__name__}; it must be a NumPy array")
         learn_dtype("array", array.dtype)
         if self._device is not CPU and not self._device.synchronize_without_torch:
             self._device.synchronize_without_torch = self.synchronize

@@ -148,7 +148,7 @@ class Exchange(Owner):
         if out is None:
             out = self.empty_received(x)
         elif not isinstance(out, Received):
-            raise Error(f"out is a {type(out).__name__}; it must be a Received")
+            raise Error(f"out has type {type(out).__name__}; it must be a Received")
         args.received = output_view("out.x", out.x, 2, device)
         if out.x_scale is not None:
             args.received_scales = output_view("out.x_scale", out.x_scale, 2, device)
@@ -230,7 +230,7 @@ class Exchange(Owner):
 
 def checked_exchange(name: str, exchange: object) -> Exchange:
     if not isinstance(exchange, Exchange):
-        raise Error(f"{name} is a {type(exchange).__name__}; it must be an Exchange")
+        raise Error(f"{name} has type {type(exchange).__name__}; it must be an Exchange")
     return exchange
 
 
@@ -250,7 +250,7 @@ def connect(exchanges: Sequence[Exchange], cards: Sequence[bytes] | None = None)
 
 def _entries(name: str, values: object) -> list[tuple[str, object]]:
     if not isinstance(values, list | tuple):
-        raise Error(f"{name} is a {type(values).__name__}; it must be a list")
+        raise Error(f"{name} has type {type(values).__name__}; it must be a list")
     return [(f"{name}[{index}]", value) for index, value in enumerate(values)]
 
 

@@ -100,7 +100,7 @@ class Layer(Owner):
         self._hidden = _experts_and_hidden(banks[0])[1]
         if shared is not None:
             if not isinstance(shared, Bank):
-                raise Error(f"shared is a {type(shared).__name__}; it must be a Bank")
+                raise Error(f"shared has type {type(shared).__name__}; it must be a Bank")
             options.shared = describe_bank(shared, device)
             banks.append(shared)
         parts = [[*vars(bank).values()] for bank in banks]
@@ -222,7 +222,7 @@ class Layer(Owner):
             size = self._recent_scratch_size(x.shape[0], top_k, exchange)
             workspace = borrow_workspace(self._context, stream, size, self._captured)
         elif not isinstance(workspace, Workspace):
-            raise Error(f"workspace is a {type(workspace).__name__}; it must be a Workspace")
+            raise Error(f"workspace has type {type(workspace).__name__}; it must be a Workspace")
         elif device.is_capturing():
             self._captured.add(workspace)
         run = call if exchange is None else exchange._step

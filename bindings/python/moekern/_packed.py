@@ -72,7 +72,7 @@ class Packed:
             raise Error(f"parts is {parts!r}; it must be a list of one or more Packed")
         for index, part in enumerate(parts):
             if not isinstance(part, Packed):
-                raise Error(f"parts[{index}] is a {type(part).__name__}; it must be a Packed")
+                raise Error(f"parts[{index}] has type {type(part).__name__}; it must be a Packed")
             for (key, found), wanted in zip(part._traits(), parts[0]._traits(), strict=True):
                 if found != wanted[1]:
                     raise Error(f"parts[{index}] has {key} {found}; parts[0] has {wanted[1]}")

@@ -111,7 +111,7 @@ def describe_routing(
 
 def _describe_ranges(ranges: Sequence[range]) -> "ctypes.Array[_abi.ExpertRange]":
     if not isinstance(ranges, Sequence):
-        raise Error(f"type_ranges is a {type(ranges).__name__}; it must be a list of ranges")
+        raise Error(f"type_ranges has type {type(ranges).__name__}; it must be a list of ranges")
     count = integer("the length of type_ranges", len(ranges), 1, _abi.MAX_EXPERTS)
     for index, each in enumerate(ranges):
         consecutive = isinstance(each, range) and each.step == 1

@@ -216,7 +216,7 @@ BROKEN = {
     "has no file 1-2.safetensors": file_as("1-2.safetensors", None),
     f"no {INDEX}, and .* no file {SINGLE}": file_as(INDEX, None),
     "config.json cannot be read as JSON": file_as("config.json", lambda data: data[:-1]),
-    "config.json holds a list": file_as("config.json", lambda _: b"[]"),
+    "config.json holds a value of type list": file_as("config.json", lambda _: b"[]"),
     "norm_topk_prob True; .* must be False": config_with(
         model_type="deepseek_v2", norm_topk_prob=True
     ),

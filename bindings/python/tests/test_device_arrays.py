@@ -59,7 +59,7 @@ def pack_awq_rows(array):
         (lambda a: a.__setitem__(0, np.zeros(3, "f")), r"float32 \[3\]; they must fit"),
         (lambda a: a.__setitem__(np.s_[:, 0], np.zeros((2, 4), "f")), "one unbroken run"),
         (lambda a: a[:, 1:].reshape(-1), "must be dense"),
-        (lambda a: moekern.Context().upload([1.0]), "array is a list"),
+        (lambda a: moekern.Context().upload([1.0]), "array has type list"),
         (lambda a: moekern.Context().upload(np.zeros(1, object)), "has dtype object"),
         (moekern.quantize_weights, "w is in a DeviceArray"),
         (pack_awq_rows, "values is in a DeviceArray"),

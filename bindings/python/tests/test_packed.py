@@ -150,7 +150,7 @@ def test_layer_keeps_what_is_packed_alive_but_not_its_source():
 MX, NV, AWQ = (four_bit.make(name, (2, 32, 32), 17)[0] for name in ("mxfp4", "nvfp4", "awq"))
 REFUSED = {
     "encoding is 'fp4'": lambda: pack(**MX | {"encoding": "fp4"}),
-    "scales is a NoneType": lambda: pack(**MX | {"scales": None}),
+    "scales has type NoneType": lambda: pack(**MX | {"scales": None}),
     "values has shape .32, 16.; it must have 3": lambda: pack(**MX | {"values": MX["values"][0]}),
     "scales.*dtype": lambda: pack(**NV | {"scales": MX["scales"]}),
     "zero_points": lambda: pack(**MX, zero_points=AWQ["zero_points"]),
@@ -168,7 +168,7 @@ REFUSED = {
         **AWQ | {"values": AWQ["values"].view("f")}, rows=np.s_[::2]
     ),
     r"parts is \[\]": lambda: Packed.stack([]),
-    r"parts\[1\] is a dict": lambda: Packed.stack([pack(**MX), MX]),
+    r"parts\[1\] has type dict": lambda: Packed.stack([pack(**MX), MX]),
     r"parts\[1\] has encoding nvfp4": lambda: Packed.stack([pack(**MX), pack(**NV)]),
     r"parts\[1\] has first_col 32": lambda: Packed.stack([pack(**AWQ), pack(**AWQ, first_col=32)]),
     "cannot be copied or pickled": lambda: copy.deepcopy(pack(**MX)),

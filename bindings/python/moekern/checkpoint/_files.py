@@ -111,5 +111,7 @@ def _read_object(path: Path) -> dict[str, Any]:
     except (OSError, ValueError) as reason:
         raise Error(f"{path} cannot be read as JSON: {reason}") from reason
     if not isinstance(value, dict):
-        raise Error(f"{path} holds a {type(value).__name__}; it must hold a JSON object")
+        raise Error(
+            f"{path} holds a value of type {type(value).__name__}; it must hold a JSON object"
+        )
     return value
