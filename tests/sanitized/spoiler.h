@@ -71,7 +71,7 @@ private:
     fields_.push_back(
         {Kind::descriptor, &pointer, target, sizeof(Struct), 0, nullptr, &kTypeTag<Struct>});
     if (target != nullptr) {
-      moekern::visit_fields(*target, [this](auto &...fields) { list(fields...); });
+      moekern::visit_fields(*target, [this](auto &...fields) { this->list(fields...); });
     }
   }
 
