@@ -111,7 +111,6 @@ def test_bench_shows_progress_and_plots(run, monkeypatch, tmp_path):
         ("", "required: command"),
         ("check --format int3", "invalid choice: 'int3'"),
         ("check --device tpu", "device is 'tpu'; it must be"),
-        ("check --device cuda:99", "moekern check: options."),
         ("bench --model gpt-9", "or one of dsv3-tp8"),
         ("bench --shape 60,32,4,2,int4", "multiples of 16"),
         ("bench --shape 64,32,5000,2,bf16", "E at most 4096"),
@@ -129,3 +128,11 @@ def test_bad_arguments_get_a_message_before_any_work(run, line, message):
         pytest.importorskip("matplotlib" if "--plot" in line else "torch")
     status, out, err = run(line)
     assert (status, out) == (2, "") and message in err
+
+
+def test_a_missing_gpu_is_refused_with_its_cause(run):
+    library = moekern.library_info()
+    cause = "options.device is 99" if library.gpus else "CUDA is unavailable"
+    status, out, err = run("check --device cuda:99")
+    assert (status, out) == (2, "")
+    assert (cause if "cuda" in library.backends else "options.backend") in err

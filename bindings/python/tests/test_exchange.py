@@ -261,7 +261,7 @@ def test_bad_calls_are_refused_and_leave_the_exchange_usable():
     layer, (x, logits) = moekern.Layer(*experts(), top_k=TOP_K, ranks=2), batch(2)
     weights, ids = moekern.route(logits, TOP_K)
     calls = {
-        "cards is a bytes; it must be a list": lambda: first.connect(first.card),
+        "cards has type bytes; it must be a list": lambda: first.connect(first.card),
         r"cards\[1\] is b'x'; it must be the 512": lambda: first.connect([first.card, b"x"]),
         "capacity": lambda: moekern.connect([first, unconnected(rank=1, capacity=3)]),
         r"exchanges\[1\] has type NoneType": lambda: moekern.connect([first, None]),
