@@ -6,6 +6,7 @@ the sdist's build is planned but not run.
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import zipfile
@@ -74,6 +75,14 @@ def test_info_names_the_wheels_library(user, home, wheel):
     lines = dict(line.split(None, 1) for line in user("moekern", "info").splitlines() if line)
     assert lines["version"] == wheel.name.split("-")[1]
     assert Path(lines["library"]).is_relative_to(home.resolve())
+
+
+def test_a_closed_pipe_ends_the_command_quietly(home):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as pipe:
+        done = subprocess.run([home / "bin/moekern", "info"], stdout=pipe, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (-signal.SIGPIPE, b"")
 
 
 def test_check_passes_without_torch(user):

@@ -1,6 +1,7 @@
 """Describes, checks and times moekern on this machine."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -32,5 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-if __name__ == "__main__":
+def run_as_program() -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # ends quietly if its reader leaves
     sys.exit(main())
+
+
+if __name__ == "__main__":
+    run_as_program()
