@@ -39,7 +39,8 @@ class Layer(Owner):
     `expert_map` (int32) turns the ids of the routing or the caller into those.
 
     With `top_k` the layer can route from logits, by the recipe that `route` describes, and with
-    `router` [E, K] it can compute them too; `router_settled` is `linear`'s `settled`.
+    `router` [E, K] it can compute them too; `router_settled` is `linear`'s `settled`. With
+    `needs_router_input` that router does not read `x`, so a call that runs it must bring its input.
     `weighting="input"` puts a route's weight on the expert's input. Every token also goes through
     the one expert of `shared`, with the weight 1 or sigmoid(x . `shared_gate`).
 
@@ -48,6 +49,8 @@ class Layer(Owner):
 
     All arrays are used in place and kept alive, so their values may change between calls.
     """
+
+    _keeps_arrays = True  # a subclass that does not must know them to be alive at each call
 
     def __init__(
         self,
@@ -62,6 +65,7 @@ class Layer(Owner):
         router: Array | None = None,
         router_bias: Array | None = None,
         router_settled: bool = False,
+        needs_router_input: bool = False,
         shared: Bank | None = None,
         shared_gate: Array | None = None,
         expert_map: Array | None = None,
@@ -105,8 +109,10 @@ class Layer(Owner):
             banks.append(shared)
         parts = [[*vars(bank).values()] for bank in banks]
         memory = aliases([parts, router, router_bias, shared_gate, expert_map, *recipe.values()])
-        super().__init__("layer", device, context._handle, options, memory=memory)
+        kept = memory if self._keeps_arrays else None
+        super().__init__("layer", device, context._handle, options, memory=kept)
         self._has_router = router is not None
+        self._needs_router_input = needs_router_input
         self._context = context
         self._top_k = top_k
         self._captured: set[object] = set()  # what graphs of this layer point into
@@ -204,6 +210,8 @@ class Layer(Owner):
             raise Error(
                 "give either logits, or ids with weights, or neither to a Layer with a router"
             )
+        elif self._needs_router_input and router_input is None:
+            raise Error("router_input is None; it must be given, since this router does not read x")
         if router_input is not None:
             args.router_input = view("router_input", router_input, 2, device)
         if x_scale is not None:
