@@ -3,6 +3,7 @@
 #include "balance/ids.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 namespace moekern::balance {
@@ -78,7 +79,7 @@ private:
 
   void offer(const Change &change, double gain) {
     const double price = std::max<double>(added_moves(change), kLeastPrice);
-    if (gain > score_ * price) {
+    if (gain > score_ * price && node_.allows(change, budget_)) {
       score_ = gain / price;
       best_ = change;
     }
@@ -193,6 +194,45 @@ int Arrangement::hottest_gpu() const {
 
 int Arrangement::moves() const { return count_changes(experts_, previous_); }
 
+int Arrangement::repeats() const { return count_repeats(experts_, gpu_slots_, experts()); }
+
+int64_t Arrangement::separate(int most, double target) {
+  apart_ = true;
+  Budget budget;
+  std::vector<int> copies; // of each expert, on one GPU
+  for (int gpu = 0, excess = repeats() - most; excess > 0;) {
+    copies.assign(experts(), 0);
+    int slot = Change::kNone;
+    for (int at = gpu * gpu_slots_; at < (gpu + 1) * gpu_slots_; ++at) {
+      slot = ++copies[experts_[at]] > 1 ? at : slot;
+    }
+    if (slot == Change::kNone || std::ranges::min(copies) > 0) {
+      ++gpu;
+      continue;
+    }
+    // Another replica moves one expert, and a swap two, but a swap keeps the shares.
+    const Change swap = nearest_swap(slot, copies);
+    const std::vector<int> before = experts_;
+    const double bearable = strain(target);
+    apply(nearest_replica(slot, copies), budget);
+    --excess;
+    if (swap.slot != Change::kNone && strain(target) > bearable) {
+      restore(before, budget);
+      excess += 1 + added_repeats(swap);
+      apply(swap, budget);
+    }
+  }
+  return -budget.left;
+}
+
+bool Arrangement::allows(const Change &change, Budget &budget) const {
+  if (!apart_ || slots() == experts()) {
+    return true;
+  }
+  budget.left -= gpu_slots_;
+  return added_repeats(change) <= 0;
+}
+
 double Arrangement::strain(double target) const {
   return std::accumulate(gpu_loads_.begin(), gpu_loads_.end(), 0.0,
                          [&](double sum, double load) { return sum + strain_of(load, target); });
@@ -231,6 +271,61 @@ void Arrangement::restore(const std::vector<int> &state, Budget &budget) {
   experts_ = state;
   recount();
   budget.left -= int64_t{2} * slots();
+}
+
+IdSpan Arrangement::experts_on(int gpu) const { return run_of(experts_, gpu, gpu_slots_); }
+
+int Arrangement::added_repeats(const Change &change) const {
+  const auto added = [&](int slot, int arrival) {
+    const IdSpan held = experts_on(slot / gpu_slots_);
+    const int leaver = experts_[slot];
+    return (std::ranges::count(held, arrival) > 0 ? 1 : 0) -
+           (arrival == leaver || std::ranges::count(held, leaver) > 1 ? 1 : 0);
+  };
+  if (change.partner == Change::kNone) {
+    return added(change.slot, change.expert);
+  }
+  if (change.slot / gpu_slots_ == change.partner / gpu_slots_) {
+    return 0;
+  }
+  return added(change.slot, experts_[change.partner]) +
+         added(change.partner, experts_[change.slot]);
+}
+
+// With the slot whose share is nearest, such that both GPUs get an expert that they lack.
+Change Arrangement::nearest_swap(int slot, std::span<const int> copies) const {
+  Change best;
+  double least = HUGE_VAL;
+  for (int gpu = 0; gpu < std::ssize(gpu_loads_); ++gpu) {
+    if (std::ranges::count(experts_on(gpu), experts_[slot]) > 0) {
+      continue;
+    }
+    for (int other = gpu * gpu_slots_; other < (gpu + 1) * gpu_slots_; ++other) {
+      const double shift = std::abs(shares_[slot] - shares_[other]);
+      if (copies[experts_[other]] == 0 && shift < least) {
+        least = shift;
+        best = {.slot = slot, .partner = other};
+      }
+    }
+  }
+  return best;
+}
+
+// Of the experts that the GPU lacks, that which best makes up for the load that it sheds.
+Change Arrangement::nearest_replica(int slot, std::span<const int> copies) const {
+  const int giver = experts_[slot];
+  const double shed =
+      copies[giver] * shares_[slot] - (copies[giver] - 1) * load_[giver] / (counts_[giver] - 1);
+  Change best;
+  double least = HUGE_VAL;
+  for (int taker = 0; taker < experts(); ++taker) {
+    const double shift = std::abs(shed - load_[taker] / (counts_[taker] + 1));
+    if (copies[taker] == 0 && shift < least) {
+      least = shift;
+      best = {.slot = slot, .expert = taker};
+    }
+  }
+  return best;
 }
 
 void Arrangement::recount() {

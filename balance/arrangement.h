@@ -42,6 +42,12 @@ public:
   int hottest_gpu() const;
   double hottest() const { return gpu_loads_[hottest_gpu()]; }
   int moves() const;
+  int repeats() const;
+
+  // Leaves at most `most` repeats, by changes that put little load above `target`. From then on, no
+  // change that adds one is allowed. Gives the effort spent.
+  int64_t separate(int most, double target);
+  bool allows(const Change &change, Budget &budget) const;
 
   // The sum of the squares of what GPUs carry above `target`.
   double strain(double target) const;
@@ -59,6 +65,10 @@ public:
 private:
   class Scan;
 
+  IdSpan experts_on(int gpu) const;
+  int added_repeats(const Change &change) const;
+  Change nearest_swap(int slot, std::span<const int> copies) const;
+  Change nearest_replica(int slot, std::span<const int> copies) const;
   void recount();
   void settle(int gpu);
   void weigh(int gpu);
@@ -71,6 +81,7 @@ private:
   std::vector<int> counts_;                    // by expert
   std::vector<double> shares_;                 // by slot
   std::vector<double> gpu_loads_;
+  bool apart_ = false;
 };
 
 } // namespace moekern::balance

@@ -17,6 +17,7 @@ struct Problem {
   int experts() const { return static_cast<int>(load.size()); }
   int group_experts() const { return experts() / groups; }
   int node_groups() const { return groups / nodes; }
+  int node_experts() const { return experts() / nodes; }
   int node_gpus() const { return gpus / nodes; }
   int node_slots() const { return slots / nodes; }
   int gpu_slots() const { return slots / gpus; }
@@ -33,10 +34,13 @@ struct Placement {
 
 Placement eplb(const Problem &problem);
 
-// Its hottest GPU carries no more than that of `start`.
+// Its hottest GPU carries no more than that of `start`. It has repeats only if the search finds no
+// other way to keep that. A repeat is a further copy of an expert on a GPU that lacks another one.
 Placement refine(const Problem &problem, const Placement &start);
 
 // A placement near `previous`, whose hottest GPU carries at most 1 + slack times that of `fresh`.
-Placement stay_near(const Problem &problem, const Placement &fresh, IdSpan previous, double slack);
+// With `apart`, it has no more repeats than `fresh` either.
+Placement stay_near(const Problem &problem, const Placement &fresh, IdSpan previous, double slack,
+                    bool apart);
 
 } // namespace moekern::balance

@@ -49,10 +49,14 @@ std::vector<int> pack(std::span<const float> weights, std::vector<Bin> bins) {
   return packed;
 }
 
-std::vector<int> replicate(const Problem &problem, IdSpan experts, std::span<int> counts,
-                           int extra) {
+std::vector<int> replicate(const Problem &problem, IdSpan experts, std::span<int> counts, int extra,
+                           int most) {
   Queue busiest;
-  const auto enter = [&](int at) { busiest.emplace(-share(problem, experts[at], counts[at]), at); };
+  const auto enter = [&](int at) {
+    if (counts[at] < most) {
+      busiest.emplace(-share(problem, experts[at], counts[at]), at);
+    }
+  };
   for (int at = 0; at < std::ssize(experts); ++at) {
     enter(at);
   }
@@ -66,11 +70,11 @@ std::vector<int> replicate(const Problem &problem, IdSpan experts, std::span<int
   return added;
 }
 
-Placement place_node(const Problem &problem, IdSpan experts) {
+Placement place_node(const Problem &problem, IdSpan experts, int most) {
   const int count = static_cast<int>(experts.size());
   std::vector<int> counts(count, 1);
   std::vector<int> replicas = first_ids(count);
-  append(replicas, replicate(problem, experts, counts, problem.node_slots() - count));
+  append(replicas, replicate(problem, experts, counts, problem.node_slots() - count, most));
 
   std::vector<float> shares(replicas.size());
   std::ranges::transform(replicas, shares.begin(),

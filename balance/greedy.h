@@ -3,6 +3,8 @@
 
 #include "balance/balance.h"
 
+#include <climits>
+
 namespace moekern::balance {
 
 struct Bin {
@@ -14,13 +16,13 @@ struct Bin {
 // items' indices bin by bin, in their order of arrival.
 std::vector<int> pack(std::span<const float> weights, std::vector<Bin> bins);
 
-// Adds `extra` to `counts`, each time to the expert whose replicas carry most. Gives those experts
-// in turn, as indices into `experts`.
-std::vector<int> replicate(const Problem &problem, IdSpan experts, std::span<int> counts,
-                           int extra);
+// Adds `extra` to `counts`, each time to the expert whose replicas carry most, of those with fewer
+// than `most`. Gives those experts in turn, as indices into `experts`.
+std::vector<int> replicate(const Problem &problem, IdSpan experts, std::span<int> counts, int extra,
+                           int most = INT_MAX);
 
-// The slots of a node that holds `experts`.
-Placement place_node(const Problem &problem, IdSpan experts);
+// The slots of a node that holds `experts`, each at most `most` times.
+Placement place_node(const Problem &problem, IdSpan experts, int most = INT_MAX);
 
 Ids experts_of(const Problem &problem, IdSpan groups);
 

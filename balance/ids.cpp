@@ -100,6 +100,14 @@ int count_changes(IdSpan now, IdSpan before) {
                             std::not_equal_to<>());
 }
 
+int count_repeats(IdSpan ids, int run_length, int kinds) {
+  int repeats = 0;
+  for (size_t run = 0; run < ids.size() / run_length; ++run) {
+    repeats += std::min(run_length, kinds) - std::ssize(distinct(run_of(ids, run, run_length)));
+  }
+  return repeats;
+}
+
 void keep_places(std::span<int> now, IdSpan before) {
   Ids loose, open;
   for (int place = 0; place < std::ssize(now); ++place) {

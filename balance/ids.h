@@ -22,6 +22,9 @@ Placement in_slot_order(Ids experts);
 
 int count_changes(IdSpan now, IdSpan before);
 
+// The further copies of ids in each run, but for those that it must have with only `kinds` ids.
+int count_repeats(IdSpan ids, int run_length, int kinds);
+
 // Reorders `now` so that what it shares with `before` is in the same place.
 void keep_places(std::span<int> now, IdSpan before);
 

@@ -1,4 +1,5 @@
-// MOEKERN_BALANCE_REFINED. Every step is kept only if it cools the hottest GPU that it touches.
+// MOEKERN_BALANCE_REFINED. It searches among placements without repeats, and keeps a step only if
+// that cools the hottest GPU that it touches.
 #include "balance/greedy.h"
 #include "balance/ids.h"
 #include "balance/search.h"
@@ -15,6 +16,8 @@ constexpr double kNearEnough = 1 + 1e-4;
 constexpr int kFirstLook = 16;
 // Of placing a slot greedily, or finding its floor.
 constexpr int64_t kGreedyEffort = 32;
+// A search that ends hotter than the start is run again, with up to this many times the effort.
+constexpr int kMostEffort = 16;
 
 struct Node {
   Ids groups;
@@ -28,18 +31,15 @@ class Refinement {
 public:
   Refinement(const Problem &problem, IdSpan start)
       : problem_(problem), group_loads_(group_loads(problem)),
-        effort_(effort_for(problem)), budget_{effort_} {
+        ceiling_(Arrangement(problem.load, start, problem.gpus).hottest()) {
     const Ids groups = groups_by_node(problem, start);
-    for (int node = 0; node < problem.nodes; ++node) {
-      nodes_.push_back(look_at(run_of(groups, node, problem.node_groups()),
-                               run_of(start, node, problem.node_slots())));
-    }
-    if (problem.nodes > 1 && problem.node_groups() > 1) {
-      even_out(groups);
-      while (trade_groups()) {
+    const int64_t effort = effort_for(problem);
+    for (int times = 1; times <= kMostEffort; times *= 4) {
+      if (search(groups, times * effort)) {
+        return;
       }
     }
-    polish();
+    fall_back(groups, start, effort);
   }
 
   Ids experts() const {
@@ -55,6 +55,22 @@ private:
     return *std::ranges::max_element(nodes, {}, &Node::hottest);
   }
 
+  // Whether it got within the ceiling.
+  bool search(IdSpan groups, int64_t effort) {
+    budget_.left = effort_ = effort;
+    nodes_.clear();
+    for (int node = 0; node < problem_.nodes; ++node) {
+      nodes_.push_back(look_at(run_of(groups, node, problem_.node_groups())));
+    }
+    if (problem_.nodes > 1 && problem_.node_groups() > 1) {
+      even_out(groups);
+      while (trade_groups()) {
+      }
+    }
+    polish();
+    return fits(hottest_of(nodes_));
+  }
+
   double floor_of(IdSpan groups) {
     budget_.left -= kGreedyEffort * problem_.node_slots();
     return node_floor(problem_, experts_of(problem_, groups));
@@ -65,21 +81,38 @@ private:
     return std::accumulate(groups.begin(), groups.end(), 0.0, add) / problem_.node_gpus();
   }
 
+  bool fits(const Node &node) const { return node.hottest <= ceiling_ * kRounding; }
+
+  // Near enough to the floor must also be within the ceiling.
+  double goal_for(double floor) const {
+    return std::max(floor, std::min(floor * kNearEnough, ceiling_));
+  }
+
   void cool_node(Node &node, double floor, int64_t effort) {
-    budget_.left -= cool(node.slots, floor * kNearEnough, effort);
+    budget_.left -= cool(node.slots, goal_for(floor), effort);
     node.hottest = node.slots.hottest();
   }
 
-  Node look_at(IdSpan groups, IdSpan slots) {
-    Node node{Ids(groups.begin(), groups.end()), floor_of(groups),
-              Arrangement(problem_.load, slots, problem_.node_gpus())};
-    cool_node(node, node.floor, effort_ / kFirstLook / problem_.nodes);
-    return node;
+  Ids first_guess(IdSpan experts) {
+    budget_.left -= kGreedyEffort * problem_.node_slots();
+    if (problem_.gpu_slots() < problem_.node_experts()) {
+      return place_node(problem_, experts, problem_.node_gpus()).experts;
+    }
+    // GPUs with room for every expert can all be alike, and nothing is more even.
+    Ids slots(problem_.node_slots());
+    for (int slot = 0; slot < problem_.node_slots(); ++slot) {
+      slots[slot] = experts[slot % problem_.gpu_slots() % experts.size()];
+    }
+    return slots;
   }
 
   Node look_at(IdSpan groups) {
-    budget_.left -= kGreedyEffort * problem_.node_slots();
-    return look_at(groups, place_node(problem_, experts_of(problem_, groups)).experts);
+    const Ids slots = first_guess(experts_of(problem_, groups));
+    Node node{Ids(groups.begin(), groups.end()), floor_of(groups),
+              Arrangement(problem_.load, slots, problem_.node_gpus())};
+    budget_.left -= node.slots.separate(0, node.floor);
+    cool_node(node, node.floor, effort_ / kFirstLook / problem_.nodes);
+    return node;
   }
 
   // Tries the groups as they are when the nodes' total loads are most even.
@@ -147,7 +180,7 @@ private:
     const double floor = std::ranges::max_element(nodes_, {}, &Node::floor)->floor;
     for (Node *hot = &hottest_of(nodes_); !hot->polished; hot = &hottest_of(nodes_)) {
       const auto rivals = std::ranges::count_if(nodes_, [&](const Node &node) {
-        return !node.polished && node.hottest > floor * kNearEnough;
+        return !node.polished && node.hottest > goal_for(floor);
       });
       if (rivals == 0 || budget_.spent()) {
         return;
@@ -157,9 +190,25 @@ private:
     }
   }
 
+  // Goes back to the groups of `start`, and to its slots on nodes that are too hot otherwise.
+  void fall_back(IdSpan groups, IdSpan start, int64_t effort) {
+    budget_.left = effort_ = effort;
+    for (int at = 0; at < problem_.nodes; ++at) {
+      Node &node = nodes_[at] = look_at(run_of(groups, at, problem_.node_groups()));
+      if (!fits(node)) {
+        node.slots = {problem_.load, run_of(start, at, problem_.node_slots()),
+                      problem_.node_gpus()};
+        shed_repeats(node.slots, ceiling_, effort_ / problem_.nodes);
+        node.hottest = node.slots.hottest();
+      }
+    }
+    polish();
+  }
+
   const Problem &problem_;
   std::vector<double> group_loads_;
-  int64_t effort_;
+  double ceiling_; // the hottest GPU at the start
+  int64_t effort_ = 0;
   Budget budget_;
   std::vector<Node> nodes_;
 };

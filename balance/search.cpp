@@ -4,6 +4,7 @@
 #include "balance/ids.h"
 
 #include <algorithm>
+#include <bit>
 #include <random>
 
 namespace moekern::balance {
@@ -16,6 +17,8 @@ constexpr int kLeastSlotsPaidFor = 128;
 constexpr int kTriesPerSlot = 64;
 // Of a try itself, besides its scans.
 constexpr int kTryEffort = 64;
+// On a GPU that holds most of the experts, most changes would add a repeat.
+constexpr int kDrawsPerJump = 8;
 
 // The engine's sequence is fixed by the standard, but those of its distributions are not.
 class Dice {
@@ -60,6 +63,15 @@ Change random_change(const Arrangement &node, Dice &dice) {
           .expert = node.expert(dice.below(2) == 0 ? hot : any)};
 }
 
+void jump(Arrangement &node, Dice &dice, Budget &budget) {
+  for (int draw = 0; draw < kDrawsPerJump; ++draw) {
+    if (const Change change = random_change(node, dice); node.allows(change, budget)) {
+      node.apply(change, budget);
+      return;
+    }
+  }
+}
+
 // Puts back the expert that `slot` used to hold.
 Change homecoming(const Arrangement &node, int slot, Dice &dice) {
   const int expert = node.former_expert(slot);
@@ -102,7 +114,7 @@ int64_t cool(Arrangement &node, double goal, int64_t effort) {
     budget.left -= kTryEffort;
     // The longer nothing is found, the further a try may jump.
     for (int jumps = 1 + dice.below(1 + tries / node.slots() / 2); jumps > 0; --jumps) {
-      node.apply(random_change(node, dice), budget);
+      jump(node, dice, budget);
     }
     descend(node, &Arrangement::best_swap, goal, budget);
   }
@@ -124,7 +136,7 @@ void undo_moves(Arrangement &node, double limit, int64_t effort) {
       return;
     }
     const Change change = homecoming(node, slot, dice);
-    if (change.slot == Change::kNone) {
+    if (change.slot == Change::kNone || !node.allows(change, budget)) {
       continue;
     }
     node.apply(change, budget);
@@ -136,6 +148,23 @@ void undo_moves(Arrangement &node, double limit, int64_t effort) {
       best = node.state();
     } else {
       node.restore(best, budget);
+    }
+  }
+}
+
+void shed_repeats(Arrangement &node, double limit, int64_t effort) {
+  node.separate(node.repeats(), limit);
+  const int64_t each = effort / (1 + std::bit_width(static_cast<unsigned>(node.repeats())));
+  // First none, then by bisection.
+  for (int too_few = -1, most = 0; most > too_few && most < node.repeats();
+       most = (too_few + node.repeats()) / 2) {
+    Arrangement trial = node;
+    trial.separate(most, limit);
+    cool(trial, limit, each);
+    if (trial.hottest() <= limit * kRounding) {
+      node = std::move(trial);
+    } else {
+      too_few = most;
     }
   }
 }

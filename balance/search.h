@@ -14,6 +14,9 @@ int64_t cool(Arrangement &node, double goal, int64_t effort);
 // Undoes moves, for as long as the hottest GPU can be kept within `limit`, where it starts.
 void undo_moves(Arrangement &node, double limit, int64_t effort);
 
+// Likewise takes out as many repeats as it can, and allows no new ones.
+void shed_repeats(Arrangement &node, double limit, int64_t effort);
+
 // No placement of `experts` on one node has a cooler hottest GPU.
 double node_floor(const Problem &problem, IdSpan experts);
 

@@ -62,10 +62,14 @@ Ids rehouse(const Problem &problem, IdSpan experts, IdSpan previous) {
   return held;
 }
 
+int repeats_in(const Problem &problem, IdSpan slots) {
+  return count_repeats(slots, problem.gpu_slots(), problem.node_experts());
+}
+
 class Planner {
 public:
-  Planner(const Problem &problem, IdSpan previous, double limit)
-      : problem_(problem), previous_(previous), limit_(limit),
+  Planner(const Problem &problem, IdSpan previous, double limit, bool apart)
+      : problem_(problem), previous_(previous), limit_(limit), apart_(apart),
         node_effort_(effort_for(problem) / 4 / problem.nodes) {}
 
   // Each group on the node that held most of it.
@@ -93,11 +97,13 @@ public:
     return groups.ids();
   }
 
-  std::optional<Ids> mend(IdSpan groups) const {
+  // The nodes may keep `repeats` between them.
+  std::optional<Ids> mend(IdSpan groups, int repeats) const {
     std::vector<Arrangement> nodes;
     for (int node = 0; node < problem_.nodes; ++node) {
       const IdSpan own = run_of(groups, node, problem_.node_groups());
-      nodes.push_back(mend_node(node, experts_of(problem_, distinct(own))));
+      nodes.push_back(mend_node(node, experts_of(problem_, distinct(own)), repeats));
+      repeats -= nodes.back().repeats();
       if (!fits(nodes.back())) {
         return std::nullopt;
       }
@@ -115,9 +121,11 @@ public:
     Ids experts;
     for (int node = 0; node < problem_.nodes; ++node) {
       const IdSpan slots = run_of(fresh, node, problem_.node_slots());
-      Arrangement renumbered = arrange(
-          node, match_runs(slots, problem_.gpu_slots(), before(node), problem_.node_gpus()));
-      Arrangement mended = mend_node(node, distinct(slots));
+      const int repeats = repeats_in(problem_, slots);
+      Arrangement renumbered =
+          arrange(node, match_runs(slots, problem_.gpu_slots(), before(node), problem_.node_gpus()),
+                  repeats);
+      Arrangement mended = mend_node(node, distinct(slots), repeats);
       Arrangement &best =
           fits(mended) && mended.moves() <= renumbered.moves() ? mended : renumbered;
       undo_moves(best, limit_, node_effort_);
@@ -131,12 +139,16 @@ private:
 
   bool fits(const Arrangement &node) const { return node.hottest() <= limit_ * kRounding; }
 
-  Arrangement arrange(int node, IdSpan slots) const {
-    return {problem_.load, slots, problem_.node_gpus(), before(node)};
+  Arrangement arrange(int node, IdSpan slots, int repeats) const {
+    Arrangement arranged(problem_.load, slots, problem_.node_gpus(), before(node));
+    if (apart_) {
+      arranged.separate(repeats, limit_);
+    }
+    return arranged;
   }
 
-  Arrangement mend_node(int node, IdSpan experts) const {
-    Arrangement mended = arrange(node, rehouse(problem_, experts, before(node)));
+  Arrangement mend_node(int node, IdSpan experts, int repeats) const {
+    Arrangement mended = arrange(node, rehouse(problem_, experts, before(node)), repeats);
     cool(mended, limit_, node_effort_);
     return mended;
   }
@@ -144,12 +156,14 @@ private:
   const Problem &problem_;
   IdSpan previous_;
   double limit_;
+  bool apart_;
   int64_t node_effort_;
 };
 
 } // namespace
 
-Placement stay_near(const Problem &problem, const Placement &fresh, IdSpan previous, double slack) {
+Placement stay_near(const Problem &problem, const Placement &fresh, IdSpan previous, double slack,
+                    bool apart) {
   if (std::ranges::equal(previous, fresh.experts)) {
     return fresh;
   }
@@ -161,12 +175,13 @@ Placement stay_near(const Problem &problem, const Placement &fresh, IdSpan previ
     }
     return experts.has_value();
   };
-  const Planner planner(problem, previous, (1 + slack) * as_it_is.hottest());
+  const Planner planner(problem, previous, (1 + slack) * as_it_is.hottest(), apart);
   consider(planner.adopt(match_runs(fresh.experts, problem.node_slots(), previous, problem.nodes)));
   if (problem.nodes > 1) {
     const Ids former = planner.former_groups();
-    if (!consider(planner.mend(former))) {
-      consider(planner.mend(planner.relieved_groups(former, fresh.experts)));
+    const int repeats = repeats_in(problem, fresh.experts);
+    if (!consider(planner.mend(former, repeats))) {
+      consider(planner.mend(planner.relieved_groups(former, fresh.experts), repeats));
     }
   }
   return in_slot_order(std::move(best));

@@ -49,6 +49,11 @@ class Layout:
         shares = (load / np.bincount(slots))[slots]
         return float(shares.reshape(self.gpus, -1).sum(1).max())
 
+    def repeats(self, slots: Slots) -> int:
+        """Further copies of an expert on a GPU that lacks another of its node's experts."""
+        most = min(self.slots // self.gpus, self.experts // self.nodes)
+        return sum(most - len(set(gpu)) for gpu in slots.reshape(self.gpus, -1))
+
     def cells(self) -> list[object]:
         return [self.experts, self.slots, self.gpus, self.nodes]
 
@@ -151,6 +156,15 @@ def report_balance(loads: dict[str, Loads]) -> None:
     print(f"With the mean GPU as the bound, it sheds {of_cases} (mean) and {in_total} (total).")
 
 
+def report_repeats(loads: dict[str, Loads]) -> None:
+    cases = [(one, load) for one in LAYOUTS for load in loads.values() if len(load) == one.experts]
+    rows = []
+    for policy in POLICIES:
+        repeats = [layout.repeats(layout.place(load, policy)) for layout, load in cases]
+        rows.append([policy, f"{np.count_nonzero(repeats)} of {len(cases)}", sum(repeats)])
+    print_table("Repeats of an expert on one GPU", ["Policy", "Cases with any", "Slots"], rows)
+
+
 def report_moves(loads: dict[str, Loads]) -> None:
     shifts = [
         (layout, load, loads[key.replace(BEFORE, AFTER)])
@@ -226,6 +240,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             parser.error(f"{key} has {len(load)} experts; there are layouts only for {known}")
     if loads:
         report_balance(loads)
+        report_repeats(loads)
         report_moves(loads)
     report_time()
 

@@ -174,11 +174,13 @@ private:
     balance::Problem problem = outline_;
     problem.load = read_load(layer);
     balance::Placement placement = balance::eplb(problem);
-    if (args_.policy == MOEKERN_BALANCE_REFINED) {
+    const bool refined = args_.policy == MOEKERN_BALANCE_REFINED;
+    if (refined) {
       placement = balance::refine(problem, placement);
     }
     if (previous_.present()) {
-      placement = balance::stay_near(problem, placement, read_previous(layer), args_.slack);
+      placement =
+          balance::stay_near(problem, placement, read_previous(layer), args_.slack, refined);
     }
     return placement;
   }

@@ -3,10 +3,12 @@
 #include "support/placement.h"
 
 #include <algorithm>
+#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <numeric>
 #include <random>
+#include <set>
 
 namespace test::balancing {
 namespace {
@@ -28,9 +30,9 @@ public:
     return {experts, ((experts + gpus - 1) / gpus + up_to(3) - 1) * gpus, groups, nodes, gpus};
   }
 
-  // The busiest expert has up to 20 times the load of the idlest.
-  Load skewed(size_t experts) {
-    return each(experts, [&] { return std::round(1000 * std::exp(3 * unit())); });
+  // The busiest expert has up to exp(spread) times the load of the idlest.
+  Load skewed(size_t experts, float spread = 3) {
+    return each(experts, [&] { return std::round(1000 * std::exp(spread * unit())); });
   }
 
   Load any_load(size_t experts) {
@@ -82,21 +84,32 @@ size_t changed_slots(const Ids &before, const Ids &after) {
                             std::not_equal_to<>());
 }
 
-// Over all replica counts, for two slots a GPU, where it is best to pair heavy with light.
-double best_pairing(const Load &load, size_t slots, std::vector<double> shares, size_t expert) {
-  if (expert == load.size()) {
-    std::sort(shares.begin(), shares.end());
-    double hottest = shares.size() == slots ? 0 : HUGE_VAL;
-    for (size_t at = 0; at < shares.size(); ++at) {
-      hottest = std::max(hottest, shares[at] + shares[shares.size() - 1 - at]);
-    }
-    return hottest;
+// Further copies of an expert on a GPU, but for those that its node has too few experts to avoid.
+size_t repeats(const Layout &layout, const Ids &slots) {
+  const size_t each = layout.slots / layout.gpus;
+  const size_t experts = layout.experts / (layout.hierarchical() ? layout.nodes : 1);
+  std::set<std::pair<size_t, int64_t>> held;
+  for (size_t slot = 0; slot < layout.slots; ++slot) {
+    held.emplace(slot / each, slots[slot]);
+  }
+  return std::min(each, experts) * layout.gpus - held.size();
+}
+
+// Over all global placements without repeats. A GPU's experts are the bits of a mask.
+double best_apart(const Layout &layout, const Load &load, const Ids &slots = {}, size_t mask = 0) {
+  if (slots.size() == layout.slots) {
+    const bool whole = std::set(slots.begin(), slots.end()).size() == layout.experts;
+    return whole ? hottest_gpu(layout, load, slots) : HUGE_VAL;
   }
   double best = HUGE_VAL;
-  for (size_t count = 1; shares.size() + count + load.size() - expert - 1 <= slots; ++count) {
-    std::vector<double> more = shares;
-    more.insert(more.end(), count, load[expert] / static_cast<double>(count));
-    best = std::min(best, best_pairing(load, slots, more, expert + 1));
+  for (; mask >> layout.experts == 0; ++mask) {
+    if (std::popcount(mask) * layout.gpus == layout.slots) {
+      Ids more = slots;
+      for (size_t left = mask; left != 0; left &= left - 1) {
+        more.push_back(std::countr_zero(left));
+      }
+      best = std::min(best, best_apart(layout, load, more, mask));
+    }
   }
   return best;
 }
@@ -159,14 +172,66 @@ TEST_CASE("refining sheds half of EPLB's excess over an even split", "[host][reb
   }
 }
 
-TEST_CASE("refining finds the best replica counts of small cases", "[host][rebalance]") {
-  const Layout layout{6, 10, 1, 1, 5};
-  for (unsigned seed = 0; seed < 20; ++seed) {
-    CAPTURE(seed);
-    const Load load = Draw(seed).skewed(layout.experts);
-    CHECK(hottest_of(layout, load, kRefined) <=
-          best_pairing(load, layout.slots, {}, 0) * kOrderOfSums);
+TEST_CASE("refining small cases finds the best placement without repeats, if that matches EPLB",
+          "[host][rebalance]") {
+  for (const Layout &layout : {Layout{6, 10, 1, 1, 5}, Layout{4, 6, 1, 1, 2}}) {
+    for (unsigned seed = 0; seed < 20; ++seed) {
+      CAPTURE(layout.experts, seed);
+      const Load load = Draw(seed).skewed(layout.experts);
+      const double best = best_apart(layout, load), eplb = hottest_of(layout, load, kEplb);
+      const Ids got = rebalance(layout, load, kRefined).slot_experts;
+      CHECK(hottest_gpu(layout, load, got) <= std::min(best, eplb) * kOrderOfSums);
+      CHECK((repeats(layout, got) == 0) == (best <= eplb * kOrderOfSums));
+    }
   }
+}
+
+TEST_CASE("a refined placement keeps only the repeat that it needs to match EPLB",
+          "[host][rebalance]") {
+  // On the first node, only 4 + 4 and 6 + 2 come to 8. The second has room to spare.
+  const Layout layout{6, 8, 2, 2, 4};
+  const Load load{8, 6, 2, 4, 3, 1};
+  REQUIRE(repeats(layout, rebalance(layout, load, kEplb).slot_experts) == 2);
+  for (const Ids &previous : {Ids{}, Ids{3, 3, 4, 5, 0, 0, 1, 2}}) {
+    const Ids got = rebalance(layout, load, kRefined, previous).slot_experts;
+    CHECK(hottest_gpu(layout, load, got) == 8);
+    CHECK(repeats(layout, got) == 1);
+    CHECK(rebalance(layout, load, kRefined, got).slot_experts == got);
+  }
+}
+
+TEST_CASE("a refined placement has no repeats, whatever the load and the previous one",
+          "[host][rebalance]") {
+  // The last two have as many slots on a GPU as experts on a node, and more.
+  for (const Layout &layout :
+       {Layout{256, 288, 16, 2, 32}, Layout{64, 96, 1, 1, 16}, Layout{48, 96, 3, 2, 8},
+        Layout{12, 24, 4, 2, 4}, Layout{12, 48, 4, 2, 6}}) {
+    Draw draw(4);
+    Load lone(layout.experts, 1);
+    lone[5] = 1e6;
+    for (const Load &load : {Load(layout.experts, 0), Load(layout.experts, 7), lone,
+                             draw.skewed(layout.experts), draw.skewed(layout.experts, 15)}) {
+      const Ids eplb = rebalance(layout, load, kEplb).slot_experts;
+      for (const Ids &previous : {Ids{}, eplb, draw.scattered(layout)}) {
+        const float slack = draw.up_to(2) == 1 ? 0 : 100;
+        CAPTURE(layout.experts, layout.slots, load[5], previous, slack);
+        const Tables got = rebalance(layout, load, kRefined, previous, slack);
+        REQUIRE(is_valid(layout, got));
+        REQUIRE(repeats(layout, got.slot_experts) == 0);
+      }
+    }
+  }
+}
+
+TEST_CASE("a repeat in the previous placement costs one move, and the EPLB policy leaves it",
+          "[host][rebalance]") {
+  const Layout layout{256, 288, 16, 2, 32};
+  const Load idle(layout.experts, 0);
+  const Ids previous = rebalance(layout, idle, kEplb).slot_experts;
+  REQUIRE(repeats(layout, previous) == 28);
+  CHECK(changed_slots(previous, rebalance(layout, idle, kRefined, previous).slot_experts) == 28);
+  const Ids mirrored(previous.rbegin(), previous.rend());
+  CHECK(rebalance(layout, idle, kEplb, mirrored).slot_experts == mirrored);
 }
 
 TEST_CASE("refining moves groups between nodes", "[host][rebalance]") {
@@ -197,6 +262,9 @@ TEST_CASE("from any previous placement the limit holds, and a second call moves 
     REQUIRE(is_valid(layout, got));
     REQUIRE(hottest_gpu(layout, load, got.slot_experts) <=
             hottest_gpu(layout, load, fresh.slot_experts) * (1.0 + slack) * kOrderOfSums);
+    if (policy == kRefined) {
+      REQUIRE(repeats(layout, got.slot_experts) <= repeats(layout, fresh.slot_experts));
+    }
     // Experts that stay on a GPU keep their slots.
     REQUIRE(changed_slots(previous, got.slot_experts) ==
             arrivals(layout, previous, got.slot_experts));
@@ -248,6 +316,7 @@ TEST_CASE("the balancer takes the most slots, with flat and extreme loads", "[ho
       CAPTURE(layout.experts, load[0]);
       const Tables got = rebalance(layout, load, kRefined, draw.scattered(layout));
       REQUIRE(is_valid(layout, got));
+      CHECK(repeats(layout, got.slot_experts) == 0);
       CHECK(hottest_gpu(layout, load, got.slot_experts) <=
             hottest_of(layout, load, kEplb) * kOrderOfSums);
     }

@@ -34,6 +34,11 @@ def test_shares_of_the_excess():
     assert balance.balance_cells(cases) == ["2 of 3", "1.1333", "1.1000", "1.0000", "50%", "25%"]
 
 
+def test_repeats_leave_out_those_that_must_be():
+    assert balance.Layout(4, 6, 2).repeats(np.array([0, 0, 0, 1, 2, 3])) == 2
+    assert balance.Layout(4, 12, 4, 2, 2).repeats(np.array([0, 0, 0, 0, 1, 1, *[2, 3] * 3])) == 1
+
+
 def test_report(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(balance, "TIMED", [(2, balance.Layout(8, 12, 4))])
     path = tmp_path / "loads.json"
@@ -41,6 +46,7 @@ def test_report(tmp_path, capsys, monkeypatch):
     balance.main(["--loads", str(path)])
     printed = capsys.readouterr().out
     assert "hotter than EPLB in 0 cases" in printed
+    assert "| refined | 0 of 14 | 0 |" in printed
     assert "| refined | not rebalanced | 0% |" in printed
 
     path.write_text(json.dumps({"odd": [1, 2, 3]}))

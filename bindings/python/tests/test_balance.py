@@ -64,6 +64,19 @@ def test_refined_and_previous(arrays):
         assert (arrays.get(kept[0]).tolist() == PUBLISHED) is stays
 
 
+def test_refined_holds_no_expert_twice_on_a_gpu():
+    load = np.random.default_rng(0).lognormal(9, 0.7, (8, 256))
+    load[-1] = 0
+
+    def repeats(placed):
+        return (np.diff(np.sort(placed.reshape(8, 32, 9))) == 0).sum()
+
+    eplb = moekern.rebalance(load, 288, 16, 2, 32)[0]
+    assert repeats(eplb) > 0
+    for options in [{}, {"previous": eplb, "slack": 1}]:
+        assert repeats(moekern.rebalance(load, 288, 16, 2, 32, policy="refined", **options)[0]) == 0
+
+
 def test_counters_become_tables_that_routing_follows(arrays):
     random = np.random.default_rng(0)
     logits = random.normal(size=(600, 12)) + np.linspace(0, 2, 12)
