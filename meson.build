@@ -1,13 +1,15 @@
 project(
   'moekern',
   ['c', 'cpp'],
-  version: '0.1.0',
+  version: '0.2.0',
   license: 'Apache-2.0',
   meson_version: '>=1.1',
   default_options: ['buildtype=release', 'cpp_std=c++20', 'warning_level=2'],
 )
 
 project_includes = include_directories('.', 'include')
+# A frame that overflows a caller's small stack then meets its guard page, instead of jumping it.
+add_project_arguments('-fstack-clash-protection', language: 'cpp')
 
 subdir('balance')
 subdir('kernels/cpu')

@@ -38,9 +38,15 @@
  * in a CUDA graph. Their memory and handles must outlive the enqueued work.
  *
  * Threads. Any thread may make any call, and threads may share every handle.
- * Work that can run at the same time needs one workspace each. CUDA does not
- * survive a fork. A CPU context does, if no call was running, but in the child it
- * works on the calling thread alone.
+ * Work that can run at the same time needs one workspace each.
+ *
+ * The host. A call needs at most MOEKERN_STACK_BYTES of its thread's stack,
+ * beside what a callback takes. It is no cancellation point. The library's
+ * threads block every signal but those of faults. Any thread may fork or exit
+ * during another's call. CUDA does not survive a fork. A CPU context does, but
+ * in the child it works on the calling thread alone. Only destroying an exchange
+ * disturbs another thread's capture of a CUDA graph. That, and destroying a
+ * buffer or the last handle of a context, wait for the device.
  *
  * Bits. A token's results depend on that token alone: never on the size of the
  * batch, its position in it, its neighbours, the thread or SM count, or the
@@ -71,7 +77,7 @@ extern "C" {
  *
  * Any release may change the last bits of results, scratch and packed sizes,
  * packed weights, cards, the names of kernels and the words of messages. */
-#define MOEKERN_VERSION 1000
+#define MOEKERN_VERSION 2000
 
 /* The MOEKERN_VERSION that the library was built with. */
 int moekern_version(void);
@@ -94,6 +100,8 @@ int moekern_version(void);
 #define MOEKERN_MAX_BALANCED_LAYERS 1024
 #define MOEKERN_MAX_EXCHANGE_RANKS 1024
 #define MOEKERN_MAX_EXCHANGE_ROWS 4194304 /* ranks * capacity */
+
+#define MOEKERN_STACK_BYTES 32768
 
 /* ---- Statuses ----------------------------------------------------------- */
 
@@ -343,7 +351,10 @@ typedef struct moekern_context_options {
   size_t struct_size;
   int backend; /* MOEKERN_BACKEND_* */
   int kernels; /* MOEKERN_KERNELS_* */
-  int threads; /* CPU: 0 means one per processor that the process may use */
+  /* CPU: 0 means one per processor that the process may use, within its cgroup's
+   * quota, or as many as will start. They may run on any of those, even if the
+   * caller is pinned. A given number keeps to the caller's if those are enough. */
+  int threads;
   int device;  /* CUDA: the device's ordinal */
   int pdl;     /* CUDA: MOEKERN_PDL_* */
   int max_sms; /* CUDA: the expert GEMMs use at most this many SMs; 0 means all */
@@ -406,12 +417,19 @@ typedef struct moekern_workspace_options {
   size_t scratch_bytes;
 } moekern_workspace_options;
 
-/* Wraps scratch memory for the calls of one stream, and allocates a few
- * counters of its own. Layers and stages of the same context may share it. A
- * call that needs more scratch than it has is refused as INVALID_ARGUMENT. */
+/* Wraps scratch memory for the calls of one stream, and adds a few counters of
+ * its own. Layers and stages of the same context may share it. A call that needs
+ * more scratch than it has is refused as INVALID_ARGUMENT. It may be created,
+ * rebound and destroyed during the capture of a graph. */
 moekern_status moekern_workspace_create(moekern_context context,
                                         const moekern_workspace_options *options,
                                         moekern_workspace *workspace, moekern_error *error);
+
+/* Gives later calls other scratch memory, as for an allocator that lends it call
+ * by call. Work that is already enqueued keeps the memory that it had. */
+moekern_status moekern_workspace_rebind(moekern_workspace workspace,
+                                        const moekern_workspace_options *options,
+                                        moekern_error *error);
 
 moekern_status moekern_workspace_destroy(moekern_workspace workspace, moekern_error *error);
 
@@ -629,8 +647,8 @@ typedef struct moekern_layer_args {
    * dispatches, runs this rank's banks and combines. Shared and identity experts
    * run at the token's own rank. An e4m3 input travels as it is, with its scales.
    * Any other is quantised before it leaves if the payload is e4m3, which needs
-   * routed banks that all quantise alike. With such a payload, a static scale
-   * must have the same value on every rank. */
+   * routed banks that all quantise alike. With such a payload, ranks whose static
+   * input_scale differs get PEER_FAILED. */
   moekern_exchange exchange;
 } moekern_layer_args;
 
@@ -639,7 +657,10 @@ typedef struct moekern_layer_args {
  * nothing. The bits are those of the stages below, called in turn: linear (to
  * f32), route, align, quantize (if the bank does), gemm with the activation
  * (then to e4m3), gemm, combine. Only x . shared_gate is summed in an order of
- * its own. The workspace belongs to the layer's context.
+ * its own. In f16, whose range an expert's output may pass before it is weighed,
+ * the second gemm applies the weights (WEIGHT_AFTER_BIAS), the shared expert's
+ * too, and combine gets 1 in their place. The workspace belongs to the layer's
+ * context.
  * Statuses, with an exchange: CAPACITY_EXCEEDED, PEER_FAILED. */
 moekern_status moekern_layer_run(moekern_layer layer, moekern_workspace workspace,
                                  const moekern_layer_args *args, void *stream,
@@ -736,12 +757,14 @@ typedef struct moekern_quantize_args {
  * * (1 / 448), and output = input / scale, rounded to nearest and saturated; a
  * quotient within an fp32 step of a tie may go either way. A NaN stays one, and
  * does not count for the scale. K is a multiple of MOEKERN_WIDTH_MULTIPLE. A
- * static scale that is not a positive normal number gives unspecified values.
+ * static scale that is not a positive normal number makes every value NaN.
  * Statuses: UNSUPPORTED. */
 moekern_status moekern_quantize(moekern_context context, const moekern_quantize_args *args,
                                 void *stream, moekern_error *error);
 
 /* ---- Stage: grouped expert GEMM ------------------------------------------ */
+
+enum { MOEKERN_WEIGHT_BEFORE_BIAS = 0, MOEKERN_WEIGHT_AFTER_BIAS = 1 };
 
 /* An e4m3 tensor comes with either its `*_scales` or a static `*_scale`. Its
  * groups of 128 end where the matrix's blocks do, so a shard's first is short. */
@@ -766,10 +789,10 @@ typedef struct moekern_gemm_args {
   moekern_tensor input_scale;  /* f32 [1] */
   moekern_tensor output_scale; /* read: f32 [1] */
   /* f32 [rows of input, routes_per_row], or absent: multiplies each route's
-   * products, before their biases are added. */
+   * products in fp32, before or after their biases are added. */
   moekern_tensor route_weights;
   int quantization; /* of `output_scales`: GROUPS or POWER_OF_TWO; else zero */
-  int reserved;     /* zero */
+  int weight_order; /* MOEKERN_WEIGHT_*; zero without `route_weights`, or with an activation */
 } moekern_gemm_args;
 
 /* Scratch bytes that suffice for these arguments, and for fewer routes. It
@@ -781,11 +804,10 @@ moekern_status moekern_gemm_scratch_size(moekern_context context, const moekern_
  * r / routes_per_row of `input`: output[r] = matrix[e] x, or the activation of
  * that and up[e] x. Rows of other routes are left as they were.
  *
- * The alignment may come from elsewhere, with its routes in any order within an
- * expert. Cells from `padded_count` on, routes outside [0, R) and blocks whose
- * expert is outside [0, E) are skipped. If an expert's blocks are not adjacent
- * or a route is listed twice, the rows concerned are unspecified. No values in
- * it cause a stray access.
+ * The alignment may come from elsewhere, with its blocks and their routes in any
+ * order, and must list no route twice. Cells from `padded_count` on, routes
+ * outside [0, R) and blocks whose expert is outside [0, E) are skipped. No values
+ * in it cause a stray access.
  * Statuses: UNSUPPORTED. */
 moekern_status moekern_gemm(moekern_workspace workspace, const moekern_gemm_args *args,
                             void *stream, moekern_error *error);
@@ -822,7 +844,7 @@ moekern_status moekern_combine(moekern_context context, const moekern_combine_ar
  *
  * Setting up. Each rank creates its exchange, which waits for nobody and yields
  * a card. The caller carries all cards to all ranks, by any means, and connects.
- * Ranks may be processes, threads, or streams of one thread.
+ * Ranks may be processes or threads, or with peer memory streams of one thread.
  *
  * Trust. Ranks trust each other as the threads of one process do. Cards are
  * checked for mistakes, not for forgery: one names memory that kernels will write
@@ -838,6 +860,12 @@ moekern_status moekern_combine(moekern_context context, const moekern_combine_ar
  * waiting for it. Steps on the CPU, and those of MOEKERN_COUNTS_EXACT, block
  * until the peers make theirs, so each rank needs a thread of its own.
  *
+ * NCCL has two rules of its own. Graphs are collective: all ranks capture the
+ * same steps, and replay the graphs of the same capture. A dispatch, sum or run
+ * in which they do not fails the exchange. And the transfers of all exchanges on
+ * a GPU run one at a time, in the order of the calls and graph launches, which
+ * must be the same on all ranks. Order your own use of NCCL with them by streams.
+ *
  * Failures. A step that runs out of room, or whose peer fails, ends and leaves
  * zeros in its output; a dispatch, no rows. The exchange then stays failed:
  * moekern_exchange_status and all later steps give CAPACITY_EXCEEDED or
@@ -848,6 +876,8 @@ moekern_status moekern_combine(moekern_context context, const moekern_combine_ar
 
 enum {
   /* CUDA, within one machine: kernels write into the memory of up to 64 ranks.
+   * Each process must see the GPUs of all and share their /dev/shm, and the links
+   * between the GPUs must have native atomics, as NVLink has and PCIe has not.
    * It sends only what is there and never blocks, so it ignores `counts` and
    * `route_capacity`. */
   MOEKERN_TRANSPORT_PEER_MEMORY = 0,
@@ -893,7 +923,8 @@ typedef struct moekern_transfer {
 /* Runs on the thread that makes the step. Returns 0 once the transfer is done,
  * or on CUDA enqueued. Any other value fails the exchange, and shows in the
  * message. The library cannot interrupt it, so it must give up by itself after
- * `timeout_ms`, and touch neither buffer from then on. It must not throw. */
+ * `timeout_ms`, and touch neither buffer from then on. It must not throw. If it
+ * ends its thread, the exchange has failed. */
 typedef int (*moekern_all_to_all)(void *user, const moekern_transfer *transfer);
 
 /* Ranks must agree on all from `ranks` to `transport`, and on the release. */
@@ -942,12 +973,15 @@ moekern_status moekern_exchange_create(moekern_context context,
 /* Connects `exchanges`, all the ranks that this thread drives, to the others.
  * `cards` has one for each rank, in their order. If they disagree, every rank is
  * refused alike, with the field and the ranks named. Only NCCL waits for peers.
- * Statuses: UNAVAILABLE (a peer's memory cannot be mapped), PEER_FAILED. */
+ * Statuses: UNSUPPORTED (more than one of NCCL), UNAVAILABLE (peer memory cannot
+ * reach a rank), PEER_FAILED. */
 moekern_status moekern_exchange_connect(const moekern_exchange *exchanges, size_t exchange_count,
                                         const moekern_exchange_card *cards, size_t card_count,
                                         moekern_error *error);
 
-/* Needs no call of any peer, whatever became of them. */
+/* Needs no call of any peer, whatever became of them. Peer memory is freed once
+ * the other processes have destroyed theirs or died. If that takes over half a
+ * second, it is freed with a later exchange of the context, or the context. */
 moekern_status moekern_exchange_destroy(moekern_exchange exchange, moekern_error *error);
 
 /* OK, or the failure that the work done so far has met. It never waits, so ask
@@ -1080,7 +1114,9 @@ moekern_status moekern_repack(moekern_context context, const moekern_repack_args
 enum {
   /* DeepSeek's EPLB, step for step. Equal weights keep their order. */
   MOEKERN_BALANCE_EPLB = 0,
-  /* Searches on from there. Its hottest GPU never carries more than EPLB's. */
+  /* Searches on from there. Its hottest GPU never carries more than EPLB's. No GPU
+   * holds an expert twice, unless it holds every expert that it may, or the search
+   * finds no other way to match EPLB's hottest GPU. */
   MOEKERN_BALANCE_REFINED = 1
 };
 
@@ -1105,8 +1141,9 @@ typedef struct moekern_rebalance_args {
   moekern_tensor replica_counts; /* written: index [L, E] */
   /* index [L, P], or absent: the present placement, with every expert in it. As
    * few experts as the search can manage then move to another GPU, and those
-   * that stay on one keep their slot. It may be the very same view as
-   * `slot_experts`. */
+   * that stay on one keep their slot. With MOEKERN_BALANCE_REFINED, experts also
+   * move so that no more repeat on a GPU than would without it. It may be the very
+   * same view as `slot_experts`. */
   moekern_tensor previous;
   /* With `previous`, the hottest GPU may carry 1 + slack times what it would
    * without. Finite and not negative. */

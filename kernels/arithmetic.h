@@ -7,6 +7,7 @@
 #include <bit>
 #include <cfloat>
 #include <cstdint>
+#include <limits>
 
 namespace moekern {
 
@@ -19,6 +20,14 @@ constexpr float kRenormalizeFloor = 1e-12F;
 constexpr float scale_for(float largest_magnitude) {
   return (largest_magnitude > kSmallestMagnitude ? largest_magnitude : kSmallestMagnitude) *
          (1.0F / kE4m3Max);
+}
+
+// What values are divided by. A scale of zero, as an uncalibrated checkpoint has, would turn them
+// into plausible zeros.
+constexpr float usable_scale(float static_scale) {
+  return static_scale >= FLT_MIN && static_scale <= FLT_MAX
+             ? static_scale
+             : std::numeric_limits<float>::quiet_NaN();
 }
 
 // The least power of two that is not below a positive normal `scale`.

@@ -12,7 +12,8 @@ namespace moekern {
 
 struct BackendOptions {
   bool portable = false;
-  int threads = 0; // 0: one per usable processor
+  int threads = 0;    // 0: one per usable processor
+  std::string name{}; // of the processor
   int device = 0;
   bool pdl = true;
   int max_sms = 0; // 0: all
@@ -29,7 +30,6 @@ struct BackendInfo {
   size_t wide_row_stride_limit = SIZE_MAX; // bytes; such a tensor's row stride is below this
   size_t wide_stride_limit = SIZE_MAX;     // and its other strides are below this
   bool runs_f32 = false;                   // f32 weights and activations
-  size_t counter_bytes = 0;                // what each workspace owns
 };
 
 // A workspace and a stream, for one call at a time.
@@ -64,6 +64,8 @@ public:
   // Blocks until done. Either side may be host memory.
   virtual void copy(void *destination, const void *source, size_t bytes, void *stream) = 0;
   virtual void synchronize(void *stream) = 0;
+  // A workspace's, or null if it needs none. Neither this nor their return waits for the device.
+  virtual std::shared_ptr<void> lend_counters() = 0;
   // False only if kernels are known to be unable to address `data`.
   virtual bool can_address(const void *data) const = 0;
 

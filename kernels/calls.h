@@ -1,6 +1,8 @@
 // What src/ hands to a back end: checked arguments, as plain data that device code can take too.
 #pragma once
 
+#include "moekern.h"
+
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -163,9 +165,14 @@ struct Routing {
   bool higher_wins_ties = false;
   float sparsemixer_epsilon = 0.0F;
   int types = 0;
-  const ExpertRange *type_ranges = nullptr; // in host memory, for as long as the call or the layer
+  // In host memory, for as long as the call or the layer.
+  const moekern_expert_range *type_ranges = nullptr;
   const float *expert_scales = nullptr;
   Rows token_table{}, replica_slots{}, replica_counts{}, load{};
+
+  constexpr ExpertRange range_of(int type) const {
+    return {static_cast<int>(type_ranges[type].first), static_cast<int>(type_ranges[type].count)};
+  }
 };
 
 // As moekern_token_routing.
@@ -261,6 +268,7 @@ struct GemmCall {
   const float *input_scale = nullptr;
   const float *output_scale = nullptr;
   Rows route_weights{};
+  bool weighs_after_bias = false;                   // only without an activation
   Quantization quantization = Quantization::groups; // of `output_scales`; or power_of_two
 };
 
@@ -268,7 +276,10 @@ struct CombineCall {
   Rows input, weights, ids, output;
   ExpertIds meaning{}; // used with `ids`
   Rows identity_input{}, shared{}, shared_weights{};
-  bool weighs = true; // if not, each route's weight is 1, and `weights` only gives k
+  bool weighs = true; // if not, the experts have applied their routes' weights
+
+  // `source` is kIdentityExpert, or an expert or a row.
+  constexpr bool weighs_term(int source) const { return weighs || source == kIdentityExpert; }
 };
 
 struct PositionScaling {
@@ -322,6 +333,10 @@ struct Bank {
 
 constexpr int kMostRoutedBanks = 3;
 
+// An expert's output may lie past f16's range although its weighted share does not. So in f16, down
+// applies the weight before it rounds, for a gated shared expert too.
+constexpr bool down_weighs(DType output) { return output == DType::f16; }
+
 struct LayerSpec {
   std::array<Bank, kMostRoutedBanks> banks{};
   int bank_count = 0;
@@ -338,6 +353,9 @@ struct LayerSpec {
   // What ids mean to an exchange.
   constexpr ExpertIds meaning_on_all_ranks() const {
     return {meaning.experts * ranks, meaning.identity_experts, meaning.map, meaning.map_length};
+  }
+  constexpr bool combine_weighs(DType output) const {
+    return !weighs_input && !down_weighs(output);
   }
   constexpr int hidden() const { return banks[0].up.cols; }
 };

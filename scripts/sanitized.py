@@ -48,7 +48,7 @@ def is_available() -> bool:
 
 
 def _library() -> list[Path]:
-    folders = ("src", "balance", "kernels/cpu")
+    folders = ("src", "balance", "kernels/cpu", "kernels/host")
     sources = sorted(path for folder in folders for path in (ROOT / folder).glob("*.cpp"))
     avx2 = ROOT / "kernels/cpu/avx2.cpp"
     sources.remove(avx2)

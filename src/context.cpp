@@ -1,5 +1,6 @@
 #include "src/context.h"
 
+#include "kernels/host/processors.h"
 #include "src/edge.h"
 #include "src/fields.h"
 #include "src/structs.h"
@@ -16,7 +17,8 @@ std::unique_ptr<Backend> open_cpu(const moekern_context_options &options) {
   return make_cpu_backend(
       {.portable = options.kernels == MOEKERN_KERNELS_PORTABLE,
        .threads = check_count(options.threads, kOptions / "threads",
-                              {0, MOEKERN_MAX_THREADS, "0 means one per processor"})});
+                              {0, MOEKERN_MAX_THREADS, "0 means one per processor"}),
+       .name = processor_name()});
 }
 
 void check_cuda_fields(const moekern_context_options &options) {

@@ -101,6 +101,10 @@ void Exchange::meet(const Exchange &neighbour) {
 }
 
 void Exchange::check_healthy() const {
+  if (abandoned_) {
+    fail_step(MOEKERN_STATUS_PEER_FAILED, "the thread of rank %d ended inside its all-to-all",
+              options_.rank);
+  }
   const Fault fault = exchanger_->fault();
   switch (fault.kind) {
   case FaultKind::none:
@@ -121,6 +125,17 @@ void Exchange::check_healthy() const {
               "the all-to-all of rank %d gave %d: a peer died or stayed silent, or the transport "
               "failed",
               fault.rank, fault.amount);
+  case FaultKind::other_scale:
+    fail_step(MOEKERN_STATUS_PEER_FAILED,
+              "the banks of rank %d have another input_scale than those of rank %d, but with an "
+              "e4m3 payload all ranks must have the same",
+              fault.peer, fault.rank);
+  case FaultKind::other_capture:
+    fail_step(
+        MOEKERN_STATUS_PEER_FAILED,
+        "rank %d ran its captured step %d and rank %d its captured step %d (0 means outside a "
+        "graph), but with NCCL all ranks must capture the same steps and replay the same graphs",
+        fault.peer, fault.amount, fault.rank, fault.limit);
   case FaultKind::out_of_step:
     break;
   }
@@ -182,6 +197,12 @@ MOEKERN_EXPORT moekern_status moekern_exchange_connect(const moekern_exchange *e
       }
       turns.emplace_back(*own.emplace_back(exchange));
       check_own_card(*exchange, index, {cards, card_count});
+      // NCCL needs one group round the transfers of all GPUs of a thread, and a step has its own.
+      if (index > 0 && exchange->options().transport == TransportKind::nccl) {
+        fail(MOEKERN_STATUS_UNSUPPORTED, {"exchange_count is ", count,
+                                          ", but must be 1 for MOEKERN_TRANSPORT_NCCL, whose ranks "
+                                          "each need a thread or a process of their own"});
+      }
     }
     for (const auto &neighbour : find_neighbours({cards, card_count})) {
       for (const auto &exchange : own) {

@@ -1,7 +1,9 @@
 #pragma once
 
 #include "kernels/exchange/exchanger.h"
+#include "kernels/host/mutex.h"
 #include "src/context.h"
+#include "src/edge.h"
 #include "src/fields.h"
 
 #include <atomic>
@@ -56,7 +58,12 @@ public:
   template <class Work> void step(bool combines, void *stream, const Work &work) {
     const Turn turn(*this);
     check_ready(combines, stream);
-    work();
+    try {
+      work();
+    } catch (...) {
+      abandoned_ = thread_is_ending();
+      throw;
+    }
     check_healthy();
   }
 
@@ -71,9 +78,11 @@ private:
   std::vector<std::shared_ptr<Context>> neighbours_; // likewise
   ExchangeOptions options_;
   std::unique_ptr<Exchanger> exchanger_;
-  mutable std::mutex card_mutex_; // another process's card may name the handle before it is signed
+  mutable ForkSafeMutex
+      card_mutex_; // another process's card may name the handle before it is signed
   moekern_exchange_card card_;
   std::atomic_flag busy_;
+  std::atomic<bool> abandoned_ = false; // a thread ended in the caller's all-to-all
 };
 
 } // namespace moekern

@@ -33,6 +33,14 @@ GemmCall read_call(TensorChecker &checker, const moekern_gemm_args *source) {
                                       exactly(call.routes_per_row, "routes_per_row"), kRead);
   }
 
+  constexpr Name kWeightOrder = kArgs / "weight_order";
+  call.weighs_after_bias = check_enum(args.weight_order, kWeightOrder, MOEKERN_WEIGHT_AFTER_BIAS,
+                                      "MOEKERN_WEIGHT_*") == MOEKERN_WEIGHT_AFTER_BIAS;
+  if (!call.route_weights.present() || call.activation.present()) {
+    check_zero(args.weight_order, kWeightOrder,
+               "without args.route_weights, and with an activation");
+  }
+
   const bool may_quantize = call.input.dtype == DType::e4m3 && call.activation.present();
   call.output = checker.rows(
       args.output, kArgs / "output", may_quantize ? plain.with(DType::e4m3) : plain,

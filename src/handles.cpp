@@ -1,8 +1,10 @@
 #include "src/handles.h"
 
+#include "kernels/host/mutex.h"
 #include "src/refusal.h"
 
 #include <mutex>
+#include <pthread.h>
 #include <vector>
 
 namespace moekern {
@@ -60,6 +62,8 @@ public:
     return std::move(slot.object);
   }
 
+  std::mutex &mutex() { return mutex_; }
+
 private:
   struct Slot {
     std::shared_ptr<void> object;
@@ -104,6 +108,14 @@ Table &table() {
   static auto *const instance = new Table;
   return *instance;
 }
+
+// A fork waits until no other thread is in the table, so that the child finds it whole.
+[[maybe_unused]] const int kForkHandlers =
+    pthread_atfork([] { table().mutex().lock(); }, [] { table().mutex().unlock(); },
+                   [] {
+                     table().mutex().unlock();
+                     ForkSafeMutex::enter_child();
+                   });
 
 } // namespace
 

@@ -5,6 +5,8 @@
 #include "src/structs.h"
 #include "src/workspace.h"
 
+#include <vector>
+
 namespace moekern {
 namespace {
 
@@ -15,13 +17,15 @@ struct Layer {
   Layer(std::shared_ptr<Context> owner, const moekern_layer_options *options)
       : context(std::move(owner)) {
     TensorChecker checker(*context->backend);
-    spec = read_layer_spec(checker, options, type_ranges);
+    spec = read_layer_spec(checker, options);
+    type_ranges.assign(spec.routing.type_ranges, spec.routing.type_ranges + spec.routing.types);
+    spec.routing.type_ranges = type_ranges.data();
     tensors = checker.footprint();
     runner = context->backend->plan_layer(spec);
   }
 
-  std::shared_ptr<Context> context; // first, so that it outlives the runner
-  TypeRanges type_ranges;           // `spec` points to them
+  std::shared_ptr<Context> context;              // first, so that it outlives the runner
+  std::vector<moekern_expert_range> type_ranges; // `spec` points to them
   LayerSpec spec;
   Footprint tensors;
   std::unique_ptr<LayerRunner> runner;

@@ -125,7 +125,7 @@ bool weighs_input(const moekern_layer_options &options) {
 }
 
 void read_routing_and_router(TensorChecker &checker, const moekern_layer_options &options,
-                             TypeRanges &type_ranges, LayerSpec &spec) {
+                             LayerSpec &spec) {
   const ExpertIds ids = spec.meaning_on_all_ranks();
   spec.logit_count = ids.map != nullptr ? ids.map_length : ids.experts + ids.identity_experts;
   if (options.routing == nullptr) {
@@ -135,7 +135,7 @@ void read_routing_and_router(TensorChecker &checker, const moekern_layer_options
   const Name name = kOptions / "routing";
   const moekern_routing routing = read_struct(options.routing, name);
   spec.logit_count = replicated_experts_or(spec.logit_count, routing, name);
-  spec.routing = read_routing(checker, routing, name, spec.logit_count, type_ranges);
+  spec.routing = read_routing(checker, routing, name, spec.logit_count);
   if (options.router != nullptr) {
     MatrixRule rule = kLinearRule;
     rule.dtypes = kFloatTypes;
@@ -146,15 +146,14 @@ void read_routing_and_router(TensorChecker &checker, const moekern_layer_options
 
 } // namespace
 
-LayerSpec read_layer_spec(TensorChecker &checker, const moekern_layer_options *source,
-                          TypeRanges &type_ranges) {
+LayerSpec read_layer_spec(TensorChecker &checker, const moekern_layer_options *source) {
   const moekern_layer_options options = read_struct(source, kOptions);
   LayerSpec spec;
   read_routed_banks(checker, options, spec);
   read_shared(checker, options, spec);
   read_meaning(checker, options, spec);
   spec.weighs_input = weighs_input(options);
-  read_routing_and_router(checker, options, type_ranges, spec);
+  read_routing_and_router(checker, options, spec);
   spec.dtype = spec.banks[0].up.dtype == DType::f32 ? DType::f32 : checker.half();
   return spec;
 }

@@ -5,8 +5,7 @@
 
 namespace moekern {
 
-// The result points to `type_ranges`, which this fills.
-LayerSpec read_layer_spec(TensorChecker &checker, const moekern_layer_options *source,
-                          TypeRanges &type_ranges);
+// The result points to the caller's type ranges.
+LayerSpec read_layer_spec(TensorChecker &checker, const moekern_layer_options *source);
 
 } // namespace moekern

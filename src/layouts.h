@@ -38,7 +38,7 @@ MOEKERN_FIELDS(align_args, ids, experts, alignment, expert_map, map_mode, tail, 
 MOEKERN_FIELDS(quantize_args, input, output, scales, scale, quantization, reserved)
 MOEKERN_FIELDS(gemm_args, matrix, up, alignment, input, input_scales, output, output_scales,
                routes_per_row, activation, input_scale, output_scale, route_weights, quantization,
-               reserved)
+               weight_order)
 MOEKERN_FIELDS(combine_args, input, weights, ids, experts, output, identity_experts, identity_input,
                shared, shared_weights)
 MOEKERN_FIELDS(exchange_options, rank, ranks, experts, top_k, hidden, capacity, route_capacity,

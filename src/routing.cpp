@@ -84,7 +84,7 @@ void check_choice(const Routing &routing, const Name &name, int experts, std::op
   }
 }
 
-ExpertRange read_type_range(const moekern_routing &given, const Name &name, int type, int experts) {
+int count_of_type(const moekern_routing &given, const Name &name, int type, int experts) {
   const auto field = [&](const char *label, size_t value, const Range &range) {
     if (!range.holds(value)) {
       refuse({name / "type_ranges", "[", type, "].", label, " is ", value, ", but must ",
@@ -94,11 +94,10 @@ ExpertRange read_type_range(const moekern_routing &given, const Name &name, int 
   };
   const moekern_expert_range &range = given.type_ranges[type];
   const int first = field("first", range.first, {0, experts - 1, "expert ids"});
-  return {first, field("count", range.count, {1, experts - first, "the experts from first on"})};
+  return field("count", range.count, {1, experts - first, "the experts from first on"});
 }
 
-void read_types(const moekern_routing &given, const Name &name, int experts, TypeRanges &ranges,
-                Routing &routing) {
+void read_types(const moekern_routing &given, const Name &name, int experts, Routing &routing) {
   if (given.type_ranges == nullptr) {
     check_zero(given.type_count, name / "type_count", "when type_ranges is NULL");
     check_choice(routing, name, experts, std::nullopt);
@@ -106,11 +105,9 @@ void read_types(const moekern_routing &given, const Name &name, int experts, Typ
   }
   routing.types = check_count(given.type_count, name / "type_count", kTypes);
   for (int type = 0; type < routing.types; ++type) {
-    const ExpertRange range = read_type_range(given, name, type, experts);
-    check_choice(routing, name, range.count, type);
-    ranges.push_back(range);
+    check_choice(routing, name, count_of_type(given, name, type, experts), type);
   }
-  routing.type_ranges = ranges.begin();
+  routing.type_ranges = given.type_ranges;
 }
 
 bool has_replicas(const moekern_routing &given, const Name &name) {
@@ -164,10 +161,10 @@ int replicated_experts_or(int fallback, const moekern_routing &given, const Name
 }
 
 Routing read_routing(TensorChecker &checker, const moekern_routing &given, const Name &name,
-                     int experts, TypeRanges &type_ranges) {
+                     int experts) {
   Routing routing = read_scalars(given, name);
   check_combination(given, name);
-  read_types(given, name, experts, type_ranges, routing);
+  read_types(given, name, experts, routing);
   read_tables(checker, given, name, one_per_expert(experts), routing);
   return routing;
 }

@@ -13,9 +13,8 @@ namespace {
 void route(Backend &backend, TensorChecker &checker, const moekern_route_args &args, void *stream) {
   RouteCall call;
   call.logits = checker.rows(args.logits, kArgs / "logits", kFloatTypes, kTokens, kExperts, kRead);
-  TypeRanges type_ranges;
   call.routing = read_routing(checker, read_struct(args.routing, kArgs / "routing"),
-                              kArgs / "routing", call.logits.cols, type_ranges);
+                              kArgs / "routing", call.logits.cols);
   const Range tokens = exactly(call.logits.rows, "the logits' token count");
   const Range top_k = exactly(call.routing.top_k, "the routing's top_k");
   call.tokens =

@@ -4,25 +4,25 @@
 #include "src/structs.h"
 #include "src/tensors.h"
 
-#include <vector>
-
 namespace moekern {
 
 constexpr size_t kScratchAlignment = 16;
 
 Workspace::Workspace(std::shared_ptr<Context> context, const moekern_workspace_options &options)
-    : context_(std::move(context)), scratch_(options.scratch),
-      scratch_bytes_(options.scratch_bytes) {
-  Backend &backend = *context_->backend;
-  if (scratch_bytes_ != 0) {
+    : context_(std::move(context)) {
+  bind(options);
+  counters_ = context_->backend->lend_counters();
+}
+
+void Workspace::bind(const moekern_workspace_options &options) {
+  if (options.scratch_bytes != 0) {
     const Name name = Name("options") / "scratch";
-    check_span(scratch_, scratch_bytes_, name);
-    check_address(backend, scratch_, name, kScratchAlignment);
+    check_span(options.scratch, options.scratch_bytes, name);
+    check_address(*context_->backend, options.scratch, name, kScratchAlignment);
   }
-  if (const size_t bytes = backend.info().counter_bytes; bytes != 0) {
-    const std::vector<char> zeros(bytes);
-    backend.copy(counters_.emplace(context_, bytes).data(), zeros.data(), bytes, nullptr);
-  }
+  const std::scoped_lock lock(mutex_);
+  scratch_ = options.scratch;
+  scratch_bytes_ = options.scratch_bytes;
 }
 
 void Workspace::check_scratch(Footprint &footprint, size_t needed, const char *size_query) const {
@@ -45,6 +45,15 @@ MOEKERN_EXPORT moekern_status moekern_workspace_create(moekern_context context,
     const auto owner = find<Context>(context);
     check_not_null(workspace, "workspace");
     *workspace = publish(std::make_shared<Workspace>(owner, read_struct(options, "options")));
+  });
+}
+
+MOEKERN_EXPORT moekern_status moekern_workspace_rebind(moekern_workspace workspace,
+                                                       const moekern_workspace_options *options,
+                                                       moekern_error *error) {
+  return guarded(error, [&] {
+    const auto space = find<Workspace>(workspace);
+    space->bind(read_struct(options, "options"));
   });
 }
 

@@ -293,8 +293,8 @@ TEST_ON_EVERY_BACKEND(versions, "structs of other releases work or are refused",
                 MOEKERN_STATUS_UNSUPPORTED, "down.struct_size"));
   }
   SECTION("a reserved field must be zero") {
-    scene.stages.down.reserved = 3;
-    CHECK(refused(attempt(moekern_gemm, scene.workspace.handle, &scene.stages.down, nullptr),
+    scene.stages.quantize.reserved = 3;
+    CHECK(refused(attempt(moekern_quantize, device.handle, &scene.stages.quantize, nullptr),
                   MOEKERN_STATUS_INVALID_ARGUMENT, "reserved is 3"));
   }
 }

@@ -8,7 +8,7 @@
 namespace test {
 namespace {
 
-enum Option : unsigned { kRouteWeights = 1, kNoActivation = 2, kPadded = 4 };
+enum Option : unsigned { kRouteWeights = 1, kNoActivation = 2, kPadded = 4, kAfterBias = 8 };
 
 // `static_down_input` stands for a static scale of the output.
 struct Case {
@@ -49,6 +49,10 @@ const std::vector<Case> kSingleCases{
      kRouteWeights | kPadded},
     {"an f32 bias alone", {.gated = false, .bias = kF32}, Layout::separate, kNoActivation},
     {"route weights alone", {.gated = false}, Layout::separate, kNoActivation | kRouteWeights},
+    {"route weights after a bias",
+     {.gated = false, .bias = kF32},
+     Layout::separate,
+     kNoActivation | kRouteWeights | kAfterBias},
     {"a scale per tensor", {.scaling = Scaling::tensor}, Layout::interleaved},
     {"scales of three kinds", {.scaling = Scaling::mixed}, Layout::separate, kPadded},
     {"a static input scale", {.static_input = true}},
@@ -93,6 +97,9 @@ void check_case(const Device &device, const Case &test, const Shape &shape, Load
   }
   if ((test.options & kRouteWeights) != 0) {
     epilogue.route_weights = batch.weights;
+  }
+  if ((test.options & kAfterBias) != 0) {
+    epilogue.weight_order = MOEKERN_WEIGHT_AFTER_BIAS;
   }
   for (const Activations &output :
        multiply(device, experts, bank, epilogue, batch.ids, input, padded)) {

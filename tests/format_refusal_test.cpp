@@ -267,7 +267,7 @@ const std::vector<Change<Args>> kScalingFaults{
     {gemm, CHANGE(a.write_e4m3(); a.gemm.quantization = 2), "quantization is 2"},
     {gemm, CHANGE(a.gemm.output.dtype = kE4m3), "output.dtype is 4"},
     {gemm, CHANGE(a.use(kInt4); a.use_e4m3()), "input.dtype is 4"},
-    {gemm, CHANGE(a.gemm.reserved = 1), "reserved is 1"},
+    {gemm, CHANGE(a.gemm.weight_order = 1), "weight_order is 1"},
 };
 
 const std::vector<Change<Args>> kFourBitFaults{

@@ -238,6 +238,22 @@ TEST_ON_EVERY_BACKEND(foreign, "gemm takes an alignment made elsewhere", "[gemm]
   });
 }
 
+TEST_ON_EVERY_BACKEND(scattered, "an expert's blocks need not be adjacent", "[gemm][memcheck]") {
+  for_each_problem(device, kAlignmentCases, [](Problem &problem) {
+    const size_t block_size = problem.test.block_size;
+    const oracle::Alignment sorted = foreign_alignment(problem);
+    oracle::Alignment cells;
+    for (const size_t block : problem.random.permutation(sorted.block_experts.size())) {
+      cells.block_experts.push_back(sorted.block_experts[block]);
+      std::copy_n(&sorted.sorted_ids[block * block_size], block_size,
+                  std::back_inserter(cells.sorted_ids));
+    }
+    REQUIRE(same_activations("scattered",
+                             problem.run({tables_of(cells, block_size, cells.sorted_ids.size())}),
+                             problem.run({problem.canonical()})));
+  });
+}
+
 TEST_ON_EVERY_BACKEND(hostile, "gemm stays in bounds whatever the alignment holds",
                       "[gemm][memcheck]") {
   for_each_problem(device, kAlignmentCases, [](Problem &problem) {

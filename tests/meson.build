@@ -25,6 +25,7 @@ suite = executable(
   'support/routing_call.cpp',
   'support/routing_oracle.cpp',
   'support/routing_recipe.cpp',
+  'support/stack.cpp',
   'support/stages.cpp',
   'support/table.cpp',
   'support/verdict.cpp',
@@ -34,6 +35,7 @@ suite = executable(
   'exchange/layer_test.cpp',
   'exchange/layout_test.cpp',
   'exchange/mesh.cpp',
+  'exchange/peer_test.cpp',
   'exchange/nccl.cpp',
   'exchange/nccl_test.cpp',
   'exchange/refusal_test.cpp',
@@ -53,6 +55,7 @@ suite = executable(
   'format_gemm_test.cpp',
   'format_layer_test.cpp',
   'gemm_test.cpp',
+  'guest_test.cpp',
   'invariance_test.cpp',
   'kernel_test.cpp',
   'large_test.cpp',
@@ -60,6 +63,7 @@ suite = executable(
   'layer_test.cpp',
   'mixture_test.cpp',
   'property_test.cpp',
+  'range_test.cpp',
   'recipe_test.cpp',
   'linear_test.cpp',
   'rebalance_arguments_test.cpp',
@@ -99,6 +103,16 @@ foreach tag : ['host', 'cpu', 'portable', 'cuda', 'cuda-portable', 'exchange']
     timeout: 1800,
   )
 endforeach
+
+test(
+  'host-parts',
+  executable(
+    'moekern_host_tests',
+    ['host_test.cpp', '../kernels/host/processors.cpp'],
+    dependencies: catch2_dep,
+    include_directories: project_includes,
+  ),
+)
 
 subdir('formats')
 subdir('install')

@@ -129,6 +129,8 @@ const std::vector<Change<Args>> kFaults{
     {gemm, CHANGE(a.gemm.output.dtype = kBf16), "output_scale is given"},
     {gemm, CHANGE(a.gemm.activation = nullptr), "output.dtype is 4"},
     {gemm, CHANGE(a.activation.up_offset = 1), "activation.up_offset is 1"},
+    {gemm, CHANGE(a.gemm.weight_order = 2), "weight_order is 2"},
+    {gemm, CHANGE(a.gemm.weight_order = MOEKERN_WEIGHT_AFTER_BIAS), "with an activation"},
     {gemm, CHANGE(a.gemm.route_weights.shape[1] = 1), "route_weights.shape[1] is 1"},
     {gemm, CHANGE(a.gemm.route_weights.data = a.gemm.output.data), "overlaps args.route_weights"},
 

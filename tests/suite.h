@@ -30,7 +30,7 @@ struct Outcome {
 // Calls a function of the ABI, which may fail.
 template <class Function, class... Args> Outcome attempt(Function function, Args... args) {
   moekern_error error{-1, "not written"};
-  const moekern_status status = function(args..., &error);
+  const moekern_status status = measured(function, args..., &error);
   CHECK(error.status == status);
   return {status, error.message};
 }

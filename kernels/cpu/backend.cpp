@@ -6,7 +6,6 @@
 
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
 #include <string>
 
 namespace moekern::cpu {
@@ -22,31 +21,13 @@ const Kernels &best_kernels() {
   return kPortableKernels;
 }
 
-std::string read_processor_name() {
-  const std::string label = "model name\t: ";
-  std::ifstream description("/proc/cpuinfo");
-  for (std::string line; std::getline(description, line);) {
-    if (line.starts_with(label)) {
-      return line.substr(label.size());
-    }
-  }
-  return "CPU";
-}
-
-// Read once, since moekern_rebalance makes a back end in each call. Never destroyed, as calls may
-// come while the process exits.
-const std::string &processor_name() {
-  static const auto *const name = new std::string(read_processor_name());
-  return *name;
-}
-
 class CpuBackend final : public Backend {
 public:
   explicit CpuBackend(const BackendOptions &options)
       : machine_{options.portable ? kPortableKernels : best_kernels(), Pool(options.threads)},
         info_{.backend = MOEKERN_BACKEND_CPU,
               .workers = machine_.pool.threads(),
-              .name = processor_name(),
+              .name = options.name,
               .kernels = machine_.kernels.name,
               .runs_f32 = true} {}
 
@@ -68,6 +49,8 @@ public:
   }
 
   void synchronize(void * /*stream*/) override {}
+
+  std::shared_ptr<void> lend_counters() override { return nullptr; }
 
   bool can_address(const void * /*data*/) const override { return true; }
 
@@ -91,7 +74,9 @@ public:
     return scratch.bytes_needed();
   }
 
-  void route(const RouteCall &call, void * /*stream*/) override { cpu::route(machine_, call); }
+  void route(const RouteCall &call, void * /*stream*/) override {
+    cpu::route(machine_, call, *std::make_unique_for_overwrite<RouteMemory>());
+  }
 
   void align(const AlignCall &call, const Resources &resources) override {
     cpu::align(call, Scratch(resources.scratch));
@@ -109,7 +94,9 @@ public:
     cpu::combine(machine_, call);
   }
 
-  void linear(const LinearCall &call, void * /*stream*/) override { cpu::linear(machine_, call); }
+  void linear(const LinearCall &call, void * /*stream*/) override {
+    cpu::linear(machine_, call, *std::make_unique_for_overwrite<LinearMemory>());
+  }
 
   void repack(const RepackCall &call, void * /*stream*/) override { cpu::repack(machine_, call); }
 

@@ -52,6 +52,15 @@ static inline void scale_all(float *values, int count, float factor) {
   }
 }
 
+static inline void weigh_routes(const GemmCall &call, const Task &task, float *sums) {
+  const Rows &weights = call.route_weights;
+  for (ptrdiff_t row = 0; weights.present() && row < task.rows; ++row) {
+    const int route = task.routes[row];
+    scale_all(sums + row * kSumStride, task.panels() * kPanelRows,
+              weights.row<const float>(route / weights.cols)[route % weights.cols]);
+  }
+}
+
 // The steps between one matrix's products and the activation.
 static inline void scale_and_bias(const GemmCall &call, const Matrix &matrix, const Task &task,
                                   float *sums) {
@@ -63,14 +72,13 @@ static inline void scale_and_bias(const GemmCall &call, const Matrix &matrix, co
     }
   }
   apply_table(matrix.factors, task, sums, std::multiplies<>());
-  if (call.route_weights.present()) {
-    for (ptrdiff_t row = 0; row < task.rows; ++row) {
-      const int route = task.routes[row];
-      const float *weights = call.route_weights.row<const float>(route / call.routes_per_row);
-      scale_all(sums + row * kSumStride, count, weights[route % call.routes_per_row]);
-    }
+  if (!call.weighs_after_bias) {
+    weigh_routes(call, task, sums);
   }
   apply_table(matrix.bias, task, sums, std::plus<>());
+  if (call.weighs_after_bias) {
+    weigh_routes(call, task, sums);
+  }
 }
 
 static inline void store_row(const GemmCall &call, const Task &task, int route,
@@ -81,7 +89,8 @@ static inline void store_row(const GemmCall &call, const Task &task, int route,
       narrow_all(values, task.columns, call.output.row<T>(route) + first);
     });
   } else if (call.output_scale != nullptr) {
-    quantize_with(*call.output_scale, values, task.columns, call.output.row<E4m3>(route) + first);
+    quantize_with(usable_scale(*call.output_scale), values, task.columns,
+                  call.output.row<E4m3>(route) + first);
   } else {
     call.output_scales.row<float>(route)[(call.matrix.first_row + first) / kScaleBlock] =
         quantize_group(call.quantization, values, task.columns,

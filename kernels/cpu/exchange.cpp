@@ -138,6 +138,7 @@ private:
   Outgoing outgoing(const LayerSpec &spec, const LayerCall &call, const StepScratch &own) const {
     Outgoing tokens{call.input, call.input_scales, call.ids, call.weights,
                     spec.meaning_on_all_ranks()};
+    tokens.static_scale = static_scale_of(shape_, spec);
     if (call.input.dtype != shape_.payload) {
       const Bank &bank = spec.banks[0];
       quantize(machine_,
@@ -169,7 +170,7 @@ private:
                                 .ids = call.ids,
                                 .output = sums,
                                 .meaning = local,
-                                .weighs = !layer.spec().weighs_input});
+                                .weighs = layer.spec().combine_weighs(shape_.dtype)});
         results = sums;
       }
       reply({std::ranges::lower_bound(arrivals, first),

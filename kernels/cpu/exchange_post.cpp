@@ -68,12 +68,13 @@ Notice &Post::padded_notice(const Mailboxes::Side &side, int rank) const {
   return *at<Notice>(side.records + first_record * layout.bytes + layout.notice);
 }
 
-void Post::begin_step(StepKind kind) {
-  std::ranges::fill(sent_, Notice{.step = step_number(kind, steps_++)});
+void Post::begin_step(StepKind kind, const float *static_scale) {
+  std::ranges::fill(sent_,
+                    Notice{.step = step_number(kind, steps_++), .scale = scale_bits(static_scale)});
 }
 
 bool Post::send_records(const Outgoing &tokens) {
-  begin_step(StepKind::dispatch);
+  begin_step(StepKind::dispatch, tokens.static_scale);
   address(tokens);
   pack_payloads(tokens);
   const bool arrived =
@@ -210,8 +211,9 @@ bool Post::send_replies() { return moved(transport_.move_replies(sent_, received
 // The kernel of moekern_combine adds the terms, so that the bits are the same. It wants a token's
 // rows side by side, so they are gathered a piece at a time.
 void Post::add_replies(const CombineCall &call, int first_token) const {
-  constexpr int kPiece = 256;
+  constexpr int kGathered = 2048; // values, on the stack
   const int top_k = shape_.top_k;
+  const int most = kGathered / top_k / MOEKERN_WIDTH_MULTIPLE * MOEKERN_WIDTH_MULTIPLE;
   const Rows replies = shape_.replies_at(memory_ + boxes_.in.replies, 0);
   machine_.pool.for_each_row(call.output.rows, int64_t{top_k} * shape_.hidden, [&](int token) {
     std::array<int32_t, MOEKERN_MAX_TOP_K> sources{}, ids{};
@@ -223,9 +225,9 @@ void Post::add_replies(const CombineCall &call, int first_token) const {
       ids[slot] = term.source == kNoExpert ? kNoExpert : 0;
       weights[slot] = term.weight;
     }
-    std::array<float, size_t{MOEKERN_MAX_TOP_K} * kPiece> gathered;
-    for (int first = 0; first < shape_.hidden; first += kPiece) {
-      const int width = std::min(kPiece, shape_.hidden - first);
+    std::array<float, kGathered> gathered;
+    for (int first = 0; first < shape_.hidden; first += most) {
+      const int width = std::min(most, shape_.hidden - first);
       const auto piece = [&](const Rows &rows, int row) {
         return rows.present() ? Rows{rows.start_of(row) + int64_t{first} * size_of(rows.dtype),
                                      rows.dtype, 1, width, width}

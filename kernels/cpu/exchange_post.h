@@ -3,6 +3,7 @@
 
 #include "kernels/cpu/stages.h"
 #include "kernels/exchange/transport.h"
+#include "kernels/host/mutex.h"
 
 #include <cstdlib>
 #include <mutex>
@@ -42,7 +43,7 @@ private:
   Notice &padded_notice(const Mailboxes::Side &side, int rank) const;
   bool moved(int result) { return result == 0 || note({FaultKind::transport, rank_, 0, result}); }
 
-  void begin_step(StepKind kind);
+  void begin_step(StepKind kind, const float *static_scale = nullptr);
   void address(const Outgoing &tokens);
   void address_token(const Outgoing &tokens, int token);
   void pack_payloads(const Outgoing &tokens) const;
@@ -67,7 +68,7 @@ private:
   std::vector<int> arrivals_;
   int inbox_rows_ = 0;
 
-  mutable std::mutex fault_mutex_;
+  mutable ForkSafeMutex fault_mutex_;
   Fault fault_;
 };
 

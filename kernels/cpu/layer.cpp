@@ -15,6 +15,8 @@ struct Intermediates {
   Rows route_outputs;
   Alignment tokens; // for the shared expert, which takes them all
   Rows shared_outputs, shared_weights;
+  RouteMemory *for_routing = nullptr;
+  LinearMemory *for_linear = nullptr;
 };
 
 // The calls that take one bank's routes from the layer's input to their outputs.
@@ -69,6 +71,7 @@ BankCalls lay_out_bank(const Bank &bank, const Alignment &alignment, int tokens,
   down.input_scale = gate_up.output_scale;
   down.input_scales = gate_up.output_scales;
   down.output = outputs;
+  down.weighs_after_bias = true;
   return {gate_up, down};
 }
 
@@ -124,6 +127,9 @@ private:
     if (spec_.shared_gate != nullptr) {
       chunk.shared_weights = scratch.take_rows(DType::f32, tokens, 1);
     }
+    chunk.for_routing = scratch.take<RouteMemory>(spec_.routing.top_k > 0 ? 1 : 0);
+    const bool has_dense = spec_.router.present() || spec_.shared_gate != nullptr;
+    chunk.for_linear = scratch.take<LinearMemory>(has_dense ? 1 : 0);
     return chunk;
   }
 
@@ -155,23 +161,24 @@ private:
     const Intermediates chunk = lay_out(call, scratch);
     if (call.router_input.present()) {
       call.logits = chunk.logits;
-      linear(machine_, {spec_.router, {}, {}, call.router_input, call.logits});
+      linear(machine_, {spec_.router, {}, {}, call.router_input, call.logits}, *chunk.for_linear);
     }
     if (call.logits.present()) {
       call.ids = chunk.ids;
       call.weights = chunk.weights;
-      route(machine_, {spec_.routing, call.logits, call.ids, call.weights, call.tokens});
+      route(machine_, {spec_.routing, call.logits, call.ids, call.weights, call.tokens},
+            *chunk.for_routing);
     }
     return call;
   }
 
   CombineCall run_own_terms(const LayerCall &call, Scratch scratch) const override {
     const Intermediates chunk = lay_out(call, scratch);
+    if (spec_.shared_gate != nullptr) {
+      weigh_shared_expert(call.input, chunk);
+    }
     if (spec_.shared.present()) {
       run_shared_expert(call, chunk, scratch);
-    }
-    if (spec_.shared_gate != nullptr) {
-      weigh_shared_expert(call.input, chunk.shared_weights);
     }
     return {.input = {},
             .weights = call.weights,
@@ -180,8 +187,8 @@ private:
             .meaning = spec_.meaning_on_all_ranks(),
             .identity_input = call.input,
             .shared = chunk.shared_outputs,
-            .shared_weights = chunk.shared_weights,
-            .weighs = !spec_.weighs_input};
+            .shared_weights = down_weighs(call.output.dtype) ? Rows{} : chunk.shared_weights,
+            .weighs = spec_.combine_weighs(call.output.dtype)};
   }
 
   Rows run_routes(const LayerCall &call, const ExpertIds &meaning, Scratch rest) const override {
@@ -194,6 +201,8 @@ private:
                                      chunk.route_outputs, scratch);
       if (spec_.weighs_input) {
         calls.gate_up.route_weights = call.weights;
+      } else if (down_weighs(call.output.dtype)) {
+        calls.down.route_weights = call.weights;
       }
       run_bank(call, bank, calls, first_expert, scratch);
       first_expert += bank.up.experts;
@@ -206,8 +215,11 @@ private:
     std::iota(chunk.tokens.sorted_ids, chunk.tokens.sorted_ids + tokens, 0);
     *chunk.tokens.block_experts = 0;
     *chunk.tokens.padded_count = tokens;
-    const BankCalls calls =
+    BankCalls calls =
         lay_out_bank(spec_.shared, chunk.tokens, tokens, 1, chunk.shared_outputs, scratch);
+    if (down_weighs(call.output.dtype)) {
+      calls.down.route_weights = chunk.shared_weights;
+    }
     run_bank(call, spec_.shared, calls, 0, scratch);
   }
 
@@ -225,7 +237,8 @@ private:
     gemm(machine_, calls.down, scratch, first_expert);
   }
 
-  void weigh_shared_expert(const Rows &input, const Rows &weights) const {
+  void weigh_shared_expert(const Rows &input, const Intermediates &chunk) const {
+    const Rows &weights = chunk.shared_weights;
     const Matrix gate{.data = spec_.shared_gate,
                       .dtype = input.dtype,
                       .experts = 1,
@@ -233,7 +246,7 @@ private:
                       .cols = input.cols,
                       .expert_stride = input.cols,
                       .row_stride = input.cols};
-    linear(machine_, {gate, {}, {}, input, weights});
+    linear(machine_, {gate, {}, {}, input, weights}, *chunk.for_linear);
     // In the pool, for its floating-point environment.
     machine_.pool.for_each_row(weights.rows, 1, [&](int token) {
       float &weight = *weights.row<float>(token);

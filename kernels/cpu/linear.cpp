@@ -8,8 +8,7 @@
 namespace moekern::cpu {
 namespace {
 
-// The call brings no scratch memory, so tasks are small enough for the stack: 54 KiB.
-constexpr int kRows = 15;
+constexpr int kRows = LinearMemory::kRows;
 constexpr float kOne = 1.0F;
 
 GemmCall as_gemm(const LinearCall &call) {
@@ -27,17 +26,9 @@ GemmCall as_gemm(const LinearCall &call) {
   return gemm;
 }
 
-void multiply_on_stack(const Machine &machine, const GemmCall &call, const Task &task) {
-  alignas(Scratch::kAlignment) std::array<float, size_t{kRows} * kPanelDepth> inputs;
-  alignas(Scratch::kAlignment) std::array<float, size_t{kPanelRows} * kPanelDepth> panel;
-  alignas(Scratch::kAlignment) std::array<float, size_t{kRows} * kSumStride> sums;
-  machine.kernels.multiply(call, task,
-                           {inputs.data(), panel.data(), sums.data(), kRows * kPanelDepth});
-}
-
 } // namespace
 
-void linear(const Machine &machine, const LinearCall &call) {
+void linear(const Machine &machine, const LinearCall &call, LinearMemory &own) {
   const GemmCall gemm = as_gemm(call);
   const int tokens = call.input.rows;
   const int outputs = call.matrix.rows;
@@ -49,17 +40,20 @@ void linear(const Machine &machine, const LinearCall &call) {
       int64_t{std::min(tokens, kRows)} * std::min(outputs, columns) * call.matrix.cols;
 
   // Neighbouring tasks share their weights, which then come from the cache.
-  machine.pool.for_each_row(row_groups * ceil_div(outputs, columns), cost, [&](int index) {
+  const int tasks = row_groups * ceil_div(outputs, columns);
+  machine.pool.for_each_row(tasks, cost, own, [&](int index, LinearMemory &memory) {
     const int first_row = index % row_groups * kRows;
     const int first_column = index / row_groups * columns;
     std::array<int32_t, kRows> routes;
     std::iota(routes.begin(), routes.end(), first_row);
-    multiply_on_stack(machine, gemm,
-                      {.routes = routes.data(),
-                       .rows = std::min(kRows, tokens - first_row),
-                       .first_column = first_column,
-                       .columns = std::min(columns, outputs - first_column),
-                       .scaling = call.scaling.positions.present() ? &call.scaling : nullptr});
+    machine.kernels.multiply(
+        gemm,
+        {.routes = routes.data(),
+         .rows = std::min(kRows, tokens - first_row),
+         .first_column = first_column,
+         .columns = std::min(columns, outputs - first_column),
+         .scaling = call.scaling.positions.present() ? &call.scaling : nullptr},
+        {memory.inputs.data(), memory.panel.data(), memory.sums.data(), kRows * kPanelDepth});
   });
 }
 

@@ -34,6 +34,7 @@ cpu_backend_dep = declare_dependency(
     'portable.cpp',
     'repack.cpp',
     'route.cpp',
+    '../host/processors.cpp',
     cpp_args: cpu_arguments,
     link_with: cpu_instruction_sets,
     kwargs: cpu_library_options,

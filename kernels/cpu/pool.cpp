@@ -1,28 +1,25 @@
 #include "kernels/cpu/pool.h"
 
-#include "kernels/float_environment.h"
-
 #include "kernels/failure.h"
+#include "kernels/float_environment.h"
+#include "kernels/host/processors.h"
+#include "kernels/host/threads.h"
 
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
-#include <sched.h>
 #include <string>
 #include <system_error>
-#include <thread>
 #include <unistd.h>
 #include <vector>
 
 namespace moekern::cpu {
 namespace {
 
-int usable_processors() {
-  cpu_set_t allowed;
-  // The call fails only on machines with more processors than the set, or a pool, can hold.
-  return sched_getaffinity(0, sizeof allowed, &allowed) == 0
-             ? std::min(CPU_COUNT(&allowed), MOEKERN_MAX_THREADS)
-             : MOEKERN_MAX_THREADS;
+// The creator's if they are enough, so that a caller can place a pool, as on one NUMA node.
+cpu_set_t processors_for(int threads) {
+  const cpu_set_t own = own_processors();
+  return threads > 0 && threads <= CPU_COUNT(&own) ? own : process_processors();
 }
 
 // Locks `mutex` once `ready()` holds, or regardless after about as long as waking from sleep takes.
@@ -55,7 +52,7 @@ struct Pool::Job {
 // The atomics change only under the mutex; polling reads them without it.
 class Pool::Crew {
 public:
-  Crew() = default;
+  explicit Crew(int most_workers) { workers_.reserve(most_workers); }
   Crew(const Crew &) = delete;
   Crew &operator=(const Crew &) = delete;
   Crew(Crew &&) = delete;
@@ -72,8 +69,9 @@ public:
     }
   }
 
-  void add_worker() {
-    workers_.emplace_back([this] { serve(); });
+  void add_worker(const cpu_set_t &processors) {
+    workers_.push_back(start_thread([this] { serve(); }));
+    pthread_setaffinity_np(workers_.back().native_handle(), sizeof processors, &processors);
   }
 
   void run(Job &job) {
@@ -142,16 +140,21 @@ private:
   std::vector<std::thread> workers_;
 };
 
-Pool::Pool(int threads)
-    : threads_(threads > 0 ? threads : usable_processors()), process_(getpid()),
-      crew_(std::make_unique<Crew>()) {
-  for (int running = 1; running < threads_; ++running) {
-    try {
-      crew_->add_worker();
-    } catch (const std::system_error &error) {
+Pool::Pool(int threads) : process_(getpid()) {
+  const cpu_set_t processors = processors_for(threads);
+  const int wanted =
+      threads > 0 ? threads
+                  : std::min({CPU_COUNT(&processors), processor_quota(), MOEKERN_MAX_THREADS});
+  crew_ = std::make_unique<Crew>(wanted - 1);
+  try {
+    for (; threads_ < wanted; ++threads_) {
+      crew_->add_worker(processors);
+    }
+  } catch (const std::system_error &error) {
+    if (threads > 0) {
       throw Failure(MOEKERN_STATUS_OUT_OF_MEMORY,
-                    "options.threads asks for " + std::to_string(threads_) +
-                        " threads, but the system allowed only " + std::to_string(running) + ": " +
+                    "options.threads asks for " + std::to_string(threads) +
+                        " threads, but the system allowed only " + std::to_string(threads_) + ": " +
                         error.what());
     }
   }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <sys/types.h>
+#include <variant>
 
 namespace moekern::cpu {
 
@@ -13,7 +14,7 @@ namespace moekern::cpu {
 // default floating-point environment. In the child of a fork, callers work alone.
 class Pool {
 public:
-  // `threads` counts the caller; 0 means one per usable processor.
+  // `threads` counts the caller; 0 means one per usable processor, or as many as will start.
   explicit Pool(int threads);
   ~Pool();
   Pool(const Pool &) = delete;
@@ -34,26 +35,41 @@ public:
   // Calls body(row) for every row, in batches that are worth a thread's while. `row_cost` is about
   // the number of elements that a row reads.
   template <class Body> void for_each_row(int rows, int64_t row_cost, const Body &body) const {
+    std::monostate none;
+    for_each_row(rows, row_cost, none, [&](int row, std::monostate /*none*/) { body(row); });
+  }
+
+  // The same, as body(row, memory), with more memory than a caller's stack may hold. This thread
+  // uses `own`, and each worker has another on its stack.
+  template <class Memory, class Body>
+  void for_each_row(int rows, int64_t row_cost, Memory &own, const Body &body) const {
     constexpr int64_t kBatchCost = 1 << 16;
     const int batch = static_cast<int>(std::max<int64_t>(1, kBatchCost / (row_cost + 1)));
     std::atomic<int> next = 0;
-    run(rows / batch, [&](int /*seat*/) {
+    const auto work = [&](Memory &memory) {
       for (int first = next.fetch_add(batch); first < rows; first = next.fetch_add(batch)) {
         for (int row = first; row < std::min(rows, first + batch); ++row) {
-          body(row);
+          body(row, memory);
         }
       }
-    });
+    };
+    run(rows / batch, [&](int seat) { seat == 0 ? work(own) : with_stack_memory<Memory>(work); });
   }
 
 private:
+  template <class Memory, class Work>
+  [[gnu::noinline]] static void with_stack_memory(const Work &work) {
+    Memory memory;
+    work(memory);
+  }
+
   using Function = void (*)(const void *body, int seat);
   struct Job;
   class Crew;
 
   void run(int seats, Function function, const void *body) const;
 
-  int threads_;
+  int threads_ = 1;
   pid_t process_;
   std::unique_ptr<Crew> crew_;
 };

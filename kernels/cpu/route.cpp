@@ -15,7 +15,6 @@ namespace moekern::cpu {
 namespace {
 
 using Index = uint16_t; // of an expert or a group
-template <class T> using PerExpert = std::array<T, MOEKERN_MAX_EXPERTS>;
 
 // A token's winners, best first, and their weights. A slot may hold kNoExpert, with weight 0.
 struct Choice {
@@ -99,17 +98,18 @@ float group_key(GroupRank rule, std::span<const float> keys) {
   return rule == GroupRank::max || keys.size() == 1 ? first : nan_to_lowest(first + second);
 }
 
-// Lists the experts of the best groups in `storage`.
-std::span<Index> competitors(const Routing &routing, std::span<const float> keys, Index *storage) {
+// Lists the experts of the best groups.
+std::span<Index> competitors(const Routing &routing, std::span<const float> keys,
+                             RouteMemory &memory) {
+  Index *storage = memory.indices.data();
   const size_t group_size = keys.size() / routing.groups;
   std::iota(storage, storage + routing.groups, Index{0});
   if (routing.top_groups < routing.groups) {
-    PerExpert<float> group_keys;
     for (int group = 0; group < routing.groups; ++group) {
-      group_keys[group] =
+      memory.group_keys[group] =
           group_key(routing.group_rank, keys.subspan(group * group_size, group_size));
     }
-    rank({storage, storage + routing.groups}, routing.top_groups, group_keys.data());
+    rank({storage, storage + routing.groups}, routing.top_groups, memory.group_keys.data());
   }
   // Backwards, so that a group's experts replace only groups that are already expanded.
   for (int place = routing.top_groups - 1; place >= 0; --place) {
@@ -133,9 +133,8 @@ float sparsemixer_score(std::span<const Index> remaining, const float *logits, f
 
 // Steps 3 and 4, among the experts from `first` on. The weights are still scores.
 Choice choose_by_keys(const Routing &routing, int first, std::span<const float> keys,
-                      std::span<const float> scores) {
-  PerExpert<Index> storage;
-  const std::span<Index> experts = competitors(routing, keys, storage.data());
+                      std::span<const float> scores, RouteMemory &memory) {
+  const std::span<Index> experts = competitors(routing, keys, memory);
   if (routing.higher_wins_ties) { // there is one winner, and the experts are in ascending order
     std::iter_swap(experts.begin(),
                    std::max_element(experts.rbegin(), experts.rend(),
@@ -188,24 +187,23 @@ ExpertRange range_of(const RouteCall &call, int token) {
     return {0, call.logits.cols};
   }
   const int64_t type = call.tokens.types.present() ? call.tokens.types.index(token) : 0;
-  return type >= 0 && type < call.routing.types ? call.routing.type_ranges[type] : ExpertRange{};
+  return type >= 0 && type < call.routing.types ? call.routing.range_of(static_cast<int>(type))
+                                                : ExpertRange{};
 }
 
-Choice choose(const RouteCall &call, int token) {
+Choice choose(const RouteCall &call, int token, RouteMemory &memory) {
   const Routing &routing = call.routing;
   const ExpertRange range = range_of(call, token);
   if (range.count == 0) {
     return {};
   }
-  PerExpert<float> key_storage;
-  PerExpert<float> score_storage;
-  const std::span<float> keys(key_storage.data(), range.count);
-  const std::span<float> scores(score_storage.data(), range.count);
+  const std::span<float> keys(memory.keys.data(), range.count);
+  const std::span<float> scores(memory.scores.data(), range.count);
   score_experts(call, token, range.first, keys, scores);
 
   Choice choice = routing.token_table.present()
                       ? choose_by_table(call, token, scores)
-                      : choose_by_keys(routing, range.first, keys, scores);
+                      : choose_by_keys(routing, range.first, keys, scores, memory);
   if (routing.score == Score::given && keys[choice.experts[0] - range.first] == -kInfinity) {
     choice.weights.fill(1.0F / routing.top_k);
   } else {
@@ -254,10 +252,12 @@ void write_choice(const RouteCall &call, int token, const Choice &choice) {
 
 } // namespace
 
-void route(const Machine &machine, const RouteCall &call) {
+void route(const Machine &machine, const RouteCall &call, RouteMemory &own) {
   constexpr int64_t kCostPerLogit = 32; // an exponential and a share of the sort
-  machine.pool.for_each_row(call.logits.rows, kCostPerLogit * call.logits.cols,
-                            [&](int token) { write_choice(call, token, choose(call, token)); });
+  machine.pool.for_each_row(call.logits.rows, kCostPerLogit * call.logits.cols, own,
+                            [&](int token, RouteMemory &memory) {
+                              write_choice(call, token, choose(call, token, memory));
+                            });
 }
 
 } // namespace moekern::cpu

@@ -42,7 +42,7 @@ template <class T> static void quantize_row_of(const QuantizeCall &call, int row
   E4m3 *output = call.output.row<E4m3>(row);
   const int cols = call.input.cols;
   if (call.scale != nullptr) {
-    quantize_with(*call.scale, input, cols, output);
+    quantize_with(usable_scale(*call.scale), input, cols, output);
     return;
   }
   const int group = call.quantization == Quantization::tokens ? cols : kScaleBlock;
@@ -71,7 +71,7 @@ template <class T> static void combine_token_of(const CombineCall &call, int tok
     for (int slot = 0; slot < top_k; ++slot) {
       const int expert = call.ids.present() ? call.meaning.resolve(call.ids.index(token, slot)) : 0;
       if (expert != kNoExpert) {
-        add(call.weighs ? call.weights.row<float>(token)[slot] : 1.0F,
+        add(call.weighs_term(expert) ? call.weights.row<float>(token)[slot] : 1.0F,
             expert == kIdentityExpert ? call.identity_input.row<const T>(token)
                                       : call.input.row<const T>(int64_t{token} * top_k + slot));
       }

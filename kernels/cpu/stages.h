@@ -6,6 +6,7 @@
 #include "kernels/cpu/pool.h"
 #include "kernels/scratch.h"
 
+#include <array>
 #include <cmath>
 #include <memory>
 
@@ -21,7 +22,13 @@ struct Machine {
 
 inline float sigmoid(float x) { return 1.0F / (1.0F + std::exp(-x)); }
 
-void route(const Machine &machine, const RouteCall &call);
+// What a thread needs to route a token.
+struct RouteMemory {
+  std::array<float, MOEKERN_MAX_EXPERTS> keys, scores, group_keys;
+  std::array<uint16_t, MOEKERN_MAX_EXPERTS> indices;
+};
+
+void route(const Machine &machine, const RouteCall &call, RouteMemory &own);
 
 // Takes from `scratch` what align() needs.
 int32_t *take_align_memory(int experts, Scratch &scratch);
@@ -42,7 +49,16 @@ inline void combine(const Machine &machine, const CombineCall &call) {
                             [&](int token) { machine.kernels.combine_token(call, token); });
 }
 
-void linear(const Machine &machine, const LinearCall &call);
+// What a thread needs for a task of the dense GEMM.
+struct alignas(Scratch::kAlignment) LinearMemory {
+  static constexpr int kRows = 15;
+
+  std::array<float, size_t{kRows} * kPanelDepth> inputs;
+  std::array<float, size_t{kPanelRows} * kPanelDepth> panel;
+  std::array<float, size_t{kRows} * kSumStride> sums;
+};
+
+void linear(const Machine &machine, const LinearCall &call, LinearMemory &own);
 void repack(const Machine &machine, const RepackCall &call);
 void pack(const Machine &machine, const PackCall &call);
 

@@ -45,7 +45,7 @@ struct ScaleRule {
 
   __device__ float scale(float largest_magnitude) const {
     const float least = scale_for(largest_magnitude);
-    return is_static ? value : power_of_two ? power_of_two_above(least) : least;
+    return is_static ? usable_scale(value) : power_of_two ? power_of_two_above(least) : least;
   }
 };
 
@@ -88,6 +88,11 @@ __device__ inline uint2 quantize_block(const uint4 &values, Half half, const Sca
                                        float &scale) {
   return quantize_block(half.unpack(values.x, values.y), half.unpack(values.z, values.w), rule,
                         scale);
+}
+
+// A route's output times its weight, where that comes before the rounding to 16 bits.
+__device__ inline float weigh_output(float output, float weight) {
+  return __fmul_rn(output, weight);
 }
 
 // One step of the weighted sum over a token's routes.

@@ -1,3 +1,4 @@
+#include "kernels/cuda/counter_pool.h"
 #include "kernels/cuda/exchange/exchange.h"
 #include "kernels/cuda/layer.h"
 #include "kernels/cuda/linear/linear.h"
@@ -6,12 +7,22 @@
 #include "kernels/cuda/sm90/passes.h"
 #include "kernels/cuda/sm90/strips.h"
 #include "kernels/cuda/stages.h"
+#include "kernels/failure.h"
+#include "kernels/host/threads.h"
 
 namespace moekern::cuda {
 namespace {
 
+// The most runs of blocks that launch_list_tiles lists.
+int most_runs(const GemmCall &call) {
+  return std::min(ceil_div(call.alignment.sorted_length, call.alignment.block_size),
+                  call.matrix.experts + call.output.rows);
+}
+
 TileQueue carve_gemm(ScratchCarver &carver, const GemmCall &call) {
-  return carve_tile_queue(carver, call.alignment.sorted_length, call.matrix.experts);
+  TileQueue queue = carve_tile_queue(carver, call.alignment.sorted_length, most_runs(call));
+  queue.bank_ends[0] = call.matrix.experts;
+  return queue;
 }
 
 // A GEMM with an activation is a bank's first pass, and one without is its second.
@@ -30,8 +41,8 @@ Bank bank_of(const GemmCall &call) {
 
 class CudaBackend final : public Backend {
 public:
-  explicit CudaBackend(const BackendOptions &options)
-      : device_(options), kernels_(device_.driver(), device_.architecture(), options.pdl) {
+  CudaBackend(const BackendOptions &options, CUcontext current)
+      : device_(options, current), kernels_(device_.driver(), device_.architecture(), options.pdl) {
     const Device::Scope scope(device_);
     load_route_kernels(kernels_);
     load_quantize_kernel(kernels_);
@@ -62,11 +73,7 @@ public:
   }
 
   void release(void *data) noexcept override {
-    try {
-      const Device::Scope scope(device_);
-      cudaFree(data);
-    } catch (...) { // NOLINT(bugprone-empty-catch): the memory went with its context
-    }
+    release_on(device_, [data] { cudaFree(data); });
   }
 
   void copy(void *destination, const void *source, size_t bytes, void *stream) override {
@@ -82,6 +89,8 @@ public:
     check(cudaStreamSynchronize(static_cast<CUstream>(stream)), "waiting for the stream");
   }
 
+  std::shared_ptr<void> lend_counters() override { return counters_.lend(); }
+
   bool can_address(const void *data) const override { return device_.can_address(data); }
 
   std::unique_ptr<LayerRunner> plan_layer(const LayerSpec &spec) override {
@@ -89,7 +98,8 @@ public:
   }
 
   std::unique_ptr<Exchanger> make_exchanger(const ExchangeOptions &options) override {
-    return cuda::make_exchanger(device_, kernels_, options);
+    return on_own_thread(
+        [&] { return cuda::make_exchanger(device_, kernels_, exports_, options); });
   }
 
   size_t align_scratch_bytes(const AlignCall &call) const override {
@@ -140,17 +150,20 @@ public:
                 .f16 = call.input.dtype == DType::f16 || call.output.dtype == DType::f16,
                 .route_weights = call.route_weights,
                 .row_of_weight = Divider(call.routes_per_row)};
-    GemmBank passes = make_passes(bank, call.route_weights.present());
+    GemmBank passes = make_passes(bank);
     passes.band = plan_band(job.routes, experts);
     const int index = bank.present() ? kActivated : kPlain;
     Pass &pass = passes.passes[index];
+    if (call.route_weights.present()) {
+      pass.weigh(call.weighs_after_bias ? Weighing::after_bias : Weighing::before_bias);
+    }
     pass.input = by_route({call.input, call.input_scales, call.input_scale, pass.first_col},
                           call.routes_per_row);
     pass.output = by_route(
         {call.output, call.output_scales, call.output_scale, pass.first_row, call.quantization}, 1);
     if (!device_.runs_hopper_kernels()) {
       const sm80::Load load{job.routes, experts, most_tiles(job.routes, experts),
-                            most_tiles(call.alignment.sorted_length, experts)};
+                            most_tiles(call.alignment.sorted_length, most_runs(call))};
       launch_list_tiles(call.alignment, experts, job.routes, job.queue, stream);
       sm80::Launcher(device_, job, carve_spill(carver, call),
                      static_cast<Counters *>(resources.counters), stream)
@@ -194,11 +207,19 @@ private:
 
   Device device_;
   Kernels kernels_;
+  CounterPool counters_{device_};
+  Exports exports_{device_};
 };
 
 } // namespace
 } // namespace moekern::cuda
 
 std::unique_ptr<moekern::Backend> moekern::make_cuda_backend(const BackendOptions &options) {
-  return std::make_unique<cuda::CudaBackend>(options);
+  try {
+    CUcontext current = cuda::current_context();
+    return on_own_thread([&] { return std::make_unique<cuda::CudaBackend>(options, current); });
+  } catch (const std::system_error &error) {
+    throw Failure(MOEKERN_STATUS_UNAVAILABLE,
+                  std::string("CUDA needs threads, but none will start: ") + error.what());
+  }
 }

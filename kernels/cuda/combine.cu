@@ -28,11 +28,10 @@ template <class Params> constexpr int kWarpsOf = kReplies<Params> ? kReplyWarps 
 // since that comes before the wait.
 template <bool kRecipes> __device__ Term term_in(const CombineParams &params, int token, int slot) {
   const int route = token * params.weights.cols + slot;
-  const float weight = kRecipes && !params.weighs
-                           ? 1.0F
-                           : __int_as_float(load_relaxed(params.weights.row<int>(token) + slot));
-  if (params.positions != nullptr) {
-    return {load_relaxed(params.positions + route), weight};
+  const float weight = __int_as_float(load_relaxed(params.weights.row<int>(token) + slot));
+  if (params.positions != nullptr) { // only a layer's routes may be weighed already
+    const int row = load_relaxed(params.positions + route);
+    return {row, !kRecipes || params.weighs_term(row) ? weight : 1.0F};
   }
   const int expert =
       params.ids.present() ? params.meaning.resolve(params.ids.index(token, slot)) : 0;

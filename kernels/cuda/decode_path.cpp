@@ -12,7 +12,7 @@ DecodePath::DecodePath(const PlannedLayer &layer) : layer_(layer) {
   const LayerSpec &spec = layer.spec;
   if (spec.routing.types > 0 && !spec.routing.replica_slots.present() &&
       spec.meaning.map == nullptr) {
-    const ExpertRange range = spec.routing.type_ranges[0];
+    const ExpertRange range = spec.routing.range_of(0);
     const auto end = [&] { return first_expert_ + spec.banks[bank_].up.experts; };
     for (; bank_ + 1 < spec.bank_count && end() <= range.first; ++bank_) {
       first_expert_ = end();

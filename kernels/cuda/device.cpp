@@ -2,6 +2,8 @@
 
 #include "kernels/cuda/stages.h"
 #include "kernels/failure.h"
+#include "kernels/host/pages.h"
+#include "kernels/host/threads.h"
 
 #include <array>
 #include <cstring>
@@ -19,14 +21,18 @@ Failure refusal_of(int ordinal, const std::string &name, int version, const std:
                                           rule};
 }
 
-cudaDeviceProp describe_gpu(int ordinal) {
+int count_gpus() {
   int count = 0;
   if (const cudaError_t error = cudaGetDeviceCount(&count); error != cudaSuccess) {
     throw Failure(MOEKERN_STATUS_UNAVAILABLE,
                   "CUDA is unavailable (it needs a GPU, and a driver for CUDA " +
                       std::to_string(CUDART_VERSION / 1000) + "): " + cudaGetErrorString(error));
   }
-  if (ordinal >= count) {
+  return count;
+}
+
+cudaDeviceProp describe_gpu(int ordinal) {
+  if (const int count = count_gpus(); ordinal >= count) {
     throw Failure(MOEKERN_STATUS_UNAVAILABLE, "options.device is " + std::to_string(ordinal) +
                                                   ", but must be below the number of GPUs, " +
                                                   std::to_string(count));
@@ -41,7 +47,18 @@ cudaDeviceProp describe_gpu(int ordinal) {
 
 } // namespace
 
-Device::Device(const BackendOptions &options) : Device(options, describe_gpu(options.device)) {
+CUcontext current_context() {
+  const Driver driver = on_own_thread([] {
+    count_gpus();
+    return Driver();
+  });
+  CUcontext current = nullptr;
+  driver.check(driver.cuCtxGetCurrent(&current), "reading the current context");
+  return current;
+}
+
+Device::Device(const BackendOptions &options, CUcontext current)
+    : Device(options, current, describe_gpu(options.device)) {
   const Scope scope(*this);
   cudaFuncAttributes attributes{};
   const cudaError_t error = cudaFuncGetAttributes(&attributes, sample_kernel());
@@ -58,7 +75,7 @@ Device::Device(const BackendOptions &options) : Device(options, describe_gpu(opt
   info_.kernels = runs_hopper_kernels_ ? "sm_90a" : "portable_sm_" + std::to_string(architecture_);
 }
 
-Device::Device(const BackendOptions &options, const cudaDeviceProp &properties)
+Device::Device(const BackendOptions &options, CUcontext current, const cudaDeviceProp &properties)
     : reads_pageable_memory_(properties.pageableMemoryAccess != 0) {
   const int sms = properties.multiProcessorCount;
   spares_sms_ = options.max_sms > 0 && options.max_sms < sms;
@@ -70,15 +87,15 @@ Device::Device(const BackendOptions &options, const cudaDeviceProp &properties)
            .wide_alignment = 16,
            .wide_row_stride_limit = size_t{1} << 31,
            .wide_stride_limit = size_t{1} << 40,
-           .runs_f32 = false,
-           .counter_bytes = sizeof(Counters)};
+           .runs_f32 = false};
 
   driver_.check(driver_.cuDeviceGet(&device_, options.device), "finding the GPU");
-  CUcontext current = nullptr;
-  CUdevice current_device = 0;
-  driver_.check(driver_.cuCtxGetCurrent(&current), "reading the current context");
-  if (current != nullptr &&
-      (driver_.cuCtxGetDevice(&current_device) != CUDA_SUCCESS || current_device != device_)) {
+  CUdevice current_device = -1;
+  if (current != nullptr && driver_.cuCtxPushCurrent(current) == CUDA_SUCCESS) {
+    driver_.cuCtxGetDevice(&current_device);
+    driver_.cuCtxPopCurrent(&current);
+  }
+  if (current_device != device_) {
     current = nullptr;
   }
   // The caller's context may be the primary one, which we then keep alive too. If the primary one
@@ -105,9 +122,11 @@ Device::~Device() {
 
 Device::Scope::Scope(const Device &device) : driver_(device.driver_) {
   driver_.check(driver_.cuCtxPushCurrent(device.context_), "making the context current");
+  driver_.cuThreadExchangeStreamCaptureMode(&mode_);
 }
 
 Device::Scope::~Scope() {
+  driver_.cuThreadExchangeStreamCaptureMode(&mode_);
   CUcontext popped = nullptr;
   driver_.cuCtxPopCurrent(&popped);
 }
@@ -118,9 +137,10 @@ bool Device::can_address(const void *data) const {
   }
   const Scope scope(*this);
   CUdeviceptr address = 0;
-  return driver_.cuPointerGetAttribute(&address, CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
-                                       reinterpret_cast<CUdeviceptr>(data)) !=
-         CUDA_ERROR_INVALID_VALUE;
+  const CUresult found = driver_.cuPointerGetAttribute(
+      &address, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, reinterpret_cast<CUdeviceptr>(data));
+  // Until a graph is launched, the driver has only reserved the addresses of what it allocates.
+  return found != CUDA_ERROR_INVALID_VALUE || is_reserved_address(data);
 }
 
 CUtensorMap Device::map(const void *data, std::initializer_list<Axis> axes) const {
@@ -157,12 +177,14 @@ CUtensorMap Device::map(const void *data, std::initializer_list<Axis> axes) cons
 void moekern::describe_cuda(moekern_library_info &info) {
   info.backends |= 1 << MOEKERN_BACKEND_CUDA;
   info.cuda_version = CUDART_VERSION;
-  if (cudaDriverGetVersion(&info.driver_version) != cudaSuccess) {
-    info.driver_version = 0;
-  }
-  if (cudaGetDeviceCount(&info.gpus) != cudaSuccess) {
-    info.gpus = 0;
-  }
+  on_own_thread([&] {
+    if (cudaDriverGetVersion(&info.driver_version) != cudaSuccess) {
+      info.driver_version = 0;
+    }
+    if (cudaGetDeviceCount(&info.gpus) != cudaSuccess) {
+      info.gpus = 0;
+    }
+  });
   static_assert(sizeof MOEKERN_ARCHITECTURES <= sizeof info.gpu_architectures);
   std::memcpy(info.gpu_architectures, MOEKERN_ARCHITECTURES, sizeof MOEKERN_ARCHITECTURES);
 }

@@ -16,15 +16,20 @@ struct Axis {
   int box;
 };
 
+// That of the calling thread, or null. Throws UNAVAILABLE if there is no driver.
+CUcontext current_context();
+
 class Device {
 public:
   // Throws UNAVAILABLE if there is no driver, or `options.device` is no GPU that we have code for.
-  explicit Device(const BackendOptions &options);
+  // It binds `current` if that is a context of the GPU.
+  Device(const BackendOptions &options, CUcontext current);
   ~Device();
   Device(const Device &) = delete;
   Device &operator=(const Device &) = delete;
 
-  // Makes the bound context current for as long as it lives.
+  // Makes the bound context current for as long as it lives. The thread's capture mode is relaxed
+  // meanwhile: else allocating or waiting would fail, and ruin a capture on any other thread.
   class Scope {
   public:
     explicit Scope(const Device &device);
@@ -34,6 +39,7 @@ public:
 
   private:
     const Driver &driver_;
+    CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED; // and then the one that was found
   };
 
   const BackendInfo &info() const { return info_; }
@@ -42,13 +48,15 @@ public:
   bool runs_hopper_kernels() const { return runs_hopper_kernels_; }
   bool spares_sms() const { return spares_sms_; } // info().workers are not all that it has
   bool can_address(const void *data) const;
+  // For memory that must outlive this object.
+  void keep_context() { holds_primary_ = false; }
 
   // A TMA descriptor. A box of 64 or 128 bytes across is swizzled. A wider one is not, and its
   // first coordinate counts words.
   CUtensorMap map(const void *data, std::initializer_list<Axis> axes) const;
 
 private:
-  Device(const BackendOptions &options, const cudaDeviceProp &properties);
+  Device(const BackendOptions &options, CUcontext current, const cudaDeviceProp &properties);
 
   Driver driver_;
   BackendInfo info_;

@@ -18,11 +18,15 @@ void check(cudaError_t error, const char *action) {
   }
 }
 
+const char *Driver::describe(CUresult result) const {
+  const char *reason = nullptr;
+  cuGetErrorString(result, &reason);
+  return reason != nullptr ? reason : "unknown error";
+}
+
 void Driver::check(CUresult result, const char *action) const {
   if (result != CUDA_SUCCESS) {
-    const char *reason = nullptr;
-    cuGetErrorString(result, &reason);
-    fail(result == CUDA_ERROR_OUT_OF_MEMORY, action, reason != nullptr ? reason : "unknown error");
+    fail(result == CUDA_ERROR_OUT_OF_MEMORY, action, describe(result));
   }
 }
 

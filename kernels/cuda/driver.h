@@ -30,8 +30,10 @@ struct Driver {
   MOEKERN_DRIVER_CALL(cuLaunchKernelEx);
   MOEKERN_DRIVER_CALL(cuPointerGetAttribute);
   MOEKERN_DRIVER_CALL(cuTensorMapEncodeTiled);
+  MOEKERN_DRIVER_CALL(cuThreadExchangeStreamCaptureMode);
 #undef MOEKERN_DRIVER_CALL
 
+  const char *describe(CUresult result) const;
   void check(CUresult result, const char *action) const;
 };
 

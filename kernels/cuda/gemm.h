@@ -50,19 +50,29 @@ constexpr int kBankMatrices = 3;
 constexpr int kDown = 2;
 using BankWeights = std::array<Weights, kBankMatrices>;
 
+// Where a pass applies the routes' weights. The last is after the bias too.
+enum class Weighing : uint8_t { none, before_bias, after_bias, by_shared_gate };
+
 // A GEMM over a bank's tiles.
 struct Pass {
   Activations input, output;
-  int first_row = 0;    // of the weights
-  int first_col = 0;    // likewise
-  int channels = 0;     // where the weights' rows end
-  int columns = 0;      // of tiles; 0 if the pass is absent
-  int steps = 0;        // along K, of kStepBytes of the input
-  Format format;        // of the weights
-  bool gated = false;   // a tile's boxes are gate and up; else they follow each other
-  bool weighs = false;  // by GemmJob::route_weights
-  bool adjusts = false; // it weighs, or has factors or a bias
+  int first_row = 0;  // of the weights
+  int first_col = 0;  // likewise
+  int channels = 0;   // where the weights' rows end
+  int columns = 0;    // of tiles; 0 if the pass is absent
+  int steps = 0;      // along K, of kStepBytes of the input
+  Format format;      // of the weights
+  bool gated = false; // a tile's boxes are gate and up; else they follow each other
+  Weighing weighing = Weighing::none;
+  bool adjusts = false; // it weighs before the bias, or has factors or a bias
 
+  constexpr void weigh(Weighing where) {
+    weighing = where;
+    adjusts = adjusts || where == Weighing::before_bias;
+  }
+  constexpr bool weighs_outputs() const {
+    return weighing == Weighing::after_bias || weighing == Weighing::by_shared_gate;
+  }
   constexpr bool holds(int row) const { return row >= first_row && row < channels; }
 };
 
@@ -105,6 +115,7 @@ struct GemmJob {
   const float *combine_weights = nullptr; // null means 1
   Rows route_weights;
   Divider row_of_weight;
+  const float *shared_weights = nullptr; // by position
   WeightGuess guess;
 };
 

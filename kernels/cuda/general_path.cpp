@@ -25,7 +25,10 @@ GeneralPath::GeneralPath(const PlannedLayer &layer)
     if (layer.device.runs_hopper_kernels()) {
       maps_[index] = sm90::make_boxes(layer.device, bank);
     }
-    banks_[index] = make_passes(bank, routed && layer.spec.weighs_input);
+    banks_[index] = make_passes(bank);
+    if (routed && layer.spec.weighs_input) {
+      banks_[index].passes[kActivated].weigh(Weighing::before_bias);
+    }
     banks_[index].list = TileQueue::list_of(index);
     banks_[index].first_expert = routed ? first_expert : 0;
     first_expert += bank.up.experts;
@@ -153,15 +156,16 @@ bool GeneralPath::combines_in_gemm(const Chunk &chunk) const {
 GemmJob GeneralPath::make_job(const Chunk &chunk, const LayerScratch &scratch) const {
   const Rows &weights = chunk.route.weights;
   const bool combines = combines_in_gemm(chunk);
+  const bool weighs = layer_.spec.combine_weighs(chunk.call.output.dtype);
   return {.queue = scratch.queue,
           .sorted_routes = scratch.sorted_routes,
           .routes = weights.rows * weights.cols,
           .f16 = chunk.call.output.dtype == DType::f16,
           .combines = combines,
-          .combine_weights =
-              combines && !layer_.spec.weighs_input ? weights.row<float>(0) : nullptr,
+          .combine_weights = combines && weighs ? weights.row<float>(0) : nullptr,
           .route_weights = weights,
-          .row_of_weight = Divider(weights.cols)};
+          .row_of_weight = Divider(weights.cols),
+          .shared_weights = chunk.shared_weights};
 }
 
 GemmBank GeneralPath::make_bank(const GemmJob &job, int index, const Chunk &chunk,
@@ -181,6 +185,13 @@ GemmBank GeneralPath::make_bank(const GemmJob &job, int index, const Chunk &chun
                    spec.down_quantization()});
   plain.output = job.combines ? by_route({call.output}, 1) : by_position({scratch.outputs});
   bank.band = plan_band(chunk.likely_routes(), layer_.shape.experts);
+  if (down_weighs(call.output.dtype)) {
+    if (index == kSharedBank) {
+      plain.weigh(chunk.shared_weights != nullptr ? Weighing::by_shared_gate : Weighing::none);
+    } else if (!layer_.spec.weighs_input) {
+      plain.weigh(Weighing::after_bias);
+    }
+  }
   if (index == kSharedBank) {
     if (const auto &own_tokens = chunk.delivery) {
       activated.input =
@@ -255,11 +266,11 @@ void GeneralPath::combine(const Chunk &chunk, const LayerScratch &scratch) const
                    .output = chunk.call.output,
                    .meaning = layer_.spec.meaning,
                    .identity_input = chunk.call.input,
-                   .weighs = !layer_.spec.weighs_input};
+                   .weighs = layer_.spec.combine_weighs(chunk.call.output.dtype)};
   if (layer_.spec.shared.present()) {
     call.shared = scratch.outputs.slice(weights.rows * weights.cols, weights.rows);
   }
-  if (chunk.shared_gate.gate != nullptr) {
+  if (chunk.shared_gate.gate != nullptr && !down_weighs(call.output.dtype)) {
     call.shared_weights = {chunk.shared_gate.weights, DType::f32, weights.rows, 1, 1};
   }
   launch_combine(call, scratch.positions, chunk.stream);

@@ -63,6 +63,7 @@ void CudaLayer::begin_routing(Chunk &chunk) const {
   const RoutingScratch scratch = carve_routing(chunk.carver, layer_.shape, call.input.rows, top_k);
   if (spec.shared_gate != nullptr) {
     chunk.shared_gate = {call.input, spec.shared_gate, scratch.shared_weights};
+    chunk.shared_weights = scratch.shared_weights;
   }
   Rows ids = call.ids;
   Rows weights = call.weights;

@@ -32,6 +32,7 @@ struct Chunk {
   Stream stream;
   RouteJob route{}; // with logits it is still to run; without, its ids and weights are ready
   SharedGateCall shared_gate{};
+  const float *shared_weights = nullptr; // what the gate gives for the shared expert's tokens
   std::optional<Delivery> delivery{};
 
   int routes() const { return route.ids.rows * route.ids.cols; }

@@ -18,7 +18,7 @@ Activations view(const ScaledRows &rows) {
   return activations;
 }
 
-Pass make_pass(const Matrix &matrix, const Matrix &gate, Method method, bool weighs) {
+Pass make_pass(const Matrix &matrix, const Matrix &gate, Method method) {
   const auto adjusts = [](const Matrix &given) {
     return given.bias.present() || given.factors.present();
   };
@@ -30,8 +30,7 @@ Pass make_pass(const Matrix &matrix, const Matrix &gate, Method method, bool wei
           .steps = ceil_div((matrix.first_col + matrix.cols) * operand_bytes(method), kStepBytes),
           .format = matrix.format,
           .gated = gate.present(),
-          .weighs = weighs,
-          .adjusts = weighs || adjusts(matrix) || adjusts(gate)};
+          .adjusts = adjusts(matrix) || adjusts(gate)};
 }
 
 Weights describe(const Matrix *matrix) {
@@ -63,10 +62,9 @@ BankWeights weights_of(const Bank &bank) {
   return weights;
 }
 
-GemmBank make_passes(const Bank &bank, bool weighs) {
+GemmBank make_passes(const Bank &bank) {
   const Method method = method_of(bank);
-  return {.passes = {make_pass(bank.up, bank.gate, method, weighs),
-                     make_pass(bank.down, {}, method, weighs && !bank.up.present())},
+  return {.passes = {make_pass(bank.up, bank.gate, method), make_pass(bank.down, {}, method)},
           .method = method,
           .activator = Activator(bank.activation),
           .weights = weights_of(bank)};
@@ -102,7 +100,7 @@ bool has_recipe(const GemmJob &job, const GemmBank &first) {
                          activated.output.static_scale() == nullptr &&
                          activated.output.quantization != Quantization::power_of_two;
   const auto is_special = [](const Pass &pass) {
-    return pass.adjusts || pass.first_row > 0 || pass.first_col > 0;
+    return pass.adjusts || pass.weighs_outputs() || pass.first_row > 0 || pass.first_col > 0;
   };
   return first.method == Method::expanded || job.f16 || job.queue.has_banks() ||
          (activated.columns > 0 && !is_swiglu) || std::ranges::any_of(first.passes, is_special) ||

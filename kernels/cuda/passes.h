@@ -11,9 +11,8 @@ BankWeights weights_of(const Bank &bank);
 
 Method method_of(const Bank &bank);
 
-// A pass for `up`, and one for `down`, where they are present. They have no activations yet. With
-// `weighs`, the first of them applies the route weights.
-GemmBank make_passes(const Bank &bank, bool weighs);
+// A pass for `up`, and one for `down`, where they are present. They have no activations yet.
+GemmBank make_passes(const Bank &bank);
 
 struct ScaledRows {
   Rows values;

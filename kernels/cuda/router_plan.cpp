@@ -15,7 +15,7 @@ bool has_recipe(const Routing &routing) {
 } // namespace
 
 Contest contest_of(const Routing &routing, int experts, int type) {
-  const ExpertRange range = routing.types > 0 ? routing.type_ranges[type] : ExpertRange{0, experts};
+  const ExpertRange range = routing.types > 0 ? routing.range_of(type) : ExpertRange{0, experts};
   return {static_cast<uint16_t>(range.first), static_cast<uint16_t>(range.count / routing.groups)};
 }
 

@@ -32,7 +32,12 @@ __device__ void find_rows(const GemmJob &params, const Activations &rows, const 
 // What the pass multiplies the sums of route `index` by.
 template <class Work>
 __device__ float route_weight(const GemmJob &job, const Pass &pass, const Work &work, int index) {
-  const int route = pass.weighs && index < work.count ? job.sorted_routes[work.first + index] : -1;
+  if (pass.weighing == Weighing::by_shared_gate) {
+    return index < work.count ? job.shared_weights[work.first + index] : 1.0F;
+  }
+  const int route = pass.weighing != Weighing::none && index < work.count
+                        ? job.sorted_routes[work.first + index]
+                        : -1;
   if (!is_expert(route, job.routes)) {
     return 1.0F;
   }

@@ -29,7 +29,12 @@ using Address = std::array<std::byte, 256>;
 struct Outgoing {
   Rows payload, scales, ids, weights;
   ExpertIds meaning;
+  const float *static_scale = nullptr; // of a layer's e4m3 payload, which all ranks must share
 };
+
+constexpr const float *static_scale_of(const ExchangeShape &shape, const LayerSpec &spec) {
+  return shape.payload == DType::e4m3 ? spec.banks[0].input_scale : nullptr;
+}
 
 struct DispatchCall {
   Outgoing tokens;

@@ -4,6 +4,8 @@
 
 #include "kernels/calls.h"
 
+#include <bit>
+
 namespace moekern {
 
 constexpr int kExchangeLine = 128;    // bytes: records, replies and flags start on such lines
@@ -53,6 +55,8 @@ enum class FaultKind : int {
   out_of_step,     // `peer` made another step than `rank`
   silent_peer,     // `rank` waited for `peer` until its timeout
   transport,       // the all-to-all of `rank` gave `amount`
+  other_scale,     // `peer` has another static scale than `rank`
+  other_capture,   // the step of `peer` is from capture `amount`, and that of `rank` from `limit`
 };
 
 // Why an exchange failed. It is the first one that counts.
@@ -71,8 +75,14 @@ struct alignas(16) Notice {
   uint32_t step = 0; // see step_number
   int records = 0;   // of a sum: its counters
   int replies = 0;
-  Fault fault{}; // the sender's, so that all ranks fail in the same step
+  Fault fault{};      // the sender's, so that all ranks fail in the same step
+  uint32_t scale = 0; // see scale_bits
+  int capture = 0; // with NCCL, counts the steps that were captured up to this one; 0 if it was not
 };
+
+constexpr uint32_t scale_bits(const float *static_scale) {
+  return static_scale != nullptr ? std::bit_cast<uint32_t>(*static_scale) : 0;
+}
 
 enum class StepKind : uint32_t { dispatch = 1, sum = 2 };
 
@@ -94,7 +104,15 @@ constexpr Fault judge_notice(const ExchangeShape &shape, const Notice &own, cons
   const bool fits = is_sum ? got.records == own.records
                            : got.records >= 0 && got.records <= shape.pair_records() &&
                                  got.replies >= 0 && got.replies <= shape.pair_replies();
-  return got.step == own.step && fits ? got.fault : Fault{FaultKind::out_of_step, rank, peer};
+  if (got.step != own.step || !fits) {
+    return {FaultKind::out_of_step, rank, peer};
+  }
+  if (got.capture != own.capture) {
+    return {FaultKind::other_capture, rank, peer, got.capture, own.capture};
+  }
+  const bool both_static = got.scale != 0 && own.scale != 0;
+  return both_static && got.scale != own.scale ? Fault{FaultKind::other_scale, rank, peer}
+                                               : got.fault;
 }
 
 // Records as views that share a stride, so that the experts read them where they arrive.
@@ -165,9 +183,9 @@ struct Term {
 // `reply` is what the dispatch kept for the route.
 constexpr Term term_of(const ExchangeShape &shape, const CombineCall &call, int token, int slot,
                        int reply) {
-  const float weight = call.weighs ? call.weights.row<float>(token)[slot] : 1.0F;
+  const float weight = call.weights.row<float>(token)[slot];
   if (reply != kNoReply) {
-    return {reply, shape.lean ? 1.0F : weight};
+    return {reply, shape.lean || !call.weighs ? 1.0F : weight};
   }
   const bool identity =
       call.ids.present() && call.meaning.resolve(call.ids.index(token, slot)) == kIdentityExpert;

@@ -62,7 +62,7 @@ TEST_CASE("a router's lanes hold every expert") {
 }
 
 TEST_CASE("a router's lanes hold the longest range of any type") {
-  std::vector<ExpertRange> ranges = {{4000, 96}, {8, 400}, {0, 4}};
+  std::vector<moekern_expert_range> ranges = {{4000, 96}, {8, 400}, {0, 4}};
   const auto plan_for = [&] {
     return plan_router(
         {.groups = 4, .types = static_cast<int>(ranges.size()), .type_ranges = ranges.data()},
@@ -194,7 +194,7 @@ void check_parts(const DecodePlan &plan, const LayerShape &shape, int tokens, in
 TEST_CASE("only a layer that needs it takes the GEMM's build with recipes") {
   const auto needs_recipes = [](const Matrix &matrix, Quantization quantization) {
     const Bank bank{matrix, matrix, matrix, {Function::silu}, nullptr, nullptr, quantization};
-    GemmBank passes = make_passes(bank, false);
+    GemmBank passes = make_passes(bank);
     passes.passes[kActivated].output = by_position({.quantization = bank.down_quantization()});
     return has_recipe({}, passes);
   };

@@ -311,6 +311,23 @@ TEST_ON_EVERY_TEAM(spread_replicas, "the single tokens of the ranks take differe
   require(same_bits("output", got, want), "the replica of the token's rank");
 }
 
+TEST_ON_EVERY_TEAM(other_scales, "ranks whose static scales differ get zeros and a status") {
+  const LayerRecipe recipe{"static", 2, 0, {}, {kStatic}};
+  Random random(recipe.name);
+  Mixture shard(random, recipe, {0, 2, 144, 32, 16}, kE4m3);
+  Table &scale = shard.banks[0].input_scale;
+  scale.set(0, 0, scale.at(0, 0) * (rank.index == 1 ? 2 : 1));
+  const PlacedMixture placed(rank.device, place(shard, Placement::contiguous, rank));
+  const Layer layer(rank.device, over_ranks(placed.options, rank));
+  moekern_exchange_options options = rank.options(shard.experts, 2, 144, 3);
+  options.payload = kE4m3;
+  const Exchange exchange(rank, options);
+  Table output;
+  require(run_step(rank, layer, &exchange, shard.draw_batch(random, 3), output),
+          MOEKERN_STATUS_PEER_FAILED, "another input_scale");
+  require(output.values() == Values(3 * output.cols, 0), "the output is zero");
+}
+
 TEST_DEADLINE_ON_EVERY_TEAM(layer_without_peer,
                             "a layer whose peer is killed gives zeros and a status") {
   Twins twins(rank, kSpreads[0], kBf16);

@@ -3,6 +3,8 @@
 #include "scenario.h"
 #include "trip.h"
 
+#include <array>
+#include <atomic>
 #include <future>
 #include <thread>
 
@@ -71,6 +73,100 @@ TEST_OF_NCCL(callers_abort, "the status tells the caller to abort its communicat
   aborted.get();
   require(all_are(trip.received.ids, -1), "no rows came");
   rank.meet();
+}
+
+TEST_OF_NCCL(one_thread, "one thread cannot drive two ranks", "") {
+  std::deque<Exchange> both;
+  for (const size_t index : {0, 1}) {
+    moekern_exchange_options options = usual_options(rank);
+    options.rank = index;
+    options.nccl_comm = nullptr;
+    both.emplace_back(rank, options, Exchange::Unconnected{});
+  }
+  const std::array handles{both[0].handle, both[1].handle};
+  const std::array cards{both[0].card, both[1].card};
+  require(ending_of([&] { call(moekern_exchange_connect, handles.data(), 2, cards.data(), 2); }),
+          MOEKERN_STATUS_UNSUPPORTED, "exchange_count is 2");
+}
+
+// A sum of one counter, in place.
+struct Sum {
+  Sum(const Rank &rank, const Exchange &chosen)
+      : exchange(chosen), frame(rank.device, false), view(flat(frame.out(counter))) {
+    counter.set(0, 0, 1);
+    frame.refresh();
+  }
+
+  void enqueue(void *stream) const {
+    const moekern_sum_args args{sizeof args, view, view};
+    call(moekern_exchange_sum, exchange.handle, &args, stream);
+  }
+
+  const Exchange &exchange;
+  Table counter{kI32, 1, 1};
+  Frame frame;
+  moekern_tensor view;
+};
+
+TEST_OF_NCCL(lone_capture, "ranks that do not capture alike get a status", "") {
+  for (const bool both_capture : {false, true}) {
+    const Exchange exchange(rank, usual_options(rank));
+    const Sum sum(rank, exchange);
+    std::vector<driver::Handle> graphs;
+    while (graphs.size() < 2 && (both_capture || rank.index == 0)) {
+      graphs.push_back(driver::capture(rank.stream, [&] { sum.enqueue(rank.stream); }));
+    }
+    rank.meet();
+    if (graphs.empty()) {
+      ending_of([&] { sum.enqueue(rank.stream); });
+    } else {
+      driver::call("cuGraphLaunch", graphs[rank.index].get(), rank.stream);
+    }
+    rank.device.synchronize(rank.stream);
+    require(exchange.status(), MOEKERN_STATUS_PEER_FAILED, "replay the same graphs");
+    rank.meet();
+  }
+}
+
+// Rank 0 holds back the first exchange's stream. The second's step must then not run either.
+TEST_OF_NCCL(two_exchanges, "two exchanges' transfers run in the order of their calls", "") {
+  moekern_exchange_options options = usual_options(rank);
+  const Exchange first(rank, options);
+  options.nccl_comm = nullptr;
+  const Exchange second(rank, options);
+  const driver::Handle other = driver::new_stream();
+  const std::array streams{rank.stream, other.get()};
+  for (const bool captures : {false, true}) {
+    std::array sums{Sum(rank, first), Sum(rank, second)};
+    std::vector<driver::Handle> graphs;
+    for (size_t index = 0; captures && index < 2; ++index) {
+      graphs.push_back(
+          driver::capture(streams[index], [&] { sums[index].enqueue(streams[index]); }));
+      driver::call("cuGraphUpload", graphs.back().get(), streams[index]);
+    }
+    rank.device.synchronize(rank.stream);
+    rank.meet();
+    void *gate = nullptr;
+    driver::call("cuMemAllocHost_v2", &gate, sizeof(int));
+    const driver::Handle owner = driver::own(gate, "cuMemFreeHost");
+    const std::atomic_ref open(*static_cast<int *>(gate));
+    open = static_cast<int>(rank.index);
+    driver::call("cuStreamWaitValue32_v2", rank.stream, gate, 1U, 0U);
+    for (size_t index = 0; index < 2; ++index) {
+      captures ? driver::call("cuGraphLaunch", graphs[index].get(), streams[index])
+               : sums[index].enqueue(streams[index]);
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(300));
+    const bool waits = driver::try_call("cuStreamQuery", other.get()) != 0;
+    rank.meet();
+    open = 1;
+    for (size_t index = 0; index < 2; ++index) {
+      sums[index].frame.finish(streams[index]);
+      require(sums[index].counter.at(0, 0) == 2, "the sum has both ranks' counters");
+    }
+    require(waits, "the second exchange waits for the first");
+    rank.meet();
+  }
 }
 
 } // namespace

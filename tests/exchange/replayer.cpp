@@ -18,11 +18,16 @@ constexpr size_t kIdsAt = kRowsBytes, kWeightsAt = kIdsAt + kRoutesBytes;
 constexpr size_t kOutputAt = kWeightsAt + kRoutesBytes, kSumAt = kOutputAt + kRowsBytes;
 constexpr size_t kSceneBytes = kSumAt + kRoutesBytes, kResultBytes = kSceneBytes - kOutputAt;
 
-size_t scene_of(size_t replay, size_t rank) {
-  return Random(replay * MOEKERN_MAX_EXCHANGE_RANKS + rank).below(kScenes);
-}
-
 size_t graph_of(size_t scene) { return scene % kGraphTokens.size(); }
+
+// With NCCL all ranks replay the same graph, though with tokens of their own.
+size_t scene_of(size_t replay, const Team &team, size_t rank) {
+  const auto drawn = [&](size_t by) {
+    return Random(replay * MOEKERN_MAX_EXCHANGE_RANKS + by).below(kScenes);
+  };
+  const size_t own = drawn(rank);
+  return team.transport == MOEKERN_TRANSPORT_NCCL ? own - graph_of(own) + graph_of(drawn(0)) : own;
+}
 
 // At uneven gaps, so that both kinds of step meet both halves of what they use in turn.
 bool sums(size_t replay) { return replay % 3 == 2; }
@@ -155,11 +160,12 @@ void Replayer::copy(uint8_t *to, const uint8_t *from, size_t bytes) const {
 }
 
 void Replayer::load(size_t replay) const {
-  copy(stage_.at(0), scenes_.at(scene_of(replay, rank_.index) * kSceneBytes), kSceneBytes);
+  copy(stage_.at(0), scenes_.at(scene_of(replay, rank_.team, rank_.index) * kSceneBytes),
+       kSceneBytes);
 }
 
 void Replayer::launch(size_t replay) const {
-  run(layers_[graph_of(scene_of(replay, rank_.index))]);
+  run(layers_[graph_of(scene_of(replay, rank_.team, rank_.index))]);
   if (sums(replay)) {
     run(sum_);
   }
@@ -172,7 +178,7 @@ void Replayer::log(size_t replay) const {
 Table Replayer::expected_sum(size_t replay) const {
   Values total(kTokens * kRoutes);
   for (size_t rank = 0; rank < ids_.size(); ++rank) {
-    const size_t first = scene_of(replay, rank) * kTokens;
+    const size_t first = scene_of(replay, rank_.team, rank) * kTokens;
     std::ranges::transform(total, ids_[rank].select(range(first, first + kTokens)).values(),
                            total.begin(), std::plus());
   }
@@ -185,7 +191,7 @@ void Replayer::check(size_t first, size_t count, bool failed) const {
   Bytes logged(kLogged * kResultBytes);
   log_.read(0, logged);
   for (size_t replay = first; replay < first + count; ++replay) {
-    const size_t scene = scene_of(replay, rank_.index);
+    const size_t scene = scene_of(replay, rank_.team, rank_.index);
     const size_t tokens = kGraphTokens.at(graph_of(scene));
     Table output = outputs_[scene];
     Table sum = sums(replay) ? expected_sum(replay) : Table(kI32, kTokens, kRoutes);

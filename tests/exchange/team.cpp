@@ -89,7 +89,8 @@ moekern_exchange_options impatient(moekern_exchange_options options) {
 int Rank::all_to_all(void *user, const moekern_transfer *transfer) {
   Rank &rank = *static_cast<Rank *>(user);
   const auto copy = [&](void *to, const void *from, size_t bytes) {
-    return moekern_context_copy(rank.device.handle, to, from, bytes, transfer->stream, nullptr);
+    return measured(moekern_context_copy, rank.device.handle, to, from, bytes, transfer->stream,
+                    nullptr);
   };
   std::vector<Bytes> sent;
   std::vector<Bytes> received;

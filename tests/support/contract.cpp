@@ -161,6 +161,11 @@ Verdict obeys_gemm(const Weights &matrix, const Weights *up, const Table &ids,
       return oracle::hidden(&matrix, *up, epilogue.activation.value_or(Activation{}), expert, row,
                             weight);
     }
+    if (epilogue.weight_order == MOEKERN_WEIGHT_AFTER_BIAS) {
+      Values weighed(matrix.rows);
+      oracle::accumulate(weighed, weight, oracle::multiply(matrix, expert, row, 1));
+      return weighed;
+    }
     return epilogue.activation
                ? oracle::hidden(nullptr, matrix, *epilogue.activation, expert, row, weight)
                : oracle::multiply(matrix, expert, row, weight);

@@ -27,6 +27,7 @@ struct Activations {
 struct Epilogue {
   std::optional<Activation> activation{};
   Table route_weights{};
+  int weight_order = MOEKERN_WEIGHT_BEFORE_BIAS;
 };
 
 // The operands of moekern_combine_args, under the same names.

@@ -1,6 +1,7 @@
 // Contexts and their memory, reached through the C ABI alone, with guards round what calls write.
 #pragma once
 
+#include "stack.h"
 #include "table.h"
 
 #include <deque>
@@ -21,7 +22,8 @@ struct Refusal : std::runtime_error {
 // Calls a function of the ABI, which must succeed.
 template <class Function, class... Args> void call(Function function, Args... args) {
   moekern_error error{};
-  if (const moekern_status status = function(args..., &error); status != MOEKERN_STATUS_OK) {
+  if (const moekern_status status = measured(function, args..., &error);
+      status != MOEKERN_STATUS_OK) {
     throw Refusal(status, error.message);
   }
 }
@@ -36,7 +38,7 @@ template <class Handle, moekern_status (*kDestroy)(Handle, moekern_error *)> str
   Owned() = default;
   Owned(const Owned &) = delete;
   Owned &operator=(const Owned &) = delete;
-  ~Owned() { kDestroy(handle, nullptr); }
+  ~Owned() { measured(kDestroy, handle, nullptr); }
 
   Handle handle{};
 };

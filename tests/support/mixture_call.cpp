@@ -89,7 +89,7 @@ void PlacedMixture::route_stage(const Batch &batch, Staged &staged) const {
 
 Verdict PlacedMixture::bank_stages(const Experts &experts, const moekern_bank &bank,
                                    const Batch &batch, const Table &ids, const Table &route_weights,
-                                   Table &output) const {
+                                   const Table &output_weights, Table &output) const {
   Verdict verdict;
   Activations input(batch.input);
   if (batch.input.dtype == kE4m3) {
@@ -112,8 +112,12 @@ Verdict PlacedMixture::bank_stages(const Experts &experts, const moekern_bank &b
                   hidden, epilogue));
 
   Activations rows(output.dtype, output.rows, output.cols);
-  gemm(device, *bank.down, nullptr, {}, ids, hidden, rows, padded_);
-  note(verdict, "second", obeys_gemm(experts.down, nullptr, ids, hidden, rows));
+  const Epilogue last =
+      output_weights.present()
+          ? Epilogue{{}, {kF32, output.rows, 1, output_weights.values()}, MOEKERN_WEIGHT_AFTER_BIAS}
+          : Epilogue{};
+  gemm(device, *bank.down, nullptr, last, ids, hidden, rows, padded_);
+  note(verdict, "second", obeys_gemm(experts.down, nullptr, ids, hidden, rows, last));
   for (size_t route = 0; route < output.rows; ++route) {
     if (ids.at(0, route) >= 0) {
       output.set_raw(route, rows.values.raw(route));
@@ -136,26 +140,36 @@ Staged PlacedMixture::run_stages(const Batch &batch) const {
 
   Terms &terms = staged.terms;
   terms = {Table(dtype, ids.rows * ids.cols, mixture.hidden),
-           weights_input ? filled(kF32, ids.rows, ids.cols, 1) : weights,
+           weights,
            mixture.local_ids(ids, 0, mixture.experts + mixture.identity_experts),
            mixture.experts,
            mixture.identity_experts,
            mixture.identity_experts > 0 ? batch.input : Table{}};
+  const bool weighs_early = dtype == kF16;
+  for (size_t route = 0; route < terms.input.rows; ++route) {
+    const bool is_identity = terms.ids.at(0, route) >= static_cast<double>(mixture.experts);
+    if (weights_input || (weighs_early && !is_identity)) {
+      terms.weights.set(route / ids.cols, route % ids.cols, 1);
+    }
+  }
   size_t first = 0;
   for (size_t index = 0; index < mixture.banks.size(); ++index) {
     const Experts &experts = mixture.banks[index];
     note(staged.verdict, text("bank ", index),
          bank_stages(experts, banks_[index], batch,
                      mixture.local_ids(ids, first, experts.up.experts),
-                     weights_input ? weights : Table{}, terms.input));
+                     weights_input ? weights : Table{},
+                     weighs_early && !weights_input ? weights : Table{}, terms.input));
     first += experts.up.experts;
   }
   if (mixture.shared) {
     terms.shared = Table(dtype, ids.rows, mixture.hidden);
-    terms.shared_weights = mixture.shared_weights(batch);
+    const Table gates = mixture.shared_weights(batch);
+    staged.has_shared_gate = gates.present();
+    terms.shared_weights = weighs_early ? Table{} : gates;
     note(staged.verdict, "shared expert",
          bank_stages(*mixture.shared, banks_.back(), batch, filled(kI32, ids.rows, 1, 0), {},
-                     terms.shared));
+                     weighs_early ? gates : Table{}, terms.shared));
   }
   staged.output = combine(device, terms, padded_);
   note(staged.verdict, "last", obeys_combine(terms, staged.output));
@@ -214,8 +228,8 @@ Verdict MixtureCall::finish(const Staged &staged, const Indices &tokens, void *s
 Verdict matches_stages(const Table &output, const Staged &staged) {
   Verdict verdict;
   note(verdict, "the layer, against its stages",
-       staged.terms.shared_weights.present() ? obeys_combine(staged.terms, output)
-                                             : same_bits("output", output, staged.output));
+       staged.has_shared_gate ? obeys_combine(staged.terms, output)
+                              : same_bits("output", output, staged.output));
   return verdict;
 }
 

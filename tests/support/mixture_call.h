@@ -11,6 +11,7 @@ struct Staged {
   Batch by_ids;  // the batch, with the ids and weights that routing gave
   Table winners; // the ids before replicas; absent if the batch brought its own
   Terms terms;
+  bool has_shared_gate = false;
   Table output;
   Verdict verdict; // names the first stage that is wrong for the operands it was given
 };
@@ -36,7 +37,8 @@ private:
   void route_stage(const Batch &batch, Staged &staged) const;
   // Writes the rows of `output` whose `ids` name one of its experts.
   Verdict bank_stages(const Experts &experts, const moekern_bank &bank, const Batch &batch,
-                      const Table &ids, const Table &route_weights, Table &output) const;
+                      const Table &ids, const Table &route_weights, const Table &output_weights,
+                      Table &output) const;
 
   bool padded_, plain_twins_;
   Frame frame_;

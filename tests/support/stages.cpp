@@ -101,6 +101,7 @@ void gemm(const Device &device, const moekern_matrix &matrix, const moekern_matr
   const moekern_activation activation = describe(epilogue.activation.value_or(Activation{}));
   args.activation = epilogue.activation ? &activation : nullptr;
   args.route_weights = frame.in(epilogue.route_weights);
+  args.weight_order = epilogue.weight_order;
   const Workspace workspace(device,
                             std::max(scratch_bytes(device, align), scratch_bytes(device, args)));
   call(moekern_align, workspace.handle, &align, nullptr);

@@ -1,8 +1,8 @@
 // What the transports do differently: how records, replies and counters get to the other ranks.
 #pragma once
 
+#include "kernels/cuda/exchange/exports.h"
 #include "kernels/cuda/exchange/launches.h"
-#include "kernels/cuda/exchange/memory.h"
 
 #include <algorithm>
 #include <optional>
@@ -24,7 +24,7 @@ public:
   virtual Fault fault() const;
 
   // Throws if no step can be made on this stream.
-  virtual void check_stream(const Stream & /*stream*/) const {}
+  virtual void begin_step(const Stream & /*stream*/) {}
   // Kernels that follow find every rank's records there, or the exchange failed. `room` is given
   // for a dispatch alone, whose inbox needs its marks.
   virtual Inbox deliver(const SendJob &job, std::optional<int> room, const Stream &stream) = 0;
@@ -52,7 +52,8 @@ private:
   int *row_of_record_ = nullptr;
 };
 
-std::unique_ptr<Carrier> make_peer_carrier(const Device &device, const ExchangeOptions &options);
+std::unique_ptr<Carrier> make_peer_carrier(const Device &device, Exports &exports,
+                                           const ExchangeOptions &options);
 std::unique_ptr<Carrier> make_message_carrier(const Device &device, const Kernels &kernels,
                                               const ExchangeOptions &options);
 

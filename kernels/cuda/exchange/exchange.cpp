@@ -2,16 +2,18 @@
 
 #include "kernels/cuda/exchange/layer_step.h"
 #include "kernels/cuda/exchange/nccl.h"
+#include "kernels/failure.h"
 
 namespace moekern::cuda {
 namespace {
 
 class CudaExchanger final : public Exchanger {
 public:
-  CudaExchanger(const Device &device, const Kernels &kernels, const ExchangeOptions &options)
+  CudaExchanger(const Device &device, const Kernels &kernels, Exports &exports,
+                const ExchangeOptions &options)
       : device_(device), kernels_(kernels),
         carrier_(options.transport == TransportKind::peer_memory
-                     ? make_peer_carrier(device, options)
+                     ? make_peer_carrier(device, exports, options)
                      : make_message_carrier(device, kernels, options)) {}
 
   Address address() const override {
@@ -77,7 +79,7 @@ private:
 
   Stream step_on(void *handle) const {
     const Stream stream{kernels_, static_cast<CUstream>(handle)};
-    carrier_->check_stream(stream);
+    carrier_->begin_step(stream);
     return stream;
   }
 
@@ -99,9 +101,17 @@ void load_exchange_kernels(Kernels &kernels) {
 }
 
 std::unique_ptr<Exchanger> make_exchanger(const Device &device, const Kernels &kernels,
-                                          const ExchangeOptions &options) {
+                                          Exports &exports, const ExchangeOptions &options) {
   const Device::Scope scope(device);
-  return std::make_unique<CudaExchanger>(device, kernels, options);
+  try {
+    return std::make_unique<CudaExchanger>(device, kernels, exports, options);
+  } catch (const Failure &failure) {
+    if (failure.status() != MOEKERN_STATUS_OUT_OF_MEMORY) {
+      throw;
+    }
+    throw Failure(failure.status(),
+                  std::string(failure.what()) + "; lower options.capacity or route_capacity");
+  }
 }
 
 } // namespace moekern::cuda

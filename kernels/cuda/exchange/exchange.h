@@ -1,7 +1,7 @@
 // One rank of an exchange on a GPU.
 #pragma once
 
-#include "kernels/cuda/device.h"
+#include "kernels/cuda/exchange/exports.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/exchange/exchanger.h"
 
@@ -10,6 +10,6 @@ namespace moekern::cuda {
 void load_exchange_kernels(Kernels &kernels);
 
 std::unique_ptr<Exchanger> make_exchanger(const Device &device, const Kernels &kernels,
-                                          const ExchangeOptions &options);
+                                          Exports &exports, const ExchangeOptions &options);
 
 } // namespace moekern::cuda

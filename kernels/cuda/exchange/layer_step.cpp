@@ -75,7 +75,7 @@ private:
   SendJob send_job() const {
     const LayerCall &call = own_.call;
     SendJob job{{call.input, call.input_scales, own_.route.ids, own_.route.weights,
-                 spec_.meaning_on_all_ranks()}};
+                 spec_.meaning_on_all_ranks(), static_scale_of(link_.shape, spec_)}};
     if (call.input.rows > 0) {
       job.prelude.route = own_.route;
       job.prelude.shared_gate = own_.shared_gate;
@@ -120,6 +120,8 @@ private:
         .stream = own_.stream,
         .route =
             make_route_job({{.top_k = records.ids.cols}, {}, records.ids, records.weights}, {}),
+        .shared_weights =
+            own_.shared_weights != nullptr ? own_.shared_weights + first_token : nullptr,
         .delivery = Delivery{
             (copied ? copies_.shared.output : own_.call.input).slice(first_token, tokens),
             (copied ? copies_.shared.scales : own_.call.input_scales).slice(first_token, tokens),
@@ -129,7 +131,7 @@ private:
     return {{.records = records,
              .results = scratch.outputs.slice(0, routes),
              .positions = scratch.positions,
-             .weighs = !spec_.weighs_input},
+             .weighs = spec_.combine_weighs(link_.shape.dtype)},
             tokens > 0 ? scratch.outputs.slice(routes, tokens) : Rows{}};
   }
 
@@ -141,8 +143,8 @@ private:
                      .meaning = spec_.meaning_on_all_ranks(),
                      .identity_input = own_.call.input.slice(first, count),
                      .shared = shared,
-                     .weighs = !spec_.weighs_input};
-    if (own_.shared_gate.gate != nullptr) {
+                     .weighs = spec_.combine_weighs(link_.shape.dtype)};
+    if (own_.shared_gate.gate != nullptr && !down_weighs(link_.shape.dtype)) {
       call.shared_weights = {own_.shared_gate.weights + first, DType::f32, count, 1, 1};
     }
     launch_add_replies(link_, call, first, own_.stream);

@@ -28,6 +28,7 @@ struct Link {
   ExchangeShape shape;
   int rank = 0;
   bool direct = false; // through peer memory; else by messages
+  int capture = 0;     // as in this step's notices
   int64_t timeout_ns = 0;
   LinkState *state = nullptr;
   Fault *reported = nullptr;      // in mapped host memory

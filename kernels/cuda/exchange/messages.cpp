@@ -57,16 +57,18 @@ public:
     return error_ != 0 ? Fault{FaultKind::transport, link_.rank, 0, error_} : Fault{};
   }
 
-  void check_stream(const Stream &stream) const override {
+  void begin_step(const Stream &stream) override {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    if (link_.shape.exact_counts) {
+    if (link_.shape.exact_counts || nccl_) {
       check(cudaStreamIsCapturing(stream.handle, &status), "asking whether the stream is captured");
     }
-    if (status != cudaStreamCaptureStatusNone) {
+    const bool captured = status != cudaStreamCaptureStatusNone;
+    if (captured && link_.shape.exact_counts) {
       throw Failure(MOEKERN_STATUS_INVALID_ARGUMENT,
                     "stream is being captured, but must not be for an exchange with "
                     "MOEKERN_COUNTS_EXACT, whose steps wait for it");
     }
+    link_.capture = captured ? ++captured_steps_ : 0;
   }
 
   Inbox deliver(const SendJob &given, std::optional<int> room, const Stream &stream) override {
@@ -175,6 +177,7 @@ private:
   Memory notices_; // those sent, and then those received
   std::unique_ptr<NcclLink> nccl_;
   Transport transport_;
+  int captured_steps_ = 0;
   std::atomic<int> error_ = 0; // of the all-to-all
   // No more is moved. Faults that the GPU finds unawaited do not stop it: the ranks would see them
   // at different times, and leave each other waiting.

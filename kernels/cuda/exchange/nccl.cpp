@@ -10,26 +10,14 @@ namespace moekern::cuda {
 namespace nccl {
 namespace {
 
-template <class Object> using Owner = std::unique_ptr<Object, cudaError_t (*)(Object *)>;
-
-Owner<Watch> make_watch() {
-  void *memory = nullptr;
-  check(cudaHostAlloc(&memory, sizeof(Watch), cudaHostAllocMapped), "allocating pinned memory");
-  return {new (memory) Watch, [](Watch *watch) { return cudaFreeHost(watch); }};
+std::shared_ptr<Watch> make_watch(const Device &device) {
+  const Memory memory = allocate_mapped(device, sizeof(Watch));
+  return {memory, new (memory.get()) Watch};
 }
 
 // Stands in for the stream of the calling thread, which NCCL's own thread would take for its own.
 class Detour {
 public:
-  Detour() {
-    cudaStream_t stream = nullptr;
-    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
-    stream_.reset(stream);
-    cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
-    event_.reset(event);
-  }
-
   cudaStream_t fork(cudaStream_t callers) const {
     if (callers != cudaStreamPerThread) {
       return callers;
@@ -50,16 +38,17 @@ private:
     check(cudaStreamWaitEvent(second, event_.get()), "waiting for an event");
   }
 
-  Owner<CUstream_st> stream_{nullptr, cudaStreamDestroy};
-  Owner<CUevent_st> event_{nullptr, cudaEventDestroy};
+  OwnStream stream_ = make_stream();
+  OwnEvent event_ = make_event();
 };
 
 class Link final : public NcclLink {
 public:
   Link(const Device &device, const Kernels &kernels, const ExchangeOptions &options, int *failed)
       : kernels_(kernels), rank_(options.rank), timeout_(options.timeout_ms), failed_(failed),
-        communicator_(std::make_shared<Communicator>(options, device.info().device)),
-        id_(communicator_->make_id()) {}
+        order_(TransferOrder::of(device.info().device)),
+        communicator_(std::make_shared<Communicator>(options, device.info().device, order_)),
+        id_(communicator_->make_id()), watch_(make_watch(device)) {}
 
   // Transfers that are under way end first, at the latest by their deadline.
   ~Link() override {
@@ -97,10 +86,12 @@ private:
       copy_own_part(transfer);
       launch_enter(watch_.get(), {kernels_, stream});
       if (error_of(*watch_) == 0) {
-        moekern_transfer others = transfer;
-        others.stream = detour_.fork(stream);
-        raise_error(*watch_, communicator_->enqueue(others, until_deadline()));
-        detour_.join(stream);
+        order_->append(stream, [&] {
+          moekern_transfer others = transfer;
+          others.stream = detour_.fork(stream);
+          raise_error(*watch_, communicator_->enqueue(others, until_deadline()));
+          detour_.join(stream);
+        });
       }
       launch_leave(watch_.get(), failed_, {kernels_, stream});
     } catch (...) {
@@ -131,9 +122,10 @@ private:
   int rank_;
   std::chrono::milliseconds timeout_;
   int *failed_;
+  std::shared_ptr<TransferOrder> order_;
   std::shared_ptr<Communicator> communicator_;
   UniqueId id_;
-  Owner<Watch> watch_ = make_watch();
+  std::shared_ptr<Watch> watch_;
   Detour detour_;
   std::optional<Watchdog> watchdog_;
   bool connected_ = false;

@@ -8,9 +8,10 @@
 
 namespace moekern::cuda::nccl {
 
-Communicator::Communicator(const ExchangeOptions &options, int device)
+Communicator::Communicator(const ExchangeOptions &options, int device,
+                           std::weak_ptr<TransferOrder> order)
     : rank_(options.rank), ranks_(options.shape.ranks), device_(device),
-      own_(options.nccl_comm == nullptr), handle_(options.nccl_comm) {
+      own_(options.nccl_comm == nullptr), order_(std::move(order)), handle_(options.nccl_comm) {
   if (!own_) {
     check_callers(library_.ncclCommCount, "ranks", ranks_);
     check_callers(library_.ncclCommUserRank, "rank", rank_);
@@ -53,6 +54,8 @@ int Communicator::settle(int result, const GiveUp &give_up) const {
 
 void Communicator::connect(const UniqueId &id, const GiveUp &give_up) {
   check(cudaSetDevice(device_), "choosing NCCL's GPU");
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed; // see Device::Scope
+  check(cudaThreadExchangeStreamCaptureMode(&mode), "relaxing the capture mode");
   if (own_) {
     Config config; // only one that does not block can be aborted while it waits for a peer
     const std::scoped_lock lock(mutex_);
@@ -65,9 +68,11 @@ void Communicator::connect(const UniqueId &id, const GiveUp &give_up) {
 
 // NCCL opens all channels to a peer with the first message to it, whatever its size.
 void Communicator::greet_peers(const GiveUp &give_up) {
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
-  const std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)> owner(stream, cudaStreamDestroy);
+  const OwnStream owner = make_stream();
+  cudaStream_t stream = owner.get();
+  if (const auto order = order_.lock()) { // later steps wait on the host, for connecting to return
+    order->follow(stream);
+  }
   const std::vector<size_t> offsets(ranks_, 0);
   const std::vector<size_t> bytes(ranks_, kSpareBytes / 2);
   std::byte *spare = spare_bytes();

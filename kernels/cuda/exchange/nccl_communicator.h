@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/exchange/nccl_library.h"
+#include "kernels/cuda/exchange/nccl_order.h"
 #include "kernels/exchange/exchanger.h"
 
 #include <functional>
@@ -15,7 +16,7 @@ using GiveUp = std::function<bool()>;
 class Communicator {
 public:
   // Throws UNAVAILABLE without NCCL, and INVALID_ARGUMENT if the caller's does not fit.
-  Communicator(const ExchangeOptions &options, int device);
+  Communicator(const ExchangeOptions &options, int device, std::weak_ptr<TransferOrder> order);
 
   // Zeros, unless this rank is the one to name a new communicator.
   UniqueId make_id() const;
@@ -37,7 +38,8 @@ private:
   const Library library_;
   const int rank_, ranks_, device_;
   const bool own_;
-  std::mutex mutex_; // NCCL takes one call at a time
+  const std::weak_ptr<TransferOrder> order_; // this may outlive the exchange and its context
+  std::mutex mutex_;                         // NCCL takes one call at a time
   void *handle_;
 };
 

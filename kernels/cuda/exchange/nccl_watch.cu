@@ -7,7 +7,7 @@ namespace {
 
 struct MarkParams {
   volatile Watch *watch;
-  Phase phase;
+  int inside;
   int *failed; // may be null
 };
 
@@ -16,7 +16,8 @@ __device__ uint4 spare[kSpareBytes / sizeof(uint4)];
 // The host writes the error before it aborts a transfer, so the mark after that one finds it.
 __global__ void mark(const __grid_constant__ MarkParams params) {
   wait_for_previous_kernel();
-  params.watch->phase = params.phase;
+  params.watch->seen = 0;
+  params.watch->inside = params.inside;
   if (params.failed != nullptr && params.watch->error != 0) {
     atomicCAS(params.failed, 0, 1);
   }
@@ -27,11 +28,11 @@ __global__ void mark(const __grid_constant__ MarkParams params) {
 void load_marks(Kernels &kernels) { kernels.load(mark); }
 
 void launch_enter(Watch *watch, const Stream &stream) {
-  launch(mark, {.threads = 1}, stream, {watch, kEntered, nullptr});
+  launch(mark, {.threads = 1}, stream, {watch, 1, nullptr});
 }
 
 void launch_leave(Watch *watch, int *failed, const Stream &stream) {
-  launch(mark, {.threads = 1}, stream, {watch, kOutside, failed});
+  launch(mark, {.threads = 1}, stream, {watch, 0, failed});
 }
 
 std::byte *spare_bytes() {

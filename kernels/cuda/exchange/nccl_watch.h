@@ -5,15 +5,10 @@
 
 namespace moekern::cuda::nccl {
 
-enum Phase : int {
-  kOutside, // written by the GPU after each transfer
-  kEntered, // written by the GPU before it
-  kSeen,    // written by the host over kEntered; while it stays, the transfer is the same one
-};
-
-// In mapped host memory.
+// In mapped host memory, where only loads and stores are atomic between the GPU and the host.
 struct Watch {
-  int phase = kOutside;
+  int inside = 0; // a transfer; written by the GPU
+  int seen = 0;  // set by the host and cleared by the GPU; while it stays, the transfer is the same
   int error = 0; // the first, written by the host: an ncclResult_t, or ETIMEDOUT
 };
 

@@ -1,10 +1,11 @@
 #include "kernels/cuda/exchange/nccl_watchdog.h"
 
+#include "kernels/host/threads.h"
+
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <condition_variable>
-#include <thread>
 
 namespace moekern::cuda::nccl {
 
@@ -61,10 +62,10 @@ private:
     const std::chrono::milliseconds period = std::clamp(timeout_ / 32, 1ms, 50ms);
     Clock::time_point seen;
     for (std::unique_lock lock(mutex_); !rest(lock, period);) {
-      int phase = kEntered;
-      if (std::atomic_ref(watch_.phase).compare_exchange_strong(phase, kSeen)) {
+      if (std::atomic_ref(watch_.seen).load() == 0) {
+        std::atomic_ref(watch_.seen).store(1);
         seen = Clock::now();
-      } else if (phase == kSeen) {
+      } else if (std::atomic_ref(watch_.inside).load() != 0) {
         const bool overdue = Clock::now() - seen >= timeout_;
         raise_error(watch_, overdue ? ETIMEDOUT : communicator_->late_error());
       }
@@ -87,7 +88,7 @@ Watchdog::Watchdog(std::shared_ptr<Communicator> communicator, const UniqueId &i
                    std::chrono::milliseconds timeout)
     : duty_(std::make_shared<Duty>(std::move(communicator), watch, timeout)),
       connected_(duty_->connected.get_future()), ended_(duty_->ended.get_future()) {
-  std::thread(&Duty::run, duty_, id).detach();
+  start_thread([duty = duty_, id] { duty->run(id); }).detach();
 }
 
 Watchdog::~Watchdog() {

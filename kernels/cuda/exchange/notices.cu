@@ -72,11 +72,16 @@ __device__ void seal_notices(const MailParams &params, StepKind kind) {
   const Link &link = params.link;
   const uint32_t earlier = link.state->steps;
   const Fault fault = has_failed(link) ? fault_to_tell(link) : Fault{};
+#pragma unroll 1
   for (int peer = thread_index(); peer < link.shape.ranks; peer += kThreads) {
     Notice &notice = params.notice(params.boxes.out, peer);
     const bool sums = kind == StepKind::sum;
-    const Notice sealed{step_number(kind, earlier), sums ? params.counters : notice.records,
-                        sums ? 0 : notice.replies, fault};
+    const Notice sealed{step_number(kind, earlier),
+                        sums ? params.counters : notice.records,
+                        sums ? 0 : notice.replies,
+                        fault,
+                        scale_bits(params.tokens.static_scale),
+                        link.capture};
     notice = sealed;
     params.padded_notice(params.boxes.out, peer) = sealed;
   }

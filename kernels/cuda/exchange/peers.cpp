@@ -1,7 +1,8 @@
 // Peer memory: each rank has a window, which the kernels of all ranks write into.
 #include "kernels/cuda/exchange/carrier.h"
-#include "kernels/failure.h"
+#include "kernels/cuda/exchange/reach.h"
 
+#include <bit>
 #include <cstring>
 
 namespace moekern::cuda {
@@ -11,30 +12,50 @@ namespace {
 constexpr size_t kExportedPage = 2 << 20;
 
 struct PeerAddress {
-  cudaIpcMemHandle_t window;
-  cudaError_t exported; // if not, only ranks of the same process can reach the window
-  cudaUUID_t gpu;
+  Export window;
+  GpuId gpu;
 };
 static_assert(sizeof(PeerAddress) <= sizeof(Address));
 
+std::vector<GpuId> visible_gpus(const Driver &driver) {
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "counting the GPUs");
+  std::vector<GpuId> gpus;
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    CUdevice gpu = 0;
+    CUuuid id{};
+    driver.check(driver.cuDeviceGet(&gpu, ordinal), "finding a GPU");
+    driver.check(driver.cuDeviceGetUuid(&id, gpu), "naming a GPU");
+    gpus.push_back(std::bit_cast<GpuId>(id));
+  }
+  return gpus;
+}
+
+bool has_native_atomics(int from, int to) {
+  int supported = 0;
+  check(cudaDeviceGetP2PAttribute(&supported, cudaDevP2PAttrNativeAtomicSupported, from, to),
+        "describing the link between two GPUs");
+  return supported != 0;
+}
+
 class PeerCarrier final : public Carrier {
 public:
-  PeerCarrier(const Device &device, const ExchangeOptions &options)
-      : Carrier(device, options), window_(options.shape), windows_(options.shape.ranks) {
+  PeerCarrier(const Device &device, Exports &exports, const ExchangeOptions &options)
+      : Carrier(device, options), window_(options.shape), gpus_(visible_gpus(device.driver())),
+        windows_(options.shape.ranks) {
     const ExchangeShape &shape = link_.shape;
     const size_t record_bytes = RecordLayout(shape).bytes;
     link_.records = {window_.records + Window::record_row(shape, link_.rank, 0) * record_bytes, 0,
                      shape.capacity};
     link_.replies = {window_.replies, 0, shape.capacity * shape.top_k};
     // Peers may write as soon as they have connected, so the window is ready from here on.
-    adopt(link_.rank, allocate_on_device(device, round_up(window_.bytes, kExportedPage)));
+    adopt(link_.rank,
+          exports.share(allocate_on_device(device, round_up(window_.bytes, kExportedPage)),
+                        address_.window));
     fill_now(records().ids, kNoExpert);
-    address_.exported = cudaIpcGetMemHandle(&address_.window, link_.own_memory());
+    address_.gpu = gpus_.at(device.info().device);
     const Driver &driver = device.driver();
-    CUdevice gpu = 0;
     driver.check(driver.cuCtxGetCurrent(&context_), "reading the current context");
-    driver.check(driver.cuCtxGetDevice(&gpu), "finding the GPU");
-    driver.check(driver.cuDeviceGetUuid(&address_.gpu, gpu), "naming the GPU");
   }
 
   // Its kernels end within their timeout, and must do so while the windows are mapped.
@@ -50,14 +71,12 @@ public:
   void meet(const Carrier &neighbour) override {
     const auto &peer = static_cast<const PeerCarrier &>(neighbour);
     const int rank = peer.link_.rank;
+    check_gpu_of(rank, peer.address_);
     if (peer.context_ != context_) {
       const CUresult result = device_.driver().cuCtxEnablePeerAccess(peer.context_, 0);
       if (result != CUDA_SUCCESS && result != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) {
-        throw Failure(MOEKERN_STATUS_UNAVAILABLE,
-                      "the memory of rank " + std::to_string(rank) +
-                          " cannot be mapped (CUresult " + std::to_string(result) +
-                          "), but must be in this rank's CUDA context, or on a GPU that this one "
-                          "can write to");
+        refuse_peer(rank, "is in a CUDA context whose memory cannot be mapped (" +
+                              std::string(device_.driver().describe(result)) + ")");
       }
     }
     adopt(rank, peer.windows_[rank]);
@@ -68,19 +87,14 @@ public:
     for (int rank = 0; rank < link_.shape.ranks; ++rank) {
       PeerAddress peer{};
       std::memcpy(&peer, addresses[rank].data(), sizeof peer);
-      if (rank != link_.rank && std::memcmp(&peer.gpu, &address_.gpu, sizeof peer.gpu) == 0) {
+      if (rank != link_.rank && peer.gpu == address_.gpu) {
         ++sharers;
       }
-      if (windows_[rank] != nullptr) {
-        continue;
+      if (link_.memories[rank] == nullptr) {
+        check_gpu_of(rank, peer);
+        imports_.push_back(open_export(device_, peer.window, rank));
+        link_.memories[rank] = imports_.back().get();
       }
-      if (peer.exported != cudaSuccess) {
-        throw Failure(MOEKERN_STATUS_UNAVAILABLE,
-                      "rank " + std::to_string(rank) +
-                          " cannot share its memory with other processes, but must: " +
-                          cudaGetErrorString(peer.exported));
-      }
-      adopt(rank, open_exported(device_, peer.window, rank));
     }
     // Even a small block keeps a GEMM off its SM, so half of a rank's share stays clear.
     early_blocks_ = sms() / (device_.spares_sms() ? 2 : 2 * sharers);
@@ -103,6 +117,10 @@ public:
   int early_blocks() const override { return early_blocks_; }
 
 private:
+  void check_gpu_of(int rank, const PeerAddress &peer) const {
+    check_reach(rank, peer.gpu, device_.info().device, gpus_, has_native_atomics);
+  }
+
   void adopt(int rank, Memory window) {
     link_.memories[rank] = window.get();
     windows_[rank] = std::move(window);
@@ -114,7 +132,9 @@ private:
   }
 
   Window window_;
-  std::vector<Memory> windows_;
+  std::vector<GpuId> gpus_;
+  std::vector<Memory> windows_; // of this process, by rank
+  std::vector<Memory> imports_; // closed before those wait for other processes to do the same
   PeerAddress address_{};
   CUcontext context_ = nullptr;
   int early_blocks_ = 0;
@@ -122,14 +142,15 @@ private:
 
 } // namespace
 
-std::unique_ptr<Carrier> make_peer_carrier(const Device &device, const ExchangeOptions &options) {
+std::unique_ptr<Carrier> make_peer_carrier(const Device &device, Exports &exports,
+                                           const ExchangeOptions &options) {
   if (options.shape.ranks > kMostPeers) {
     throw Failure(MOEKERN_STATUS_UNSUPPORTED,
                   "options.ranks is " + std::to_string(options.shape.ranks) +
                       ", but must be at most " + std::to_string(kMostPeers) +
                       " for MOEKERN_TRANSPORT_PEER_MEMORY");
   }
-  return std::make_unique<PeerCarrier>(device, options);
+  return std::make_unique<PeerCarrier>(device, exports, options);
 }
 
 } // namespace moekern::cuda

@@ -191,7 +191,9 @@ __global__ void __launch_bounds__(kCopyThreads, blocks_per_sm(kRecipes))
   }
   if (is_last_block(link)) {
     meet_peers(link, notice_lines(link.shape, earlier),
-               {step_number(StepKind::dispatch, earlier), tokens});
+               {.step = step_number(StepKind::dispatch, earlier),
+                .records = tokens,
+                .scale = scale_bits(params.tokens.static_scale)});
     if (threadIdx.x == kCopyThreads - 1) {
       link.state->tokens = tokens;
       link.state->steps = earlier + 1;

@@ -66,8 +66,13 @@ __device__ inline void meet_peers(const Link &link, size_t lines, const Notice &
   if (peer >= link.shape.ranks) {
     return;
   }
-  asm volatile("st.release.sys.global.b64 [%0], %1;" ::"l"(link.memories[peer] + lines +
-                                                           link.rank * kExchangeLine),
+  // A static scale follows in a second word, with the step that it is for.
+  auto *told =
+      reinterpret_cast<uint64_t *>(link.memories[peer] + lines + link.rank * kExchangeLine);
+  if (own.scale != 0) {
+    told[1] = static_cast<uint64_t>(own.scale) << 32 | own.step;
+  }
+  asm volatile("st.release.sys.global.b64 [%0], %1;" ::"l"(told),
                "l"(static_cast<uint64_t>(own.records) << 32 | own.step)
                : "memory");
   const std::byte *line = link.own_memory() + lines + peer * kExchangeLine;
@@ -77,8 +82,10 @@ __device__ inline void meet_peers(const Link &link, size_t lines, const Notice &
        late = static_cast<int64_t>(nanoseconds_now() - start) > link.timeout_ns) {
     uint64_t word;
     asm volatile("ld.acquire.sys.global.b64 %0, [%1];" : "=l"(word) : "l"(line) : "memory");
-    const Notice got{static_cast<uint32_t>(word), static_cast<int>(word >> 32)};
+    Notice got{static_cast<uint32_t>(word), static_cast<int>(word >> 32)};
     if (is_same_turn(got.step, own.step)) {
+      word = own.scale != 0 ? reinterpret_cast<const volatile uint64_t *>(line)[1] : 0;
+      got.scale = static_cast<uint32_t>(word) == own.step ? word >> 32 : 0;
       if (const Fault fault = judge_notice(link.shape, own, got, link.rank, peer);
           fault.present()) {
         fail(link, fault);

@@ -194,7 +194,7 @@ private:
           static_cast<uint16_t>(half_of(output.dtype).pack(value, 0.0F));
     } else {
       output.row<uint8_t>(token)[channel] =
-          static_cast<uint8_t>(pack_e4m3(__fdiv_rn(value, output_scale), 0.0F));
+          static_cast<uint8_t>(pack_e4m3(__fdiv_rn(value, usable_scale(output_scale)), 0.0F));
     }
   }
 

@@ -120,6 +120,14 @@ private:
 
   __device__ void finish(const float *sums, float weight, const RowTerms *const *terms,
                          Run &values) const {
+    if (params_.pass.weighs_outputs()) {
+      read(sums, 1.0F, terms[0], values);
+#pragma unroll
+      for (float &value : values) {
+        value = weigh_output(value, weight);
+      }
+      return;
+    }
     read(sums, weight, terms[0], values);
     if (!params_.activates) {
       return;

@@ -137,11 +137,13 @@ __device__ void combine(const DecodeJob &job, DecodeShared &shared, const OwnRun
       const uint32_t pair = pair_at(results + route * kSlatRows);
       const float weight = shared.weights[route];
       const int expert = shared.experts[route];
-      add(expert != kNoExpert, kRecipes && job.weighs_input ? 1.0F : weight,
+      const bool weighed =
+          kRecipes && (job.weighs_input || (half.f16 && expert != kIdentityExpert));
+      add(expert != kNoExpert, weighed ? 1.0F : weight,
           kRecipes && expert == kIdentityExpert ? own : pair);
     }
     if (kRecipes && job.plan.part_count > kSharedPart) {
-      add(true, shared.shared_weights[token],
+      add(true, half.f16 ? 1.0F : shared.shared_weights[token],
           pair_at(shared.results(job.plan.parts[kSharedPart]) +
                   (run * kMostDecodeTokens + token) * kSlatRows + within));
     }

@@ -91,6 +91,15 @@ private:
     return half_in<kType>(params_).pack(value, 0.0F);
   }
 
+  // See down_weighs. `row` is a route, or for the shared expert a token.
+  __device__ float weighed(int part, int row, float output) const {
+    if (!half_in<kType>(params_).f16 || (part == kRoutedPart && params_.weighs_input)) {
+      return output;
+    }
+    return weigh_output(output,
+                        part == kRoutedPart ? shared_.weights[row] : shared_.shared_weights[row]);
+  }
+
   __device__ void store_activation(int cell, float value) const {
     if constexpr (kType == DType::e4m3) {
       static_cast<float *>(params_.activations)[cell] = value;
@@ -148,8 +157,8 @@ private:
           const int result =
               index == kSharedPart ? (place + i) * kMostDecodeTokens + row : place + i;
           const float sum = sums.at(i, row);
-          shared_.results(part)[result * kSlatRows + own_channel()] =
-              to_half(kDecodesFormats<Params> ? own[i].adjust(sum, 1.0F) : sum);
+          shared_.results(part)[result * kSlatRows + own_channel()] = to_half(
+              weighed(index, row, kDecodesFormats<Params> ? own[i].adjust(sum, 1.0F) : sum));
         });
       }
     }

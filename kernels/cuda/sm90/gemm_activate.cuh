@@ -42,7 +42,8 @@ public:
       factors[i / kLoads][i % kLoads] = loaded[i].factor;
       biases[i / kLoads][i % kLoads] = loaded[i].bias;
     }
-    const float weights[2] = {weight(warp_ * 16 + lane_ / 4), weight(warp_ * 16 + lane_ / 4 + 8)};
+    const float weights[2] = {weight_before_bias(wide_route()),
+                              weight_before_bias(wide_route() + 8)};
 #pragma unroll
     for (int i = 0; i < kBoxRows; i += 4) {
 #pragma unroll
@@ -61,7 +62,7 @@ public:
     float weights[ceil_div(2 * kCount, kWarpSize)];
 #pragma unroll
     for (int i = 0; i * kWarpSize < 2 * kCount; ++i) {
-      weights[i] = weight(i * kWarpSize + lane_);
+      weights[i] = weight_before_bias(i * kWarpSize + lane_);
     }
     RowTerms rows[4];
     load_terms(rows, [&](int i) {
@@ -84,7 +85,33 @@ public:
     }
   }
 
+  // These two come after the others, if the pass weighs its outputs.
+  __device__ void weigh_wide(float (&sums)[kBoxRows]) const {
+    const float weights[2] = {weight(wide_route()), weight(wide_route() + 8)};
+#pragma unroll
+    for (int i = 0; i < kBoxRows; ++i) {
+      sums[i] = weigh_output(sums[i], weights[i / 2 % 2]);
+    }
+  }
+
+  template <int kCount> __device__ void weigh_narrow(float (&sums)[2][kCount]) const {
+    float weights[ceil_div(2 * kCount, kWarpSize)];
+#pragma unroll
+    for (int i = 0; i * kWarpSize < 2 * kCount; ++i) {
+      weights[i] = weight(i * kWarpSize + lane_);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float own = from_column(weights, i);
+      sums[0][i] = weigh_output(sums[0][i], own);
+      sums[1][i] = weigh_output(sums[1][i], own);
+    }
+  }
+
 private:
+  // The first of this thread's two in a wide tile.
+  __device__ int wide_route() const { return warp_ * 16 + lane_ / 4; }
+
   // The value for the column of sum `i`, where lane l holds those of columns l, l + 32, ...
   __device__ float from_column(const float *values, int i) const {
     return __shfl_sync(kAllLanes, values[i / 16], i / 4 % 4 * 8 + lane_ % 4 * 2 + i % 2);
@@ -115,6 +142,9 @@ private:
   }
 
   __device__ float weight(int index) const { return route_weight(job_, pass_, work_, index); }
+  __device__ float weight_before_bias(int index) const {
+    return pass_.weighing == Weighing::before_bias ? weight(index) : 1.0F;
+  }
 
   const GemmJob &job_;
   const GemmBank &bank_;

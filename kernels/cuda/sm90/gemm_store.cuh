@@ -18,6 +18,9 @@ public:
     if (adjusts(work)) {
       Adjuster<kQuantized>(params_, bank(work), work, warp_).adjust_wide(sums);
     }
+    if (weighs_outputs(work)) {
+      Adjuster<kQuantized>(params_, bank(work), work, warp_).weigh_wide(sums);
+    }
     char *lent = spent.weights[group()];
     wait_for_store_sources<0>();
     sync_both_groups();
@@ -52,6 +55,9 @@ public:
       Adjuster<kQuantized>(params_, bank(work), work, warp_).adjust_narrow(sums);
     }
     if (work.pass == kPlain) {
+      if (weighs_outputs(work)) {
+        Adjuster<kQuantized>(params_, bank(work), work, warp_).weigh_narrow(sums);
+      }
       write_narrow_half<kPlain>(work, 0, sums);
       return;
     }
@@ -89,6 +95,9 @@ private:
   }
   __device__ bool adjusts(const Work &work) const {
     return kRecipes && bank(work).passes[work.pass].adjusts;
+  }
+  __device__ bool weighs_outputs(const Work &work) const {
+    return kRecipes && bank(work).passes[kPlain].weighs_outputs();
   }
   __device__ bool quantizes(const Work &work) const {
     return kType == DType::e4m3 && activations(work).scales != nullptr;

@@ -106,16 +106,26 @@ __global__ void __maxnreg__(96) multiply_strips(const __grid_constant__ StripPar
     loader.start_ahead();
   }
   const int visits = list_visits(params, shared);
+  const bool gates_early = params.banks[kSharedPart].passes[kPlain].weighs_outputs();
   if (warp < kStripMmaWarps) {
+    // combine may read the routes once any one thread of each block has allowed it. The barriers
+    // since route_token make this cover all its writes, and the loaders need not wait for it.
+    if (blockIdx.x == 0) {
+      __threadfence();
+    }
     list_columns(params, shared, visits);
+    if (gates_early && static_cast<int>(blockIdx.x) < params.plan.parts[kRoutedPart].first_block) {
+#pragma unroll 1
+      for (int token = warp; token < tokens; token += kStripMmaWarps) {
+        weigh_shared_expert(
+            {params.shared_gate.input, params.shared_gate.gate, shared.shared_weights}, token);
+      }
+    }
     multiply_shares(params, shared, warp);
     return;
   }
   loader.run(claimed, visits);
-  if (blockIdx.x == 0) {
-    __threadfence(); // combine reads the routes as soon as every warp has ended or allowed it
-  }
-  if (warp == kWarps - 1 && params.shared_gate.gate != nullptr) {
+  if (warp == kWarps - 1 && params.shared_gate.gate != nullptr && !gates_early) {
     for (int token = static_cast<int>(blockIdx.x); token < tokens; token += params.plan.blocks) {
       weigh_shared_expert(params.shared_gate, token);
     }

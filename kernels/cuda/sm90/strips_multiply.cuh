@@ -31,6 +31,7 @@ public:
     // In registers, since a round would otherwise load them again.
     const bool gated = opaque(int{pass.gated}) != 0;
     const bool adjusts = opaque(int{pass.adjusts}) != 0;
+    const bool weighs_outputs = opaque(int{pass.weighs_outputs()}) != 0;
     const int steps = opaque(pass.steps);
     const Format format = opaque_format(pass.format);
     const int place = place_in_round(warp_, gated);
@@ -82,7 +83,14 @@ public:
       });
       if (adjusts) {
         const float absent = brings_factors ? RowTerms().factor : RowTerms().bias;
-        adjust(columns, dtype != DType::none ? term.decode(dtype) : absent, sums);
+        adjust(weighs_outputs ? Columns() : columns,
+               dtype != DType::none ? term.decode(dtype) : absent, sums);
+      }
+      if (weighs_outputs) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          sums[i] = weigh_output(sums[i], columns.weights[i % 2]);
+        }
       }
       if (share.pass == kPlain || activate(bank.activator, gated, sums)) {
         store(columns, row, sums);
@@ -97,7 +105,7 @@ private:
     int expert = 0;
     uint32_t tokens = 0;       // its address for load_matrices at the first step
     uint16_t *outputs[2] = {}; // at its row of the first strip
-    float weights[2] = {};
+    float weights[2] = {1.0F, 1.0F};
   };
 
   __device__ static Format opaque_format(const Format &format) {
@@ -157,7 +165,8 @@ private:
       char *row = pass.output.row(route + (share.pass == kPlain ? bank.first_output_row : 0));
       columns.outputs[i] =
           route < 0 ? nullptr : reinterpret_cast<uint16_t *>(row) + pass.first_row + lane / 4;
-      columns.weights[i] = pass.weighs && route >= 0 ? shared_.weights[route] : 1.0F;
+      const float *weights = share.part == kSharedPart ? shared_.shared_weights : shared_.weights;
+      columns.weights[i] = pass.weighing != Weighing::none && route >= 0 ? weights[route] : 1.0F;
     }
     return columns;
   }

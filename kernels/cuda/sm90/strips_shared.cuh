@@ -29,7 +29,8 @@ struct alignas(1024) StripShared {
   Barrier full[kMostStripStages];   // each loader, with bytes
   Barrier empty[kMostStripStages];  // each MMA warp
   float weights[kMostStripRoutes];
-  int16_t experts[kMostStripRoutes]; // negative if there is nothing to multiply
+  float shared_weights[kMostStripTokens]; // if the shared expert's down applies them
+  int16_t experts[kMostStripRoutes];      // negative if there is nothing to multiply
   uint8_t tokens[kMostStripRoutes];
   uint8_t leaders[kMostStripRoutes];                              // each visit's first route
   alignas(8) uint8_t columns[kMostStripRoutes][kMostVisitRoutes]; // the leader fills the gaps

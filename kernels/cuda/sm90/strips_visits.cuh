@@ -10,7 +10,9 @@ namespace moekern::cuda::sm90 {
 // By one warp. The masks start as zeros.
 __device__ inline void route_token(const StripJob &job, StripShared &shared, int token) {
   const RouteJob &routing = job.route;
-  const bool weighs = job.banks[kRoutedPart].passes[kActivated].weighs;
+  const Pass(&passes)[2] = job.banks[kRoutedPart].passes;
+  const bool weighs =
+      passes[kActivated].weighing != Weighing::none || passes[kPlain].weighs_outputs();
   const int slot = lane_index();
   Choices choices(routing, token);
   int64_t id = kNoExpert;
