@@ -26,6 +26,7 @@ MAX_VOCABULARY = 16777216
 MAX_BALANCED_LAYERS = 1024
 MAX_EXCHANGE_RANKS = 1024
 MAX_EXCHANGE_ROWS = 4194304
+STACK_BYTES = 32768
 MAX_RANK = 4
 
 STATUS_OK = 0
@@ -92,6 +93,9 @@ WEIGHTING_OUTPUT = 0
 WEIGHTING_INPUT = 1
 TAIL_MINUS_ONE = 0
 TAIL_ZERO = 1
+
+WEIGHT_BEFORE_BIAS = 0
+WEIGHT_AFTER_BIAS = 1
 MAP_BLOCKS = 0
 MAP_IDS = 1
 TRANSPORT_PEER_MEMORY = 0
@@ -348,7 +352,7 @@ class GemmArgs(Structure):
         output_scale=Tensor,
         route_weights=Tensor,
         quantization=c_int,
-        reserved=c_int,
+        weight_order=c_int,
     )
 
 
@@ -497,6 +501,7 @@ FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "context_copy": _fallible(Handle, c_void_p, c_void_p, c_size_t, _Stream),
     "context_synchronize": _fallible(Handle, _Stream),
     "workspace_create": _fallible(Handle, POINTER(WorkspaceOptions), _HandleOut),
+    "workspace_rebind": _fallible(Handle, POINTER(WorkspaceOptions)),
     "workspace_destroy": _fallible(Handle),
     "layer_create": _fallible(Handle, POINTER(LayerOptions), _HandleOut),
     "layer_destroy": _fallible(Handle),

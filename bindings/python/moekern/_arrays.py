@@ -3,7 +3,7 @@
 import importlib
 import struct
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -152,6 +152,16 @@ def empty(like: ArrayT, shape: Sequence[int], dtype: str | None = None) -> Array
     return typed
 
 
+def zeros(like: ArrayT, shape: Sequence[int], dtype: str | None = None) -> ArrayT:
+    result: Any = empty(like, shape, dtype)
+    if isinstance(result, _NUMPY_TYPED):
+        result[...] = np.zeros(shape, result.dtype)
+    else:
+        result.zero_()
+    typed: ArrayT = result
+    return typed
+
+
 def empty_like(like: ArrayT) -> ArrayT:
     """`empty(like, like.shape)` for a row-major `like`, in a third of the time."""
     if isinstance(like, _NUMPY_TYPED):
@@ -172,17 +182,9 @@ def alias(array: Any) -> Any:
     return array if array is None or isinstance(array, _NUMPY_TYPED) else array.detach()
 
 
-def aliases(values: Iterable[Any]) -> list[Any]:
-    """What keeps the memory of `values` alive, and of the tuples and lists among them."""
-    found = []
-    for value in values:
-        if isinstance(value, tuple | list):
-            found += aliases(value)
-        elif hasattr(value, "dtype") and not isinstance(value, np.generic):
-            found.append(alias(value))
-        else:
-            found.append(value)
-    return found
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def dtype_name(name: str, dtype: object, *allowed: str) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _abi
-from ._arrays import optional_view, shape_of, view
+from ._arrays import is_tensor, optional_view, shape_of, view
 from ._devices import CPU
 from ._errors import Error, choice, integer, real
 from ._library import call, sized
@@ -79,14 +79,9 @@ def rebalance(
     return _like(load, slot_to_expert), _like(load, expert_to_slots), _like(load, replicas)
 
 
-def _is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
 def _on_host(name: str, value: Any, dtype: str) -> NDArray[Any]:
     try:
-        if _is_tensor(value):
+        if is_tensor(value):
             value = value.detach().cpu()
             value = (value.float() if value.is_floating_point() else value).numpy()
         with np.errstate(over="ignore"):  # the library refuses what becomes infinite
@@ -96,4 +91,4 @@ def _on_host(name: str, value: Any, dtype: str) -> NDArray[Any]:
 
 
 def _like(load: Any, array: NDArray[np.int64]) -> Any:
-    return sys.modules["torch"].from_numpy(array).to(load.device) if _is_tensor(load) else array
+    return sys.modules["torch"].from_numpy(array).to(load.device) if is_tensor(load) else array

@@ -3,11 +3,12 @@
 The first trace of one of these calls imports this. Each operator makes the eager call, so the bits
 are the same. Layers, contexts and workspaces pass through a graph as their keys.
 
-No operator writes to its arguments, since inductor fails on one whose written arguments are all
-None. It writes to copies and returns them, and the traced code copies them back.
+Inductor fails on an operator whose written arguments are all None. So what may be absent is written
+to a copy, which the traced code copies back, and a layer with a `load` has an operator of its own.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +16,10 @@ from torch import Tensor
 
 from . import _align, _routing
 from ._arrays import dtype_name
-from ._context import context_for
 from ._errors import Error
 from ._layer import Layer
 from ._library import owner_of
-from ._workspace import Workspace, apart_from_torch
+from ._workspace import Workspace, temporary_scratch
 
 _RENORMALIZATIONS: dict[str, _routing.Renormalize] = {"True": True, "False": False}
 
@@ -54,12 +54,26 @@ def _copy_back(copies: Sequence[Tensor], *written: Tensor | None) -> None:
         tensor.copy_(copy)
 
 
-@torch.library.custom_op("moekern::layer", mutates_args=[])
-def _layer_op(
+@contextlib.contextmanager
+def _holding(own: Tensor, given: Tensor, written: bool) -> Iterator[None]:
+    """A graph that writes one of a layer's arrays may hand the operator a copy in its place."""
+    before = own.clone()
+    own.data.copy_(given)
+    try:
+        yield
+        if written:
+            given.copy_(own)
+    finally:
+        own.data.copy_(before)
+
+
+def _run_layer(
     x: Tensor,
     dtype: torch.dtype,
     layer: int,
     workspace: int,
+    arrays: Sequence[Tensor],
+    load: Tensor | None,
     logits: Tensor | None,
     ids: Tensor | None,
     weights: Tensor | None,
@@ -72,7 +86,10 @@ def _layer_op(
 ) -> list[Tensor]:
     run: Layer = owner_of(layer)
     masked_scores = _copy(masked_scores)
-    with apart_from_torch(run.context):
+    with temporary_scratch(), contextlib.ExitStack() as swapped:
+        for own, given in zip([*_tensors_of(run), run._load], [*arrays, load], strict=True):
+            if given is not None and given.data_ptr() != own.data_ptr():
+                swapped.enter_context(_holding(own, given, written=given is load))
         y = run(
             x,
             logits=logits,
@@ -90,7 +107,17 @@ def _layer_op(
     return _present(y, masked_scores)
 
 
+_layer_op = torch.library.custom_op("moekern::layer", _run_layer, mutates_args=[])
+_counting_op = torch.library.custom_op("moekern::counting_layer", _run_layer, mutates_args=["load"])
+
+
+def _tensors_of(run: Layer) -> list[Tensor]:
+    """They are arguments so that the compiler orders the call among the graph's writes to them."""
+    return [array for array in run._arrays if isinstance(array, Tensor)]
+
+
 @_layer_op.register_fake
+@_counting_op.register_fake
 def _(x: Tensor, dtype: torch.dtype, *others: Any) -> list[Tensor]:
     return _present(x.new_empty(x.shape, dtype=dtype), _copy(others[-1]))
 
@@ -103,7 +130,11 @@ def layer(run: Layer, x: Any, out: Any, workspace: Any, exchange: Any, **arrays:
     usual = torch.bfloat16 if x.dtype == torch.float8_e4m3fn else x.dtype
     dtype = usual if out is None else out.dtype
     detached = {name: _detached(array) for name, array in arrays.items()}
-    y, *copies = _layer_op(x.detach(), dtype, run._key, _key(workspace), **detached)
+    load = run._load if isinstance(run._load, Tensor) else None
+    operator = _layer_op if load is None else _counting_op
+    y, *copies = operator(
+        x.detach(), dtype, run._key, _key(workspace), _tensors_of(run), load, **detached
+    )
     _copy_back(copies, arrays["masked_scores"])
     if out is None:
         return y
@@ -120,7 +151,7 @@ def _route_op(
     context: int,
     score: str,
     groups: int,
-    top_groups: int,
+    top_groups: int | None,
     renormalize: str,
     scale: float,
     replica_offset: int,
@@ -200,8 +231,8 @@ def _align_op(
 ) -> list[Tensor]:
     options: dict[str, Any] = dict(locals())
     options["out"] = _empty_alignment(ids, options.pop("lengths"))
-    options["context"] = context_for("ids", ids, owner_of(context))
-    with apart_from_torch(options["context"]):
+    options["context"] = owner_of(context)
+    with temporary_scratch():
         return list(_align.align(**options))
 
 

@@ -1,8 +1,6 @@
 """Contexts, and the default one of each device."""
 
 import dataclasses
-import functools
-import threading
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ from ._arrays import device_of, learn_dtype
 from ._buffers import DeviceArray
 from ._devices import CPU, Device, parse_device
 from ._errors import INT_MAX, Error, integer
-from ._library import Owner, call, sized
+from ._library import Owner, call, free_dropped, sized
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,8 +51,8 @@ class Context(Owner):
             max_sms=integer("max_sms", max_sms, 0, INT_MAX),
         )
         super().__init__("context", place, options)
-        self._per_thread = threading.local()
-        self._captured: set[object] = set()  # workspaces that graphs of stage calls point into
+        self._kept: set[object] = set()  # the workspaces of eager calls
+        self._idle: dict[object, list[Any]] = {}  # those that no call has now, by stream
 
     @property
     def device(self) -> str:
@@ -79,8 +77,6 @@ class Context(Owner):
         if not isinstance(array, np.ndarray):
             raise Error(f"array has type {type(array).__name__}; it must be a NumPy array")
         learn_dtype("array", array.dtype)
-        if self._device is not CPU and not self._device.synchronize_without_torch:
-            self._device.synchronize_without_torch = self.synchronize
         copy = DeviceArray._empty(self, array.shape, array.dtype)
         copy[...] = array
         return copy
@@ -88,14 +84,11 @@ class Context(Owner):
     def synchronize(self) -> None:
         """Waits for the calls on the current stream."""
         call("context_synchronize", self._handle, self._device.current_stream())
+        if self._device is not CPU:
+            free_dropped()
 
 
-@functools.cache
-def _default_context(device: Device) -> Context:
-    return Context(device.name)
-
-
-_creating_default = threading.Lock()
+_defaults: dict[Device, Context] = {}  # with no lock, which a fork could catch held
 
 
 def checked_context(context: object) -> Context:
@@ -109,5 +102,4 @@ def context_for(name: str, array: object, context: Context | None) -> Context:
     if context is not None:
         return checked_context(context)
     device = device_of(name, array)
-    with _creating_default:
-        return _default_context(device)
+    return _defaults.get(device) or _defaults.setdefault(device, Context(device.name))

@@ -1,17 +1,19 @@
 """Where memory lives and work is queued. torch is used if the program has imported it."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from ._errors import INT_MAX, Error, integer
+from ._graphs import capturing
 
 
 class Device:
@@ -20,17 +22,14 @@ class Device:
     name = "cpu"
     ordinal = -1  # as torch's get_device() has it
 
-    # How to wait for work that torch knows nothing of, once there may be some.
-    synchronize_without_torch: Callable[[], None] | None = None
-
     def current_stream(self) -> int:
         return 0
 
     def is_capturing(self) -> bool:
-        return False
+        return capturing(self.current_stream()) is not None
 
-    def synchronize(self) -> None:
-        pass
+    def record_stream(self, arrays: Iterable[object]) -> None:
+        """Keeps their memory from being used again before the current stream is done with it."""
 
     def allocate(self, size: int) -> tuple[object, int] | None:
         """What owns `size` new bytes, and their address; None if only the library can give any."""
@@ -55,20 +54,12 @@ class CudaDevice(Device):
             return 0
         return stream
 
-    def is_capturing(self) -> bool:
-        cuda = _started_cuda()
-        if cuda is None:
-            return False
-        if cuda.current_device() == self.ordinal:
-            return bool(cuda.is_current_stream_capturing())
-        with cuda.device(self.ordinal):
-            return bool(cuda.is_current_stream_capturing())
-
-    def synchronize(self) -> None:
-        if cuda := _started_cuda():
-            cuda.synchronize(self.ordinal)
-        elif self.synchronize_without_torch:
-            self.synchronize_without_torch()
+    def record_stream(self, arrays: Iterable[Any]) -> None:
+        for array in arrays:
+            if hasattr(array, "record_stream"):
+                # With backend:cudaMallocAsync, torch objects to memory that is not its own.
+                with contextlib.suppress(RuntimeError):
+                    array.record_stream(_started_cuda().current_stream(self.ordinal))
 
     def allocate(self, size: int) -> tuple[object, int] | None:
         if _started_cuda() is None:

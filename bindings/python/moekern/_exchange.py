@@ -98,11 +98,11 @@ class Exchange(Owner):
             options.route_capacity = integer("route_capacity", route_capacity, 1, INT_MAX)
         if nccl_comm is not None:
             options.nccl_comm = integer("nccl_comm", nccl_comm, 1, 2**64 - 1)
-        self._raised: list[BaseException] = []
+        self._callback = callback = None
         if callable(transport):
-            callback = Callback(transport, options.ranks, device)
-            options.transport, options.all_to_all = _abi.TRANSPORT_CALLBACK, callback.pointer
-            self._raised = callback.raised
+            self._callback = callback = Callback(transport, options.ranks, device)
+            options.transport = _abi.TRANSPORT_CALLBACK
+            options.all_to_all, options.user = callback.function, callback.user
         elif isinstance(transport, str) and transport in _TRANSPORTS:
             options.transport = _TRANSPORTS[transport]
         else:
@@ -110,8 +110,7 @@ class Exchange(Owner):
                 f"transport is {transport!r}; it must be 'peer_memory', 'nccl' or a function"
             )
         card = _abi.ExchangeCard()
-        # The options keep the callback alive.
-        super().__init__("exchange", device, context._handle, options, memory=options, also=[card])
+        super().__init__("exchange", device, context._handle, options, memory=callback, also=[card])
         self._options = options
         self._card = bytes(card)
 
@@ -210,7 +209,8 @@ class Exchange(Owner):
 
     def close(self) -> None:
         """Waits for the device and frees the buffers, whatever became of the peers."""
-        self._finalizer()
+        if self._finalizer.detach():
+            call("exchange_destroy", self._handle)
 
     def __enter__(self) -> Self:
         return self
@@ -221,11 +221,9 @@ class Exchange(Owner):
     def _step(self, name: str, *arguments: Any) -> None:
         try:
             call(name, *arguments)
-        except Error:
-            if not self._raised:
-                raise
-        if self._raised:
-            raise self._raised.pop()
+        finally:
+            if self._callback is not None:
+                self._callback.raise_failure()
 
 
 def checked_exchange(name: str, exchange: object) -> Exchange:

@@ -1,30 +1,35 @@
 """The whole layer in one call."""
 
 import ctypes
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Unpack
+
+import numpy as np
 
 from . import _abi
 from ._arrays import (
     Array,
     ArrayT,
-    aliases,
     empty,
     empty_like,
+    is_tensor,
     optional_view,
     output_view,
     view,
 )
 from ._bank import Bank, GateUp, GateUpWeights, describe_bank
+from ._buffers import DeviceArray
 from ._context import Context, context_for
 from ._devices import is_traced
 from ._errors import Error, choice, integer
 from ._exchange import Exchange, checked_exchange
+from ._graphs import capturing
 from ._library import Owner, call, query_size, sized
 from ._packed import Packed
 from ._routing import Recipe, describe_routing, describe_tokens
 from ._weights import Quantization, Weights, matrix
-from ._workspace import Workspace, borrow_workspace
+from ._workspace import Workspace, run_in_workspace
 
 _ARGS_SIZE = ctypes.sizeof(_abi.LayerArgs)
 _WEIGHTINGS = {"output": _abi.WEIGHTING_OUTPUT, "input": _abi.WEIGHTING_INPUT}
@@ -108,14 +113,16 @@ class Layer(Owner):
             options.shared = describe_bank(shared, device)
             banks.append(shared)
         parts = [[*vars(bank).values()] for bank in banks]
-        memory = aliases([parts, router, router_bias, shared_gate, expert_map, *recipe.values()])
-        kept = memory if self._keeps_arrays else None
-        super().__init__("layer", device, context._handle, options, memory=kept)
+        load = recipe.pop("load", None)
+        read = [parts, router, router_bias, shared_gate, expert_map, *recipe.values()]
+        super().__init__("layer", device, context._handle, options)
+        self._arrays = _kept(read) if self._keeps_arrays else []
+        self._load = next(iter(_kept([load])), None)
+        self._streams = {device.current_stream()}  # that the arrays' allocator knows of
         self._has_router = router is not None
         self._needs_router_input = needs_router_input
         self._context = context
         self._top_k = top_k
-        self._captured: set[object] = set()  # what graphs of this layer point into
         self._last_scratch: tuple[object, int] = (None, 0)
 
     @property
@@ -220,21 +227,31 @@ class Layer(Owner):
             args.token_routing = describe_tokens(
                 device, keys, token_types, token_ids, masked_scores, 0
             )
+        stream = device.current_stream()
+        graph = capturing(stream)
         if exchange is not None:
             args.exchange = checked_exchange("exchange", exchange)._handle
-            if device.is_capturing():
-                self._captured.add(exchange)
-        stream = device.current_stream()
+            if graph is not None:
+                graph.kept.add(exchange)
+        if graph is None and stream not in self._streams:
+            device.record_stream([*self._arrays, self._load])
+            self._streams.add(stream)
+        wanted: Workspace | int
         if workspace is None:
             top_k = None if ids is None else ids.shape[1]
-            size = self._recent_scratch_size(x.shape[0], top_k, exchange)
-            workspace = borrow_workspace(self._context, stream, size, self._captured)
-        elif not isinstance(workspace, Workspace):
+            wanted = self._recent_scratch_size(x.shape[0], top_k, exchange)
+        elif isinstance(workspace, Workspace):
+            wanted = workspace
+        else:
             raise Error(f"workspace has type {type(workspace).__name__}; it must be a Workspace")
-        elif device.is_capturing():
-            self._captured.add(workspace)
         run = call if exchange is None else exchange._step
-        run("layer_run", self._handle, workspace._handle, args, stream)
+        run_in_workspace(
+            lambda handle: run("layer_run", self._handle, handle, args, stream),
+            wanted,
+            self._context,
+            stream,
+            graph,
+        )
         return out
 
     def _recent_scratch_size(
@@ -246,6 +263,24 @@ class Layer(Owner):
             size = self.scratch_size(tokens, top_k, exchange)
             self._last_scratch = (batch, size)
         return size
+
+
+def _kept(values: Iterable[Any]) -> list[Any]:
+    """What keeps the memory of the arrays among `values` alive, nested ones too.
+
+    Tensors become parameters, which torch.compile's CUDA graphs use where they lie.
+    """
+    found = []
+    for value in values:
+        if isinstance(value, tuple | list):
+            found += _kept(value)
+        elif isinstance(value, Packed):
+            found += _kept([value._data, value._global_scales])
+        elif is_tensor(value):
+            found.append(sys.modules["torch"].nn.Parameter(value.detach(), requires_grad=False))
+        elif isinstance(value, np.ndarray | DeviceArray):
+            found.append(value)
+    return found
 
 
 def _experts_and_hidden(bank: Bank) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Finds the shared library, calls it, and destroys its handles."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -12,8 +13,9 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from . import _abi
-from ._devices import Device
+from ._devices import CPU, Device
 from ._errors import Error, Status
+from ._graphs import forget_ended_graphs
 
 Struct = TypeVar("Struct", bound=ctypes.Structure)
 
@@ -105,7 +107,31 @@ def query_size(name: str, *arguments: Any) -> int:
     return size.value
 
 
-class Owner:
+class Keyed:
+    """What a compiled graph can name, by its `_key`."""
+
+    def __init__(self) -> None:
+        self._key = next(_keys)
+        _keyed[self._key] = self
+
+    def __reduce__(self) -> NoReturn:
+        raise Error(f"a {type(self).__name__} cannot be copied or pickled; create another")
+
+
+_keys = itertools.count(2)  # torch's compiler makes constants of 0 and 1
+_keyed: weakref.WeakValueDictionary[int, Keyed] = weakref.WeakValueDictionary()
+
+
+def owner_of(key: int) -> Any:
+    """What a compiled graph names by its key, or None for 0."""
+    if key and key not in _keyed:
+        raise Error(
+            "a compiled graph has outlived its layer, context or workspace", Status.INVALID_HANDLE
+        )
+    return _keyed.get(key)
+
+
+class Owner(Keyed):
     """Owns a handle, and keeps `memory` alive until the handle is destroyed.
 
     `also` is what its creation writes beside the handle.
@@ -119,45 +145,37 @@ class Owner:
         memory: object = None,
         also: Sequence[Any] = (),
     ) -> None:
+        super().__init__()
+        if device is not CPU and kind in _dropped:
+            free_dropped(kind)
         self._handle = _abi.Handle()
         call(f"{kind}_create", *arguments, self._handle, *also)
         self._device = device
-        self._key = next(_keys)
-        _owners[self._key] = self
-        self._finalizer = weakref.finalize(self, _retire, kind, self._handle, device, memory)
+        self._finalizer = weakref.finalize(self, _drop, kind, self._handle, device, memory)
         self._finalizer.atexit = False  # other exit hooks and daemon threads may still use it
 
-    def __reduce__(self) -> NoReturn:
-        raise Error(f"a {type(self).__name__} cannot be copied or pickled; create another")
+
+# Destroying these on a GPU waits for the device. The collector runs at any time and on any thread,
+# so it only lists them, for the next call that allocates or waits anyway.
+_dropped: dict[str, list[tuple[_abi.Handle, object]]] = {
+    "buffer": [],
+    "context": [],
+    "exchange": [],
+}
 
 
-_keys = itertools.count(2)  # torch's compiler makes constants of 0 and 1
-_owners: weakref.WeakValueDictionary[int, Owner] = weakref.WeakValueDictionary()
+def _drop(kind: str, handle: _abi.Handle, device: Device, memory: object) -> None:
+    if device is not CPU and kind in _dropped:
+        _dropped[kind].append((handle, memory))
+    else:
+        call(f"{kind}_destroy", handle)
 
 
-def owner_of(key: int) -> Any:
-    """The Owner that a compiled graph names by its key, or None for 0."""
-    if key and key not in _owners:
-        raise Error(
-            "a compiled graph has outlived its layer, context or workspace", Status.INVALID_HANDLE
-        )
-    return _owners.get(key)
-
-
-_retired: list[tuple[str, _abi.Handle, Device, object]] = []
-
-
-def _retire(*entry: Any) -> None:
-    # The collector can run in the middle of a graph capture, which waiting or freeing would ruin.
-    # What it drops then is destroyed along with the next handle.
-    _retired.append(entry)
-    for _ in range(len(_retired)):
-        try:
-            kind, handle, device, memory = _retired.pop(0)
-        except IndexError:  # another thread took it
-            return
-        if device.is_capturing():
-            _retired.append((kind, handle, device, memory))
-        else:
-            device.synchronize()  # enqueued work may still use the handle or its memory
-            call(f"{kind}_destroy", handle)
+def free_dropped(also: str = "buffer") -> None:
+    """Buffers and contexts; exchanges only if named, since their end ruins any graph capture."""
+    forget_ended_graphs()
+    for kind in (also, "buffer", "context"):
+        while _dropped[kind]:
+            with contextlib.suppress(IndexError):  # another thread took it
+                handle, _memory = _dropped[kind].pop()
+                call(f"{kind}_destroy", handle)

@@ -53,7 +53,7 @@ class Recipe(_KeywordRecipe, total=False):
     score: Score
     bias: Array | None
     groups: int
-    top_groups: int
+    top_groups: int | None
     renormalize: Renormalize
     scale: float
 
@@ -64,7 +64,7 @@ def describe_routing(
     score: Score = "softmax",
     bias: Array | None = None,
     groups: int = 1,
-    top_groups: int = 1,
+    top_groups: int | None = None,
     renormalize: Renormalize = True,
     scale: float = 1.0,
     group_rank: GroupRank = "top2_sum",
@@ -77,6 +77,10 @@ def describe_routing(
     replica_counts: Array | None = None,
     load: Array | None = None,
 ) -> "ctypes._Pointer[_abi.Routing]":
+    if top_groups is None:
+        if integer("groups", groups, 1, _abi.MAX_EXPERTS) > 1:
+            raise Error(f"top_groups is None; it must say how many of the {groups} groups compete")
+        top_groups = 1
     routing = sized(
         _abi.Routing,
         top_k=integer("top_k", top_k, 1, _abi.MAX_TOP_K),
@@ -149,7 +153,7 @@ def route(
     score: Score = "softmax",
     bias: Array | None = None,
     groups: int = 1,
-    top_groups: int = 1,
+    top_groups: int | None = None,
     renormalize: Renormalize = True,
     scale: float = 1.0,
     *,

@@ -16,10 +16,11 @@ from ._arrays import (
     optional_view,
     output_view,
     view,
+    zeros,
 )
 from ._context import Context, context_for
 from ._devices import Device
-from ._errors import Error, integer
+from ._errors import Error, choice, integer
 from ._library import call, sized
 from ._weights import (
     Quantization,
@@ -31,6 +32,10 @@ from ._weights import (
     up_matrix,
 )
 from ._workspace import run_with_scratch
+
+WeightOrder = Literal["before_bias", "after_bias"]
+
+_WEIGHT_ORDERS = {"before_bias": _abi.WEIGHT_BEFORE_BIAS, "after_bias": _abi.WEIGHT_AFTER_BIAS}
 
 
 def quantize(
@@ -71,6 +76,7 @@ class _GemmOptions(TypedDict, total=False):
     up_bias: Array | None
     activation: ActivationLike | None
     route_weights: Array | None
+    weight_order: WeightOrder
     routes_per_row: int
     routes: int | None
     output_scale: Array | None
@@ -78,6 +84,7 @@ class _GemmOptions(TypedDict, total=False):
     dtype: object
     first_row: int
     first_col: int
+    out: Any
     context: Context | None
 
 
@@ -119,6 +126,7 @@ def gemm(
     up_bias: Array | None = None,
     activation: ActivationLike | None = None,
     route_weights: Array | None = None,
+    weight_order: WeightOrder = "before_bias",
     routes_per_row: int = 1,
     routes: int | None = None,
     quantize_output: bool = False,
@@ -127,15 +135,16 @@ def gemm(
     dtype: object = None,
     first_row: int = 0,
     first_col: int = 0,
+    out: Any = None,
     context: Context | None = None,
 ) -> ArrayT | tuple[ArrayT, Array]:
     """Multiplies row r // routes_per_row of `x` by the matrix of route r's expert.
 
     `weights` is [E, N, K]; with `up` it is the gate, and `activation` defaults to SwiGLU.
-    `route_weights` [len(x), routes_per_row] multiply the products, before their biases.
+    `route_weights` [len(x), routes_per_row] multiply the products "before_bias", or "after_bias".
     Returns [routes, N], where `routes` defaults to len(x) * routes_per_row, or with
     `quantize_output` a pair like `quantize`'s, by its `quantization` or a static `output_scale`.
-    Rows that `alignment` leaves out are uninitialised.
+    Rows that `alignment` leaves out are zeros. `out` is your own result, whose rows then stay.
 
     e4m3 weights take a 16-bit `x`, or an e4m3 one with its `x_scale`; the result then has `dtype`,
     by default bfloat16. `first_row` and `first_col` are where a shard starts in its first block of
@@ -161,28 +170,38 @@ def gemm(
         args.activation = describe_activation(activation)
     if route_weights is not None:
         args.route_weights = view("route_weights", route_weights, 2, device)
+    args.weight_order = choice("weight_order", weight_order, _WEIGHT_ORDERS)
     rows = x.shape[0] * args.routes_per_row if routes is None else routes
     shape = (integer("routes", rows, 0, MAX_ROUTES), weights.shape[-2])
     if quantization != "groups":
         args.quantization = quantization_code(quantization)
+    if dtype is not None and (quantize_output or out is not None):
+        other = "quantize_output" if quantize_output else "out"
+        raise Error(f"dtype is given with {other}; give at most one of them")
+    output, scales, kind = out, None, None
     if quantize_output:
-        if dtype is not None:
-            raise Error("dtype is given with quantize_output; give at most one of them")
-        output = empty(x, shape, "float8_e4m3fn")
+        if not (out is None or (isinstance(out, tuple) and len(out) == 2)):
+            raise Error(f"out has type {type(out).__name__}; it must be a pair, as the result is")
+        output, scales = out or (None, None)
+        kind = "float8_e4m3fn"
         if output_scale is None:
-            output_scale = empty(x, (shape[0], scale_count(first_row + shape[1])), "float32")
-            args.output_scales = view("output scales", output_scale, 2, device)
+            groups = (shape[0], scale_count(first_row + shape[1]))
+            output_scale = zeros(x, groups, "float32") if scales is None else scales
+            args.output_scales = output_view("output scales", output_scale, 2, device)
         else:
             args.output_scale = extended_view("output_scale", output_scale, 1, device)
     elif output_scale is not None:
         raise Error("output_scale is given; it needs quantize_output")
     elif dtype is not None:
-        output = empty(x, shape, dtype_name("dtype", dtype, "float32", "bfloat16", "float16"))
-    else:
-        output = empty(x, shape, "bfloat16" if args.input.dtype == _abi.DTYPE_F8_E4M3 else None)
-    args.output = view("output", output, 2, device)
+        kind = dtype_name("dtype", dtype, "float32", "bfloat16", "float16")
+    elif args.input.dtype == _abi.DTYPE_F8_E4M3:
+        kind = "bfloat16"
+    if output is None:
+        output = zeros(x, shape, kind)
+    args.output = output_view("out", output, 2, device)
     run_with_scratch("gemm", context, args)
-    return output if output_scale is None else (output, output_scale)
+    result: ArrayT = output
+    return result if output_scale is None else (result, output_scale)
 
 
 def combine(

@@ -133,8 +133,8 @@ def quantize_weights(
 ) -> tuple[ArrayT, ArrayT]:
     """Turns `w` [E, N, K] into e4m3 values and float32 scales [E, ceil(N/128), ceil(K/128)].
 
-    Pass `fused=True` for a gate_up [E, 2I, H]: each half then gets blocks of its own, as `Layer`
-    expects. It makes no difference where I is a multiple of 128.
+    With `fused=True` each half of a gate_up [E, 2I, H] gets blocks of its own, as `Layer` expects.
+    Without, `Layer` refuses the scales if their shape differs from that, and else they suit it too.
     """
     device = device_of("w", w) if context is None else checked_context(context)._device
     if view("w", w, 3, device).dtype not in (_abi.DTYPE_F32, _abi.DTYPE_BF16, _abi.DTYPE_F16):
@@ -147,11 +147,16 @@ def quantize_weights(
         for half in zip(*(halves("w", each) for each in (w, values, scales)), strict=True):
             _quantize_blocks(*half)
     else:
-        _quantize_blocks(alias(w), values, scales)
+        # If the shape could pass for a fused one, each of up's blocks would straddle two of these.
+        # The last of the gate's and all after it then share their scales, and both readings agree.
+        half = rows // 2
+        is_width = rows % (2 * _abi.WIDTH_MULTIPLE) == 0
+        ambiguous = is_width and half % _BLOCK > _BLOCK // 2
+        _quantize_blocks(alias(w), values, scales, half // _BLOCK if ambiguous else None)
     return values, scales
 
 
-def _quantize_blocks(source: Any, values: Any, scales: Any) -> None:
+def _quantize_blocks(source: Any, values: Any, scales: Any, shared_from: int | None = None) -> None:
     amax = library_of("w", source).amax
     experts, rows, columns = source.shape
     _, block_rows, block_columns = scales.shape
@@ -161,5 +166,7 @@ def _quantize_blocks(source: Any, values: Any, scales: Any) -> None:
     for expert in range(experts):  # one at a time bounds the float32 copies
         padded[:rows, :columns] = source[expert]
         scales[expert] = amax(abs(blocks), (1, 3)).clip(min=_SMALLEST_MAGNITUDE) / _E4M3_LARGEST
+        if shared_from is not None:
+            scales[expert, shared_from:] = amax(scales[expert, shared_from:], 0)
         scaled = (blocks / scales[expert][:, None, :, None]).clip(-_E4M3_LARGEST, _E4M3_LARGEST)
         values[expert] = scaled.reshape(padded.shape)[:rows, :columns]

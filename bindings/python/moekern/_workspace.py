@@ -1,128 +1,188 @@
-"""Workspaces, and how a call that brings none gets one."""
+"""Scratch memory, and how each call gets one of the library's workspaces for it.
+
+Such a workspace only ever serves one stream, or one stream of one graph, whose order keeps its
+calls apart. So it can be used again, with other memory, without a wait for the device.
+"""
 
 import contextlib
 import ctypes
 import sys
-from collections.abc import Iterator
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from . import _abi
 from ._buffers import Buffer
 from ._context import Context, checked_context
 from ._errors import Error, Status, integer
-from ._library import Owner, call, query_size, sized
+from ._graphs import Graph, capturing
+from ._library import Keyed, Owner, call, query_size, sized
+
+_PER_THREAD_STREAM = 2  # CUDA's name for a different stream on each thread
 
 
-class Workspace(Owner):
+class _Scratch(NamedTuple):
+    memory: object
+    address: int
+    size: int
+
+
+_NO_SCRATCH = _Scratch(None, 0, 0)
+
+
+def _allocate(size: int, context: Context) -> _Scratch:
+    try:
+        if found := context._device.allocate(size):
+            return _Scratch(*found, size)
+    except MemoryError:
+        message = f"{context.device} has no room for a workspace of {size} bytes"
+        raise Error(message, Status.OUT_OF_MEMORY) from None
+    buffer = Buffer(size, context)
+    return _Scratch(buffer, buffer.address, size)
+
+
+class Loan(Owner):
+    """One of the library's workspaces. It is lent to one call, or to one Workspace."""
+
+    def __init__(self, context: Context, home: list["Loan"]) -> None:
+        super().__init__(
+            "workspace", context._device, context._handle, sized(_abi.WorkspaceOptions)
+        )
+        self.home = home
+        self.own = _NO_SCRATCH  # stays for later calls
+        self._bound: _Scratch | None = None
+
+    def bind(self, scratch: _Scratch) -> None:
+        if scratch is not self._bound:
+            self._bound = None
+            options = sized(
+                _abi.WorkspaceOptions, scratch=scratch.address, scratch_bytes=scratch.size
+            )
+            call("workspace_rebind", self._handle, options)
+            self._bound = scratch
+
+    def give_back(self) -> None:
+        if self._bound is not self.own:
+            self._bound = None
+        self.home.append(self)
+
+
+class Workspace(Keyed):
     """Scratch memory of a fixed size, for calls that never run at the same time."""
 
     def __init__(self, bytes: int, context: Context) -> None:
-        self._bytes = integer("bytes", bytes, 0, sys.maxsize)
-        device = checked_context(context)._device
-        if device.is_capturing():
-            raise Error("a Workspace cannot be created during graph capture; create it before")
-        try:
-            memory, address = self._allocate(context)
-        except MemoryError:
-            message = f"{device.name} has no room for a workspace of {bytes} bytes"
-            raise Error(message, Status.OUT_OF_MEMORY) from None
-        options = sized(_abi.WorkspaceOptions, scratch=address, scratch_bytes=self._bytes)
-        super().__init__("workspace", device, context._handle, options, memory=memory)
+        super().__init__()
+        self._context = checked_context(context)
+        self._scratch = _allocate(integer("bytes", bytes, 0, sys.maxsize), context)
+        self._first_stream = context._device.current_stream()
+        self._loans: dict[object, Loan] = {}  # by stream
+        weakref.finalize(self, _give_all_back, self._loans).atexit = False
 
     @property
     def bytes(self) -> int:
-        return self._bytes
+        return self._scratch.size
 
-    def _allocate(self, context: Context) -> tuple[object, int]:
-        return context._device.allocate(self._bytes) or _from_library(self._bytes, context)
-
-
-class _UntrackedWorkspace(Workspace):
-    """In torch.compile's CUDA graphs, torch's allocator lends nothing that outlives a call."""
-
-    def _allocate(self, context: Context) -> tuple[object, int]:
-        return _from_library(self._bytes, context)
-
-
-def _from_library(size: int, context: Context) -> tuple[object, int]:
-    buffer = Buffer(size, context)
-    return buffer, buffer.address
+    def _loan_on(self, stream: int) -> Loan:
+        key = _key_of(stream)
+        if key not in self._loans:
+            if stream != self._first_stream:
+                self._context._device.record_stream([self._scratch.memory])
+            loan = _take(self._context, stream, None)
+            loan.own = _NO_SCRATCH
+            loan.bind(self._scratch)
+            if self._loans.setdefault(key, loan) is not loan:
+                loan.give_back()
+        return self._loans[key]
 
 
-class _Pool:
-    """The workspaces of one thread in one context, by stream.
-
-    A capture cannot create a workspace, and its graph may be replayed on any stream beside eager
-    calls. So it takes a warm-up call's workspace away for good, and the next eager call makes
-    another. With none left to take, it shares with earlier graphs of the same capture stream.
-    """
-
-    def __init__(self, kind: type[Workspace] = Workspace) -> None:
-        self._kind = kind
-        self._eager: dict[int, Workspace] = {}
-        self._capturing: dict[int, Workspace] = {}  # taken since the last eager call
-        self._largest_captured: dict[int, Workspace] = {}
-
-    def for_eager_call(self, context: Context, stream: int, size: int) -> Workspace:
-        self._capturing.clear()
-        if stream in self._eager:
-            if self._eager[stream]._bytes >= size:
-                return self._eager[stream]
-            # Growing waits for the device, so a slowly growing batch should do it rarely.
-            size = max(size, self._eager.pop(stream)._bytes * 5 // 4)
-        self._eager[stream] = self._kind(size, context)
-        return self._eager[stream]
-
-    def for_capture(self, stream: int, size: int) -> Workspace:
-        workspace = self._capturing.get(stream)
-        if workspace is None or workspace.bytes < size:
-            workspace = self._capturing[stream] = self._take(stream, size)
-        return workspace
-
-    def _take(self, stream: int, size: int) -> Workspace:
-        largest = self._largest_captured.get(stream)
-        fitting = [(warm.bytes, key) for key, warm in self._eager.items() if warm.bytes >= size]
-        if fitting:
-            taken = self._eager.pop(min(fitting)[1])
-            if largest is None or taken.bytes > largest.bytes:
-                self._largest_captured[stream] = taken
-            return taken
-        if largest is not None and largest.bytes >= size:
-            return largest
-        raise Error(
-            f"no workspace of {size} bytes is ready for this graph capture; "
-            "make the same call once before capturing, from this thread"
-        )
+def _give_all_back(loans: dict[object, Loan]) -> None:
+    for loan in loans.values():
+        loan.give_back()
 
 
-def borrow_workspace(context: Context, stream: int, size: int, captured: set[object]) -> Workspace:
-    """A workspace for one call. If a graph records the call, `captured` keeps it alive."""
+def _key_of(stream: int) -> object:
+    return (stream, threading.get_native_id()) if stream == _PER_THREAD_STREAM else stream
+
+
+def _take(context: Context, stream: int, graph: Graph | None) -> Loan:
+    if graph is None:
+        idle = context._idle.setdefault(_key_of(stream), [])
+    else:
+        idle = graph.idle.setdefault((context, stream), [])
     try:
-        pool: _Pool = context._per_thread.pool
-    except AttributeError:
-        pool = context._per_thread.pool = _Pool()
-    if not context._device.is_capturing():
-        return pool.for_eager_call(context, stream, size)
-    workspace = pool.for_capture(stream, size)
-    captured.add(workspace)
-    return workspace
+        loan: Loan = idle.pop()
+    except IndexError:
+        loan = Loan(context, idle)
+        (context._kept if graph is None else graph.kept).add(loan)  # even if a call is interrupted
+    return loan
+
+
+class _Mode(threading.local):
+    temporary = False
+
+
+_mode = _Mode()
 
 
 @contextlib.contextmanager
-def apart_from_torch(context: Context) -> Iterator[None]:
-    """Calls inside borrow from a pool of their own, whose memory is not torch's."""
-    pools = vars(context._per_thread)
-    if "untracked" not in pools:
-        pools["untracked"] = _Pool(_UntrackedWorkspace)
-    usual = pools.get("pool") or _Pool()
-    pools["pool"] = pools["untracked"]
+def temporary_scratch() -> Iterator[None]:
+    """Calls inside keep none of torch's memory, as torch.compile's CUDA graphs demand."""
+    found, _mode.temporary = _mode.temporary, True
     try:
         yield
     finally:
-        pools["pool"] = usual
+        _mode.temporary = found
+
+
+def _scratch_for(loan: Loan, size: int, context: Context, graph: Graph | None) -> _Scratch:
+    # A graph's is a temporary like those of torch's operators, and so lies in the graph's pool.
+    if graph is not None or _mode.temporary:
+        return _allocate(size, context)
+    if (held := loan.own.size) < size:
+        loan.own = _NO_SCRATCH
+        loan.bind(_NO_SCRATCH)  # frees the old before the new is needed
+        loan.own = _allocate(max(size, held * 5 // 4), context)
+    return loan.own
+
+
+def run_in_workspace(
+    run: Callable[[_abi.Handle], None],
+    wanted: Workspace | int,
+    context: Context,
+    stream: int,
+    graph: Graph | None,
+) -> None:
+    """Calls `run` with a workspace that has the memory of `wanted`, or so many bytes."""
+    if isinstance(wanted, Workspace):
+        if wanted._context is not context:
+            raise Error("workspace is of another context; it must belong to the layer's context")
+        if graph is None:
+            return run(wanted._loan_on(stream)._handle)
+        graph.kept.add(wanted)
+    loan = _take(context, stream, graph)
+    try:
+        loan.bind(
+            wanted._scratch
+            if isinstance(wanted, Workspace)
+            else _scratch_for(loan, wanted, context, graph)
+        )
+        run(loan._handle)
+    finally:
+        loan.give_back()
 
 
 def run_with_scratch(stage: str, context: Context, args: ctypes.Structure) -> None:
     size = query_size(f"{stage}_scratch_size", context._handle, args)
     stream = context._device.current_stream()
-    workspace = borrow_workspace(context, stream, size, context._captured)
-    call(stage, workspace._handle, args, stream)
+    run_in_workspace(
+        lambda workspace: call(stage, workspace, args, stream),
+        size,
+        context,
+        stream,
+        capturing(stream),
+    )
+
+
+def apart_from_torch(_: Context) -> contextlib.AbstractContextManager[None]:
+    return temporary_scratch()

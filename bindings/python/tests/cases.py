@@ -56,6 +56,10 @@ def run_stages(x, parts, ids, weights, block_size=16, quantization="groups", fir
             quantization="groups" if quantization == "tokens" else quantization,
             first_row=first_channel,
         )
+    early = {}
+    if "float16" in str(dtype) and "bfloat16" not in str(dtype):
+        early = {"route_weights": weights.reshape(-1, 1), "weight_order": "after_bias"}
+        weights = weights * 0 + 1
     rows = moekern.gemm(
         hidden,
         down,
@@ -64,6 +68,7 @@ def run_stages(x, parts, ids, weights, block_size=16, quantization="groups", fir
         weight_scale=down_scale,
         dtype=dtype,
         first_col=first_channel,
+        **early,
     )
     y = moekern.combine(rows, weights, ids, count)
     return SimpleNamespace(

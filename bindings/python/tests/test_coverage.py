@@ -58,11 +58,11 @@ def test_every_field_is_named():
     assert all(issubclass(kind, ctypes.Structure) for kind in structs) and len(structs) > 20
     fields = {name for kind in structs for name, _ in kind._fields_}
     unnamed = {name for name in fields if not re.search(rf"\b{name}\b", CODE)}
-    assert unnamed == {"reserved", "user"}  # a Python callback has its closure instead
+    assert unnamed == {"reserved"}
 
 
 def test_every_choice_is_offered():
     """Those that are zero are the defaults, and limits are the library's to enforce."""
     choices = {n for n, v in vars(_abi).items() if n.isupper() and isinstance(v, int) and v}
     missing = {name for name in choices if not re.search(rf"_abi\.{name}\b", CODE)}
-    assert {name for name in missing if not name.startswith("MAX_")} == set()
+    assert {name for name in missing if not name.startswith("MAX_")} == {"STACK_BYTES"}

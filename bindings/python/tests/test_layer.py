@@ -41,9 +41,9 @@ SIGMOID_RECIPES = [
     ({}, [0, 3], [0.9 / 1.6, 0.7 / 1.6]),
     ({"renormalize": False, "scale": 2.0}, [0, 3], [1.8, 1.4]),
     ({"bias": np.array([0, 0, 0, 0, 1, 0], "f")}, [4, 0], [0.2 / 1.1, 0.9 / 1.1]),
-    ({"groups": 3}, [3, 2], [0.7 / 1.3, 0.6 / 1.3]),
+    ({"groups": 3, "top_groups": 1}, [3, 2], [0.7 / 1.3, 0.6 / 1.3]),
     ({"groups": 3, "top_groups": 2}, [0, 3], [0.9 / 1.6, 0.7 / 1.6]),
-    ({"groups": 3, "group_rank": "max"}, [0, 1], [0.9, 0.1]),
+    ({"groups": 3, "top_groups": 1, "group_rank": "max"}, [0, 1], [0.9, 0.1]),
 ]
 
 
@@ -132,7 +132,7 @@ def test_quantize_weights(arrays, fused):
     w[0] = 0
     values, scales = map(arrays.get, moekern.quantize_weights(arrays.put(w), fused=fused))
     assert (values.dtype, scales.dtype, scales.shape) == (oracle.E4M3, "f", (EXPERTS, 4, 3))
-    second = slice(128, WIDTH if fused else 256)
+    second = slice(128, WIDTH if fused else None)  # blocks that could be either's share a scale
     assert scales[1, 1, 2] == pytest.approx(np.abs(oracle.wide(w[1, second, 256:])).max() / 448)
 
     split = oracle.halves if fused else lambda array: [array]

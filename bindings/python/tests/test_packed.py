@@ -138,7 +138,7 @@ def test_layer_keeps_what_is_packed_alive_but_not_its_source():
     matrix = pack(**stored)
     layer = Layer((matrix, matrix), matrix)
     sources = [weakref.ref(stored[name]) for name in ("values", "scales", "global_scales")]
-    kept = weakref.ref(matrix)
+    kept = weakref.ref(matrix._data)
     del stored, matrix
     gc.collect()
     assert kept() is not None

@@ -1,6 +1,7 @@
 """Who gets which workspace: threads, streams and CUDA graphs."""
 
 import gc
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,11 +9,8 @@ import cases
 import moekern
 import pytest
 from cases import TOP_K
+from moekern import _graphs
 from moekern._check.oracle import same_bits
-from moekern._devices import CPU
-from moekern._workspace import borrow_workspace
-
-MAIN, SIDE, CAPTURE, BRANCH = 1, 2, 3, 4  # streams
 
 
 def test_a_workspace_of_the_stated_size_serves_smaller_batches(arrays):
@@ -36,91 +34,112 @@ def test_threads_share_a_layer(arrays):
         assert list(threads.map(run, batches)) == list(map(run, batches))
 
 
-class Lender:
-    """Borrows workspaces on the CPU, as calls on CUDA streams would."""
+def scratch_allocations(monkeypatch, device):
+    """Grows by a weak reference for each."""
+    made, allocate = [], device.allocate
 
-    def __init__(self):
-        self.context = moekern.Context(threads=1)
-        self.captured = set()
-        self.capturing = False
+    def noting(size):
+        memory, address = allocate(size)
+        made.append(weakref.ref(memory))
+        return memory, address
 
-    def eager(self, stream, size):
-        self.capturing = False
-        return borrow_workspace(self.context, stream, size, self.captured)
-
-    def capture(self, stream, size):
-        self.capturing = True
-        return borrow_workspace(self.context, stream, size, self.captured)
+    monkeypatch.setattr(device, "allocate", noting)
+    return made
 
 
-@pytest.fixture
-def lender(monkeypatch):
-    lender = Lender()
-    monkeypatch.setattr(CPU, "is_capturing", lambda: lender.capturing)
-    return lender
+def test_scratch_is_kept_for_later_calls_and_threads_until_it_is_outgrown(arrays, monkeypatch):
+    context = moekern.Context(arrays.device, threads=1)
+    layer = moekern.Layer(*map(arrays.put, cases.experts()), top_k=TOP_K, context=context)
+    made = scratch_allocations(monkeypatch, context._device)
+
+    def run(tokens):
+        x, logits = map(arrays.put, cases.batch(tokens))
+        layer(x, logits=logits)
+
+    run(50)
+    for _ in range(5):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(run, 20).result()
+    assert len(made) == 1
+    run(500)
+    assert [memory() is not None for memory in made] == [False, True]
 
 
-def test_streams_and_threads_get_a_workspace_each(lender):
-    first = lender.eager(MAIN, 100)
-    assert lender.eager(MAIN, 50) is first
-    assert lender.eager(SIDE, 50) is not first
-    with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(lender.eager, MAIN, 50).result() is not first
+def test_workspaces_that_come_and_go_leave_nothing(arrays, monkeypatch):
+    context = moekern.Context(arrays.device, threads=1)
+    layer = moekern.Layer(*map(arrays.put, cases.experts()), top_k=TOP_K, context=context)
+    made = scratch_allocations(monkeypatch, context._device)
+    x, logits = map(arrays.put, cases.batch(5))
+    for _ in range(20):
+        layer(x, logits=logits, workspace=moekern.Workspace(layer.scratch_size(5), context))
+    assert len(made) == 20 and not any(memory() is not None for memory in made)
+    assert len(context._kept) == 1
 
 
-def test_an_outgrown_workspace_is_freed_unless_a_graph_has_it(lender):
-    outgrown = weakref.ref(lender.eager(MAIN, 100))
-    warm = weakref.ref(lender.eager(MAIN, 200))
-    assert outgrown() is None
-    assert lender.capture(CAPTURE, 200) is warm()
-    assert lender.eager(MAIN, 100) is not warm()
-    lender.eager(MAIN, 1000)
-    lender.capture(CAPTURE, 1000)
-    gc.collect()
-    assert warm() is not None
-    lender.captured.clear()
-    assert warm() is None
+def test_a_workspace_of_another_context_is_refused():
+    layer, (x, logits) = moekern.Layer(*cases.experts(), top_k=TOP_K), cases.batch(5)
+    workspace = moekern.Workspace(layer.scratch_size(5), moekern.Context(threads=1))
+    with pytest.raises(moekern.Error, match="workspace is of another context"):
+        layer(x, logits=logits, workspace=workspace)
 
 
-def test_a_graph_with_its_own_warm_up_has_its_own_workspace(lender):
-    lender.eager(SIDE, 100)
-    first = lender.capture(CAPTURE, 100)
-    assert lender.capture(CAPTURE, 10) is first
-    lender.eager(SIDE, 100)
-    assert lender.capture(CAPTURE, 100) is not first
+@pytest.mark.cuda
+def test_graphs_need_no_warm_up_and_leave_nothing(gpu):
+    torch = gpu.torch
+    context = moekern.Context("cuda")
+    layer = moekern.Layer(*map(gpu.put, cases.experts()), top_k=TOP_K, context=context)
+    x, logits = map(gpu.put, cases.batch(2000))
+    out, held = torch.empty_like(x), []
+    for _ in range(50):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            layer(x, logits=logits, out=out)
+        out.zero_()
+        graph.replay()
+        torch.cuda.synchronize()
+        held.append((torch.cuda.memory_reserved(), len(_graphs._graphs)))
+    assert same_bits(gpu.get(out), gpu.get(layer(x, logits=logits)))
+    assert held[-1][0] <= max(reserved for reserved, _ in held[:5])
+    assert held[-1][1] <= held[0][1] + 3
 
 
-def test_one_warm_up_serves_every_later_capture_that_fits(lender):
-    large = lender.eager(MAIN, 1000)
-    lender.capture(CAPTURE, 1000)
-    lender.eager(MAIN, 10)
-    lender.capture(CAPTURE, 10)
-    assert lender.capture(CAPTURE, 500) is large
-    with pytest.raises(moekern.Error, match="no workspace of 1001 bytes"):
-        lender.capture(CAPTURE, 1001)
+@pytest.mark.cuda
+def test_a_graph_keeps_the_workspace_that_it_was_given_and_no_longer(gpu):
+    torch = gpu.torch
+    layer = moekern.Layer(*map(gpu.put, cases.experts()), top_k=TOP_K)
+    x, logits = map(gpu.put, cases.batch(100))
+    workspace = moekern.Workspace(layer.scratch_size(100), layer.context)
+    graph, alive = torch.cuda.CUDAGraph(), weakref.ref(workspace)
+    with torch.cuda.graph(graph):
+        layer(x, logits=logits, workspace=workspace)
+    del workspace
+    graph.replay()
+    layer.context.synchronize()
+    assert alive() is not None
+    del graph
+    deadline = time.monotonic() + 30  # the driver tells of it from a thread of its own
+    while alive() is not None and time.monotonic() < deadline:
+        layer.context.synchronize()
+    assert alive() is None
 
 
-def test_branches_of_a_graph_never_share(lender):
-    lender.eager(MAIN, 100)
-    trunk = lender.capture(CAPTURE, 100)
-    with pytest.raises(moekern.Error, match="before capturing"):
-        lender.capture(BRANCH, 100)
-    assert lender.eager(MAIN, 100) is not trunk
-    lender.eager(SIDE, 100)
-    assert lender.capture(CAPTURE, 100) is not lender.capture(BRANCH, 100)
-
-
-def test_nothing_is_created_or_destroyed_during_capture(lender):
-    parts = cases.experts()
-    layer, weights = moekern.Layer(*parts), weakref.ref(parts[1])
-    lender.capturing = True
-    with pytest.raises(moekern.Error, match="during graph capture"):
-        moekern.Workspace(16, lender.context)
-    del layer, parts
-    assert weights() is not None
-    lender.capturing = False
-    moekern.Workspace(16, lender.context)
-    assert weights() is None
+@pytest.mark.cuda
+def test_the_branches_of_a_graph_share_no_workspace(gpu):
+    torch = gpu.torch
+    layer = moekern.Layer(*map(gpu.put, cases.experts()), top_k=TOP_K)
+    batches = [list(map(gpu.put, cases.batch(512, seed))) for seed in range(2)]
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.graph(graph):
+        trunk = torch.cuda.current_stream()
+        side.wait_stream(trunk)
+        outputs = [layer(batches[0][0], logits=batches[0][1])]
+        with torch.cuda.stream(side):
+            outputs.append(layer(batches[1][0], logits=batches[1][1]))
+        trunk.wait_stream(side)
+    for _ in range(20):
+        graph.replay()
+        for (x, logits), output in zip(batches, outputs, strict=True):
+            assert torch.equal(output, layer(x, logits=logits))
 
 
 @pytest.mark.cuda
@@ -163,7 +182,6 @@ def test_two_graphs_and_eager_calls_on_three_streams(gpu):
     expected = [gpu.get(run(index)) for index in range(3)]
     jobs = [lambda: run(0)]
     for index in (1, 2):
-        run(index)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             run(index)

@@ -126,27 +126,27 @@ class Library:
         if fp8:
             quantize = partial(moekern.quantize, quantization=bank.quantization, context=context)
             x, x_scale = run("quantize", lambda: quantize(batch.x))
-        gemm = partial(moekern.gemm, alignment=alignment, block_size=block_size, context=context)
+
+        def gemm(name: str, *arguments: Any, **options: Any) -> Any:
+            """Repeats write into the first result, and so spend no time on zeroing a new one."""
+            stage = partial(moekern.gemm, *arguments, alignment, block_size, context=context)
+            return run(name, partial(stage, out=stage(**options), **options))
+
         (gate, up), scales = _gate_and_up(bank.gate_up), _gate_and_up(bank.gate_up_scale)
-        activated = run(
+        activated = gemm(
             "gate_up",
-            lambda: gemm(
-                x,
-                gate,
-                up=up,
-                x_scale=x_scale,
-                weight_scale=scales[0],
-                up_scale=scales[1],
-                routes_per_row=shape.top_k,
-                quantize_output=fp8,
-                quantization="power_of_two" if bank.quantization == "power_of_two" else "groups",
-            ),
+            x,
+            gate,
+            up=up,
+            x_scale=x_scale,
+            weight_scale=scales[0],
+            up_scale=scales[1],
+            routes_per_row=shape.top_k,
+            quantize_output=fp8,
+            quantization="power_of_two" if bank.quantization == "power_of_two" else "groups",
         )
         hidden, hidden_scale = activated if fp8 else (activated, None)
-        rows = run(
-            "down",
-            lambda: gemm(hidden, bank.down, x_scale=hidden_scale, weight_scale=bank.down_scale),
-        )
+        rows = gemm("down", hidden, bank.down, x_scale=hidden_scale, weight_scale=bank.down_scale)
         out: Tensor = run("combine", lambda: moekern.combine(rows, weights, context=context))
         return out
 
