@@ -212,6 +212,9 @@ def _run(name, block, x):
         hook.remove()
     if name == "Llama-4":
         return inputs, y, block.router(x)[0]
+    if name == "LongCat":  # its block may keep the identity experts' routes to itself
+        *_, weights, ids = block.router(x)
+        choices = [(x, ids, weights)]
     scores = torch.zeros(TOKENS, sum(len(router.weight) for router in _routers(block)))
     is_vision = inputs.get("token_types", torch.zeros(TOKENS)) > 0
     for bank, (_, ids, weights) in enumerate(choices):

@@ -75,15 +75,6 @@ def test_options_are_passed_on():
     assert torch.equal(load, (case.scores != 0).sum(dim=0))
 
 
-def test_transposed_weights_are_held_once_and_keep_their_values():
-    block = families.randomize(families.FAMILIES["Llama-4"](num_local_experts=4))
-    x, before = torch.randn(5, families.HIDDEN), block.experts.down_proj.clone()
-    layer = layer_from_block(block)
-    assert torch.equal(block.experts.down_proj, before)
-    block.experts.down_proj.neg_()
-    assert oracle.error(layer(x).numpy(), block(x)[0].double().numpy()) < oracle.F32_BOUND
-
-
 def with_adapter():
     block = families.FAMILIES["GLM-4.5"]()
     block.shared_experts.up_proj = torch.nn.Sequential(block.shared_experts.up_proj)

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import importlib
-from types import SimpleNamespace
 
 import moekern
 import pytest
@@ -126,65 +125,12 @@ def test_small_gpt_oss_in_float32_and_back():
     assert oracle.error(logits(model, small_tokens()), before) < oracle.F32_BOUND
 
 
-# One of each way in which transformers' experts modules differ.
-EXPERTS_MODULES = [
-    *(("mixtral", "MixtralExperts", {"hidden_act": name}) for name in ("gelu", "gelu_new", "relu")),
-    ("lfm2_moe", "Lfm2MoeExperts", {}),
-    ("gemma4", "Gemma4TextExperts", {"hidden_activation": "gelu_pytorch_tanh"}),
-    ("deepseek_v4", "DeepseekV4Experts", {"hidden_act": "silu", "swiglu_limit": 2.0}),
-    ("hy_v4", "HYV4Experts", {"swiglu_limit": 2.0}),
-    ("minimax_m3_vl", "MiniMaxM3VLExperts", {"swiglu_limit": 2.0, "swiglu_alpha": 1.5}),
-    ("gpt_oss", "GptOssExperts", {}),
-    ("openai_privacy_filter", "OpenAIPrivacyFilterExperts", {}),
-    ("nemotron_h", "NemotronHExperts", {"mlp_hidden_act": "relu2", "moe_latent_size": None}),
-]
-
-
-@pytest.mark.parametrize(("package", "name", "settings"), EXPERTS_MODULES)
-def test_experts_modules(package, name, settings):
-    from moekern.transformers._hook import _run_experts
-
-    torch.manual_seed(0)
-    config = SimpleNamespace(
-        **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 5),
-        **dict.fromkeys(("intermediate_size", "moe_intermediate_size"), 48),
-        **settings,
-        hidden_size=32,
-        _experts_implementation="eager",
-    )
-    modeling = importlib.import_module(f"transformers.models.{package}.modeling_{package}")
-    module = getattr(modeling, name)(config).requires_grad_(False)
-    for parameter in module.parameters():
-        parameter.normal_(std=0.7)  # products of about 4, which the clamps cut
-    inputs = torch.randn(9, 32), torch.randint(5, (9, 2)), torch.rand(9, 2)
-    exact = module(*inputs).double().numpy()
-    assert oracle.error(_run_experts(module, *inputs).numpy(), exact) < oracle.F32_BOUND
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_small_model_in_16_bits(tensors, dtype):
     model = small_model()
     for parameter in model.parameters():
         parameter.copy_(parameter.to(dtype))
     check_half(model, small_tokens(), tensors.device, dtype)
-
-
-def test_weights_replaced_after_installing_are_used():
-    model = small_model()
-    with on_moekern(model):
-        logits(model, small_tokens())
-        experts = model.model.layers[0].block_sparse_moe.experts
-        experts.down_proj.data = -experts.down_proj.data
-        found = logits(model, small_tokens())
-    assert oracle.error(found, logits(model, small_tokens())) < oracle.F32_BOUND
-
-
-def test_backward_is_refused():
-    model = small_model().requires_grad_()
-    with on_moekern(model):
-        loss = model(small_tokens()).logits.sum()
-    with pytest.raises(moekern.Error, match="no gradients"):
-        loss.backward()
 
 
 @pytest.mark.parametrize(

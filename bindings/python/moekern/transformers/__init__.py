@@ -3,7 +3,7 @@
 Importing this registers `experts_implementation="moekern"` with transformers.
 """
 
-from ._families import layer_from_block
-from ._hook import install
+from ._block import layer_from_block
+from ._choice import install
 
 __all__ = ["install", "layer_from_block"]

@@ -1,124 +1,131 @@
-"""transformers' experts modules and MLPs as banks, on the modules' own weights."""
+"""Experts' weights as a Bank: where they lie if the kernels can read that, and else as a copy."""
 
-import dataclasses
-import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from .._activation import Activation, Function
 from .._bank import Bank, Layout
+from .._context import Context
 from .._errors import Error, Status
 from .._weights import repack
 
-_FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-    "gelu": functional.gelu,
-    "relu": functional.relu,
-    "relu2": lambda x: functional.relu(x).square(),
-}
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_CUDA_ALIGNMENT = 16
 
 
-def unsupported(module: Any, feature: str, rule: str) -> Error:
-    return Error(f"{type(module).__name__} has {feature}; {rule}", Status.UNSUPPORTED)
+class Form(NamedTuple):
+    """All that an experts module's arithmetic depends on, apart from its tensors."""
+
+    layout: Layout
+    transposed: bool
+    biased: bool
+    function: Function = "silu"
+    limit: float | None = None
+    alpha: float = 1.0
+    up_offset: float = 0.0
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Those of its tensors, in the order that lists of them have."""
+        first = "up_proj" if self.layout == "ungated" else "gate_up_proj"
+        if self.biased:
+            return first, "down_proj", first + "_bias", "down_proj_bias"
+        return first, "down_proj"
 
 
-def experts_bank(module: Any, transposed: bool = False) -> Bank:
-    """A module with `gate_up_proj`, or ungated `up_proj`, and `down_proj`, for all its experts."""
-    layout: Layout = "gate_first" if getattr(module, "is_concatenated", True) else "interleaved"
-    if not getattr(module, "has_gate", True):
-        layout = "ungated"
-    names = ("up_proj" if layout == "ungated" else "gate_up_proj", "down_proj")
-    first, down = (_checked_weight(module, getattr(module, name, None)) for name in names)
-    if layout != "ungated" and hasattr(module, "_apply_gate"):
-        activation = _identify(module, lambda *pair: module._apply_gate(_fuse(layout, *pair)))
-    else:
-        activation = _identify_function(module, module.act_fn)
-    if getattr(module, "is_transposed", transposed):
-        first, down = _untransposed(first), _untransposed(down)
-    has_bias = getattr(module, "has_bias", False)
-    first_bias, down_bias = (getattr(module, f"{n}_bias") if has_bias else None for n in names)
+def check_weights(form: Form, tensors: Sequence[Tensor]) -> None:
+    for index, (name, tensor) in enumerate(zip(form.names, tensors, strict=True)):
+        rank = 3 if index < 2 else 2
+        if tensor.dtype not in _DTYPES:
+            rule = "it must be in bfloat16, float16 or, on the CPU, float32"
+            raise Error(f"{name} has weights in {tensor.dtype}; {rule}", Status.UNSUPPORTED)
+        if tensor.ndim != rank or len(tensor) != len(tensors[0]):
+            rule = f"it must have {rank} dimensions, and the first must count the experts"
+            raise Error(f"{name} has shape {list(tensor.shape)}; {rule}")
+        if tensor.device != tensors[0].device:
+            raise Error(f"{name} is on {tensor.device}; it must be on {tensors[0].device}")
+
+
+def bank_of(form: Form, tensors: Sequence[Tensor]) -> Bank:
+    first, down = tensors[:2]
+    first_bias, down_bias = tensors[2:] or (None, None)
     return Bank(
-        first[: len(down)],  # LongCat has unused rows for its identity experts
-        down,
-        layout=layout,
-        activation=activation,
+        first.mT if form.transposed else first,
+        down.mT if form.transposed else down,
+        layout=form.layout,
+        activation=Activation(
+            form.function, limit=form.limit, alpha=form.alpha, up_offset=form.up_offset
+        ),
         gate_up_bias=first_bias,
         down_bias=down_bias,
     )
 
 
-def mlp_bank(mlp: Any, function: Any, *first: Any, down: Any, limit: float | None = None) -> Bank:
-    """One expert from Linear modules. `first` is gate and up, both fused, or up alone."""
-    for linear in (*first, down):
-        if type(linear) is not torch.nn.Linear:  # an adapter's or quantiser's weight is not all
-            raise unsupported(mlp, f"a {type(linear).__name__}", "it must be a torch.nn.Linear")
-        _checked_weight(mlp, linear.weight)
-    weights, biases = tuple(each.weight for each in first), tuple(each.bias for each in first)
-    separate = len(first) == 2
-    ungated = not separate and first[0].out_features == down.in_features
-    return Bank(
-        weights if separate else weights[0],
-        down.weight,
-        layout="ungated" if ungated else "gate_first",
-        activation=dataclasses.replace(_identify_function(mlp, function), limit=limit),
-        gate_up_bias=biases if separate else biases[0],
-        down_bias=down.bias,
-    )
+def lie_ready(form: Form, tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> bool:
+    """Whether the kernels can read them in place. `dtype` is one that they must be cast to."""
+    matrices = (each.mT if form.transposed else each for each in tensors[:2])
+    biases_fit = all(bias.is_contiguous() for bias in tensors[2:])
+    return biases_fit and all(_lies_ready(matrix, dtype) for matrix in matrices)
 
 
-def _checked_weight(module: Any, weight: Any) -> Tensor:
-    if not isinstance(weight, Tensor):
-        raise unsupported(module, "no weights under the usual names", "it may be quantised")
-    if weight.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-        rule = "they must be in bfloat16, float16 or, on the CPU, float32"
-        raise unsupported(module, f"weights in {weight.dtype}", rule)
-    return weight
+def _lies_ready(matrix: Tensor, dtype: torch.dtype | None) -> bool:
+    (_, rows, columns), (expert, row, column) = matrix.shape, matrix.stride()
+    offsets = matrix.data_ptr(), expert * matrix.itemsize, row * matrix.itemsize
+    aligned = matrix.is_cpu or not any(offset % _CUDA_ALIGNMENT for offset in offsets)
+    ordered = column == 1 and row >= columns and expert >= rows * row
+    return ordered and aligned and dtype in (None, matrix.dtype)
 
 
-def _untransposed(parameter: Tensor) -> Tensor:
-    """The parameter keeps its shape and values, and becomes a view of the repacked weights: so
-    they are held once, and later writes to it take effect."""
-    if not parameter.mT.is_contiguous():
-        with torch.inference_mode(parameter.is_inference()):
-            parameter.data = repack(parameter.detach()).mT
-    return parameter.detach().mT
+def copied(
+    form: Form,
+    tensors: Sequence[Tensor],
+    context: Context,
+    dtype: torch.dtype | None = None,
+    chosen: Tensor | None = None,
+) -> list[Tensor]:
+    """Tensors that lie ready, of all experts or the `chosen`. They are good for one call only,
+    since a write through `.data` leaves no trace that would show a kept copy to be stale."""
+    tensors = [each.detach() for each in tensors]
+    if form.transposed:
+        matrices = [_copy(each.mT, context, dtype, chosen).mT for each in tensors[:2]]
+    else:
+        matrices = [_copy(each, context, dtype, chosen) for each in tensors[:2]]
+    return matrices + [(b if chosen is None else b[chosen]).contiguous() for b in tensors[2:]]
 
 
-def _fuse(layout: Layout, gate: Tensor, up: Tensor) -> Tensor:
-    return torch.stack([gate, up], -1 if layout == "interleaved" else -2).flatten(-2)
+def _copy(
+    matrix: Tensor, context: Context, dtype: torch.dtype | None, chosen: Tensor | None
+) -> Tensor:
+    if chosen is None and _lies_ready(matrix, dtype):
+        return matrix
+    if matrix.mT.is_contiguous():
+        if chosen is not None and matrix.is_cpu:  # in one pass
+            result = matrix.new_empty(len(chosen), *matrix.shape[1:])
+            for source, destination in zip(chosen.tolist(), result, strict=True):
+                repack(matrix[source].mT, out=destination, context=context)
+        else:
+            stored = matrix.mT if chosen is None else matrix.mT.index_select(0, chosen)
+            result = repack(stored, context=context)
+        return result.to(dtype)
+    if chosen is not None:
+        return matrix.index_select(0, chosen).to(dtype).contiguous()
+    return matrix.new_empty(matrix.shape, dtype=dtype).copy_(matrix)
 
 
-def _identify_function(module: Any, function: Callable[[Tensor], Tensor]) -> Activation:
-    return _identify(module, lambda gate, up: function(gate) * up)
+def routed(ids: Tensor, experts: int) -> tuple[Tensor | None, Tensor]:
+    """The experts worth copying, or None for all, and `ids` as they then count.
 
-
-def _identify(module: Any, theirs: Callable[[Tensor, Tensor], Tensor]) -> Activation:
-    """The activation that gives what `theirs` gives. Modules state theirs only as code."""
-    sizes = torch.logspace(-2, 4, 25, dtype=torch.float64, device="cpu")
-    gate, up = torch.meshgrid([torch.cat([-sizes, sizes])] * 2, indexing="ij")
-    rule = f"moekern has {', '.join(_FUNCTIONS)}, with clamps and in gpt-oss's form"
-    try:
-        expected = theirs(gate.clone(), up.clone())
-    except RuntimeError as reason:  # it has parameters, or is tied to the layer's shape
-        raise unsupported(module, "an activation that is not a plain function", rule) from reason
-    limits = (None, *_figures(module, "limit", "swiglu_limit"))
-    alphas = (1.0, *_figures(module, "alpha", "swiglu_alpha"))
-    for limit, offset, alpha, function in itertools.product(limits, (0, 1), alphas, _FUNCTIONS):
-        if alpha != 1 and function != "silu":
-            continue
-        bound = limit or torch.inf
-        gated = _FUNCTIONS[function](gate.clamp(max=bound) * alpha) / alpha
-        ours = gated * (up.clamp(-bound, bound) + offset)
-        if ours.shape == expected.shape and torch.allclose(ours, expected.double(), 1e-6, 1e-6):
-            return Activation(function, limit=limit, alpha=alpha, up_offset=offset)
-    raise unsupported(module, "an activation or gate function that moekern lacks", rule)
-
-
-def _figures(module: Any, *names: str) -> list[float]:
-    found = (getattr(module, name, None) for name in names)
-    return [value for value in found if isinstance(value, int | float) and value > 0]
+    On a GPU each route gets a copy of its own, since counting distinct ones would wait for it.
+    """
+    if not ids.numel() or (ids.is_cuda and 2 * ids.numel() > experts):  # picking is a second pass
+        return None, ids
+    chosen = ids.clamp(0, experts - 1)
+    names_none = chosen != ids
+    if ids.is_cuda:
+        places = torch.arange(ids.numel(), device=ids.device).view(ids.shape)
+    else:
+        chosen, places = torch.unique(chosen, return_inverse=True)
+    return chosen.flatten(), places.masked_fill(names_none, -1)

@@ -1,0 +1,132 @@
+"""Finds out what an experts class computes, by running its eager code on tiny experts."""
+
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from types import MethodType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.integrations import moe
+
+from .._activation import Activation
+from .._errors import Error
+from ._banks import Form
+from ._functions import FUNCTIONS, OFFERED
+from ._refusals import UNUSED, unsupported
+
+_EXPERTS, _HIDDEN, _WIDTH, _TOP_K, _TOKENS = 3, 8, 6, 2, 88
+_SIZES = {
+    "num_experts": _EXPERTS,
+    **dict.fromkeys(("hidden_dim", "hidden_size"), _HIDDEN),
+    **dict.fromkeys(("intermediate_dim", "intermediate_size"), _WIDTH),
+}
+
+
+class _StandIn:
+    """Has only what moekern accounts for, so code that reads more is refused."""
+
+    def __init__(self, owner: str, prefix: str, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._owner, self._prefix = owner, prefix
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise unsupported(self._owner, f"a forward that uses {self._prefix}{name}", UNUSED)
+
+
+def probed_activation(kind: Any, form: Form, settings: dict[str, Any]) -> Activation:
+    """That with which `form` gives what `kind` does. `settings` are the module's attributes."""
+    with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        x, ids, weights, tensors = _sample(form)
+        named = dict(zip(form.names, tensors, strict=True))
+        theirs = _run_eager(kind, _SIZES | settings | named, x.clone(), ids, weights.clone())
+        for activation in _candidates(settings):
+            ours = _run_form(form, activation, x, ids, weights, tensors)
+            if theirs.shape == ours.shape and _agree(ours, theirs):
+                return activation
+    found = "an activation, gate function or forward that moekern lacks, or flags that misstate it"
+    raise unsupported(kind.__name__, found, OFFERED)
+
+
+def _sample(form: Form) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+    """Tokens of all magnitudes. Values have few bits, since some classes compute in float32."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randint(-8, 9, shape, generator=generator, dtype=torch.float64) / 8
+
+    rows = _WIDTH if form.layout == "ungated" else 2 * _WIDTH
+    tensors = [draw(_EXPERTS, rows, _HIDDEN), draw(_EXPERTS, _HIDDEN, _WIDTH)]
+    if form.transposed:
+        tensors = [tensor.mT.contiguous() for tensor in tensors]
+    if form.biased:
+        tensors += [draw(_EXPERTS, rows), draw(_EXPERTS, _HIDDEN)]
+    x = draw(_TOKENS, _HIDDEN) * 2.0 ** (torch.arange(_TOKENS)[:, None] % 22 - 7)
+    ids = torch.rand(_TOKENS, _EXPERTS, generator=generator).argsort()[:, :_TOP_K].contiguous()
+    return x, ids, draw(_TOKENS, _TOP_K) + 1.25, tensors
+
+
+def _run_eager(kind: Any, attributes: dict[str, Any], *inputs: Tensor) -> Tensor:
+    owner = kind.__name__
+    config = _StandIn(owner, "config.", {"_experts_implementation": "eager"})
+    module = _StandIn(owner, "", attributes | {"config": config})
+    vars(module)["_apply_gate"] = MethodType(kind._apply_gate, module)
+    try:
+        return _dispatcher(kind)(module, *inputs).double()
+    except Error:
+        raise
+    except Exception as reason:
+        found = f"a forward that does not fit its flags ({type(reason).__name__}: {reason})"
+        raise unsupported(owner, found, "they must describe its weights") from reason
+
+
+def _dispatcher(kind: Any) -> Callable[..., Tensor]:
+    """The forward that transformers put in. What is wrapped around it runs around moekern too."""
+
+    def is_theirs(function: Any) -> bool:
+        return getattr(function, "__globals__", None) is vars(moe)
+
+    for base in kind.__mro__:
+        if "forward" in vars(base):
+            forward: Callable[..., Tensor] = inspect.unwrap(base.forward, stop=is_theirs)
+            if is_theirs(forward):
+                return forward
+    rule = "it must be that of use_experts_implementation"
+    raise unsupported(kind.__name__, "a replaced forward", rule)
+
+
+def _candidates(settings: dict[str, Any]) -> Iterator[Activation]:
+    def figures(*names: str) -> list[float]:
+        found = (settings.get(name) for name in names)
+        return [float(value) for value in found if value and 0 < value < math.inf]
+
+    # A limit comes first, since one beyond the sample's range would pass for none.
+    limits = (*figures("limit", "swiglu_limit"), None)
+    alphas = (*figures("alpha", "swiglu_alpha"), 1.0)
+    for limit, offset, alpha, function in itertools.product(limits, (0.0, 1.0), alphas, FUNCTIONS):
+        if alpha == 1 or function == "silu":
+            yield Activation(function, limit=limit, alpha=alpha, up_offset=offset)
+
+
+def _run_form(
+    form: Form, how: Activation, x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor]
+) -> Tensor:
+    def project(rows: Tensor, which: int) -> Tensor:
+        matrices = tensors[which] if form.transposed else tensors[which].mT
+        products = (rows[:, :, None] @ matrices[ids])[:, :, 0]
+        return products + tensors[2 + which][ids] if form.biased else products
+
+    gate, bound = project(x[:, None], 0), how.limit or math.inf
+    factor: Tensor | float = 1.0
+    if form.layout != "ungated":
+        interleaved = form.layout == "interleaved"
+        gate, up = (gate[..., ::2], gate[..., 1::2]) if interleaved else gate.chunk(2, -1)
+        factor = up.clamp(-bound, bound) + how.up_offset
+    gated = FUNCTIONS[how.function](gate.clamp(max=bound) * how.alpha) / how.alpha
+    return (project(gated * factor, 1) * weights[..., None]).sum(1)
+
+
+def _agree(ours: Tensor, theirs: Tensor) -> bool:
+    return bool(((ours - theirs).abs() <= 1e-5 * ours.abs().amax(1, keepdim=True)).all())
