@@ -9,12 +9,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from scripts import abi, build, fetch, lint, sanitized, suites, tidy
-from scripts.fetch import BENCH_PACKAGES, BINDING_PACKAGES
+from scripts.fetch import BENCH_PACKAGES, BINDING_PACKAGES, TEST_PACKAGES
 from scripts.shell import ROOT, Stop, say, succeeds
 from scripts.suites import PYTEST_FOLDERS
 
 BENCH_MODULES = ("linear", "recipes", "formats", "balance", "exchange")
-SUITES = ("native", *PYTEST_FOLDERS, "formats")
+SCRIPTED_SUITES = ("formats", "newest")
+SUITES = ("native", *PYTEST_FOLDERS, *SCRIPTED_SUITES)
 
 
 def run_demo() -> bool:
@@ -41,9 +42,10 @@ def run_tests(chosen: Sequence[str]) -> suites.Tally:
         build.expose_to_python()
         for name, folder in PYTEST_FOLDERS.items():
             if name in chosen:
-                tally += suites.run_pytest(fetch.python_with(*BENCH_PACKAGES, "pytest"), folder)
-        if "formats" in chosen:
-            tally += suites.run_formats()
+                tally += suites.run_pytest(fetch.python_with(*TEST_PACKAGES), folder)
+        for name in SCRIPTED_SUITES:
+            if name in chosen:
+                tally += suites.run_script(name)
     except Stop as stop:
         say(str(stop))
         tally["failed"] += 1

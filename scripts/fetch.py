@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import shutil
@@ -19,6 +20,7 @@ PINS = dict(re.findall(r"^(\S+)==(\S+)$", (ROOT / "requirements.txt").read_text(
 EXACT = {"mypy", "ruff", "torch", "transformers"}
 BINDING_PACKAGES = ("numpy", "ml_dtypes", "torch", "transformers", "safetensors")
 BENCH_PACKAGES = (*BINDING_PACKAGES, "matplotlib")
+TEST_PACKAGES = (*BENCH_PACKAGES, "pytest", "accelerate", "peft")
 LLVM_MAJORS = {"clang-format": 14, "clang-tidy": 22}
 NEEDS = "It needs Python 3.11 or later and a network; or install the packages for python3"
 
@@ -58,6 +60,26 @@ def _venv_with(names: Sequence[str]) -> Path:
 def python_with(*names: str) -> Path:
     """An interpreter that has these packages: the running one, if it does."""
     return _venv_with(names) / "python" if _lacking(names, sys.path) else Path(sys.executable)
+
+
+def _folder_with(python: Path, paragraph: str, home: str) -> Path:
+    """The folder of one paragraph of requirements. It is absent if pip fails."""
+    wanted = re.findall(r"^[^#\s]+", paragraph, re.MULTILINE)
+    folder = TOOLS / home / hashlib.sha256(f"{python}{wanted}".encode()).hexdigest()[:12]
+    if not folder.exists():
+        say(f"fetching {' '.join(wanted)} into .tools/{home}")
+        options = ["--quiet", "--no-cache-dir", "--no-compile", "--no-deps", "--retries=1"]
+        options += ["--ignore-requires-python"]  # gpt-oss asks for more than its reader needs
+        succeeds(python, "-m", "pip", "install", *options, "--target", folder, *wanted)
+    return folder
+
+
+def put_on_python_path(python: Path, requirements: Path, home: str) -> bool:
+    """Puts these packages before the interpreter's own. False if some could not be fetched."""
+    paragraphs = requirements.read_text().split("\n\n")
+    folders = [_folder_with(python, paragraph, home) for paragraph in paragraphs]
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, folders))
+    return all(folder.exists() for folder in folders)
 
 
 def _version(program: str | Path, flag: str = "--version") -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from scripts.shell import succeeds
 from scripts.suites import PYTEST_FOLDERS
 
 _SUITES = {
-    "python": (PYTEST_FOLDERS["python"], (*fetch.BENCH_PACKAGES, "pytest")),
+    "python": (PYTEST_FOLDERS["python"], fetch.TEST_PACKAGES),
     "wheel": ("tests/wheel", ("build", "pytest")),
 }
 

@@ -115,6 +115,7 @@ def run_pytest(python: Path, folder: str) -> Tally:
     return _run_suite(folder, command, _junit_cases, PYTEST_SECONDS)
 
 
-def run_formats() -> Tally:
-    command = [sys.executable, "-m", "scripts.formats", f"--junitxml={REPORT}"]
-    return _run_suite("formats", command, _junit_cases, PYTEST_SECONDS)
+def run_script(name: str) -> Tally:
+    """A suite that fetches packages of its own, and then runs pytest."""
+    command = [sys.executable, "-m", f"scripts.{name}", f"--junitxml={REPORT}"]
+    return _run_suite(name, command, _junit_cases, PYTEST_SECONDS)
