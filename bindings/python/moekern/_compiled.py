@@ -83,11 +83,12 @@ def _run_layer(
     token_types: Tensor | None,
     token_ids: Tensor | None,
     masked_scores: Tensor | None,
-) -> list[Tensor]:
+) -> tuple[Tensor, Tensor]:  # one that writes an argument cannot return a list
     run: Layer = owner_of(layer)
     masked_scores = _copy(masked_scores)
     with temporary_scratch(), contextlib.ExitStack() as swapped:
-        for own, given in zip([*_tensors_of(run), run._load], [*arrays, load], strict=True):
+        owned: list[Any] = [*_tensors_of(run), run._load]
+        for own, given in zip(owned, [*arrays, load], strict=True):
             if given is not None and given.data_ptr() != own.data_ptr():
                 swapped.enter_context(_holding(own, given, written=given is load))
         y = run(
@@ -104,7 +105,7 @@ def _run_layer(
             out=x.new_empty(x.shape, dtype=dtype),
             workspace=owner_of(workspace),
         )
-    return _present(y, masked_scores)
+    return y, x.new_empty(0) if masked_scores is None else masked_scores
 
 
 _layer_op = torch.library.custom_op("moekern::layer", _run_layer, mutates_args=[])
@@ -118,8 +119,10 @@ def _tensors_of(run: Layer) -> list[Tensor]:
 
 @_layer_op.register_fake
 @_counting_op.register_fake
-def _(x: Tensor, dtype: torch.dtype, *others: Any) -> list[Tensor]:
-    return _present(x.new_empty(x.shape, dtype=dtype), _copy(others[-1]))
+def _(x: Tensor, dtype: torch.dtype, *others: Any) -> tuple[Tensor, Tensor]:
+    masked_scores = _copy(others[-1])
+    y = x.new_empty(x.shape, dtype=dtype)
+    return y, x.new_empty(0) if masked_scores is None else masked_scores
 
 
 def layer(run: Layer, x: Any, out: Any, workspace: Any, exchange: Any, **arrays: Any) -> Any:
@@ -132,10 +135,11 @@ def layer(run: Layer, x: Any, out: Any, workspace: Any, exchange: Any, **arrays:
     detached = {name: _detached(array) for name, array in arrays.items()}
     load = run._load if isinstance(run._load, Tensor) else None
     operator = _layer_op if load is None else _counting_op
-    y, *copies = operator(
+    y, masked_scores = operator(
         x.detach(), dtype, run._key, _key(workspace), _tensors_of(run), load, **detached
     )
-    _copy_back(copies, arrays["masked_scores"])
+    if arrays["masked_scores"] is not None:
+        arrays["masked_scores"].copy_(masked_scores)
     if out is None:
         return y
     if out.shape != y.shape:

@@ -52,7 +52,7 @@ class Context(Owner):
         )
         super().__init__("context", place, options)
         self._kept: set[object] = set()  # the workspaces of eager calls
-        self._idle: dict[object, list[Any]] = {}  # those that no call has now, by stream
+        self._idle: dict[object, Any] = {}  # those that no call has now, by stream
 
     @property
     def device(self) -> str:

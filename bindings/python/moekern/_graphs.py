@@ -34,7 +34,7 @@ class Graph:
 
     def __init__(self, graph: c_void_p) -> None:
         self.kept: set[object] = set()
-        self.idle: dict[object, list[Any]] = {}  # workspaces, by context and stream
+        self.idle: dict[object, Any] = {}  # workspaces, by context and stream
         # The driver posts this once the graph and its instances are gone and done. It does so on a
         # thread of its own, perhaps after Python has ended, so no Python code or memory takes part.
         self._ended = c_void_p(_libc().malloc(_SEMAPHORE_BYTES))

@@ -149,10 +149,10 @@ def quantize_weights(
     else:
         # If the shape could pass for a fused one, each of up's blocks would straddle two of these.
         # The last of the gate's and all after it then share their scales, and both readings agree.
-        half = rows // 2
+        width = rows // 2
         is_width = rows % (2 * _abi.WIDTH_MULTIPLE) == 0
-        ambiguous = is_width and half % _BLOCK > _BLOCK // 2
-        _quantize_blocks(alias(w), values, scales, half // _BLOCK if ambiguous else None)
+        ambiguous = is_width and width % _BLOCK > _BLOCK // 2
+        _quantize_blocks(alias(w), values, scales, width // _BLOCK if ambiguous else None)
     return values, scales
 
 

@@ -42,14 +42,18 @@ def _allocate(size: int, context: Context) -> _Scratch:
     return _Scratch(buffer, buffer.address, size)
 
 
+class _Idle(list["Loan"]):
+    """Loans that no call has. They name it weakly, so that they end with their context at once."""
+
+
 class Loan(Owner):
     """One of the library's workspaces. It is lent to one call, or to one Workspace."""
 
-    def __init__(self, context: Context, home: list["Loan"]) -> None:
+    def __init__(self, context: Context, home: _Idle) -> None:
         super().__init__(
             "workspace", context._device, context._handle, sized(_abi.WorkspaceOptions)
         )
-        self.home = home
+        self._home = weakref.ref(home)
         self.own = _NO_SCRATCH  # stays for later calls
         self._bound: _Scratch | None = None
 
@@ -65,7 +69,8 @@ class Loan(Owner):
     def give_back(self) -> None:
         if self._bound is not self.own:
             self._bound = None
-        self.home.append(self)
+        if (home := self._home()) is not None:
+            home.append(self)
 
 
 class Workspace(Keyed):
@@ -106,10 +111,10 @@ def _key_of(stream: int) -> object:
 
 
 def _take(context: Context, stream: int, graph: Graph | None) -> Loan:
-    if graph is None:
-        idle = context._idle.setdefault(_key_of(stream), [])
-    else:
-        idle = graph.idle.setdefault((context, stream), [])
+    homes, key = (
+        (context._idle, _key_of(stream)) if graph is None else (graph.idle, (context, stream))
+    )
+    idle = homes[key] if key in homes else homes.setdefault(key, _Idle())
     try:
         loan: Loan = idle.pop()
     except IndexError:
@@ -182,7 +187,3 @@ def run_with_scratch(stage: str, context: Context, args: ctypes.Structure) -> No
         stream,
         capturing(stream),
     )
-
-
-def apart_from_torch(_: Context) -> contextlib.AbstractContextManager[None]:
-    return temporary_scratch()

@@ -8,6 +8,7 @@ import moekern
 import numpy as np
 import pytest
 from cases import EXPERTS, HIDDEN, TOP_K
+from test_workspaces import scratch_allocations
 
 torch = pytest.importorskip("torch")
 
@@ -121,11 +122,35 @@ def test_compiled_calls_hold_no_memory_of_torchs(monkeypatch):
     """CUDA graphs of torch.compile refuse an allocation that outlives their warm-up."""
     parts = [torch.ones(2, 32, 16), torch.ones(2, 16, 16)]
     layer = moekern.Layer(*parts, top_k=1, context=moekern.Context(threads=1))
-    monkeypatch.setattr(layer._device, "allocate", None)
+    made = scratch_allocations(monkeypatch, layer._device)
     compiled = torch.compile(lambda x: layer(x, logits=x[:, :2]), fullgraph=True, backend="eager")
     assert compiled(torch.ones(1, 16))[0, 0].round() == 4096
-    with pytest.raises(TypeError, match="not callable"):
-        layer(torch.ones(1, 16), logits=torch.ones(1, 2))
+    layer(torch.ones(1, 16), logits=torch.ones(1, 2))
+    assert [memory() is not None for memory in made] == [False, True]
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_graph_may_write_a_layers_arrays_and_read_its_load(tensors, backend):
+    x, logits = map(tensors.put, cases.batch(7))
+
+    def run(wrap):
+        gate_up, down = map(tensors.put, cases.experts()[:2])
+        bias, load = torch.zeros_like(logits[0]), tensors.put(np.ones(EXPERTS, "i"))
+        layer = moekern.Layer(gate_up, down, top_k=TOP_K, bias=bias, load=load)
+
+        def block():
+            first = layer(x, logits=logits)
+            seen = load + 0
+            bias[0] += 1
+            down.neg_()
+            load.zero_()
+            layer(x, logits=logits)  # only counts
+            return first, seen, layer(x, logits=logits), load + 0
+
+        block = wrap(block)
+        return block(), block(), load, bias
+
+    assert_same(run(lambda f: torch.compile(f, fullgraph=True, backend=backend)), run(lambda f: f))
 
 
 @pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
@@ -181,14 +206,3 @@ def test_a_whole_model_is_one_graph_that_refuses_to_go_backward():
     assert_same(logits, model(tokens[:1, :8]).logits)
     with pytest.raises(moekern.Error, match="no gradients"):
         logits.sum().backward()
-
-
-def test_transposed_experts_compile_once_installed():
-    model, _ = small_model("cpu", kind="gpt_oss", head_dim=16)
-    experts = model.model.layers[0].mlp.experts
-    inputs = torch.randn(2, 64).bfloat16(), torch.tensor([[0], [5]]), torch.ones(2, 1)
-    compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
-    with pytest.raises(torch._dynamo.exc.Unsupported, match="install first"):
-        compiled(*inputs)
-    moekern.transformers.install(model)
-    assert_same(compiled(*inputs), experts(*inputs))

@@ -33,15 +33,8 @@ def cpu_context() -> Context:
     if (context := _cpu_contexts.get(threads)) is None:
         _layers.clear()  # they would keep earlier contexts, and so their threads, alive
         context = _cpu_contexts[threads] = Context(threads=threads)
-        weakref.finalize(context, _drop_workspaces, context._idle).atexit = False
     _in_use.context = context
     return context
-
-
-def _drop_workspaces(idle: dict[object, list[object]]) -> None:
-    """Each is in a cycle with its list, and would keep the threads until the collector came."""
-    for workspaces in idle.values():
-        workspaces.clear()
 
 
 def placing(tensors: Iterable[Tensor]) -> list[object]:
