@@ -151,6 +151,20 @@ def gptqmodel(weights, layout, zero_points, group=128):
     return each_module(weights, json.loads(json.dumps(config.to_dict())), quantize)
 
 
+def gptqmodel_fp8(weights, method, block=None):
+    settings = {"weight_scale_method": method, "weight_block_size": block}
+    config = module("gptqmodel.quantization.config").FP8Config(**settings)
+    kind = module("gptqmodel.nn_modules.qlinear.fp8")
+
+    def quantize(weight):
+        values, scales = kind.quantize_fp8_weight(weight, **settings)
+        axis = None if block else 0
+        exact = kind.dequantize_fp8(values, scale_inv=scales, axis=axis, target_dtype=torch.float32)
+        return {"weight": values, "weight_scale_inv": scales}, exact
+
+    return each_module(weights, json.loads(json.dumps(config.to_dict())), quantize)
+
+
 def auto_gptq(weights, zero_points, group):
     kind = module("auto_gptq.nn_modules.qlinear.qlinear_cuda_old").QuantLinear
 

@@ -53,17 +53,21 @@ FP8 = {
     "modelopt-fp8-static": modelopt("FP8", quantization="static"),
     "modelopt-fp8-channel": modelopt("FP8_PER_CHANNEL_PER_TOKEN", quantization="tokens"),
     "modelopt-fp8-block": modelopt("FP8_PB_WO", quantization="none"),
+    "gptqmodel-fp8-row": case(makers.gptqmodel_fp8, "row", quantization="tokens"),
+    "gptqmodel-fp8-tensor": case(makers.gptqmodel_fp8, "tensor", quantization="groups"),
+    "gptqmodel-fp8-block": case(makers.gptqmodel_fp8, "block", [128, 128], quantization="groups"),
     "transformers-fp8": case(makers.transformers_fp8, "float", quantization="groups"),
     "transformers-ue8m0": case(makers.transformers_fp8, "ue8m0", quantization="power_of_two"),
 }
 CASES = FOUR_BIT | FP8
+DAMAGED = {"autogptq-zero-anywhere": auto_gptq(asymmetric, 128)}
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     @functools.cache
     def save(name):
-        made, folder = SimpleNamespace(**CASES[name]), tmp_path_factory.mktemp(name)
+        made, folder = SimpleNamespace(**(CASES | DAMAGED)[name]), tmp_path_factory.mktemp(name)
         config, source = plain(WIDTH, HIDDEN, EXPERTS)
         others = {key: value for key, value in source.items() if "_proj" not in key}
         weights = {k.removesuffix(".weight"): v for k, v in source.items() if k not in others}
@@ -174,6 +178,11 @@ def test_activations_are_quantised_as_the_config_asks(name, saved):
     inner = torch.nn.functional.silu(x @ gate) * (x @ up)
     inner = through_e4m3(inner, "groups" if made.quantization == "tokens" else made.quantization)
     assert_close(y, (inner @ down).double().numpy())
+
+
+def test_zero_points_that_autogptq_loses_are_refused(saved):
+    with pytest.raises(moekern.Error, match="qzeros has lost zero points"):
+        load_layer(saved("autogptq-zero-anywhere").folder, LAYER)
 
 
 def test_gptq_cases_have_the_zero_points_at_which_readers_differ(saved):

@@ -15,11 +15,12 @@ transformers = pytest.importorskip("transformers")
 
 import checkpoints  # noqa: E402
 import families  # noqa: E402
-from checkpoints import LAYER, one_thread  # noqa: E402, F401
+from checkpoints import BLOCK, LAYER, one_thread  # noqa: E402, F401
 from moekern.checkpoint import load_layer  # noqa: E402
 from moekern.checkpoint._families import FAMILIES  # noqa: E402
 from moekern.checkpoint._model import Model  # noqa: E402
 from moekern.transformers import layer_from_block  # noqa: E402
+from safetensors.torch import load_file  # noqa: E402
 
 
 @pytest.fixture(scope="module", params=families.FAMILIES)
@@ -35,6 +36,12 @@ def saved(request, tmp_path_factory):
 def test_whole_layer(saved):
     y = load_layer(saved.folder, LAYER)(**saved.inputs)
     assert oracle.error(y.numpy(), saved.y) < oracle.F32_BOUND
+
+
+@pytest.mark.parametrize("saved", ["Gemma-4", "Nemotron-H-latent"], indirect=True)
+def test_a_router_that_does_not_read_x_needs_its_input(saved):
+    with pytest.raises(moekern.Error, match="router_input is None"):
+        load_layer(saved.folder, LAYER)(saved.inputs["x"])
 
 
 def test_shards_sum_to_the_whole(saved):
@@ -84,18 +91,21 @@ def test_bfloat16(name, tensors, tmp_path):
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_absent_keys_take_the_defaults_of_transformers(model_type):
+    # Some have no default, and some a width that is no multiple of 16.
     without_default = {
-        "deepseek_v2": {"num_experts_per_tok": 6},
+        "deepseek_v2": {"num_experts_per_tok": 6, "moe_intermediate_size": 32},
+        "nemotron_h": {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32},
         "gemma4": {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32},
     }.get(model_type, {})
     known_as = {"kimi_k2": "deepseek_v3"}.get(model_type, model_type)
     text_type = transformers.AutoConfig.for_model(known_as).get_text_config().model_type
     config = transformers.AutoConfig.for_model(text_type, **without_default)
     stated = json.loads(config.to_json_string(use_diff=False))
-    bare = Model({"model_type": model_type, **without_default})
-    assert vars(bare) | {"config": None} == vars(Model(stated)) | {"config": None}
-    for key, value in bare.family.defaults.items():
-        assert stated.get(key, getattr(config, key, None)) == value or key == "swiglu_limit"
+    bare = Model({"model_type": model_type, **without_default}, 0)
+    aside = {"config": None, "has_token_table": None}  # without a word on that, the tensors tell
+    assert vars(bare) | aside == vars(Model(stated, 0)) | aside
+    for key, value in ({**bare.family.defaults} | without_default).items():
+        assert stated.get(key, getattr(config, key, None)) == value or key.startswith("swiglu_")
     assert bare.family.width_key in stated and bare.family.activation_key in stated
 
 
@@ -103,6 +113,37 @@ def test_dense_layer_is_refused(tmp_path):
     checkpoints.model_of("Nemotron-H")[0].save_pretrained(tmp_path)
     with pytest.raises(moekern.Error, match=r"layers\.0 has no experts' tensors; it is dense"):
         load_layer(tmp_path, 0)
+
+
+def resaved(folder, name, tensors=lambda _: {}, **keys):
+    """A family's checkpoint with other keys, and with what `tensors` makes of its tensors."""
+    checkpoints.model_of(name)[0].save_pretrained(folder, save_original_format=False)
+    stored = load_file(folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    return checkpoints.write(folder / "changed", config | keys, stored | tensors(stored))
+
+
+TABLE = f"{BLOCK}gate.tid2eid"
+ROUTER_BIAS = torch.ones(families.EXPERTS + families.IDENTITY_EXPERTS)
+CONTRADICTED = {
+    "no tensor .*gate.tid2eid": ("DeepSeek-V4", {"mlp_layer_types": None, "num_hash_layers": 2}),
+    "no tensor .*e_score": ("DeepSeek-V4-table", {"mlp_layer_types": None, "num_hash_layers": 1}),
+    "tid2eid holds 48; by config.json there are 48 experts": (
+        "DeepSeek-V4-table",
+        {"tensors": lambda stored: {TABLE: torch.full_like(stored[TABLE], families.EXPERTS)}},
+    ),
+    "a tensor .*router.classifier.bias": (
+        "LongCat",
+        {"tensors": lambda _: {f"{BLOCK}router.classifier.bias": ROUTER_BIAS}},
+    ),
+}
+
+
+@pytest.mark.parametrize("message", CONTRADICTED)
+def test_routers_that_contradict_their_config_are_refused(message, tmp_path):
+    name, changes = CONTRADICTED[message]
+    with pytest.raises(moekern.Error, match=message):
+        load_layer(resaved(tmp_path, name, **changes), LAYER)
 
 
 @pytest.mark.model

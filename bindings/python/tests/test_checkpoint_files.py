@@ -16,10 +16,12 @@ pytest.importorskip("transformers")
 import huggingface_hub  # noqa: E402
 from checkpoints import BLOCK, HIDDEN, LAYER, WIDTH, one_thread, plain, tokens, write  # noqa: E402, F401
 from moekern.checkpoint import _files, load_layer  # noqa: E402
+from safetensors.torch import save_file  # noqa: E402
 from test_loading import PACKAGE, run_python  # noqa: E402
 
 CONFIG, TENSORS = plain(layers=range(3))
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+ADAPTER = "adapter_model.safetensors"
 UP = f"{BLOCK}experts.2.up_proj.weight"
 NAME, COMMIT = "someone/model", "0123456789" * 4
 
@@ -36,7 +38,7 @@ def clean(tmp_path_factory):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """A hub cache with a snapshot of links, as downloads leave it. Lists the files asked for."""
+    """A hub cache with a snapshot of links, as downloads leave it. Lists the files it gives."""
     repository = tmp_path / f"models--{NAME.replace('/', '--')}"
     snapshot = repository / "snapshots" / COMMIT
     snapshot.mkdir(parents=True)
@@ -47,8 +49,9 @@ def hub(tmp_path, monkeypatch):
     asked, download = [], huggingface_hub.hf_hub_download
 
     def offline(name, file, **options):
+        path = download(name, file, **options, cache_dir=tmp_path, local_files_only=True)
         asked.append(file)
-        return download(name, file, **options, cache_dir=tmp_path, local_files_only=True)
+        return path
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
     return asked
@@ -61,6 +64,12 @@ def test_hub_gives_only_the_files_of_the_layer_or_shard(hub, clean):
     hub.clear()
     load_layer(NAME, LAYER, revision=COMMIT, expert_parallel=(1, 2))
     assert sorted(hub) == ["1-2.safetensors", "1-3.safetensors", *common]
+
+
+def test_hub_with_both_forms_is_refused(hub, tmp_path):
+    write(next(tmp_path.glob("*/snapshots/*")), CONFIG, TENSORS)
+    with pytest.raises(moekern.Error, match="remove whichever is out of date"):
+        load_layer(NAME, LAYER)
 
 
 def test_hub_snapshot_as_a_folder(hub, tmp_path, clean):
@@ -160,6 +169,15 @@ def with_only_this_layers_files(folder):
         path.unlink()
 
 
+def with_adapter(module):
+    def save(folder):
+        name = f"base_model.model.model.layers.{module}.lora_A.weight"
+        save_file({name: torch.ones(1)}, write(folder, CONFIG, TENSORS) / ADAPTER)
+        (folder / "adapter_config.json").write_text("{}")
+
+    return save
+
+
 NESTED = {"model_type": "some_wrapper", "hidden_size": 7, "text_config": CONFIG}
 UNTIDY = {
     "BOM": encoded("utf-8-sig"),
@@ -168,6 +186,9 @@ UNTIDY = {
     "stale index": with_stale_index,
     "partial download": with_only_this_layers_files,
     "index of one file": lambda folder: write(folder, CONFIG, TENSORS, lambda _: SINGLE),
+    "attention's adapter": with_adapter("1.self_attn.q_proj"),
+    "another layer's adapter": with_adapter("11.mlp.gate"),
+    "numbers with points": lambda folder: write(folder, CONFIG | {"num_experts": 4.0}, TENSORS),
     "nested": lambda folder: write(folder, NESTED, renamed("language_model.model.")),
     "no prefix": lambda folder: write(folder, CONFIG, renamed("")),
     "other towers": lambda folder: write(
@@ -211,7 +232,65 @@ def with_both_forms(folder):
     write(write(folder, CONFIG, TENSORS, by_expert), CONFIG, TENSORS)
 
 
+def as_link(name):
+    def save(folder):
+        (write(folder, CONFIG, TENSORS, by_expert) / name).unlink(missing_ok=True)
+        (folder / name).symlink_to("../../blobs/0123")
+
+    return save
+
+
+def moved(name, to):
+    def save(folder):
+        with_adapter("1.mlp.gate")(folder)
+        (folder / name).rename(folder / to)
+        (folder / ADAPTER).unlink(missing_ok=True)
+
+    return save
+
+
+def experts_named(name):
+    router = {f"{BLOCK}gate.weight": TENSORS[f"{BLOCK}gate.weight"]}
+    config = CONFIG | {"quantization": {"bits": 4}}
+    return lambda folder: write(folder, config, router | {BLOCK + name: torch.ones(1)})
+
+
+def with_a_tensor_that_the_index_omits(folder):
+    write(folder, CONFIG, TENSORS | {f"{UP}_scale": torch.ones(1)}, by_expert)
+    (folder / INDEX).write_text(json.dumps({"weight_map": {n: by_expert(n) for n in TENSORS}}))
+
+
+def with_dtype(part, dtype):
+    return tensors_with({name: t.to(dtype) for name, t in TENSORS.items() if part in name})
+
+
+def pointer(_):
+    return b"version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 4096\n"
+
+
 BROKEN = {
+    "shared_expert.gate_proj.weight is float16, but .* is bfloat16; pass dtype=": with_dtype(
+        "shared_expert.", torch.float16
+    ),
+    "mlp.gate.weight is float16, but": with_dtype("mlp.gate.", torch.float16),
+    "shared_expert_gate.weight is float32, but": with_dtype("expert_gate", torch.float32),
+    "gate.weight has dtype float64": with_dtype("", torch.float64),
+    "1-2.safetensors is a Git LFS pointer": file_as("1-2.safetensors", pointer),
+    f"{INDEX} is a Git LFS pointer": file_as(INDEX, pointer),
+    "1-2.safetensors cannot .* it has 0 bytes": file_as("1-2.safetensors", lambda _: b""),
+    "starts with b'<!DOCTYPE html>'": file_as("1-2.safetensors", lambda _: b"<!DOCTYPE html>"),
+    "1-2.safetensors is a dangling link to ../../blobs/0123": as_link("1-2.safetensors"),
+    "config.json is a dangling link": as_link("config.json"),
+    f"{INDEX} is a dangling link": as_link(INDEX),
+    "quantize_config.json is a dangling link": as_link("quantize_config.json"),
+    "only weights such as pytorch_model.bin": moved(SINGLE, "pytorch_model.bin"),
+    "no file config.json, only weights such as a.gguf": moved("config.json", "a.gguf"),
+    "switch_mlp.up_proj.weight .* as MLX": experts_named("switch_mlp.up_proj.weight"),
+    "experts.gate_proj.weight .* as MLX": experts_named("experts.gate_proj.weight"),
+    "mlp.gate.weight, but no experts named like": experts_named("stacked.weight"),
+    f"{ADAPTER} has .*lora_A.weight, which changes this layer": with_adapter("1.mlp.experts"),
+    f"adapter_config.json without {ADAPTER}": moved(ADAPTER, "adapter_model.bin"),
+    f"{UP}_scale, which {INDEX} does not list": with_a_tensor_that_the_index_omits,
     "has no file config.json": file_as("config.json", None),
     "has no file 1-2.safetensors": file_as("1-2.safetensors", None),
     f"no {INDEX}, and .* no file {SINGLE}": file_as(INDEX, None),
@@ -221,7 +300,7 @@ BROKEN = {
         model_type="deepseek_v2", norm_topk_prob=True
     ),
     "scoring_func 'softmax'; .* must be 'sigmoid'": config_with(
-        model_type="deepseek_v3", scoring_func="softmax"
+        model_type="deepseek_v3", scoring_func="softmax", n_group=1, topk_group=1
     ),
     "has no weight_map": file_as(INDEX, lambda _: b"{}"),
     "1-2.safetensors cannot be read": file_as("1-2.safetensors", lambda data: data[:-1]),

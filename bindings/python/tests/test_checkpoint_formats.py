@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import moekern
 import pytest
@@ -142,14 +143,55 @@ def test_static_input_scales(tensors, tmp_path):
     assert torch.equal(layer(x), expected)
 
 
-def test_unequal_input_scales_give_every_rank_the_largest(tmp_path):
+def without(stored, pattern):
+    return {key: value for key, value in stored.items() if not re.search(pattern, key)}
+
+
+def one_expert_has(scale):
+    return lambda stored: with_input_scales(stored, lambda key: scale if ".3." in key else 0.02)
+
+
+UNCALIBRATED = {
+    "one differs": one_expert_has(0.3),
+    "one is 1": one_expert_has(1.0),
+    "one is 0": one_expert_has(0.0),
+    "one is NaN": one_expert_has(torch.nan),
+    "one is absent": lambda stored: without(with_input_scales(stored), "3.up_proj.input_scale"),
+    "all are 1": lambda stored: with_input_scales(stored, lambda _: 1.0),
+    "all are 0": lambda stored: with_input_scales(stored, lambda _: 0.0),
+    "all are inf": lambda stored: with_input_scales(stored, lambda _: torch.inf),
+    "all are absent": lambda stored: stored,
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("case", UNCALIBRATED)
+def test_input_scales_that_do_not_suit_a_bank_are_dynamic_on_every_rank(case, tmp_path):
     config, stored, _ = per_tensor()
-    unequal = with_input_scales(stored, lambda key: 0.01 if "experts.0" in key else 0.3)
-    with pytest.warns(UserWarning, match="range from 0.01 to 0.3; .* takes the largest"):
-        layer = load_layer(write(tmp_path / "a", config, unequal), LAYER, expert_parallel=(0, 4))
-    equal = write(tmp_path / "b", config, with_input_scales(stored, lambda _: 0.3))
-    x = tokens(HIDDEN)
-    assert torch.equal(layer(x), load_layer(equal, LAYER, expert_parallel=(0, 4))(x))
+    config["shared_expert_intermediate_size"] = 0
+    stored = without(stored, "shared")
+    static = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}
+    write(tmp_path, config | static, UNCALIBRATED[case](stored))
+    if case == "one is absent":  # down's inputs keep their static scale
+        stored = without(with_input_scales(stored), "(gate|up)_proj.input")
+    dynamic, x = write(tmp_path / "dynamic", config, stored), tokens(HIDDEN)
+    for shard in ({}, {"expert_parallel": (0, 4)}, {"tensor_parallel": (1, 2)}):
+        y = load_layer(tmp_path, LAYER, **shard)(x)
+        assert torch.equal(y, load_layer(dynamic, LAYER, **shard)(x))
+
+
+def test_an_uncalibrated_expert_leaves_the_usual_error(tmp_path):
+    config, stored, exact = per_tensor()
+    stored = without(
+        with_input_scales(stored, lambda key: 1e5 if ".3." in key else 0.25), "shared.*input"
+    )
+    assert error_of(tmp_path, config, stored, exact) < oracle.BATCH_BOUND["fp8"]
+
+
+def test_a_dynamic_config_leaves_input_scales_unused(tmp_path):
+    config, stored, _ = per_tensor()
+    stated = {"quantization_config": {"activation_scheme": "dynamic"}}
+    assert quantization_of(write(tmp_path, config | stated, with_input_scales(stored))) == "groups"
 
 
 def refusal(folder, config, stored, message, **options):
@@ -166,7 +208,6 @@ def group(*targets, inputs=None, **weights):
     return {"targets": targets or ["Linear"], "weights": weights, "input_activations": inputs}
 
 
-STATIC = groups(all=group(inputs={"dynamic": False}))
 ROTATED = {"transform_config": groups(R4={"apply": [{"location": "input"}]})}
 # message: the tensors of one matrix that replace its own (None removes), and quantization_config
 NOT_RUN = {
@@ -175,7 +216,7 @@ NOT_RUN = {
     r"blocks of \[64, 64\]": ({}, {"weight_block_size": [64, 64]}),
     r"blocks of \[1, 32\]": ({"weight_scale_inv": torch.ones(WIDTH, HIDDEN // 32).byte()}, {}),
     "weight .* eight-bit integers": ({"weight": torch.zeros(WIDTH, HIDDEN).char()}, {}),
-    "R4, which changes a module's input": ({}, ROTATED),
+    "R4.apply.0.location 'input'; .* a transform of the activations": ({}, ROTATED),
 }
 MALFORMED = {
     f"no tensor {UP}weight_scale_inv": ({"weight_scale_inv": None}, {}),
@@ -188,10 +229,6 @@ MALFORMED = {
     r"scale_inv has shape \[1, 384\]": ({"weight_scale_inv": torch.ones(1, HIDDEN)}, {}),
     r"target 're:\('; it is no pattern": ({}, groups(all=group("re:("))),
     f"a tensor {UP}weight_zero_point": ({"weight_zero_point": torch.ones(1)}, {}),
-    "no tensor .*0.gate_proj.input_scale or": ({"input_scale": torch.ones(1)}, {}),
-    "a tensor .*input_scale;": ({"input_scale": torch.ones(1)}, {"activation_scheme": "dynamic"}),
-    "no tensor .*input_scale": ({}, STATIC),
-    "no tensor .*activation_scale": ({}, {"activation_scheme": "static"}),
 }
 
 
@@ -209,9 +246,9 @@ def test_refused(message, blocks, tmp_path):
     assert (status == moekern.Status.UNSUPPORTED) == (message in NOT_RUN)
 
 
-def test_zero_input_scale_is_refused(blocks, tmp_path):
-    stored = with_input_scales(blocks[1], lambda _: 0.0)
-    refusal(tmp_path, blocks[0], stored, "input_scale holds 0.0; .* positive")
+def test_input_scales_for_channels_are_refused(blocks, tmp_path):
+    stored = with_input_scales(blocks[1], lambda _: [0.5] * HIDDEN)
+    refusal(tmp_path, blocks[0], stored, rf"input_scale has shape \[{HIDDEN}\]")
 
 
 def test_fused_blocks_that_may_straddle_gate_and_up_are_refused(tmp_path):

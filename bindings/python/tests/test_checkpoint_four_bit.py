@@ -94,6 +94,14 @@ def test_config_in_the_quantisers_own_file(encoding, file, own, tmp_path):
     assert torch.equal(output(tmp_path, config, stored), output(tmp_path / "b", config, exact))
 
 
+def test_float32_beside_quantised_weights_needs_a_dtype(tmp_path):
+    config, stored, _ = quantized("gptq")
+    wide = stored | {name: t.float() for name, t in stored.items() if "shared" in name}
+    with pytest.raises(moekern.Error, match=r"is float32, but .*qweight is quantised; pass dtype="):
+        output(tmp_path, config, wide)
+    assert torch.equal(output(tmp_path, config, wide, dtype=BF16), output(tmp_path, config, stored))
+
+
 def test_another_ranks_scales_are_not_read(tmp_path):
     config, stored, exact = quantized("mxfp4")
     stored[f"{UP}weight_scale"].view(torch.uint8)[WIDTH // 2 :] = 255
@@ -139,7 +147,6 @@ NOT_RUN = {
     "version 'gemv'": ("awq", {}, {"version": "gemv"}),
     "backend 'llm-awq'": ("awq", {}, {"backend": "llm-awq"}),
     "checkpoint_format 'marlin'": ("gptq", {}, {"checkpoint_format": "marlin"}),
-    "format 'gptq' with format 'gptq_v2'": ("gptq_v2", {}, {"checkpoint_format": "gptq"}),
     "no config says .*'auto-round'": ("gptq", {}, {"quant_method": "auto-round"}),
     "scales .* groups of 16": (
         "gptq",
@@ -158,7 +165,8 @@ MALFORMED = {
     f"no tensor {UP}weight or .*'gptq'": ("gptq", {"qweight": None, "B": words(1)}, {}),
     r"qweight has shape \[256, 24\]; .* \[32, 192\]": ("gptq", {"qweight": words(HIDDEN, 24)}, {}),
     r"scales has shape \[4, 192\]; .* are \[128\]": ("gptq", {}, {"group_size": 128}),
-    "group_size is '64'": ("gptq", {}, {"group_size": "64"}),
+    "group_size '64'; it must be an integer": ("gptq", {}, {"group_size": "64"}),
+    "format 'gptq_v2', but .*format 'gptq'": ("gptq_v2", {}, {"checkpoint_format": "gptq"}),
     r"weight_shape is \[1, 2\]": ("int4", {"weight_shape": torch.tensor([1, 2])}, {}),
     "both .*_2 and .*global_scale": ("nvfp4", {"weight_global_scale": torch.ones(1)}, {}),
     "weight_global_scale holds 0.0": (

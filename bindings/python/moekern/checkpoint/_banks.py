@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import warnings
 from typing import Any
 
 from torch import Tensor
@@ -138,16 +137,10 @@ class BankReader:
         }
 
     def _input_scale(self, names: list[str], wanted: bool) -> Tensor | None:
+        """A bank has one. No one scale suits experts whose own differ, so theirs are dynamic."""
         experts = self.model.experts if len(names) == 1 else 1
-        if (scales := self.formats.input_scales(names, experts, wanted)) is None:
-            return None
-        if scales.min() != scales.max():
-            warnings.warn(
-                f"the input scales of {self.tensors.prefix}{names[0]} and its like range from "
-                f"{scales.min():g} to {scales.max():g}; a bank has one, and takes the largest",
-                stacklevel=1,
-            )
-        return scales.max().reshape(1).to(self.target.device)
+        scale = self.formats.static_scale(names, experts, wanted)
+        return None if scale is None else scale.to(self.target.device)
 
 
 def _shared_traits(matrix: Matrix) -> object:

@@ -26,9 +26,11 @@ class Family:
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     _: dataclasses.KW_ONLY
     layers_key: str = "num_hidden_layers"
+    top_k_keys: tuple[str, ...] = ("num_experts_per_tok",)
     width_key: str = "moe_intermediate_size"
     activation_key: str = "hidden_act"
     activation: str = "silu"
+    up_offset: float = 0.0
     # The shared expert's width is that of so many routed ones, or is stated, or is that of one.
     shared_count_key: str | None = None
     shared_width_key: str | None = None
@@ -44,7 +46,7 @@ class Family:
     interleaved: bool = False
     transposed: bool = False  # fused tensors only
     modal_widths: tuple[int, ...] = ()  # the default widths, if each modality has a bank
-    outside: str | None = None  # a pattern for the block's tensors that are not the Layer's
+    router_scale: bool = False  # the caller scales the router's input, which is not the experts'
 
 
 def _one_width(sizes: Sizes, recipe: Any, defaults: dict[str, Any], **more: Any) -> Family:
@@ -85,6 +87,7 @@ _ERNIE = Family(
     Sizes(28, 2560, 64, 6, 1536),
     recipes.ernie,
     {"moe_num_shared_experts": 2, "moe_norm_min": 1e-12, "use_bias": False},
+    top_k_keys=("moe_k", "num_experts_per_tok"),
     shared_count_key="moe_num_shared_experts",
     shared_bias_key="use_bias",
     selection_bias=True,
@@ -96,6 +99,8 @@ FAMILIES = {
         recipes.deepseek_v2,
         {
             "topk_method": "greedy",
+            "n_group": None,
+            "topk_group": None,
             "routed_scaling_factor": 1.0,
             "n_shared_experts": 2,
             "mlp_bias": False,
@@ -124,16 +129,18 @@ FAMILIES = {
     "gemma4": Family(
         Sizes(30, 2304, None, None, None),
         recipes.mixtral,
+        top_k_keys=("top_k_experts",),
         activation_key="hidden_activation",
         activation="gelu_pytorch_tanh",
         expert_scales=True,
-        outside=r"router\.scale$",
+        router_scale=True,
     ),
     "glm4_moe": _like_v3(Sizes(46, 4096, 128, 8, 1408), _v3_routing(1, 1, 1.0)),
     "gpt_oss": _one_width(
         Sizes(36, 2880, 128, 4, 2880),
         recipes.mixtral,
-        {"swiglu_limit": 7.0},
+        {"swiglu_limit": 7.0, "swiglu_alpha": 1.702},
+        up_offset=1,
         biased=True,
         interleaved=True,
         transposed=True,
@@ -160,9 +167,9 @@ FAMILIES = {
         recipes.longcat,
         {"routed_scaling_factor": 6.0, "zero_expert_num": 256},
         layers_key="num_layers",
+        top_k_keys=("moe_topk", "num_experts_per_tok"),
         width_key="expert_ffn_hidden_size",
         selection_bias=True,
-        outside=r"router\.classifier\.bias$",  # transformers does not add it
     ),
     "minimax_m2": _one_width(
         Sizes(62, 3072, 256, 8, 1536), recipes.minimax_m2, {}, selection_bias=True

@@ -1,6 +1,7 @@
 """Tells a matrix's format. Its tensors decide, since a config's need not apply to all."""
 
 import dataclasses
+import re
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from .._errors import Error
 from .._weights import Quantization
 from . import _four_bit, _scales
 from ._matrices import WHOLE, Matrix, Part
-from ._quantizer import Quantizer
+from ._quantizer import Quantizer, Scheme
 from ._stored import EXPONENT_DTYPES, INPUT_SCALE_NAMES, SCALE_NAMES, Stored, beside, spellings
 from ._tensors import PLAIN_DTYPES, Tensors
 
@@ -54,50 +55,56 @@ class Formats:
             matrix.parts["bias"] = stored.bias()
         return matrix
 
-    def input_scales(self, names: list[str], experts: int, wanted: bool) -> Tensor | None:
-        """The static scales of the inputs of fp8 matrices, which all have them or none. A fused
-        tensor may have one for each of its `experts`."""
+    def static_scale(self, names: list[str], experts: int, wanted: bool) -> Tensor | None:
+        """The calibrated input scale that these fp8 matrices have in common, if they have one.
+        A fused tensor may have one for each of its `experts`."""
         tensors = self.tensors
-        scale_names = [beside(name, *INPUT_SCALE_NAMES) for name in names]
-        if not wanted:
-            tensors.skip_names([name for each in scale_names for name in each])
+        scale_names = [tensors.find(*beside(name, *INPUT_SCALE_NAMES)) for name in names]
+        found = [name for name in scale_names if name]
+        tensors.skip_names(found)
+        if not wanted or len(found) < len(names) or self._bank_scheme(names[0])["dynamic"]:
             return None
-        static = self.quantizer.scheme(tensors.prefix + names[0], 8).static
-        if static is False or not (static or any(tensors.find(*each) for each in scale_names)):
-            return None
-        found = []
-        for name in (tensors.require(*each) for each in scale_names):
-            scales = tensors.read(name)
-            if scales.squeeze().shape not in ((), (experts,)):
+        values = set()
+        for name in found:
+            if (scales := tensors.read(name)).squeeze().shape not in ((), (experts,)):
                 raise tensors.wrong_shape(name, [experts])
-            found.append(_scales.positive(tensors.prefix + name, scales).flatten())
-        return torch.cat(found)
+            values.update(scales.flatten().tolist())
+        if len(values) > 1 or not _scales.is_calibrated(value := values.pop()):
+            return None
+        return torch.tensor([value], dtype=torch.float32)
+
+    def _bank_scheme(self, name: str) -> Scheme:
+        """A bank's inputs are quantised alike, so its first expert speaks for all ranks."""
+        first = re.sub(r"experts\.\d+", "experts.0", name)
+        return self.quantizer.scheme(self.tensors.prefix + first, 8, "float")
 
     def _fp8(self, stored: Stored, values: Part) -> Matrix:
-        scheme = stored.scheme(8)
-        scales = _fp8_scales(stored, scheme.block)
+        scales = _fp8_scales(stored, stored.scheme(8, "float"))
         stored.skip_zeros("weight_zero_point", "input_zero_point")
         stored.skip("input_scale_ub")
         usual: Quantization = "tokens" if scales.cell[0] == 1 else "groups"
         if scales.data.dtype in EXPONENT_DTYPES:
             usual = "power_of_two"
-        quantization = self.quantization or scheme.quantization or usual
-        return Matrix("scaled", {"values": values, "scales": scales}, quantization)
+        stated = self.quantization or self.quantizer.inputs(self._bank_scheme(stored.name))
+        return Matrix("scaled", {"values": values, "scales": scales}, stated or usual)
 
 
-def _fp8_scales(stored: Stored, stated_block: object) -> Part:
-    name = stored.require(*SCALE_NAMES)
-    if stated_block and stated_block != list(_BLOCK):
-        raise stored.not_run(name, f"fp8 in blocks of {stated_block}")
+def _fp8_scales(stored: Stored, scheme: Scheme) -> Part:
+    name = stored.require("weight_scale_inv") if scheme["divides"] else stored.require(*SCALE_NAMES)
+    prepare = _scales.dividing if scheme["divides"] else _scales.multiplying
+    if scheme["block"] not in (None, list(_BLOCK)):
+        raise stored.not_run(name, f"fp8 in blocks of {scheme['block']}")
     shape, blocks = stored.tensors.shape(name), stored.counts(_BLOCK)
     modelopt = (*blocks[:-1], 1, blocks[-1], 1)
-    if shape not in (blocks, modelopt) and not stated_block:
+    if shape not in (blocks, modelopt) and not scheme["block"]:
         if stored.has_one_for_each_matrix(name):
-            return stored.scalar(name, _SCALE_DTYPES, _scales.multiplying)
+            return stored.scalar(name, _SCALE_DTYPES, prepare)
         channels = [stored.shape[:-1], (*stored.shape[:-1], 1), stored.counts((1, WHOLE))]
         if shape in channels:
-            return stored.part(name, _SCALE_DTYPES, (1, WHOLE), _scales.multiplying, channels)
+            if scheme["channel_axis"] in (1, -1) and len(shape) == 1:
+                raise stored.not_run(name, scheme.facts["channel_axis"])
+            return stored.part(name, _SCALE_DTYPES, (1, WHOLE), prepare, channels)
         rows, groups = stored.found_counts(name)
         if rows == stored.shape[-2] and groups:
             raise stored.not_run(name, f"fp8 in blocks of {[1, -(-stored.shape[-1] // groups)]}")
-    return stored.part(name, _SCALE_DTYPES, _BLOCK, _scales.multiplying, [modelopt])
+    return stored.part(name, _SCALE_DTYPES, _BLOCK, prepare, [modelopt])

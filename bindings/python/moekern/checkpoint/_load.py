@@ -7,22 +7,21 @@ from typing import Any
 import torch
 
 from .._context import Context
-from .._errors import Error, integer
+from .._errors import INT_MAX, Error, integer
 from .._layer import Layer
 from .._recipes import Arguments
 from .._weights import Quantization, quantization_code
 from ._banks import BankReader
+from ._blocks import find_block, refuse_adapter, scope_of
 from ._files import Files
 from ._formats import Formats
 from ._model import Model
+from ._model_keys import check_keys
 from ._quantizer import Quantizer
-from ._routers import read_routing
+from ._routers import find_router, read_routing
 from ._shards import Shard
 from ._target import Target
 from ._tensors import Tensors
-
-# Gemma-4 has its experts and router in the decoder layer itself.
-_EXPERTS = r"((?:mlp|block_sparse_moe|feed_forward|ffn|mixer)\.|)(?:experts|input_linear)\."
 
 
 def load_layer(
@@ -55,13 +54,16 @@ def load_layer(
         quantization_code(quantization)
     shard = Shard(expert_parallel, tensor_parallel, exchanged)
     files = Files(source, revision)
-    model = Model(files.config)
-    tensors = Tensors(files, integer("layer", layer, 0, model.layers - 1))
+    model = Model(files.config, integer("layer", layer, -INT_MAX, INT_MAX))
+    tensors = Tensors(files, model.layer)
+    block = find_block(tensors)
+    check_keys(model)
+    refuse_adapter(files, model.layer, block)
     expert_map = shard.expert_map(len(model.widths), model.experts, model.identity_experts)
     if expert_map and "expert_map" in options:
         raise Error("expert_map is given; this shard needs its own")
-    formats = Formats(tensors, Quantizer(files, model.config.quantization), quantization)
-    arguments = _read_block(formats, model, shard, target)
+    formats = Formats(tensors, Quantizer(files, model.config), quantization)
+    arguments = _read_block(formats, model, block, shard, target)
     if expert_map:
         arguments["expert_map"] = torch.tensor(expert_map, dtype=torch.int32, device=place)
     if place != "cpu":
@@ -69,11 +71,10 @@ def load_layer(
     return Layer(**arguments | options, context=context)
 
 
-def _read_block(formats: Formats, model: Model, shard: Shard, target: Target) -> Arguments:
-    tensors = formats.tensors
-    block = _block_of(tensors)
-    inside = re.escape(block)
-    scope = rf"{inside}|shared_mlp\." if block else r"experts\.|router\."
+def _read_block(
+    formats: Formats, model: Model, block: str, shard: Shard, target: Target
+) -> Arguments:
+    tensors, inside = formats.tensors, re.escape(block)
     reader = BankReader(tensors, formats, model, shard, block, target)
     arguments = read_routing(formats, model, block)
     arguments["gate_up"] = reader.routed()
@@ -86,28 +87,17 @@ def _read_block(formats: Formats, model: Model, shard: Shard, target: Target) ->
     elif model.shared_width:
         arguments["shared"] = reader.shared()
         if model.family.shared_gate:
-            gate = tensors.read(f"{block}shared_expert_gate.weight", shapes=[(1, model.hidden)])
-            arguments["shared_gate"] = gate[0]
+            name = f"{block}shared_expert_gate.weight"
+            arguments["shared_gate"] = tensors.read(name, shapes=[(1, model.hidden)])[0]
+            target.admit(tensors.prefix + name, tensors.dtype(name))
     else:  # transformers saves a shared expert of width 0 all the same, and its gate
         tensors.skip_empty(rf"{inside}shared_experts?\.")
         tensors.skip(rf"{inside}shared_expert_gate\.")
-    if model.family.outside:
-        tensors.skip(inside + model.family.outside)
-    tensors.refuse_unread(scope)
+    target.admit_router(tensors.prefix + find_router(formats, block), arguments["router"].dtype)
+    tensors.refuse_unread(scope_of(block))
     for key, value in arguments.items():
         if isinstance(value, torch.Tensor):
             # A float32 router suits calls of any dtype.
             follows = key == "shared_gate" or (key == "router" and value.dtype != torch.float32)
             arguments[key] = target.stacked([value], follows)[0]
     return arguments
-
-
-def _block_of(tensors: Tensors) -> str:
-    """What the names of the MoE block's tensors start with."""
-    blocks = {match[1] for name in tensors.matching("") if (match := re.match(_EXPERTS, name))}
-    if not blocks:
-        raise Error(f"{tensors.prefix[:-1]} has no experts' tensors; it is dense, not an MoE layer")
-    if len(blocks) > 1:
-        both = " and ".join(f"{tensors.prefix}{block}*" for block in sorted(blocks))
-        raise Error(f"the checkpoint has experts in both {both}; it must have them in one")
-    return blocks.pop()

@@ -1,17 +1,15 @@
-"""The MoE layers that a config describes."""
+"""The MoE layer that a config describes."""
 
 from typing import Any
 
 from .. import _abi
-from .. import _recipes as recipes
 from .._activation import Activation, Function
-from .._errors import INT_MAX, Error, Status, integer
-from ._config import Config
+from .._errors import INT_MAX, Error, Status, nonzero_real, real
+from ._config import Config, count
 from ._families import Family, family_of
 
-_EXPERTS_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-_TOP_K_KEYS = ("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts")
-_FUNCTIONS: dict[str, Function] = {
+EXPERTS_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+FUNCTIONS: dict[str, Function] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
@@ -20,67 +18,116 @@ _FUNCTIONS: dict[str, Function] = {
     "relu": "relu",
     "relu2": "relu2",
 }
-_GPT_OSS_ALPHA = 1.702
-# Keys that a recipe does not ask for, though some of its models' own code would follow them.
-_FIXED: dict[object, dict[str, object]] = {
-    recipes.deepseek_v2: {"scoring_func": "softmax", "norm_topk_prob": False},
-    recipes.deepseek_v3: {"scoring_func": "sigmoid"},
-    recipes.deepseek_v4: {"norm_topk_prob": True},
-}
+# What Layer does where a recipe is silent.
+_USUAL = {"score": "softmax", "renormalize": True, "scale": 1.0, "groups": 1, "top_groups": 1}
 
 
 class Model:
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.config = config = Config(values)
+    def __init__(self, values: dict[str, Any], layer: int) -> None:
+        self.config = config = Config(values, layer)
         self.family = family = family_of(config.model_type)
         config.defaults = {family.activation_key: family.activation, **family.defaults}
         sizes = family.sizes
         self.layers = _layer_count(config, family)
-        self.hidden = config.size(("hidden_size",), sizes.hidden, _abi.MAX_WIDTH)
-        self.experts = config.size(_EXPERTS_KEYS, sizes.experts, _abi.MAX_EXPERTS)  # in each bank
-        self.top_k = config.size(_TOP_K_KEYS, sizes.top_k, _abi.MAX_TOP_K)
+        self.layer = layer
+        if not 0 <= layer < self.layers:
+            raise Error(
+                f"layer is {layer}; it must be from 0 to {self.layers - 1}, one of config.json's "
+                "decoder layers"
+            )
+        self.hidden = _width(
+            "hidden_size", config.size(("hidden_size",), sizes.hidden, _abi.MAX_WIDTH)
+        )
         self.widths = _widths(config, family)
-        self.identity_experts = self._feature_size("zero_expert_num")
-        self.latent = self._feature_size("moe_latent_size")
+        most = _abi.MAX_EXPERTS // len(self.widths)
+        self.experts = config.size(EXPERTS_KEYS, sizes.experts, most)  # in each bank
+        self.identity_experts = self._feature_size("zero_expert_num", most - self.experts)
+        self.latent = self._feature_width("moe_latent_size")
         self.activation = _activation(config, family)
-        self.recipe = family.recipe(config.figure)
-        for key, value in _FIXED.get(family.recipe, {}).items():
-            if (stated := config.get(key)) not in (None, value):
-                message = f"config.json has {key} {stated!r}; for this family it must be {value!r}"
-                raise Error(message, Status.UNSUPPORTED)
+        top_k = config.size(family.top_k_keys, sizes.top_k, _abi.MAX_TOP_K)
+        self.recipe = {"top_k": top_k} | family.recipe(config.figure)
+        self.routing: dict[str, Any] = _USUAL | self.recipe
+        self._check_routing()
+        self.has_token_table = self._has_token_table() if family.token_table else False
         self.shared_biased = bool(family.shared_bias_key and config.get(family.shared_bias_key))
-        count = family.always_shared or self._feature_size(family.shared_count_key)
-        self.shared_width = count * self.widths[0] or self._feature_size(family.shared_width_key)
+        shared = family.always_shared or self._feature_size(
+            family.shared_count_key, _abi.MAX_WIDTH // self.widths[0]
+        )
+        self.shared_width = shared * self.widths[0] or self._feature_width(family.shared_width_key)
 
-    def _feature_size(self, key: str | None) -> int:
-        return self.config.optional_size(key) if key and key in self.family.defaults else 0
+    def _feature_size(self, key: str | None, highest: int) -> int:
+        return self.config.optional_size(key, highest) if key and key in self.family.defaults else 0
+
+    def _feature_width(self, key: str | None) -> int:
+        return _width(key, self._feature_size(key, _abi.MAX_WIDTH))
+
+    def _has_token_table(self) -> bool | None:
+        """None if the config does not say."""
+        if isinstance(kinds := self.config.get("mlp_layer_types"), list):
+            return kinds[self.layer : self.layer + 1] == ["hash_moe"]
+        if (first := self.config.get("num_hash_layers")) is None:
+            return None
+        return self.layer < count("num_hash_layers", first, 0, INT_MAX)
+
+    def _check_routing(self) -> None:
+        """The library would refuse these too, but by its own arguments' names."""
+        routing, experts = self.routing, self.experts + self.identity_experts
+        nonzero_real("config.json's routed_scaling_factor", routing["scale"])
+        noise = routing.get("sparsemixer_epsilon", 0)
+        if real("config.json's router_jitter_noise", noise) < 0:
+            raise Error(f"config.json's router_jitter_noise is {noise}; it must not be negative")
+        groups = count("n_group", routing["groups"], 1, experts)
+        if experts % groups:
+            raise Error(f"config.json's n_group is {groups}; it must divide the {experts} experts")
+        competing = experts // groups * count("topk_group", routing["top_groups"], 1, groups)
+        if routing["top_k"] > competing:
+            raise Error(
+                f"config.json's {self.family.top_k_keys[0]} is {routing['top_k']}; it must be at "
+                f"most {competing}, the number of experts that compete"
+            )
 
 
 def _layer_count(config: Config, family: Family) -> int:
     for key in ("layers_block_type", "hybrid_override_pattern"):  # Nemotron-H lists its layers
-        if isinstance(listed := config.get(key), list | str):
+        if isinstance(listed := config.get(key), list | str) and listed:
             return len(listed)
     return config.size((family.layers_key,), family.sizes.layers, INT_MAX)
+
+
+def _width(key: str | None, width: int) -> int:
+    if width % _abi.WIDTH_MULTIPLE:
+        raise Error(
+            f"config.json's {key} is {width}; moekern runs only multiples of {_abi.WIDTH_MULTIPLE}",
+            Status.UNSUPPORTED,
+        )
+    return width
 
 
 def _widths(config: Config, family: Family) -> list[int]:
     key = family.width_key
     if not family.modal_widths:
-        return [config.size((key,), family.sizes.width, _abi.MAX_WIDTH)]
+        return [_width(key, config.size((key,), family.sizes.width, _abi.MAX_WIDTH))]
     widths = config.get(key) or list(family.modal_widths)
     if not (isinstance(widths, list) and len(widths) == len(family.modal_widths)):
         raise Error(f"config.json has {key} {widths!r}; it must list text's and vision's")
-    return [integer(f"config.json's {key}", width, 1, _abi.MAX_WIDTH) for width in widths]
+    return [_width(key, count(key, width, 1, _abi.MAX_WIDTH)) for width in widths]
 
 
 def _activation(config: Config, family: Family) -> Activation:
-    limit = config.figure("swiglu_limit") if "swiglu_limit" in family.defaults else None
-    if config.model_type == "gpt_oss":
-        return Activation(limit=limit, alpha=_GPT_OSS_ALPHA, up_offset=1)
-    if (name := config.figure(family.activation_key)) not in _FUNCTIONS:
+    def positive(key: str) -> float | None:
+        if key not in family.defaults:
+            return None
+        if (value := nonzero_real(f"config.json's {key}", config.figure(key))) < 0:
+            raise Error(f"config.json's {key} is {value}; it must be positive")
+        return value
+
+    alpha = positive("swiglu_alpha")
+    allowed = [name for name, function in FUNCTIONS.items() if function == "silu" or not alpha]
+    if (name := config.figure(family.activation_key)) not in allowed:
         raise Error(
             f"config.json has {family.activation_key} {name!r}; "
-            f"it must be one of {', '.join(_FUNCTIONS)}",
+            f"it must be one of {', '.join(allowed)}",
             Status.UNSUPPORTED,
         )
-    return Activation(_FUNCTIONS[name], limit=limit)
+    limit = positive("swiglu_limit")
+    return Activation(FUNCTIONS[name], limit=limit, alpha=alpha or 1, up_offset=family.up_offset)

@@ -13,12 +13,13 @@ def multiplying(name: str, stored: Tensor) -> Tensor:
     return _within(name, stored, 0, _FLOAT.max, "finite and not negative")
 
 
-def positive(name: str, stored: Tensor) -> Tensor:
-    return _within(name, stored, _FLOAT.tiny, _FLOAT.max, "finite and positive")
-
-
 def dividing(name: str, stored: Tensor) -> Tensor:
-    return 1 / positive(name, stored)
+    return 1 / _within(name, stored, _FLOAT.tiny, _FLOAT.max, "finite and positive")
+
+
+def is_calibrated(scale: float) -> bool:
+    """Of a static input scale. Quantisers leave 1, 0 or NaN where no token reached an expert."""
+    return _FLOAT.tiny <= scale <= _FLOAT.max and scale != 1
 
 
 def four_bit(name: str, stored: Tensor) -> Tensor:

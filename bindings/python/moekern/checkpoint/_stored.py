@@ -11,7 +11,7 @@ from ._matrices import WHOLE, Cell, Part, cell_counts
 from ._quantizer import Quantizer, Scheme
 from ._tensors import PLAIN_DTYPES, Tensors
 
-SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale", "scale_inv")  # all multiply
+SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale", "scale_inv")
 INPUT_SCALE_NAMES = ("input_scale", "activation_scale")
 EXPONENT_DTYPES = (torch.float8_e8m0fnu, torch.uint8)
 
@@ -45,10 +45,10 @@ class Stored:
     def require(self, *words: str) -> str:
         return self.tensors.require(*beside(self.name, *words))
 
-    def scheme(self, bits: int) -> Scheme:
-        return self.quantizer.scheme(self.tensors.prefix + self.name, bits)
+    def scheme(self, bits: int, kind: str) -> Scheme:
+        return self.quantizer.scheme(self.tensors.prefix + self.name, bits, kind)
 
-    def not_run(self, name: str, form: str) -> Error:
+    def not_run(self, name: str, form: object) -> Error:
         return self.quantizer.not_run(self.tensors.prefix + name, form)
 
     def counts(self, cell: Cell) -> tuple[int, ...]:

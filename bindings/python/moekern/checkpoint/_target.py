@@ -13,10 +13,7 @@ from .._errors import Error, Status
 from .._packed import OUTPUTS_LAST, Encoding, Packed, pack
 from ._matrices import Matrix
 from ._tensors import HALF_DTYPES
-
-# A word of zero points that are all 8, as GPTQ stores it and as the others do.
-_SYMMETRIC_GPTQ = 0x77777777
-_SYMMETRIC = 0x88888888 - 2**32
+from ._zero_points import symmetric_word
 
 
 class Stack(NamedTuple):
@@ -34,6 +31,25 @@ class Target:
         self.device = _place(device, context)
         self._dtype = dtype
         self._context = context
+        self._forms: dict[str, str] = {}  # of the weights so far, each with one tensor's name
+
+    def admit(self, name: str, dtype: torch.dtype | None) -> None:
+        """Weights of this dtype, or quantised ones, must suit the same calls as all the others."""
+        form = str(self._dtype or dtype).removeprefix("torch.") if dtype else "quantised"
+        remedy = "pass dtype=torch.bfloat16 or torch.float16 to convert what is not quantised"
+        if form == "float32" and self.device != "cpu":
+            raise Error(
+                f"{name} is float32, which runs only on the CPU; {remedy}", Status.UNSUPPORTED
+            )
+        for other, holder in self._forms.items():
+            if other != form and ("float32" in (form, other) or "quantised" not in (form, other)):
+                raise Error(f"{name} is {form}, but {holder} is {other}; {remedy}")
+        self._forms.setdefault(form, name)
+
+    def admit_router(self, name: str, dtype: torch.dtype) -> None:
+        """A float32 router suits any calls, and any router suits float32 calls."""
+        if dtype != torch.float32 and "float32" not in self._forms:
+            self.admit(name, dtype)
 
     def stacked(self, views: Sequence[Tensor], follows_calls: bool = False) -> Tensor:
         """Copies one view at a time, so that the host never holds what is meant for a GPU."""
@@ -50,6 +66,8 @@ class Target:
 
     def _stack(self, matrices: Sequence[Matrix], symmetric: bool) -> Stack:
         first = matrices[0]
+        is_plain = first.encoding == "plain"
+        self.admit(first.name, first.parts["values"].data.dtype if is_plain else None)
 
         def gathered(key: str, follows_calls: bool = False) -> Tensor:
             return self.stacked([matrix.parts[key].read() for matrix in matrices], follows_calls)
@@ -59,7 +77,7 @@ class Target:
             parts = (self._packed(matrix, symmetric) for matrix in matrices)
             return Stack(_joined(parts, len(matrices)), None, bias)
         scales = gathered("scales") if first.encoding == "scaled" else None
-        return Stack(gathered("values", follows_calls=scales is None), scales, bias)
+        return Stack(gathered("values", follows_calls=is_plain), scales, bias)
 
     def _packed(self, matrix: Matrix, symmetric: bool) -> Packed:
         """Symmetric weights leave their zero points out, so that no kernel has to load them."""
@@ -89,9 +107,8 @@ def _joined(parts: Iterator[Packed], count: int) -> Packed:
 
 
 def _is_symmetric(matrix: Matrix) -> bool:
-    word = _SYMMETRIC_GPTQ if matrix.encoding == "gptq" else _SYMMETRIC
     part = matrix.parts.get("zero_points")
-    return part is None or bool((part.data == word).all())
+    return part is None or bool((part.data == symmetric_word(matrix.encoding)).all())
 
 
 def _place(device: object, context: Context | None) -> str:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._errors import Error, Status
-from ._files import Files
+from ._files import INDEX, Files
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 PLAIN_DTYPES = (*HALF_DTYPES, torch.float32)
@@ -98,6 +98,11 @@ class Tensors:
         self._unread -= {name for name in self.matching(pattern) if not self._view(name).numel()}
 
     def refuse_unread(self, pattern: str) -> None:
+        """Other readers take every tensor of a file, so the index must not hide one either."""
+        in_scope = re.compile(rf"{re.escape(self.prefix)}(?:{pattern})")
+        for name, file in self._files.opened_tensors():
+            if in_scope.match(name) and name.removeprefix(self.prefix) not in self._locations:
+                raise Error(f"{file} has a tensor {name}, which {INDEX} does not list")
         if unread := self._unread.intersection(self.matching(pattern)):
             raise Error(
                 f"the checkpoint has a tensor {self.prefix}{min(unread)}; "
