@@ -16,8 +16,9 @@ impl Stream {
     /// # Safety
     /// It must be a live stream of the call's CUDA context, or null. The call's borrows end when
     /// it returns, so the caller must uphold them until the work, and every replay of a graph that
-    /// captured it, is done. Until then its tensors, weights and handles must not be dropped, and
-    /// conflicting uses of them, its workspace's and exchange's included, must be ordered after it.
+    /// captured it, is done. Until then its tensors, weights and handles must not be dropped, nor
+    /// its workspace resized, and conflicting uses of them, its workspace's and exchange's
+    /// included, must be ordered after it.
     pub unsafe fn from_raw<T>(stream: *mut T) -> Self {
         Self(Some(stream.cast()))
     }
@@ -99,8 +100,11 @@ pub struct Context(Arc<(Handle, ContextInfo)>);
 impl Context {
     /// On CUDA it binds the device's primary context, which is cudarc's by default.
     pub fn new(options: ContextOptions) -> Result<Self> {
-        // SAFETY: a new thread has no current CUDA context.
+        // SAFETY: it runs where no GPU is used, or on a new thread, which has no CUDA context.
         let create = move || unsafe { Self::in_current_cuda_context(options) };
+        if options.backend == Backend::Cpu || describe_library()?.gpus == 0 {
+            return create();
+        }
         let thread = thread::Builder::new().spawn(create).map_err(|reason| {
             Error::new(
                 Status::OutOfMemory,

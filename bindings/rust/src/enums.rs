@@ -135,6 +135,11 @@ enums! {
         Input = MOEKERN_WEIGHTING_INPUT,
     }
     #[derive(Default)]
+    WeightOrder {
+        #[default] BeforeBias = MOEKERN_WEIGHT_BEFORE_BIAS,
+        AfterBias = MOEKERN_WEIGHT_AFTER_BIAS,
+    }
+    #[derive(Default)]
     Tail {
         #[default] MinusOne = MOEKERN_TAIL_MINUS_ONE,
         Zero = MOEKERN_TAIL_ZERO,

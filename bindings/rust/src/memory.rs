@@ -190,6 +190,14 @@ pub struct Workspace {
     scratch: Option<Buffer>,
 }
 
+fn workspace_options(address: u64, bytes: usize) -> sys::moekern_workspace_options {
+    sys::moekern_workspace_options {
+        struct_size: size_of::<sys::moekern_workspace_options>(),
+        scratch: address as *mut c_void,
+        scratch_bytes: bytes,
+    }
+}
+
 impl Workspace {
     /// Allocates `bytes`: the largest `*scratch_size` of the work to be done.
     pub fn new(context: &Context, bytes: usize) -> Result<Self> {
@@ -203,13 +211,10 @@ impl Workspace {
     /// Wraps the caller's memory, at a `CUdeviceptr` or on the CPU an address.
     ///
     /// # Safety
-    /// It must be the context's memory, outlive the workspace, and be left alone while calls run.
+    /// It must be the context's memory, last until the workspace is dropped or given other
+    /// memory, and be left alone until the work of each call is done.
     pub unsafe fn from_raw(context: &Context, address: u64, bytes: usize) -> Result<Self> {
-        let options = sys::moekern_workspace_options {
-            struct_size: size_of::<sys::moekern_workspace_options>(),
-            scratch: address as *mut c_void,
-            scratch_bytes: bytes,
-        };
+        let options = workspace_options(address, bytes);
         let mut handle = Default::default();
         // SAFETY: the caller's promise.
         unsafe {
@@ -224,6 +229,25 @@ impl Workspace {
             handle,
             scratch: None,
         })
+    }
+
+    /// Allocates `bytes` for later calls, and then frees what it had allocated before.
+    pub fn resize(&mut self, bytes: usize) -> Result<()> {
+        let scratch = Buffer::uninitialised(&self.context, bytes)?;
+        // SAFETY: as in `new`.
+        unsafe { self.rebind(scratch.address(), bytes) }?;
+        self.scratch = Some(scratch);
+        Ok(())
+    }
+
+    /// Gives later calls the caller's memory. It frees nothing, so enqueued work is undisturbed.
+    ///
+    /// # Safety
+    /// As for [`Workspace::from_raw`].
+    pub unsafe fn rebind(&mut self, address: u64, bytes: usize) -> Result<()> {
+        let options = workspace_options(address, bytes);
+        // SAFETY: the caller's promise.
+        unsafe { call!(moekern_workspace_rebind(self.handle, &options)) }
     }
 }
 

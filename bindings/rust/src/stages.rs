@@ -2,7 +2,7 @@
 
 use crate::{
     Activation, Context, MapMode, Matrix, Quantization, Result, Stream, Tail, Tensor, TensorMut,
-    Workspace, sys,
+    WeightOrder, Workspace, sys,
 };
 
 mirror! {
@@ -55,8 +55,8 @@ mirror! {
         output_scale: Tensor<'a>,
         route_weights: Tensor<'a>,
         quantization: Quantization,
+        weight_order: WeightOrder,
     }
-    with |_| { reserved: 0 }
 }
 
 mirror! {

@@ -1,7 +1,7 @@
 // Written from moekern.h by `python3 -m scripts.rust_declarations`. Do not edit.
 use std::ffi::{c_char, c_int, c_void};
 
-pub const MOEKERN_VERSION: c_int = 1000;
+pub const MOEKERN_VERSION: c_int = 2000;
 pub const MOEKERN_MAX_EXPERTS: usize = 4096;
 pub const MOEKERN_MAX_TOP_K: usize = 32;
 pub const MOEKERN_MAX_TOKENS: usize = 131072;
@@ -15,6 +15,7 @@ pub const MOEKERN_MAX_VOCABULARY: usize = 16777216;
 pub const MOEKERN_MAX_BALANCED_LAYERS: usize = 1024;
 pub const MOEKERN_MAX_EXCHANGE_RANKS: usize = 1024;
 pub const MOEKERN_MAX_EXCHANGE_ROWS: usize = 4194304;
+pub const MOEKERN_STACK_BYTES: usize = 32768;
 pub const MOEKERN_MAX_RANK: usize = 4;
 
 pub type moekern_status = c_int;
@@ -312,6 +313,9 @@ structure!(moekern_quantize_args {
     pub reserved: c_int,
 });
 
+pub const MOEKERN_WEIGHT_BEFORE_BIAS: c_int = 0;
+pub const MOEKERN_WEIGHT_AFTER_BIAS: c_int = 1;
+
 structure!(moekern_gemm_args {
     pub struct_size: usize,
     pub matrix: *const moekern_matrix,
@@ -327,7 +331,7 @@ structure!(moekern_gemm_args {
     pub output_scale: moekern_tensor,
     pub route_weights: moekern_tensor,
     pub quantization: c_int,
-    pub reserved: c_int,
+    pub weight_order: c_int,
 });
 
 structure!(moekern_combine_args {
@@ -468,6 +472,7 @@ functions! {
     fn moekern_context_copy(context: moekern_context, destination: *mut c_void, source: *const c_void, bytes: usize, stream: *mut c_void, error: *mut moekern_error) -> moekern_status;
     fn moekern_context_synchronize(context: moekern_context, stream: *mut c_void, error: *mut moekern_error) -> moekern_status;
     fn moekern_workspace_create(context: moekern_context, options: *const moekern_workspace_options, workspace: *mut moekern_workspace, error: *mut moekern_error) -> moekern_status;
+    fn moekern_workspace_rebind(workspace: moekern_workspace, options: *const moekern_workspace_options, error: *mut moekern_error) -> moekern_status;
     fn moekern_workspace_destroy(workspace: moekern_workspace, error: *mut moekern_error) -> moekern_status;
     fn moekern_layer_create(context: moekern_context, options: *const moekern_layer_options, layer: *mut moekern_layer, error: *mut moekern_error) -> moekern_status;
     fn moekern_layer_destroy(layer: moekern_layer, error: *mut moekern_error) -> moekern_status;

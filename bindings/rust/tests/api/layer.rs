@@ -72,6 +72,48 @@ fn a_refusal_has_the_message_and_leaves_all_usable() -> Result<()> {
 }
 
 #[test]
+fn a_workspace_takes_other_memory_or_keeps_its_own() -> Result<()> {
+    let (context, model) = (cpu(), Model::new());
+    let layer = model.layer(&context)?;
+    let bytes = layer.scratch_size(BatchLimits {
+        tokens: T,
+        top_k: K,
+        exchange: None,
+    })?;
+    let run = |workspace: &mut Workspace| -> Result<()> {
+        let mut y = [0.0; T * H];
+        layer.run(workspace, model.args(&mut y)?, Stream::BLOCKING)?;
+        model.assert_gives(&y);
+        Ok(())
+    };
+    let mut workspace = Workspace::new(&context, 0)?;
+    workspace.resize(bytes)?;
+    assert_eq!(
+        workspace.resize(usize::MAX).unwrap_err().status,
+        Status::OutOfMemory
+    );
+    let lent = Buffer::zeroed(&context, bytes + 1)?;
+    let is_written = || {
+        let mut seen = vec![0u8; bytes];
+        lent.read(&mut seen).map(|()| seen != vec![0; bytes])
+    };
+    // SAFETY: the buffer outlives its use, and is read only between calls.
+    assert_refused(
+        unsafe { workspace.rebind(lent.address() + 1, bytes) },
+        "aligned",
+    );
+    run(&mut workspace)?;
+    assert!(!is_written()?);
+    // SAFETY: as above.
+    unsafe { workspace.rebind(lent.address(), bytes) }?;
+    run(&mut workspace)?;
+    assert!(is_written()?);
+    workspace.resize(16)?;
+    assert_refused(run(&mut workspace), "scratch_bytes is 16");
+    Ok(())
+}
+
+#[test]
 fn a_count_is_not_truncated_to_an_int() {
     let options = ContextOptions {
         threads: (1 << 32) + 1,

@@ -72,6 +72,59 @@ fn align_gemm_and_combine_make_the_layer() -> Result<()> {
 }
 
 #[test]
+fn a_route_is_weighed_before_or_after_its_bias() -> Result<()> {
+    let (context, zero) = (cpu(), Tensor::new(&[0i32], I32, &[1])?);
+    for (weight_order, expected) in [(default(), 8.0 + 4.0), (WeightOrder::AfterBias, 8.0 + 2.0)] {
+        let mut y = [0f32; 16];
+        let args = GemmArgs {
+            matrix: Matrix {
+                values: Tensor::new(&[1f32; 256], F32, &[16, 16])?,
+                bias: Tensor::new(&[4f32; 16], F32, &[16])?,
+                ..default()
+            },
+            alignment: Alignment {
+                sorted_ids: zero,
+                block_experts: zero,
+                padded_count: Tensor::new(&[1i32], I32, &[1])?,
+                block_size: 1,
+            },
+            input: Tensor::new(&[1f32; 16], F32, &[1, 16])?,
+            output: TensorMut::new(&mut y, F32, &[1, 16])?,
+            route_weights: Tensor::new(&[0.5f32], F32, &[1, 1])?,
+            weight_order,
+            ..default()
+        };
+        Workspace::new(&context, context.gemm_scratch_size(&args)?)?
+            .gemm(args, Stream::BLOCKING)?;
+        assert_eq!(y, [expected; 16]);
+    }
+    Ok(())
+}
+
+#[test]
+fn route_fits_a_small_stack() -> Result<()> {
+    let (context, mut ids, mut weights) = (cpu(), [0i32], [0f32]);
+    let args = RouteArgs {
+        routing: Routing {
+            top_k: 1,
+            ..default()
+        },
+        logits: Tensor::new(&[1.0, 3.0, 2.0f32], F32, &[1, 3])?,
+        ids: TensorMut::new(&mut ids, I32, &[1, 1])?,
+        weights: TensorMut::new(&mut weights, F32, &[1, 1])?,
+        ..default()
+    };
+    // As much again for the crate's own frames, which are not optimised here.
+    let small = std::thread::Builder::new().stack_size(2 * sys::MOEKERN_STACK_BYTES);
+    std::thread::scope(|scope| {
+        let route = small.spawn_scoped(scope, || context.route(args, Stream::BLOCKING));
+        route.unwrap().join().unwrap()
+    })?;
+    assert_eq!(ids, [1]);
+    Ok(())
+}
+
+#[test]
 fn route_keeps_each_type_to_its_range() -> Result<()> {
     let (logits, mut ids, mut weights) = ([1.0, 0.0, 2.0, 3.0f32].repeat(2), [0u32; 2], [0f32; 2]);
     let args = RouteArgs {
