@@ -19,6 +19,8 @@ type handle struct {
 	space   space
 	destroy func() error
 	cause   atomic.Pointer[error] // an exchange's: why its AllToAll failed
+	turn    sync.Mutex            // a workspace's: held by the call that uses it
+	scratch *call                 // a workspace's: holds its memory
 
 	mutex sync.Mutex
 	open  bool
@@ -64,7 +66,8 @@ type call struct {
 	pinner   runtime.Pinner
 	handles  []*handle
 	exchange *handle
-	refusal  error // the first
+	locked   *handle // the workspace whose turn it has
+	refusal  error   // the first
 }
 
 func (c *call) refuse(status Status, format string, values ...any) {
@@ -89,6 +92,11 @@ func (c *call) on(name string, h *handle) C.size_t {
 		c.space = h.space
 	}
 	return id
+}
+
+// atEnd adds to what the call lets go of.
+func (c *call) atEnd(release func() error) {
+	c.handles = append(c.handles, &handle{users: 1, destroy: release})
 }
 
 func (c *call) size(name string, value int) C.size_t {
@@ -146,6 +154,9 @@ func (c *call) try(function func(*C.moekern_error)) error {
 // end lets go of everything. It adds to err the failures of handles that it was the last to use.
 func (c *call) end(err error) error {
 	c.pinner.Unpin()
+	if c.locked != nil {
+		c.locked.turn.Unlock()
+	}
 	for _, h := range c.handles {
 		if failure := h.release(); failure != nil {
 			err = errors.Join(err, failure)
@@ -154,7 +165,25 @@ func (c *call) end(err error) error {
 	return err
 }
 
-func (c *call) run(function func(*C.moekern_error)) error { return c.end(c.try(function)) }
+func (c *call) run(function func(*C.moekern_error)) (err error) {
+	returned := false
+	defer func() {
+		if !returned && c.exchange != nil {
+			c.abandon()
+		}
+		err = c.end(err)
+	}()
+	err, returned = c.try(function), true
+	return err
+}
+
+// abandon follows a runtime.Goexit in an AllToAll, which skips the rest of the library's call. That
+// keeps its exchange and workspace locked for good, and never restores the state of its thread.
+func (c *call) abandon() {
+	c.exchange.cause.Store(&errGoexit)
+	_ = c.locked.close()   // it cannot fail: this call is still a user
+	runtime.LockOSThread() // so that the thread ends with the goroutine
+}
 
 // create opens h, and lets the call last until h is destroyed: the library keeps its pointers.
 func (c *call) create(h *handle, create func(*C.moekern_error) C.size_t, destroy func(*C.moekern_error)) error {

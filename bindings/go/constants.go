@@ -24,6 +24,9 @@ const (
 	MaxRank            = C.MOEKERN_MAX_RANK
 )
 
+// StackBytes is the most that a call needs of its thread's stack, which is not the goroutine's.
+const StackBytes = C.MOEKERN_STACK_BYTES
+
 // Status is the kind of a failure.
 type Status int32
 
@@ -166,6 +169,14 @@ type Weighting int32
 const (
 	WeightingOutput Weighting = C.MOEKERN_WEIGHTING_OUTPUT
 	WeightingInput  Weighting = C.MOEKERN_WEIGHTING_INPUT
+)
+
+// WeightOrder says whether a GEMM's route weights multiply its bias too.
+type WeightOrder int32
+
+const (
+	WeightBeforeBias WeightOrder = C.MOEKERN_WEIGHT_BEFORE_BIAS
+	WeightAfterBias  WeightOrder = C.MOEKERN_WEIGHT_AFTER_BIAS
 )
 
 // Tail fills an alignment's unused blocks.

@@ -4,6 +4,7 @@ package moekern
 import "C"
 
 import (
+	"cmp"
 	"errors"
 	"runtime"
 	"sync/atomic"
@@ -177,26 +178,70 @@ func (c *call) stream(s Stream) C.uintptr_t {
 // Workspace serves the calls of one stream.
 type Workspace handle
 
-// NewWorkspace holds scratch until the workspace is closed. Its size is the largest answer of
-// the ScratchSize calls for the work to be done, and it is aligned to 16 bytes.
-func (ctx *Context) NewWorkspace(scratch Memory) (*Workspace, error) {
-	var c call
-	var workspace C.moekern_workspace
-	context, w := c.context(ctx), new(Workspace)
-	options := C.moekern_workspace_options{
+func (c *call) workspaceOptions(scratch Memory) *C.moekern_workspace_options {
+	return pinned(c, C.moekern_workspace_options{
 		struct_size:   C.sizeof_moekern_workspace_options,
 		scratch:       c.memory("scratch", scratch),
 		scratch_bytes: C.size_t(scratch.bytes),
-	}
-	return opened(w, c.create((*handle)(w), func(e *C.moekern_error) C.size_t {
-		C.moekern_workspace_create(context, pinned(&c, options), &workspace, e)
-		return workspace.opaque
-	}, func(e *C.moekern_error) { C.moekern_workspace_destroy(workspace, e) }))
+	})
 }
 
-// Close lets go of the scratch once no call uses it. Enqueued work must be done.
+// scratch holds memory in a call of its own, which may end before or after c.
+func (c *call) scratch(m Memory) (*call, *C.moekern_workspace_options) {
+	held := &call{space: c.space}
+	options := held.workspaceOptions(m)
+	c.refusal = cmp.Or(c.refusal, held.refusal)
+	return held, options
+}
+
+// NewWorkspace holds scratch until the workspace is rebound or closed. Its size is the largest
+// answer of the ScratchSize calls for the work to be done, and it is aligned to 16 bytes.
+func (ctx *Context) NewWorkspace(scratch Memory) (*Workspace, error) {
+	// The library lends a destroyed workspace's counters again at once, so enqueued work must end
+	// first, on whichever thread's stream. Destroying a buffer waits for that.
+	fence, err := ctx.NewBuffer(0)
+	if err != nil {
+		return nil, err
+	}
+	var c call
+	var workspace C.moekern_workspace
+	context := c.context(ctx)
+	held, options := c.scratch(scratch)
+	w := &Workspace{scratch: held}
+	c.atEnd(func() error { return w.scratch.end(nil) })
+	err = c.create((*handle)(w), func(e *C.moekern_error) C.size_t {
+		C.moekern_workspace_create(context, options, &workspace, e)
+		return workspace.opaque
+	}, func(e *C.moekern_error) { C.moekern_workspace_destroy(workspace, e) })
+	if err != nil {
+		fence.Close()
+		return nil, err
+	}
+	destroy := w.destroy
+	w.destroy = func() error { return errors.Join(fence.Close(), destroy()) }
+	return w, nil
+}
+
+// Rebind waits for the call that is using the workspace, gives later ones other scratch, and lets
+// go of the old. Work that is already enqueued goes on using that. A refusal changes nothing.
+func (w *Workspace) Rebind(scratch Memory) error {
+	var c call
+	workspace := c.workspace(w)
+	unused, options := c.scratch(scratch)
+	err := c.try(func(e *C.moekern_error) { C.moekern_workspace_rebind(workspace, options, e) })
+	if err == nil {
+		w.scratch, unused = unused, w.scratch
+	}
+	return unused.end(c.end(err))
+}
+
+// Close lets go of the scratch once no call uses it, and waits for the device before it does.
 func (w *Workspace) Close() error { return (*handle)(w).close() }
 
 func (c *call) workspace(w *Workspace) C.moekern_workspace {
+	if w != nil {
+		w.turn.Lock()
+		c.locked = (*handle)(w)
+	}
 	return C.moekern_workspace{opaque: c.on("workspace", (*handle)(w))}
 }

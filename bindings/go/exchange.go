@@ -96,7 +96,11 @@ func (x *Exchange) Close() error { return (*handle)(x).close() }
 
 func (c *call) useExchange(x *Exchange) C.moekern_exchange {
 	c.exchange = (*handle)(x)
-	return C.moekern_exchange{opaque: c.on("exchange", c.exchange)}
+	id := c.on("exchange", c.exchange)
+	if c.refusal == nil && x.cause.Load() == &errGoexit { // the library cannot know
+		c.refusal = &Error{Status: StatusPeerFailed, Message: "a step of the exchange never ended", Cause: errGoexit}
+	}
+	return C.moekern_exchange{opaque: id}
 }
 
 func (c *call) optionalExchange(x *Exchange) C.moekern_exchange {

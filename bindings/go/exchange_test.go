@@ -2,6 +2,7 @@ package moekern_test
 
 import (
 	"errors"
+	"runtime"
 	"strings"
 	"testing"
 	"time"
@@ -107,4 +108,31 @@ func TestATransportsErrorOrPanicFailsTheExchange(t *testing.T) {
 		t.Errorf("the timeout is %v", kept.Timeout)
 	}
 	refused(t, ctx.Copy(kept.Receive[0], Memory{}, Stream{}), StatusInvalidHandle, "destination")
+}
+
+func TestGoexitInATransportFailsTheExchange(t *testing.T) {
+	ctx := cpu(t)
+	x := connected(t, ctx, func(int, Transfer) error {
+		runtime.Goexit() // as t.Fatal does
+		return nil
+	})[0]
+	r := newRunner(t, ctx, must(ctx.NewLayer(share(0, ranks))), x)
+	together(1, func(int) {
+		_, err := r.run(Stream{})
+		t.Errorf("the step returned %v", err)
+	})
+	for range 3 { // the runtime panics if it finds memory that was left pinned
+		runtime.GC()
+	}
+	load := i32([]int32{1}, 1)
+	for _, err := range []error{x.Status(), x.Sum(SumArgs{Input: load, Output: load}, Stream{})} {
+		if !errors.Is(err, StatusPeerFailed) || !strings.Contains(err.Error(), "Goexit") {
+			t.Fatal(err)
+		}
+	}
+	other := whole(t, ctx)
+	matchesOracle(t, must(other.run(Stream{})))
+	other.workspace = r.workspace
+	_, err := other.run(Stream{})
+	refused(t, err, StatusInvalidHandle, "workspace")
 }

@@ -46,7 +46,7 @@ func (ctx *Context) NewLayer(options LayerOptions) (*Layer, error) {
 	}, func(e *C.moekern_error) { C.moekern_layer_destroy(layer, e) }))
 }
 
-// Close lets go of the weights once no call uses them. Enqueued work must be done.
+// Close lets go of the weights once no call uses them. Unsafe memory must outlive enqueued work.
 func (l *Layer) Close() error { return (*handle)(l).close() }
 
 func (c *call) layer(l *Layer) C.moekern_layer {

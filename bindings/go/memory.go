@@ -186,5 +186,5 @@ func (b *Buffer) Memory() Memory {
 	return b.memory
 }
 
-// Close frees the memory once no layer, workspace or call uses it. Enqueued work must be done.
+// Close frees the memory once no layer, workspace or call uses it, and waits for the device first.
 func (b *Buffer) Close() error { return b.Memory().owner.close() }

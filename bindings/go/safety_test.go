@@ -23,6 +23,18 @@ func together(count int, work func(i int)) {
 	group.Wait()
 }
 
+// collected wants the finalizers to send this name, and no other.
+func collected(t *testing.T, freed chan string, name string) {
+	t.Helper()
+	for deadline := time.Now().Add(time.Minute); len(freed) == 0 && time.Now().Before(deadline); {
+		runtime.GC()
+	}
+	runtime.GC()
+	if len(freed) != 1 || <-freed != name {
+		t.Errorf("the memory named %q, and only that, must be collected", name)
+	}
+}
+
 func TestBadTensorsAreRefused(t *testing.T) {
 	ctx, six := cpu(t), make([]float32, 6)
 	strided := func(strides ...int) Tensor {
@@ -53,11 +65,8 @@ func TestIntegersAreNotTruncated(t *testing.T) {
 }
 
 func TestCUDARefusesGoMemoryAndTheCPUDeviceMemory(t *testing.T) {
-	gpu, err := NewContext(ContextOptions{Backend: BackendCUDA})
-	if errors.Is(err, StatusUnavailable) {
-		t.Skip(err)
-	}
-	_, err = owned(t, must(gpu, err)).NewLayer(share(0, 1))
+	gpu := cuda(t)
+	_, err := gpu.NewLayer(share(0, 1))
 	refused(t, err, StatusInvalidArgument, "is in host memory")
 	memory := owned(t, must(gpu.NewBuffer(16))).Memory()
 	refused(t, Rebalance(RebalanceArgs{Load: memory.Tensor(DTypeF32, 4)}), StatusInvalidArgument, "is in device memory")
@@ -115,14 +124,76 @@ func TestCloseAloneLetsGoOfWeights(t *testing.T) {
 	layer("forgotten")
 	closed := layer("closed")
 	check(closed.Close())
-	for deadline := time.Now().Add(time.Minute); len(freed) == 0 && time.Now().Before(deadline); {
-		runtime.GC()
-	}
-	runtime.GC()
-	if len(freed) != 1 || <-freed != "closed" {
-		t.Error("the closed layer's weights, and only those, must be collected")
-	}
+	collected(t, freed, "closed")
 	runtime.KeepAlive(closed)
+}
+
+func TestAWorkspaceHoldsOnlyItsPresentScratch(t *testing.T) {
+	ctx, freed := cpu(t), make(chan string, 4)
+	r := whole(t, ctx)
+	bytes := must(r.layer.ScratchSize(BatchLimits{Tokens: tokens}))
+	scratch := func(name string, bytes int) Memory {
+		values := make([]byte, max(bytes, 4096)) // so that it is aligned
+		runtime.SetFinalizer(&values[0], func(*byte) { freed <- name })
+		return Host(values[:bytes])
+	}
+	r.workspace = must(ctx.NewWorkspace(scratch("small", 16)))
+	_, err := r.run(Stream{})
+	refused(t, err, StatusInvalidArgument, "scratch_bytes is 16")
+	check(r.workspace.Rebind(scratch("large", bytes)))
+	collected(t, freed, "small")
+	refused(t, r.workspace.Rebind(scratch("askew", 16).Slice(1, 16)), StatusInvalidArgument, "aligned")
+	collected(t, freed, "askew")
+	closed := must(ctx.NewBuffer(16))
+	check(closed.Close())
+	refused(t, r.workspace.Rebind(closed.Memory()), StatusInvalidHandle, "scratch")
+	matchesOracle(t, must(r.run(Stream{})))
+	check(r.workspace.Close())
+	collected(t, freed, "large")
+	refused(t, r.workspace.Rebind(Memory{}), StatusInvalidHandle, "workspace")
+	refused(t, (*Workspace)(nil).Rebind(Memory{}), StatusInvalidHandle, "workspace")
+}
+
+func TestGoroutinesRebindAWorkspaceInUse(t *testing.T) {
+	ctx := cpu(t)
+	r := whole(t, ctx)
+	want, bytes := must(r.run(Stream{})), must(r.layer.ScratchSize(BatchLimits{Tokens: tokens}))
+	together(4, func(int) {
+		for range 50 {
+			scratch := must(ctx.NewBuffer(bytes))
+			check(errors.Join(r.workspace.Rebind(scratch.Memory()), scratch.Close()))
+			equal(t, must(r.run(Stream{})), want)
+		}
+	})
+}
+
+func TestClosingAWorkspaceWaitsForItsWork(t *testing.T) {
+	const routes = MaxTokens * MaxTopK
+	ctx, got := cuda(t), []int32{0}
+	zeros := func(count int) Tensor {
+		memory := owned(t, must(ctx.NewBuffer(4*count))).Memory()
+		check(ctx.Copy(memory, Host(make([]int32, count)), Stream{}))
+		return memory.Tensor(DTypeI32, count)
+	}
+	align := AlignArgs{
+		IDs: zeros(routes).Data.Tensor(DTypeI32, MaxTokens, MaxTopK), Experts: 1,
+		Alignment: &Alignment{SortedIDs: zeros(routes), BlockExperts: zeros(routes), BlockSize: 1},
+	}
+	early, last := zeros(1), zeros(1)
+	w := must(ctx.NewWorkspace(owned(t, must(ctx.NewBuffer(must(ctx.AlignScratchSize(align))))).Memory()))
+	check(ctx.WithThreadStream(func(s Stream) error {
+		align.Alignment.PaddedCount = early
+		for range 200 {
+			check(w.Align(align, s))
+		}
+		align.Alignment.PaddedCount = last
+		check(errors.Join(w.Align(align, s), w.Close()))
+		together(1, func(int) { // in a stream that does not wait for s
+			check(ctx.WithThreadStream(func(s Stream) error { return ctx.Copy(Host(got), last.Data, s) }))
+		})
+		return nil
+	}))
+	equal(t, got, []int32{routes})
 }
 
 func TestGoroutinesShareALayerWhileItIsClosed(t *testing.T) {

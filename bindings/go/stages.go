@@ -117,6 +117,7 @@ type GEMMArgs struct {
 	OutputScale  Tensor
 	RouteWeights Tensor
 	Quantization Quantization
+	WeightOrder  WeightOrder
 }
 
 func (a *GEMMArgs) c(c *call) *C.moekern_gemm_args {
@@ -135,6 +136,7 @@ func (a *GEMMArgs) c(c *call) *C.moekern_gemm_args {
 		output_scale:   c.tensor("output_scale", a.OutputScale),
 		route_weights:  c.tensor("route_weights", a.RouteWeights),
 		quantization:   C.int(a.Quantization),
+		weight_order:   C.int(a.WeightOrder),
 	})
 }
 

@@ -56,6 +56,23 @@ func TestLayerEqualsTheOracleAndItsStages(t *testing.T) {
 	equal(t, got, want)
 }
 
+func TestARouteIsWeighedBeforeOrAfterItsBias(t *testing.T) {
+	ctx, zero := cpu(t), i32([]int32{0}, 1)
+	matrix, bias, x, y := [256]float32{8}, [16]float32{4}, [16]float32{1}, make([]float32, 16)
+	for order, want := range map[WeightOrder]float32{WeightBeforeBias: 4 + 4, WeightAfterBias: 4 + 2} {
+		gemm := GEMMArgs{
+			Matrix:       &Matrix{Values: f32(matrix[:], 16, 16), Bias: f32(bias[:], 16)},
+			Alignment:    &Alignment{SortedIDs: zero, BlockExperts: zero, PaddedCount: i32([]int32{1}, 1), BlockSize: 1},
+			Input:        f32(x[:], 1, 16),
+			Output:       f32(y, 1, 16),
+			RouteWeights: f32([]float32{0.5}, 1, 1),
+			WeightOrder:  order,
+		}
+		check(workspace(t, ctx, must(ctx.GEMMScratchSize(gemm))).GEMM(gemm, Stream{}))
+		equal(t, y[:2], []float32{want, 0})
+	}
+}
+
 func TestRoutingByTokenType(t *testing.T) {
 	ids := make([]int32, 2)
 	check(cpu(t).Route(RouteArgs{

@@ -34,6 +34,14 @@ func cpu(t *testing.T) *Context {
 	return owned(t, must(NewContext(ContextOptions{Backend: BackendCPU, Threads: 2})))
 }
 
+func cuda(t *testing.T) *Context {
+	ctx, err := NewContext(ContextOptions{Backend: BackendCUDA})
+	if errors.Is(err, StatusUnavailable) {
+		t.Skip(err)
+	}
+	return owned(t, must(ctx, err))
+}
+
 func refused(t *testing.T, err error, status Status, words string) {
 	t.Helper()
 	var failure *Error

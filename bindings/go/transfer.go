@@ -5,6 +5,7 @@ package moekern
 import "C"
 
 import (
+	"errors"
 	"fmt"
 	"runtime/cgo"
 	"time"
@@ -20,8 +21,11 @@ type Transfer struct {
 
 // AllToAll runs on the goroutine that makes the step, and returns once the transfer is done, or
 // on CUDA enqueued. It must give up by itself after the timeout. An error or a panic fails the
-// exchange, and becomes the [Error]'s Cause. It must not call runtime.Goexit.
+// exchange, and becomes the [Error]'s Cause. So does runtime.Goexit, which also closes the step's
+// workspace, and leaks the library's side of the step's handles.
 type AllToAll func(Transfer) error
+
+var errGoexit = errors.New("AllToAll called runtime.Goexit")
 
 type transport struct {
 	allToAll AllToAll
@@ -31,10 +35,10 @@ type transport struct {
 // callback gives the function and the first argument through which C reaches t.
 func (c *call) callback(t transport) (C.moekern_all_to_all, unsafe.Pointer) {
 	user := cgo.NewHandle(t)
-	c.handles = append(c.handles, &handle{users: 1, destroy: func() error {
+	c.atEnd(func() error {
 		user.Delete()
 		return nil
-	}})
+	})
 	return C.moekern_all_to_all(C.moekernGoAllToAll), unsafe.Pointer(pinned(c, user))
 }
 
