@@ -209,12 +209,21 @@ const moekern_token_routing *draw_token_routing(Scene &scene, const moekern_rout
 }
 
 moekern_workspace make_workspace(Scene &scene, size_t bytes) {
-  auto *workspace = scene.output<moekern_workspace>();
-  const moekern_workspace_options options{.scratch = scene.memory.block(bytes),
-                                          .scratch_bytes = bytes};
-  return scene.call(ENTRY(workspace_create), scene.context, scene.describe(options), workspace)
-             ? *workspace
-             : moekern_workspace{};
+  const auto options = [&](size_t size) {
+    return scene.describe(
+        moekern_workspace_options{.scratch = scene.memory.block(size), .scratch_bytes = size});
+  };
+  const bool rebinds = scene.choices.one_in(3);
+  const size_t first = rebinds ? scene.choices.below(256) : bytes;
+  auto *made = scene.output<moekern_workspace>();
+  const moekern_workspace workspace =
+      scene.call(ENTRY(workspace_create), scene.context, options(first), made)
+          ? *made
+          : moekern_workspace{};
+  if (rebinds) {
+    scene.call(ENTRY(workspace_rebind), workspace, options(bytes));
+  }
+  return workspace;
 }
 
 } // namespace sanitized

@@ -35,7 +35,7 @@ moekern_routing draw_routing(Scene &scene, size_t experts, size_t top_k, size_t 
 const moekern_token_routing *draw_token_routing(Scene &scene, const moekern_routing &routing,
                                                 size_t tokens, size_t experts);
 
-// One with exactly so much scratch, or null if that failed.
+// One with exactly so much scratch, from the start or once rebound, or null if that failed.
 moekern_workspace make_workspace(Scene &scene, size_t bytes);
 
 inline moekern_tensor tensor_if(Scene &scene, bool wanted, int dtype, Shape shape, Fill fill = {}) {

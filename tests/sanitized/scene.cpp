@@ -153,7 +153,8 @@ bool Scene::starve_and_make(const Call &call, bool may_fail) {
       if (!denials_.planned || (!starved && call.lasts && !is_refusal(status_))) {
         return starved;
       }
-      ++turn;
+      // Only the balancer's search gets this far, with the same allocations over and over.
+      turn += turn < 1024 ? 1 : turn / 16 | 1U;
     } while (in_turn);
   }
   return attempt(call, {}, may_fail);

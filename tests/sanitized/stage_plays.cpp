@@ -125,6 +125,9 @@ void play_gemm(Scene &scene) {
                          .activation = draw_activation(scene, gated),
                          .route_weights =
                              tensor_if(scene, choices.one_in(4), kF32, {tokens, top_k})};
+  if (!gated && args.activation == nullptr && present(args.route_weights)) {
+    args.weight_order = choices.up_to(MOEKERN_WEIGHT_AFTER_BIAS);
+  }
   if (quantized) {
     draw_gemm_scales(scene, args, shape);
   }

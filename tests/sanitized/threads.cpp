@@ -71,11 +71,15 @@ moekern_context make_context() {
   return context;
 }
 
+moekern_workspace_options allocate(Floats &scratch) {
+  scratch.resize(kScratchBytes / sizeof(float));
+  return sized(
+      moekern_workspace_options{.scratch = scratch.data(), .scratch_bytes = kScratchBytes});
+}
+
 // These two give null if the context is gone.
 moekern_workspace make_workspace(moekern_context context, Floats &scratch) {
-  scratch.resize(kScratchBytes / sizeof(float));
-  const auto options =
-      sized(moekern_workspace_options{.scratch = scratch.data(), .scratch_bytes = kScratchBytes});
+  const moekern_workspace_options options = allocate(scratch);
   moekern_workspace workspace{};
   race(moekern_workspace_create, context, &options, &workspace);
   return workspace;
@@ -129,8 +133,21 @@ void use_context(moekern_context context) {
   must(moekern_rebalance, &args);
 }
 
+// Until the workspace is destroyed, gives it new scratch and frees the old.
+void keep_rebinding(moekern_workspace workspace, Floats &scratch) {
+  for (;;) {
+    Floats next;
+    const moekern_workspace_options options = allocate(next);
+    if (!race(moekern_workspace_rebind, workspace, &options)) {
+      return;
+    }
+    scratch = std::move(next);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
 // Each user replaces the layer once it has run it, so the others lose theirs in mid-call. The
-// context goes as soon as one user is half done.
+// context goes as soon as one user is half done, and their common workspace is rebound all along.
 void share_layers(const Floats &want) {
   const moekern_context context = make_context();
   Floats common_scratch;
@@ -160,6 +177,7 @@ void share_layers(const Floats &want) {
     race(moekern_layer_destroy, layer.get());
   };
   {
+    const std::jthread rebinder(keep_rebinding, common, std::ref(common_scratch));
     std::array<std::jthread, kUsers> users;
     for (std::jthread &user : users) {
       user = std::jthread(use);
