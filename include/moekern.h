@@ -426,7 +426,8 @@ moekern_status moekern_workspace_create(moekern_context context,
                                         moekern_workspace *workspace, moekern_error *error);
 
 /* Gives later calls other scratch memory, as for an allocator that lends it call
- * by call. Work that is already enqueued keeps the memory that it had. */
+ * by call. It waits for a call that is using the workspace to return. Work that is
+ * already enqueued keeps the memory that it had. */
 moekern_status moekern_workspace_rebind(moekern_workspace workspace,
                                         const moekern_workspace_options *options,
                                         moekern_error *error);
