@@ -51,6 +51,8 @@ libmoekern = shared_library(
     '-Wl,--version-script=' + exports,
     # Handles and their threads outlive a dlclose, so their code must too.
     '-Wl,-z,nodelete',
+    # Binding a symbol at its first call would take kilobytes of the caller's stack.
+    '-Wl,-z,now',
   ],
   link_depends: exports,
   # The ABI check reads signatures and struct layouts from the debug information of src/.

@@ -293,8 +293,10 @@ TEST_ON_EVERY_BACKEND(versions, "structs of other releases work or are refused",
                 MOEKERN_STATUS_UNSUPPORTED, "down.struct_size"));
   }
   SECTION("a reserved field must be zero") {
-    scene.stages.quantize.reserved = 3;
-    CHECK(refused(attempt(moekern_quantize, device.handle, &scene.stages.quantize, nullptr),
+    moekern_quantize_args args{};
+    args.struct_size = sizeof args;
+    args.reserved = 3;
+    CHECK(refused(attempt(moekern_quantize, device.handle, &args, nullptr),
                   MOEKERN_STATUS_INVALID_ARGUMENT, "reserved is 3"));
   }
 }

@@ -104,6 +104,7 @@ TaskMemory take_task_memory(const GemmCall &call, Scratch &scratch) {
   return {.inputs = scratch.take<float>(std::min<size_t>(rows * call.matrix.cols, kWidenedInputs)),
           .panel =
               scratch.take<float>(size_t{kPanelRows} * std::min(call.matrix.cols, kPanelDepth)),
+          .own_panel = scratch.take<std::byte>(kOwnPanelBytes),
           .sums = scratch.take<float>(rows * kSumStride)};
 }
 

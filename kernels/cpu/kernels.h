@@ -20,11 +20,13 @@ constexpr int kStripPanels = packing::kStripRows / kPanelRows;
 constexpr int kWidenedInputs = kTaskRows * kPanelDepth;
 // A row of sums holds the gate's, the up matrix's, and a cache line that staggers the rows.
 constexpr int kSumStride = 2 * kTaskColumns + 16;
+constexpr size_t kOwnPanelBytes = sizeof(float) * kPanelRows * kPanelDepth;
 
 // One thread's scratch memory.
 struct TaskMemory {
   float *inputs = nullptr;          // rows * K, or input_limit if that is less
   float *panel = nullptr;           // kPanelRows * kPanelDepth
+  std::byte *own_panel = nullptr;   // kOwnPanelBytes: weights that are padded or expanded
   float *sums = nullptr;            // rows * kSumStride
   int input_limit = kWidenedInputs; // at least rows * kPanelDepth
 };

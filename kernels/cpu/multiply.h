@@ -32,7 +32,8 @@ static inline bool expands(const GemmCall &call) {
 template <class Isa, class T> class Multiplication {
 public:
   Multiplication(const GemmCall &call, const Task &task, const TaskMemory &memory)
-      : call_(call), task_(task), memory_(memory), panels_(task.panels()) {}
+      : call_(call), task_(task), memory_(memory), panels_(task.panels()),
+        own_panel_(reinterpret_cast<T *>(memory.own_panel)) {}
 
   void run() {
     for (int row = 0; row < task_.rows; ++row) {
@@ -85,11 +86,11 @@ private:
   // A copy of a panel that N or K cuts short.
   StoredPanel<T> padded(const StoredPanel<T> &panel, int index, int channel) {
     const int depth = depth_from(channel);
-    std::fill_n(own_panel_.begin(), kPanelRows * depth, T{});
+    std::fill_n(own_panel_, kPanelRows * depth, T{});
     for (int n = 0; n < kPanelRows && index + n * panels_ < task_.columns; ++n) {
       std::copy_n(panel.row(n), channels_from(channel), &own_panel_[n * depth]);
     }
-    return {own_panel_.data(), depth};
+    return {own_panel_, depth};
   }
 
   // Calls widen_one(step, destination) for each kStep inputs of the span.
@@ -179,7 +180,7 @@ private:
     Tile tile{};
     tile.input_scales = input_scales_.data();
     tile.weight_scales = task_.packed ? nullptr : segment_scales(matrix);
-    tile.fetcher.data = reinterpret_cast<const char *>(own_panel_.data()); // expanding fetches
+    tile.fetcher.data = reinterpret_cast<const char *>(own_panel_); // expanding fetches
     for (int first = 0; first < panels_; first += together) {
       for (int channel = begin_; channel < end_; channel += kPanelDepth) {
         tile.inputs = tile_inputs(0, channel);
@@ -187,14 +188,14 @@ private:
         tile.first_channel = matrix.first_col + channel;
         for (int index = first; index < first + together; ++index) {
           if (task_.packed) {
-            expand_packed<Isa>(packed_at(matrix, index, channel), own_panel_.data());
+            expand_packed<Isa>(packed_at(matrix, index, channel), own_panel_);
           } else {
             StoredPanel<E4m3> stored = panel_at<E4m3>(matrix, index);
             stored.data += channel - begin_;
-            expand_e4m3<Isa>(stored, tile, own_panel_.data());
+            expand_e4m3<Isa>(stored, tile, own_panel_);
           }
           tile.sums = matrix_sums + ptrdiff_t{index} * kPanelRows;
-          multiply_panel<Isa>(StoredPanel<T>{own_panel_.data(), kPanelDepth}, tile, task_.rows,
+          multiply_panel<Isa>(StoredPanel<T>{own_panel_, kPanelDepth}, tile, task_.rows,
                               memory_.panel);
         }
       }
@@ -240,9 +241,9 @@ private:
   Task task_;
   TaskMemory memory_;
   int panels_;
+  T *own_panel_;
   std::array<const float *, kTaskRows> input_scales_{};
   RowScales segment_scales_;
-  alignas(64) std::array<T, size_t{kPanelRows} * kPanelDepth> own_panel_; // padded or expanded
   int begin_ = 0; // the span of channels whose inputs are widened
   int end_ = 0;
 };

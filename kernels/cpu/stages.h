@@ -55,6 +55,7 @@ struct alignas(Scratch::kAlignment) LinearMemory {
 
   std::array<float, size_t{kRows} * kPanelDepth> inputs;
   std::array<float, size_t{kPanelRows} * kPanelDepth> panel;
+  std::array<std::byte, kOwnPanelBytes> own_panel;
   std::array<float, size_t{kRows} * kSumStride> sums;
 };
 

@@ -4,6 +4,8 @@
 #include "kernels/cuda/stages.h"
 #include "moekern.h"
 
+#include <mutex>
+
 namespace moekern::cuda {
 namespace {
 
@@ -75,7 +77,10 @@ void launch_route(const RouteJob &job, const Stream &stream) {
     launch(route_many_experts<RouteJob>, grid, stream, job);
     return;
   }
-  ManyTypesJob typed{job, {}};
+  static std::mutex mutex;
+  static ManyTypesJob typed; // too large for the caller's stack; the launch copies it
+  const std::scoped_lock lock(mutex);
+  static_cast<RouteJob &>(typed) = job;
   for (int type = 0; type < job.routing.types; ++type) {
     typed.contests[type] = contest_of(job.routing, job.logits.cols, type);
   }
