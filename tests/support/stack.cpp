@@ -23,7 +23,11 @@ struct Stack {
   size_t excess(size_t allowed, size_t watched) const {
     char *first = memory.get() + kSize - watched;
     char *end = memory.get() + kSize - allowed;
-    if (*first == 0 && std::memcmp(first, first + 1, end - first - 1) == 0) {
+    constexpr size_t kPage = 4096;
+    while (first < end && *first == 0 && std::memcmp(first, first + 1, kPage - 1) == 0) {
+      first += kPage;
+    }
+    if (first == end) {
       return 0;
     }
     char *deepest = std::find_if(first, end, [](char byte) { return byte != 0; });

@@ -203,9 +203,9 @@ def test_torchs_stream_ordered_allocator_serves_in_a_graph():
         put = array_kinds.TorchArrays("cuda").put
         layer = moekern.Layer(*map(put, cases.experts()), top_k=2)
         x, logits = map(put, cases.batch())
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            y = layer(x + 0, logits=logits + 0)
+        y, graph = torch.empty_like(x), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):  # torch warns of any allocation that outlives this
+            y.copy_(layer(x + 0, logits=logits + 0))
         graph.replay()
         assert torch.equal(y, layer(x, logits=logits))
         """,
