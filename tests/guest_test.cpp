@@ -4,6 +4,7 @@
 #include "support/driver.h"
 #include "support/scene.h"
 
+#include <algorithm>
 #include <atomic>
 #include <csignal>
 #include <filesystem>

@@ -3,6 +3,7 @@
 #include "suite.h"
 #include "support/mixture_call.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace test {

@@ -88,7 +88,7 @@ private:
     const int depth = depth_from(channel);
     std::fill_n(own_panel_, kPanelRows * depth, T{});
     for (int n = 0; n < kPanelRows && index + n * panels_ < task_.columns; ++n) {
-      std::copy_n(panel.row(n), channels_from(channel), &own_panel_[n * depth]);
+      std::copy_n(panel.row(n), channels_from(channel), own_panel_ + ptrdiff_t{n} * depth);
     }
     return {own_panel_, depth};
   }

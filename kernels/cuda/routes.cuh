@@ -29,20 +29,28 @@ __device__ void find_rows(const GemmJob &params, const Activations &rows, const 
   }
 }
 
-// What the pass multiplies the sums of route `index` by.
+// What the pass multiplies the sums of route `index` by, or null for 1.
 template <class Work>
-__device__ float route_weight(const GemmJob &job, const Pass &pass, const Work &work, int index) {
-  if (pass.weighing == Weighing::by_shared_gate) {
-    return index < work.count ? job.shared_weights[work.first + index] : 1.0F;
+__device__ const float *find_weight(const GemmJob &job, const Pass &pass, const Work &work,
+                                    int index) {
+  if (pass.weighing == Weighing::none || index >= work.count) {
+    return nullptr;
   }
-  const int route = pass.weighing != Weighing::none && index < work.count
-                        ? job.sorted_routes[work.first + index]
-                        : -1;
+  if (pass.weighing == Weighing::by_shared_gate) {
+    return job.shared_weights + work.first + index;
+  }
+  const int route = job.sorted_routes[work.first + index];
   if (!is_expert(route, job.routes)) {
-    return 1.0F;
+    return nullptr;
   }
   const int row = job.row_of_weight(route);
-  return job.route_weights.row<float>(row)[route - row * job.route_weights.cols];
+  return job.route_weights.row<float>(row) + (route - row * job.route_weights.cols);
+}
+
+template <class Work>
+__device__ float route_weight(const GemmJob &job, const Pass &pass, const Work &work, int index) {
+  const float *weight = find_weight(job, pass, work, index);
+  return weight != nullptr ? *weight : 1.0F;
 }
 
 } // namespace moekern::cuda

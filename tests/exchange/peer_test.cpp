@@ -2,6 +2,7 @@
 #include "scenario.h"
 #include "trip.h"
 
+#include <algorithm>
 #include <filesystem>
 
 #define TEST_OF_PEERS(function, name)                                                              \

@@ -33,7 +33,7 @@ def test_a_gate_up_that_is_quantised_as_one_matrix_is_read_rightly_or_refused(wi
 
 def test_groups_need_top_groups():
     _, logits = cases.batch(4)
-    with pytest.raises(moekern.Error, match="top_groups is None.*of the 2 groups"):
+    with pytest.raises(moekern.Error, match=r"top_groups is None.*of the 2 groups"):
         moekern.route(logits, TOP_K, groups=2)
     with pytest.raises(moekern.Error, match="top_groups is None"):
         moekern.Layer(*cases.experts(), top_k=TOP_K, groups=2)

@@ -13,7 +13,7 @@ Exports::~Exports() {
     device_.keep_context();
     [[maybe_unused]] const auto *kept = new (std::nothrow) std::list(std::move(shared_));
   }
-}
+} // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): on purpose
 
 Memory Exports::share(const Memory &memory, Export &description) {
   free_closed();

@@ -85,20 +85,21 @@ public:
     }
   }
 
-  // These two come after the others, if the pass weighs its outputs.
-  __device__ void weigh_wide(float (&sums)[kBoxRows]) const {
-    const float weights[2] = {weight(wide_route()), weight(wide_route() + 8)};
+  // These two come after the others, if the pass weighs its outputs. `gathered` may be null.
+  __device__ void weigh_wide(float (&sums)[kBoxRows], const float *gathered) const {
+    const float weights[2] = {weight(wide_route(), gathered), weight(wide_route() + 8, gathered)};
 #pragma unroll
     for (int i = 0; i < kBoxRows; ++i) {
       sums[i] = weigh_output(sums[i], weights[i / 2 % 2]);
     }
   }
 
-  template <int kCount> __device__ void weigh_narrow(float (&sums)[2][kCount]) const {
+  template <int kCount>
+  __device__ void weigh_narrow(float (&sums)[2][kCount], const float *gathered) const {
     float weights[ceil_div(2 * kCount, kWarpSize)];
 #pragma unroll
     for (int i = 0; i * kWarpSize < 2 * kCount; ++i) {
-      weights[i] = weight(i * kWarpSize + lane_);
+      weights[i] = weight(i * kWarpSize + lane_, gathered);
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -141,7 +142,9 @@ private:
     }
   }
 
-  __device__ float weight(int index) const { return route_weight(job_, pass_, work_, index); }
+  __device__ float weight(int index, const float *gathered = nullptr) const {
+    return gathered != nullptr ? gathered[index] : route_weight(job_, pass_, work_, index);
+  }
   __device__ float weight_before_bias(int index) const {
     return pass_.weighing == Weighing::before_bias ? weight(index) : 1.0F;
   }

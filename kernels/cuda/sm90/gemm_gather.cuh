@@ -91,6 +91,24 @@ __device__ void gather_tile(const Params &params, GemmShared &shared, const Work
   }
 }
 
+// They arrive with the tile's first stage, so that its epilogue need not wait for memory.
+__device__ inline void gather_output_weights(const GemmJob &job, const Pass &pass,
+                                             GemmShared &shared, const Work &work,
+                                             const WorkCursor &cursor, unsigned thread) {
+  const float *weights[kTileRoutes / kGatherThreads];
+#pragma unroll
+  for (int i = 0; i < kTileRoutes / kGatherThreads; ++i) {
+    weights[i] = find_weight(job, pass, work, i * kGatherThreads + thread);
+  }
+  const WorkCursor earlier{cursor.count - kStages}; // had the same place
+  shared.stored[earlier.slot()].wait(earlier.phase());
+#pragma unroll
+  for (int i = 0; i < kTileRoutes / kGatherThreads; ++i) {
+    copy_4_if(weights[i] != nullptr, shared.output_weights(work) + i * kGatherThreads + thread,
+              weights[i]);
+  }
+}
+
 template <DType kType, class Params>
 __device__ void gather_tokens(const Params &params, GemmShared &shared, unsigned thread) {
   StageCursor stage;
@@ -99,6 +117,11 @@ __device__ void gather_tokens(const Params &params, GemmShared &shared, unsigned
     if (work.pass == kNoMoreWork) {
       wait_for_copies();
       return;
+    }
+    if constexpr (kHasRecipes<Params> && kType != DType::e4m3) {
+      if (const Pass &pass = bank_of(params, work).passes[work.pass]; pass.weighs_outputs()) {
+        gather_output_weights(params, pass, shared, work, cursor, thread);
+      }
     }
     if constexpr (kType == kExpanded) {
       const Format &format = bank_of(params, work).passes[work.pass].format;

@@ -29,6 +29,7 @@ struct alignas(16) Work {
   bool reads_weights_once;
   bool gated;
   uint8_t bank;
+  uint8_t turn; // counts the CTA's works, modulo kStages
 };
 
 template <class Params> constexpr bool kHasRecipes = std::is_same_v<Params, GemmParams>;
@@ -92,6 +93,9 @@ struct alignas(1024) GemmShared {
   Barrier posted[kWorkSlots];  // the weight loader
   Barrier stored[kWorkSlots];  // each MMA warp
   Barrier retired[kWorkSlots]; // the publisher
+
+  // Tokens of 16 bits have no scales. The weights of a work's outputs take their place.
+  __device__ float *output_weights(const Work &work) { return scales[work.turn].tokens; }
 };
 static_assert(sizeof(GemmShared) <= kMostSharedBytes);
 

@@ -19,7 +19,8 @@ public:
       Adjuster<kQuantized>(params_, bank(work), work, warp_).adjust_wide(sums);
     }
     if (weighs_outputs(work)) {
-      Adjuster<kQuantized>(params_, bank(work), work, warp_).weigh_wide(sums);
+      Adjuster<kQuantized>(params_, bank(work), work, warp_)
+          .weigh_wide(sums, gathered_weights(work));
     }
     char *lent = spent.weights[group()];
     wait_for_store_sources<0>();
@@ -56,7 +57,8 @@ public:
     }
     if (work.pass == kPlain) {
       if (weighs_outputs(work)) {
-        Adjuster<kQuantized>(params_, bank(work), work, warp_).weigh_narrow(sums);
+        Adjuster<kQuantized>(params_, bank(work), work, warp_)
+            .weigh_narrow(sums, gathered_weights(work));
       }
       write_narrow_half<kPlain>(work, 0, sums);
       return;
@@ -98,6 +100,9 @@ private:
   }
   __device__ bool weighs_outputs(const Work &work) const {
     return kRecipes && bank(work).passes[kPlain].weighs_outputs();
+  }
+  __device__ const float *gathered_weights(const Work &work) const {
+    return kType != DType::e4m3 ? shared_.output_weights(work) : nullptr;
   }
   __device__ bool quantizes(const Work &work) const {
     return kType == DType::e4m3 && activations(work).scales != nullptr;

@@ -96,7 +96,8 @@ private:
             .shares_weights = share.shares_weights,
             .reads_weights_once = tile.role == TileRole::only && params_.plan.evict_first,
             .gated = kHasRecipes<Params> ? bank().passes[pass_].gated : pass_ == kActivated,
-            .bank = static_cast<uint8_t>(bank_)};
+            .bank = static_cast<uint8_t>(bank_),
+            .turn = static_cast<uint8_t>(cursor_.count % kStages)};
   }
 
   const Params &params_;

@@ -53,11 +53,16 @@ __device__ __forceinline__ void multiply_shares(const StripParams &params, Strip
   const bool speaks = threadIdx.x == kStripMmaThreads - 1;
   int left_earlier = 0;
   StripMultiplier multiplier(params, shared, warp);
-  sync_threads(kAmongStripWarps, kStripMmaThreads); // for the columns
+  sync_threads(kRoutesReady, kStripThreads); // for the columns and the weights
 #pragma unroll 1
   for (unsigned posts = 0;; ++posts) {
     const StripShare share = shared.await_share(posts);
     multiplier.run(share, [&] {
+      // combine reads the routes once any one thread of each block has allowed it, and that makes
+      // nothing visible. This covers all that came before kRoutesReady, and the meeting hides it.
+      if (blockIdx.x == 0 && threadIdx.x == 0) {
+        __threadfence();
+      }
       if (speaks) {
         await_jobs(rendezvous, params.plan.blocks / 2);
         shared.half_met.arrive();
@@ -95,8 +100,9 @@ __global__ void __maxnreg__(96) multiply_strips(const __grid_constant__ StripPar
 
   ChunkLoader loader(params, shared, warp - kStripMmaWarps);
   const int claimed = loader.claim();
+  TokenRouter router(params, shared, warp);
   if (warp < tokens) {
-    route_token(params, shared, warp);
+    router.choose();
   }
   if (threadIdx.x == 0) {
     shared.routed.arrive();
@@ -106,13 +112,11 @@ __global__ void __maxnreg__(96) multiply_strips(const __grid_constant__ StripPar
     loader.start_ahead();
   }
   const int visits = list_visits(params, shared);
+  if (warp < tokens) {
+    router.weigh();
+  }
   const bool gates_early = params.banks[kSharedPart].passes[kPlain].weighs_outputs();
   if (warp < kStripMmaWarps) {
-    // combine may read the routes once any one thread of each block has allowed it. The barriers
-    // since route_token make this cover all its writes, and the loaders need not wait for it.
-    if (blockIdx.x == 0) {
-      __threadfence();
-    }
     list_columns(params, shared, visits);
     if (gates_early && static_cast<int>(blockIdx.x) < params.plan.parts[kRoutedPart].first_block) {
 #pragma unroll 1
@@ -124,6 +128,7 @@ __global__ void __maxnreg__(96) multiply_strips(const __grid_constant__ StripPar
     multiply_shares(params, shared, warp);
     return;
   }
+  arrive_threads(kRoutesReady, kStripThreads);
   loader.run(claimed, visits);
   if (warp == kWarps - 1 && params.shared_gate.gate != nullptr && !gates_early) {
     for (int token = static_cast<int>(blockIdx.x); token < tokens; token += params.plan.blocks) {

@@ -11,7 +11,7 @@ constexpr int kStripMmaThreads = kStripMmaWarps * kWarpSize;
 constexpr int kLoaderWarps = kStripThreads / kWarpSize - kStripMmaWarps;
 constexpr int kStripShareSlots = 16; // more than the first loader can get ahead of the MMAs
 
-enum StripBarrier : int { kAmongStripWarps = 1, kFirstPairBarrier };
+enum StripBarrier : int { kAmongStripWarps = 1, kRoutesReady, kFirstPairBarrier };
 
 // A block's units of one pass.
 struct alignas(16) StripShare {

@@ -7,43 +7,67 @@
 
 namespace moekern::cuda::sm90 {
 
-// By one warp. The masks start as zeros.
-__device__ inline void route_token(const StripJob &job, StripShared &shared, int token) {
-  const RouteJob &routing = job.route;
-  const Pass(&passes)[2] = job.banks[kRoutedPart].passes;
-  const bool weighs =
-      passes[kActivated].weighing != Weighing::none || passes[kPlain].weighs_outputs();
-  const int slot = lane_index();
-  Choices choices(routing, token);
-  int64_t id = kNoExpert;
-  float weight = 1.0F;
-  if (routing.logits.present()) {
-    choose_in_registers(choices, routing, token);
-    id = choices.id();
-    if (weighs || blockIdx.x == 0) {
-      weight = choices.weigh();
-    }
-    if (blockIdx.x == 0) {
-      choices.store(static_cast<int>(id), weight);
-    }
-  } else if (choices.has_slot()) {
-    id = routing.ids.index(token, slot);
-    weight = routing.weights.row<float>(token)[slot];
+// One warp's token. The first loads wait for its experts, but not for their weights.
+class TokenRouter {
+public:
+  __device__ TokenRouter(const StripJob &job, StripShared &shared, int token)
+      : job_(job), routing_(job.route), shared_(shared), choices_(job.route, token), token_(token) {
   }
-  if (choices.has_slot()) {
-    const unsigned route = token * routing.routing.top_k + slot;
-    const int expert = job.meaning.resolve(id);
-    shared.experts[route] = static_cast<int16_t>(expert);
-    shared.tokens[route] = static_cast<uint8_t>(token);
-    shared.weights[route] = weight;
-    if (blockIdx.x == 0) {
-      job.positions[route] = expert >= 0 ? static_cast<int>(route) : expert;
+
+  // The masks start as zeros.
+  __device__ void choose() {
+    int64_t id = kNoExpert;
+    if (routing_.logits.present()) {
+      choose_in_registers(choices_, routing_, token_);
+      id = id_ = choices_.id();
+    } else if (choices_.has_slot()) {
+      id = routing_.ids.index(token_, lane_index());
     }
-    if (expert >= 0) {
-      atomicOr(shared.mask(job.plan, expert) + route / 32, 1U << route % 32);
+    if (choices_.has_slot()) {
+      const int expert = job_.meaning.resolve(id);
+      shared_.experts[route()] = static_cast<int16_t>(expert);
+      shared_.tokens[route()] = static_cast<uint8_t>(token_);
+      if (expert >= 0) {
+        atomicOr(shared_.mask(job_.plan, expert) + route() / 32, 1U << route() % 32);
+      }
     }
   }
-}
+
+  // The first block also stores the routes, for combine.
+  __device__ void weigh() const {
+    const Pass(&passes)[2] = job_.banks[kRoutedPart].passes;
+    const bool stores = blockIdx.x == 0;
+    if (!stores && passes[kActivated].weighing == Weighing::none &&
+        !passes[kPlain].weighs_outputs()) {
+      return;
+    }
+    float weight = 1.0F;
+    if (routing_.logits.present()) {
+      weight = choices_.weigh();
+      if (stores) {
+        choices_.store(id_, weight);
+      }
+    } else if (choices_.has_slot()) {
+      weight = routing_.weights.row<float>(token_)[lane_index()];
+    }
+    if (choices_.has_slot()) {
+      shared_.weights[route()] = weight;
+      if (const int expert = shared_.experts[route()]; stores) {
+        job_.positions[route()] = expert >= 0 ? static_cast<int>(route()) : expert;
+      }
+    }
+  }
+
+private:
+  __device__ unsigned route() const { return token_ * routing_.routing.top_k + lane_index(); }
+
+  const StripJob &job_;
+  const RouteJob &routing_;
+  StripShared &shared_;
+  Choices<> choices_;
+  int token_;
+  int id_ = kNoExpert;
+};
 
 // The whole block calls it, after a barrier, and gets the number of visits. A thread takes a route.
 __device__ inline int list_visits(const StripJob &job, StripShared &shared) {
