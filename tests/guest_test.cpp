@@ -195,7 +195,10 @@ TEST_CASE("a default context makes do with the threads that start", "[host][gues
           const Device device(on_cpu(0));
           Scene scene(device, 2, kBf16);
           scene.model.layer.enqueue(scene.workspace, scene.args);
+          moekern_library_info info{};
+          info.struct_size = sizeof info;
           return asked == MOEKERN_STATUS_OUT_OF_MEMORY && device.info().workers == 1 &&
+                 moekern_library_describe(&info, nullptr) == MOEKERN_STATUS_OK && info.gpus == 0 &&
                  moekern_context_create(nullptr, &context, nullptr) == MOEKERN_STATUS_OK;
         }) == 0);
 }

@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cstring>
+#include <system_error>
 
 namespace moekern::cuda {
 namespace {
@@ -177,14 +178,18 @@ CUtensorMap Device::map(const void *data, std::initializer_list<Axis> axes) cons
 void moekern::describe_cuda(moekern_library_info &info) {
   info.backends |= 1 << MOEKERN_BACKEND_CUDA;
   info.cuda_version = CUDART_VERSION;
-  on_own_thread([&] {
-    if (cudaDriverGetVersion(&info.driver_version) != cudaSuccess) {
-      info.driver_version = 0;
-    }
-    if (cudaGetDeviceCount(&info.gpus) != cudaSuccess) {
-      info.gpus = 0;
-    }
-  });
+  try {
+    on_own_thread([&] {
+      if (cudaDriverGetVersion(&info.driver_version) != cudaSuccess) {
+        info.driver_version = 0;
+      }
+      if (cudaGetDeviceCount(&info.gpus) != cudaSuccess) {
+        info.gpus = 0;
+      }
+    });
+  } catch (const std::system_error &) {
+    info.gpus = 0; // CUDA reaches none without threads
+  }
   static_assert(sizeof MOEKERN_ARCHITECTURES <= sizeof info.gpu_architectures);
   std::memcpy(info.gpu_architectures, MOEKERN_ARCHITECTURES, sizeof MOEKERN_ARCHITECTURES);
 }

@@ -25,7 +25,9 @@ fn a_cpu_context_needs_no_thread() -> Result<()> {
         _ => Backend::Cpu,
     };
     use_up_address_space();
-    assert!(std::thread::Builder::new().spawn(|| ()).is_err());
+    // The C library keeps the stacks of ended threads, so these take what it has.
+    let idle = || std::thread::sleep(std::time::Duration::MAX);
+    assert!((0..16).any(|_| std::thread::Builder::new().spawn(idle).is_err()));
     let context = Context::new(ContextOptions {
         backend,
         ..Default::default()
