@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from ._errors import INT_MAX, Error, integer
-from ._graphs import capturing
 
 
 class Device:
@@ -24,9 +23,6 @@ class Device:
 
     def current_stream(self) -> int:
         return 0
-
-    def is_capturing(self) -> bool:
-        return capturing(self.current_stream()) is not None
 
     def record_stream(self, arrays: Iterable[object]) -> None:
         """Keeps their memory from being used again before the current stream is done with it."""

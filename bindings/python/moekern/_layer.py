@@ -112,9 +112,8 @@ class Layer(Owner):
                 raise Error(f"shared has type {type(shared).__name__}; it must be a Bank")
             options.shared = describe_bank(shared, device)
             banks.append(shared)
-        parts = [[*vars(bank).values()] for bank in banks]
         load = recipe.pop("load", None)
-        read = [parts, router, router_bias, shared_gate, expert_map, *recipe.values()]
+        read = [banks, router, router_bias, shared_gate, expert_map, *recipe.values()]
         super().__init__("layer", device, context._handle, options)
         self._arrays = _kept(read) if self._keeps_arrays else []
         self._load = next(iter(_kept([load])), None)
@@ -274,6 +273,8 @@ def _kept(values: Iterable[Any]) -> list[Any]:
     for value in values:
         if isinstance(value, tuple | list):
             found += _kept(value)
+        elif isinstance(value, Bank):
+            found += _kept(vars(value).values())
         elif isinstance(value, Packed):
             found += _kept([value._data, value._global_scales])
         elif is_tensor(value):

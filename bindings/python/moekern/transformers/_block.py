@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._bank import Bank
 from .._compiled import outside_graph
 from .._context import Context
 from .._exchange import Exchange
@@ -93,12 +92,6 @@ class _State:
         self.is_reusable = reading.lie_ready and not reading.whole.is_volatile
 
 
-def _arrays_of(option: Any) -> Any:
-    if isinstance(option, list | tuple):
-        return [_arrays_of(each) for each in option]
-    return [*vars(option).values()] if isinstance(option, Bank) else option
-
-
 class BlockLayer(BorrowingLayer):
     """Its own handle only names it to torch.compile; calls run on the layer of its state."""
 
@@ -110,7 +103,7 @@ class BlockLayer(BorrowingLayer):
         arguments = reading.arguments(self._chosen_context or context_of(reading.weight))
         super().__init__(**arguments)
         self._state = _State(reading, arguments)
-        self._arrays = _kept(_arrays_of(value) for key, value in options.items() if key != "load")
+        self._arrays = _kept(value for key, value in options.items() if key != "load")
 
     @property
     def _arrays(self) -> list[Any]:

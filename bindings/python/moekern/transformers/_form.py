@@ -18,7 +18,7 @@ from .._bank import Layout
 from .._errors import Error
 from ._banks import Form
 from ._functions import FUNCTIONS, measured_function, stock_function
-from ._probe import probed_activation
+from ._probe import ALPHAS, LIMITS, SIZES, probed_activation
 from ._refusals import UNUSED, TracedRefusal, checked_tensor, is_method, unsupported
 
 _FOLLOWED_FLAGS = ("has_gate", "has_bias", "is_concatenated", "is_transposed")
@@ -28,14 +28,12 @@ _OTHER_FLAGS = {
     for name, parameter in inspect.signature(use_experts_implementation).parameters.items()
     if name not in ("experts_class", "experts_interface", *_FOLLOWED_FLAGS)
 }
-_FIGURES = ("limit", "swiglu_limit", "alpha", "swiglu_alpha")
-_SETTINGS = (*_FOLLOWED_FLAGS, *_OTHER_FLAGS, *_FIGURES, "training", "_is_expert_parallel")
+_SETTINGS = (*_FOLLOWED_FLAGS, *_OTHER_FLAGS, *LIMITS, *ALPHAS, "training", "_is_expert_parallel")
 _ABSENT = "absent"
 _UNSET = (_ABSENT,) * len(_SETTINGS)
 _SCALARS = (bool, int, float, str, type(None))
 
-_SIZES = ("num_experts", "hidden_dim", "hidden_size", "intermediate_dim", "intermediate_size")
-_USUAL = frozenset([*vars(nn.Module()), *_SETTINGS, *_SIZES, "config", "_is_hf_initialized"])
+_USUAL = frozenset([*vars(nn.Module()), *_SETTINGS, *SIZES, "config", "_is_hf_initialized"])
 _QUANTISERS_FLAGS = ("limit_after_act",)  # only for modules that take its place
 # From these, torch's pruning, weight norm and spectral norm make a weight before each call.
 _SOURCE_SUFFIXES = ("_orig", "_mask", "_g", "_u", "_v")

@@ -18,7 +18,8 @@ from ._functions import FUNCTIONS, OFFERED
 from ._refusals import UNUSED, unsupported
 
 _EXPERTS, _HIDDEN, _WIDTH, _TOP_K, _TOKENS = 3, 8, 6, 2, 88
-_SIZES = {
+LIMITS, ALPHAS = ("limit", "swiglu_limit"), ("alpha", "swiglu_alpha")
+SIZES = {
     "num_experts": _EXPERTS,
     **dict.fromkeys(("hidden_dim", "hidden_size"), _HIDDEN),
     **dict.fromkeys(("intermediate_dim", "intermediate_size"), _WIDTH),
@@ -41,7 +42,7 @@ def probed_activation(kind: Any, form: Form, settings: dict[str, Any]) -> Activa
     with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
         x, ids, weights, tensors = _sample(form)
         named = dict(zip(form.names, tensors, strict=True))
-        theirs = _run_eager(kind, _SIZES | settings | named, x.clone(), ids, weights.clone())
+        theirs = _run_eager(kind, SIZES | settings | named, x.clone(), ids, weights.clone())
         for activation in _candidates(settings):
             ours = _run_form(form, activation, x, ids, weights, tensors)
             if theirs.shape == ours.shape and _agree(ours, theirs):
@@ -103,8 +104,8 @@ def _candidates(settings: dict[str, Any]) -> Iterator[Activation]:
         return [float(value) for value in found if value and 0 < value < math.inf]
 
     # A limit comes first, since one beyond the sample's range would pass for none.
-    limits = (*figures("limit", "swiglu_limit"), None)
-    alphas = (*figures("alpha", "swiglu_alpha"), 1.0)
+    limits = (*figures(*LIMITS), None)
+    alphas = (*figures(*ALPHAS), 1.0)
     for limit, offset, alpha, function in itertools.product(limits, (0.0, 1.0), alphas, FUNCTIONS):
         if alpha == 1 or function == "silu":
             yield Activation(function, limit=limit, alpha=alpha, up_offset=offset)
