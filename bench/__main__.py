@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import moekern
-from moekern._bench import command
+from moekern.bench import command
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 import moekern
 import numpy as np
-from moekern._bench.loads import read_loads
+from moekern.bench.loads import read_loads
 from numpy.typing import NDArray
 
 Loads = NDArray[np.float64]

@@ -11,11 +11,11 @@ from typing import Any
 
 import moekern
 import torch
-from moekern._bench.grid import SHAPES, Cell, Shape
-from moekern._bench.library import make_bank
-from moekern._bench.reference import Verdict
-from moekern._bench.timing import Work, seconds_of_each
-from moekern._bench.workload import Batch, make_batches, make_weights
+from moekern.bench.grid import SHAPES, Cell, Shape
+from moekern.bench.library import make_bank
+from moekern.bench.reference import Verdict
+from moekern.bench.timing import Work, seconds_of_each
+from moekern.bench.workload import Batch, make_batches, make_weights
 from torch import Tensor
 
 from .table import Options, Table, checked_replay_us, parse_options

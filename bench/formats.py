@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from moekern._bench.grid import SHAPES, Cell, Shape
-from moekern._bench.library import Library
-from moekern._bench.reference import Reference
-from moekern._bench.results import Ceilings
-from moekern._bench.workload import make_batches, make_weights
-from moekern._formats import FORMATS
+from moekern.bench import FORMATS
+from moekern.bench.grid import SHAPES, Cell, Shape
+from moekern.bench.library import Library
+from moekern.bench.reference import Reference
+from moekern.bench.results import Ceilings
+from moekern.bench.workload import make_batches, make_weights
 
 from .table import Options, Table, checked_us, parse_options, print_ceilings
 

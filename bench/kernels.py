@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 import triton
 import triton.language as tl
-from moekern._bench.workload import SCALE_BLOCK, scale_blocks
+from moekern.bench.workload import SCALE_BLOCK, scale_blocks
 from torch import Tensor
 
 _TILE_ROWS = 16

@@ -9,11 +9,11 @@ from typing import Any
 
 import moekern
 import torch
-from moekern._bench.grid import Shape
-from moekern._bench.reference import Verdict, compare, dequantize
-from moekern._bench.timing import Work
-from moekern._bench.workload import DOWN_INPUT_SCALE, INPUT_SCALE, Matrix, make_matrix
-from moekern._formats import FORMATS
+from moekern.bench import FORMATS
+from moekern.bench.grid import Shape
+from moekern.bench.reference import Verdict, compare, dequantize
+from moekern.bench.timing import Work
+from moekern.bench.workload import DOWN_INPUT_SCALE, INPUT_SCALE, Matrix, make_matrix
 from torch import Tensor
 
 from .table import Table, checked_us, parse_options

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
-from moekern._bench.grid import SHAPES, Cell, Shape
-from moekern._bench.reference import Expected, Routes, choose
-from moekern._bench.workload import BIAS_DEVIATION, Batch, make_batches, make_matrix, make_weights
+from moekern.bench.grid import SHAPES, Cell, Shape
+from moekern.bench.reference import Expected, Routes, choose
+from moekern.bench.workload import BIAS_DEVIATION, Batch, make_batches, make_matrix, make_weights
 from torch import Tensor
 
 # The layer's router sums in another order than torch, which may reorder keys this close.

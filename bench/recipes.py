@@ -8,11 +8,11 @@ from typing import Any
 
 import moekern
 import torch
-from moekern._bench.grid import Cell
-from moekern._bench.library import Library, make_bank
-from moekern._bench.reference import Expected, Reference
-from moekern._bench.results import Ceilings
-from moekern._bench.workload import Batch, make_weights
+from moekern.bench.grid import Cell
+from moekern.bench.library import Library, make_bank
+from moekern.bench.reference import Expected, Reference
+from moekern.bench.results import Ceilings
+from moekern.bench.workload import Batch, make_weights
 
 from .models import MODELS, Model, ModelWeights
 from .table import Options, Table, checked_us, parse_options, print_ceilings

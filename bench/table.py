@@ -8,10 +8,10 @@ from typing import Protocol
 
 import moekern
 import torch
-from moekern._bench.grid import parse_counts
-from moekern._bench.reference import Verdict
-from moekern._bench.results import Ceilings
-from moekern._bench.timing import Replay, Work, timing_device
+from moekern.bench.grid import parse_counts
+from moekern.bench.reference import Verdict
+from moekern.bench.results import Ceilings
+from moekern.bench.timing import Replay, Work, timing_device
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def print_ceilings(options: Options) -> Ceilings | None:
     print(f"{info.name}, {info.kernels} kernels. Times are µs per call.")
     if options.device.type != "cuda":
         return None
-    from moekern._bench.ceilings import (
+    from moekern.bench.ceilings import (
         measure_ceilings,  # needs Triton, which comes with CUDA torch
     )
 

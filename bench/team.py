@@ -7,8 +7,8 @@ from typing import Any
 
 import moekern
 import torch
-from moekern._bench.grid import Shape
-from moekern._bench.timing import Replay, Work, capture
+from moekern.bench.grid import Shape
+from moekern.bench.timing import Replay, Work, capture
 
 from .table import Options
 

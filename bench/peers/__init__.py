@@ -2,7 +2,7 @@
 
 import importlib
 
-from moekern._bench.runner import Peer
+from moekern.bench.runner import Peer
 
 # Each peer's module, which has load(name) -> Peer. GPU peers are named as a baseline's columns.
 _MODULES = {

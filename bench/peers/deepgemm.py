@@ -10,9 +10,9 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 
 import torch
-from moekern._bench.library import Library
-from moekern._bench.runner import Peer
-from moekern._bench.workload import SCALE_BLOCK, Batch, Call, Matrix
+from moekern.bench.library import Library
+from moekern.bench.runner import Peer
+from moekern.bench.workload import SCALE_BLOCK, Batch, Call, Matrix
 from torch import Tensor
 
 from ..kernels import Operand

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 import torch
-from moekern._bench.library import Library
-from moekern._bench.runner import Peer
-from moekern._bench.workload import Batch, Call, Matrix
+from moekern.bench.library import Library
+from moekern.bench.runner import Peer
+from moekern.bench.workload import Batch, Call, Matrix
 from torch import Tensor
 
 from ..kernels import Operand

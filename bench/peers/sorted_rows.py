@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 import torch
-from moekern._bench.library import Library
-from moekern._bench.workload import Batch, Call, Matrix
+from moekern.bench.library import Library
+from moekern.bench.workload import Batch, Call, Matrix
 from torch import Tensor
 
 from ..kernels import Operand, Order, make_operand, sum_routes

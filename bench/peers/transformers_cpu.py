@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 import transformers
-from moekern._bench.library import Library
-from moekern._bench.reference import route
-from moekern._bench.runner import Peer
-from moekern._bench.workload import Batch, Call
+from moekern.bench.library import Library
+from moekern.bench.reference import route
+from moekern.bench.runner import Peer
+from moekern.bench.workload import Batch, Call
 from transformers.models.granitemoe.configuration_granitemoe import GraniteMoeConfig
 from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeExperts
 

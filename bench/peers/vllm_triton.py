@@ -15,10 +15,10 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from moekern._bench.grid import Shape
-from moekern._bench.library import Library
-from moekern._bench.runner import Peer
-from moekern._bench.workload import SCALE_BLOCK, Batch, Call, Matrix
+from moekern.bench.grid import Shape
+from moekern.bench.library import Library
+from moekern.bench.runner import Peer
+from moekern.bench.workload import SCALE_BLOCK, Batch, Call, Matrix
 from torch import Tensor
 
 from ..kernels import Operand, make_operand, sum_routes

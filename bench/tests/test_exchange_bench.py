@@ -5,14 +5,14 @@ from dataclasses import replace
 import moekern
 import pytest
 import torch
-from moekern._bench import timing
+from moekern.bench import timing
 
 from bench import exchange
 
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    monkeypatch.setitem(timing._BURST_SECONDS, "cpu", 0)
+    monkeypatch.setitem(timing.BURST_SECONDS, "cpu", 0)
     monkeypatch.setattr(
         exchange, "SHAPE", replace(exchange.SHAPE, hidden=256, width=32, experts=32)
     )

@@ -12,11 +12,11 @@ pytest.importorskip("triton")
 if torch.cuda.is_available():
     pytest.skip("with a GPU, Triton compiles and does not interpret", allow_module_level=True)
 
-from moekern._bench import ceilings
-from moekern._bench.grid import Cell, Shape
-from moekern._bench.library import Library
-from moekern._bench.reference import Reference
-from moekern._bench.workload import make_batches, make_weights
+from moekern.bench import ceilings
+from moekern.bench.grid import Cell, Shape
+from moekern.bench.library import Library
+from moekern.bench.reference import Reference
+from moekern.bench.workload import make_batches, make_weights
 from triton.runtime import interpreter
 
 from bench.peers import deepgemm, grouped_mm, vllm_triton

@@ -4,10 +4,10 @@ import subprocess
 import sys
 
 import pytest
-from moekern._bench.baseline import read_baseline
-from moekern._bench.grid import SHAPES, select_cells
-from moekern._bench.report import summary_rows
-from moekern._bench.results import Ceilings, CellResult, Results, best_of
+from moekern.bench.baseline import read_baseline
+from moekern.bench.grid import SHAPES, select_cells
+from moekern.bench.report import summary_rows
+from moekern.bench.results import Ceilings, CellResult, Results, best_of
 
 from bench.__main__ import main
 

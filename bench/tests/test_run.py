@@ -3,14 +3,13 @@
 import moekern
 import pytest
 import torch
-from moekern._bench import timing
-from moekern._bench.grid import SHAPES, Cell, Shape
-from moekern._bench.library import Library
-from moekern._bench.reference import Reference, route
-from moekern._bench.results import Results
-from moekern._bench.runner import Peer
-from moekern._bench.workload import make_batches, make_weights
-from moekern._formats import FORMATS
+from moekern.bench import FORMATS, timing
+from moekern.bench.grid import SHAPES, Cell, Shape
+from moekern.bench.library import Library
+from moekern.bench.reference import Reference, route
+from moekern.bench.results import Results
+from moekern.bench.runner import Peer
+from moekern.bench.workload import make_batches, make_weights
 
 from bench.__main__ import main
 
@@ -20,7 +19,7 @@ GROUPED = Shape("grouped", 256, 144, 16, 4, "fp8", groups=4, top_groups=2, scale
 
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
-    monkeypatch.setitem(timing._BURST_SECONDS, "cpu", 0)
+    monkeypatch.setitem(timing.BURST_SECONDS, "cpu", 0)
     monkeypatch.setitem(SHAPES, GROUPED.name, GROUPED)
 
     def run(options):

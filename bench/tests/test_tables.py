@@ -5,9 +5,8 @@ from dataclasses import replace
 import moekern
 import pytest
 import torch
-from moekern._bench import timing
-from moekern._bench.results import Ceilings
-from moekern._formats import FORMATS
+from moekern.bench import FORMATS, timing
+from moekern.bench.results import Ceilings
 
 from bench import formats, linear, recipes
 from bench.models import MODELS, ModelWeights
@@ -21,7 +20,7 @@ def small(model):
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    monkeypatch.setitem(timing._BURST_SECONDS, "cpu", 0)
+    monkeypatch.setitem(timing.BURST_SECONDS, "cpu", 0)
     for name, gemm in linear.GEMMS.items():
         monkeypatch.setitem(linear.GEMMS, name, replace(gemm, columns=64))
     for name, model in MODELS.items():

@@ -11,7 +11,7 @@ custom_target(
 )
 
 caches = []
-foreach folder : ['', '_bench', '_check', 'checkpoint', 'transformers']
+foreach folder : ['', '_check', 'bench', 'checkpoint', 'transformers']
   caches += folder / '__pycache__'
 endforeach
 install_subdir(

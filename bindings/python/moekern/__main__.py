@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 
 from . import _info
-from ._bench import command as bench
 from ._check import command as check
 from ._errors import Error
+from .bench import command as bench
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -14,7 +14,7 @@ _RUNS = 2
 _MIN_REPLAYS = {"cuda": 3, "cpu": 1}  # on the CPU, a replay of a peer can take many seconds
 _MAX_REPLAYS = 25
 # A GPU is timed in short bursts, since its power limit lowers the clock in long ones.
-_BURST_SECONDS = {"cuda": 0.015, "cpu": 1.0}
+BURST_SECONDS = {"cuda": 0.015, "cpu": 1.0}
 _MAX_PAUSE_SECONDS = 0.2
 _HOST_CALLS = 15
 
@@ -94,7 +94,7 @@ class Replay:
 
         `estimate` is the answer of `once`, and sets the number of replays.
         """
-        burst, fewest = _BURST_SECONDS[self._device.type], _MIN_REPLAYS[self._device.type]
+        burst, fewest = BURST_SECONDS[self._device.type], _MIN_REPLAYS[self._device.type]
         medians = []
         for _ in range(_RUNS):
             replays = min(max(round(burst / estimate), fewest), _MAX_REPLAYS)

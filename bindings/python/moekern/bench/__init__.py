@@ -1,0 +1,5 @@
+"""The benchmark harness: `moekern bench`, and the parts that peers and other tables are made of."""
+
+from .._formats import FORMATS
+
+__all__ = ["FORMATS"]
