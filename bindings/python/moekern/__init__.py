@@ -1,7 +1,7 @@
 """The mixture-of-experts layer of LLM inference, on NumPy arrays and torch tensors."""
 
 from ._activation import Activation
-from ._align import align, align_batched, align_batched_lengths, align_lengths
+from ._align import align_batched, align_batched_lengths, align_lengths
 from ._balance import rebalance
 from ._bank import Bank
 from ._buffers import DeviceArray
@@ -12,8 +12,7 @@ from ._layer import Layer
 from ._library import LibraryInfo, library_info, version
 from ._linear import linear
 from ._packed import Packed, pack
-from ._routing import route
-from ._stages import combine, gemm, quantize
+from ._stages import align, combine, gemm, quantize, route
 from ._transports import thread_transports
 from ._weights import quantize_weights, repack
 from ._workspace import Workspace

@@ -2,12 +2,12 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from . import _abi
 from ._arrays import Array, ArrayT, empty, output_view, view
 from ._context import Context, context_for
-from ._devices import Device, is_traced
+from ._devices import Device
 from ._errors import Error, choice, integer
 from ._library import call, sized
 from ._workspace import run_with_scratch
@@ -20,38 +20,15 @@ _MAP_MODES = {"blocks": _abi.MAP_BLOCKS, "ids": _abi.MAP_IDS}
 
 
 def align(
-    ids: ArrayT,
-    num_experts: int,
-    block_size: int,
-    *,
-    expert_map: Array | None = None,
-    map_mode: Literal["blocks", "ids"] = "blocks",
-    tail: Literal[-1, 0] = -1,
-    length: int | None = None,
-    out: Sequence[ArrayT] | None = None,
-    context: Context | None = None,
+    ids: ArrayT, num_experts: int, block_size: int, length: Any, out: Any, context: Any, **more: Any
 ) -> tuple[ArrayT, ArrayT, ArrayT]:
-    """Sorts the routes of `ids` [T, k] by expert, into blocks that each belong to one expert.
-
-    Returns int32 `sorted_ids` (padded with T*k), `expert_ids` (one per block, `tail` past the last)
-    and `padded_count` [1]. Ids outside [0, num_experts) are left out. `expert_map` (int32 [E])
-    renames the "blocks" after the sort, or the "ids" before it. For more than `align_lengths`
-    gives, pass the `length` of `sorted_ids`, or all three arrays as `out`.
-    """
-    if is_traced():
-        from . import _compiled
-
-        options = {"expert_map": expert_map, "map_mode": map_mode, "tail": tail}
-        traced: tuple[ArrayT, ArrayT, ArrayT] = _compiled.align(
-            ids, num_experts, block_size, length, out, context, **options
-        )
-        return traced
+    """The eager call of `moekern.align`."""
     context = context_for("ids", ids, context)
     args = _sort_args(view("ids", ids, 2, context._device), num_experts)
-    args.map_mode = choice("map_mode", map_mode, _MAP_MODES)
-    if expert_map is not None:
+    args.map_mode = choice("map_mode", more["map_mode"], _MAP_MODES)
+    if (expert_map := more["expert_map"]) is not None:
         args.expert_map = view("expert_map", expert_map, 1, context._device)
-    return _run(context, args, ids, block_size, tail, length, out)
+    return _run(context, args, ids, block_size, more["tail"], length, out)
 
 
 def align_batched(

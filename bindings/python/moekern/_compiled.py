@@ -9,7 +9,7 @@ to a copy, which the traced code copies back, and a layer with a `load` has an o
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,9 +17,11 @@ from torch import Tensor
 from . import _align, _routing
 from ._arrays import dtype_name
 from ._errors import Error
-from ._layer import Layer
 from ._library import owner_of
 from ._workspace import Workspace, temporary_scratch
+
+if TYPE_CHECKING:
+    from ._layer import Layer
 
 _RENORMALIZATIONS: dict[str, _routing.Renormalize] = {"True": True, "False": False}
 
@@ -29,7 +31,9 @@ def outside_graph(function: Any, reason: str) -> Any:
     return torch.compiler.disable(function, reason=reason)  # type: ignore[no-untyped-call]
 
 
-_eager_layer = outside_graph(Layer.__call__, "moekern compiles no exchange, and only tensors")
+_eager_layer = outside_graph(
+    lambda run, *given: run._run(*given), "moekern compiles no exchange, and only tensors"
+)
 
 
 def _key(owner: Any) -> int:
@@ -91,20 +95,9 @@ def _run_layer(
         for own, given in zip(owned, [*arrays, load], strict=True):
             if given is not None and given.data_ptr() != own.data_ptr():
                 swapped.enter_context(_holding(own, given, written=given is load))
-        y = run(
-            x,
-            logits=logits,
-            ids=ids,
-            weights=weights,
-            router_input=router_input,
-            x_scale=x_scale,
-            keys=keys,
-            token_types=token_types,
-            token_ids=token_ids,
-            masked_scores=masked_scores,
-            out=x.new_empty(x.shape, dtype=dtype),
-            workspace=owner_of(workspace),
-        )
+        routes = logits, ids, weights, router_input
+        inputs = *routes, x_scale, keys, token_types, token_ids, masked_scores
+        y = run._run(x, inputs, x.new_empty(x.shape, dtype=dtype), owner_of(workspace), None)
     return y, x.new_empty(0) if masked_scores is None else masked_scores
 
 
@@ -112,7 +105,7 @@ _layer_op = torch.library.custom_op("moekern::layer", _run_layer, mutates_args=[
 _counting_op = torch.library.custom_op("moekern::counting_layer", _run_layer, mutates_args=["load"])
 
 
-def _tensors_of(run: Layer) -> list[Tensor]:
+def _tensors_of(run: "Layer") -> list[Tensor]:
     """They are arguments so that the compiler orders the call among the graph's writes to them."""
     return [array for array in run._arrays if isinstance(array, Tensor)]
 
@@ -125,21 +118,26 @@ def _(x: Tensor, dtype: torch.dtype, *others: Any) -> tuple[Tensor, Tensor]:
     return y, x.new_empty(0) if masked_scores is None else masked_scores
 
 
-def layer(run: Layer, x: Any, out: Any, workspace: Any, exchange: Any, **arrays: Any) -> Any:
+def layer(run: "Layer", x: Any, inputs: Any, out: Any, workspace: Any, exchange: Any) -> Any:
     # The compiler may reorder or drop an operator, but all ranks must make the same steps.
     fits = isinstance(x, Tensor) and (workspace is None or isinstance(workspace, Workspace))
     if exchange is not None or not fits:
-        return _eager_layer(run, x, out=out, workspace=workspace, exchange=exchange, **arrays)
+        return _eager_layer(run, x, inputs, out, workspace, exchange)
     usual = torch.bfloat16 if x.dtype == torch.float8_e4m3fn else x.dtype
     dtype = usual if out is None else out.dtype
-    detached = {name: _detached(array) for name, array in arrays.items()}
     load = run._load if isinstance(run._load, Tensor) else None
     operator = _layer_op if load is None else _counting_op
     y, masked_scores = operator(
-        x.detach(), dtype, run._key, _key(workspace), _tensors_of(run), load, **detached
+        x.detach(),
+        dtype,
+        run._key,
+        _key(workspace),
+        _tensors_of(run),
+        load,
+        *map(_detached, inputs),
     )
-    if arrays["masked_scores"] is not None:
-        arrays["masked_scores"].copy_(masked_scores)
+    if inputs[-1] is not None:
+        inputs[-1].copy_(masked_scores)
     if out is None:
         return y
     if out.shape != y.shape:
@@ -164,9 +162,7 @@ def _route_op(
     sparsemixer_epsilon: float | None,
     type_bounds: Sequence[int] | None,
     bias: Tensor | None,
-    keys: Tensor | None,
-    token_types: Tensor | None,
-    token_ids: Tensor | None,
+    tokens: Sequence[Tensor | None],
     expert_scales: Tensor | None,
     token_table: Tensor | None,
     replica_slots: Tensor | None,
@@ -176,6 +172,7 @@ def _route_op(
 ) -> list[Tensor]:
     masked_scores, load = _copy(masked_scores), _copy(load)
     options: dict[str, Any] = dict(locals())
+    options["tokens"] = *tokens, options.pop("masked_scores")
     options["context"] = owner_of(context)
     options["renormalize"] = _RENORMALIZATIONS.get(renormalize, renormalize)
     if (bounds := options.pop("type_bounds")) is not None:
@@ -191,11 +188,13 @@ def _(logits: Tensor, top_k: int, ids_dtype: torch.dtype, *others: Any) -> list[
 
 
 _ROUTE_DEFAULTS = {"group_rank": "top2_sum", "ties": "lower"} | dict.fromkeys(
-    _routing._KeywordRecipe.__optional_keys__ - {"group_rank", "ties"}
+    _routing.KeywordRecipe.__optional_keys__ - {"group_rank", "ties"}
 )
 
 
-def route(logits: Any, renormalize: Any, ids_dtype: Any, context: Any, **given: Any) -> Any:
+def route(
+    logits: Any, top_k: int, tokens: Any, offset: int, ids_dtype: Any, context: Any, **given: Any
+) -> Any:
     options: dict[str, Any] = {
         name: value.detach() if isinstance(value, Tensor) else value
         for name, value in (_ROUTE_DEFAULTS | given).items()
@@ -206,15 +205,11 @@ def route(logits: Any, renormalize: Any, ids_dtype: Any, context: Any, **given: 
     if not isinstance(ids_dtype, torch.dtype):
         name = "int32" if ids_dtype is None else ids_dtype
         ids_dtype = getattr(torch, dtype_name("ids_dtype", name, *_routing.INDEX_DTYPES))
-    weights, ids, *copies = _route_op(
-        logits.detach(),
-        ids_dtype=ids_dtype,
-        context=_key(context),
-        renormalize=str(renormalize),
-        type_bounds=bounds,
-        **options,
-    )
-    _copy_back(copies, given["masked_scores"], given.get("load"))
+    *read, options["masked_scores"] = map(_detached, tokens)
+    options.update(tokens=read, replica_offset=offset, type_bounds=bounds)
+    options["renormalize"] = str(options["renormalize"])
+    weights, ids, *copies = _route_op(logits.detach(), top_k, ids_dtype, _key(context), **options)
+    _copy_back(copies, tokens[-1], given.get("load"))
     return weights, ids
 
 
@@ -237,7 +232,7 @@ def _align_op(
     options["out"] = _empty_alignment(ids, options.pop("lengths"))
     options["context"] = owner_of(context)
     with temporary_scratch():
-        return list(_align.align(**options))
+        return list(_align.align(length=None, **options))
 
 
 _align_op.register_fake(_empty_alignment)

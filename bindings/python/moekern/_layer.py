@@ -179,26 +179,26 @@ class Layer(Owner):
         and `masked_scores`. With an `exchange` the call is a step of it, which a rank with no
         tokens must make too.
         """
+        routes = logits, ids, weights, router_input
+        inputs = *routes, x_scale, keys, token_types, token_ids, masked_scores
         if is_traced():
             from . import _compiled
 
-            traced: ArrayT = _compiled.layer(
-                self,
-                x,
-                out,
-                workspace,
-                exchange,
-                logits=logits,
-                ids=ids,
-                weights=weights,
-                router_input=router_input,
-                x_scale=x_scale,
-                keys=keys,
-                token_types=token_types,
-                token_ids=token_ids,
-                masked_scores=masked_scores,
-            )
+            traced: ArrayT = _compiled.layer(self, x, inputs, out, workspace, exchange)
             return traced
+        return self._run(x, inputs, out, workspace, exchange)
+
+    def _run(
+        self,
+        x: ArrayT,
+        inputs: Sequence[Any],
+        out: ArrayT | None,
+        workspace: Workspace | None,
+        exchange: Exchange | None,
+    ) -> ArrayT:
+        """The eager call. `inputs` are the other arrays of `__call__`, in its order."""
+        logits, ids, weights, router_input = inputs[:4]
+        x_scale, keys, token_types, token_ids, masked_scores = inputs[4:]
         device = self._device
         source = view("x", x, 2, device)
         if out is None:

@@ -8,22 +8,15 @@ from typing import Literal, TypedDict, Unpack
 from . import _abi
 from ._arrays import Array, ArrayT, dtype_name, empty, optional_view, output_view, view
 from ._context import Context, context_for
-from ._devices import Device, is_traced
+from ._devices import Device
 from ._errors import INT_MAX, Error, choice, integer, nonzero_real, real
 from ._library import call, sized
 
-Score = Literal["softmax", "sigmoid", "sqrt_softplus", "sparsemixer", "given"]
+Score = _abi.ScoreName
 GroupRank = Literal["top2_sum", "max"]
 Renormalize = bool | Literal["floored"]
 Ties = Literal["lower", "higher"]
 
-_SCORES = {
-    "softmax": _abi.SCORE_SOFTMAX,
-    "sigmoid": _abi.SCORE_SIGMOID,
-    "sqrt_softplus": _abi.SCORE_SQRT_SOFTPLUS,
-    "sparsemixer": _abi.SCORE_SPARSEMIXER,
-    "given": _abi.SCORE_GIVEN,
-}
 _GROUP_RANKS = {"top2_sum": _abi.GROUP_RANK_TOP2_SUM, "max": _abi.GROUP_RANK_MAX}
 _RENORMALIZATIONS = {
     True: _abi.RENORMALIZE_SUM,
@@ -35,7 +28,7 @@ _PHI_EPSILON = 0.01
 INDEX_DTYPES = ("int32", "uint32", "int64")
 
 
-class _KeywordRecipe(TypedDict, total=False):
+class KeywordRecipe(TypedDict, total=False):
     group_rank: GroupRank
     ties: Ties
     sparsemixer_epsilon: float | None
@@ -47,7 +40,7 @@ class _KeywordRecipe(TypedDict, total=False):
     load: Array | None
 
 
-class Recipe(_KeywordRecipe, total=False):
+class Recipe(KeywordRecipe, total=False):
     """The keywords that say how logits become ids and weights."""
 
     score: Score
@@ -84,7 +77,7 @@ def describe_routing(
     routing = sized(
         _abi.Routing,
         top_k=integer("top_k", top_k, 1, _abi.MAX_TOP_K),
-        score=choice("score", score, _SCORES),
+        score=choice("score", score, _abi.SCORE_BY_NAME),
         groups=integer("groups", groups, 1, _abi.MAX_EXPERTS),
         top_groups=integer("top_groups", top_groups, 1, _abi.MAX_EXPERTS),
         group_rank=choice("group_rank", group_rank, _GROUP_RANKS),
@@ -150,62 +143,17 @@ def describe_tokens(
 def route(
     logits: ArrayT,
     top_k: int,
-    score: Score = "softmax",
-    bias: Array | None = None,
-    groups: int = 1,
-    top_groups: int | None = None,
-    renormalize: Renormalize = True,
-    scale: float = 1.0,
-    *,
-    keys: Array | None = None,
-    token_types: Array | None = None,
-    token_ids: Array | None = None,
-    masked_scores: Array | None = None,
-    replica_offset: int = 0,
-    ids_dtype: object = None,
-    context: Context | None = None,
-    **recipe: Unpack[_KeywordRecipe],
+    tokens: Sequence[Array | None],
+    replica_offset: int,
+    ids_dtype: object,
+    context: Context | None,
+    **recipe: Unpack[Recipe],
 ) -> tuple[ArrayT, ArrayT]:
-    """Chooses experts from `logits` [T, E]: float32 weights and ids, each [T, top_k].
-
-    `bias` (float32 [E]) is added to the scores for the choice only. With `score="given"`, `logits`
-    are the scores and `keys` [T, E] may be the biased ones. Of `groups` equal runs of experts, only
-    the `top_groups` best compete. A token of type `token_types[t]` sees only the experts of that
-    entry of `type_ranges`; or row `token_ids[t]` of `token_table` [vocabulary, top_k] names them.
-
-    Weights are renormalised, then multiplied by `scale` and `expert_scales` (float32 [E]), and
-    scattered into `masked_scores` (float32 [T, E]). Each choice adds 1 to `load` [E], and gives way
-    to a replica, by the tables `replica_slots` and `replica_counts` that `rebalance` returns.
-    The replica goes by a hash of the token's row, plus `replica_offset`: a rank gives its number.
-    `ids_dtype` is int32 (the default), uint32 or int64.
-    """
-    if is_traced():
-        from . import _compiled
-
-        traced: tuple[ArrayT, ArrayT] = _compiled.route(
-            logits,
-            renormalize,
-            ids_dtype,
-            context,
-            top_k=top_k,
-            score=score,
-            bias=bias,
-            groups=groups,
-            top_groups=top_groups,
-            scale=scale,
-            keys=keys,
-            token_types=token_types,
-            token_ids=token_ids,
-            masked_scores=masked_scores,
-            replica_offset=replica_offset,
-            **recipe,
-        )
-        return traced
+    """The eager call of `moekern.route`."""
+    keys, token_types, token_ids, masked_scores = tokens
     context = context_for("logits", logits, context)
     device = context._device
-    routing = describe_routing(
-        device, top_k, score, bias, groups, top_groups, renormalize, scale, **recipe
-    )
+    routing = describe_routing(device, top_k, **recipe)
     args = sized(_abi.RouteArgs, routing=routing, logits=view("logits", logits, 2, device))
     if not (keys is token_types is token_ids is masked_scores is None and replica_offset == 0):
         args.token_routing = describe_tokens(

@@ -1,9 +1,9 @@
-"""The stages after alignment: quantize, gemm and combine."""
+"""The layer's stages as calls of their own: route, align, quantize, gemm and combine."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
-from . import _abi
+from . import _abi, _align, _routing
 from ._activation import ActivationLike, describe_activation
 from ._align import MAX_ROUTES, describe_alignment
 from ._arrays import (
@@ -19,9 +19,10 @@ from ._arrays import (
     zeros,
 )
 from ._context import Context, context_for
-from ._devices import Device
+from ._devices import Device, is_traced
 from ._errors import Error, choice, integer
 from ._library import call, sized
+from ._routing import KeywordRecipe, Renormalize, Score
 from ._weights import (
     Quantization,
     Weights,
@@ -36,6 +37,76 @@ from ._workspace import run_with_scratch
 WeightOrder = Literal["before_bias", "after_bias"]
 
 _WEIGHT_ORDERS = {"before_bias": _abi.WEIGHT_BEFORE_BIAS, "after_bias": _abi.WEIGHT_AFTER_BIAS}
+
+
+def _traced() -> Any:
+    """The calls for torch.compile. Only a trace imports them, since they need torch."""
+    from . import _compiled
+
+    return _compiled
+
+
+def route(
+    logits: ArrayT,
+    top_k: int,
+    score: Score = "softmax",
+    bias: Array | None = None,
+    groups: int = 1,
+    top_groups: int | None = None,
+    renormalize: Renormalize = True,
+    scale: float = 1.0,
+    *,
+    keys: Array | None = None,
+    token_types: Array | None = None,
+    token_ids: Array | None = None,
+    masked_scores: Array | None = None,
+    replica_offset: int = 0,
+    ids_dtype: object = None,
+    context: Context | None = None,
+    **recipe: Unpack[KeywordRecipe],
+) -> tuple[ArrayT, ArrayT]:
+    """Chooses experts from `logits` [T, E]: float32 weights and ids, each [T, top_k].
+
+    `bias` (float32 [E]) is added to the scores for the choice only. With `score="given"`, `logits`
+    are the scores and `keys` [T, E] may be the biased ones. Of `groups` equal runs of experts, only
+    the `top_groups` best compete. A token of type `token_types[t]` sees only the experts of that
+    entry of `type_ranges`; or row `token_ids[t]` of `token_table` [vocabulary, top_k] names them.
+
+    Weights are renormalised, then multiplied by `scale` and `expert_scales` (float32 [E]), and
+    scattered into `masked_scores` (float32 [T, E]). Each choice adds 1 to `load` [E], and gives way
+    to a replica, by the tables `replica_slots` and `replica_counts` that `rebalance` returns.
+    The replica goes by a hash of the token's row, plus `replica_offset`: a rank gives its number.
+    `ids_dtype` is int32 (the default), uint32 or int64.
+    """
+    run = _traced().route if is_traced() else _routing.route
+    tokens = keys, token_types, token_ids, masked_scores
+    options: dict[str, Any] = {"score": score, "bias": bias, "renormalize": renormalize, **recipe}
+    options.update(groups=groups, top_groups=top_groups, scale=scale)
+    return run(logits, top_k, tokens, replica_offset, ids_dtype, context, **options)
+
+
+def align(
+    ids: ArrayT,
+    num_experts: int,
+    block_size: int,
+    *,
+    expert_map: Array | None = None,
+    map_mode: Literal["blocks", "ids"] = "blocks",
+    tail: Literal[-1, 0] = -1,
+    length: int | None = None,
+    out: Sequence[ArrayT] | None = None,
+    context: Context | None = None,
+) -> tuple[ArrayT, ArrayT, ArrayT]:
+    """Sorts the routes of `ids` [T, k] by expert, into blocks that each belong to one expert.
+
+    Returns int32 `sorted_ids` (padded with T*k), `expert_ids` (one per block, `tail` past the last)
+    and `padded_count` [1]. Ids outside [0, num_experts) are left out. `expert_map` (int32 [E])
+    renames the "blocks" after the sort, or the "ids" before it. For more than `align_lengths`
+    gives, pass the `length` of `sorted_ids`, or all three arrays as `out`.
+    """
+    run = _traced().align if is_traced() else _align.align
+    options = {"expert_map": expert_map, "map_mode": map_mode, "tail": tail}
+    return run(ids, num_experts, block_size, length, out, context, **options)
 
 
 def quantize(

@@ -13,7 +13,8 @@ from .._graphs import capturing
 from .._layer import Layer, _kept
 from .._linear import linear
 from .._recipes import Arguments
-from .._routing import Recipe, route
+from .._routing import Recipe
+from .._stages import route
 from .._workspace import Workspace
 from ._banks import bank_of, copied, lie_ready, routed
 from ._families import Experts, read_block
@@ -137,30 +138,23 @@ class BlockLayer(BorrowingLayer):
     ) -> int:
         return self._current(None, exchange).layer.scratch_size(tokens, top_k, exchange)
 
-    def __call__(self, x: Any, **given: Any) -> Any:
-        is_traced = torch.compiler.is_dynamo_compiling()
-        if is_traced and isinstance(x, Tensor) and given.get("exchange") is None:
-            return super().__call__(x, **given)  # an operator, which calls this again
-        return _untraced(self, x, given)
-
-    def _run(self, x: Any, given: Arguments) -> Any:
-        state = self._current(given.get("workspace"), given.get("exchange"))
+    def _follow(self, x: Any, inputs: Any, out: Any, workspace: Any, exchange: Any) -> Any:
+        state = self._current(workspace, exchange)
         if graph := capturing(state.layer._device.current_stream()):
             # It may be replayed after the block has let go of these.
             graph.kept.update([state, *(tensor.detach() for tensor in state.snapshot.tensors())])
-        if not state.is_reusable:
-            return self._run_on_copies(x, given, state.layer.context)
-        for destination, source in state.copies:
-            destination.copy_(source)
-        return state.layer(x, **given)
-
-    def _run_on_copies(self, x: Any, given: Arguments, context: Context) -> Any:
-        reading = _Reading(self._block, self._options)
-        is_plain = isinstance(x, Tensor) and all(v is None for k, v in given.items() if k != "out")
+        if state.is_reusable:
+            for destination, source in state.copies:
+                destination.copy_(source)
+            return state.layer._run(x, inputs, out, workspace, exchange)
+        reading, context = _Reading(self._block, self._options), state.layer.context
+        is_plain = isinstance(x, Tensor) and all(v is None for v in (*inputs, workspace, exchange))
         if is_plain and reading.routes_plainly and not reading.lie_ready:
-            return reading.run_routed_only(x, given.get("out"), context)
-        arguments = reading.arguments(context)
-        return BorrowingLayer(**arguments)(x, **given)
+            return reading.run_routed_only(x, out, context)
+        arguments = reading.arguments(context)  # keeps the copies alive through the call
+        return BorrowingLayer(**arguments)._run(x, inputs, out, workspace, exchange)
+
+    _run = outside_graph(_follow, "moekern compiles no exchange, and only tensors")
 
     def _current(self, workspace: Any = None, exchange: Exchange | None = None) -> _State:
         state = self._state
@@ -179,6 +173,3 @@ class BlockLayer(BorrowingLayer):
         if isinstance(workspace, Workspace) and workspace._context.device == "cpu":
             return workspace._context
         return cpu_context() if exchange is None else self._context  # as `context` gave it last
-
-
-_untraced = outside_graph(BlockLayer._run, "moekern compiles no exchange, and only tensors")
