@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from scripts import abi, build, fetch, lint, sanitized, suites, tidy
+from scripts import build, fetch, lint, sanitized, suites, tidy
 from scripts.fetch import BENCH_PACKAGES, BINDING_PACKAGES, TEST_PACKAGES
 from scripts.shell import ROOT, Stop, say, succeeds
 from scripts.suites import PYTEST_FOLDERS
@@ -86,7 +86,7 @@ def run_clang_tidy(files: Sequence[Path]) -> bool:
 
 
 def run_linters(clang_tidy: Callable[[], bool]) -> bool:
-    python = fetch.python_with(*BENCH_PACKAGES, "ruff", "mypy")
+    python = fetch.python_with(*BENCH_PACKAGES, "ruff", "mypy", "pycparser")
     failing = lint.failing_linters(python, clang_tidy)
     say(f"failed: {', '.join(failing)}" if failing else "the linters found nothing")
     return not failing
@@ -94,12 +94,8 @@ def run_linters(clang_tidy: Callable[[], bool]) -> bool:
 
 def check_abi(update: bool) -> bool:
     build.build_library()
-    if update:
-        abi.update(build.LIBRARY)
-    elif not abi.matches(build.LIBRARY):
-        raise Stop("the ABI differs from abi/. If that is meant, run ./dev abi --update")
-    say("the ABI matches the baseline in abi/")
-    return True
+    flags = ["--update"] if update else []
+    return succeeds(fetch.python_with("pycparser"), "-m", "scripts.abi", build.LIBRARY, *flags)
 
 
 def _passes(step: Callable[[], bool]) -> bool:
@@ -144,6 +140,7 @@ def _parser() -> argparse.ArgumentParser:
     some.add_argument("files", nargs="+", type=Path, help="C or C++ sources that the build lists")
     check = commands.add_parser("abi", help="compare the ABI with the baseline in abi/")
     check.add_argument("--update", action="store_true", help="record the present ABI instead")
+    commands.add_parser("declarations", help="rewrite the files generated from moekern.h")
     fuzz = commands.add_parser("fuzz", help="fuzz the ABI on the CPU, under ASan and UBSan")
     fuzz.add_argument("--runs", type=int, default=10_000_000, help="default: %(default)s")
     commands.add_parser("check", help="test, abi and lint in one, sharing the cores")
@@ -161,6 +158,8 @@ def _dispatch(arguments: Sequence[str]) -> bool:
         return report(run_tests(options.only))
     if options.command == "abi":
         return check_abi(options.update)
+    if options.command == "declarations":
+        return succeeds(fetch.python_with("pycparser"), "-m", "scripts.declarations")
     if options.command == "fuzz":
         return sanitized.fuzz(options.runs)
     if options.command == "lint":

@@ -14,8 +14,7 @@ from pathlib import Path
 
 from scripts import fetch
 from scripts.build import BUILD
-from scripts.header import HEADER
-from scripts.shell import ROOT, capture, say
+from scripts.shell import HEADER, ROOT, capture, say
 from scripts.suites import SKIPPED_STATUS, write_junit
 
 MODULE = ROOT / "bindings/go"

@@ -12,6 +12,7 @@ from scripts.suites import PYTEST_FOLDERS
 
 _SUITES = {
     "python": (PYTEST_FOLDERS["python"], fetch.TEST_PACKAGES),
+    "header": ("tests/header", ("pycparser", "pytest")),
     "wheel": ("tests/wheel", ("build", "pytest")),
 }
 

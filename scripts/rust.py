@@ -8,12 +8,10 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-from scripts import build, fetch, rust_declarations
-from scripts.header import printed_by
-from scripts.shell import ROOT, output, say, succeeds
+from scripts import build, fetch
+from scripts.shell import ROOT, output, say
 from scripts.suites import SKIPPED_STATUS, write_junit
 
 CRATE = ROOT / "bindings/rust"
@@ -44,48 +42,6 @@ def lint() -> bool:
     return not sum(_cargo(check).returncode != 0 for check in checks)
 
 
-def _declarations_are_current() -> bool:
-    current = rust_declarations.DECLARATIONS.read_text() == rust_declarations.translation()
-    if not current:
-        say("the header has changed: run python3 -m scripts.rust_declarations")
-    return current
-
-
-def _safe_layer_is_whole() -> bool:
-    """The compiler sees to the fields that it passes. This sees to the rest."""
-    declared = rust_declarations.DECLARATIONS.read_text()
-    safe = re.sub(r"//.*", "", "".join(path.read_text() for path in CRATE.glob("src/*.rs")))
-    needed = re.findall(r"fn (moekern_\w+)", declared)
-    needed += re.findall(r"const (MOEKERN_(?!VERSION)\w+): c_int", declared)
-    for fields in re.findall(r"_info \{(.*?)\}", declared, re.DOTALL):
-        needed += [f"info.{field}" for field in re.findall(r"pub (?!struct_size)(\w+)", fields)]
-    missing = [name for name in needed if not re.search(rf"\b{re.escape(name)}\b", safe)]
-    if missing:
-        say(f"the safe layer leaves out {', '.join(missing)}")
-    return not missing
-
-
-def _compilers_agree() -> bool:
-    """A C program prints each constant, size and offset as an assertion, for rustc to check."""
-    declared = rust_declarations.DECLARATIONS.read_text()
-    facts = {f"{name} as usize": name for name in re.findall(r"const (MOEKERN_\w+)", declared)}
-    for name, fields in re.findall(r"structure!\((\w+) \{(.*?)\}", declared, re.DOTALL):
-        facts[f"size_of::<{name}>()"] = f"sizeof({name})"
-        for field in re.findall(r"pub (\w+)", fields):
-            facts[f"std::mem::offset_of!({name}, {field})"] = f"offsetof({name}, {field})"
-    printed = printed_by(
-        f'printf("const _: () = assert!({rust} == %zu);\\n", (size_t){c});'
-        for rust, c in facts.items()
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        assertions = Path(folder, "assertions.rs")
-        assertions.write_text(f"use moekern::sys::*;\n{printed}")
-        crate = f"--extern=moekern={TARGET}/debug/libmoekern.rlib"
-        check = ["rustc", "--edition=2024", "--crate-type=lib", "--emit=metadata", crate]
-        built = _cargo("build --locked").returncode == 0
-        return built and succeeds(*check, "--out-dir", folder, assertions)
-
-
 def _outcomes(library_folder: Path, gpu: bool) -> dict[str, str]:
     """Each case's, in cargo's words."""
     variables = {
@@ -93,11 +49,7 @@ def _outcomes(library_folder: Path, gpu: bool) -> dict[str, str]:
         for name in ("LD_LIBRARY_PATH", "LIBRARY_PATH")
     }
     variables["RUSTC_BOOTSTRAP"] = "1"  # else rustdoc takes any error for the expected one
-    passed = {
-        "declarations": _declarations_are_current(),
-        "safe layer": _safe_layer_is_whole(),
-        "layouts": _compilers_agree(),
-    }
+    passed = {}
     for name, features in {"example, loading": "", "example, linked": "--features link"}.items():
         example = _cargo(f"run --locked --example layer {features}", **variables)
         passed[name] = example.returncode == 0

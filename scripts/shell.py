@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+HEADER = ROOT / "include/moekern.h"
 
 
 class Stop(Exception):
@@ -35,3 +37,19 @@ def output(*command: str | Path) -> str:
     if result.returncode != 0:
         raise Stop(f"{command[0]} failed:\n{result.stdout}{result.stderr}")
     return result.stdout
+
+
+def passes(step: Callable[..., bool], *arguments: object) -> bool:
+    try:
+        return step(*arguments)
+    except Stop as stop:
+        say(str(stop))
+        return False
+
+
+def main(command: Callable[..., bool]) -> None:
+    """Calls `command` with the program's arguments, and exits with its verdict."""
+    try:
+        sys.exit(0 if passes(command, *sys.argv[1:]) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,13 +1,14 @@
+// Code generated from moekern.h by ./dev declarations. DO NOT EDIT.
+
 package moekern
 
 // #include <moekern.h>
 import "C"
 
-// Version is that of the header: major * 1000000 + minor * 1000 + patch.
-const Version = C.MOEKERN_VERSION
-
-// Input past a limit is refused.
+// Version is the header's: major * 1000000 + minor * 1000 + patch. StackBytes is what
+// a call may need of its thread's stack, not the goroutine's. The rest are limits.
 const (
+	Version            = C.MOEKERN_VERSION
 	MaxExperts         = C.MOEKERN_MAX_EXPERTS
 	MaxTopK            = C.MOEKERN_MAX_TOP_K
 	MaxTokens          = C.MOEKERN_MAX_TOKENS
@@ -21,11 +22,9 @@ const (
 	MaxBalancedLayers  = C.MOEKERN_MAX_BALANCED_LAYERS
 	MaxExchangeRanks   = C.MOEKERN_MAX_EXCHANGE_RANKS
 	MaxExchangeRows    = C.MOEKERN_MAX_EXCHANGE_ROWS
+	StackBytes         = C.MOEKERN_STACK_BYTES
 	MaxRank            = C.MOEKERN_MAX_RANK
 )
-
-// StackBytes is the most that a call needs of its thread's stack, which is not the goroutine's.
-const StackBytes = C.MOEKERN_STACK_BYTES
 
 // Status is the kind of a failure.
 type Status int32
@@ -91,7 +90,7 @@ const (
 	QuantizationNone       Quantization = C.MOEKERN_QUANTIZATION_NONE
 )
 
-// ActivationFunction is the non-linearity of an [Activation].
+// ActivationFunction is the non-linearity of an activation.
 type ActivationFunction int32
 
 const (
@@ -171,14 +170,6 @@ const (
 	WeightingInput  Weighting = C.MOEKERN_WEIGHTING_INPUT
 )
 
-// WeightOrder says whether a GEMM's route weights multiply its bias too.
-type WeightOrder int32
-
-const (
-	WeightBeforeBias WeightOrder = C.MOEKERN_WEIGHT_BEFORE_BIAS
-	WeightAfterBias  WeightOrder = C.MOEKERN_WEIGHT_AFTER_BIAS
-)
-
 // Tail fills an alignment's unused blocks.
 type Tail int32
 
@@ -193,6 +184,14 @@ type MapMode int32
 const (
 	MapBlocks MapMode = C.MOEKERN_MAP_BLOCKS
 	MapIDs    MapMode = C.MOEKERN_MAP_IDS
+)
+
+// WeightOrder says whether a GEMM's route weights multiply its bias too.
+type WeightOrder int32
+
+const (
+	WeightBeforeBias WeightOrder = C.MOEKERN_WEIGHT_BEFORE_BIAS
+	WeightAfterBias  WeightOrder = C.MOEKERN_WEIGHT_AFTER_BIAS
 )
 
 // Transport carries an exchange's messages.
@@ -227,7 +226,7 @@ const (
 	LayoutTransposed Layout = C.MOEKERN_LAYOUT_TRANSPOSED
 )
 
-// BalancePolicy is the search that [Rebalance] makes.
+// BalancePolicy is the search that the load balancer makes.
 type BalancePolicy int32
 
 const (

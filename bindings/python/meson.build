@@ -1,4 +1,8 @@
-foreach name, suites : {'python': ['bindings', 'python'], 'wheel': ['bindings', 'junit']}
+foreach name, suites : {
+  'python': ['bindings', 'python'],
+  'header': ['bindings', 'junit'],
+  'wheel': ['bindings', 'junit'],
+}
   test(
     name,
     find_program('python3'),

@@ -12,11 +12,3 @@ foreach release : ['0.1']
     test(f'kept-@release@-@backend@', client, args: backend, suite: 'kept', timeout: 120)
   endforeach
 endforeach
-
-test(
-  'kept-promises',
-  find_program('python3'),
-  args: files('promises.py'),
-  env: {'PYTHONPATH': meson.project_source_root()},
-  suite: 'kept',
-)

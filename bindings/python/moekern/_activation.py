@@ -2,21 +2,12 @@
 
 import ctypes
 import dataclasses
-from typing import Literal
 
 from . import _abi
 from ._errors import choice, nonzero_real, real
 from ._library import sized
 
-Function = Literal["silu", "gelu_tanh", "gelu", "relu", "relu2"]
-
-_FUNCTIONS = {
-    "silu": _abi.ACTIVATION_SILU,
-    "gelu_tanh": _abi.ACTIVATION_GELU_TANH,
-    "gelu": _abi.ACTIVATION_GELU,
-    "relu": _abi.ACTIVATION_RELU,
-    "relu2": _abi.ACTIVATION_RELU2,
-}
+Function = _abi.ActivationName
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +33,7 @@ def describe_activation(activation: ActivationLike) -> "ctypes._Pointer[_abi.Act
     alpha = nonzero_real("alpha", activation.alpha)
     described = sized(
         _abi.Activation,
-        function=choice("activation", activation.function, _FUNCTIONS),
+        function=choice("activation", activation.function, _abi.ACTIVATION_BY_NAME),
         limit=0 if activation.limit is None else nonzero_real("limit", activation.limit),
         alpha=0 if alpha == 1 else alpha,  # the other functions take no alpha at all
         up_offset=real("up_offset", activation.up_offset),

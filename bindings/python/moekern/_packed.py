@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 from . import _abi
 from ._arrays import Array, alias, device_of, empty, library_of, optional_view, shape_of, view
@@ -11,16 +11,9 @@ from ._devices import Device
 from ._errors import Error, choice, integer
 from ._library import call, query_size, sized
 
-Encoding = Literal["mxfp4", "nvfp4", "int4", "gptq", "gptq_v2", "awq"]
+Encoding = _abi.PackedEncodingName
 
-_ENCODINGS = {
-    "mxfp4": _abi.ENCODING_MXFP4,
-    "nvfp4": _abi.ENCODING_NVFP4,
-    "int4": _abi.ENCODING_INT4,
-    "gptq": _abi.ENCODING_GPTQ,
-    "gptq_v2": _abi.ENCODING_GPTQ_V2,
-    "awq": _abi.ENCODING_AWQ,
-}
+_ENCODINGS = _abi.PACKED_ENCODING_BY_NAME
 _FLOATS = ("mxfp4", "nvfp4")
 OUTPUTS_LAST = ("gptq", "gptq_v2", "awq")
 _STORED = ("values", "scales", "zero_points")

@@ -1,41 +1,8 @@
-//! The header's constants, which it explains. An option's default is the one that is zero there.
-
-use crate::lower::{Frame, Lower};
-use crate::{Result, sys};
-use std::ffi::c_int;
-
-macro_rules! enums {
-    ($(
-        $(#[$attribute:meta])*
-        $name:ident { $($(#[$default:meta])? $variant:ident = $constant:ident,)* }
-    )*) => {$(
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        $(#[$attribute])*
-        #[non_exhaustive]
-        #[repr(i32)]
-        pub enum $name {
-            $(
-                #[doc = concat!("`", stringify!($constant), "`")]
-                $(#[$default])?
-                $variant = sys::$constant,
-            )*
-        }
-
-        impl $name {
-            pub fn from_raw(value: c_int) -> Option<Self> {
-                [$(Self::$variant),*].into_iter().find(|&variant| variant as c_int == value)
-            }
-        }
-
-        impl Lower<c_int> for $name {
-            fn lower(&self, _: &mut Frame, _: &str) -> Result<c_int> {
-                Ok(*self as c_int)
-            }
-        }
-    )*};
-}
+// Generated from moekern.h by ./dev declarations. Do not edit.
+//! The header's constants, which it explains. Defaults are zero there.
 
 enums! {
+    /// Status is the kind of a failure.
     Status {
         InvalidArgument = MOEKERN_STATUS_INVALID_ARGUMENT,
         InvalidHandle = MOEKERN_STATUS_INVALID_HANDLE,
@@ -47,6 +14,7 @@ enums! {
         CapacityExceeded = MOEKERN_STATUS_CAPACITY_EXCEEDED,
         PeerFailed = MOEKERN_STATUS_PEER_FAILED,
     }
+    /// DType is the type of a tensor's elements.
     DType {
         F32 = MOEKERN_DTYPE_F32,
         Bf16 = MOEKERN_DTYPE_BF16,
@@ -58,6 +26,7 @@ enums! {
         U8 = MOEKERN_DTYPE_U8,
         F8E8M0 = MOEKERN_DTYPE_F8_E8M0,
     }
+    /// Encoding says how a matrix's tensors give its weights.
     #[derive(Default)]
     Encoding {
         #[default] Plain = MOEKERN_ENCODING_PLAIN,
@@ -69,11 +38,13 @@ enums! {
         GptqV2 = MOEKERN_ENCODING_GPTQ_V2,
         Awq = MOEKERN_ENCODING_AWQ,
     }
+    /// Contents says whether earlier work may still write a matrix.
     #[derive(Default)]
     Contents {
         #[default] InOrder = MOEKERN_CONTENTS_IN_ORDER,
         Settled = MOEKERN_CONTENTS_SETTLED,
     }
+    /// Quantization says how activations meet scaled weights.
     #[derive(Default)]
     Quantization {
         #[default] Groups = MOEKERN_QUANTIZATION_GROUPS,
@@ -81,6 +52,7 @@ enums! {
         Tokens = MOEKERN_QUANTIZATION_TOKENS,
         None = MOEKERN_QUANTIZATION_NONE,
     }
+    /// ActivationFunction is the non-linearity of an activation.
     #[derive(Default)]
     ActivationFunction {
         #[default] Silu = MOEKERN_ACTIVATION_SILU,
@@ -89,22 +61,26 @@ enums! {
         Relu = MOEKERN_ACTIVATION_RELU,
         Relu2 = MOEKERN_ACTIVATION_RELU2,
     }
+    /// Backend is the kind of device.
     #[derive(Default)]
     Backend {
         #[default] Auto = MOEKERN_BACKEND_AUTO,
         Cpu = MOEKERN_BACKEND_CPU,
         Cuda = MOEKERN_BACKEND_CUDA,
     }
+    /// Kernels chooses among a back end's kernels.
     #[derive(Default)]
     Kernels {
         #[default] Best = MOEKERN_KERNELS_BEST,
         Portable = MOEKERN_KERNELS_PORTABLE,
     }
+    /// PDL switches programmatic dependent launch.
     #[derive(Default)]
     Pdl {
         #[default] On = MOEKERN_PDL_ON,
         Off = MOEKERN_PDL_OFF,
     }
+    /// Score turns logits into scores.
     #[derive(Default)]
     Score {
         #[default] Softmax = MOEKERN_SCORE_SOFTMAX,
@@ -113,56 +89,67 @@ enums! {
         Sparsemixer = MOEKERN_SCORE_SPARSEMIXER,
         Given = MOEKERN_SCORE_GIVEN,
     }
+    /// GroupRank says how groups of experts compete.
     #[derive(Default)]
     GroupRank {
         #[default] Top2Sum = MOEKERN_GROUP_RANK_TOP2_SUM,
         Max = MOEKERN_GROUP_RANK_MAX,
     }
+    /// Renormalize says what divides the winners' scores.
     #[derive(Default)]
     Renormalize {
         #[default] Sum = MOEKERN_RENORMALIZE_SUM,
         Off = MOEKERN_RENORMALIZE_OFF,
         Floored = MOEKERN_RENORMALIZE_FLOORED,
     }
+    /// Ties says which of two equal experts wins.
     #[derive(Default)]
     Ties {
         #[default] Lower = MOEKERN_TIES_LOWER,
         Higher = MOEKERN_TIES_HIGHER,
     }
+    /// Weighting says where a route's weight applies.
     #[derive(Default)]
     Weighting {
         #[default] Output = MOEKERN_WEIGHTING_OUTPUT,
         Input = MOEKERN_WEIGHTING_INPUT,
     }
-    #[derive(Default)]
-    WeightOrder {
-        #[default] BeforeBias = MOEKERN_WEIGHT_BEFORE_BIAS,
-        AfterBias = MOEKERN_WEIGHT_AFTER_BIAS,
-    }
+    /// Tail fills an alignment's unused blocks.
     #[derive(Default)]
     Tail {
         #[default] MinusOne = MOEKERN_TAIL_MINUS_ONE,
         Zero = MOEKERN_TAIL_ZERO,
     }
+    /// MapMode says when an alignment applies its expert map.
     #[derive(Default)]
     MapMode {
         #[default] Blocks = MOEKERN_MAP_BLOCKS,
         Ids = MOEKERN_MAP_IDS,
     }
+    /// WeightOrder says whether a GEMM's route weights multiply its bias too.
+    #[derive(Default)]
+    WeightOrder {
+        #[default] BeforeBias = MOEKERN_WEIGHT_BEFORE_BIAS,
+        AfterBias = MOEKERN_WEIGHT_AFTER_BIAS,
+    }
+    /// ExchangeMode says which rows come back from other ranks.
     #[derive(Default)]
     ExchangeMode {
         #[default] Exact = MOEKERN_EXCHANGE_EXACT,
         Lean = MOEKERN_EXCHANGE_LEAN,
     }
+    /// Counts says whether an exchange's messages are padded.
     #[derive(Default)]
     Counts {
         #[default] Fixed = MOEKERN_COUNTS_FIXED,
         Exact = MOEKERN_COUNTS_EXACT,
     }
+    /// Layout is that of a repack's source.
     #[derive(Default)]
     Layout {
         #[default] Transposed = MOEKERN_LAYOUT_TRANSPOSED,
     }
+    /// BalancePolicy is the search that the load balancer makes.
     #[derive(Default)]
     BalancePolicy {
         #[default] Eplb = MOEKERN_BALANCE_EPLB,

@@ -119,3 +119,35 @@ macro_rules! mirror {
         };
     };
 }
+
+/// Enums with the values of the header's constants.
+macro_rules! enums {
+    ($(
+        $(#[$attribute:meta])*
+        $name:ident { $($(#[$default:meta])? $variant:ident = $constant:ident,)* }
+    )*) => {$(
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        $(#[$attribute])*
+        #[non_exhaustive]
+        #[repr(i32)]
+        pub enum $name {
+            $(
+                #[doc = concat!("`", stringify!($constant), "`")]
+                $(#[$default])?
+                $variant = $crate::sys::$constant,
+            )*
+        }
+
+        impl $name {
+            pub fn from_raw(value: std::ffi::c_int) -> Option<Self> {
+                [$(Self::$variant),*].into_iter().find(|&variant| variant as i32 == value)
+            }
+        }
+
+        impl $crate::lower::Lower<i32> for $name {
+            fn lower(&self, _: &mut $crate::lower::Frame, _: &str) -> $crate::Result<i32> {
+                Ok(*self as i32)
+            }
+        }
+    )*};
+}

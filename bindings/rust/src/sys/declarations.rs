@@ -1,4 +1,4 @@
-// Written from moekern.h by `python3 -m scripts.rust_declarations`. Do not edit.
+// Generated from moekern.h by ./dev declarations. Do not edit.
 use std::ffi::{c_char, c_int, c_void};
 
 pub const MOEKERN_VERSION: c_int = 2000;
@@ -17,9 +17,6 @@ pub const MOEKERN_MAX_EXCHANGE_RANKS: usize = 1024;
 pub const MOEKERN_MAX_EXCHANGE_ROWS: usize = 4194304;
 pub const MOEKERN_STACK_BYTES: usize = 32768;
 pub const MOEKERN_MAX_RANK: usize = 4;
-
-pub type moekern_status = c_int;
-
 pub const MOEKERN_STATUS_OK: c_int = 0;
 pub const MOEKERN_STATUS_INVALID_ARGUMENT: c_int = 1;
 pub const MOEKERN_STATUS_INVALID_HANDLE: c_int = 2;
@@ -30,6 +27,74 @@ pub const MOEKERN_STATUS_DEVICE_ERROR: c_int = 6;
 pub const MOEKERN_STATUS_INTERNAL: c_int = 7;
 pub const MOEKERN_STATUS_CAPACITY_EXCEEDED: c_int = 8;
 pub const MOEKERN_STATUS_PEER_FAILED: c_int = 9;
+pub const MOEKERN_DTYPE_NONE: c_int = 0;
+pub const MOEKERN_DTYPE_F32: c_int = 1;
+pub const MOEKERN_DTYPE_BF16: c_int = 2;
+pub const MOEKERN_DTYPE_F16: c_int = 3;
+pub const MOEKERN_DTYPE_F8_E4M3: c_int = 4;
+pub const MOEKERN_DTYPE_I32: c_int = 5;
+pub const MOEKERN_DTYPE_I64: c_int = 6;
+pub const MOEKERN_DTYPE_U32: c_int = 7;
+pub const MOEKERN_DTYPE_U8: c_int = 8;
+pub const MOEKERN_DTYPE_F8_E8M0: c_int = 9;
+pub const MOEKERN_ENCODING_PLAIN: c_int = 0;
+pub const MOEKERN_ENCODING_SCALED: c_int = 1;
+pub const MOEKERN_ENCODING_MXFP4: c_int = 2;
+pub const MOEKERN_ENCODING_NVFP4: c_int = 3;
+pub const MOEKERN_ENCODING_INT4: c_int = 4;
+pub const MOEKERN_ENCODING_GPTQ: c_int = 5;
+pub const MOEKERN_ENCODING_GPTQ_V2: c_int = 6;
+pub const MOEKERN_ENCODING_AWQ: c_int = 7;
+pub const MOEKERN_CONTENTS_IN_ORDER: c_int = 0;
+pub const MOEKERN_CONTENTS_SETTLED: c_int = 1;
+pub const MOEKERN_QUANTIZATION_GROUPS: c_int = 0;
+pub const MOEKERN_QUANTIZATION_POWER_OF_TWO: c_int = 1;
+pub const MOEKERN_QUANTIZATION_TOKENS: c_int = 2;
+pub const MOEKERN_QUANTIZATION_NONE: c_int = 3;
+pub const MOEKERN_ACTIVATION_SILU: c_int = 0;
+pub const MOEKERN_ACTIVATION_GELU_TANH: c_int = 1;
+pub const MOEKERN_ACTIVATION_GELU: c_int = 2;
+pub const MOEKERN_ACTIVATION_RELU: c_int = 3;
+pub const MOEKERN_ACTIVATION_RELU2: c_int = 4;
+pub const MOEKERN_BACKEND_AUTO: c_int = 0;
+pub const MOEKERN_BACKEND_CPU: c_int = 1;
+pub const MOEKERN_BACKEND_CUDA: c_int = 2;
+pub const MOEKERN_KERNELS_BEST: c_int = 0;
+pub const MOEKERN_KERNELS_PORTABLE: c_int = 1;
+pub const MOEKERN_PDL_ON: c_int = 0;
+pub const MOEKERN_PDL_OFF: c_int = 1;
+pub const MOEKERN_SCORE_SOFTMAX: c_int = 0;
+pub const MOEKERN_SCORE_SIGMOID: c_int = 1;
+pub const MOEKERN_SCORE_SQRT_SOFTPLUS: c_int = 2;
+pub const MOEKERN_SCORE_SPARSEMIXER: c_int = 3;
+pub const MOEKERN_SCORE_GIVEN: c_int = 4;
+pub const MOEKERN_GROUP_RANK_TOP2_SUM: c_int = 0;
+pub const MOEKERN_GROUP_RANK_MAX: c_int = 1;
+pub const MOEKERN_RENORMALIZE_SUM: c_int = 0;
+pub const MOEKERN_RENORMALIZE_OFF: c_int = 1;
+pub const MOEKERN_RENORMALIZE_FLOORED: c_int = 2;
+pub const MOEKERN_TIES_LOWER: c_int = 0;
+pub const MOEKERN_TIES_HIGHER: c_int = 1;
+pub const MOEKERN_WEIGHTING_OUTPUT: c_int = 0;
+pub const MOEKERN_WEIGHTING_INPUT: c_int = 1;
+pub const MOEKERN_TAIL_MINUS_ONE: c_int = 0;
+pub const MOEKERN_TAIL_ZERO: c_int = 1;
+pub const MOEKERN_MAP_BLOCKS: c_int = 0;
+pub const MOEKERN_MAP_IDS: c_int = 1;
+pub const MOEKERN_WEIGHT_BEFORE_BIAS: c_int = 0;
+pub const MOEKERN_WEIGHT_AFTER_BIAS: c_int = 1;
+pub const MOEKERN_TRANSPORT_PEER_MEMORY: c_int = 0;
+pub const MOEKERN_TRANSPORT_NCCL: c_int = 1;
+pub const MOEKERN_TRANSPORT_CALLBACK: c_int = 2;
+pub const MOEKERN_EXCHANGE_EXACT: c_int = 0;
+pub const MOEKERN_EXCHANGE_LEAN: c_int = 1;
+pub const MOEKERN_COUNTS_FIXED: c_int = 0;
+pub const MOEKERN_COUNTS_EXACT: c_int = 1;
+pub const MOEKERN_LAYOUT_TRANSPOSED: c_int = 0;
+pub const MOEKERN_BALANCE_EPLB: c_int = 0;
+pub const MOEKERN_BALANCE_REFINED: c_int = 1;
+
+pub type moekern_status = c_int;
 
 structure!(moekern_error {
     pub status: moekern_status,
@@ -56,17 +121,6 @@ structure!(moekern_exchange {
     pub opaque: usize,
 });
 
-pub const MOEKERN_DTYPE_NONE: c_int = 0;
-pub const MOEKERN_DTYPE_F32: c_int = 1;
-pub const MOEKERN_DTYPE_BF16: c_int = 2;
-pub const MOEKERN_DTYPE_F16: c_int = 3;
-pub const MOEKERN_DTYPE_F8_E4M3: c_int = 4;
-pub const MOEKERN_DTYPE_I32: c_int = 5;
-pub const MOEKERN_DTYPE_I64: c_int = 6;
-pub const MOEKERN_DTYPE_U32: c_int = 7;
-pub const MOEKERN_DTYPE_U8: c_int = 8;
-pub const MOEKERN_DTYPE_F8_E8M0: c_int = 9;
-
 structure!(moekern_tensor {
     pub data: *mut c_void,
     pub dtype: c_int,
@@ -74,18 +128,6 @@ structure!(moekern_tensor {
     pub shape: [usize; MOEKERN_MAX_RANK],
     pub strides: [usize; MOEKERN_MAX_RANK],
 });
-
-pub const MOEKERN_ENCODING_PLAIN: c_int = 0;
-pub const MOEKERN_ENCODING_SCALED: c_int = 1;
-pub const MOEKERN_ENCODING_MXFP4: c_int = 2;
-pub const MOEKERN_ENCODING_NVFP4: c_int = 3;
-pub const MOEKERN_ENCODING_INT4: c_int = 4;
-pub const MOEKERN_ENCODING_GPTQ: c_int = 5;
-pub const MOEKERN_ENCODING_GPTQ_V2: c_int = 6;
-pub const MOEKERN_ENCODING_AWQ: c_int = 7;
-
-pub const MOEKERN_CONTENTS_IN_ORDER: c_int = 0;
-pub const MOEKERN_CONTENTS_SETTLED: c_int = 1;
 
 structure!(moekern_matrix {
     pub struct_size: usize,
@@ -103,17 +145,6 @@ structure!(moekern_matrix {
     pub packed: moekern_tensor,
 });
 
-pub const MOEKERN_QUANTIZATION_GROUPS: c_int = 0;
-pub const MOEKERN_QUANTIZATION_POWER_OF_TWO: c_int = 1;
-pub const MOEKERN_QUANTIZATION_TOKENS: c_int = 2;
-pub const MOEKERN_QUANTIZATION_NONE: c_int = 3;
-
-pub const MOEKERN_ACTIVATION_SILU: c_int = 0;
-pub const MOEKERN_ACTIVATION_GELU_TANH: c_int = 1;
-pub const MOEKERN_ACTIVATION_GELU: c_int = 2;
-pub const MOEKERN_ACTIVATION_RELU: c_int = 3;
-pub const MOEKERN_ACTIVATION_RELU2: c_int = 4;
-
 structure!(moekern_activation {
     pub struct_size: usize,
     pub function: c_int,
@@ -121,16 +152,6 @@ structure!(moekern_activation {
     pub alpha: f32,
     pub up_offset: f32,
 });
-
-pub const MOEKERN_BACKEND_AUTO: c_int = 0;
-pub const MOEKERN_BACKEND_CPU: c_int = 1;
-pub const MOEKERN_BACKEND_CUDA: c_int = 2;
-
-pub const MOEKERN_KERNELS_BEST: c_int = 0;
-pub const MOEKERN_KERNELS_PORTABLE: c_int = 1;
-
-pub const MOEKERN_PDL_ON: c_int = 0;
-pub const MOEKERN_PDL_OFF: c_int = 1;
 
 structure!(moekern_library_info {
     pub struct_size: usize,
@@ -166,22 +187,6 @@ structure!(moekern_workspace_options {
     pub scratch: *mut c_void,
     pub scratch_bytes: usize,
 });
-
-pub const MOEKERN_SCORE_SOFTMAX: c_int = 0;
-pub const MOEKERN_SCORE_SIGMOID: c_int = 1;
-pub const MOEKERN_SCORE_SQRT_SOFTPLUS: c_int = 2;
-pub const MOEKERN_SCORE_SPARSEMIXER: c_int = 3;
-pub const MOEKERN_SCORE_GIVEN: c_int = 4;
-
-pub const MOEKERN_GROUP_RANK_TOP2_SUM: c_int = 0;
-pub const MOEKERN_GROUP_RANK_MAX: c_int = 1;
-
-pub const MOEKERN_RENORMALIZE_SUM: c_int = 0;
-pub const MOEKERN_RENORMALIZE_OFF: c_int = 1;
-pub const MOEKERN_RENORMALIZE_FLOORED: c_int = 2;
-
-pub const MOEKERN_TIES_LOWER: c_int = 0;
-pub const MOEKERN_TIES_HIGHER: c_int = 1;
 
 structure!(moekern_expert_range {
     pub first: usize,
@@ -229,9 +234,6 @@ structure!(moekern_bank {
     pub quantization: c_int,
     pub reserved: c_int,
 });
-
-pub const MOEKERN_WEIGHTING_OUTPUT: c_int = 0;
-pub const MOEKERN_WEIGHTING_INPUT: c_int = 1;
 
 structure!(moekern_layer_options {
     pub struct_size: usize,
@@ -285,12 +287,6 @@ structure!(moekern_alignment {
     pub block_size: usize,
 });
 
-pub const MOEKERN_TAIL_MINUS_ONE: c_int = 0;
-pub const MOEKERN_TAIL_ZERO: c_int = 1;
-
-pub const MOEKERN_MAP_BLOCKS: c_int = 0;
-pub const MOEKERN_MAP_IDS: c_int = 1;
-
 structure!(moekern_align_args {
     pub struct_size: usize,
     pub ids: moekern_tensor,
@@ -312,9 +308,6 @@ structure!(moekern_quantize_args {
     pub quantization: c_int,
     pub reserved: c_int,
 });
-
-pub const MOEKERN_WEIGHT_BEFORE_BIAS: c_int = 0;
-pub const MOEKERN_WEIGHT_AFTER_BIAS: c_int = 1;
 
 structure!(moekern_gemm_args {
     pub struct_size: usize,
@@ -346,16 +339,6 @@ structure!(moekern_combine_args {
     pub shared: moekern_tensor,
     pub shared_weights: moekern_tensor,
 });
-
-pub const MOEKERN_TRANSPORT_PEER_MEMORY: c_int = 0;
-pub const MOEKERN_TRANSPORT_NCCL: c_int = 1;
-pub const MOEKERN_TRANSPORT_CALLBACK: c_int = 2;
-
-pub const MOEKERN_EXCHANGE_EXACT: c_int = 0;
-pub const MOEKERN_EXCHANGE_LEAN: c_int = 1;
-
-pub const MOEKERN_COUNTS_FIXED: c_int = 0;
-pub const MOEKERN_COUNTS_EXACT: c_int = 1;
 
 structure!(moekern_transfer {
     pub struct_size: usize,
@@ -433,8 +416,6 @@ structure!(moekern_linear_args {
     pub reserved: c_int,
 });
 
-pub const MOEKERN_LAYOUT_TRANSPOSED: c_int = 0;
-
 structure!(moekern_repack_args {
     pub struct_size: usize,
     pub source: moekern_tensor,
@@ -442,9 +423,6 @@ structure!(moekern_repack_args {
     pub layout: c_int,
     pub reserved: c_int,
 });
-
-pub const MOEKERN_BALANCE_EPLB: c_int = 0;
-pub const MOEKERN_BALANCE_REFINED: c_int = 1;
 
 structure!(moekern_rebalance_args {
     pub struct_size: usize,

@@ -1,6 +1,9 @@
 """Edits the first kept header as a later release might, and checks what `./dev abi` would say."""
 
-from scripts.kept_headers import Declarations, breaches
+import pytest
+
+from scripts.abi import breaches
+from scripts.header import read
 from scripts.shell import ROOT
 
 KEPT = (ROOT / "abi/0.1/moekern.h").read_text()
@@ -34,12 +37,16 @@ EDITS = [
 
 
 def blamed(header: str) -> list[str]:
-    found = breaches(Declarations.of(KEPT), Declarations.of(header))
+    found = breaches(read(KEPT), read(header))
     return [finding.split()[0] for finding in found]
 
 
-assert blamed(KEPT) == []
-for old, new, name in EDITS:
-    assert KEPT.count(old) == 1, old
-    assert blamed(NEXT.replace(old, new)) == ([name] if name else []), new
-    assert blamed(KEPT.replace(old, new)), f"`{new}` passes without a new minor number"
+def test_the_same_header_passes() -> None:
+    assert blamed(KEPT) == []
+
+
+@pytest.mark.parametrize(("old", "new", "name"), EDITS)
+def test_edit(old: str, new: str, name: str | None) -> None:
+    assert KEPT.count(old) == 1
+    assert blamed(NEXT.replace(old, new)) == ([name] if name else [])
+    assert blamed(KEPT.replace(old, new)), "it passes without a new minor number"
