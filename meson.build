@@ -11,7 +11,7 @@ project_includes = include_directories('.', 'include')
 # A frame that overflows a caller's small stack then meets its guard page, instead of jumping it.
 add_project_arguments('-fstack-clash-protection', language: 'cpp')
 
-subdir('balance')
+subdir('src/balance')
 subdir('kernels/cpu')
 
 cuda = get_option('cuda')

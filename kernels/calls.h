@@ -98,7 +98,7 @@ struct Format {
 };
 
 // One [rows, cols] matrix per expert. Four-bit ones are packed: their dtype is u8, and `row_stride`
-// is the distance of their strips.
+// is the distance of their panels.
 struct Matrix {
   const void *data = nullptr;
   DType dtype = DType::none;

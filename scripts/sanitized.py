@@ -48,9 +48,9 @@ def is_available() -> bool:
 
 
 def _library() -> list[Path]:
-    folders = ("src", "balance", "kernels/cpu", "kernels/host")
-    sources = sorted(path for folder in folders for path in (ROOT / folder).glob("*.cpp"))
-    avx2 = ROOT / "kernels/cpu/avx2.cpp"
+    folders = ("src", "kernels/cpu", "kernels/host")
+    sources = sorted(path for folder in folders for path in (ROOT / folder).rglob("*.cpp"))
+    avx2 = ROOT / "kernels/cpu/isa/avx2.cpp"
     sources.remove(avx2)
     return [*sources, avx2] if os.uname().machine == "x86_64" else sources
 
@@ -83,8 +83,8 @@ def _ninja_file() -> str:
     # The heap is called before ASan is ready.
     heap = build("heap.o", "compile", "$root/tests/sanitized/heap.cpp", "-O1")
     own_parts = (*PROGRAMS, "heap", "limits_test")
-    plays = sorted(path for path in TESTS.glob("*.cpp") if path.stem not in own_parts)
-    common = [heap, *objects(address, ADDRESS, plays)]
+    scenarios = sorted(path for path in TESTS.glob("*.cpp") if path.stem not in own_parts)
+    common = [heap, *objects(address, ADDRESS, scenarios)]
     common += objects(address, f"{ADDRESS} {COVERAGE}", _library())
     for name, flags in (("fuzzer", f"{ADDRESS} -fsanitize=fuzzer"), ("allocations", ADDRESS)):
         main = objects(address, ADDRESS, [TESTS / f"{name}.cpp"])

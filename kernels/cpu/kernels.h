@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/calls.h"
-#include "kernels/packing.h"
+#include "kernels/formats/packing.h"
 
 #include <cstdint>
 
@@ -12,23 +12,25 @@ namespace moekern::cpu {
 // matrix, or of both its matrices. Its columns share their scales, in the weights and the output.
 constexpr int kTaskRows = 96;
 constexpr int kTaskColumns = kScaleBlock;
-// Weights are taken in panels of kPanelRows by up to kPanelDepth, which stay in the L1 cache.
-constexpr int kPanelRows = 4;
-constexpr int kPanelDepth = 512;
-constexpr int kStripPanels = packing::kStripRows / kPanelRows;
+// Weights are taken in micropanels of kMicropanelRows by up to kMicropanelDepth, which stay in the
+// L1 cache.
+constexpr int kMicropanelRows = 4;
+constexpr int kMicropanelDepth = 512;
+constexpr int kPanelMicropanels = packing::kPanelRows / kMicropanelRows;
 // Inputs are widened to fp32 this many at a time, which stay in the L2 cache.
-constexpr int kWidenedInputs = kTaskRows * kPanelDepth;
+constexpr int kWidenedInputs = kTaskRows * kMicropanelDepth;
 // A row of sums holds the gate's, the up matrix's, and a cache line that staggers the rows.
 constexpr int kSumStride = 2 * kTaskColumns + 16;
-constexpr size_t kOwnPanelBytes = sizeof(float) * kPanelRows * kPanelDepth;
+constexpr size_t kOwnMicropanelBytes = sizeof(float) * kMicropanelRows * kMicropanelDepth;
 
 // One thread's scratch memory.
 struct TaskMemory {
-  float *inputs = nullptr;          // rows * K, or input_limit if that is less
-  float *panel = nullptr;           // kPanelRows * kPanelDepth
-  std::byte *own_panel = nullptr;   // kOwnPanelBytes: weights that are padded or expanded
+  float *inputs = nullptr;     // rows * K, or input_limit if that is less
+  float *micropanel = nullptr; // kMicropanelRows * kMicropanelDepth
+  std::byte *own_micropanel =
+      nullptr;                      // kOwnMicropanelBytes: weights that are padded or dequantised
   float *sums = nullptr;            // rows * kSumStride
-  int input_limit = kWidenedInputs; // at least rows * kPanelDepth
+  int input_limit = kWidenedInputs; // at least rows * kMicropanelDepth
 };
 
 struct Task {
@@ -40,18 +42,18 @@ struct Task {
   const PositionScaling *scaling = nullptr; // by route
   bool packed = false;
 
-  constexpr int panels() const { return ceil_div(columns, kPanelRows); }
-  // The columns are one band, or if packed a band for each strip. Panel p of a band holds its
-  // columns p, p + band_panels() and so on, and its sums lie side by side.
-  constexpr int band_panels() const { return packed ? kStripPanels : panels(); }
+  constexpr int micropanels() const { return ceil_div(columns, kMicropanelRows); }
+  // The columns are one band, or if packed a band for each panel. Micropanel p of a band holds its
+  // columns p, p + band_micropanels() and so on, and its sums lie side by side.
+  constexpr int band_micropanels() const { return packed ? kPanelMicropanels : micropanels(); }
 
-  // Calls visit(column, the place of its sum), also for the columns that pad the last panels.
+  // Calls visit(column, the place of its sum), also for the columns that pad the last micropanels.
   template <class Visit> void for_each_place(const Visit &visit) const {
-    const int apart = band_panels();
-    for (int band = 0; band < columns; band += apart * kPanelRows) {
+    const int apart = band_micropanels();
+    for (int band = 0; band < columns; band += apart * kMicropanelRows) {
       for (int index = 0; index < apart; ++index) {
-        for (int n = 0; n < kPanelRows; ++n) {
-          visit(band + n * apart + index, band + index * kPanelRows + n);
+        for (int n = 0; n < kMicropanelRows; ++n) {
+          visit(band + n * apart + index, band + index * kMicropanelRows + n);
         }
       }
     }

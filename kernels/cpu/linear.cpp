@@ -53,8 +53,8 @@ void linear(const Machine &machine, const LinearCall &call, LinearMemory &own) {
          .first_column = first_column,
          .columns = std::min(columns, outputs - first_column),
          .scaling = call.scaling.positions.present() ? &call.scaling : nullptr},
-        {memory.inputs.data(), memory.panel.data(), memory.own_panel.data(), memory.sums.data(),
-         kRows * kPanelDepth});
+        {memory.inputs.data(), memory.micropanel.data(), memory.own_micropanel.data(),
+         memory.sums.data(), kRows * kMicropanelDepth});
   });
 }
 

@@ -13,7 +13,7 @@ cpu_instruction_sets = []
 if host_machine.cpu_family() == 'x86_64'
   cpu_instruction_sets += static_library(
     'moekern_cpu_avx2',
-    'avx2.cpp',
+    'isa/avx2.cpp',
     cpp_args: cpu_arguments + ['-mavx2', '-mfma', '-mf16c'],
     kwargs: cpu_library_options,
   )
@@ -24,14 +24,14 @@ cpu_backend_dep = declare_dependency(
     'moekern_cpu',
     'align.cpp',
     'backend.cpp',
-    'exchange.cpp',
-    'exchange_post.cpp',
-    'gemm.cpp',
+    'exchange/exchange.cpp',
+    'exchange/mailboxes.cpp',
+    'gemm/gemm.cpp',
     'layer.cpp',
     'linear.cpp',
     'pack.cpp',
     'pool.cpp',
-    'portable.cpp',
+    'isa/portable.cpp',
     'repack.cpp',
     'route.cpp',
     '../host/processors.cpp',

@@ -1,5 +1,5 @@
-// Shares the work of kernels/pack.h among the threads.
-#include "kernels/pack.h"
+// Shares the work of kernels/formats/pack.h among the threads.
+#include "kernels/formats/pack.h"
 
 #include "kernels/cpu/stages.h"
 

@@ -39,12 +39,12 @@ bool at_once() { return true; }
 
 } // namespace
 
-// Lives on its caller's stack, in a list of the jobs that still have a free seat.
+// Lives on its caller's stack, in a list of the jobs that still have a free slot.
 struct Pool::Job {
   Function function = nullptr;
   const void *body = nullptr;
-  int seats = 0;
-  int seats_taken = 1;
+  int slots = 0;
+  int slots_taken = 1;
   std::atomic<int> busy_workers = 0;
   Job *next = nullptr;
 };
@@ -80,10 +80,10 @@ public:
       job.next = open_jobs_;
       open_jobs_ = &job;
     }
-    if (job.seats > static_cast<int>(workers_.size())) {
+    if (job.slots > static_cast<int>(workers_.size())) {
       job_opened_.notify_all();
     } else {
-      for (int seat = 1; seat < job.seats; ++seat) {
+      for (int slot = 1; slot < job.slots; ++slot) {
         job_opened_.notify_one();
       }
     }
@@ -117,13 +117,13 @@ private:
         return;
       }
       Job &job = *open_jobs_;
-      const int seat = job.seats_taken++;
-      if (job.seats_taken == job.seats) {
+      const int slot = job.slots_taken++;
+      if (job.slots_taken == job.slots) {
         close(job);
       }
       ++job.busy_workers;
       lock.unlock();
-      job.function(job.body, seat);
+      job.function(job.body, slot);
       lock = lock_eagerly(mutex_, at_once);
       close(job); // its supply of work has run out
       if (--job.busy_workers == 0) {
@@ -167,10 +167,10 @@ Pool::~Pool() {
   }
 }
 
-void Pool::run(int seats, Function function, const void *body) const {
+void Pool::run(int slots, Function function, const void *body) const {
   const DefaultFloatEnvironment environment;
-  Job job{.function = function, .body = body, .seats = std::min(seats, threads_)};
-  if (job.seats > 1 && getpid() == process_) {
+  Job job{.function = function, .body = body, .slots = std::min(slots, threads_)};
+  if (job.slots > 1 && getpid() == process_) {
     crew_->run(job);
   } else {
     function(body, 0);

@@ -24,11 +24,11 @@ public:
 
   int threads() const { return threads_; }
 
-  // Calls body(0) here, and body(seat) on idle workers, with distinct seats below `seats`. Only
-  // seat 0 is sure to be taken, so the calls must draw their work from a common supply.
-  template <class Body> void run(int seats, const Body &body) const {
+  // Calls body(0) here, and body(slot) on idle workers, with distinct slots below `slots`. Only
+  // slot 0 is sure to be taken, so the calls must draw their work from a common supply.
+  template <class Body> void run(int slots, const Body &body) const {
     run(
-        seats, [](const void *erased, int seat) { (*static_cast<const Body *>(erased))(seat); },
+        slots, [](const void *erased, int slot) { (*static_cast<const Body *>(erased))(slot); },
         &body);
   }
 
@@ -53,7 +53,7 @@ public:
         }
       }
     };
-    run(rows / batch, [&](int seat) { seat == 0 ? work(own) : with_stack_memory<Memory>(work); });
+    run(rows / batch, [&](int slot) { slot == 0 ? work(own) : with_stack_memory<Memory>(work); });
   }
 
 private:
@@ -63,11 +63,11 @@ private:
     work(memory);
   }
 
-  using Function = void (*)(const void *body, int seat);
+  using Function = void (*)(const void *body, int slot);
   struct Job;
   class Crew;
 
-  void run(int seats, Function function, const void *body) const;
+  void run(int slots, Function function, const void *body) const;
 
   int threads_ = 1;
   pid_t process_;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/arithmetic.h"
-#include "kernels/cpu/formats.h"
+#include "kernels/cpu/dtypes.h"
 
 #include <algorithm>
 #include <array>

@@ -53,9 +53,9 @@ inline void combine(const Machine &machine, const CombineCall &call) {
 struct alignas(Scratch::kAlignment) LinearMemory {
   static constexpr int kRows = 15;
 
-  std::array<float, size_t{kRows} * kPanelDepth> inputs;
-  std::array<float, size_t{kPanelRows} * kPanelDepth> panel;
-  std::array<std::byte, kOwnPanelBytes> own_panel;
+  std::array<float, size_t{kRows} * kMicropanelDepth> inputs;
+  std::array<float, size_t{kMicropanelRows} * kMicropanelDepth> micropanel;
+  std::array<std::byte, kOwnMicropanelBytes> own_micropanel;
   std::array<float, size_t{kRows} * kSumStride> sums;
 };
 

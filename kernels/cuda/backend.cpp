@@ -1,11 +1,11 @@
-#include "kernels/cuda/counter_pool.h"
 #include "kernels/cuda/exchange/exchange.h"
-#include "kernels/cuda/layer.h"
+#include "kernels/cuda/experts/sm80/gemm.h"
+#include "kernels/cuda/experts/sm90/decode_dequant/decode_dequant.h"
+#include "kernels/cuda/experts/sm90/decode_fused/decode_fused.h"
+#include "kernels/cuda/experts/sm90/tensor_maps.h"
+#include "kernels/cuda/layer/layer.h"
 #include "kernels/cuda/linear/linear.h"
-#include "kernels/cuda/sm80/gemm.h"
-#include "kernels/cuda/sm90/decode.h"
-#include "kernels/cuda/sm90/passes.h"
-#include "kernels/cuda/sm90/strips.h"
+#include "kernels/cuda/runtime/counter_pool.h"
 #include "kernels/cuda/stages.h"
 #include "kernels/failure.h"
 #include "kernels/host/threads.h"
@@ -52,8 +52,8 @@ public:
       sm80::load_gemm_kernels(kernels_);
     } else if constexpr (kHasHopperKernels) {
       sm90::load_gemm_kernels(kernels_);
-      sm90::load_decode_kernels(kernels_);
-      sm90::load_strip_kernel(kernels_);
+      sm90::load_decode_fused_kernels(kernels_);
+      sm90::load_decode_dequant_kernel(kernels_);
     }
     load_combine_kernels(kernels_);
     load_batched_align_kernel(kernels_);
@@ -151,8 +151,8 @@ public:
                 .route_weights = call.route_weights,
                 .row_of_weight = Divider(call.routes_per_row)};
     GemmBank passes = make_passes(bank);
-    passes.band = plan_band(job.routes, experts);
-    const int index = bank.present() ? kActivated : kPlain;
+    passes.raster_group = plan_raster_group(job.routes, experts);
+    const int index = bank.present() ? kGateUp : kDown;
     Pass &pass = passes.passes[index];
     if (call.route_weights.present()) {
       pass.weigh(call.weighs_after_bias ? Weighing::after_bias : Weighing::before_bias);
@@ -169,9 +169,10 @@ public:
                      static_cast<Counters *>(resources.counters), stream)
           .run(passes, index, load);
     } else if constexpr (kHasHopperKernels) {
-      job.plan = plan_gemm(passes.method, job.routes, experts, pass.channels, pass.columns,
+      job.plan = plan_gemm(passes.mainloop, job.routes, experts, pass.channels, pass.columns,
                            info().workers);
-      const sm90::GemmParams params{job, {passes}, {}, {sm90::make_boxes(device_, bank)}};
+      const sm90::GemmParams params{
+          job, {passes}, {}, {sm90::make_gemm_tensor_maps(device_, bank)}};
       launch_list_tiles(call.alignment, experts, job.routes, job.queue, stream);
       sm90::launch_gemm(params, stream);
     }

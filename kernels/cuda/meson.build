@@ -53,9 +53,9 @@ compile_cuda = generator(
 with_sm90 = 'sm_90a' in architectures
 cuda_objects = [
   compile_cuda.process(
-    ['sm80/expanding_pass.cu', 'sm80/pass.cu', 'linear/linear.cu'],
-    ['align.cu', 'route.cu', 'small_sort.cu'],
-    ['batched_align.cu', 'combine.cu', 'list_tiles.cu', 'pack.cu', 'quantize.cu', 'repack.cu'],
+    ['experts/sm80/dequant_pass.cu', 'experts/sm80/pass.cu', 'linear/linear.cu'],
+    ['sort/large_sort.cu', 'route/route.cu', 'sort/small_sort.cu'],
+    ['sort/batched_align.cu', 'combine/combine.cu', 'sort/list_tiles.cu', 'formats/pack.cu', 'formats/quantize.cu', 'formats/repack.cu'],
     ['exchange/send.cu', 'exchange/unpack.cu', 'exchange/reply.cu'],
     ['exchange/counters.cu', 'exchange/notices.cu', 'exchange/nccl_watch.cu'],
     extra_args: gencodes,
@@ -63,18 +63,18 @@ cuda_objects = [
 ]
 if with_sm90
   cuda_objects += compile_cuda.process(
-    ['sm90/gemm_expanded.cu', 'sm90/gemm.cu', 'sm90/decode.cu', 'sm90/strips.cu'],
+    ['experts/sm90/gemm/gemm_dequant.cu', 'experts/sm90/gemm/gemm.cu', 'experts/sm90/decode_fused/decode_fused.cu', 'experts/sm90/decode_dequant/decode_dequant.cu'],
     extra_args: '-gencode=arch=compute_90a,code=sm_90a',
   )
 endif
 
-cuda_plan_sources = files('linear/plan.cpp', 'passes.cpp', 'plan.cpp', 'router_plan.cpp')
-cuda_plan_sources += files('sm80/plan.cpp', 'sm90/decode_plan.cpp', 'sm90/strips_plan.cpp')
+cuda_plan_sources = files('linear/plan.cpp', 'experts/passes.cpp', 'layer/plan.cpp', 'route/plan.cpp')
+cuda_plan_sources += files('experts/sm80/plan.cpp', 'experts/sm90/decode_fused/plan.cpp', 'experts/sm90/decode_dequant/plan.cpp')
 cuda_backend = static_library(
   'cuda_backend',
   cuda_plan_sources,
-  files('backend.cpp', 'device.cpp', 'driver.cpp', 'launch.cpp', 'memory.cpp'),
-  files('decode_path.cpp', 'general_path.cpp', 'layer.cpp', 'sm80/gemm.cpp', 'sm90/passes.cpp'),
+  files('backend.cpp', 'runtime/device.cpp', 'runtime/driver.cpp', 'runtime/launch.cpp', 'runtime/memory.cpp'),
+  files('layer/decode_path.cpp', 'layer/general_path.cpp', 'layer/layer.cpp', 'experts/sm80/gemm.cpp', 'experts/sm90/tensor_maps.cpp'),
   files('exchange/carrier.cpp', 'exchange/exchange.cpp', 'exchange/layer_step.cpp'),
   files('exchange/exports.cpp', 'exchange/messages.cpp', 'exchange/peers.cpp'),
   files('exchange/nccl.cpp', 'exchange/nccl_communicator.cpp', 'exchange/nccl_order.cpp'),

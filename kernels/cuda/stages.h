@@ -1,9 +1,9 @@
 // Launchers of the kernels around the GEMMs.
 #pragma once
 
-#include "kernels/cuda/launch.h"
-#include "kernels/cuda/plan.h"
-#include "kernels/cuda/router_plan.h"
+#include "kernels/cuda/layer/plan.h"
+#include "kernels/cuda/route/plan.h"
+#include "kernels/cuda/runtime/launch.h"
 
 namespace moekern::cuda {
 

@@ -1,5 +1,5 @@
 // What the exchange refuses. One rank, whose all-to-all is a copy, shows all of it.
-#include "../refusal.h"
+#include "support/refusal.h"
 
 #include <cstring>
 

@@ -1,7 +1,7 @@
 #include "scenario.h"
 
-#include "crew.h"
 #include "nccl.h"
+#include "process_pool.h"
 
 #include <map>
 #include <thread>
@@ -103,7 +103,7 @@ std::vector<Report> run(const Scenario &scenario, const Team &team) {
                           slowdown() * (is_cuda(team.backend) ? kLimitOnGpu : kLimitOnCpu));
 }
 
-TEST_CASE(kCrewCase, "[.]") {
+TEST_CASE(kPoolCase, "[.]") {
   // Streams that share a connection to the GPU could wait for each other.
   REQUIRE(setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1) == 0);
   serve_jobs(work);

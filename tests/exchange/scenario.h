@@ -1,7 +1,7 @@
 // Test cases that run a scenario on every rank of a team.
 #pragma once
 
-#include "../suite.h"
+#include "support/suite.h"
 #include "team.h"
 
 namespace test {

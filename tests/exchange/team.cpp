@@ -1,7 +1,7 @@
 #include "team.h"
 
-#include "crew.h"
 #include "nccl.h"
+#include "process_pool.h"
 
 #include <cstring>
 

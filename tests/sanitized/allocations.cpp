@@ -1,5 +1,5 @@
 // Seeded runs in which each allocation of each call fails in turn. The leak checker follows.
-#include "plays.h"
+#include "scenarios.h"
 
 #include <array>
 #include <cstdio>

@@ -1,5 +1,5 @@
 // The libFuzzer target.
-#include "plays.h"
+#include "scenarios.h"
 
 #include <cstdlib>
 

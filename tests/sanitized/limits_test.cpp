@@ -1,7 +1,7 @@
 // Each limit of the header. A size at the limit is taken. One past it, or one that would be valid
 // if it were truncated, is refused before any tensor is touched and with no memory to spare.
 #include "descriptors.h"
-#include "tests/suite.h"
+#include "tests/support/suite.h"
 
 #include <array>
 #include <fstream>

@@ -12,7 +12,7 @@ constexpr moekern_status kOk = MOEKERN_STATUS_OK;
 
 struct Count {
   const char *name;
-  size_t accepted, spoilt_yet_accepted, refused, starved;
+  size_t accepted, mutated_yet_accepted, refused, starved;
 };
 
 // Not on the heap, whose blocks are counted.
@@ -57,11 +57,11 @@ void require(bool holds, const char *entry, const char *promise, const char *mes
 
 int report_calls() {
   int untried = 0;
-  std::printf("%-22s %10s %10s %10s %10s\n", "calls", "accepted", "if spoilt", "refused",
+  std::printf("%-22s %10s %10s %10s %10s\n", "calls", "accepted", "if mutated", "refused",
               "starved");
   for (const Count *count = counts.data(); count->name != nullptr; ++count) {
     std::printf("%-22s %10zu %10zu %10zu %10zu\n", count->name, count->accepted,
-                count->spoilt_yet_accepted, count->refused, count->starved);
+                count->mutated_yet_accepted, count->refused, count->starved);
     untried += count->accepted == 0 || count->refused == 0 || count->starved == 0 ? 1 : 0;
   }
   return untried;
@@ -160,23 +160,23 @@ bool Scene::starve_and_make(const Call &call, bool may_fail) {
   return attempt(call, {}, may_fail);
 }
 
-// Says whether the spoilt call stands in for the valid one.
-bool Scene::make_spoilt(const Call &call) {
-  Spoiler spoiler(choices, memory, handles_);
-  call.list(spoiler);
+// Says whether the mutated call stands in for the valid one.
+bool Scene::make_mutated(const Call &call) {
+  Mutator mutator(choices, memory, handles_);
+  call.list(mutator);
   do {
-    spoiler.spoil_one();
+    mutator.mutate_one();
   } while (choices.one_in(4));
   starve_and_make(call, true);
   const bool made = status_ == kOk || is_failed_step(status_);
   require(!made || !call.brings_dead(), call.name, "it refuses a dead handle");
-  count_of(call.name).spoilt_yet_accepted += made ? 1 : 0;
+  count_of(call.name).mutated_yet_accepted += made ? 1 : 0;
   return made && call.lasts;
 }
 
 bool Scene::make(const Call &call) {
   const Expected wanted = std::exchange(expected, {});
-  if (choices.one_in(4) && make_spoilt(call)) {
+  if (choices.one_in(4) && make_mutated(call)) {
     astray = true;
   } else {
     const bool dead = call.brings_dead();

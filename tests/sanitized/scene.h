@@ -2,7 +2,7 @@
 #pragma once
 
 #include "heap.h"
-#include "spoiler.h"
+#include "mutator.h"
 
 #include <functional>
 
@@ -29,7 +29,7 @@ enum class Starving {
   each_in_turn // every call fails at each of its allocations before it is left alone
 };
 
-// The statuses that a call may give unless it is spoilt, starved or brings a dead handle.
+// The statuses that a call may give unless it is mutated, starved or brings a dead handle.
 struct Expected {
   moekern_status status = MOEKERN_STATUS_OK;
   bool may_fail = false; // as a step of an exchange does
@@ -47,11 +47,11 @@ public:
   }
   template <class T> T *output() { return reinterpret_cast<T *>(memory.block(sizeof(T))); }
 
-  // Makes a call, perhaps after a spoilt copy of it, and says whether it succeeded. If that copy
+  // Makes a call, perhaps after a mutated copy of it, and says whether it succeeded. If that copy
   // is accepted and has a lasting effect, it stands in for the call.
   template <class Entry, class... Args> bool call(const char *name, Entry entry, Args... args) {
     const auto invoke = [&](moekern_error *error) { return entry(args..., error); };
-    const auto list = [&](Spoiler &spoiler) { spoiler.list(args...); };
+    const auto list = [&](Mutator &mutator) { mutator.list(args...); };
     const auto brings_dead = [&] { return (is_dead(args) || ...); };
     if (!make({name, std::cref(invoke), std::cref(list), std::cref(brings_dead),
                (kLasts<Args> || ...)})) {
@@ -71,9 +71,9 @@ public:
 
   Choices choices;
   Memory memory{choices};
-  Memory descriptors{choices}; // no call may keep them, so a play may clear them at any time
+  Memory descriptors{choices}; // no call may keep them, so a scenario may clear them at any time
   moekern_context context{};
-  // Something is not as the play meant it, such as what a spoilt call made. Any call may be
+  // Something is not as the scenario meant it, such as what a mutated call made. Any call may be
   // refused.
   bool astray = false;
 
@@ -81,7 +81,7 @@ private:
   struct Call {
     const char *name;
     std::function<moekern_status(moekern_error *)> invoke;
-    std::function<void(Spoiler &)> list;
+    std::function<void(Mutator &)> list;
     std::function<bool()> brings_dead;
     bool lasts; // a second one would not be the same
   };
@@ -112,7 +112,7 @@ private:
   void adopt(size_t handle, int kind);
   void destroy(size_t handle, int kind);
   bool make(const Call &call);
-  bool make_spoilt(const Call &call);
+  bool make_mutated(const Call &call);
   bool starve_and_make(const Call &call, bool may_fail);
   bool attempt(const Call &call, Shortage shortage, bool may_fail);
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/calls.h"
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/common/ptx.cuh"
 
 #include <algorithm>
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/exchange/exports.h"
-#include "kernels/cuda/launch.h"
+#include "kernels/cuda/runtime/launch.h"
 #include "kernels/exchange/exchanger.h"
 
 namespace moekern::cuda {

@@ -1,7 +1,7 @@
 // Device memory that other processes map. CUDA forbids freeing it before they have closed it.
 #pragma once
 
-#include "kernels/cuda/memory.h"
+#include "kernels/cuda/runtime/memory.h"
 #include "kernels/host/lease.h"
 
 #include <list>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/exchange/carrier.h"
-#include "kernels/cuda/layer.h"
+#include "kernels/cuda/layer/layer.h"
 
 namespace moekern::cuda {
 

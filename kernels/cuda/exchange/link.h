@@ -1,7 +1,7 @@
 // What every kernel of an exchange knows of its rank and of the way to the others.
 #pragma once
 
-#include "kernels/cuda/plan.h"
+#include "kernels/cuda/layer/plan.h"
 #include "kernels/exchange/layout.h"
 
 namespace moekern::cuda {
@@ -10,7 +10,7 @@ constexpr int kMostPeers = 64;
 
 // In device memory, so that the replay of a graph goes on from where the last step ended.
 struct LinkState {
-  Rendezvous blocks; // only `left` is used
+  GridBarrier blocks; // only `left` is used
   alignas(128) int failed;
   uint32_t steps;
   int tokens;  // of the last dispatch through peer memory

@@ -1,8 +1,8 @@
 // NCCL as the all-to-all of an exchange of messages, with a deadline on each transfer.
 #pragma once
 
-#include "kernels/cuda/device.h"
-#include "kernels/cuda/launch.h"
+#include "kernels/cuda/runtime/device.h"
+#include "kernels/cuda/runtime/launch.h"
 #include "kernels/exchange/exchanger.h"
 
 #include <memory>

@@ -2,7 +2,7 @@
 // their transfers run in the same order on every GPU. This gives them the order of the calls.
 #pragma once
 
-#include "kernels/cuda/memory.h"
+#include "kernels/cuda/runtime/memory.h"
 
 #include <functional>
 #include <mutex>

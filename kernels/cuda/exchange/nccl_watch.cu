@@ -1,6 +1,6 @@
 // The kernels before and after each of NCCL's. Neither lets the next one start early.
+#include "kernels/cuda/common/ptx.cuh"
 #include "kernels/cuda/exchange/nccl_watch.h"
-#include "kernels/cuda/ptx.cuh"
 
 namespace moekern::cuda::nccl {
 namespace {

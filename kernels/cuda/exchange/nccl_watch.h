@@ -1,7 +1,7 @@
 // How the host learns that the GPU is stuck in a transfer, also in the replay of a graph.
 #pragma once
 
-#include "kernels/cuda/launch.h"
+#include "kernels/cuda/runtime/launch.h"
 
 namespace moekern::cuda::nccl {
 

@@ -1,6 +1,6 @@
 // Sends the results of a rank's experts back to where their records say. A warp takes every so
 // many pieces of one record's rows.
-#include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/common/arithmetic.cuh"
 #include "kernels/cuda/exchange/copy.cuh"
 #include "kernels/cuda/exchange/launches.h"
 #include "kernels/cuda/exchange/signals.cuh"

@@ -3,7 +3,7 @@
 #include "kernels/cuda/exchange/copy.cuh"
 #include "kernels/cuda/exchange/launches.h"
 #include "kernels/cuda/exchange/signals.cuh"
-#include "kernels/cuda/prelude.cuh"
+#include "kernels/cuda/sort/prelude.cuh"
 
 namespace moekern::cuda {
 namespace {

@@ -1,8 +1,8 @@
 // How ranks tell each other, and their hosts, of progress and of failure.
 #pragma once
 
+#include "kernels/cuda/common/grid_barrier.cuh"
 #include "kernels/cuda/exchange/link.h"
-#include "kernels/cuda/rendezvous.cuh"
 
 namespace moekern::cuda {
 

@@ -1,5 +1,6 @@
 // Copies the records that came into the caller's tensors, without gaps. Every block counts all
-// marks for itself, which costs less than a meeting, and then takes an equal share of the rows.
+// marks for itself, which costs less than a grid barrier, and then takes an equal share of the
+// rows.
 #include "kernels/cuda/exchange/copy.cuh"
 #include "kernels/cuda/exchange/launches.h"
 #include "kernels/cuda/exchange/signals.cuh"

@@ -23,10 +23,10 @@ struct Kernel {
 template <Operands kOperands, int kIndex> Kernel describe() {
   if constexpr (!kVariants[kIndex].takes(kOperands)) {
     return {};
-  } else if constexpr (kVariants[kIndex].method == Method::tiled) {
+  } else if constexpr (kVariants[kIndex].algorithm == Algorithm::tiled) {
     return {tiled<kOperands, kIndex>, kTiledThreads, Tiled<kOperands, kIndex, false>::kSharedBytes,
             Tiled<kOperands, kIndex, true>::kSharedBytes};
-  } else if constexpr (kVariants[kIndex].method == Method::staged) {
+  } else if constexpr (kVariants[kIndex].algorithm == Algorithm::staged) {
     return {staged<kOperands, kIndex>, kSplitThreads, Split<kOperands, kIndex>::kSharedBytes,
             Split<kOperands, kIndex>::kSharedBytes, kMostStagedBytes};
   } else {

@@ -1,8 +1,8 @@
 // The dense GEMM: one launch, with no scratch.
 #pragma once
 
-#include "kernels/cuda/launch.h"
 #include "kernels/cuda/linear/plan.h"
+#include "kernels/cuda/runtime/launch.h"
 
 namespace moekern::cuda {
 

@@ -1,25 +1,26 @@
-// A warp's product over one chunk of K: the one place that says which k meets which slot of an MMA.
+// A warp's product over one K tile of K: the one place that says which k meets which slot of an
+// MMA.
 //
-// Rows of weights and tokens come in groups of eight. Lane l holds piece l % 4 of the chunk, from
+// Rows of weights and tokens come in groups of eight. Lane l holds piece l % 4 of the K tile, from
 // row l / 4 of each group, and each MMA takes the next four values of every piece.
 #pragma once
 
-#include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/common/arithmetic.cuh"
+#include "kernels/cuda/common/mma.cuh"
 #include "kernels/cuda/linear/plan.h"
-#include "kernels/cuda/mma.cuh"
 
 namespace moekern::cuda::linear {
 
 constexpr int kGroup = 8;
-constexpr int kChunkPieces = kChunkBytes / kPieceBytes;
+constexpr int kKtilePieces = kKtileBytes / kPieceBytes;
 
 // Pieces of weights that meet one piece of a token.
 constexpr int weight_pieces(Operands operands) {
   return weights_of(operands) == DType::f32 ? 2 : 1;
 }
 
-__device__ inline int row_in_group() { return lane_index() / kChunkPieces; }
-__device__ inline int piece_in_chunk() { return lane_index() % kChunkPieces; }
+__device__ inline int row_in_group() { return lane_index() / kKtilePieces; }
+__device__ inline int piece_in_ktile() { return lane_index() % kKtilePieces; }
 
 // Values 4 * step and the next three of a piece, as 16 bits each.
 template <Operands kOperands> __device__ uint2 operand(const uint4 &piece, int step) {
@@ -56,7 +57,7 @@ __device__ inline void split_f16(const uint2 &pairs, uint2 &leading, uint2 &rest
   split(pairs.y, leading.y, rest.y);
 }
 
-template <Operands kOperands, int kRowGroups, int kTokenGroups> struct Chunk {
+template <Operands kOperands, int kRowGroups, int kTokenGroups> struct Ktile {
   uint4 weights[kRowGroups][weight_pieces(kOperands)];
   uint4 tokens[kTokenGroups];
 
@@ -86,7 +87,7 @@ template <int kRowGroups, int kTokenGroups> struct Sums {
   float values[kPairs][kTokenGroups][4] = {};
 
   template <Operands kOperands>
-  __device__ void add(Chunk<kOperands, kRowGroups, kTokenGroups> chunk) {
+  __device__ void add(Ktile<kOperands, kRowGroups, kTokenGroups> ktile) {
     constexpr int kSteps = kOperands == Operands::e4m3 ? 4 : 2;
     constexpr int kTerms = weights_of(kOperands) == DType::f32 ? 3 : 1;
 #pragma unroll
@@ -94,11 +95,11 @@ template <int kRowGroups, int kTokenGroups> struct Sums {
       const int step = pass / kTerms;
 #pragma unroll
       for (int pair = 0; pair < kPairs; ++pair) {
-        const uint2 upper = chunk.take_weights(2 * pair, step);
-        const uint2 lower = chunk.take_weights(2 * pair + 1, step);
+        const uint2 upper = ktile.take_weights(2 * pair, step);
+        const uint2 lower = ktile.take_weights(2 * pair + 1, step);
 #pragma unroll
         for (int group = 0; group < kTokenGroups; ++group) {
-          uint2 column = operand<kOperands>(chunk.tokens[group], step);
+          uint2 column = operand<kOperands>(ktile.tokens[group], step);
           if constexpr (kOperands == Operands::f32_by_f16) {
             uint2 leading;
             split_f16(uint2{column}, leading, column);
@@ -133,7 +134,7 @@ template <int kRowGroups, int kTokenGroups> struct Sums {
 
   // To sums[token * stride + row].
   __device__ void store(float *sums, int stride) const {
-    float *const own = sums + 2 * piece_in_chunk() * stride + row_in_group();
+    float *const own = sums + 2 * piece_in_ktile() * stride + row_in_group();
     for_each([&](int row, int token, int pair, int group, int index) {
       own[token * stride + row] = values[pair][group][index];
     });

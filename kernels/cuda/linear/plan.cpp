@@ -5,7 +5,7 @@
 namespace moekern::cuda::linear {
 namespace {
 
-constexpr int kFewestSegmentChunks = 4; // each segment costs the tiled kernel a round of additions
+constexpr int kFewestSegmentKtiles = 4; // each segment costs the tiled kernel a round of additions
 constexpr int64_t kMostPrefetchedBytes = 20 << 20; // two calls' worth fit in L2
 
 // The cost model, in cycles.
@@ -40,15 +40,15 @@ bool in_pieces(const LinearCall &call) {
 
 bool suits(const Variant &variant, const LinearCall &call) {
   const bool settled = call.matrix.settled && (call.up.settled || !call.up.present());
-  const bool whole_chunks = call.input.cols * size_of(call.input.dtype) % kChunkBytes == 0;
+  const bool whole_ktiles = call.input.cols * size_of(call.input.dtype) % kKtileBytes == 0;
   return variant.takes(operands_of(call)) &&
-         (variant.method == Method::gathered) != in_pieces(call) &&
-         (variant.method != Method::staged ||
-          (settled && whole_chunks && call.output.rows <= variant.tokens));
+         (variant.algorithm == Algorithm::gathered) != in_pieces(call) &&
+         (variant.algorithm != Algorithm::staged ||
+          (settled && whole_ktiles && call.output.rows <= variant.tokens));
 }
 
-// How much longer a chunk takes than one of bf16.
-float chunk_weight(Operands operands) {
+// How much longer a K tile takes than one of bf16.
+float ktile_weight(Operands operands) {
   return size_of(weights_of(operands)) == 2 ? 1.0F : operands == Operands::f32_by_f16 ? 5.0F : 2.5F;
 }
 
@@ -60,9 +60,9 @@ float cycles_of(const LinearCall &call, const Plan &plan, int sms) {
   const auto block_bytes = static_cast<float>(weight_bytes + int64_t{plan.tokens} * plan.row_bytes);
   const float loading = block_bytes * std::max(waves / kLoneBytesPerCycle,
                                                plan.blocks / (kSharedBytesPerCycle * sms));
-  const float multiplying = waves * chunk_weight(operands_of(call)) *
-                            kVariants.at(plan.variant).chunk_cycles *
-                            ceil_div(plan.row_bytes, kChunkBytes);
+  const float multiplying = waves * ktile_weight(operands_of(call)) *
+                            kVariants.at(plan.variant).ktile_cycles *
+                            ceil_div(plan.row_bytes, kKtileBytes);
   // The two overlap, but never wholly.
   return waves * kBlockCycles + plan.blocks * kLaunchCycles +
          std::sqrt(loading * loading + multiplying * multiplying);
@@ -79,8 +79,8 @@ Plan plan_tiles(const LinearCall &call, int variant, int channels, int tokens, i
   const int channel_tiles = ceil_div(call.output.cols, channels);
   const int token_tiles = ceil_div(call.output.rows, tokens);
   const int row_bytes = call.input.cols * size_of(call.input.dtype);
-  const int segment_chunks =
-      std::max(ceil_div(row_bytes, kChunkBytes * kMostSegments), kFewestSegmentChunks);
+  const int segment_ktiles =
+      std::max(ceil_div(row_bytes, kKtileBytes * kMostSegments), kFewestSegmentKtiles);
   const int64_t tile_bytes = std::max<int64_t>(channels * channel_bytes(call), 1);
   const auto prefetched_tiles =
       static_cast<int>(std::min<int64_t>(channel_tiles, kMostPrefetchedBytes / tile_bytes));
@@ -88,8 +88,8 @@ Plan plan_tiles(const LinearCall &call, int variant, int channels, int tokens, i
       prefetched_tiles < channel_tiles ? 1 : std::clamp(sms / channel_tiles, 1, token_tiles);
   // Two rows are read at once, so the second takes the banks that the first leaves.
   const int staged_pitch =
-      kVariants.at(variant).method == Method::staged
-          ? round_up(call.matrix.cols * size_of(call.matrix.dtype), 2 * kChunkBytes) + kChunkBytes
+      kVariants.at(variant).algorithm == Algorithm::staged
+          ? round_up(call.matrix.cols * size_of(call.matrix.dtype), 2 * kKtileBytes) + kKtileBytes
           : 0;
   return {.variant = variant,
           .channels = channels,
@@ -97,7 +97,7 @@ Plan plan_tiles(const LinearCall &call, int variant, int channels, int tokens, i
           .channel_tiles = channel_tiles,
           .blocks = channel_tiles * token_tiles,
           .row_bytes = row_bytes,
-          .segment_bytes = segment_chunks * kChunkBytes,
+          .segment_bytes = segment_ktiles * kKtileBytes,
           .staged_pitch = staged_pitch,
           .staged_bytes = staged_pitch * channels * matrices_of(call),
           .prefetching_blocks = prefetched_tiles * prefetch_step,

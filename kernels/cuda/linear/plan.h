@@ -1,8 +1,8 @@
 // How a dense GEMM is cut up, as a pure function of the call and the SM count.
 //
-// K is read in chunks, and a run of chunks is a segment. Every kernel chains MMAs through a segment
-// from zero, and adds the segments' sums in ascending order. Segments depend on K and the dtype
-// alone, so the choice of kernel and tile changes no bit.
+// K is read in K tiles, and a run of K tiles is a segment. Every kernel chains MMAs through a
+// segment from zero, and adds the segments' sums in ascending order. Segments depend on K and the
+// dtype alone, so the choice of kernel and tile changes no bit.
 #pragma once
 
 #include "kernels/calls.h"
@@ -12,7 +12,7 @@
 namespace moekern::cuda::linear {
 
 constexpr int kPieceBytes = 16;              // what a lane loads at once
-constexpr int kChunkBytes = 4 * kPieceBytes; // of a token; f32 weights have twice as many
+constexpr int kKtileBytes = 4 * kPieceBytes; // of a token; f32 weights have twice as many
 constexpr int kMostSegments = 16;
 constexpr int kMostStagedBytes = 168 * 1024;
 
@@ -34,18 +34,18 @@ constexpr Operands operands_of(const LinearCall &call) {
   return call.matrix.dtype == DType::e4m3 ? Operands::e4m3 : f16 ? Operands::f16 : Operands::bf16;
 }
 
-enum class Method {
+enum class Algorithm {
   split,    // a warp for each segment, loading straight into registers
-  staged,   // the same, but settled weights of whole chunks wait in shared memory
+  staged,   // the same, but settled weights of whole K tiles wait in shared memory
   gathered, // as split, one element at a time, for rows that are not whole aligned pieces
   tiled     // all warps walk K together, through shared memory
 };
 
 struct Variant {
-  Method method;
+  Algorithm algorithm;
   int rows; // of weights that a block can hold, gate and up together
   int tokens;
-  int chunk_cycles; // a block's time for a chunk of bf16, given enough bandwidth
+  int ktile_cycles; // a block's time for a K tile of bf16, given enough bandwidth
 
   // Splitting both operands takes more registers than the tallest tiles have left.
   constexpr bool takes(Operands operands) const {
@@ -54,12 +54,12 @@ struct Variant {
 };
 
 inline constexpr std::array kVariants = {
-    Variant{Method::staged, 8, 8, 2},     Variant{Method::staged, 16, 8, 3},
-    Variant{Method::staged, 32, 8, 5},    Variant{Method::split, 8, 8, 6},
-    Variant{Method::split, 16, 8, 10},    Variant{Method::split, 32, 16, 20},
-    Variant{Method::split, 32, 32, 36},   Variant{Method::gathered, 32, 16, 200},
-    Variant{Method::tiled, 64, 64, 400},  Variant{Method::tiled, 128, 64, 580},
-    Variant{Method::tiled, 128, 128, 840}};
+    Variant{Algorithm::staged, 8, 8, 2},     Variant{Algorithm::staged, 16, 8, 3},
+    Variant{Algorithm::staged, 32, 8, 5},    Variant{Algorithm::split, 8, 8, 6},
+    Variant{Algorithm::split, 16, 8, 10},    Variant{Algorithm::split, 32, 16, 20},
+    Variant{Algorithm::split, 32, 32, 36},   Variant{Algorithm::gathered, 32, 16, 200},
+    Variant{Algorithm::tiled, 64, 64, 400},  Variant{Algorithm::tiled, 128, 64, 580},
+    Variant{Algorithm::tiled, 128, 128, 840}};
 
 // A block's outputs.
 struct Tile {
@@ -77,7 +77,7 @@ struct Plan {
   int blocks = 0;
   int row_bytes = 0; // of a token
   int segment_bytes = 0;
-  int staged_pitch = 0; // bytes between staged rows; 0 for other methods
+  int staged_pitch = 0; // bytes between staged rows; 0 for other algorithms
   int staged_bytes = 0;
   // The first blocks prefetch their weights to L2. Those with the same weights take turns by row.
   int prefetching_blocks = 0;

@@ -16,16 +16,16 @@ template <Operands kOperands, int kIndex> struct Split {
   static constexpr int kTokenGroups = kTokens / kGroup;
   static constexpr int kSegmentSums = kTokens * sums_stride(kRows);
   static constexpr size_t kSharedBytes = kMostSegments * kSegmentSums * sizeof(float);
-  static constexpr bool kGathers = kVariant.method == Method::gathered;
+  static constexpr bool kGathers = kVariant.algorithm == Algorithm::gathered;
   // Small tiles leave half of the SM to the next launch, so that its prefetch overlaps this one.
   static constexpr int kResident = kTokenGroups == 1 ? 2 : 1;
   // What is left for loads beside the sums, the addresses and the splitting of f32.
   static constexpr int kLoadRegisters = kResident == 1
                                             ? 80 - kRows * kTokens / kWarpSize
                                             : (weights_of(kOperands) == DType::f32 ? 36 : 40);
-  static constexpr int kChunkRegisters =
-      sizeof(Chunk<kOperands, kRowGroups, kTokenGroups>) / sizeof(uint32_t);
-  static constexpr int kInFlight = kGathers ? 1 : kLoadRegisters / kChunkRegisters;
+  static constexpr int kKtileRegisters =
+      sizeof(Ktile<kOperands, kRowGroups, kTokenGroups>) / sizeof(uint32_t);
+  static constexpr int kInFlight = kGathers ? 1 : kLoadRegisters / kKtileRegisters;
 };
 
 // A piece, of which only the first `bytes` exist. The rest are zeros.
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kSplitThreads, Split<kOperands, kIndex>::kResi
   using Shape = Split<kOperands, kIndex>;
   constexpr int kPieces = weight_pieces(kOperands);
   constexpr int kWeightBytes = size_of(weights_of(kOperands));
-  constexpr int kRoundBytes = Shape::kInFlight * kChunkBytes;
+  constexpr int kRoundBytes = Shape::kInFlight * kKtileBytes;
   extern __shared__ float segment_sums[];
   allow_next_kernel();
   const Block block(params);
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kSplitThreads, Split<kOperands, kIndex>::kResi
 
   const int segment = warp_index();
   const int begin = segment * params.plan.segment_bytes;
-  const int lane_byte = piece_in_chunk() * kPieceBytes;
+  const int lane_byte = piece_in_ktile() * kPieceBytes;
   const char *weights[Shape::kRowGroups];
   const char *tokens[Shape::kTokenGroups];
 #pragma unroll
@@ -86,30 +86,30 @@ __global__ void __launch_bounds__(kSplitThreads, Split<kOperands, kIndex>::kResi
   Sums<Shape::kRowGroups, Shape::kTokenGroups> sums;
 #pragma unroll 1
   for (; left > 0; left -= kRoundBytes) {
-    Chunk<kOperands, Shape::kRowGroups, Shape::kTokenGroups> chunks[Shape::kInFlight];
+    Ktile<kOperands, Shape::kRowGroups, Shape::kTokenGroups> ktiles[Shape::kInFlight];
 #pragma unroll
     for (int i = 0; i < Shape::kInFlight; ++i) {
-      const int offset = i * kChunkBytes;
+      const int offset = i * kKtileBytes;
       const int bytes = left - lane_byte - offset;
 #pragma unroll
       for (int slot = 0; slot < Shape::kRowGroups * kPieces; ++slot) {
         const int group = slot / kPieces;
         const int skipped = slot % kPieces * kPieceBytes;
-        chunks[i].weights[group][slot % kPieces] = load_piece<Shape::kGathers, kWeightBytes>(
+        ktiles[i].weights[group][slot % kPieces] = load_piece<Shape::kGathers, kWeightBytes>(
             group * kGroup < rows_left, weights[group] + offset * kPieces + skipped,
             Shape::kGathers ? bytes * kPieces - skipped : bytes);
       }
 #pragma unroll
       for (int group = 0; group < Shape::kTokenGroups; ++group) {
-        chunks[i].tokens[group] = load_piece<Shape::kGathers, kWeightBytes / kPieces>(
+        ktiles[i].tokens[group] = load_piece<Shape::kGathers, kWeightBytes / kPieces>(
             group * kGroup < tokens_left, tokens[group] + offset, bytes);
       }
     }
     __syncwarp(); // keeps every load ahead of the first MMA
 #pragma unroll
     for (int i = 0; i < Shape::kInFlight; ++i) {
-      if (i * kChunkBytes < left) {
-        sums.add(chunks[i]);
+      if (i * kKtileBytes < left) {
+        sums.add(ktiles[i]);
       }
     }
 #pragma unroll

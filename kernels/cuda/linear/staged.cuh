@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kSplitThreads, kVariants[kIndex].rows <= 16 ? 
   using Shape = Split<kOperands, kIndex>;
   constexpr int kPieces = weight_pieces(kOperands);
   constexpr int kInFlight = size_of(weights_of(kOperands)) == 2 && Shape::kRowGroups == 1 ? 10 : 5;
-  constexpr int kRoundBytes = kInFlight * kChunkBytes;
+  constexpr int kRoundBytes = kInFlight * kKtileBytes;
   static_assert(Shape::kTokenGroups == 1);
   extern __shared__ uint4 staging[]; // the segments' sums, then the rows
   __shared__ sm90::Barrier landed;
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kSplitThreads, kVariants[kIndex].rows <= 16 ? 
   }
 
   // Lanes past the last row read that again, into sums that nobody uses.
-  const int first_byte = segment * plan.segment_bytes + piece_in_chunk() * kPieceBytes;
+  const int first_byte = segment * plan.segment_bytes + piece_in_ktile() * kPieceBytes;
   const char *weights[Shape::kRowGroups];
 #pragma unroll
   for (int group = 0; group < Shape::kRowGroups; ++group) {
@@ -60,19 +60,19 @@ __global__ void __launch_bounds__(kSplitThreads, kVariants[kIndex].rows <= 16 ? 
     uint4 tokens[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      tokens[i] = load_if(has_token && i * kChunkBytes < left, token + i * kChunkBytes);
+      tokens[i] = load_if(has_token && i * kKtileBytes < left, token + i * kKtileBytes);
     }
     landed.wait(0);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (i * kChunkBytes < left) {
-        Chunk<kOperands, Shape::kRowGroups, 1> chunk{.tokens = {tokens[i]}};
+      if (i * kKtileBytes < left) {
+        Ktile<kOperands, Shape::kRowGroups, 1> ktile{.tokens = {tokens[i]}};
 #pragma unroll
         for (int slot = 0; slot < Shape::kRowGroups * kPieces; ++slot) {
-          chunk.weights[slot / kPieces][slot % kPieces] = reinterpret_cast<const uint4 *>(
-              weights[slot / kPieces] + i * kChunkBytes * kPieces)[slot % kPieces];
+          ktile.weights[slot / kPieces][slot % kPieces] = reinterpret_cast<const uint4 *>(
+              weights[slot / kPieces] + i * kKtileBytes * kPieces)[slot % kPieces];
         }
-        sums.add(chunk);
+        sums.add(ktile);
       }
     }
 #pragma unroll

@@ -1,5 +1,5 @@
 // The dense GEMM for large tiles. Eight warps, four across the rows by two across the tokens, walk
-// K together through a ring of stages that cp.async fills. A stage holds two chunks of every row
+// K together through a ring of stages that cp.async fills. A stage holds two K tiles of every row
 // and then of every token. Each warp keeps the sums of the current segment apart from its totals.
 #pragma once
 
@@ -10,14 +10,14 @@ namespace moekern::cuda::linear {
 constexpr int kRowWarps = 4;
 constexpr int kTokenWarps = 2;
 constexpr int kTiledThreads = kRowWarps * kTokenWarps * kWarpSize;
-constexpr int kStageChunks = 2;
-constexpr int kStepBytes = kStageChunks * kChunkBytes;
+constexpr int kStageKtiles = 2;
+constexpr int kStepBytes = kStageKtiles * kKtileBytes;
 constexpr int kRingBytes = 96 * 1024; // unless that is less than four stages, and there is room
 
 // The weights or the tokens of a stage, with kPieces pieces for each piece of a token.
 template <int kRows, int kPieces> class Panel {
 public:
-  static constexpr int kRowPieces = kStageChunks * kChunkPieces * kPieces;
+  static constexpr int kRowPieces = kStageKtiles * kKtilePieces * kPieces;
   static constexpr int kSize = kRows * kRowPieces;
 
   template <class Locate> __device__ Panel(int rows, Locate locate) : rows_left_(rows - own_row()) {
@@ -40,11 +40,11 @@ public:
     }
   }
 
-  // The lane's pieces of a chunk, from the group of rows that starts at `first_row`.
-  __device__ static void read(const uint4 *panel, int first_row, int chunk, uint4 *pieces) {
+  // The lane's pieces of a K tile, from the group of rows that starts at `first_row`.
+  __device__ static void read(const uint4 *panel, int first_row, int ktile, uint4 *pieces) {
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      const int piece = (chunk * kChunkPieces + piece_in_chunk()) * kPieces + i;
+      const int piece = (ktile * kKtilePieces + piece_in_ktile()) * kPieces + i;
       pieces[i] = panel[first_row * kRowPieces + place(row_in_group(), piece)];
     }
   }
@@ -58,7 +58,7 @@ private:
 
   // Eight lanes read two rows at once, so odd rows take the banks that even ones leave.
   __device__ static int place(int row, int piece) {
-    return row * kRowPieces + (piece ^ ((row & 1) * (kPieces == 1 ? kChunkPieces : 1)));
+    return row * kRowPieces + (piece ^ ((row & 1) * (kPieces == 1 ? kKtilePieces : 1)));
   }
 
   const char *sources_[kCopies];
@@ -71,8 +71,8 @@ template <Operands kOperands, int kIndex, bool kRoomy = is_roomy(kArchitecture)>
   static constexpr int kTokens = kVariant.tokens;
   static constexpr int kRowGroups = kRows / kRowWarps / kGroup;
   static constexpr int kTokenGroups = kTokens / kTokenWarps / kGroup;
-  // Chunks that are read before the first is multiplied, as registers allow.
-  static constexpr int kAhead = kRowGroups * kTokenGroups <= 16 ? kStageChunks : 1;
+  // Ktiles that are read before the first is multiplied, as registers allow.
+  static constexpr int kAhead = kRowGroups * kTokenGroups <= 16 ? kStageKtiles : 1;
   static constexpr int kResident = kRowGroups * kTokenGroups <= 8 ? 2 : 1;
 
   using Weights = Panel<kRows, weight_pieces(kOperands)>;
@@ -109,17 +109,17 @@ __global__ void __launch_bounds__(kTiledThreads, Tiled<kOperands, kIndex>::kResi
   const int first_token = warp / kRowWarps * Shape::kTokenGroups * kGroup;
   const auto read = [&](int stage, int index) {
     const uint4 *panels = ring + stage * Shape::kStageSize;
-    Chunk<kOperands, Shape::kRowGroups, Shape::kTokenGroups> chunk;
+    Ktile<kOperands, Shape::kRowGroups, Shape::kTokenGroups> ktile;
 #pragma unroll
     for (int group = 0; group < Shape::kRowGroups; ++group) {
-      Shape::Weights::read(panels, first_row + group * kGroup, index, chunk.weights[group]);
+      Shape::Weights::read(panels, first_row + group * kGroup, index, ktile.weights[group]);
     }
 #pragma unroll
     for (int group = 0; group < Shape::kTokenGroups; ++group) {
       Shape::Tokens::read(panels + Shape::Weights::kSize, first_token + group * kGroup, index,
-                          &chunk.tokens[group]);
+                          &ktile.tokens[group]);
     }
-    return chunk;
+    return ktile;
   };
   warm_up(params);
   wait_for_previous_kernel();
@@ -137,17 +137,17 @@ __global__ void __launch_bounds__(kTiledThreads, Tiled<kOperands, kIndex>::kResi
   for (int left = params.plan.row_bytes; left > 0; left -= kStepBytes) {
     wait_for_commits<Shape::kStages - 2>();
     __syncthreads(); // everyone's part of this stage has landed, and nobody reads the last one
-    decltype(read(0, 0)) chunks[kStageChunks];
+    decltype(read(0, 0)) ktiles[kStageKtiles];
 #pragma unroll
     for (int i = 0; i < Shape::kAhead; ++i) {
-      chunks[i] = read(stage, i);
+      ktiles[i] = read(stage, i);
     }
     fill(spent_stage, left - (Shape::kStages - 1) * kStepBytes);
 #pragma unroll
-    for (int i = 0; i < kStageChunks; ++i) {
-      if (i * kChunkBytes < left) {
-        segment.add(i < Shape::kAhead ? chunks[i] : read(stage, i));
-        left_in_segment -= kChunkBytes;
+    for (int i = 0; i < kStageKtiles; ++i) {
+      if (i * kKtileBytes < left) {
+        segment.add(i < Shape::kAhead ? ktiles[i] : read(stage, i));
+        left_in_segment -= kKtileBytes;
         if (left_in_segment == 0) {
           totals.fold(segment);
           left_in_segment = params.plan.segment_bytes;

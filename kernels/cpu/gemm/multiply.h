@@ -1,0 +1,265 @@
+// One task of the expert GEMM: its cache blocking. tile.h has the arithmetic.
+//
+// The task's input rows are widened to fp32 for as long a span of K as the L2 cache holds. The
+// weights then pass by once, micropanel by micropanel, each being fetched while an earlier one is
+// multiplied. Where N or K ends inside a micropanel, both operands are padded with zeros.
+#pragma once
+
+#include "kernels/cpu/gemm/dequantize.h"
+#include "kernels/cpu/gemm/epilogue.h"
+#include "kernels/cpu/gemm/tile.h"
+#include "kernels/cpu/kernels.h"
+
+#include <algorithm>
+#include <array>
+#include <type_traits>
+
+namespace moekern::cpu {
+
+using RowScales = std::array<float, MOEKERN_MAX_WIDTH / kScaleBlock + 1>; // a shard may cut two
+
+constexpr RowScales kUnitScales = [] {
+  RowScales ones{};
+  ones.fill(1.0F);
+  return ones;
+}();
+
+static inline bool dequantizes(const GemmCall &call) {
+  return size_of(call.matrix.dtype) == 1 && call.input.dtype != DType::e4m3;
+}
+
+// T is the format of the weights, or of what they are dequantised to.
+template <class Isa, class T> class Multiplication {
+public:
+  Multiplication(const GemmCall &call, const Task &task, const TaskMemory &memory)
+      : call_(call), task_(task), memory_(memory), micropanels_(task.micropanels()),
+        own_micropanel_(reinterpret_cast<T *>(memory.own_micropanel)) {}
+
+  void run() {
+    for (int row = 0; row < task_.rows; ++row) {
+      std::fill_n(sums(row), call_.up.present() ? 2 * kTaskColumns : kTaskColumns, 0.0F);
+      if constexpr (kScaled<T>) {
+        input_scales_[row] = call_.input_scale != nullptr
+                                 ? kUnitScales.data()
+                                 : call_.input_scales.row<const float>(input_row(row));
+      }
+    }
+    const int span = memory_.input_limit / (task_.rows * kMicropanelDepth) * kMicropanelDepth;
+    for (begin_ = 0; begin_ < call_.matrix.cols; begin_ += span) {
+      end_ = std::min(call_.matrix.cols, begin_ + span);
+      widen_inputs();
+      multiply_span(call_.matrix, call_.up.present() ? &call_.up : nullptr, sums(0));
+      if (call_.up.present()) {
+        multiply_span(call_.up, nullptr, sums(0) + kTaskColumns);
+      }
+    }
+  }
+
+private:
+  int input_row(int row) const { return task_.routes[row] / call_.routes_per_row; }
+  float *sums(int row) const { return memory_.sums + int64_t{row} * kSumStride; }
+  int channels_from(int channel) const { return std::min(kMicropanelDepth, end_ - channel); }
+  int depth_from(int channel) const { return (channels_from(channel) + kStep - 1) & -kStep; }
+
+  // Inputs lie in the order they are read: by micropanel of channels, then by tile of rows.
+  float *tile_inputs(int first_row, int channel) const {
+    return memory_.inputs + int64_t{channel - begin_} * task_.rows +
+           int64_t{first_row} * depth_from(channel);
+  }
+
+  // A micropanel takes one row from each quarter of the task's, so the weights are read as four
+  // long streams. Neighbouring rows would make many short ones, which hardware prefetchers lose.
+  template <class Stored = T>
+  StoredMicropanel<Stored> micropanel_at(const Matrix &matrix, int index) const {
+    return {static_cast<const Stored *>(matrix.data) + task_.expert * matrix.expert_stride +
+                (task_.first_column + index) * matrix.row_stride + begin_,
+            micropanels_ * matrix.row_stride};
+  }
+
+  PackedMicropanel packed_at(const Matrix &matrix, int index, int channel) const {
+    const int panel = task_.first_column / packing::kPanelRows + index / kPanelMicropanels;
+    return {static_cast<const uint8_t *>(matrix.data) + task_.expert * matrix.expert_stride +
+                panel * matrix.row_stride +
+                packing::step_offset(matrix.format, channel / packing::kStepCols),
+            matrix.format, index % kPanelMicropanels, channels_from(channel)};
+  }
+
+  // A copy of a micropanel that N or K cuts short.
+  StoredMicropanel<T> padded(const StoredMicropanel<T> &micropanel, int index, int channel) {
+    const int depth = depth_from(channel);
+    std::fill_n(own_micropanel_, kMicropanelRows * depth, T{});
+    for (int n = 0; n < kMicropanelRows && index + n * micropanels_ < task_.columns; ++n) {
+      std::copy_n(micropanel.row(n), channels_from(channel),
+                  own_micropanel_ + ptrdiff_t{n} * depth);
+    }
+    return {own_micropanel_, depth};
+  }
+
+  // Calls widen_one(step, destination) for each kStep inputs of the span.
+  template <class Input, class Widen> void for_each_input_step(const Widen &widen_one) const {
+    for (int row = 0; row < task_.rows; ++row) {
+      const Input *input = call_.input.row<const Input>(input_row(row));
+      const int first_row = row - row % kTileRows;
+      for (int channel = begin_; channel < end_; channel += kMicropanelDepth) {
+        Widened tile{tile_inputs(first_row, channel), std::min(kTileRows, task_.rows - first_row)};
+        const int end = channel + channels_from(channel);
+        int step = channel;
+        for (; step + kStep <= end; step += kStep) {
+          widen_one(input + step, tile.row(row - first_row));
+          tile.advance();
+        }
+        if (step < end) {
+          std::array<Input, kStep> last{};
+          std::copy(input + step, input + end, last.begin());
+          widen_one(last.data(), tile.row(row - first_row));
+        }
+      }
+    }
+  }
+
+  // Inputs of another format must go to the lanes that the weights do. Widening weights that count
+  // from 0 shows which those are.
+  template <class Input> void widen_other_inputs() const {
+    std::array<T, kStep> counting;
+    for (int place = 0; place < kStep; ++place) {
+      counting[place] = narrow<T>(place);
+    }
+    std::array<float, kStep> widened;
+    widen_step<Isa>(counting.data(), widened.data());
+    std::array<int, kStep> sources;
+    std::copy(widened.begin(), widened.end(), sources.begin());
+    for_each_input_step<Input>([&](const Input *step, float *destination) {
+      for (int place = 0; place < kStep; ++place) {
+        destination[place] = widen(step[sources[place]]);
+      }
+    });
+  }
+
+  void widen_inputs() const {
+    if constexpr (!kScaled<T>) {
+      if (call_.input.dtype != call_.matrix.dtype && !dequantizes(call_)) {
+        return visit_float(call_.input.dtype, [&]<class Input>(Input) {
+          if constexpr (!std::is_same_v<Input, T>) {
+            widen_other_inputs<Input>();
+          }
+        });
+      }
+    }
+    for_each_input_step<T>([](const T *step, float *destination) {
+      // The inputs make up for the gain of both operands, which is exact.
+      constexpr float kFactor = kScaled<T> ? 1.0F / (Isa::kE4m3Gain * Isa::kE4m3Gain) : 1.0F;
+      widen_step<Isa>(step, destination, kFactor);
+    });
+  }
+
+  // The factor of each segment of the span, less the scales that belong to an input row.
+  const float *segment_scales(const Matrix &matrix) {
+    if (scales_whole_sums(call_, matrix)) {
+      return kUnitScales.data();
+    }
+    const float input_scale = call_.input_scale != nullptr ? *call_.input_scale : 1.0F;
+    const int end = ceil_div(matrix.first_col + end_, kScaleBlock);
+    for (int block = (matrix.first_col + begin_) / kScaleBlock; block < end; ++block) {
+      segment_scales_[block] = input_scale * scale_of(matrix, task_, block);
+    }
+    return segment_scales_.data();
+  }
+
+  // One tile of rows waits for memory, and is fastest with a short lead on its own micropanel. More
+  // tiles have time to fetch the next micropanel, and spread that over their steps.
+  Fetcher fetcher(const StoredMicropanel<T> &micropanel,
+                  const StoredMicropanel<T> &upcoming) const {
+    constexpr int kLeadBytes = 384;
+    constexpr int kElementBytes = sizeof(T);
+    const int tiles = std::min(ceil_div(task_.rows, kTileRows), kFetchingTiles);
+    const StoredMicropanel<T> &target = tiles == 1 ? micropanel : upcoming;
+    return {reinterpret_cast<const char *>(target.data) + (tiles == 1 ? kLeadBytes : 0),
+            target.stride * kElementBytes, ceil_div(kStep * kElementBytes, tiles)};
+  }
+
+  // The micropanels of a panel take turns, so that it is read as one stream.
+  void multiply_dequantized_span(const Matrix &matrix, float *matrix_sums) {
+    const int together = task_.packed ? kPanelMicropanels : 1;
+    Tile tile{};
+    tile.input_scales = input_scales_.data();
+    tile.weight_scales = task_.packed ? nullptr : segment_scales(matrix);
+    tile.fetcher.data = reinterpret_cast<const char *>(own_micropanel_); // dequantising fetches
+    for (int first = 0; first < micropanels_; first += together) {
+      for (int channel = begin_; channel < end_; channel += kMicropanelDepth) {
+        tile.inputs = tile_inputs(0, channel);
+        tile.depth = channels_from(channel);
+        tile.first_channel = matrix.first_col + channel;
+        for (int index = first; index < first + together; ++index) {
+          if (task_.packed) {
+            dequantize_packed<Isa>(packed_at(matrix, index, channel), own_micropanel_);
+          } else {
+            StoredMicropanel<E4m3> stored = micropanel_at<E4m3>(matrix, index);
+            stored.data += channel - begin_;
+            dequantize_e4m3<Isa>(stored, tile, own_micropanel_);
+          }
+          tile.sums = matrix_sums + ptrdiff_t{index} * kMicropanelRows;
+          multiply_micropanel<Isa>(StoredMicropanel<T>{own_micropanel_, kMicropanelDepth}, tile,
+                                   task_.rows, memory_.micropanel);
+        }
+      }
+    }
+  }
+
+  void multiply_span(const Matrix &matrix, const Matrix *next_matrix, float *matrix_sums) {
+    if constexpr (sizeof(T) == 2) {
+      if (dequantizes(call_)) {
+        return multiply_dequantized_span(matrix, matrix_sums);
+      }
+    }
+    const int whole_micropanels = task_.columns - (kMicropanelRows - 1) * micropanels_;
+    Tile tile{};
+    tile.input_scales = input_scales_.data();
+    tile.input_scale_stride = call_.input_scales.cols > 1 ? 1 : 0;
+    tile.weight_scales = kScaled<T> ? segment_scales(matrix) : nullptr;
+    for (int index = 0; index < micropanels_; ++index) {
+      StoredMicropanel<T> micropanel = micropanel_at(matrix, index);
+      StoredMicropanel<T> upcoming = micropanel;
+      if (index + 1 < micropanels_) {
+        upcoming = micropanel_at(matrix, index + 1);
+      } else if (next_matrix != nullptr) {
+        upcoming = micropanel_at(*next_matrix, 0);
+      }
+      tile.inputs = memory_.inputs;
+      tile.sums = matrix_sums + ptrdiff_t{index} * kMicropanelRows;
+      tile.fetcher = fetcher(micropanel, upcoming);
+      for (int channel = begin_; channel < end_; channel += kMicropanelDepth) {
+        tile.depth = depth_from(channel);
+        tile.first_channel = matrix.first_col + channel;
+        const bool whole = index < whole_micropanels && channels_from(channel) == tile.depth;
+        multiply_micropanel<Isa>(whole ? micropanel : padded(micropanel, index, channel), tile,
+                                 task_.rows, memory_.micropanel);
+        micropanel.data += kMicropanelDepth;
+        tile.fetcher.data += kMicropanelDepth * sizeof(T);
+        tile.inputs += ptrdiff_t{kMicropanelDepth} * task_.rows;
+      }
+    }
+  }
+
+  const GemmCall &call_;
+  Task task_;
+  TaskMemory memory_;
+  int micropanels_;
+  T *own_micropanel_;
+  std::array<const float *, kTaskRows> input_scales_{};
+  RowScales segment_scales_;
+  int begin_ = 0; // the span of channels whose inputs are widened
+  int end_ = 0;
+};
+
+template <class Isa>
+[[gnu::flatten]] void multiply(const GemmCall &call, const Task &task, const TaskMemory &memory) {
+  const auto run = [&]<class T>(T) { Multiplication<Isa, T>(call, task, memory).run(); };
+  if (call.input.dtype == DType::e4m3) {
+    run(E4m3{});
+  } else {
+    visit_float(dequantizes(call) ? call.input.dtype : call.matrix.dtype, run);
+  }
+  finish_task(call, task, memory.sums);
+}
+
+} // namespace moekern::cpu

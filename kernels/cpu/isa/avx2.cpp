@@ -1,0 +1,126 @@
+// The kernels for AVX2, FMA and F16C. Only this file is compiled for them. Its entry points are
+// flattened, so it leaves the linker no inline function that other files might end up calling.
+#include "kernels/cpu/gemm/multiply.h"
+
+#include <immintrin.h>
+
+namespace moekern::cpu {
+namespace {
+
+struct Avx2 {
+  using Vector [[gnu::vector_size(32)]] = float;
+  using Words [[gnu::vector_size(32)]] = uint32_t;
+  static constexpr int kLanes = 8;
+  static constexpr float kE4m3Gain = 0x1p-8F;
+
+  static Vector load(const float *step, int part) {
+    return _mm256_loadu_ps(step + ptrdiff_t{part} * kLanes);
+  }
+
+  // The even elements, then the odd ones: one instruction each.
+  static Vector load(const Bf16 *step, int part) {
+    const __m256i pairs = _mm256_loadu_si256(reinterpret_cast<const __m256i *>(step));
+    return _mm256_castsi256_ps(part == 0 ? _mm256_slli_epi32(pairs, 16)
+                                         : pairs & _mm256_set1_epi32(-0x10000));
+  }
+
+  static Vector load(const F16 *step, int part) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i *>(step) + part));
+  }
+
+  // In the place of an f16's fields, those of an e4m3 give 2^-8 of its value, subnormals too.
+  static Vector load(const E4m3 *step, int part) {
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i *>(step));
+    const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(bytes), 7);
+    // Bit 14 now repeats the sign, and must be set for NaN alone. Only NaN carries into it.
+    const __m256i carried = _mm256_add_epi16(shifted, _mm256_set1_epi16(0x80));
+    const __m256i halves = shifted ^ (carried & _mm256_set1_epi16(0x4000));
+    return _mm256_cvtph_ps(part == 0 ? _mm256_castsi256_si128(halves)
+                                     : _mm256_extracti128_si256(halves, 1));
+  }
+
+  static void store(const std::array<Vector, 2> &values, Bf16 *step) {
+    const auto rounded = [&](int part) {
+      return std::bit_cast<__m256i>(round_bits(std::bit_cast<Words>(values[part]), 16));
+    };
+    _mm256_storeu_si256(
+        reinterpret_cast<__m256i *>(step),
+        _mm256_permute4x64_epi64(_mm256_packus_epi32(rounded(0), rounded(1)), 0xD8));
+  }
+
+  static void store(const std::array<Vector, 2> &values, F16 *step) {
+    for (int part = 0; part < 2; ++part) {
+      _mm_storeu_si128(reinterpret_cast<__m128i *>(step) + part,
+                       _mm256_cvtps_ph(values[part], _MM_FROUND_TO_NEAREST_INT));
+    }
+  }
+
+  // In each half of a vector.
+  static __m256i even_bytes_first(__m256i bytes) {
+    const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
+    return _mm256_shuffle_epi8(bytes, _mm256_set_m128i(order, order));
+  }
+
+  // The low bytes of all weights, then the high ones: two tables that a shuffle can look up.
+  static void arrange(void *palette) {
+    auto *bytes = static_cast<__m256i *>(palette);
+    _mm256_storeu_si256(
+        bytes, _mm256_permute4x64_epi64(even_bytes_first(_mm256_loadu_si256(bytes)), 0xD8));
+  }
+
+  // Each half of a vector works on one slice.
+  template <bool Fp4, class PaletteOf, class T>
+  static void look_up(const uint8_t *line, const PaletteOf &palette_of,
+                      const std::array<T *, 2> &rows) {
+    const auto load_halves = [](const void *low, const void *high, int index) {
+      return _mm256_loadu2_m128i(static_cast<const __m128i *>(high) + index,
+                                 static_cast<const __m128i *>(low) + index);
+    };
+    const __m256i by_slice = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
+    const __m256 even_lanes = _mm256_castsi256_ps(load_halves(line, line + 32, 0));
+    const __m256 odd_lanes = _mm256_castsi256_ps(load_halves(line, line + 32, 1));
+#pragma GCC unroll 2
+    for (int slice = 0; slice < packing::kSlices; slice += 2) {
+      const __m256 mixed = slice == 0 ? _mm256_shuffle_ps(even_lanes, odd_lanes, 0x44)
+                                      : _mm256_shuffle_ps(even_lanes, odd_lanes, 0xEE);
+      const auto words = std::bit_cast<Words>(_mm256_permutevar8x32_ps(mixed, by_slice));
+      // This puts the codes in the order of their columns.
+      const auto both_rows = std::bit_cast<Words>(
+          even_bytes_first(std::bit_cast<__m256i>(Fp4 ? fp4_as_int4(words) : words)));
+#pragma GCC unroll 2
+      for (int half = 0; half < 2; ++half) {
+        const auto codes = std::bit_cast<__m256i>(both_rows >> 4 * half & 0x0F0F0F0FU);
+        const T *first = palette_of(half, slice);
+        const T *second = palette_of(half, slice + 1);
+        const __m256i low = _mm256_shuffle_epi8(load_halves(first, second, 0), codes);
+        const __m256i high = _mm256_shuffle_epi8(load_halves(first, second, 1), codes);
+        auto *weights = reinterpret_cast<__m128i *>(rows[half] + ptrdiff_t{slice} * kStep);
+        _mm256_storeu2_m128i(weights + 2, weights, _mm256_unpacklo_epi8(low, high));
+        _mm256_storeu2_m128i(weights + 3, weights + 1, _mm256_unpackhi_epi8(low, high));
+      }
+    }
+  }
+
+  // Given the intrinsic, GCC reorders a tile until its sums spill, which halves the speed.
+  static Vector multiply_add(Vector a, Vector b, Vector c) {
+    asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+    return c;
+  }
+
+  static Quad add_lanes(const std::array<Vector, kMicropanelRows> &vectors) {
+    const Vector halves =
+        add_pairs(add_pairs(vectors[0], vectors[1]), add_pairs(vectors[2], vectors[3]));
+    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+  }
+
+  // What _mm256_hadd_ps gives, without the microcode that AMD's processors run for it.
+  static Vector add_pairs(Vector a, Vector b) {
+    return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
+  }
+};
+
+} // namespace
+
+const Kernels kAvx2Kernels{"avx2", multiply<Avx2>, quantize_row, combine_token};
+
+} // namespace moekern::cpu

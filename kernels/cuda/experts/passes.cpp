@@ -1,0 +1,111 @@
+#include "kernels/cuda/experts/passes.h"
+
+#include <algorithm>
+
+namespace moekern::cuda {
+namespace {
+
+Activations view(const ScaledRows &rows) {
+  const Rows &values = rows.values;
+  Activations activations;
+  activations.first_byte = rows.first_channel * size_of(values.dtype);
+  activations.data = static_cast<char *>(values.data) - activations.first_byte;
+  activations.scales = rows.static_scale != nullptr ? const_cast<float *>(rows.static_scale)
+                                                    : static_cast<float *>(rows.scales.data);
+  activations.row_bytes = activations.first_byte + values.cols * size_of(values.dtype);
+  activations.stride = static_cast<int>(values.stride * size_of(values.dtype));
+  activations.quantization = rows.quantization;
+  return activations;
+}
+
+Pass make_pass(const Matrix &matrix, const Matrix &gate, Mainloop mainloop) {
+  const auto adjusts = [](const Matrix &given) {
+    return given.bias.present() || given.factors.present();
+  };
+  const int channels = matrix.first_row + matrix.rows;
+  return {.first_row = matrix.first_row,
+          .first_col = matrix.first_col,
+          .channels = channels,
+          .columns = ceil_div(channels, tile_channels(gate.present())),
+          .steps = ceil_div((matrix.first_col + matrix.cols) * operand_bytes(mainloop), kStepBytes),
+          .format = matrix.format,
+          .gated = gate.present(),
+          .adjusts = adjusts(matrix) || adjusts(gate)};
+}
+
+Weights describe(const Matrix *matrix) {
+  return {static_cast<const char *>(matrix->data),
+          matrix->expert_stride * size_of(matrix->dtype),
+          static_cast<int>(matrix->row_stride * size_of(matrix->dtype)),
+          matrix->scale_col_stride,
+          matrix->scales,
+          matrix->factors,
+          matrix->bias};
+}
+
+} // namespace
+
+Mainloop mainloop_of(const Bank &bank) {
+  const Matrix &matrix = bank.present() ? bank.up : bank.down;
+  return bank.quantizes()                            ? Mainloop::e4m3
+         : matrix.format.encoding == Encoding::plain ? Mainloop::half
+                                                     : Mainloop::dequantize;
+}
+
+std::array<const Matrix *, kBankMatrices> matrices_of(const Bank &bank) {
+  return {bank.gate.present() ? &bank.gate : &bank.up, &bank.up, &bank.down};
+}
+
+BankWeights weights_of(const Bank &bank) {
+  BankWeights weights;
+  std::ranges::transform(matrices_of(bank), weights.begin(), describe);
+  return weights;
+}
+
+GemmBank make_passes(const Bank &bank) {
+  const Mainloop mainloop = mainloop_of(bank);
+  return {.passes = {make_pass(bank.up, bank.gate, mainloop), make_pass(bank.down, {}, mainloop)},
+          .mainloop = mainloop,
+          .activator = Activator(bank.activation),
+          .weights = weights_of(bank)};
+}
+
+Activations by_route(const ScaledRows &rows, int routes_per_row) {
+  Activations activations = view(rows);
+  if (rows.static_scale == nullptr) {
+    activations.scale_row_stride = rows.scales.stride;
+    activations.scale_block_stride = rows.scales.cols > 1 ? 1 : 0;
+  }
+  activations.row_of_route = Divider(routes_per_row);
+  return activations;
+}
+
+Activations by_position(const ScaledRows &rows) {
+  Activations activations = view(rows);
+  if (rows.static_scale == nullptr) {
+    activations.scale_row_stride = 1;
+    activations.scale_block_stride = static_cast<int>(rows.scales.stride);
+  }
+  return activations;
+}
+
+bool is_simple(const Weights &weights) {
+  return !weights.bias.present() && !weights.factors.present() &&
+         (!weights.scales.present() || weights.scales.dtype == DType::f32);
+}
+
+bool has_recipe(const GemmJob &job, const GemmBank &first) {
+  const Pass &gate_up = first.passes[kGateUp];
+  const bool is_swiglu = gate_up.gated && first.activator.is_silu &&
+                         gate_up.output.static_scale() == nullptr &&
+                         gate_up.output.quantization != Quantization::power_of_two;
+  const auto is_special = [](const Pass &pass) {
+    return pass.adjusts || pass.weighs_outputs() || pass.first_row > 0 || pass.first_col > 0;
+  };
+  return first.mainloop == Mainloop::dequantize || job.f16 || job.queue.has_banks() ||
+         (gate_up.columns > 0 && !is_swiglu) || std::ranges::any_of(first.passes, is_special) ||
+         !std::ranges::all_of(first.weights, is_simple) ||
+         (job.combines && job.combine_weights == nullptr);
+}
+
+} // namespace moekern::cuda

@@ -1,0 +1,11 @@
+// Apart from pass.cu, so that the two compile side by side.
+#include "kernels/cuda/experts/sm80/pass.cuh"
+
+namespace moekern::cuda::sm80 {
+
+Kernel dequant_kernel(WeightKind kind, int variant) {
+  return kind == WeightKind::packed ? kernel_of<WeightKind::packed>(variant)
+                                    : kernel_of<WeightKind::widened>(variant);
+}
+
+} // namespace moekern::cuda::sm80

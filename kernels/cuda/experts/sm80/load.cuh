@@ -1,0 +1,239 @@
+// The copies that fill a stage of the portable GEMM. Rows that are absent keep what was there,
+// which reaches only sums that are never stored. Outside K, both operands are zero. Fills count the
+// stages' worth of K, and none past the last copies anything.
+#pragma once
+
+#include "kernels/cuda/common/half.cuh"
+#include "kernels/cuda/common/mma.cuh"
+#include "kernels/cuda/experts/routes.cuh"
+#include "kernels/cuda/experts/sm80/pass.h"
+
+#include <type_traits>
+
+namespace moekern::cuda::sm80 {
+
+// Routes of one expert, at one column.
+struct Work {
+  int expert; // within its bank
+  int first;
+  int count;
+  int first_channel;
+
+  constexpr int first_row(const Pass &pass, int box, int box_rows) const {
+    return first_channel + (pass.gated ? 0 : box * box_rows);
+  }
+};
+
+// Opaque, or all that the start and the end of a turn compute from it would hold registers between.
+__device__ inline unsigned own_thread() { return opaque(threadIdx.x); }
+
+// A thread's piece in rows of kStepBytes, which the block copies a few at a time.
+struct OwnPiece {
+  unsigned thread = own_thread();
+
+  __device__ int row() const { return thread / kStepPieces; }
+  __device__ int byte() const { return thread % kStepPieces * kPieceBytes; }
+  __device__ uint32_t place(char *stage) const {
+    return shared_address(stage) + swizzled(row(), thread % kStepPieces);
+  }
+};
+
+// What there is to copy of a piece. Only a shard that cuts a scale block starts late.
+template <bool kCuts> __device__ int bytes_at(const Activations &input, int byte) {
+  return (kCuts ? input.holds(byte) : byte < input.row_bytes) ? kPieceBytes : 0;
+}
+
+// Weights that are used where they lie.
+template <WeightKind kKind, int kVariant> class RowLoader {
+public:
+  __device__ RowLoader(const Params &params, const Work &work, const OwnPiece &own, int)
+      : params_(params), own_(own) {
+    const Pass &pass = params.pass;
+#pragma unroll
+    for (int box = 0; box < 2; ++box) {
+      const Weights &source = params.boxes[box];
+      rows_[box] = work.first_row(pass, box, kBoxRows) + own.row() - (kCuts ? pass.first_row : 0);
+      sources_[box] = source.data + work.expert * source.expert_stride +
+                      int64_t{rows_[box]} * source.row_stride +
+                      (own.byte() - (kCuts ? pass.first_col : 0));
+    }
+  }
+
+  __device__ void copy(char *stage, int fill, const Format &) const {
+    const Pass &pass = params_.pass;
+    const unsigned rows =
+        fill * kSpan < pass.steps ? pass.channels - (kCuts ? pass.first_row : 0) : 0;
+    const int bytes = bytes_at<kCuts>(pass.input, (fill * kStepBytes + own_.byte()) * kSpan);
+#pragma unroll
+    for (int box = 0; box < 2; ++box) {
+#pragma unroll
+      for (int row = 0; row < kBoxRows; row += kRowsAtOnce) {
+        copy_16_if(
+            static_cast<unsigned>(rows_[box] + row) < rows,
+            own_.place(stage) + (box * kBoxRows + row) * kStepBytes,
+            address_now(sources_[box] + fill * kStepBytes, row, params_.boxes[box].row_stride),
+            bytes);
+      }
+    }
+  }
+
+private:
+  static constexpr int kBoxRows = shape_of(kKind, kVariant).box_rows;
+  static constexpr int kSpan = shape_of(kKind, kVariant).span;
+  static constexpr bool kCuts = shape_of(kKind, kVariant).scaled();
+  static constexpr int kRowsAtOnce = shape_of(kKind, kVariant).threads() / kStepPieces;
+
+  const Params &params_;
+  OwnPiece own_;
+  const char *sources_[2];
+  int rows_[2]; // the thread's first in each matrix; negative before a shard's start
+};
+
+// Packed weights. A warp copies the panels that it multiplies, which lie in one box. Every step
+// gets the record that applies to it, so that a stage is laid out alike for all formats.
+template <int kVariant> class PanelLoader {
+public:
+  __device__ PanelLoader(const Params &params, const Work &work, const OwnPiece &own, int warp)
+      : params_(params), lane_(own.thread % kWarpSize), first_slot_(warp * kPanels * kSpan) {
+    constexpr int kBoxRows = shape_of(WeightKind::packed, kVariant).box_rows;
+    const unsigned place = warp * kPanels * packing::kPanelRows;
+    const Weights &source = params.boxes[place / kBoxRows];
+    const int row = work.first_row(params.pass, place / kBoxRows, kBoxRows) + place % kBoxRows;
+    rows_left_ = params.pass.channels - row;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      sources_[panel] = source.data + work.expert * source.expert_stride +
+                        int64_t{row / packing::kPanelRows + panel} * source.row_stride +
+                        lane_ * kPieceBytes;
+    }
+  }
+
+  __device__ void copy(char *stage, int fill, const Format &format) const {
+    using namespace packing;
+    constexpr int kRecordsOffset = shape_of(WeightKind::packed, kVariant).records_offset();
+    constexpr int kRecordLanes = 8;
+    static_assert(kSpan * kRecordLanes <= kWarpSize &&
+                  kMostRecordBytes <= kRecordLanes * kPieceBytes);
+    const int steps_left = params_.pass.steps - fill * kSpan;
+    // Offsets repeat from every even step.
+    const int odd = fill & kSpan & 1;
+    const unsigned start = step_offset(format, 2) * (static_cast<unsigned>(fill) * kSpan / 2);
+    const int own_step = kSpan > 1 ? lane_ / kRecordLanes : 0;
+    const int own_byte = (kSpan > 1 ? lane_ % kRecordLanes : lane_) * kPieceBytes;
+    const int record = step_offset(format, (odd + own_step) & (format.coarse ? ~1 : ~0)) +
+                       own_byte - lane_ * kPieceBytes;
+    const uint32_t values = shared_address(stage) + first_slot_ * kValueBytes + lane_ * kPieceBytes;
+    const uint32_t records = shared_address(stage) + kRecordsOffset +
+                             (first_slot_ + own_step) * kMostRecordBytes + own_byte;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const bool wanted = steps_left > 0 && panel * kPanelRows < rows_left_;
+      const char *source = sources_[panel] + start;
+      copy_16_if(wanted && own_step < kSpan && own_byte < record_bytes(format),
+                 records + panel * kSpan * kMostRecordBytes, source + record,
+                 kSpan == 1 || own_step < steps_left ? kPieceBytes : 0);
+#pragma unroll
+      for (int step = 0; step < kSpan; ++step) {
+        copy_16_if(wanted, values + (panel * kSpan + step) * kValueBytes,
+                   source + (step_offset(format, odd + step + 1) - kValueBytes),
+                   step == 0 || step < steps_left ? kPieceBytes : 0);
+      }
+    }
+  }
+
+private:
+  static constexpr int kPanels = shape_of(WeightKind::packed, kVariant).row_groups();
+  static constexpr int kSpan = shape_of(WeightKind::packed, kVariant).span;
+
+  const Params &params_;
+  int lane_;
+  int first_slot_;
+  int rows_left_;
+  const char *sources_[kPanels];
+};
+
+template <WeightKind kKind, int kVariant>
+using WeightLoader = std::conditional_t<kKind == WeightKind::packed, PanelLoader<kVariant>,
+                                        RowLoader<kKind, kVariant>>;
+
+// The routes' rows, and all scales that are not packed. Made after the wait for the previous
+// kernel.
+template <WeightKind kKind, int kVariant> class TokenLoader {
+public:
+  __device__ TokenLoader(const Params &params, const Work &work, const OwnPiece &own)
+      : params_(params), work_(work), own_(own) {
+    const Activations &input = params.pass.input;
+    find_rows<kRowsAtOnce>(params.job, input, work, own.row(), rows_);
+    if constexpr (kScaled) {
+      int row[1] = {-1};
+      if constexpr (kRouteScales > 0) {
+        find_rows<1>(params.job, input, work, static_cast<int>(own.thread), row);
+      }
+      if (own_box() < 2 && !params.converts_scales) {
+        const Weights &weights = params.boxes[own_box()];
+        scales_ = static_cast<const float *>(weights.scales.data) + first_box_scale();
+        scale_stride_ = weights.scale_col_stride;
+      } else if (row[0] >= 0) {
+        scales_ = input.scale(row[0], 0);
+        scale_stride_ = input.scale_block_stride;
+      }
+    }
+  }
+
+  __device__ void copy(char *stage, int fill) const {
+    constexpr Shape kShape = shape_of(kKind, kVariant);
+    const Activations &input = params_.pass.input;
+    const bool exists = fill * kShape.span < params_.pass.steps;
+    const int byte = fill * kShape.span * kStepBytes + own_.byte();
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      const char *source = address_now(input.data + byte, rows_[i], input.stride);
+#pragma unroll
+      for (int step = 0; step < kShape.span; ++step) {
+
+        copy_16_if(exists && rows_[i] >= 0,
+                   own_.place(stage) + kShape.routes_offset(step) + i * kRowsAtOnce * kStepBytes,
+                   source + step * kStepBytes, bytes_at<kScaled>(input, byte + step * kStepBytes));
+      }
+    }
+    if constexpr (kScaled) {
+      float *scale = reinterpret_cast<float *>(stage + kShape.scales_offset()) + own_.thread;
+      copy_4_if(exists && scales_ != nullptr, scale, scales_ + int64_t{fill} * scale_stride_);
+      if (params_.converts_scales && exists && own_box() < 2) {
+        *scale = converted_scale(fill);
+      }
+    }
+  }
+
+private:
+  static constexpr bool kScaled = shape_of(kKind, kVariant).scaled();
+  static constexpr int kRouteScales = shape_of(kKind, kVariant).route_scales();
+  static constexpr int kRowsAtOnce = shape_of(kKind, kVariant).threads() / kStepPieces;
+  static constexpr int kCopies = shape_of(kKind, kVariant).routes / kRowsAtOnce;
+
+  // The box whose scales this thread brings, if it is below 2.
+  __device__ unsigned own_box() const { return opaque(own_.thread) - kRouteScales; }
+
+  __device__ int64_t first_box_scale() const {
+    constexpr int kBoxRows = shape_of(kKind, kVariant).box_rows;
+    const int row = work_.first_row(params_.pass, own_box(), kBoxRows);
+    return params_.boxes[own_box()].first_scale(work_.expert, min(row, params_.pass.channels - 1));
+  }
+
+  __device__ float converted_scale(int block) const {
+    const Weights &weights = params_.boxes[own_box()];
+    return weights.scales.present()
+               ? load_value(weights.scales.data, weights.scales.dtype,
+                            first_box_scale() + block * weights.scale_col_stride)
+               : 1.0F;
+  }
+
+  const Params &params_;
+  const Work &work_;
+  OwnPiece own_;
+  int rows_[kCopies];
+  const float *scales_ = nullptr; // those that this thread copies, if any
+  int scale_stride_ = 0;
+};
+
+} // namespace moekern::cuda::sm80

@@ -1,0 +1,190 @@
+// A warp's sums in the portable GEMM: the one place that says which k meets which slot of an MMA.
+//
+// An MMA's upper eight rows are a group of box 0, and its lower eight the same group of box 1; with
+// packed weights, its rows are a panel. Its columns are a group of routes. Warps take runs of rows,
+// and groups of routes in turn, so that a tile that is not full spares them all alike.
+#pragma once
+
+#include "kernels/cuda/common/arithmetic.cuh"
+#include "kernels/cuda/experts/sm80/fragments.cuh"
+#include "kernels/cuda/experts/sm80/operands.cuh"
+
+namespace moekern::cuda::sm80 {
+
+template <WeightKind kKind, int kVariant> class Sums {
+public:
+  __device__ Sums(int warp, int routes)
+      : first_row_(warp % kRowWarps * kRowGroups * kRowPitch),
+        first_route_(warp / kRowWarps * kGroup), routes_(routes) {}
+
+  template <class Policy>
+  __device__ __forceinline__ void add(const char *stage, const Format &format) {
+    if constexpr (dequantizes(kKind)) {
+      constexpr int kSpan = shape_of(kKind, kVariant).span;
+      // Only slivers have too few warps to hide the loads that start a step.
+#pragma unroll(kRouteGroups > 1 ? 1 : kSpan)
+      for (int step = 0; step < kSpan; ++step) {
+        add_dequantized<Policy>(stage, format, step);
+      }
+    } else {
+      add_step<Policy>(stage);
+    }
+  }
+
+  // To sums[route * sums_stride + box * box_rows + row].
+  __device__ void store(float *sums, float make_up) const {
+    constexpr int kStride = shape_of(kKind, kVariant).sums_stride();
+    constexpr int kLower = kKind == WeightKind::packed ? kGroup : kBoxRows;
+    float *own = sums + own_route() * kStride + first_row_ + lane_ / 4;
+    for_each<kRouteGroups>([&](int rows, int group, int i) {
+      const float sum = values_[rows][group][i];
+      own[(group * kRouteStride + i % 2) * kStride + i / 2 * kLower + rows * kRowPitch] =
+          kKind == WeightKind::packed ? __fmul_rn(sum, make_up) : sum;
+    });
+  }
+
+private:
+  static constexpr int kBoxRows = shape_of(kKind, kVariant).box_rows;
+  static constexpr int kRoutes = shape_of(kKind, kVariant).routes;
+  static constexpr int kRowWarps = shape_of(kKind, kVariant).row_warps;
+  static constexpr int kRouteStride = shape_of(kKind, kVariant).route_warps * kGroup;
+  static constexpr int kRowPitch = kKind == WeightKind::packed ? packing::kPanelRows : kGroup;
+  static constexpr int kRowGroups = shape_of(kKind, kVariant).row_groups();
+  static constexpr int kRouteGroups = kRoutes / kRouteStride;
+  using Values = float[kRowGroups][kRouteGroups][4];
+
+  // A lane's sums of an MMA are for this route and the next, in its upper and then its lower row.
+  __device__ int own_route() const { return first_route_ + lane_ % 4 * 2; }
+
+  template <int kUsed, class Visit> __device__ __forceinline__ static void for_each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kUsed * kRowGroups * 4; ++i) {
+      visit(i / 4 % kRowGroups, i / 4 / kRowGroups, i % 4);
+    }
+  }
+
+  // For no more groups than it takes.
+  template <class Policy, int kUsed = 0>
+  __device__ __forceinline__ void add_step(const char *stage) {
+    constexpr int kNext = kUsed + (kRouteGroups > 2 ? 2 : 1);
+    if constexpr (kNext == kRouteGroups) {
+      add_groups<Policy, kNext>(stage);
+    } else if (routes_ <= kNext * kRouteStride) {
+      add_groups<Policy, kNext>(stage);
+    } else {
+      add_step<Policy, kNext>(stage);
+    }
+  }
+
+  template <class Policy, int kUsed> __device__ __forceinline__ void add_groups(const char *stage) {
+    if constexpr (kKind == WeightKind::e4m3) {
+      constexpr int kOffset = shape_of(kKind, kVariant).scales_offset();
+      const float *scales = reinterpret_cast<const float *>(stage + kOffset);
+      Values products = {};
+      multiply<Policy, kUsed>(stage, products);
+      for_each<kUsed>([&](int rows, int group, int i) {
+        float &total = values_[rows][group][i];
+        total = promote(total, products[rows][group][i],
+                        scales[own_route() + group * kRouteStride + i % 2],
+                        scales[kRoutes + i / 2] * Policy::kMakeUp);
+      });
+    } else {
+      multiply<Policy, kUsed>(stage, values_);
+    }
+  }
+
+  template <class Policy, int kUsed>
+  __device__ __forceinline__ void multiply(const char *stage, Values &into) const {
+    const int row = lane_ % kGroup;
+    const int matrix = lane_ / kGroup;
+    const uint32_t weights = shared_address(stage) +
+                             (matrix % 2 * kBoxRows + first_row_) * kStepBytes +
+                             swizzled(row, matrix / 2);
+    const uint32_t tokens = own_tokens(stage, 0);
+    uint4 token_words[kUsed]; // of two slices
+#pragma unroll
+    for (int slice = 0; slice < kStepPieces / 2; ++slice) {
+      typename Policy::Operand columns[kUsed];
+#pragma unroll
+      for (int group = 0; group < kUsed; ++group) {
+        columns[group] = Policy::tokens(read_tokens(tokens, group, slice, token_words[group]));
+      }
+#pragma unroll
+      for (int rows = 0; rows < kRowGroups; ++rows) {
+        const uint4 words = load_matrices(at_slice(weights, slice) + rows * kGroup * kStepBytes);
+        const auto upper = Policy::weights({words.x, words.z});
+        const auto lower = Policy::weights({words.y, words.w});
+#pragma unroll
+        for (int group = 0; group < kUsed; ++group) {
+          Policy::multiply(into[rows][group], upper, lower, columns[group]);
+        }
+      }
+    }
+  }
+
+  // The step's weights wait in registers for the routes, which come a quarter at a time. The first
+  // quarter's MMAs hide the dequantising.
+  template <class Policy>
+  __device__ __forceinline__ void add_dequantized(const char *stage, const Format &format,
+                                                  int step) {
+    constexpr int kAtOnce = ceil_div(kRouteGroups, 4);
+    static_assert(kRouteStride == kGroup);
+    Fragment fragments[packing::kSlices][kRowGroups];
+#pragma unroll
+    for (int rows = 0; rows < kRowGroups; ++rows) {
+      const Fragments<Policy, kVariant> weights(stage, format, first_row_ + rows * kRowPitch, step,
+                                                lane_);
+#pragma unroll
+      for (int slice = 0; slice < packing::kSlices; ++slice) {
+        fragments[slice][rows] = weights.dequantize(slice);
+      }
+    }
+    const uint32_t tokens = own_tokens(stage, step);
+#pragma unroll
+    for (int first = 0; first < kRouteGroups; first += kAtOnce) {
+      if (first > 0 && first * kGroup >= routes_) {
+        return;
+      }
+      uint4 token_words[kAtOnce];
+#pragma unroll
+      for (int slice = 0; slice < packing::kSlices; ++slice) {
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const uint2 column = read_tokens(tokens, first + i, slice, token_words[i]);
+#pragma unroll
+          for (int rows = 0; rows < kRowGroups; ++rows) {
+            const auto &pairs = fragments[slice][rows].pairs;
+            mma<Policy::kF16>(values_[rows][first + i], {pairs[0], pairs[2]}, {pairs[1], pairs[3]},
+                              column);
+          }
+        }
+      }
+    }
+  }
+
+  // Where this lane points ldmatrix for the first slice of the warp's first routes.
+  __device__ uint32_t own_tokens(const char *stage, int step) const {
+    constexpr Shape kShape = shape_of(kKind, kVariant);
+    return shared_address(stage) + kShape.routes_offset(step) +
+           (kRouteStride > kGroup ? first_route_ * kStepBytes : 0) +
+           swizzled(lane_ % kGroup, lane_ / kGroup);
+  }
+
+  // An even slice leaves the next in `words`.
+  __device__ __forceinline__ static uint2 read_tokens(uint32_t tokens, int group, int slice,
+                                                      uint4 &words) {
+    if (slice % 2 != 0) {
+      return {words.z, words.w};
+    }
+    words = load_matrices(at_slice(tokens, slice) + group * kRouteStride * kStepBytes);
+    return {words.x, words.y};
+  }
+
+  Values values_ = {};
+  int first_row_;
+  int first_route_;
+  int routes_;
+  int lane_ = static_cast<int>(opaque(threadIdx.x) % kWarpSize);
+};
+
+} // namespace moekern::cuda::sm80

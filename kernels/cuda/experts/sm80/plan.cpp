@@ -1,0 +1,58 @@
+#include "kernels/cuda/experts/sm80/plan.h"
+
+#include <cmath>
+
+namespace moekern::cuda::sm80 {
+namespace {
+
+// Few tiles have more routes than this, if experts are chosen evenly.
+float likely_routes(const Load &load) {
+  const float mean = static_cast<float>(load.routes) / static_cast<float>(load.experts);
+  return std::min(mean + 2.0F * std::sqrt(mean), static_cast<float>(load.routes));
+}
+
+bool can_spill(const Pass &pass, const Load &load) {
+  return int64_t{load.routes} * pass.channels <= kMostSpilledValues &&
+         int64_t{load.listed} * ceil_div(pass.channels, kScaleBlock) <= Counters::kArrivals;
+}
+
+Plan plan_variant(const Pass &pass, WeightKind kind, int variant, const Load &load, int sms,
+                  bool spares_sms) {
+  constexpr int kMostBlocks = 1 << 20; // past that, each takes several tiles
+  const int channels = shape_of(kind, variant).channels(pass.gated);
+  const int first_channel = pass.first_row / channels * channels;
+  const int columns = ceil_div(pass.channels - first_channel, channels);
+  const int64_t works = int64_t{load.tiles} * columns;
+  const bool finds_scales = pass.output.scales != nullptr && pass.output.static_scale() == nullptr;
+  return {kind,
+          variant,
+          first_channel,
+          columns,
+          static_cast<int>(std::clamp<int64_t>(works, 1, spares_sms ? sms : kMostBlocks)),
+          finds_scales && channels < kScaleBlock};
+}
+
+} // namespace
+
+float *carve_spill(ScratchCarver &carver, int routes, int channels) {
+  return carver.take<float>(std::min(int64_t{routes} * channels, kMostSpilledValues));
+}
+
+Plan plan_pass(const Pass &pass, WeightKind kind, const Load &load, int sms, bool spares_sms) {
+  const auto plan_of = [&](int variant) {
+    return plan_variant(pass, kind, variant, load, sms, spares_sms);
+  };
+  // A block that has its SM to itself needs many bytes in flight. Slivers are for when thin blocks
+  // would be too few to keep the memory busy.
+  const int lone = has_variant(kind, kLow) ? kLow : kThin;
+  int variant = spares_sms ? lone : plan_of(kThin).blocks < 2 * sms ? kSliver : kThin;
+  while (variant < kLargest &&
+         (!has_variant(kind, variant) ||
+          static_cast<float>(shape_of(kind, variant).routes) < likely_routes(load))) {
+    ++variant;
+  }
+  const Plan plan = plan_of(variant);
+  return plan.spills && !can_spill(pass, load) ? plan_of(kLargest) : plan;
+}
+
+} // namespace moekern::cuda::sm80

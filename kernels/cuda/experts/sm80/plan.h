@@ -1,0 +1,163 @@
+// How the portable GEMM cuts up one pass, as a pure function of its shape and the SM count.
+//
+// A block multiplies two boxes of weight rows, which are gate and up or follow each other, by a
+// tile's routes. If it cannot hold them all, it takes them in turns.
+#pragma once
+
+#include "kernels/cuda/experts/job.h"
+#include "kernels/formats/packing.h"
+
+#include <algorithm>
+
+namespace moekern::cuda::sm80 {
+
+constexpr int kGroup = 8;       // rows or routes in one matrix of ldmatrix
+constexpr int kPieceBytes = 16; // of one copy
+constexpr int kStepPieces = kStepBytes / kPieceBytes;
+
+// Where piece `piece` of row `row` lies in a stage. Eight rows of one piece fill all banks.
+constexpr int swizzled(int row, int piece) {
+  return row * kStepBytes + (piece ^ row % kGroup) * kPieceBytes;
+}
+
+// From a piece of the first slice of 32 bytes, or with an even `slice` of the first two, to its
+// like in another. Unlike `swizzled`, this leaves nothing for each slice that would hold a
+// register.
+constexpr uint32_t at_slice(uint32_t address, int slice) {
+  return address ^ slice * 2 * kPieceBytes;
+}
+
+// What a stage holds of the weights. The last two are dequantised to 16 bits in registers.
+enum class WeightKind {
+  bf16,    // 128 bytes of each row
+  f16,     // the same
+  e4m3,    // the same, and its scales follow those of the routes
+  widened, // the same, for activations of 16 bits
+  packed,  // the values of each panel's steps, and then a record for each of those
+};
+inline constexpr std::array kWeightKinds = {WeightKind::bf16, WeightKind::f16, WeightKind::e4m3,
+                                            WeightKind::widened, WeightKind::packed};
+
+constexpr bool dequantizes(WeightKind kind) {
+  return kind == WeightKind::widened || kind == WeightKind::packed;
+}
+
+constexpr WeightKind kind_of(Mainloop mainloop, const Format &format, bool f16) {
+  if (mainloop == Mainloop::dequantize) {
+    return is_four_bit(format.encoding) ? WeightKind::packed : WeightKind::widened;
+  }
+  return mainloop == Mainloop::e4m3 ? WeightKind::e4m3 : f16 ? WeightKind::f16 : WeightKind::bf16;
+}
+
+struct Shape {
+  WeightKind kind;
+  int box_rows;
+  int routes;
+  int row_warps;
+  int route_warps;
+  int stages;
+  int resident; // blocks that an SM must have registers for
+  int span = 1; // steps in a stage: 1, or an even number
+
+  constexpr int threads() const { return row_warps * route_warps * 32; }
+  constexpr int channels(bool gated) const { return gated ? box_rows : 2 * box_rows; }
+  constexpr int row_groups() const { return box_rows / row_warps / kGroup; } // MMAs down a warp
+  constexpr bool scaled() const { return kind == WeightKind::e4m3 || kind == WeightKind::widened; }
+  constexpr int route_scales() const { return kind == WeightKind::e4m3 ? routes : 0; }
+
+  // Packed weights have a slot for each step of each panel.
+  constexpr int slots() const { return 2 * box_rows / packing::kPanelRows * span; }
+  constexpr int records_offset() const { return slots() * packing::kValueBytes; }
+  constexpr int routes_offset(int step = 0) const {
+    const int packed = round_up(records_offset() + slots() * packing::kMostRecordBytes, kStepBytes);
+    return (kind == WeightKind::packed ? packed : 2 * box_rows * kStepBytes) +
+           step * routes * kStepBytes;
+  }
+  constexpr int scales_offset() const { return routes_offset(span); }
+  constexpr int stage_bytes() const {
+    return scales_offset() + (scaled() ? round_up((route_scales() + 2) * 4, kStepBytes) : 0);
+  }
+
+  // The sums take the stages' place, and after them each row's factor and bias. This many floats
+  // lie between two routes' sums: the padding spreads the banks.
+  constexpr int sums_stride() const { return 2 * box_rows + 4; }
+  constexpr int terms_offset() const { return routes * sums_stride() * 4; }
+  // A short K leaves stages unused, and so room for more blocks.
+  constexpr int shared_bytes(int steps) const {
+    return std::max(std::min(ceil_div(steps, span), stages) * stage_bytes(),
+                    terms_offset() + 2 * box_rows * 8);
+  }
+};
+
+enum Variant : int { kSliver, kThin, kLow, kMiddling, kLargest, kVariants };
+
+// Dequantising kernels hold a loop for each format, so there are fewer of them.
+constexpr bool has_variant(WeightKind kind, int variant) {
+  return variant != kLow || !dequantizes(kind);
+}
+
+// To dequantise a weight only once, one warp takes it to all routes.
+constexpr Shape dequant_shape_of(WeightKind kind, int variant) {
+  const bool packed = kind == WeightKind::packed;
+  switch (variant) {
+  case kSliver:
+    return packed ? Shape{kind, 16, 8, 2, 1, 4, 8, 4} : Shape{kind, 16, 8, 2, 1, 7, 8, 2};
+  case kThin:
+    return packed ? Shape{kind, 64, 16, 4, 1, 3, 4, 2} : Shape{kind, 32, 16, 4, 1, 4, 4, 2};
+  case kMiddling:
+    return packed ? Shape{kind, 64, 64, 4, 1, 4, 2, 1} : Shape{kind, 64, 64, 4, 1, 3, 2, 2};
+  default:
+    return packed ? Shape{kind, 64, 128, 4, 1, 3, 2, 1} : Shape{kind, 64, 128, 4, 1, 2, 2, 2};
+  }
+}
+
+constexpr Shape shape_of(WeightKind kind, int variant) {
+  if (dequantizes(kind)) {
+    return dequant_shape_of(kind, variant);
+  }
+  switch (variant) {
+  case kSliver:
+    return {kind, 16, 8, 2, 1, 9, 8};
+  case kThin:
+    return {kind, 32, 16, 4, 1, 4, 6};
+  case kLow:
+    return {kind, 64, 32, 4, 1, 4, 3};
+  case kMiddling:
+    return {kind, 64, 64, 2, 2, 4, 2};
+  default: // with e4m3 it holds a whole scale block of gated channels
+    return kind == WeightKind::e4m3 ? Shape{kind, kScaleBlock, 64, 4, 2, 2, 1}
+                                    : Shape{kind, 64, 128, 2, 2, 3, 2};
+  }
+}
+
+// What a bank is asked to do.
+struct Load {
+  int routes;  // also bounds the rows of gate/up's output
+  int experts; // that share them, in any bank
+  int tiles;   // the most that the routes can make
+  int listed;  // the most that the list can hold, if it comes from the caller
+};
+
+struct Plan {
+  WeightKind kind = WeightKind::bf16;
+  int variant = kLargest;
+  int first_channel = 0; // of the first column
+  int columns = 0;
+  int blocks = 0;
+  // A block's channels are only part of a scale block. It leaves them as f32 in scratch, counts its
+  // arrival, and the last to arrive quantises them all.
+  bool spills = false;
+};
+
+// Of one launch, so that its work indices fit in an int. Only a caller's alignment can have more.
+constexpr int kMostTiles = 1 << 18;
+
+constexpr int64_t kMostSpilledValues = 4 << 20;
+
+// `channels` leaves out those before a pass's first_row.
+float *carve_spill(ScratchCarver &carver, int routes, int channels);
+
+// With `spares_sms` there is at most one block for each of the `sms`.
+Plan plan_pass(const Pass &pass, WeightKind kind, const Load &load, int sms, bool spares_sms);
+
+} // namespace moekern::cuda::sm80

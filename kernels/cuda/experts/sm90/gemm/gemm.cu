@@ -1,0 +1,46 @@
+// Chooses and launches a build of the grouped GEMM.
+#include "kernels/cuda/experts/passes.h"
+#include "kernels/cuda/experts/sm90/gemm/kernel.cuh"
+
+namespace moekern::cuda::sm90 {
+namespace {
+
+template <class Params> auto kernel_for(Mainloop mainloop) {
+  return mainloop == Mainloop::e4m3 ? grouped_gemm<DType::e4m3, Params>
+                                    : grouped_gemm<DType::bf16, Params>;
+}
+
+GemmKernel recipe_kernel_for(Mainloop mainloop, bool f16) {
+  if (mainloop == Mainloop::dequantize) {
+    return dequant_gemm();
+  }
+  return mainloop == Mainloop::half && f16 ? grouped_gemm<DType::f16, GemmParams>
+                                           : kernel_for<GemmParams>(mainloop);
+}
+
+} // namespace
+
+void load_gemm_kernels(Kernels &kernels) {
+  for (const Mainloop mainloop : {Mainloop::half, Mainloop::e4m3}) {
+    kernels.load(kernel_for<SimpleGemmParams>(mainloop), sizeof(GemmShared));
+    kernels.load(kernel_for<GemmParams>(mainloop), sizeof(GemmShared));
+  }
+  kernels.load(recipe_kernel_for(Mainloop::half, true), sizeof(GemmShared));
+  kernels.load(dequant_gemm(), sizeof(GemmShared));
+}
+
+void launch_gemm(const GemmParams &params, const Stream &stream) {
+  const Mainloop mainloop = params.banks[0].mainloop;
+  const Grid grid{.blocks = params.plan.blocks,
+                  .threads = kGemmThreads,
+                  .shared_bytes = sizeof(GemmShared),
+                  .cluster = params.plan.paired ? 2 : 1};
+  if (has_recipe(params, params.banks[0])) {
+    launch(recipe_kernel_for(mainloop, params.f16), grid, stream, params);
+  } else {
+    launch(kernel_for<SimpleGemmParams>(mainloop), grid, stream,
+           {params, {params.banks[0]}, params.down_output, {params.maps[0]}});
+  }
+}
+
+} // namespace moekern::cuda::sm90

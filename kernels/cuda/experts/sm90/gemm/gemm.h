@@ -1,0 +1,39 @@
+// The host's view of the Hopper grouped GEMM.
+#pragma once
+
+#include "kernels/cuda/experts/job.h"
+#include "kernels/cuda/runtime/launch.h"
+#include "kernels/formats/packing.h"
+
+#include <cuda.h>
+
+namespace moekern::cuda::sm90 {
+
+constexpr int kPieceRows = 64; // routes in one store
+
+// What 16 rows of dequantised weights take in shared memory for one step. Packed ones have room for
+// a record even where there is none.
+constexpr int panel_step_bytes(const Format &format) {
+  return is_four_bit(format.encoding) ? packing::record_bytes(format) + packing::kValueBytes
+                                      : packing::kPanelRows * packing::kStepCols;
+}
+
+struct BankMaps {
+  CUtensorMap of[kBankMatrices];
+};
+
+template <int kBanks> struct BasicGemmParams : GemmJob {
+  GemmBank banks[kBanks];
+  CUtensorMap down_output; // used if its rows are in sorted order
+  BankMaps maps[kBanks];
+};
+
+// One bank of SwiGLU experts in bf16 or block e4m3, with nothing else that a recipe may add.
+using SimpleGemmParams = BasicGemmParams<1>;
+using GemmParams = BasicGemmParams<kMostBanks>;
+
+void load_gemm_kernels(Kernels &kernels);
+// The banks have one mainloop.
+void launch_gemm(const GemmParams &params, const Stream &stream);
+
+} // namespace moekern::cuda::sm90

@@ -1,0 +1,77 @@
+#include "kernels/cuda/experts/sm90/tensor_maps.h"
+
+#include "kernels/cuda/experts/sm90/decode_dequant/plan.h"
+#include "kernels/cuda/experts/sm90/decode_fused/plan.h"
+
+#include <algorithm>
+
+namespace moekern::cuda::sm90 {
+namespace {
+
+template <class Map> BankMaps map_each(const Bank &bank, Map map) {
+  BankMaps maps{};
+  std::ranges::transform(matrices_of(bank), maps.of, [&](const Matrix *matrix) {
+    return matrix->present() ? map(*matrix, int64_t{size_of(matrix->dtype)}) : CUtensorMap{};
+  });
+  return maps;
+}
+
+} // namespace
+
+BankMaps make_gemm_tensor_maps(const Device &device, const Bank &bank) {
+  const int step_cols = kStepBytes / operand_bytes(mainloop_of(bank));
+  return map_each(bank, [&](const Matrix &matrix, int64_t size) {
+    if (is_four_bit(matrix.format.encoding)) {
+      constexpr int kRows = packing::kPanelRows;
+      return device.map(matrix.data, {{matrix.row_stride, 1, panel_step_bytes(matrix.format)},
+                                      {matrix.rows / kRows, matrix.row_stride, kBoxRows / kRows},
+                                      {matrix.experts, matrix.expert_stride, 1}});
+    }
+    return device.map(matrix.data, {{matrix.cols * size, 1, step_cols * size_of(matrix.dtype)},
+                                    {matrix.rows, matrix.row_stride * size, kBoxRows},
+                                    {matrix.experts, matrix.expert_stride * size, 1}});
+  });
+}
+
+BankMaps make_dequant_tensor_maps(const Device &device, const Bank &bank) {
+  return map_each(bank, [&](const Matrix &matrix, int64_t) {
+    return matrix.dtype != DType::e4m3
+               ? CUtensorMap{}
+               : device.map(matrix.data, {{matrix.cols, 1, kScaleBlock},
+                                          {matrix.rows, matrix.row_stride, packing::kPanelRows},
+                                          {matrix.experts, matrix.expert_stride, 1}});
+  });
+}
+
+BankMaps make_fused_tensor_maps(const Device &device, const Bank &bank) {
+  return map_each(bank, [&](const Matrix &matrix, int64_t size) {
+    const int64_t steps = ceil_div<int64_t>(matrix.cols * size, kStepBytes);
+    return device.map(matrix.data, {{kStepBytes, 1, kStepBytes},
+                                    {matrix.rows, matrix.row_stride * size, kSubtileRows},
+                                    {steps, kStepBytes, kStageSteps},
+                                    {matrix.experts, matrix.expert_stride * size, 1}});
+  });
+}
+
+WeightGuess guess_weights(const Matrix &matrix) {
+  constexpr int kMostRuns = (10 << 20) / WeightGuess::kRunBytes; // what the idle time can fetch
+  const int64_t size = size_of(matrix.dtype);
+  const int64_t bytes = packing::unbroken_bytes(matrix);
+  // Spread over all experts, so that the share that is of use does not depend on luck.
+  const auto runs_per_expert = static_cast<int>(
+      std::min<int64_t>(bytes / WeightGuess::kRunBytes, kMostRuns / matrix.experts));
+  return {static_cast<const char *>(matrix.data), matrix.expert_stride * size, runs_per_expert,
+          runs_per_expert * matrix.experts};
+}
+
+CUtensorMap make_output_tensor_map(const Device &device, const Rows &rows) {
+  constexpr int kLine = 128;
+  const int64_t stride = rows.stride * size_of(rows.dtype);
+  return device.map(static_cast<char *>(rows.data) - kPieceRows * stride,
+                    {{kLine, 1, kLine},
+                     {kPieceRows, stride, kPieceRows},
+                     {rows.rows + 1, stride, 1},
+                     {stride / kLine, kLine, 2}});
+}
+
+} // namespace moekern::cuda::sm90

@@ -1,0 +1,186 @@
+// One warp chooses one token's experts. Each lane keeps a run of keys in registers, so the lowest
+// lane wins a tie, and a group is a few neighbouring lanes.
+#pragma once
+
+#include "kernels/cuda/route/choices.cuh"
+
+namespace moekern::cuda {
+
+template <int kKeys, bool kRecipes> class RegisterRouter {
+public:
+  __device__ RegisterRouter(Scores &scores, const Contest &contest)
+      : routing_(scores.routing), scores_(scores), lanes_per_group_(1 << scores.plan.lane_shift),
+        group_(lane_index() >> scores.plan.lane_shift) {
+    const int offset = (lane_index() & (lanes_per_group_ - 1)) * scores.plan.run;
+    first_ = (kRecipes ? contest.first : 0) + group_ * contest.group_size + offset;
+    count_ = group_ < routing_.groups ? min(contest.group_size - offset, scores.plan.run) : 0;
+  }
+
+  // Lane j gets the j-th choice.
+  __device__ int choose(const Rows &logits, int token) {
+    float values[kKeys] = {};
+    visit_logits(logits, token, [&](const auto *row) { load(row, values); });
+    float biases[kKeys] = {};
+    if (routing_.bias != nullptr) {
+      load(routing_.bias, biases);
+    }
+    if (kRecipes && scores_.are_given()) {
+#pragma unroll
+      for (int i = 0; i < kKeys; ++i) {
+        values[i] = given_key(__fadd_rn(values[i], biases[i]));
+      }
+    } else {
+      turn_into_keys(values, biases);
+    }
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) {
+      keys_[i] = i < count_ ? to_key(values[i]) : kExcluded;
+    }
+    if (routing_.top_groups < routing_.groups) {
+      exclude_groups();
+    }
+    return select();
+  }
+
+private:
+  template <class T> __device__ void load(const T *row, float (&values)[kKeys]) const {
+    T loaded[kKeys] = {};
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) {
+      if (i < count_) {
+        loaded[i] = row[first_ + i];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) {
+      values[i] = loaded[i];
+    }
+  }
+
+  __device__ void sum_scores(const float (&logits)[kKeys]) {
+    float largest = -INFINITY;
+#pragma unroll
+    for (const float logit : logits) {
+      largest = fmaxf(largest, logit);
+    }
+    scores_.largest_logit = from_key(__reduce_max_sync(kAllLanes, to_key(largest)));
+    float sum = 0.0F;
+#pragma unroll
+    for (const float logit : logits) {
+      sum = __fadd_rn(sum, scores_.softmax(logit));
+    }
+    scores_.inverse_sum = approximate_reciprocal(warp_sum(sum));
+  }
+
+  __device__ void turn_into_keys(float (&logits)[kKeys], const float (&biases)[kKeys]) {
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) {
+      logits[i] = i < count_ ? clamp_logit(logits[i]) : -INFINITY;
+    }
+    if (scores_.plan.needs_sum) {
+      sum_scores(logits);
+    }
+    if (!scores_.plan.scores_are_keys) {
+      return;
+    }
+    const auto add_scores = [&](auto score) {
+#pragma unroll
+      for (int i = 0; i < kKeys; ++i) {
+        logits[i] = __fadd_rn(score(logits[i]), biases[i]);
+      }
+    };
+    if (scores_.is_softmax()) {
+      add_scores([&](float logit) { return scores_.softmax(logit); });
+    } else if (kRecipes && scores_.is_softplus()) {
+      add_scores([](float logit) { return Scores::sqrt_softplus(logit); });
+    } else {
+      add_scores([](float logit) { return Scores::sigmoid(logit); });
+    }
+  }
+
+  __device__ void exclude_groups() {
+    TopTwo top;
+#pragma unroll
+    for (const uint32_t key : keys_) {
+      top.add(key);
+    }
+    top.merge(lanes_per_group_);
+    const uint32_t own = top.group_key(routing_.group_rank);
+    int place = 0;
+#pragma unroll 4
+    for (int group = 0; group < routing_.groups; ++group) {
+      const uint32_t other = __shfl_sync(kAllLanes, own, group * lanes_per_group_);
+      place += other > own || (other == own && group < group_) ? 1 : 0;
+    }
+#pragma unroll
+    for (uint32_t &key : keys_) {
+      key = place < routing_.top_groups ? key : kExcluded;
+    }
+  }
+
+  __device__ int select() {
+    int chosen = 0;
+    uint32_t largest = kExcluded;
+#pragma unroll 1
+    for (int slot = 0; slot < routing_.top_k; ++slot) {
+      uint32_t best = kExcluded;
+#pragma unroll
+      for (const uint32_t key : keys_) {
+        best = max(best, key);
+      }
+      const uint32_t winning = __reduce_max_sync(kAllLanes, best);
+      int index = kKeys - 1;
+#pragma unroll
+      for (int i = kKeys - 2; i >= 0; --i) {
+        index = keys_[i] == best ? i : index;
+      }
+      const int expert = __reduce_min_sync(kAllLanes, best == winning ? first_ + index : INT_MAX);
+      const int taken = expert - first_;
+#pragma unroll
+      for (int i = 0; i < kKeys; ++i) {
+        keys_[i] = i == taken ? kExcluded : keys_[i];
+      }
+      chosen = lane_index() == slot ? expert : chosen;
+      largest = max(largest, winning);
+    }
+    if (!scores_.plan.needs_sum) {
+      scores_.largest_logit = from_key(largest);
+    }
+    return chosen;
+  }
+
+  const Routing &routing_;
+  Scores &scores_;
+  int lanes_per_group_;
+  int group_;
+  int first_;
+  int count_;
+  uint32_t keys_[kKeys];
+};
+
+template <bool kRecipes, int kKeys = 2>
+__device__ int rank_in_registers(Scores &scores, const Contest &contest, const Rows &ranked,
+                                 int token) {
+  if constexpr (kKeys < RouterPlan::kLongestRun) {
+    if (scores.plan.run > kKeys) {
+      return rank_in_registers<kRecipes, 2 * kKeys>(scores, contest, ranked, token);
+    }
+  }
+  return RegisterRouter<kKeys, kRecipes>(scores, contest).choose(ranked, token);
+}
+
+// For plans that fit in registers.
+template <bool kRecipes>
+__device__ void choose_in_registers(Choices<kRecipes> &choices, const RouteJob &job, int token) {
+  choices.choose(job.plan.contests, [&](Scores &scores, const Contest &contest) {
+    return rank_in_registers<kRecipes>(scores, contest, job.ranked, token);
+  });
+}
+
+template <bool kRecipes> __device__ void route_in_registers(const RouteJob &job, int token) {
+  Choices<kRecipes> choices(job, token);
+  choose_in_registers(choices, job, token);
+  choices.store(choices.id(), choices.weigh());
+}
+
+} // namespace moekern::cuda

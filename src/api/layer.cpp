@@ -1,0 +1,104 @@
+#include "src/exchange/layer.h"
+#include "src/api/workspace.h"
+#include "src/arguments/layer_call.h"
+#include "src/arguments/layer_spec.h"
+#include "src/core/edge.h"
+#include "src/core/structs.h"
+
+#include <vector>
+
+namespace moekern {
+namespace {
+
+struct Layer {
+  using Handle = moekern_layer;
+  static constexpr Kind kKind = Kind::layer;
+
+  Layer(std::shared_ptr<Context> owner, const moekern_layer_options *options)
+      : context(std::move(owner)) {
+    TensorChecker checker(*context->backend);
+    spec = read_layer_spec(checker, options);
+    type_ranges.assign(spec.routing.type_ranges, spec.routing.type_ranges + spec.routing.types);
+    spec.routing.type_ranges = type_ranges.data();
+    tensors = checker.footprint();
+    runner = context->backend->plan_layer(spec);
+  }
+
+  std::shared_ptr<Context> context;              // first, so that it outlives the runner
+  std::vector<moekern_expert_range> type_ranges; // `spec` points to them
+  LayerSpec spec;
+  Footprint tensors;
+  std::unique_ptr<LayerRunner> runner;
+};
+
+} // namespace
+} // namespace moekern
+
+using namespace moekern;
+
+MOEKERN_EXPORT moekern_status moekern_layer_create(moekern_context context,
+                                                   const moekern_layer_options *options,
+                                                   moekern_layer *layer, moekern_error *error) {
+  return guarded(error, [&] {
+    const auto owner = find<Context>(context);
+    check_not_null(layer, "layer");
+    *layer = publish(std::make_shared<Layer>(owner, options));
+  });
+}
+
+MOEKERN_EXPORT moekern_status moekern_layer_destroy(moekern_layer layer, moekern_error *error) {
+  return guarded(error, [&] { erase_object(Kind::layer, layer.opaque); });
+}
+
+MOEKERN_EXPORT moekern_status moekern_layer_scratch_size(moekern_layer layer,
+                                                         const moekern_batch_limits *limits,
+                                                         size_t *bytes, moekern_error *error) {
+  return guarded(error, [&] {
+    const auto planned = find<Layer>(layer);
+    const Name name = "limits";
+    const moekern_batch_limits most = read_struct(limits, name);
+    check_not_null(bytes, "bytes");
+    if (const auto exchange =
+            find_exchange_for(*planned->context, planned->spec, most.exchange, name / "exchange")) {
+      *bytes = scratch_bytes_with(*exchange, *planned->runner, most);
+      return;
+    }
+    const int tokens = check_count(most.tokens, name / "tokens", kTokens);
+    const int top_k =
+        check_count_or(planned->spec.routing.top_k, most.top_k, name / "top_k", kTopK);
+    if (top_k == 0) {
+      refuse({name / "top_k", " is 0, but must be given for a layer created without a routing"});
+    }
+    *bytes = tokens == 0 ? 0 : planned->runner->scratch_bytes(tokens, top_k);
+  });
+}
+
+MOEKERN_EXPORT moekern_status moekern_layer_run(moekern_layer layer, moekern_workspace workspace,
+                                                const moekern_layer_args *args, void *stream,
+                                                moekern_error *error) {
+  return guarded(error, [&] {
+    const auto planned = find<Layer>(layer);
+    const auto space = find<Workspace>(workspace);
+    if (&space->context() != planned->context.get()) {
+      refuse({"workspace is ", Phrase::address(workspace.opaque),
+              ", of another context, but must belong to the layer's context"});
+    }
+    planned->context->check_stream(stream);
+    TensorChecker checker(*planned->context->backend, planned->tensors);
+    const moekern_layer_args given = read_struct(args, kArgs);
+    const LayerCall call = read_layer_call(checker, planned->spec, given);
+    if (const auto exchange = find_exchange_for(*planned->context, planned->spec, given.exchange,
+                                                kArgs / "exchange")) {
+      run_with(*exchange, planned->spec, *planned->runner, call, *space, checker.footprint(),
+               stream);
+      return;
+    }
+    if (call.input.rows == 0) {
+      return;
+    }
+    const int top_k = call.top_k(planned->spec.routing);
+    space->use(checker.footprint(), planned->runner->scratch_bytes(call.input.rows, top_k),
+               "moekern_layer_scratch_size", stream,
+               [&](const Resources &resources) { planned->runner->run(call, resources); });
+  });
+}

@@ -1,0 +1,48 @@
+#include "src/api/context.h"
+#include "src/arguments/packed.h"
+#include "src/core/edge.h"
+#include "src/core/structs.h"
+
+namespace moekern {
+namespace {
+
+constexpr Name kMatrix = "matrix";
+
+moekern_matrix read_packable(const moekern_matrix *source) {
+  const moekern_matrix given = read_struct(source, kMatrix);
+  if (!is_four_bit(read_encoding(given, kMatrix))) {
+    refuse({kMatrix / "encoding", " is ", given.encoding,
+            ", but must be a four-bit one: other weights are used where they lie"});
+  }
+  return given;
+}
+
+} // namespace
+} // namespace moekern
+
+using namespace moekern;
+
+MOEKERN_EXPORT moekern_status moekern_pack_size(moekern_context context,
+                                                const moekern_matrix *matrix, size_t *bytes,
+                                                moekern_error *error) {
+  return guarded(error, [&] {
+    const auto owner = find<Context>(context);
+    check_not_null(bytes, "bytes");
+    TensorChecker checker(*owner->backend);
+    *bytes =
+        packed_bytes(read_four_bit(checker, read_packable(matrix), kMatrix, {}, kDescribe).packed);
+  });
+}
+
+MOEKERN_EXPORT moekern_status moekern_pack(moekern_context context, const moekern_matrix *matrix,
+                                           void *stream, moekern_error *error) {
+  return guarded(error, [&] {
+    const auto owner = find<Context>(context);
+    owner->check_stream(stream);
+    TensorChecker checker(*owner->backend);
+    const moekern_matrix given = read_packable(matrix);
+    PackCall call = read_four_bit(checker, given, kMatrix, {}, kRead);
+    read_packed(checker, given, kMatrix, Access::write, call.packed);
+    owner->backend->pack(call, stream);
+  });
+}

@@ -1,0 +1,161 @@
+#include "src/arguments/layer_spec.h"
+
+#include "src/arguments/matrices.h"
+#include "src/arguments/scales.h"
+#include "src/core/structs.h"
+
+namespace moekern {
+namespace {
+
+constexpr Name kOptions = "options";
+constexpr std::array kBankFields{"banks[0]", "banks[1]", "banks[2]"};
+static_assert(kBankFields.size() == MOEKERN_MAX_BANKS && kMostRoutedBanks == MOEKERN_MAX_BANKS);
+
+// H is whole on every rank, and the activations between up and down have one set of groups.
+void check_shard(const Bank &bank, const Name &name) {
+  const char *reason = "in a bank, as a shard of scaled weights cuts I alone";
+  check_zero(bank.up.first_col, name / "up" / "first_col", reason);
+  check_zero(bank.down.first_row, name / "down" / "first_row", reason);
+  check_count(bank.down.first_col, name / "down" / "first_col",
+              exactly(bank.up.first_row, "up's first_row,"));
+}
+
+void read_bank_quantization(TensorChecker &checker, const moekern_bank &given, const Name &name,
+                            Bank &bank) {
+  if (bank.up.dtype == DType::e4m3) {
+    bank.quantization =
+        read_quantization(given.quantization, name / "quantization", Quantization::none);
+  } else {
+    check_zero(given.quantization, name / "quantization", "unless the weights are scaled");
+  }
+  const DType activations = bank.quantizes() ? DType::e4m3 : DType::none;
+  bank.input_scale =
+      read_static_scale(checker, given.input_scale, name / "input_scale", activations);
+  bank.down_input_scale =
+      read_static_scale(checker, given.down_input_scale, name / "down_input_scale", activations);
+}
+
+// `rule` is for the bank's first matrix.
+Bank read_bank(TensorChecker &checker, const moekern_bank *source, const Name &name,
+               const MatrixRule &rule) {
+  const moekern_bank given = read_struct(source, name);
+  const bool gated = given.gate != nullptr;
+  const Weights gate = gated ? read_matrix(checker, given.gate, name / "gate", rule) : Weights{};
+  const Weights up = gated ? read_up(checker, given.up, name / "up", gate, rule)
+                           : read_matrix(checker, given.up, name / "up", rule);
+  Bank bank;
+  bank.gate = gate.matrix;
+  bank.up = up.matrix;
+  const MatrixRule down_rule{.dtypes = {bank.up.dtype},
+                             .experts = exactly(bank.up.experts, "up's expert count"),
+                             .rows = exactly(bank.up.cols, "up's input count"),
+                             .cols = exactly(bank.up.rows, "up's output count"),
+                             .encoding = up.encoding};
+  bank.down = read_matrix(checker, given.down, name / "down", down_rule).matrix;
+  check_shard(bank, name);
+  bank.activation = read_activation(given.activation, name / "activation", gated);
+  read_bank_quantization(checker, given, name, bank);
+  return bank;
+}
+
+// The rule for a bank that shares a layer with `first`.
+MatrixRule beside(const Bank &first) {
+  const bool f32 = first.up.dtype == DType::f32;
+  return {.dtypes = f32 ? DTypes{DType::f32} : kHalfTypes.with(DType::e4m3),
+          .cols = exactly(first.up.cols, "the first bank's hidden size"),
+          .four_bit = !f32};
+}
+
+void read_routed_banks(TensorChecker &checker, const moekern_layer_options &options,
+                       LayerSpec &spec) {
+  spec.bank_count =
+      check_count(options.bank_count, kOptions / "bank_count", {1, MOEKERN_MAX_BANKS, "banks"});
+  check_not_null(static_cast<const void *>(options.banks), kOptions / "banks");
+  for (int index = 0; index < spec.bank_count; ++index) {
+    const Name name = kOptions / kBankFields[index];
+    spec.banks[index] = read_bank(checker, options.banks[index], name,
+                                  index == 0 ? MatrixRule{} : beside(spec.banks[0]));
+    spec.meaning.experts += spec.banks[index].up.experts;
+    if (!kExperts.holds(spec.meaning.experts)) {
+      refuse({name, " brings the count of experts to ", spec.meaning.experts,
+              ", but a layer has at most ", kExperts.high});
+    }
+  }
+}
+
+void read_shared(TensorChecker &checker, const moekern_layer_options &options, LayerSpec &spec) {
+  if (options.shared == nullptr) {
+    check_absent(options.shared_gate, kOptions / "shared_gate", "when options.shared is NULL");
+    return;
+  }
+  MatrixRule rule = beside(spec.banks[0]);
+  rule.experts = exactly(1, "the number of shared experts,");
+  spec.shared = read_bank(checker, options.shared, kOptions / "shared", rule);
+  if (present(options.shared_gate)) {
+    const Rows gate = checker.column(options.shared_gate, kOptions / "shared_gate",
+                                     activation_dtypes(spec.shared.up), rule.cols, kReadWide);
+    spec.shared_gate = gate.data;
+  }
+}
+
+void read_meaning(TensorChecker &checker, const moekern_layer_options &options, LayerSpec &spec) {
+  ExpertIds &meaning = spec.meaning;
+  spec.ranks = check_count_or(1, options.ranks, kOptions / "ranks",
+                              {1, kExperts.high / meaning.experts, "the ranks that ids can count"});
+  meaning.identity_experts = check_count(options.identity_experts, kOptions / "identity_experts",
+                                         spare_ids(meaning.experts * spec.ranks));
+  if (present(options.expert_map)) {
+    const Rows map =
+        checker.column(options.expert_map, kOptions / "expert_map", {DType::i32}, kExperts, kRead);
+    meaning.map = map.row<int32_t>(0);
+    meaning.map_length = map.rows;
+  }
+}
+
+bool weighs_input(const moekern_layer_options &options) {
+  const Name name = kOptions / "weighting";
+  const bool on_input = check_enum(options.weighting, name, MOEKERN_WEIGHTING_INPUT,
+                                   "MOEKERN_WEIGHTING_*") == MOEKERN_WEIGHTING_INPUT;
+  if (on_input && options.identity_experts != 0) {
+    fail(MOEKERN_STATUS_UNSUPPORTED,
+         {name, " is ", options.weighting,
+          ", but this release runs MOEKERN_WEIGHTING_INPUT only without identity experts"});
+  }
+  return on_input;
+}
+
+void read_routing_and_router(TensorChecker &checker, const moekern_layer_options &options,
+                             LayerSpec &spec) {
+  const ExpertIds ids = spec.meaning_on_all_ranks();
+  spec.logit_count = ids.map != nullptr ? ids.map_length : ids.experts + ids.identity_experts;
+  if (options.routing == nullptr) {
+    check_null(options.router, kOptions / "router", "when options.routing is NULL");
+    return;
+  }
+  const Name name = kOptions / "routing";
+  const moekern_routing routing = read_struct(options.routing, name);
+  spec.logit_count = replicated_experts_or(spec.logit_count, routing, name);
+  spec.routing = read_routing(checker, routing, name, spec.logit_count);
+  if (options.router != nullptr) {
+    MatrixRule rule = kLinearRule;
+    rule.dtypes = kFloatTypes;
+    rule.rows = exactly(spec.logit_count, "the routing's expert count");
+    spec.router = read_matrix(checker, options.router, kOptions / "router", rule).matrix;
+  }
+}
+
+} // namespace
+
+LayerSpec read_layer_spec(TensorChecker &checker, const moekern_layer_options *source) {
+  const moekern_layer_options options = read_struct(source, kOptions);
+  LayerSpec spec;
+  read_routed_banks(checker, options, spec);
+  read_shared(checker, options, spec);
+  read_meaning(checker, options, spec);
+  spec.weighs_input = weighs_input(options);
+  read_routing_and_router(checker, options, spec);
+  spec.dtype = spec.banks[0].up.dtype == DType::f32 ? DType::f32 : checker.half();
+  return spec;
+}
+
+} // namespace moekern

@@ -1,0 +1,236 @@
+#include "src/arguments/matrices.h"
+
+#include "src/arguments/packed.h"
+#include "src/core/structs.h"
+
+namespace moekern {
+namespace {
+
+constexpr Range kFirstInBlock{0, kScaleBlock - MOEKERN_WIDTH_MULTIPLE,
+                              "channels into a block of scales", MOEKERN_WIDTH_MULTIPLE};
+
+// The blocks of scales along one side of a matrix.
+struct Blocks {
+  int count = 1;
+  int first = 0;
+};
+
+Blocks read_blocks(size_t block, const Name &block_name, size_t first, const Name &first_name,
+                   int length) {
+  if (block == 0 || block == kScaleBlock) {
+    const int start = check_count(first, first_name, kFirstInBlock);
+    return {ceil_div(start + length, kScaleBlock), start};
+  }
+  if (std::cmp_less(block, length)) {
+    fail(MOEKERN_STATUS_UNSUPPORTED,
+         {block_name, " is ", block, ", but this release runs only scale blocks of ", kScaleBlock,
+          ", or of at least the whole side of ", length, ", or one for each output"});
+  }
+  check_zero(first, first_name, "on a side whose blocks are not 128");
+  return {};
+}
+
+void check_per_channel(const moekern_matrix &given, const Name &name, const Blocks &cols) {
+  const char *reason = "with a scale per channel";
+  check_zero(given.first_row, name / "first_row", reason);
+  check_zero(given.first_col, name / "first_col", reason);
+  if (cols.count != 1) {
+    fail(MOEKERN_STATUS_UNSUPPORTED,
+         {name / "block_rows", " is 1 and ", name / "block_cols", " is ", given.block_cols,
+          ", but this release runs a scale per channel only with a block_cols of at least K"});
+  }
+}
+
+void read_scales(TensorChecker &checker, const moekern_matrix &given, const Name &name,
+                 const MatrixRule &rule, Matrix &matrix) {
+  const bool per_channel = given.block_rows == 1 && matrix.rows != 1;
+  const Blocks rows = per_channel ? Blocks{matrix.rows}
+                                  : read_blocks(given.block_rows, name / "block_rows",
+                                                given.first_row, name / "first_row", matrix.rows);
+  const Blocks cols = read_blocks(given.block_cols, name / "block_cols", given.first_col,
+                                  name / "first_col", matrix.cols);
+  if (per_channel) {
+    check_per_channel(given, name, cols);
+  }
+  const Table scales = table_of(checker.stack(
+      given.scales, name / "scales", kFloatTypes.with(DType::e8m0), stacking_of(given, rule),
+      {exactly(matrix.experts, "the values' expert count"),
+       exactly(rows.count, "the count of blocks of block_rows,"),
+       exactly(cols.count, "the count of blocks of block_cols,")},
+      kRead));
+  if (rule.linear && rows.count * cols.count != 1) {
+    fail(MOEKERN_STATUS_UNSUPPORTED,
+         {name / "scales", " has ", rows.count, " x ", cols.count,
+          " values, but this release runs a dense GEMM with one scale only"});
+  }
+  if (per_channel) {
+    matrix.factors = scales;
+    return;
+  }
+  matrix.scales = scales;
+  matrix.scales.row_stride = rows.count == 1 ? 0 : scales.row_stride;
+  matrix.scale_col_stride = cols.count == 1 ? 0 : 1;
+  matrix.first_row = rows.first;
+  matrix.first_col = cols.first;
+}
+
+void check_unscaled(const moekern_matrix &given, const Name &name) {
+  const char *reason = "with MOEKERN_ENCODING_PLAIN";
+  check_absent(given.scales, name / "scales", reason);
+  check_zero(given.block_rows, name / "block_rows", reason);
+  check_zero(given.block_cols, name / "block_cols", reason);
+  check_zero(given.first_row, name / "first_row", reason);
+  check_zero(given.first_col, name / "first_col", reason);
+}
+
+// Plain and scaled weights, which are used where they lie.
+Weights read_in_place(TensorChecker &checker, const moekern_matrix &given, const Name &name,
+                      const MatrixRule &rule, Encoding encoding) {
+  if (!rule.linear) {
+    checker.check_supported(given.values, name / "values");
+  }
+  const Tensor values =
+      checker.stack(given.values, name / "values", rule.dtypes, stacking_of(given, rule),
+                    {rule.experts, rule.rows, rule.cols}, rule.linear ? kReadHalf : kReadWide);
+  const bool scaled = encoding == Encoding::scaled;
+  if (scaled != (values.dtype == DType::e4m3)) {
+    refuse({name / "encoding", " is ", given.encoding, " and ", name / "values" / "dtype", " is ",
+            values.dtype, ", but e4m3 values, and no others, go with MOEKERN_ENCODING_SCALED"});
+  }
+  Matrix matrix{.data = values.data,
+                .dtype = values.dtype,
+                .experts = values.shape[0],
+                .rows = values.shape[1],
+                .cols = values.shape[2],
+                .expert_stride = values.strides[0],
+                .row_stride = values.strides[1],
+                .format = {.encoding = encoding}};
+  const char *reason = "unless the weights are four-bit";
+  check_absent(given.zero_points, name / "zero_points", reason);
+  check_absent(given.packed, name / "packed", reason);
+  if (scaled) {
+    read_scales(checker, given, name, rule, matrix);
+  } else {
+    check_unscaled(given, name);
+  }
+  return {.matrix = matrix, .encoding = encoding, .first_col = matrix.first_col};
+}
+
+Weights read_packed_weights(TensorChecker &checker, const moekern_matrix &given, const Name &name,
+                            const MatrixRule &rule) {
+  if (rule.linear) {
+    fail(MOEKERN_STATUS_UNSUPPORTED,
+         {name / "encoding", " is ", given.encoding,
+          ", but this release runs no dense GEMM with four-bit weights"});
+  }
+  if (!rule.four_bit) {
+    refuse({name / "encoding", " is ", given.encoding,
+            ", but must be MOEKERN_ENCODING_PLAIN, as the first bank's weights are f32"});
+  }
+  PackCall source = read_four_bit(checker, given, name, rule, kDescribe);
+  read_packed(checker, given, name, Access::read, source.packed);
+  return {source.packed, source.encoding, source.group, source.first_col};
+}
+
+Table read_bias(TensorChecker &checker, const moekern_matrix &given, const Name &name,
+                Stacking stacking, const Matrix &matrix) {
+  const Range experts = exactly(matrix.experts, "the values' expert count");
+  const Range outputs = exactly(matrix.rows, "the values' output count");
+  const auto read = [&](Shape shape) {
+    return table_of(checker.stack(given.bias, name / "bias", kFloatTypes, stacking, shape, kRead));
+  };
+  return given.bias.rank == given.values.rank
+             ? read({experts, outputs, exactly(1, "the biases of one output,")})
+             : read({experts, outputs});
+}
+
+void check_like_gate(int value, const Name &name, int gate_value) {
+  check_count(value, name, exactly(gate_value, "the gate's,"));
+}
+
+} // namespace
+
+Encoding read_encoding(const moekern_matrix &given, const Name &name) {
+  return static_cast<Encoding>(
+      check_enum(given.encoding, name / "encoding", MOEKERN_ENCODING_AWQ, "MOEKERN_ENCODING_*"));
+}
+
+Weights read_matrix(TensorChecker &checker, const moekern_matrix *source, const Name &name,
+                    const MatrixRule &rule) {
+  const moekern_matrix given = read_struct(source, name);
+  const Encoding encoding = read_encoding(given, name);
+  if (rule.encoding) {
+    check_count(given.encoding, name / "encoding",
+                exactly(static_cast<int>(*rule.encoding), "that of the matrix before it,"));
+  }
+  Weights weights = is_four_bit(encoding) ? read_packed_weights(checker, given, name, rule)
+                                          : read_in_place(checker, given, name, rule, encoding);
+  Matrix &matrix = weights.matrix;
+  matrix.settled = check_enum(given.contents, name / "contents", MOEKERN_CONTENTS_SETTLED,
+                              "MOEKERN_CONTENTS_*") == MOEKERN_CONTENTS_SETTLED;
+  if (encoding != Encoding::nvfp4) {
+    check_absent(given.global_scales, name / "global_scales", "unless the encoding is NVFP4");
+  } else if (present(given.global_scales)) {
+    const Range experts = exactly(matrix.experts, "the values' expert count");
+    matrix.factors = {checker.optional_floats(given.global_scales, name / "global_scales", experts),
+                      DType::f32, 1, 0};
+  }
+  if (present(given.bias)) {
+    matrix.bias = read_bias(checker, given, name, stacking_of(given, rule), matrix);
+  }
+  return weights;
+}
+
+Weights read_up(TensorChecker &checker, const moekern_matrix *source, const Name &name,
+                const Weights &gate, const MatrixRule &rule) {
+  const Weights up =
+      read_matrix(checker, source, name,
+                  {.dtypes = {gate.matrix.dtype},
+                   .experts = exactly(gate.matrix.experts, "the gate's expert count"),
+                   .rows = exactly(gate.matrix.rows, "the gate's output count"),
+                   .cols = exactly(gate.matrix.cols, "the gate's input count"),
+                   .linear = rule.linear,
+                   .encoding = gate.encoding});
+  check_like_gate(up.matrix.first_row, name / "first_row", gate.matrix.first_row);
+  check_like_gate(up.first_col, name / "first_col", gate.first_col);
+  if (up.group != gate.group) {
+    refuse({name / "block_cols", " gives groups of ", up.group, ", but must give the gate's, of ",
+            gate.group});
+  }
+  const Format &format = up.matrix.format;
+  if (format.f16_scales != gate.matrix.format.f16_scales) {
+    refuse({name / "scales" / "dtype", " is ", format.f16_scales ? DType::f16 : DType::bf16,
+            ", but must be that of the gate's scales"});
+  }
+  if (format.zero_points != gate.matrix.format.zero_points) {
+    refuse({name / "zero_points", format.zero_points ? " is given" : " is absent",
+            ", but gate and up must both have zero points, or neither"});
+  }
+  return up;
+}
+
+Activation read_activation(const moekern_activation *source, const Name &name, bool gated) {
+  Activation activation{.function = Function::silu};
+  if (source == nullptr) {
+    return activation;
+  }
+  const moekern_activation given = read_struct(source, name);
+  activation.function = static_cast<Function>(check_enum(
+      given.function, name / "function", MOEKERN_ACTIVATION_RELU2, "MOEKERN_ACTIVATION_*"));
+  if (check_not_negative(given.limit, name / "limit") != 0) {
+    activation.limit = given.limit;
+  }
+  if (activation.function != Function::silu) {
+    check_zero(given.alpha, name / "alpha", "for all functions but MOEKERN_ACTIVATION_SILU");
+  }
+  if (check_not_negative(check_finite(given.alpha, name / "alpha"), name / "alpha") != 0) {
+    activation.alpha = given.alpha;
+  }
+  if (!gated) {
+    check_zero(given.up_offset, name / "up_offset", "without a gate");
+  }
+  activation.up_offset = check_finite(given.up_offset, name / "up_offset");
+  return activation;
+}
+
+} // namespace moekern

@@ -1,0 +1,68 @@
+// Checks of weight matrices, and of the activation that follows them.
+#pragma once
+
+#include "src/core/tensors.h"
+
+#include <optional>
+
+namespace moekern {
+
+// What a matrix must be: by default, anything that experts can have.
+struct MatrixRule {
+  DTypes dtypes = kFloatTypes.with(DType::e4m3); // of values that are not four-bit
+  Range experts = kExperts;
+  Range rows = kWidth;
+  Range cols = kWidth;
+  bool linear = false; // for the dense GEMM: not wide, f32 on every back end, one scale at most
+  bool four_bit = true;
+  std::optional<Encoding> encoding{}; // that of the matrices it goes with
+};
+
+constexpr Range kOneMatrix = exactly(1, "the number of matrices");
+constexpr MatrixRule kLinearRule{
+    .experts = kOneMatrix, .rows = kAnyWidth, .cols = kAnyWidth, .linear = true};
+
+constexpr Stacking stacking_of(const moekern_matrix &given, const MatrixRule &rule) {
+  return given.values.rank == 2 && rule.experts.holds(1) ? Stacking::single : Stacking::stacked;
+}
+
+// A matrix, with what its fellows must agree in and packing leaves no trace of.
+struct Weights {
+  Matrix matrix;
+  Encoding encoding = Encoding::plain;
+  int group = 0; // of four-bit weights
+  int first_col = 0;
+};
+
+Encoding read_encoding(const moekern_matrix &given, const Name &name);
+
+Weights read_matrix(TensorChecker &checker, const moekern_matrix *source, const Name &name,
+                    const MatrixRule &rule);
+
+// The up projection that goes with `gate`, which was read by `rule`.
+Weights read_up(TensorChecker &checker, const moekern_matrix *source, const Name &name,
+                const Weights &gate, const MatrixRule &rule);
+
+// What a GEMM with these weights takes and writes, apart from e4m3.
+constexpr DTypes activation_dtypes(const Matrix &weights) {
+  return weights.dtype == DType::f32 ? DTypes{DType::f32} : kHalfTypes;
+}
+
+// A null `source` means all zeros.
+Activation read_activation(const moekern_activation *source, const Name &name, bool gated);
+
+// Reads `matrix`, `up` and `activation`, which gemm and linear have in common.
+template <class Args, class Call>
+void read_projection(TensorChecker &checker, const Args &args, const MatrixRule &rule, Call &call) {
+  const Weights first = read_matrix(checker, args.matrix, kArgs / "matrix", rule);
+  call.matrix = first.matrix;
+  const bool gated = args.up != nullptr;
+  if (gated) {
+    call.up = read_up(checker, args.up, kArgs / "up", first, rule).matrix;
+  }
+  if (gated || args.activation != nullptr) {
+    call.activation = read_activation(args.activation, kArgs / "activation", gated);
+  }
+}
+
+} // namespace moekern

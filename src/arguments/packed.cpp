@@ -1,0 +1,175 @@
+#include "src/arguments/packed.h"
+
+#include "kernels/formats/packing.h"
+
+#include <algorithm>
+
+namespace moekern {
+namespace {
+
+constexpr int kGroupMultiple = 32; // of int4's groups, and of where a shard starts in one
+constexpr int kPerByte = 2;
+constexpr int kPerWord = 8;
+
+// The sides of a tensor, as outputs by inputs or the other way round.
+enum class Order : uint8_t { outputs_first, inputs_first };
+
+// How a checkpoint holds the tensors of one encoding.
+struct Storage {
+  DTypes values;
+  DTypes scales;
+  int group; // what a block_cols of 0 means
+  int outputs_per_value;
+  int inputs_per_value;
+  Order order;
+};
+
+constexpr Storage storage_of(Encoding encoding) {
+  constexpr DTypes kWords{DType::i32, kU32};
+  switch (encoding) {
+  case Encoding::mxfp4:
+    return {{DType::u8}, {DType::u8, DType::e8m0}, 32, 1, kPerByte, Order::outputs_first};
+  case Encoding::nvfp4:
+    return {{DType::u8}, {DType::e4m3}, 16, 1, kPerByte, Order::outputs_first};
+  case Encoding::int4:
+    return {kWords, kHalfTypes, kScaleBlock, 1, kPerWord, Order::outputs_first};
+  case Encoding::awq:
+    return {kWords, kHalfTypes, kScaleBlock, kPerWord, 1, Order::inputs_first};
+  default: // both forms of GPTQ
+    return {kWords, kHalfTypes, kScaleBlock, 1, kPerWord, Order::inputs_first};
+  }
+}
+
+// The channels along `dim` of values that have `per_value` of them in each element.
+int count_channels(const moekern_tensor &values, const Name &name, int dim, int per_value,
+                   const Range &rule) {
+  const size_t channels = values.shape[dim] * per_value;
+  if (!rule.holds(channels)) {
+    refuse({name, ".shape[", dim, "] is ", values.shape[dim], ", which gives ", channels,
+            " channels in this encoding, but their count must ", rule.rule()});
+  }
+  return static_cast<int>(channels);
+}
+
+void read_fixed_groups(const moekern_matrix &given, const Name &name, const Storage &storage,
+                       PackCall &call) {
+  const char *reason = "with MXFP4 and NVFP4";
+  check_absent(given.zero_points, name / "zero_points", reason);
+  check_zero(given.first_col, name / "first_col", reason);
+  if (given.block_cols != 0 && std::cmp_not_equal(given.block_cols, storage.group)) {
+    fail(MOEKERN_STATUS_UNSUPPORTED,
+         {name / "block_cols", " is ", given.block_cols,
+          ", but this release runs this encoding only with groups of ", storage.group});
+  }
+  call.group = storage.group;
+}
+
+void read_int4_groups(const moekern_matrix &given, const Name &name, const Storage &storage,
+                      PackCall &call) {
+  constexpr size_t kWidest = MOEKERN_MAX_WIDTH;
+  // No column lies as far as this from the start of its first group.
+  const size_t group = std::min(2 * kWidest, given.block_cols);
+  call.group = group == 0 ? storage.group : static_cast<int>(group);
+  const size_t bound = std::min<size_t>(call.group, kWidest);
+  if (given.first_col % kGroupMultiple != 0 || given.first_col >= bound) {
+    refuse({name / "first_col", " is ", given.first_col, ", but must be a multiple of ",
+            kGroupMultiple, " below ", bound, ", within the first group"});
+  }
+  call.first_col = static_cast<int>(given.first_col);
+  const int end = call.first_col + call.packed.cols;
+  if (call.group % kGroupMultiple != 0 && call.group < end) {
+    fail(MOEKERN_STATUS_UNSUPPORTED,
+         {name / "block_cols", " is ", given.block_cols,
+          ", but this release runs only int4 groups of a multiple of ", kGroupMultiple,
+          " columns, or of at least first_col + K, ", end});
+  }
+}
+
+// Whether every group that ends inside the matrix does so at a multiple of 128 columns.
+bool is_coarse(const PackCall &call, int groups) {
+  return groups == 1 || ((call.group - call.first_col) % kScaleBlock == 0 &&
+                         (groups == 2 || call.group % kScaleBlock == 0));
+}
+
+void check_packed_shape(const moekern_tensor &packed, const Name &name, int rank,
+                        const Matrix &matrix) {
+  check_present(packed, name,
+                "for four-bit weights: call moekern_pack to fill it, with the size that "
+                "moekern_pack_size gives");
+  check_dtype(packed, name, {DType::u8});
+  check_rank(packed, name, rank);
+  if (rank == 2) {
+    check_side(packed, name, 0, exactly(matrix.experts, "the values' expert count"));
+  }
+  if (packed.shape[rank - 1] != packed_bytes(matrix)) {
+    refuse({name, ".shape[", rank - 1, "] is ", packed.shape[rank - 1], ", but must equal ",
+            packed_bytes(matrix), ", which moekern_pack_size gives for this matrix"});
+  }
+}
+
+} // namespace
+
+PackCall read_four_bit(TensorChecker &checker, const moekern_matrix &given, const Name &name,
+                       const MatrixRule &rule, Use use) {
+  PackCall call;
+  call.encoding = static_cast<Encoding>(given.encoding);
+  const Storage storage = storage_of(call.encoding);
+  const bool outputs_first = storage.order == Order::outputs_first;
+  const Stacking stacking = stacking_of(given, rule);
+  const auto read = [&](const moekern_tensor &view, const char *field, DTypes dtypes,
+                        const Range &experts, const Range &outputs, const Range &inputs) {
+    return checker.stack(
+        view, name / field, dtypes, stacking,
+        {experts, outputs_first ? outputs : inputs, outputs_first ? inputs : outputs}, use);
+  };
+
+  const Tensor values =
+      read(given.values, "values", storage.values, rule.experts, kAnyWidth, kAnyWidth);
+  call.values = table_of(values);
+  Matrix &matrix = call.packed;
+  matrix.dtype = DType::u8;
+  matrix.experts = values.shape[0];
+  const int rank = given.values.rank;
+  matrix.rows = count_channels(given.values, name / "values", rank - (outputs_first ? 2 : 1),
+                               storage.outputs_per_value, rule.rows);
+  matrix.cols = count_channels(given.values, name / "values", rank - (outputs_first ? 1 : 2),
+                               storage.inputs_per_value, rule.cols);
+
+  check_zero(given.block_rows, name / "block_rows", "with four-bit weights");
+  check_zero(given.first_row, name / "first_row", "with four-bit weights");
+  const bool int4 = call.encoding >= Encoding::int4;
+  (int4 ? read_int4_groups : read_fixed_groups)(given, name, storage, call);
+  const int group_count = ceil_div(call.first_col + matrix.cols, call.group);
+
+  const Range experts = exactly(matrix.experts, "the values' expert count");
+  const Range groups = exactly(group_count, "the count of groups of block_cols,");
+  call.scales = table_of(read(given.scales, "scales", storage.scales, experts,
+                              exactly(matrix.rows, "the values' output count"), groups));
+  if (present(given.zero_points)) {
+    call.zero_points =
+        table_of(read(given.zero_points, "zero_points", storage.values, experts,
+                      exactly(matrix.rows / kPerWord, "an eighth of the outputs,"), groups));
+  }
+  matrix.format = !int4 ? Format{.encoding = call.encoding}
+                        : Format{.encoding = Encoding::int4,
+                                 .coarse = is_coarse(call, group_count),
+                                 .zero_points = call.zero_points.present(),
+                                 .f16_scales = call.scales.dtype == DType::f16};
+  return call;
+}
+
+void read_packed(TensorChecker &checker, const moekern_matrix &given, const Name &name,
+                 Access access, Matrix &matrix) {
+  check_packed_shape(given.packed, name / "packed", given.values.rank - 1, matrix);
+  const Tensor panels = checker.panels(given.packed, name / "packed",
+                                       packing::panel_bytes(matrix.format, matrix.cols), access);
+  matrix.data = panels.data;
+  matrix.expert_stride = panels.strides[0];
+  matrix.row_stride = panels.strides[1];
+}
+
+size_t packed_bytes(const Matrix &matrix) {
+  return packing::expert_bytes(matrix.format, matrix.rows, matrix.cols);
+}
+
+} // namespace moekern

@@ -1,0 +1,145 @@
+// A few launches of each build of each GPU kernel, small enough for the slowest sanitizer. The
+// comments say what an H100 runs. exchange/ has the cases for its own kernels, under the same tag.
+#include "formats/codings.h"
+#include "support/align_call.h"
+#include "support/linear_call.h"
+#include "support/mixture_call.h"
+#include "support/scene.h"
+#include "support/suite.h"
+
+namespace test {
+namespace {
+
+// Few SMs make larger tiles, and blocks that go on to further ones.
+Device with_sms(const Device &device, int sms) {
+  moekern_context_options options = device.options;
+  options.max_sms = sms;
+  return Device(options);
+}
+
+// The whole batch, and then its first tokens in each of `counts`.
+void check_layer(const Device &device, const LayerRecipe &recipe, int format,
+                 const Geometry &geometry, const Indices &counts) {
+  CAPTURE(recipe.name, geometry.tokens);
+  Random random(recipe.name);
+  Mixture mixture(random, recipe, geometry, format);
+  mixture.suit(device.kernels());
+  Batch batch = mixture.draw_batch(random, geometry.tokens);
+  const PlacedMixture placed(device, mixture);
+  const Layer layer(device, placed.options);
+  const Table whole = layer.run(batch);
+  for (const size_t count : counts) {
+    const Indices tokens = range(0, count);
+    CHECK(same_bits(text(count, " tokens"), layer.run(batch.select(tokens)), whole.select(tokens)));
+  }
+  if (batch.logits.present()) {
+    const Routed routed = route(shared_device(Backend::cpu), mixture.router, batch.logits);
+    batch.ids = routed.ids;
+    batch.weights = routed.weights;
+  }
+  CHECK(mixture.obeyed_by(batch, whole));
+}
+
+constexpr BankRecipe kBiased{{.activation = kGptOss, .bias = kF32}};
+constexpr BankRecipe kStatic{{.scaling = Scaling::tensor, .static_input = true}};
+
+const std::vector<std::pair<LayerRecipe, int>> kMethods{
+    {{"bf16"}, kBf16},
+    {{"fp8"}, kE4m3},
+    {{"f16"}, kF16},
+    {{"bf16 with a recipe", 2, kSharedGate | kExpertMap, {.load = true}, {kBiased}, kBiased},
+     kBf16},
+    {{"fp8 with a recipe", 2, kByIds | kInputWeighting, {}, {kStatic}, kBiased}, kE4m3},
+    {{"fp8 with a shared expert", 2, 0, {}, {{}}, BankRecipe{}}, kE4m3},
+    {{"mxfp4", 2, 0, {}, {{mxfp4()}}}, kBf16},
+    {{"widened fp8", 2, kIdentityExperts, {}, {{fp8(kUnquantized)}}}, kF16}};
+
+// Rows go round each ring of stages. One token is for the decode or dequantising decode kernel, or
+// for the portable slivers; all are for the lowest tiles.
+TEST_ON_EVERY_BACKEND(few, "each method runs a few tokens", "[layer][memcheck][tiny]") {
+  for (const auto &[recipe, format] : kMethods) {
+    check_layer(device, recipe, format, {20, 1, 1280, 128, 0}, {1});
+  }
+}
+
+// Paired wide tiles, and then two heights of narrow ones.
+TEST_ON_EVERY_BACKEND(tall, "each method runs tall tiles", "[layer][memcheck][tiny]") {
+  const Device two_sms = with_sms(device, 2);
+  for (const auto &[recipe, format] : kMethods) {
+    check_layer(two_sms, recipe, format, {520, 1, 272, 48, 0}, {150, 70});
+  }
+}
+
+TEST_ON_EVERY_BACKEND(others, "the layer's other paths run", "[layer][memcheck][tiny]") {
+  const Geometry small{17, 1, 80, 48, 0};
+  // Each policy of dequantising and each layout to pack, and each build of combine for many routes.
+  const BankRecipe awq{kAwqStyle};
+  check_layer(device, {"nvfp4", 3, 0, {}, {{nvfp4(GlobalScales::any)}}}, kBf16, small, {9});
+  check_layer(device, {"awq", 3, kSharedGate, {}, {awq}, awq}, kBf16, small, {2});
+  check_layer(device, {"gptq", 3, 0, {}, {{int4(kGptq, kF16, 64, kSymmetric)}}}, kF16, small, {2});
+  check_layer(device, {"int4", 2, 0, {}, {{int4(kInt4, kBf16, 32, kSymmetric)}}}, kBf16, small,
+              {2});
+  check_layer(device, {"a cut block", 2, 0, {}, {{cut(fp8(kByTokens), 112)}}}, kBf16, small, {});
+  check_layer(device, {"the GEMM combines", 1}, kBf16, small, {});
+  // The large sort with a recipe, and with blocks that meet. Combine then discards its rows.
+  check_layer(device, {"the large sort", 8, kExpertMap}, kE4m3, {130, 1, 16, 16, 0}, {});
+  check_layer(device, {"two spans", 8}, kBf16, {1030, 1, 64, 16, 0}, {});
+}
+
+TEST_ON_EVERY_BACKEND(stages, "each stage runs", "[memcheck][tiny]") {
+  Scene scene(device, 20, kE4m3);
+  scene.enqueue();
+  CHECK(scene.finish());
+  Random random("stages");
+  const Table rows = normal_table(random, kBf16, 3, 1040);
+  CHECK(obeys_quantize(rows, quantize(device, rows, {}, false, kByTokens)));
+
+  // Routing in registers with a recipe, in shared memory, and there with many types.
+  const std::vector<moekern_expert_range> types(9, {2, 6});
+  for (const auto &[experts, recipe] : {std::pair{size_t{8}, Recipe{.replicas = 2, .load = true}},
+                                        {640, kDeepSeekV3},
+                                        {8, {.type_ranges = types}}}) {
+    const Shape shape{5, experts, 4};
+    const Router router = make_router(random, shape, recipe);
+    const Table logits = normal_table(random, kF32, shape.tokens, experts);
+    const TokenRouting tokens = make_token_routing(random, shape, recipe);
+    const Routed routed = route(device, router, logits, tokens);
+    CHECK(obeys_route(router, logits, routed.ids, routed.weights, tokens));
+  }
+
+  const Table ids = make_ids(random, {1100, 9, 1}, Load::wild);
+  const Table map = make_ids(random, {1, 9, 9}, Load::wild);
+  for (const Sort &sort : {Sort{ids, 9, 4}, Sort{ids.select(range(0, 40)), 9, 4, map},
+                           Sort{.experts = 9, .block_size = 4, .counts = map, .capacity = 7}}) {
+    CHECK(obeys_sort(sort, align(device, sort, shortest_lengths(sort))));
+  }
+}
+
+TEST_ON_EVERY_BACKEND(dense, "each tile of the dense GEMM runs", "[linear][memcheck][tiny]") {
+  struct Case {
+    size_t tokens, outputs, inputs;
+    int contents = MOEKERN_CONTENTS_IN_ORDER;
+  };
+  constexpr int kSettled = MOEKERN_CONTENTS_SETTLED;
+  // Three that are staged, four split, one gathered and three tiled. f32 by f16 is tiled only in
+  // the last.
+  const std::vector<Case> cases{
+      {3, 7, 320, kSettled}, {3, 15, 320, kSettled}, {3, 31, 320, kSettled}, {3, 7, 336},
+      {3, 15, 336},          {15, 31, 336},          {31, 31, 336},          {3, 7, 335},
+      {63, 63, 336},         {63, 127, 336},         {127, 127, 336},        {63, 63, 64}};
+  const Device one_sm = with_sms(device, 1);
+  for (const auto &[weights, input] :
+       {std::pair{kBf16, kBf16}, {kF16, kF16}, {kE4m3, kBf16}, {kF32, kBf16}, {kF32, kF16}}) {
+    for (const Case &test : cases) {
+      CAPTURE(name_of(weights), name_of(input), test.tokens, test.outputs, test.inputs);
+      Random random(test.outputs);
+      const Dense matrix(random, test.outputs, test.inputs, {.weights = weights, .input = input});
+      const DenseBatch batch = matrix.batch(random, test.tokens);
+      CHECK(obeys_linear(matrix, batch,
+                         PlacedDense(one_sm, matrix, {.contents = test.contents}).run(batch)));
+    }
+  }
+}
+
+} // namespace
+} // namespace test

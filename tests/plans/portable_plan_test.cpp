@@ -1,0 +1,136 @@
+#include "draw.h"
+#include "kernels/cuda/experts/sm80/plan.h"
+
+#include <catch2/catch_message.hpp>
+#include <catch2/catch_test_macros.hpp>
+
+#include <set>
+
+namespace moekern::cuda::sm80 {
+namespace {
+
+constexpr int kSms = 132;
+
+Pass pass_of(int channels, bool gated, bool finds_scales) {
+  static float scale = 0.0F;
+  return {.output = {.scales = finds_scales ? &scale : nullptr, .scale_row_stride = 1},
+          .channels = channels,
+          .gated = gated};
+}
+
+Load load_of(int routes, int experts) {
+  return {routes, experts, most_tiles(routes, experts), most_tiles(routes, experts)};
+}
+
+TEST_CASE("a portable stage has one place for each piece, and ldmatrix meets no bank twice") {
+  std::set<int> places;
+  for (int piece = 0; piece < kStepPieces; ++piece) {
+    std::set<int> banks;
+    for (int row = 0; row < kGroup; ++row) {
+      places.insert(swizzled(row, piece));
+      banks.insert(swizzled(row, piece) % 128 / kPieceBytes);
+      CHECK(static_cast<int>(at_slice(swizzled(row, piece % 2), piece / 2)) ==
+            swizzled(row, piece));
+      CHECK(static_cast<int>(at_slice(swizzled(row, piece % 4), piece / 4 * 2)) ==
+            swizzled(row, piece));
+      CHECK(swizzled(row + kGroup, piece) == swizzled(row, piece) + kGroup * kStepBytes);
+    }
+    CHECK(banks.size() == kGroup);
+  }
+  CHECK(places.size() == size_t{kGroup} * kStepPieces);
+  CHECK(*places.rbegin() < kGroup * kStepBytes);
+}
+
+void check_division(const Shape &shape) {
+  const int rows_at_once = shape.threads() / kStepPieces;
+  CHECK(shape.box_rows % rows_at_once == 0);
+  CHECK(shape.routes % rows_at_once == 0);
+  CHECK(shape.box_rows % (shape.row_warps * kGroup) == 0);
+  CHECK(shape.routes % (shape.route_warps * kGroup) == 0);
+  CHECK(kScaleBlock % shape.box_rows == 0); // so a box has one scale
+  CHECK(shape.routes + (shape.kind == WeightKind::e4m3 ? 2 : 0) <= shape.threads());
+  if (shape.kind == WeightKind::packed) {
+    CHECK(shape.row_warps % 2 == 0); // so a warp's panels lie in one box
+    CHECK((shape.span == 1 || shape.span % 2 == 0));
+  } else {
+    CHECK(shape.span == (shape.kind == WeightKind::widened ? 2 : 1));
+  }
+}
+
+TEST_CASE("every portable shape divides among its threads, and fits any GPU") {
+  constexpr int kTargetBytes = 12; // static, for each route
+  for (const WeightKind kind : kWeightKinds) {
+    for (int variant = 0; variant < kVariants; ++variant) {
+      CAPTURE(kind, variant);
+      const Shape shape = shape_of(kind, variant);
+      check_division(shape);
+      CHECK(shape.stage_bytes() % kStepBytes == 0);
+      CHECK(shape.shared_bytes(MOEKERN_MAX_WIDTH) + shape.routes * kTargetBytes <=
+            kPortableSharedBytes);
+    }
+  }
+}
+
+TEST_CASE("a portable plan covers its channels, and spills only what it has room for") {
+  Draw draw;
+  int spilling = 0;
+  for (int round = 0; round < 5000; ++round) {
+    const LayerShape layer = draw.shape();
+    const BankShape &bank = layer.banks[0];
+    const WeightKind kind = kWeightKinds.at(draw.below(kWeightKinds.size()));
+    const bool finds_scales = kind == WeightKind::e4m3 && draw.below(2) == 0;
+    const int first_row = shape_of(kind, kThin).scaled() ? 16 * draw.below(kScaleBlock / 16) : 0;
+    Pass pass = pass_of(first_row + bank.width, draw.below(2) == 0, finds_scales);
+    pass.first_row = first_row;
+    const Load load = load_of(draw.size(kMostChunkTokens * MOEKERN_MAX_TOP_K), bank.experts);
+    const int sms = draw.size(kSms);
+    const bool spares_sms = draw.below(2) == 0;
+    const Plan plan = plan_pass(pass, kind, load, sms, spares_sms);
+    const int channels = shape_of(kind, plan.variant).channels(pass.gated);
+    CAPTURE(round);
+    REQUIRE(has_variant(kind, plan.variant));
+    REQUIRE(plan.first_channel % channels == 0); // so no box straddles two scale blocks
+    REQUIRE((plan.first_channel <= first_row && first_row < plan.first_channel + channels));
+    REQUIRE(plan.first_channel + plan.columns * channels >= pass.channels);
+    REQUIRE(int64_t{kMostTiles} * plan.columns + plan.blocks <= std::numeric_limits<int>::max());
+    REQUIRE(plan.first_channel + (plan.columns - 1) * channels < pass.channels);
+    REQUIRE((plan.blocks >= 1 && (!spares_sms || plan.blocks <= sms)));
+    REQUIRE(plan.spills == (finds_scales && channels < kScaleBlock));
+    if (plan.spills) {
+      ++spilling;
+      ScratchCarver carver;
+      carve_spill(carver, load.routes, bank.width);
+      REQUIRE(carver.bytes_needed() >= sizeof(float) * load.routes * bank.width);
+      REQUIRE(load.listed * ceil_div(pass.channels, kScaleBlock) <= Counters::kArrivals);
+    }
+  }
+  CHECK(spilling > 100);
+}
+
+TEST_CASE("portable tiles are narrow for one token, and grow with an expert's routes") {
+  const auto plan_for = [](int tokens) {
+    return plan_pass(pass_of(256, true, true), WeightKind::e4m3, load_of(8 * tokens, 256), kSms,
+                     false);
+  };
+  CHECK(plan_for(1).variant == kSliver);
+  CHECK(plan_for(1).blocks == 128);
+  CHECK(plan_for(64).variant == kThin);
+  CHECK(plan_for(512).variant == kLow);
+  CHECK(plan_for(1024).variant == kMiddling);
+  CHECK(plan_for(4096).variant == kLargest);
+}
+
+TEST_CASE("packed weights get a warp for each panel at one token, and hold more routes later") {
+  const auto plan_for = [](int tokens) {
+    return plan_pass(pass_of(2880, true, false), WeightKind::packed, load_of(4 * tokens, 128), kSms,
+                     false);
+  };
+  CHECK(plan_for(1).variant == kSliver);
+  CHECK(plan_for(1).blocks == 4 * 2880 / packing::kPanelRows);
+  CHECK(plan_for(64).variant == kThin);
+  CHECK(plan_for(512).variant == kMiddling);
+  CHECK(plan_for(4096).variant == kLargest);
+}
+
+} // namespace
+} // namespace moekern::cuda::sm80
