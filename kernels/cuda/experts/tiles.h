@@ -93,9 +93,9 @@ constexpr Share share_of(const TileCoord &coord, const Tile &tile, bool paired, 
 
 // How a bank's weights meet the tensor cores.
 enum class Mainloop : uint8_t {
-  half,        // as they are, with activations of their dtype
-  e4m3,        // as they are, with e4m3 activations
-  dequantized, // from fewer bits to the activations' 16, in registers
+  half,       // as they are, with activations of their dtype
+  e4m3,       // as they are, with e4m3 activations
+  dequantize, // from fewer bits to the activations' 16, in registers
 };
 constexpr int kMainloops = 3;
 
