@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 import triton
 import triton.language as tl
-from moekern.bench.workload import SCALE_BLOCK, scale_blocks
+from moekern.bench.workload import SCALE_BLOCK
 from torch import Tensor
 
 _TILE_ROWS = 16
@@ -102,7 +102,7 @@ def make_operand(
     """
     rows = len(order.sorted_ids if order else source)
     width = source.shape[1] // 2 if gated else source.shape[1]
-    groups = scale_blocks(width)
+    groups = triton.cdiv(width, SCALE_BLOCK)
     values = source.new_empty(rows, width, dtype=torch.float8_e4m3fn if fp8 else source.dtype)
     steps = (1, rows) if order else (groups, 1)
     scales = source.new_empty_strided((rows, groups), steps, dtype=torch.float32) if fp8 else None

@@ -11,7 +11,7 @@ import moekern
 import torch
 from moekern.bench import FORMATS
 from moekern.bench.grid import Shape
-from moekern.bench.reference import Verdict, compare, dequantize
+from moekern.bench.reference import Verdict, compare, gate
 from moekern.bench.timing import Work
 from moekern.bench.workload import DOWN_INPUT_SCALE, INPUT_SCALE, Matrix, make_matrix
 from torch import Tensor
@@ -85,16 +85,15 @@ class _Cell:
         # Each in an allocation of its own, since cuBLAS wants a scale aligned to 16 bytes.
         scales = () if weights.scales is None else weights.scales[:calls]
         self._weight_scales = [each[0, :1].clone() for each in scales]
-        self._products = self._x.float() * input_scale @ dequantize(weights, slice(calls)).mT
+        self._products = (
+            self._x.float() * input_scale @ weights.dequantize(slice(calls), "float32").mT
+        )
+        self._expected = gate(self._products) if gemm.gated else self._products.clone()
+        factors = 1 + 0.1 * ((self._positions + 1) // 8192).log1p()
+        self._expected[..., : gemm.scaled_columns] *= factors[..., None]
 
     def moekern_us(self, context: moekern.Context, settled: bool = False) -> float:
-        expected = self._products.clone()
-        if self._gemm.gated:
-            gate, up = expected.chunk(2, -1)
-            expected = torch.nn.functional.silu(gate) * up
-        factors = 1 + 0.1 * ((self._positions + 1) // 8192).log1p()
-        expected[..., : self._gemm.scaled_columns] *= factors[..., None]
-        outputs = _Outputs(expected, DOWN_INPUT_SCALE if self._gemm.gated else None)
+        outputs = _Outputs(self._expected, DOWN_INPUT_SCALE if self._gemm.gated else None)
         calls = [
             partial(self._linear(call, out), context=context, settled=settled)
             for call, out in enumerate(outputs.values)

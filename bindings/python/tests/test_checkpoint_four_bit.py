@@ -2,10 +2,10 @@
 
 import json
 
+import four_bit
 import moekern
 import numpy as np
 import pytest
-from moekern._check import four_bit
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")

@@ -1,11 +1,11 @@
 """Arrays in the library's own memory."""
 
 import cases
+import four_bit
 import moekern
 import numpy as np
 import pytest
 from cases import TOP_K
-from moekern._check import four_bit
 from moekern._check.oracle import same_bits
 
 

@@ -5,14 +5,15 @@ import gc
 import weakref
 
 import cases
+import four_bit
 import moekern
 import numpy as np
 import pytest
 from array_kinds import put_all
 from cases import EXPERTS, HIDDEN, TOP_K, WIDTH
 from moekern import Bank, Error, Layer, Packed, pack
-from moekern._check import four_bit, oracle
-from moekern._check.four_bit import ENCODINGS
+from moekern._check import oracle
+from moekern._check.matrices import ENCODINGS
 from moekern._check.oracle import BF16, F16, same_bits
 
 SMALL = (3, 64, 160)

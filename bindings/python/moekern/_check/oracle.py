@@ -3,6 +3,7 @@
 It shares no code with the library or the binding.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -22,6 +23,7 @@ GEMM_BOUND = 0.005
 F32_BOUND = BATCH_BOUND["f32"]
 
 Values = NDArray[Any]
+Projection = Callable[[int, Values], Values]  # rows times an expert's matrix, plus its bias
 
 
 def wide(array: Values) -> Values:
@@ -71,13 +73,37 @@ def products(rows: Values, matrices: Values, ids: Values) -> Values:
     return result
 
 
-def silu(x: Values) -> Any:
-    return x / (1 + np.exp(-x))
+def silu(x: Values, alpha: float = 1.0) -> Any:
+    return x * np.exp(-np.logaddexp(0, -alpha * x))
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {"silu": silu, "relu2": lambda x: x.clip(min=0) ** 2}
+# The activations that a benchmark's shape may name: their models' layout of gate and up, and the
+# arguments of moekern.Activation, which `activate` takes too.
+ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    "swiglu": ("gate_first", {}),
+    "gpt-oss": ("interleaved", {"limit": 7, "alpha": 1.702, "up_offset": 1}),
+    "relu2": ("ungated", {"function": "relu2"}),
+}
+
+
+def activate(
+    first: Values,
+    up: Values | None = None,
+    *,
+    function: str = "silu",
+    limit: float = np.inf,
+    up_offset: float = 0.0,
+    **parameters: float,
+) -> Any:
+    """`first` is the gate's products, or those of up if there is no gate."""
+    result = _FUNCTIONS[function](first.clip(max=limit), **parameters)
+    return result if up is None else result * (up.clip(-limit, limit) + up_offset)
 
 
 def activations(x: Values, gate: Values, up: Values, ids: Values) -> Any:
     rows = x.repeat(ids.shape[1], axis=0)
-    return silu(products(rows, gate, ids)) * products(rows, up, ids)
+    return activate(products(rows, gate, ids), products(rows, up, ids))
 
 
 def weighted_sum(rows: Values, weights: Values) -> Any:
@@ -91,10 +117,32 @@ def route(logits: Values, top_k: int) -> tuple[Values, Values]:
     return ids, chosen / chosen.sum(axis=1, keepdims=True)
 
 
-def layer(
-    x: Values, gate: Values, up: Values, down: Values, ids: Values, weights: Values
-) -> Values:
-    return wide(weighted_sum(products(activations(wide(x), gate, up, ids), down, ids), weights))
+def run_experts(
+    x: Values,
+    ids: Values,
+    weights: Values,
+    experts: int,
+    gate_up: Projection,
+    down: Projection,
+    activation: str = "swiglu",
+    weighting: str = "output",
+) -> Any:
+    """One expert at a time, and only those in use. Ids outside the `experts` add nothing."""
+    layout, options = ACTIVATIONS[activation]
+    rows = np.zeros((*ids.shape, x.shape[1]))
+    for expert in np.intersect1d(ids, range(experts)).tolist():
+        routes = np.nonzero(ids == expert)
+        inputs = x[routes[0]] * (weights[routes][:, None] if weighting == "input" else 1)
+        first: Any = np.split(gate_up(expert, inputs), 1 if layout == "ungated" else 2, axis=1)
+        rows[routes] = down(expert, activate(*first, **options))
+    return weighted_sum(rows, np.ones_like(weights) if weighting == "input" else weights)
+
+
+def layer(x: Values, gate: Values, up: Values, down: Values, ids: Values, weights: Values) -> Any:
+    def times(*matrices: Values) -> Projection:
+        return lambda expert, rows: np.hstack([rows @ each[expert].T for each in matrices])
+
+    return run_experts(wide(x), ids, weights, len(down), times(gate, up), times(down))
 
 
 def _largest_of_group(exact: Values) -> Values:
@@ -103,10 +151,10 @@ def _largest_of_group(exact: Values) -> Values:
     return largest.repeat(128, axis=1)[:, : exact.shape[1]]
 
 
-def round_by_powers_of_two(x: Values) -> Values:
-    """What `x` stands for once it is e4m3, with a power of two to scale each 128 values."""
-    scale = np.exp2(np.ceil(np.log2(_largest_of_group(wide(x)) / 448)))
-    return wide(wide((wide(x) / scale).astype(E4M3)) * scale)
+def round_to_e4m3(x: Values, scale: float | None = None) -> Values:
+    """What `x` stands for once it is e4m3: with `scale`, or a power of two for each 128 values."""
+    scales = scale or np.exp2(np.ceil(np.log2(_largest_of_group(wide(x)) / 448)))
+    return wide(wide((wide(x) / scales).astype(E4M3)) * scales)
 
 
 def quantization_excess(values: Values, scales: Values, exact: Values) -> Any:

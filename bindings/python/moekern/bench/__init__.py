@@ -1,5 +1,6 @@
 """The benchmark harness: `moekern bench`, and the parts that peers and other tables are made of."""
 
+from .._families import FAMILIES
 from .._formats import FORMATS
 
-__all__ = ["FORMATS"]
+__all__ = ["FAMILIES", "FORMATS"]

@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any, Literal
 
 from .. import _abi
+from .._check.oracle import ACTIVATIONS
 from .._formats import FORMATS, Format
 
 LOADS = ("uniform", "skewed", "same")
@@ -24,7 +25,7 @@ class Shape:
     top_groups: int = 1
     scale: float = 1.0
     # Only real models' recipes change these.
-    activation: Literal["swiglu", "gpt-oss", "relu2"] = "swiglu"
+    activation: str = "swiglu"  # a key of ACTIVATIONS
     biases: bool = False
     per_tensor: bool = False  # one scale for each fp8 matrix, and static ones for activations
     weighting: Literal["output", "input"] = "output"
@@ -45,7 +46,7 @@ class Shape:
 
     @property
     def gated(self) -> bool:
-        return self.activation != "relu2"
+        return ACTIVATIONS[self.activation][0] != "ungated"
 
     @property
     def expert_values(self) -> int:

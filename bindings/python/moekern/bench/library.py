@@ -13,6 +13,7 @@ from torch import Tensor
 import moekern
 
 from .. import _library
+from .._check.oracle import ACTIVATIONS
 from .timing import Work
 from .workload import DOWN_INPUT_SCALE, INPUT_SCALE, Batch, Call, Matrix, Weights
 
@@ -28,39 +29,32 @@ def make_bank(
 ) -> moekern.Bank:
     """The weights as the model's checkpoint lays them out, once repacked or packed."""
     shape = weights.shape
+    layout, activation = ACTIVATIONS[shape.activation]
     options: dict[str, Any] = {"quantization": shape.form.quantization}
 
     def arrays(matrix: Matrix) -> list[Any]:
-        if shape.form.encoding:
-            return _packed(matrix, context)
-        scales = matrix.stored.get("scales", matrix.scales)
-        if scales is not None and shape.per_tensor:
-            scales = torch.unflatten(scales, 1, (matrix.parts, -1))[:, :, 0, 0].contiguous()
-        return [a if a is None else a[experts] for a in (matrix.values, scales, matrix.bias)]
+        """Its weights, scales and bias, as a Bank takes them."""
+        if not shape.form.encoding:
+            stored = matrix.values, matrix.stored.get("scales"), matrix.bias
+            return [a if a is None else a[experts] for a in stored]
+        pack = partial(moekern.pack, **matrix.stored, context=context)
+        if matrix.parts == 1:
+            return [pack(), None, matrix.bias]
+        gate, up = pack(rows=slice(shape.width)), pack(rows=slice(shape.width, None))
+        return [(gate, up), None, _gate_and_up(matrix.bias)]
 
     first, down = arrays(weights.gate_up), arrays(weights.down)
-    if shape.activation == "relu2":
-        options.update(layout="ungated", activation="relu2")
-    if shape.activation == "gpt-oss":
-        options.update(activation=moekern.Activation(limit=7, alpha=1.702, up_offset=1))
-        if not shape.form.scales:
-            first = [a if a is None else torch.stack(a.chunk(2, 1), 2).flatten(1, 2) for a in first]
-            options.update(layout="interleaved")
+    if layout == "interleaved" and shape.form.scales:
+        layout = "gate_first"  # gate and up have blocks of scales of their own
+    if layout == "interleaved":
+        first = [a if a is None else torch.stack(a.chunk(2, 1), 2).flatten(1, 2) for a in first]
+    options.update(layout=layout, activation=moekern.Activation(**activation))
     if shape.per_tensor:
         static = torch.tensor([INPUT_SCALE, DOWN_INPUT_SCALE], device=weights.down.values.device)
         options.update(input_scale=static[:1], down_input_scale=static[1:])
     names = ("gate_up", "gate_up_scale", "gate_up_bias", "down", "down_scale", "down_bias")
     options.update(zip(names, first + down, strict=True))
     return moekern.Bank(**options)
-
-
-def _packed(matrix: Matrix, context: moekern.Context) -> list[Any]:
-    """Its weights, scales and bias, as a Bank takes them."""
-    pack = partial(moekern.pack, **matrix.stored, context=context)
-    if matrix.parts == 1:
-        return [pack(), None, matrix.bias]
-    half = matrix.values.shape[1] // 2
-    return [(pack(rows=slice(half)), pack(rows=slice(half, None))), None, _gate_and_up(matrix.bias)]
 
 
 class Library:

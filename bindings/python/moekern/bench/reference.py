@@ -1,17 +1,19 @@
-"""The layer in plain fp32 torch, on a sample of rows, to check outputs before they are timed."""
+"""What timed calls must give: the routes of all rows, and the oracle's output for a sample."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._check.oracle import BATCH_BOUND, ROW_BOUND, ROW_BOUND_MIN_WIDTH
+from .._check import oracle
+from .._check.oracle import BATCH_BOUND, ROW_BOUND, ROW_BOUND_MIN_WIDTH, Values
 from .grid import Shape
-from .workload import DOWN_INPUT_SCALE, INPUT_SCALE, SCALE_BLOCK, Batch, Matrix, Weights
+from .workload import DOWN_INPUT_SCALE, INPUT_SCALE, Batch, Matrix, Weights
 
 _SAMPLE_ROWS = 128
-_CHUNK_VALUES = 1 << 28
 _SAFE_MARGIN = 1e-6
 
 Verdict = tuple[float | None, str | None]  # the error, and what is wrong, if anything
@@ -54,64 +56,36 @@ def route(weights: Weights, logits: Tensor) -> Routes:
     return choose(weights.shape, scores + weights.bias, scores, renormalize=True)
 
 
-def dequantize(matrix: Matrix, experts: Tensor | slice) -> Tensor:
-    if matrix.scales is None:
-        return matrix.values[experts].float()
-    values = matrix.values.view(torch.uint8)[experts].view(matrix.values.dtype).float()
-    _, rows, columns = values.shape
-    scales = torch.unflatten(matrix.scales[experts], 1, (matrix.parts, -1))
-    height, width = matrix.block
-    scales = scales.repeat_interleave(height, 2)[:, :, : rows // matrix.parts].flatten(1, 2)
-    whole = columns // width  # blocks; a shorter one may follow
-    blocks = torch.unflatten(values[:, :, : whole * width], 2, (whole, width))
-    blocks *= scales[:, :, :whole, None]
-    values[:, :, whole * width :] *= scales[:, :, -1:]
-    return values
+def gate(products: Tensor) -> Tensor:
+    """The default activation, of the gate's columns followed by up's."""
+    halves: Any = (half.numpy(force=True) for half in products.chunk(2, -1))
+    return torch.from_numpy(oracle.activate(*halves)).to(products)
 
 
-def _project(matrix: Matrix, experts: Tensor, columns: Tensor) -> Tensor:
-    products = dequantize(matrix, experts) @ columns
-    return products if matrix.bias is None else products + matrix.bias[experts, :, None]
+def _project(matrix: Matrix, expert: int, rows: Values) -> Values:
+    """In fp32 on the weights' device, since widening them on the host takes seconds a cell."""
+    weights = matrix.dequantize(expert, "float32")
+    products = torch.from_numpy(rows).to(weights) @ weights.T
+    return oracle.wide(
+        (products + (0 if matrix.bias is None else matrix.bias[expert])).cpu().numpy()
+    )
 
 
-def _activate(shape: Shape, products: Tensor) -> Tensor:
-    if shape.activation == "relu2":
-        return products.relu().square()
-    gate, up = products.chunk(2, dim=1)
-    if shape.activation == "gpt-oss":
-        gate = gate.clamp(max=7)
-        return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
-    return torch.nn.functional.silu(gate) * up
+def _run_bank(bank: Weights, x: Values, ids: Values, weights: Values) -> Any:
+    shape = bank.shape
 
+    def rounded(rows: Values, static_scale: float) -> Values:
+        """Static and power-of-two scales are part of the model, so they round here too."""
+        if shape.form.quantization == "power_of_two":
+            return oracle.round_to_e4m3(rows)
+        return oracle.round_to_e4m3(rows, static_scale) if shape.per_tensor else rows
 
-def _round_as_modelled(shape: Shape, columns: Tensor, static_scale: float) -> Tensor:
-    """Static and power-of-two scales are part of the model, so the reference rounds by them too."""
-    scales: Tensor | float = static_scale
-    if shape.form.quantization == "power_of_two":
-        padding = (0, 0, 0, -columns.shape[-2] % SCALE_BLOCK)
-        padded = torch.nn.functional.pad(columns.abs(), padding)
-        largest = torch.unflatten(padded, -2, (-1, SCALE_BLOCK)).amax(-2).clamp(min=1e-10)
-        groups = (largest / 448).log2().ceil().exp2()
-        scales = groups.repeat_interleave(SCALE_BLOCK, -2)[..., : columns.shape[-2], :]
-    elif not shape.per_tensor:
-        return columns
-    return (columns / scales).to(torch.float8_e4m3fn).float() * scales
+    def down(expert: int, rows: Values) -> Values:
+        return _project(bank.down, expert, rounded(rows, DOWN_INPUT_SCALE))
 
-
-def _run_experts(weights: Weights, x: Tensor, dense_weights: Tensor) -> Tensor:
-    """Every row meets every expert in use, most with weight zero: few, large operations."""
-    shape = weights.shape
-    y = torch.zeros_like(x)
-    chunk = max(1, _CHUNK_VALUES // (2 * shape.width * shape.hidden))
-    for experts in torch.split(dense_weights.any(0).nonzero().ravel(), chunk):
-        inputs = _round_as_modelled(shape, x.T, INPUT_SCALE)
-        factors = dense_weights.T[experts, None]
-        if shape.weighting == "input":
-            inputs, factors = inputs * factors, factors != 0
-        hidden = _activate(shape, _project(weights.gate_up, experts, inputs))
-        hidden = _round_as_modelled(shape, hidden, DOWN_INPUT_SCALE)
-        y += (_project(weights.down, experts, hidden) * factors).sum(0).T
-    return y
+    x, gate_up = rounded(x, INPUT_SCALE), partial(_project, bank.gate_up)
+    recipe = shape.activation, shape.weighting
+    return oracle.run_experts(x, ids, weights, shape.experts, gate_up, down, *recipe)
 
 
 def compare(
@@ -154,10 +128,14 @@ class Expected:
         self._decided = routes.decided[sample]
         sample = sample[self._decided]
         x = self._sample([batch.x for batch in batches])
-        dense = x.new_zeros(len(x), sum(sizes))
-        dense.scatter_(1, routes.ids[sample], routes.weights[sample])
-        shares = zip(banks, torch.split(dense, sizes, 1), strict=True)
-        self._expected = torch.stack([_run_experts(bank, x, part) for bank, part in shares]).sum(0)
+        rows, chosen, weights = (
+            t.cpu().numpy() for t in (x, routes.ids[sample], routes.weights[sample])
+        )
+        exact = sum(
+            _run_bank(bank, rows, chosen - sum(sizes[:index]), weights)
+            for index, bank in enumerate(banks)
+        )
+        self._expected = torch.from_numpy(exact).to(x)
 
     def _sample(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.cat([tensor[self._rows] for tensor in tensors])[self._decided].float()

@@ -1,14 +1,12 @@
 """Seeded weights and batches, made on the device that uses them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from .four_bit import make_four_bit, power_of_two_scales
+from .._check import matrices
 from .grid import Cell, Shape
 
 SCALE_BLOCK = 128
@@ -18,17 +16,8 @@ DOWN_INPUT_SCALE = 1 / 4
 # Small beside the gaps between scores: it changes choices but leaves the load nearly even.
 BIAS_DEVIATION = 0.012
 _MATRIX_BIAS_DEVIATION = 0.25
-_E4M3_DEVIATION = 64.0  # puts the largest e4m3 value at seven deviations
 
-
-@dataclass(frozen=True)
-class Matrix:
-    values: Tensor  # [E, N, K]
-    scales: Tensor | None  # f32
-    block: tuple[int, int]  # the rows and columns of each scale
-    parts: int  # matrices stacked along N, each with scale blocks of its own
-    bias: Tensor | None  # [E, N]
-    stored: dict[str, Any] = field(default_factory=dict)  # where a checkpoint's arrays differ
+Matrix = matrices.Matrix[Tensor]
 
 
 @dataclass(frozen=True)
@@ -50,42 +39,42 @@ class Batch:
 Call = Callable[[Batch], object]  # writes the layer's output to `out`
 
 
-def scale_blocks(size: int) -> int:
-    return -(-size // SCALE_BLOCK)
+class _Random(matrices.Random):
+    """Draws tensors on the generator's device."""
 
+    for_checks = False
 
-def activation_dtype(shape: Shape) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, shape.form.activations)
-    return dtype
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator = generator
+
+    def _empty(self, size: matrices.Size, dtype: str) -> Tensor:
+        return torch.empty(size, dtype=getattr(torch, dtype), device=self._generator.device)
+
+    def codes(self, low: int, high: int, size: matrices.Size) -> Tensor:
+        return self._empty(size, "uint8").random_(low, high, generator=self._generator)
+
+    def uniform(self, low: float, high: float, size: matrices.Size) -> Tensor:
+        return self._empty(size, "float32").uniform_(low, high, generator=self._generator)
+
+    def normal(self, deviation: float, size: matrices.Size, dtype: str) -> Tensor:
+        return self._empty(size, dtype).normal_(0, deviation, generator=self._generator)
 
 
 def make_matrix(
-    shape: Shape, parts: int, rows: int, columns: int, random: torch.Generator
+    shape: Shape, parts: int, rows: int, columns: int, generator: torch.Generator
 ) -> Matrix:
     """Random weights that keep the variance of their input."""
-    form, deviation = shape.form, columns**-0.5
-    size = (shape.experts, parts * rows, columns)
-    empty = partial(torch.empty, dtype=activation_dtype(shape), device=random.device)
-    bias = None
+    form, random, bias = shape.form, _Random(generator), None
     if shape.biases:
-        bias = empty(size[:2]).normal_(0, _MATRIX_BIAS_DEVIATION, generator=random)
-    made = partial(Matrix, block=form.block, parts=parts, bias=bias)
-    if form.encoding:
-        weights = make_four_bit(form, size, random)
-        return made(weights.values, weights.scales, stored=weights.stored)
-    if not form.scales:
-        return made(empty(size).normal_(0, deviation, generator=random), None)
-    values = empty(size).normal_(0, _E4M3_DEVIATION, generator=random).clamp_(-448, 448)
-    # Scales differ widely between blocks, so that using the wrong one fails the check.
-    scales = empty(shape.experts, parts, *form.scale_counts(rows, columns), dtype=torch.float32)
-    scales.uniform_(0.5, 1.5, generator=random)
-    if shape.per_tensor:
-        scales = scales[:, :, :1, :1].expand_as(scales)
-    scales = scales.flatten(1, 2) * (deviation / _E4M3_DEVIATION)
-    stored = {}
-    if form.scales == "e8m0":
-        scales, stored["scales"] = power_of_two_scales(scales)
-    return made(values.to(torch.float8_e4m3fn), scales, stored=stored)
+        bias = random.normal(
+            _MATRIX_BIAS_DEVIATION, (shape.experts, parts * rows), form.activations
+        )
+    matrix = matrices.random_matrix(form, (shape.experts, rows, columns), random, parts)
+    if shape.per_tensor and matrix.scales is not None:
+        first = torch.unflatten(matrix.scales, 1, (parts, -1))[:, :, 0, 0].contiguous()
+        stored = matrix.stored | {"scales": first}
+        matrix = replace(matrix, scales=first[..., None], stored=stored, block=(rows, columns))
+    return replace(matrix, bias=bias)
 
 
 def make_weights(shape: Shape, device: torch.device, seed: int = 0) -> Weights:
@@ -114,7 +103,7 @@ def _make_logits(cell: Cell, loads: Sequence[float], random: torch.Generator) ->
 
 def make_batches(cell: Cell, loads: Sequence[float], device: torch.device) -> list[Batch]:
     random = torch.Generator(device).manual_seed(cell.tokens)
-    size, dtype = (cell.tokens, cell.shape.hidden), activation_dtype(cell.shape)
+    size, dtype = (cell.tokens, cell.shape.hidden), getattr(torch, cell.shape.form.activations)
     return [
         Batch(
             x=torch.randn(size, dtype=dtype, device=device, generator=random),
