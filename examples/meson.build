@@ -40,11 +40,9 @@ endif
 
 if get_option('tests')
   test('c-load', load, args: libmoekern, suite: 'bindings')
-  if with_cuda
-    test('c-graph', graph, suite: 'bindings', timeout: 120)
-  else
-    test('c-graph', find_program('sh'), args: ['-c', 'echo CUDA is not built; exit 77'], suite: 'bindings')
-  endif
+  needs_gpu = find_program('../tests/needs_gpu.sh')
+  graph_command = with_cuda ? [graph] : ['sh', '-c', 'echo CUDA is not built; exit 77']
+  test('c-graph', needs_gpu, args: graph_command, suite: 'bindings', timeout: 120)
 endif
 
 mpi_dep = dependency('mpi', language: 'c', include_type: 'system', required: false)

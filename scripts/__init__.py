@@ -1,1 +1,1 @@
-"""The code behind `./dev`. It needs only Python's standard library."""
+"""The code behind `./dev`. Only header.py needs more than Python's standard library."""

@@ -1,15 +1,12 @@
 """Configures and builds with Meson."""
 
-from __future__ import annotations
-
 import ctypes
 import json
 import os
 from pathlib import Path
-from typing import Any
 
 from scripts import fetch
-from scripts.shell import ROOT, run
+from scripts.shell import ROOT, prepend, run
 
 BUILD = ROOT / "build"
 LIBRARY = BUILD / "libmoekern.so"
@@ -26,23 +23,14 @@ def gpu_architecture() -> str | None:
         ctypes.byref(major), ctypes.byref(minor), 0
     ):
         return None
-    by_major = {
-        8: "sm_89" if minor.value == 9 else "sm_80",
-        9: "sm_90a",
-        10: "sm_100",
-        12: "sm_120",
-    }
-    return by_major.get(major.value, "compute_80")
+    ampere = "sm_89" if minor.value == 9 else "sm_80"
+    return {8: ampere, 9: "sm_90a", 10: "sm_100", 12: "sm_120"}.get(major.value, "compute_80")
 
 
 def _architectures(*others: str) -> str:
     """Each takes minutes to compile, so only this machine's is added."""
     names = {gpu_architecture() or "sm_80", *others}
     return "-Dgpu_architectures=" + ",".join(sorted(names))
-
-
-def introspect(folder: Path, topic: str) -> Any:
-    return json.loads((folder / "meson-info" / f"intro-{topic}.json").read_text())
 
 
 def configure(folder: Path, *options: str) -> None:
@@ -56,8 +44,8 @@ def configure(folder: Path, *options: str) -> None:
 def configure_with_tests() -> None:
     configure(BUILD)
     catch2 = fetch.catch2()
-    options = {option["name"]: option["value"] for option in introspect(BUILD, "buildoptions")}
-    if not options["tests"]:
+    options = json.loads((BUILD / "meson-info/intro-buildoptions.json").read_text())
+    if not next(option["value"] for option in options if option["name"] == "tests"):
         search = [f"-Dpkg_config_path={catch2}"] if catch2 else []
         failure = (
             "Meson cannot configure the tests. They need Catch2 3.3 or later: from the system, "
@@ -71,18 +59,12 @@ def compile_targets(folder: Path, *targets: str) -> None:
     run("meson", "compile", "-C", folder, *targets, failure="the build failed")
 
 
-def refresh(folder: Path) -> None:
-    """Brings the list of compile commands up to date, without compiling."""
-    run("ninja", "-C", folder, "build.ninja", failure="Meson cannot configure")
-
-
 def build_library() -> None:
     configure(BUILD)
     compile_targets(BUILD, "moekern:shared_library")
 
 
-def expose_to_python() -> None:
-    """Lets the programs started from here import the binding, which then loads this build."""
-    os.environ["MOEKERN_LIBRARY"] = str(LIBRARY)
-    paths = [str(ROOT / "bindings/python"), os.environ.get("PYTHONPATH")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+def expose_to_python(library: Path) -> None:
+    """Lets the programs started from here import the binding, which then loads `library`."""
+    os.environ["MOEKERN_LIBRARY"] = str(library)
+    prepend("PYTHONPATH", ROOT / "bindings/python")

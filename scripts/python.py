@@ -1,29 +1,56 @@
-"""The Python binding's tests for Meson: `python -m scripts.python SUITE LIBRARY [pytest's]`."""
+"""Runs a pytest suite for Meson: `python3 -m scripts.python SUITE LIBRARY [pytest's options]`."""
 
-from __future__ import annotations
-
+import hashlib
 import os
-import sys
+import re
 from pathlib import Path
 
-from scripts import fetch
-from scripts.shell import succeeds
-from scripts.suites import PYTEST_FOLDERS
+from scripts import build, fetch
+from scripts.shell import ROOT, Stop, main, prepend, say, succeeds
 
-_SUITES = {
-    "python": (PYTEST_FOLDERS["python"], fetch.TEST_PACKAGES),
+# Each suite's folder and packages.
+SUITES = {
+    "dev": ("tests/dev", ("pytest",)),
     "header": ("tests/header", ("pycparser", "pytest")),
     "wheel": ("tests/wheel", ("build", "pytest")),
+    "python": ("bindings/python/tests", fetch.TEST_PACKAGES),
+    "bench": ("bench/tests", fetch.TEST_PACKAGES),
+    "formats": ("tests/formats", (*fetch.BINDING_PACKAGES, "pytest")),
+    "newest": ("bindings/python/tests", fetch.TEST_PACKAGES),
 }
+# The tests that depend on transformers' code, which `newest` repeats with its newest release.
+NEWEST = """block_changes checkpoint_keys choice experts_classes families hook hook_compile
+    hook_libraries models"""
 
 
-def main(suite: str, library: str, *arguments: str) -> int:
-    folder, packages = _SUITES[suite]
-    os.environ["MOEKERN_LIBRARY"] = str(Path(library).resolve())
-    return (
-        0 if succeeds(fetch.python_with(*packages), "-m", "pytest", "-q", folder, *arguments) else 1
-    )
+def _overlay(python: Path, requirements: str, home: str) -> bool:
+    """Puts each paragraph's packages before the interpreter's own. False if pip fails on one."""
+    folders = []
+    for paragraph in (ROOT / requirements).read_text().split("\n\n"):
+        wanted = re.findall(r"^[^#\s]+", paragraph, re.MULTILINE)
+        folder = fetch.TOOLS / home / hashlib.sha256(f"{python}{wanted}".encode()).hexdigest()[:12]
+        if not folder.exists():
+            options = ["--quiet", "--no-cache-dir", "--no-compile", "--no-deps", "--retries=1"]
+            options += ["--ignore-requires-python"]  # gpt-oss asks for more than its reader needs
+            succeeds(python, "-m", "pip", "install", *options, "--target", folder, *wanted)
+        folders.append(folder)
+    prepend("PYTHONPATH", *folders)
+    return all(folder.exists() for folder in folders)
+
+
+def test(suite: str, library: str, *arguments: str) -> bool:
+    folder, packages = SUITES[suite]
+    python, targets = fetch.python_with(*packages), [folder]
+    build.expose_to_python(Path(library).resolve())
+    if suite == "formats" and not _overlay(python, f"{folder}/requirements.txt", "makers"):
+        say("pip failed, so the tests that need what it lacks are skipped")
+    if suite == "newest":
+        if not _overlay(python, "scripts/newest.txt", "newest"):
+            raise Stop("pip could not fetch the newest transformers")
+        os.environ["HF_HUB_OFFLINE"] = "1"  # from_pretrained looks for kernels on the Hub
+        targets = ["-m", "not model", *(f"{folder}/test_{name}.py" for name in NEWEST.split())]
+    return succeeds(python, "-m", "pytest", "-q", *targets, *arguments)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    main(test)

@@ -1,7 +1,6 @@
 """Running programs from the root of the checkout."""
 
-from __future__ import annotations
-
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -9,18 +8,27 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 HEADER = ROOT / "include/moekern.h"
+REQUIRE_GPU = "MOEKERN_TEST_REQUIRE_GPU"
 
 
 class Stop(Exception):
     """The command cannot go on. The message says why, and what would help."""
 
 
+class Missing(Stop):
+    """An optional toolchain is absent, which skips a test but fails a linter."""
+
+
 def say(message: str) -> None:
     print(f"dev: {message}", file=sys.stderr, flush=True)
 
 
-def succeeds(*command: str | Path) -> bool:
-    return subprocess.run(command, cwd=ROOT).returncode == 0
+def prepend(variable: str, *paths: Path) -> None:
+    os.environ[variable] = os.pathsep.join(filter(None, [*map(str, paths), os.getenv(variable)]))
+
+
+def succeeds(*command: str | Path, folder: Path = ROOT) -> bool:
+    return subprocess.run(command, cwd=folder).returncode == 0
 
 
 def run(*command: str | Path, failure: str) -> None:
@@ -39,17 +47,12 @@ def output(*command: str | Path) -> str:
     return result.stdout
 
 
-def passes(step: Callable[..., bool], *arguments: object) -> bool:
+def main(command: Callable[..., bool]) -> None:
+    """Calls `command` with the program's arguments, and exits. Meson takes 77 for a skip."""
     try:
-        return step(*arguments)
+        sys.exit(0 if command(*sys.argv[1:]) else 1)
     except Stop as stop:
         say(str(stop))
-        return False
-
-
-def main(command: Callable[..., bool]) -> None:
-    """Calls `command` with the program's arguments, and exits with its verdict."""
-    try:
-        sys.exit(0 if passes(command, *sys.argv[1:]) else 1)
+        sys.exit(77 if isinstance(stop, Missing) else 1)
     except KeyboardInterrupt:
         sys.exit(130)

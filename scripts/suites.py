@@ -1,121 +1,57 @@
-"""Runs the test suites and counts their cases."""
+"""Runs `meson test` and counts the cases in its log, where Meson itself counts programs."""
 
-from __future__ import annotations
-
+import json
 import os
-import subprocess
-import sys
+import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
-from scripts.build import BUILD, introspect
-from scripts.shell import ROOT, say
+from scripts.shell import succeeds
 
-Tally = Counter[str]  # of "passed", "failed" and "skipped"
-
-REPORT = BUILD / "test-report.xml"
-PYTEST_FOLDERS = {"python": "bindings/python/tests", "bench": "bench/tests"}
-PYTEST_SECONDS = 1200
-SKIPPED_STATUS = 77  # Meson's, for a program that cannot test here
+OUTCOMES = ("passed", "failed", "skipped")
+# A line for each case, with a group for each outcome, from the tests that write no XML report.
+_CARGO = r"^test .+ \.\.\. (?:(ok)|(FAILED)|(ignored))"
+_PRINTED = {"go": r"^ *--- (?:(PASS)|(FAIL)|(SKIP))", "rust": _CARGO, "rust-doc": _CARGO}
 
 
-def summary(tally: Tally) -> str:
-    return ", ".join(f"{tally[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped"))
-
-
-def _catch2_cases(report: ElementTree.Element) -> Tally:
-    # Its JUnit report would count each section as a case.
-    totals = next(report.iter("OverallResultsCases")).attrib
-    names = {"passed": "successes", "failed": "failures", "skipped": "skips"}
-    return Counter({outcome: int(totals[name]) for outcome, name in names.items()})
-
-
-def _junit_cases(report: ElementTree.Element) -> Tally:
-    def outcome(case: ElementTree.Element) -> str:
-        tags = {child.tag for child in case}
-        if tags & {"failure", "error"}:
-            return "failed"
-        return "skipped" if "skipped" in tags else "passed"
-
-    return Counter(map(outcome, report.iter("testcase")))
-
-
-def write_junit(path: Path, cases: Sequence[tuple[str, str]]) -> None:
-    """Each case is a name, and an outcome as a Tally counts it."""
-    report = ElementTree.Element("testsuite")
-    for name, outcome in cases:
-        case = ElementTree.SubElement(report, "testcase", name=name)
-        if outcome != "passed":
-            ElementTree.SubElement(case, "skipped" if outcome == "skipped" else "failure")
-    ElementTree.ElementTree(report).write(path)
-
-
-def _run_suite(
-    name: str,
-    command: Sequence[str | Path],
-    count: Callable[[ElementTree.Element], Tally] | None,
-    seconds: float | None,
-    env: dict[str, str] | None = None,
-    folder: Path = ROOT,
-) -> Tally:
-    """Without `count` the program is one case. One that crashes or overruns is one failure."""
-    say(f"testing {name}")
-    REPORT.unlink(missing_ok=True)
+def _reported(path: str) -> Counter[str]:
     try:
-        status = subprocess.run(command, cwd=folder, env=env, timeout=seconds).returncode
-        if count is not _catch2_cases and status == SKIPPED_STATUS:
-            return Counter(skipped=1)
-        tally = count(ElementTree.parse(REPORT).getroot()) if count else Counter(passed=1)
-    except (subprocess.TimeoutExpired, OSError, ElementTree.ParseError, StopIteration) as error:
-        say(f"{name} did not finish: {error}")
-        return Counter(failed=1)
-    all_skipped = count is _catch2_cases and status == 4 and tally["skipped"] > 0
-    if tally["failed"] == 0 and not all_skipped and (status != 0 or not any(tally.values())):
-        say(f"{name} ended with status {status}")
-        return (tally if count else Counter()) + Counter(failed=1)
-    return tally
+        report = ElementTree.parse(path).getroot()
+    except (OSError, ElementTree.ParseError):  # the program did not finish
+        return Counter()
+    if (totals := report.find("OverallResultsCases")) is not None:  # Catch2's
+        counts = (int(totals.attrib[name]) for name in ("successes", "failures", "skips"))
+        return Counter(dict(zip(OUTCOMES, counts, strict=True)))
+    cases = ({child.tag for child in case} for case in report.iter("testcase"))
+    return Counter(
+        "failed" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"
+        for tags in cases
+    )
 
 
-def _with_own_reporters(command: list[str]) -> list[str]:
-    """Those that the build names are for `meson test`."""
-    kept = [word for before, word in pairwise(["", *command]) if "--reporter" not in (before, word)]
-    return [*kept, "--reporter", "console", "--reporter", f"xml::out={REPORT}"]
+def cases_of(test: dict[str, Any]) -> Counter[str]:
+    """A program that lists no cases is one. One that should, and crashes or has none, fails."""
+    tally = Counter(passed=int(test["result"] == "OK"))
+    if reports := [word for word in test["command"] if word.endswith(".xml")]:
+        tally = _reported(reports[0])
+    elif pattern := _PRINTED.get(re.split("[ :]", test["name"])[-1]):
+        lines = re.finditer(pattern, test["stdout"], re.MULTILINE)
+        tally = Counter(OUTCOMES[(line.lastindex or 0) - 1] for line in lines)
+    if test["result"] == "SKIP":
+        return +tally or Counter(skipped=1)
+    return +tally if test["result"] == "OK" and tally.total() else tally | Counter(failed=1)
 
 
-def run_native() -> Tally:
-    """Every test that Meson knows of, but for the suites that `./dev test` runs by their names."""
-    apart = {"moekern:formats", "moekern:python"}
-    tests = [test for test in introspect(BUILD, "tests") if apart.isdisjoint(test["suite"])]
-    if not tests:
-        say("the build defines no tests")
-        return Counter(failed=1)
-    tally: Tally = Counter()
-    for test in tests:
-        command, count = test["cmd"], None
-        if "moekern:junit" in test["suite"]:  # it can report its cases
-            command, count = [*command, f"--junitxml={REPORT}"], _junit_cases
-        elif b"Catch2" in Path(command[0]).read_bytes():
-            command, count = _with_own_reporters(command), _catch2_cases
-        tally += _run_suite(
-            test["name"],
-            command,
-            count,
-            test["timeout"] if test["timeout"] > 0 else None,
-            {**os.environ, **test["env"]},
-            Path(test["workdir"] or BUILD),
-        )
-    return tally
-
-
-def run_pytest(python: Path, folder: str) -> Tally:
-    command: list[str | Path] = [python, "-m", "pytest", "-q", f"--junitxml={REPORT}", folder]
-    return _run_suite(folder, command, _junit_cases, PYTEST_SECONDS)
-
-
-def run_script(name: str) -> Tally:
-    """A suite that fetches packages of its own, and then runs pytest."""
-    command = [sys.executable, "-m", f"scripts.{name}", f"--junitxml={REPORT}"]
-    return _run_suite(name, command, _junit_cases, PYTEST_SECONDS)
+def run(folder: Path, selection: Sequence[str]) -> Counter[str]:
+    log = folder / "meson-logs/testlog.json"
+    for stale in (log, *folder.glob("reports/*.xml")):
+        stale.unlink(missing_ok=True)
+    os.environ.setdefault("MALLOC_PERTURB_", "0")  # else Meson has every allocation filled
+    options = ["--no-rebuild", "--num-processes=1", "--verbose"]
+    passed = succeeds("meson", "test", "-C", folder, *options, *selection)
+    tests = map(json.loads, log.read_text().splitlines() if log.exists() else [])
+    tally = sum(map(cases_of, tests), Counter[str]())
+    return tally if passed and tally else tally | Counter(failed=1)

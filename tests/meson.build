@@ -84,37 +84,29 @@ suite = executable(
   override_options: ['optimization=2'],
 )
 
-# TAP is how Meson learns of skipped tests; the console report is for people.
+# ./dev test counts the cases in the report that a test's arguments name.
+catch2 = find_program('catch2.sh')
+reports = meson.project_build_root() / 'reports'
 foreach tag : ['host', 'cpu', 'portable', 'cuda', 'cuda-portable', 'exchange']
   test(
     tag,
-    suite,
-    args: [
-      f'[@tag@]',
-      ['--order', 'decl'],
-      '--allow-running-no-tests',
-      ['--reporter', 'tap'],
-      ['--reporter', 'console::out=%stderr'],
-    ],
+    catch2,
+    args: [reports / f'@tag@.xml', suite, f'[@tag@]'],
     # The tests poison memory themselves, and one relies on gigabytes of it staying untouched.
     env: {'MALLOC_PERTURB_': '0'},
-    protocol: 'tap',
     suite: tag,
     timeout: 1800,
   )
 endforeach
 
-test(
-  'host-parts',
-  executable(
-    'moekern_host_tests',
-    ['abi/host_test.cpp', '../kernels/host/processors.cpp'],
-    dependencies: catch2_dep,
-    include_directories: project_includes,
-  ),
+host_tests = executable(
+  'moekern_host_tests',
+  ['abi/host_test.cpp', '../kernels/host/processors.cpp'],
+  dependencies: catch2_dep,
+  include_directories: project_includes,
 )
+test('host-parts', catch2, args: [reports / 'host-parts.xml', host_tests])
 
-subdir('formats')
 subdir('install')
 subdir('kept')
 subdir('sanitized')

@@ -1,6 +1,7 @@
 import importlib.util
 import os
 
+import moekern
 import numpy as np
 import pytest
 import torch
@@ -8,6 +9,13 @@ import torch
 # Without a GPU, Triton's interpreter runs the kernels. Triton reads this when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_configure() -> None:
+    if os.environ.get("MOEKERN_TEST_REQUIRE_GPU") == "1":
+        if not torch.cuda.is_available():
+            raise pytest.UsageError("a GPU is required, but torch sees no GPU")
+        moekern.Context("cuda")  # raises if the library cannot use it
 
 
 @pytest.fixture(scope="session")

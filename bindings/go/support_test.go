@@ -5,6 +5,7 @@ import (
 	"io"
 	"math"
 	"math/rand"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -36,10 +37,12 @@ func cpu(t *testing.T) *Context {
 
 func cuda(t *testing.T) *Context {
 	ctx, err := NewContext(ContextOptions{Backend: BackendCUDA})
-	if errors.Is(err, StatusUnavailable) {
+	if errors.Is(err, StatusUnavailable) && os.Getenv("MOEKERN_TEST_REQUIRE_GPU") != "1" {
 		t.Skip(err)
+	} else if err != nil {
+		t.Fatal(err)
 	}
-	return owned(t, must(ctx, err))
+	return owned(t, ctx)
 }
 
 func refused(t *testing.T, err error, status Status, words string) {

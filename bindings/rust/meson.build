@@ -1,8 +1,15 @@
-test(
-  'rust',
-  find_program('python3'),
-  args: ['-m', 'scripts.rust', libmoekern, with_cuda ? ['--cuda'] : []],
-  suite: ['bindings', 'junit'],
-  timeout: 600,
-  workdir: meson.project_source_root(),
-)
+foreach name, arguments : {
+  'rust': ['test', '--no-fail-fast', '--tests', with_cuda ? ['--cuda'] : []],
+  'rust-doc': ['test', '--doc'],
+  'rust-example-loading': ['run', '--example=layer'],
+  'rust-example-linked': ['run', '--example=layer', '--features=link'],
+}
+  test(
+    name,
+    find_program('python3'),
+    args: ['-m', 'scripts.rust', libmoekern, arguments, '--locked'],
+    suite: 'bindings',
+    timeout: 600,
+    workdir: meson.project_source_root(),
+  )
+endforeach

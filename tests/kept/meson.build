@@ -9,6 +9,7 @@ foreach release : ['0.1']
     override_options: ['c_std=c89', 'optimization=0'],
   )
   foreach backend : ['cpu', 'cuda']
-    test(f'kept-@release@-@backend@', client, args: backend, suite: 'kept', timeout: 120)
+    name = f'kept-@release@-@backend@'
+    test(name, needs_gpu, args: [client, backend], suite: 'kept', timeout: 120)
   endforeach
 endforeach

@@ -15,4 +15,4 @@ plan_tests = executable(
   dependencies: catch2_dep,
   override_options: ['optimization=1'],
 )
-test('plans', plan_tests, timeout: 300)
+test('plans', catch2, args: [reports / 'plans.xml', plan_tests], timeout: 300)

@@ -21,7 +21,10 @@ foreach program : ['fuzzer', 'allocations', 'threads']
   test(
     program,
     find_program('python3'),
-    args: ['-m', 'scripts.sanitized', meson.project_build_root() / 'sanitized', program],
+    args: [
+      ['-m', 'scripts.sanitized', meson.project_build_root() / 'sanitized', program],
+      program == 'fuzzer' ? ['-runs=50000', '-seed=1'] : [],
+    ],
     is_parallel: false, # they share a build folder
     suite: 'sanitized',
     timeout: 1800,

@@ -105,5 +105,5 @@ def test_the_sdist_has_all_that_its_build_reads(tmp_path):
     meson = shutil.which("meson") or Path(sys.executable).with_name("meson")
     run(meson, "setup", "-Dwheel=true", tmp_path / "build", source)
     planned = run("ninja", "-C", tmp_path / "build", "-n", "-v", "package/wheel/libmoekern.so")
-    assert f"{source.name}/src/layer.cpp" in planned and "--strip-unneeded" in planned
+    assert f"{source.name}/src/api/layer.cpp" in planned and "--strip-unneeded" in planned
     assert (source / "PKG-INFO").exists() and (source / "include/moekern.h").exists()

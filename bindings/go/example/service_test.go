@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"math/rand"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -14,7 +15,8 @@ import (
 func openModel(t *testing.T, backend moekern.Backend) *model {
 	m := new(model)
 	t.Cleanup(func() { m.Close() })
-	if err := m.open(backend, batchRequests*requestTokens); backend == moekern.BackendCUDA && errors.Is(err, moekern.StatusUnavailable) {
+	maySkip := backend == moekern.BackendCUDA && os.Getenv("MOEKERN_TEST_REQUIRE_GPU") != "1"
+	if err := m.open(backend, batchRequests*requestTokens); maySkip && errors.Is(err, moekern.StatusUnavailable) {
 		t.Skip(err)
 	} else if err != nil {
 		t.Fatal(err)

@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import os
 
 import moekern
@@ -12,7 +13,9 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 @functools.cache
 def why_no_gpu():
-    torch = pytest.importorskip("torch")
+    if not importlib.util.find_spec("torch"):
+        return "torch is not installed"
+    torch = importlib.import_module("torch")
     if not torch.cuda.is_available():
         return "torch sees no GPU"
     torch.cuda.synchronize()  # starts CUDA once, so that the context below does not stop it again
@@ -29,6 +32,8 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         moekern.version()  # a missing library is a failure, not a missing GPU
         if reason := why_no_gpu():
+            if os.environ.get("MOEKERN_TEST_REQUIRE_GPU") == "1":
+                pytest.fail(f"a GPU is required, but {reason}", pytrace=False)
             pytest.skip(reason)
 
 

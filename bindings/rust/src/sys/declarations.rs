@@ -270,6 +270,11 @@ structure!(moekern_layer_args {
     pub exchange: moekern_exchange,
 });
 
+structure!(moekern_plan {
+    pub struct_size: usize,
+    pub kernels: [c_char; 1024],
+});
+
 structure!(moekern_route_args {
     pub struct_size: usize,
     pub routing: *const moekern_routing,
@@ -456,6 +461,7 @@ functions! {
     fn moekern_layer_destroy(layer: moekern_layer, error: *mut moekern_error) -> moekern_status;
     fn moekern_layer_scratch_size(layer: moekern_layer, limits: *const moekern_batch_limits, bytes: *mut usize, error: *mut moekern_error) -> moekern_status;
     fn moekern_layer_run(layer: moekern_layer, workspace: moekern_workspace, args: *const moekern_layer_args, stream: *mut c_void, error: *mut moekern_error) -> moekern_status;
+    fn moekern_layer_plan(layer: moekern_layer, args: *const moekern_layer_args, plan: *mut moekern_plan, error: *mut moekern_error) -> moekern_status;
     fn moekern_route(context: moekern_context, args: *const moekern_route_args, stream: *mut c_void, error: *mut moekern_error) -> moekern_status;
     fn moekern_align_lengths(args: *const moekern_align_args, sorted_length: *mut usize, block_count: *mut usize, error: *mut moekern_error) -> moekern_status;
     fn moekern_align_scratch_size(context: moekern_context, args: *const moekern_align_args, bytes: *mut usize, error: *mut moekern_error) -> moekern_status;
