@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
+from moekern.bench import FAMILIES
 from moekern.bench.grid import SHAPES, Cell, Shape
 from moekern.bench.reference import Expected, Routes, choose
 from moekern.bench.workload import BIAS_DEVIATION, Batch, make_batches, make_matrix, make_weights
@@ -12,17 +12,19 @@ from torch import Tensor
 
 # The layer's router sums in another order than torch, which may reorder keys this close.
 _ROUTER_MARGIN = 2e-4
+# By a family's function and its limit.
+_ACTIVATIONS = {("silu", None): "swiglu", ("silu", 7.0): "gpt-oss", ("relu2", None): "relu2"}
 
 
 @dataclass(frozen=True)
 class Model:
     name: str
     routed: Shape
-    score: Literal["softmax", "sigmoid"] = "softmax"
-    selection_bias: bool = False
-    renormalize: bool = True
+    score: str
+    renormalize: bool
+    selection_bias: bool
+    shared_gate: bool
     shared_width: int = 0
-    shared_gate: bool = False
     vision_width: int = 0  # of as many experts again, for the half of the tokens that have type 1
     redundant: int = 0  # so many experts have a second slot, and every expert's load is counted
 
@@ -42,37 +44,31 @@ class Model:
         return self.types * self.routed.experts
 
 
-_DEEPSEEK = Model("", SHAPES["dsv3-tp8"], "sigmoid", selection_bias=True)
+def _model(name: str, model_type: str, shape: Shape, **sizes: int) -> Model:
+    """The recipe is its family's. Sizes, groups and the scale are those of `shape`."""
+    family = FAMILIES[model_type]
+    recipe = family.recipe(family.defaults.get)
+    activation = _ACTIVATIONS[family.activation, family.defaults.get("swiglu_limit")]
+    weighting = recipe.get("weighting", "output")
+    routed = replace(shape, activation=activation, biases=family.biased, weighting=weighting)
+    score, renormalize = recipe.get("score", "softmax"), bool(recipe.get("renormalize", True))
+    bias, gate = family.selection_bias, family.shared_gate
+    return Model(name, routed, score, renormalize, bias, gate, **sizes)
+
+
+_MAVERICK = replace(SHAPES["maverick-tp8"], per_tensor=True)
+_NANO = Shape("", 2688, 1856, 128, 6, "bf16", scale=2.5)
+_ERNIE = Shape("", 2560, 1536, 64, 6, "bf16")
 MODELS = {
     model.name: model
     for model in (
-        replace(_DEEPSEEK, name="dsv3-tp8-shared", shared_width=256),
-        replace(_DEEPSEEK, name="dsv3-tp8-replicas", redundant=32),
-        Model("qwen3-next-fp8", SHAPES["qwen3-next-fp8"], shared_width=512, shared_gate=True),
-        Model(
-            "maverick-tp8",
-            replace(SHAPES["maverick-tp8"], per_tensor=True, weighting="input"),
-            "sigmoid",
-            renormalize=False,
-            shared_width=1024,
-        ),
-        Model(
-            "gpt-oss-20b", Shape("", 2880, 2880, 32, 4, "bf16", activation="gpt-oss", biases=True)
-        ),
-        Model(
-            "nemotron-3-nano",
-            Shape("", 2688, 1856, 128, 6, "bf16", scale=2.5, activation="relu2"),
-            "sigmoid",
-            selection_bias=True,
-            shared_width=3712,
-        ),
-        Model(
-            "ernie-4.5-vl",
-            Shape("", 2560, 1536, 64, 6, "bf16"),
-            selection_bias=True,
-            shared_width=3072,
-            vision_width=512,
-        ),
+        _model("dsv3-tp8-shared", "deepseek_v3", SHAPES["dsv3-tp8"], shared_width=256),
+        _model("dsv3-tp8-replicas", "deepseek_v3", SHAPES["dsv3-tp8"], redundant=32),
+        _model("qwen3-next-fp8", "qwen3_next", SHAPES["qwen3-next-fp8"], shared_width=512),
+        _model("maverick-tp8", "llama4", _MAVERICK, shared_width=1024),
+        _model("gpt-oss-20b", "gpt_oss", Shape("", 2880, 2880, 32, 4, "bf16")),
+        _model("nemotron-3-nano", "nemotron_h", _NANO, shared_width=3712),
+        _model("ernie-4.5-vl", "ernie4_5_vl_moe", _ERNIE, shared_width=3072, vision_width=512),
     )
 }
 

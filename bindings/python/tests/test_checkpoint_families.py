@@ -8,6 +8,7 @@ import pytest
 import record_granite
 from array_kinds import TorchArrays
 from moekern._check import oracle
+from moekern._families import FAMILIES
 from ranks import Team
 
 torch = pytest.importorskip("torch")
@@ -17,7 +18,6 @@ import checkpoints  # noqa: E402
 import families  # noqa: E402
 from checkpoints import BLOCK, LAYER, one_thread  # noqa: E402, F401
 from moekern.checkpoint import load_layer  # noqa: E402
-from moekern.checkpoint._families import FAMILIES  # noqa: E402
 from moekern.checkpoint._model import Model  # noqa: E402
 from moekern.transformers import layer_from_block  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402

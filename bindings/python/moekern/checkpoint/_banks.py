@@ -48,12 +48,12 @@ class BankReader:
 
     def shared(self) -> Bank:
         model, width = self.model, self.model.shared_width
-        if model.family.shared_name == "shared_mlp":  # Granite's is fused, and beside the block
+        if model.family.shared == "shared_mlp":  # Granite's is fused, and beside the block
             names = [self.formats.require(f"shared_mlp.{s}_linear") for s in ("input", "output")]
             first = self.formats.matrix(names[0], (2 * width, model.hidden), False)
             down = self.formats.matrix(names[1], (model.hidden, width), False)
             return self._bank([[*self._halves(first, width), down]], width, names[:1], names[1:])
-        module = f"{self.block}{model.family.shared_name}."
+        module = f"{self.block}{model.family.shared}."
         return self._separate([module], range(1), width, model.shared_biased)
 
     def _separate(self, modules: list[str], held: range, width: int, biased: bool) -> Bank:

@@ -8,8 +8,8 @@ import torch
 
 from .._context import Context
 from .._errors import INT_MAX, Error, integer
+from .._families import Arguments
 from .._layer import Layer
-from .._recipes import Arguments
 from .._weights import Quantization, quantization_code
 from ._banks import BankReader
 from ._blocks import find_block, refuse_adapter, scope_of

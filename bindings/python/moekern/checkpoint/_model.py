@@ -5,8 +5,8 @@ from typing import Any
 from .. import _abi
 from .._activation import Activation, Function
 from .._errors import INT_MAX, Error, Status, nonzero_real, real
+from .._families import SHARED_BIAS_KEYS, SHARED_COUNT_KEYS, SHARED_WIDTH_KEYS, Family, family_of
 from ._config import Config, count
-from ._families import Family, family_of
 
 EXPERTS_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 FUNCTIONS: dict[str, Function] = {
@@ -49,16 +49,21 @@ class Model:
         self.routing: dict[str, Any] = _USUAL | self.recipe
         self._check_routing()
         self.has_token_table = self._has_token_table() if family.token_table else False
-        self.shared_biased = bool(family.shared_bias_key and config.get(family.shared_bias_key))
-        shared = family.always_shared or self._feature_size(
-            family.shared_count_key, _abi.MAX_WIDTH // self.widths[0]
-        )
-        self.shared_width = shared * self.widths[0] or self._feature_width(family.shared_width_key)
+        self.shared_biased = any(config.get(k) for k in SHARED_BIAS_KEYS if k in family.defaults)
+        self.shared_width = self._shared_width(self.widths[0]) if family.shared else 0
 
-    def _feature_size(self, key: str | None, highest: int) -> int:
-        return self.config.optional_size(key, highest) if key and key in self.family.defaults else 0
+    def _shared_width(self, routed: int) -> int:
+        for key in self.family.defaults:
+            if key in SHARED_COUNT_KEYS:
+                return routed * self._feature_size(key, _abi.MAX_WIDTH // routed)
+            if key in SHARED_WIDTH_KEYS:
+                return self._feature_width(key)
+        return routed
 
-    def _feature_width(self, key: str | None) -> int:
+    def _feature_size(self, key: str, highest: int) -> int:
+        return self.config.optional_size(key, highest) if key in self.family.defaults else 0
+
+    def _feature_width(self, key: str) -> int:
         return _width(key, self._feature_size(key, _abi.MAX_WIDTH))
 
     def _has_token_table(self) -> bool | None:
@@ -94,7 +99,7 @@ def _layer_count(config: Config, family: Family) -> int:
     return config.size((family.layers_key,), family.sizes.layers, INT_MAX)
 
 
-def _width(key: str | None, width: int) -> int:
+def _width(key: str, width: int) -> int:
     if width % _abi.WIDTH_MULTIPLE:
         raise Error(
             f"config.json's {key} is {width}; moekern runs only multiples of {_abi.WIDTH_MULTIPLE}",

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._errors import Error, Status
+from .._families import SHARED_COUNT_KEYS, SHARED_WIDTH_KEYS
 from ._config import QUANTIZATION_KEYS
 from ._files import INDEX, SINGLE
 from ._model import EXPERTS_KEYS, FUNCTIONS, Model
@@ -108,11 +109,7 @@ _REPLACED_BY = {
 }
 
 # These may promise a shared expert that the family has no tensors for, but not deny one.
-_SHARED = (
-    *("n_shared_experts", "num_shared_experts", "moe_num_shared_experts"),
-    *("shared_intermediate_size", "shared_expert_intermediate_size"),
-    "moe_shared_expert_intermediate_size",
-)
+_SHARED = (*SHARED_COUNT_KEYS, *SHARED_WIDTH_KEYS)
 
 # Tensors prove these: each must have its shape, and none may be left over.
 _TOLD_BY_TENSORS = """

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from .. import _abi
-from .. import _recipes as recipes
 from .._errors import Error
+from .._families import Arguments, modal_ranges
 from ._formats import Formats
 from ._model import Model
 from ._stored import beside
@@ -25,7 +25,7 @@ def find_router(formats: Formats, block: str) -> str:
     return formats.require(*(block + name for name in _ROUTERS))
 
 
-def read_routing(formats: Formats, model: Model, block: str) -> recipes.Arguments:
+def read_routing(formats: Formats, model: Model, block: str) -> Arguments:
     """Keywords of Layer. Their tensors are on the host, and may be views of the files."""
     tensors, family, banks = formats.tensors, model.family, len(model.widths)
     count = banks * model.experts + model.identity_experts
@@ -36,7 +36,7 @@ def read_routing(formats: Formats, model: Model, block: str) -> recipes.Argument
     if family.modal_widths:
         shapes = [(model.hidden, model.experts)]
         each = [tensors.read(name, shapes=shapes).T for name in (router, f"{router}_1")]
-        found |= {"router": torch.cat(each)} | recipes.ernie_modalities(model.experts)
+        found |= {"router": torch.cat(each), "type_ranges": modal_ranges(model.experts)}
     else:
         found["router"] = tensors.read(router, shapes=[(count, model.hidden)])
     if family.biased:

@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from .._compiled import outside_graph
 from .._context import Context
 from .._exchange import Exchange
+from .._families import Arguments
 from .._graphs import capturing
 from .._layer import Layer, _kept
 from .._linear import linear
-from .._recipes import Arguments
 from .._routing import Recipe
 from .._stages import route
 from .._workspace import Workspace
 from ._banks import bank_of, copied, lie_ready, routed
-from ._families import Experts, read_block
 from ._layers import BorrowingLayer, context_of, cpu_context
+from ._reader import Experts, read_block
 from ._refusals import DENSE
 from ._snapshot import Snapshot
 
