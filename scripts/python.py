@@ -19,8 +19,7 @@ SUITES = {
     "newest": ("bindings/python/tests", fetch.TEST_PACKAGES),
 }
 # The tests that depend on transformers' code, which `newest` repeats with its newest release.
-NEWEST = """block_changes checkpoint_keys choice experts_classes families hook hook_compile
-    hook_libraries models"""
+NEWEST = ("models", "checkpoint/test_checkpoint_keys.py")
 
 
 def _overlay(python: Path, requirements: str, home: str) -> bool:
@@ -48,7 +47,7 @@ def test(suite: str, library: str, *arguments: str) -> bool:
         if not _overlay(python, "scripts/newest.txt", "newest"):
             raise Stop("pip could not fetch the newest transformers")
         os.environ["HF_HUB_OFFLINE"] = "1"  # from_pretrained looks for kernels on the Hub
-        targets = ["-m", "not model", *(f"{folder}/test_{name}.py" for name in NEWEST.split())]
+        targets = ["-m", "not model", *(f"{folder}/{path}" for path in NEWEST)]
     return succeeds(python, "-m", "pytest", "-q", *targets, *arguments)
 
 

@@ -174,10 +174,10 @@ def test_refusals_keep_their_message_and_other_calls_break_the_graph():
 def small_model(device, **options):
     pytest.importorskip("transformers")
     import moekern.transformers  # noqa: F401
-    import test_models
+    import small_models
 
-    model = test_models.small_model(experts_implementation="moekern", **options)
-    return model.to(device, torch.bfloat16), test_models.small_tokens().to(device)
+    model = small_models.small_model(experts_implementation="moekern", **options)
+    return model.to(device, torch.bfloat16), small_models.small_tokens().to(device)
 
 
 def test_a_model_compiles_before_its_first_call(tensors, compile_):

@@ -12,7 +12,7 @@ transformers = pytest.importorskip("transformers")
 
 from experts_modules import class_of, error  # noqa: E402
 from moekern.transformers import install  # noqa: E402
-from test_models import SMALL, small_model, small_tokens  # noqa: E402
+from small_models import SMALL, small_model, small_tokens  # noqa: E402
 from transformers.integrations.mxfp4 import Mxfp4GptOssExperts  # noqa: E402
 
 

@@ -12,7 +12,7 @@ transformers = pytest.importorskip("transformers")
 import safetensors.torch  # noqa: E402
 from experts_modules import error  # noqa: E402
 from moekern.transformers import install, layer_from_block  # noqa: E402
-from test_models import small_model, small_tokens  # noqa: E402
+from small_models import small_model, small_tokens  # noqa: E402
 from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
 
 KINDS = pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from moekern._families import FAMILIES, ROUTING_KEYS
 
-MANUAL = Path(__file__).parents[3] / "docs/models.md"
+MANUAL = Path(__file__).parents[4] / "docs/models.md"
 EXPERTS_KEYS = {
     "swiglu_limit": "limit",
     "swiglu_alpha": "alpha",

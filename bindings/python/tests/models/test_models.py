@@ -12,35 +12,10 @@ from moekern._check import oracle
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
+from small_models import small_model, small_tokens  # noqa: E402
+
 # Both bf16 runs round everywhere else alike, and either can flip a close routing decision.
 BF16_MARGIN = 1.25
-
-SMALL = {
-    "vocab_size": 128,
-    "hidden_size": 64,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "initializer_range": 0.1,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-
-
-def small_model(kind="granitemoe", experts_implementation=None, **options):
-    torch.manual_seed(0)
-    routing = {"num_local_experts": 8, "num_experts_per_tok": 3}
-    config = transformers.AutoConfig.for_model(kind, **SMALL | routing | options)
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, experts_implementation=experts_implementation
-    )
-    return model.eval().requires_grad_(False)
-
-
-def small_tokens():
-    return torch.randint(2, 128, (4, 64), generator=torch.Generator().manual_seed(1))
 
 
 @contextlib.contextmanager

@@ -203,7 +203,7 @@ def test_the_layer_may_become_the_blocks_forward():
 
 
 def test_transformers_own_recording_hooks_are_no_obstacle():
-    from test_models import small_model, small_tokens
+    from small_models import small_model, small_tokens
 
     model = small_model("mixtral", "eager", hidden_size=families.HIDDEN)
     model(small_tokens()[:1, :4], output_router_logits=True)
