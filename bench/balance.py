@@ -16,7 +16,8 @@ from typing import Any, Literal
 
 import moekern
 import numpy as np
-from moekern.bench.loads import read_loads
+from moekern.bench.recorded import read_loads
+from moekern.bench.report import markdown_table
 from numpy.typing import NDArray
 
 Loads = NDArray[np.float64]
@@ -111,9 +112,7 @@ def arrivals(before: Slots, after: Slots, gpus: int) -> float:
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(map(str, row)), "|")
+    print(f"\n{title}\n\n{markdown_table([header, *rows])}")
 
 
 def balance_cells(cases: Loads) -> list[object]:

@@ -13,12 +13,11 @@ import moekern
 import torch
 from moekern.bench.grid import SHAPES, Cell, Shape
 from moekern.bench.library import make_bank
-from moekern.bench.reference import Verdict
-from moekern.bench.timing import Work, seconds_of_each
+from moekern.bench.table import Figures, Options, Table
+from moekern.bench.timing import Verdict, Work, seconds_of_each
 from moekern.bench.workload import Batch, make_batches, make_weights
 from torch import Tensor
 
-from .table import Options, Table, checked_replay_us, parse_options
 from .team import Team
 
 SHAPE = SHAPES["dsv3-tp8"]
@@ -46,11 +45,27 @@ def _mirrored_batches(shape: Shape, tokens: int, team: Team) -> list[list[Batch]
     ]
 
 
-class _Trip:
+class _Output:
+    def __init__(self, out: Tensor, expected: Tensor, exchange: moekern.Exchange | None) -> None:
+        self._out, self._expected, self._exchange = out, expected, exchange
+
+    def poison(self) -> None:
+        self._out.fill_(torch.nan)
+
+    def check(self) -> str | None:
+        same = _same_bits(self._out, self._expected)  # this waits for the device
+        if self._exchange:
+            self._exchange.check()
+        return None if same else "the output is not one rank's"
+
+
+class _Trip(_Output):
     """A dispatch and its combine. In place of an expert, a route multiplies by its id plus one."""
 
+    _exchange: moekern.Exchange
+
     def __init__(self, shape: Shape, batch: Batch, exchange: moekern.Exchange, first: int) -> None:
-        self._exchange, self._first_expert, self._out = exchange, first, batch.out
+        self._first_expert = first
         self._weights, self._ids = moekern.route(batch.logits, **shape.routing)
         self._x = batch.x
         self._x_scale: Tensor | None = None
@@ -59,7 +74,7 @@ class _Trip:
         self._received = exchange.empty_received(self._x)
         self._rows = batch.x.new_zeros(self._received.ids.numel(), shape.hidden)
         rows = self._results(self._x, self._x_scale, self._ids)
-        self._expected = moekern.combine(rows, self._weights)
+        super().__init__(batch.out, moekern.combine(rows, self._weights), exchange)
 
     def dispatch(self) -> None:
         self._exchange.dispatch(
@@ -90,15 +105,12 @@ class _Trip:
         self._rows.copy_(self._results_here())
 
     def poison(self) -> None:
-        self._out.fill_(torch.nan)
+        super().poison()
         self._received.x.view(torch.uint8).fill_(0xFF)
 
     def check(self) -> str | None:
-        same = _same_bits(self._results_here(), self._rows)  # this waits for the device
-        self._exchange.check()
-        if not same:
-            return "dispatches of the same tokens differ"
-        return None if _same_bits(self._out, self._expected) else "the sum is not one rank's"
+        same, fault = _same_bits(self._results_here(), self._rows), super().check()
+        return fault if same else "dispatches of the same tokens differ"
 
     def bytes_moved(self) -> tuple[int, int]:
         """Read and written by one rank's dispatch, and by its combine, without ids and weights."""
@@ -106,22 +118,8 @@ class _Trip:
         return 4 * payload, 3 * self._rows.nbytes + self._out.nbytes
 
 
-class _Output:
-    def __init__(self, out: Tensor, expected: Tensor, exchange: moekern.Exchange | None) -> None:
-        self._out, self._expected, self._exchange = out, expected, exchange
-
-    def poison(self) -> None:
-        self._out.fill_(torch.nan)
-
-    def check(self) -> str | None:
-        same = _same_bits(self._out, self._expected)  # this waits for the device
-        if self._exchange:
-            self._exchange.check()
-        return None if same else "the output is not one rank's"
-
-
 class _All:
-    def __init__(self, parts: Sequence[_Trip | _Output]) -> None:
+    def __init__(self, parts: Sequence[_Output]) -> None:
         self._parts = parts
 
     def poison(self) -> None:
@@ -145,7 +143,7 @@ def _trip_us(shape: Shape, tokens: int, team: Team, exchanges: Sequence[moekern.
     every = [trip for own in trips for trip in own]
     for trip in every:
         trip.answer()
-    return checked_replay_us(replay, _All(every))
+    return replay.checked_us(_All(every))
 
 
 class _Layers:
@@ -183,15 +181,11 @@ class _Layers:
             call = partial(layer, workspace=workspace, exchange=exchange)
             calls.append([partial(call, b.x, logits=b.logits, out=b.out) for b in batches])
             outputs += [_Output(b.out, whole(b.x, logits=b.logits), exchange) for b in batches]
-        return checked_replay_us(team.record(calls), _All(outputs))
+        return team.record(calls).checked_us(_All(outputs))
 
 
-def _verdict(met: bool | None) -> str | None:
-    return None if met is None else "met" if met else "MISSED"
-
-
-def _judged(us: float | None, tokens: int) -> tuple[float | None, str | None]:
-    return us, _verdict(us < _TARGET_US if us is not None and tokens <= _TARGET_TOKENS else None)
+def _judged(us: float | None, tokens: int) -> Figures:
+    return us, us < _TARGET_US if us is not None and tokens <= _TARGET_TOKENS else None
 
 
 def _less(us: float | None, other: float | None) -> float | None:
@@ -200,14 +194,14 @@ def _less(us: float | None, other: float | None) -> float | None:
 
 def _alone(options: Options, shapes: Sequence[Shape]) -> Table:
     print(f"\nDispatch and combine alone, on two ranks. The target is under {_TARGET_US:g} µs.")
-    table, team = Table([("payload", 7), ("tokens", 6), ("µs", 8), ("target", 6)]), Team(options, 2)
+    table, team = Table([("payload", 7), ("tokens", 6), ("µs", 8), ("met", 6)]), Team(options, 2)
+
+    def set_up(shape: Shape) -> Callable[[int], Figures]:
+        exchanges = team.exchanges(shape, max(options.tokens))
+        return lambda n: _judged(table.time("trip", _trip_us, shape, n, team, exchanges), n)
+
     for shape in shapes:
-        with table.attempt(shape.format):
-            exchanges = team.exchanges(shape, max(options.tokens))
-            for tokens in options.tokens:
-                measure = partial(_trip_us, shape, tokens, team, exchanges)
-                us = table.time(f"{shape.format} at {tokens}", measure)
-                table.row(shape.format, tokens, *_judged(us, tokens))
+        table.sweep([shape.format], options.tokens, partial(set_up, shape))
     return table
 
 
@@ -216,20 +210,22 @@ def _in_layer(options: Options, shapes: Sequence[Shape]) -> Table:
         f"\nThe layer on two ranks, less the same routes run locally. The target is under "
         f"{_TARGET_US:g} µs added.\nAs two banks, local experts cannot take the one-launch kernel."
     )
-    titles = ("format", "tokens", "exchange", "local", "added", "target", "two banks", "added")
+    titles = ("format", "tokens", "exchange", "local", "added", "met", "two banks", "added")
     table, team = Table([(title, 9) for title in titles]), Team(options, 2)
+
+    def figures(exchanges: Sequence[moekern.Exchange], layers: _Layers, tokens: int) -> Figures:
+        us = table.time("exchange", layers.us, tokens, exchanges)
+        local, general = table.time("local", layers.us, tokens), None
+        if tokens <= _GENERAL_PATH_TOKENS:
+            general = table.time("two banks", partial(layers.us, tokens, banks=2))
+        return us, local, *_judged(_less(us, local), tokens), general, _less(us, general)
+
+    def set_up(shape: Shape) -> Callable[[int], Figures]:
+        exchanges = team.exchanges(shape, max(options.tokens))
+        return partial(figures, exchanges, _Layers(shape, team, options.context))
+
     for shape in shapes:
-        with table.attempt(shape.format):
-            exchanges = team.exchanges(shape, max(options.tokens))
-            layers = _Layers(shape, team, options.context)
-            for tokens in options.tokens:
-                place, measure = f"{shape.format} at {tokens}", partial(layers.us, tokens)
-                us = table.time(place, partial(measure, exchanges))
-                local, general = table.time(f"{place}, local", measure), None
-                if tokens <= _GENERAL_PATH_TOKENS:
-                    general = table.time(f"{place}, two banks", partial(measure, banks=2))
-                added = _judged(_less(us, local), tokens)
-                table.row(shape.format, tokens, us, local, *added, general, _less(us, general))
+        table.sweep([shape.format], options.tokens, partial(set_up, shape))
     return table
 
 
@@ -257,7 +253,7 @@ def _time_packing(table: Table, shape: Shape, team: Team) -> None:
         ("dispatch", "combine"), moved, us[:2], (min(us[2:4]), min(us[4:])), strict=True
     ):
         figures = size / 1e6, own, size / own / 1e6, size / copy / 1e6, 100 * copy / own
-        table.row(shape.format, step, *figures, _verdict(copy / own >= _TARGET_SHARE))
+        table.row([shape.format, step, *figures, copy / own >= _TARGET_SHARE])
 
 
 def _packing(options: Options, shapes: Sequence[Shape]) -> Table:
@@ -265,7 +261,7 @@ def _packing(options: Options, shapes: Sequence[Shape]) -> Table:
         f"\nPacking and unpacking {_PACKING_TOKENS} tokens on one rank, beside a copy that reads "
         f"and writes as much.\nThe target is {_TARGET_SHARE:.0%} of its bandwidth."
     )
-    titles = ("payload", "step", "MB", "µs", "TB/s", "copy", "%", "target")
+    titles = ("payload", "step", "MB", "µs", "TB/s", "copy", "%", "met")
     table, team = Table([(title, 8) for title in titles]), Team(options, 1)
     for shape in shapes:
         with table.attempt(shape.format):
@@ -283,14 +279,11 @@ _PARTS: dict[str, Callable[[Options, Sequence[Shape]], Table]] = {
 def main(argv: Sequence[str] | None = None) -> int:
     # Ranks that are streams wait for each other, so they must not share a hardware queue.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-    options = parse_options(
-        argv, "Checks and times the exchange.", list(_PARTS), "1,4,8,16,32,64", ("fp8", "bf16")
-    )
-    info = options.context.info
+    description = "Checks and times the exchange."
+    options = Options(argv, description, _PARTS, "1,4,8,16,32,64", ("fp8", "bf16"))
     print(
-        f"{info.name}, {info.kernels} kernels. H {SHAPE.hidden}, I {SHAPE.width}, "
-        f"{SHAPE.experts} experts, top-{SHAPE.top_k}, exact mode.\n"
-        "Ranks share the device equally. Tokens are those of each rank, and times are µs per call."
+        f"H {SHAPE.hidden}, I {SHAPE.width}, {SHAPE.experts} experts, top-{SHAPE.top_k}.\n"
+        "Exact mode. Ranks share the device equally. Tokens are those of each rank."
     )
     shapes = [replace(SHAPE, format=name) for name in options.formats]
     tables = [_PARTS[name](options, shapes) for name in options.names]

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,12 +11,12 @@ import moekern
 import torch
 from moekern.bench import FORMATS
 from moekern.bench.grid import Shape
-from moekern.bench.reference import Verdict, compare, gate
-from moekern.bench.timing import Work
+from moekern.bench.reference import compare, gate
+from moekern.bench.report import ratio
+from moekern.bench.table import Figures, Options, Table
+from moekern.bench.timing import Replay, Verdict, Work
 from moekern.bench.workload import DOWN_INPUT_SCALE, INPUT_SCALE, Matrix, make_matrix
 from torch import Tensor
-
-from .table import Table, checked_us, parse_options
 
 _TARGET_TOKENS = 8  # the targets hold up to here
 _L2_MULTIPLE = 4
@@ -98,7 +98,7 @@ class _Cell:
             partial(self._linear(call, out), context=context, settled=settled)
             for call, out in enumerate(outputs.values)
         ]
-        return checked_us(calls, outputs, self._device)
+        return Replay(calls, self._device).checked_us(outputs)
 
     def _linear(self, call: int, out: Tensor) -> partial[Tensor]:
         weight = self._weights.values[call]
@@ -115,7 +115,7 @@ class _Cell:
     def cublas_us(self) -> float:
         outputs = _Outputs(self._products, slack=_CUBLAS_SLACK)
         calls = [self._cublas(call, out) for call, out in enumerate(outputs.values)]
-        return checked_us(calls, outputs, self._device)
+        return Replay(calls, self._device).checked_us(outputs)
 
     def _cublas(self, call: int, out: Tensor) -> Work:
         operands = self._x[call], self._weights.values[call].T
@@ -127,40 +127,35 @@ class _Cell:
         )
 
 
-def _make_weights(gemm: Gemm, copies: int, device: torch.device) -> Matrix:
-    shape = Shape("", gemm.columns, gemm.rows, copies, 1, gemm.format, per_tensor=True)
-    return make_matrix(shape, 1, gemm.rows, gemm.columns, torch.Generator(device).manual_seed(0))
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    options = parse_options(
-        argv, "Checks and times moekern.linear beside cuBLAS.", list(GEMMS), "1,2,4,8,64,512,4096"
-    )
-    device = options.device
-    without_pdl = moekern.Context(device, pdl=False, portable=options.portable)
+    description = "Checks and times moekern.linear beside cuBLAS."
+    options = Options(argv, description, GEMMS, "1,2,4,8,64,512,4096")
+    device, without_pdl = options.device, options.new_context(pdl=False)
     on_gpu = device.type == "cuda"
     cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size if on_gpu else 0
     peer = "cuBLAS" if on_gpu else "torch"
-    print(f"{options.context.info.name}. Times are µs per call.")
     print(f"{peer} does the product alone, to bf16: no position scaling, SwiGLU or fp8 output.\n")
     titles = ("GEMM", "tokens", "settled", "in order", "no PDL", peer, "speed-up", "target", "met")
     table = Table([(title, 8) for title in titles])
-    for gemm in (GEMMS[name] for name in options.names):
-        weights = _make_weights(gemm, gemm.calls(min(options.tokens), cache_bytes), device)
-        for tokens in options.tokens:
-            place, calls = f"{gemm.name} at {tokens}", gemm.calls(tokens, cache_bytes)
-            with table.attempt(place):
-                cell = _Cell(gemm, weights, tokens, calls)
-                with_pdl = partial(cell.moekern_us, options.context)
-                us = table.time(f"{place}, settled", partial(with_pdl, settled=True))
-                ordered_us = table.time(f"{place}, in order", with_pdl)
-                no_pdl_us = table.time(f"{place}, no PDL", partial(cell.moekern_us, without_pdl))
-                peer_us = table.time(f"{place}, {peer}", cell.cublas_us)
-                speed_up = peer_us / us if us and peer_us else None
-                target = gemm.target_us if on_gpu and tokens <= _TARGET_TOKENS else None
-                met = ("yes" if us <= target else "NO") if us and target else None
-                times = us, ordered_us, no_pdl_us, peer_us
-                table.row(gemm.name, tokens, *times, speed_up, target, met)
+
+    def figures(gemm: Gemm, weights: Matrix, tokens: int) -> Figures:
+        cell = _Cell(gemm, weights, tokens, gemm.calls(tokens, cache_bytes))
+        us = table.time("settled", partial(cell.moekern_us, options.context, settled=True))
+        ordered_us = table.time("in order", cell.moekern_us, options.context)
+        no_pdl_us = table.time("no PDL", cell.moekern_us, without_pdl)
+        peer_us = table.time(peer, cell.cublas_us)
+        target = gemm.target_us if on_gpu and tokens <= _TARGET_TOKENS else None
+        met = us <= target if us and target else None
+        return us, ordered_us, no_pdl_us, peer_us, ratio(peer_us, us), target, met
+
+    def set_up(gemm: Gemm) -> Callable[[int], Figures]:
+        copies = gemm.calls(min(options.tokens), cache_bytes)
+        shape = Shape("", gemm.columns, gemm.rows, copies, 1, gemm.format, per_tensor=True)
+        random = torch.Generator(device).manual_seed(0)
+        return partial(figures, gemm, make_matrix(shape, 1, gemm.rows, gemm.columns, random))
+
+    for name in options.names:
+        table.sweep([name], options.tokens, partial(set_up, GEMMS[name]))
     return int(table.failed)
 
 

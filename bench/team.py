@@ -8,9 +8,8 @@ from typing import Any
 import moekern
 import torch
 from moekern.bench.grid import Shape
+from moekern.bench.table import Options
 from moekern.bench.timing import Replay, Work, capture
-
-from .table import Options
 
 # On a GPU a rank that waits this long has met a fault, and the other cells should still run.
 _TIMEOUT_SECONDS = {"cuda": 1.0, "cpu": 60.0}
@@ -22,9 +21,7 @@ class Team:
         share = max(options.context.info.workers // size, 1)
         self._on_gpu = self.device.type == "cuda"
         limit: dict[str, Any] = {"max_sms" if self._on_gpu else "threads": share}
-        self.contexts = [
-            moekern.Context(self.device, portable=options.portable, **limit) for _ in self.ranks
-        ]
+        self.contexts = [options.new_context(**limit) for _ in self.ranks]
         self._streams = [
             torch.cuda.Stream()  # type: ignore[no-untyped-call]
             for _ in self.ranks

@@ -35,20 +35,20 @@ def run(monkeypatch, capsys):
 def test_every_part_passes_its_checks_and_is_judged(run):
     status, rows, failures = run("--tokens 1,9")
     assert (status, len(rows), failures) == (0, 12, [])
-    assert all(float(row[2]) >= 0 and {"met", "MISSED"} & set(row) for row in rows)
+    assert all(float(row[2]) >= 0 and {"yes", "NO"} & set(row) for row in rows)
 
 
 def test_times_are_judged_up_to_64_tokens(run, monkeypatch):
     alone, layers = [14.9, 15.0, 99.0], [50.0, 30.0, 40.0, 60.0, 46.0, 99.0, 1.0]
     times = iter(alone + layers)
-    monkeypatch.setattr(exchange, "checked_replay_us", lambda *_: next(times))
+    monkeypatch.setattr(timing.Replay, "checked_us", lambda *_: next(times))
     _, rows, _ = run("--only alone layer --formats bf16 --tokens 1,64,65")
     assert [" ".join(row[2:]) for row in rows] == [
-        "14.90 met",
-        "15.00 MISSED",
+        "14.90 yes",
+        "15.00 NO",
         "99.00 -",
-        "50.00 30.00 20.00 MISSED 40.00 10.00",
-        "60.00 46.00 14.00 met - -",
+        "50.00 30.00 20.00 NO 40.00 10.00",
+        "60.00 46.00 14.00 yes - -",
         "99.00 1.00 98.00 - - -",
     ]
 
@@ -61,7 +61,7 @@ def test_packing_is_judged_against_the_faster_copy(run, monkeypatch):
 
     monkeypatch.setattr(exchange, "seconds_of_each", seconds)
     _, rows, _ = run("--only packing --formats bf16")
-    assert [row[-2:] for row in rows] == [["81.00", "met"], ["79.00", "MISSED"]]
+    assert [row[-2:] for row in rows] == [["81.00", "yes"], ["79.00", "NO"]]
     row_bytes = 16 * 256 * 2
     assert [row[2] for row in rows] == [f"{n * row_bytes / 1e6:.2f}" for n in (4, 3 * 8 + 1)]
 

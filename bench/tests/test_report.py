@@ -4,8 +4,8 @@ import subprocess
 import sys
 
 import pytest
-from moekern.bench.baseline import read_baseline
 from moekern.bench.grid import SHAPES, select_cells
+from moekern.bench.recorded import read_baseline
 from moekern.bench.report import summary_rows
 from moekern.bench.results import Ceilings, CellResult, Results, best_of
 

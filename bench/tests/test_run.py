@@ -1,9 +1,11 @@
 """Whole runs on the CPU, with tiny shapes."""
 
+from dataclasses import replace
+
 import moekern
 import pytest
 import torch
-from moekern.bench import FORMATS, timing
+from moekern.bench import ACTIVATIONS, FORMATS, timing
 from moekern.bench.grid import SHAPES, Cell, Shape
 from moekern.bench.library import Library
 from moekern.bench.reference import Reference, route
@@ -115,3 +117,26 @@ def test_the_call_without_the_binding_does_the_same_work():
     batch.out.zero_()
     assert bare() == 0
     assert torch.equal(batch.out, want)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_each_activation_passes_its_check_and_fails_the_others(name):
+    shape = Shape("", 64, 32, 4, 2, "f32", activation=name)
+    weights, batches = make_weights(shape, CPU), make_batches(Cell(shape, "uniform", 3), [], CPU)
+    call, _ = Library(weights, moekern.Context("cpu", threads=1)).layer(3)
+    for batch in batches:
+        call(batch)
+    for other in (replace(shape, activation=each) for each in ACTIVATIONS):
+        if other.gated == shape.gated:
+            for_other = replace(weights, shape=other)
+            assert (Reference(for_other, batches).check()[1] is None) == (other == shape)
+
+
+def test_the_reference_widens_only_the_sampled_rows_experts_one_at_a_time(monkeypatch):
+    shape, widened = Shape("", 16, 16, 1024, 1, "fp8"), []
+    weights = make_weights(shape, CPU)
+    matrix, real = type(weights.down), type(weights.down).dequantize
+    monkeypatch.setattr(matrix, "dequantize", lambda *a: widened.append(real(*a)) or widened[-1])
+    reference = Reference(weights, make_batches(Cell(shape, "uniform", 16384), [], CPU))
+    assert reference.active_experts == 1024
+    assert 0 < len(widened) <= 2 * 128 and {each.ndim for each in widened} == {2}

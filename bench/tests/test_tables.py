@@ -116,7 +116,7 @@ def test_a_misread_format_fails_the_run_but_does_not_end_it(run, monkeypatch, na
         moekern, "pack", lambda **kw: right(**kw | (change if kw["encoding"] == name else {}))
     )
     status, rows, failures = run(formats, f"--only qwen3-30b --formats {name} mxfp4 --tokens 1")
-    assert (status, len(rows), len(failures)) == (1, 1, 1)
+    assert (status, [row[1] == "-" for row in rows], len(failures)) == (1, [True, False], 1)
 
 
 @pytest.mark.parametrize(
@@ -140,8 +140,8 @@ def test_four_bit_targets_are_judged(run, monkeypatch):
     floors = {1: 10, 2: 10, 8: 20, 64: 40, 512: 50, 600: 60}
     times = iter([30.0, 21.0, 99.0, 27.0, 51.0, 99.0, 46.0])  # bf16's comes first, unasked
     monkeypatch.setattr(formats, "_PREFILL_TOKENS", 600)
-    monkeypatch.setattr(formats, "checked_us", lambda *_: next(times))
-    monkeypatch.setattr(formats, "print_ceilings", lambda _: Ceilings(1, {}))
+    monkeypatch.setattr(timing.Replay, "us", lambda *_: next(times))
+    monkeypatch.setattr(formats.Options, "measure_ceilings", lambda _: Ceilings(1, {}))
     monkeypatch.setattr(formats.Shape, "least_work", lambda _, t, active: (floors[t] * 1e6, {}))
     _, rows, _ = run(formats, "--only qwen3-30b --formats mxfp4 --tokens 1,2,8,64,512,600")
     verdicts = ["- -", "22.00 yes", "- -", "26.00 NO", "52.00 yes", "- -", "45.00 NO"]

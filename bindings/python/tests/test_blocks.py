@@ -3,6 +3,7 @@
 import cases
 import moekern
 import pytest
+import stage_oracle
 from moekern._check import oracle
 
 torch = pytest.importorskip("torch")
@@ -25,7 +26,7 @@ def random_experts(count, seed, encoding):
     gate_up = cases.normal((count, 2 * WIDTH, HIDDEN), seed, HIDDEN**-0.5)
     down = cases.normal((count, HIDDEN, WIDTH), seed + 1, WIDTH**-0.5)
     parts = cases.encode(gate_up, down, encoding)
-    return parts, [torch.from_numpy(w).float() for w in oracle.dequantize_layer(*parts)]
+    return parts, [torch.from_numpy(w).float() for w in stage_oracle.dequantize_layer(*parts)]
 
 
 def randomize(block, encoding):

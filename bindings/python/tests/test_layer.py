@@ -7,6 +7,7 @@ import cases
 import moekern
 import numpy as np
 import pytest
+import stage_oracle
 from cases import EXPERTS, HIDDEN, TOP_K, WIDTH
 from moekern._check import oracle
 from moekern._check.oracle import same_bits
@@ -20,7 +21,9 @@ def test_layer_matches_the_oracle_and_its_stages(arrays, encoding):
     y = arrays.get(layer(arrays.put(x), logits=arrays.put(logits)))
 
     weights, ids = moekern.route(arrays.put(logits), TOP_K)
-    exact = oracle.layer(x, *oracle.dequantize_layer(*parts), arrays.get(ids), arrays.get(weights))
+    exact = oracle.layer(
+        x, *stage_oracle.dequantize_layer(*parts), arrays.get(ids), arrays.get(weights)
+    )
     assert oracle.error(y, exact) < oracle.BATCH_BOUND[encoding]
     assert same_bits(y, arrays.get(layer(arrays.put(x), ids=ids, weights=weights)))
     assert same_bits(y, arrays.get(cases.run_stages(arrays.put(x), placed, ids, weights).y))
@@ -31,7 +34,7 @@ def test_float32_on_the_cpu():
     x, logits = (each.astype("f") for each in cases.batch())
     weights, ids = moekern.route(logits, TOP_K)
     y = moekern.Layer(gate_up, down)(x, ids=ids.astype(np.int64), weights=weights)
-    exact = oracle.layer(x, *oracle.dequantize_layer(gate_up, down), ids, weights)
+    exact = oracle.layer(x, *stage_oracle.dequantize_layer(gate_up, down), ids, weights)
     assert oracle.error(y, exact) < 1e-6
     assert same_bits(y, cases.run_stages(x, (gate_up, down, None, None), ids, weights).y)
 
@@ -135,9 +138,9 @@ def test_quantize_weights(arrays, fused):
     second = slice(128, WIDTH if fused else None)  # blocks that could be either's share a scale
     assert scales[1, 1, 2] == pytest.approx(np.abs(oracle.wide(w[1, second, 256:])).max() / 448)
 
-    split = oracle.halves if fused else lambda array: [array]
+    split = stage_oracle.halves if fused else lambda array: [array]
     for original, *encoded in zip(split(w), split(values), split(scales), strict=True):
-        found = oracle.dequantize_matrix(*encoded)
+        found = stage_oracle.dequantize_matrix(*encoded)
         # Half a step of three mantissa bits, or of the subnormals.
         np.testing.assert_allclose(found, oracle.wide(original), 2**-4, 2**-10 * scales.max())
 

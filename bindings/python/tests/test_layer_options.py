@@ -7,6 +7,7 @@ import cases
 import moekern
 import numpy as np
 import pytest
+import stage_oracle
 from array_kinds import put_all
 from cases import EXPERTS, HIDDEN, TOP_K, WIDTH, normal
 from moekern import Bank, Layer
@@ -38,7 +39,7 @@ def per_matrix(w):
 def dequantize(values, scales):
     if scales is not None and scales.ndim == 2:
         return wide(values) * scales[..., None]
-    return oracle.dequantize_matrix(values, scales)
+    return stage_oracle.dequantize_matrix(values, scales)
 
 
 ENCODINGS = {
@@ -51,7 +52,9 @@ ENCODINGS = {
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_every_layout_gives_the_bits_of_separate_matrices(arrays, encoding):
     gate_up, down = cases.experts()[:2]
-    values, scales = zip(*map(ENCODINGS[encoding], (*oracle.halves(gate_up), down)), strict=True)
+    values, scales = zip(
+        *map(ENCODINGS[encoding], (*stage_oracle.halves(gate_up), down)), strict=True
+    )
     first = {"gate_up": values[:2], "gate_up_bias": tuple(normal((2, EXPERTS, WIDTH), 5))}
     if encoding != "bf16":
         first["gate_up_scale"] = scales[:2]
@@ -61,11 +64,11 @@ def test_every_layout_gives_the_bits_of_separate_matrices(arrays, encoding):
     gate, up, down = map(dequantize, values, scales)
     rows = wide(X).repeat(TOP_K, axis=0)
     gated, linear = (
-        oracle.products(rows, w, IDS) + wide(bias)[IDS.ravel()]
+        stage_oracle.products(rows, w, IDS) + wide(bias)[IDS.ravel()]
         for w, bias in zip((gate, up), first["gate_up_bias"], strict=True)
     )
-    rows = oracle.products(oracle.silu(gated) * linear, down, IDS)
-    exact = oracle.weighted_sum(rows + wide(rest["down_bias"])[IDS.ravel()], WEIGHTS)
+    rows = stage_oracle.products(oracle.silu(gated) * linear, down, IDS)
+    exact = stage_oracle.weighted_sum(rows + wide(rest["down_bias"])[IDS.ravel()], WEIGHTS)
     assert (
         oracle.error(separate, exact) < oracle.BATCH_BOUND["bf16" if scales[0] is None else "fp8"]
     )
@@ -84,7 +87,10 @@ def test_static_scales_and_input_that_is_already_quantised(arrays):
     input_scale, down_input_scale = (arrays.put(np.array([s], "f")) for s in (0.02, 0.2))
     dynamic = Layer(**parts)
     static = Layer(Bank(**parts, input_scale=input_scale, down_input_scale=down_input_scale))
-    matrices = (*oracle.halves(dequantize(gate_up, gate_up_scale)), dequantize(down, down_scale))
+    matrices = (
+        *stage_oracle.halves(dequantize(gate_up, gate_up_scale)),
+        dequantize(down, down_scale),
+    )
     exact = oracle.layer(X, *matrices, IDS, WEIGHTS)
     y_dynamic, y_static = run(arrays, dynamic), run(arrays, static)
     assert max(oracle.error(y, exact) for y in (y_dynamic, y_static)) < oracle.BATCH_BOUND["fp8"]
@@ -156,7 +162,7 @@ def test_tables_change_between_replays(gpu):
 
 def test_layer_keeps_every_array_alive_and_no_longer():
     def bank(count):
-        gate, up, down = (w[:count].copy() for w in (*oracle.halves(parts[0]), parts[1]))
+        gate, up, down = (w[:count].copy() for w in (*stage_oracle.halves(parts[0]), parts[1]))
         return Bank((gate, up), down, down_bias=np.zeros((count, HIDDEN), "f"))
 
     parts = cases.experts()

@@ -4,6 +4,7 @@ import cases
 import moekern
 import numpy as np
 import pytest
+import stage_oracle
 from array_kinds import put_all
 from cases import EXPERTS, HIDDEN, TOP_K, WIDTH
 from moekern import Bank, Layer
@@ -37,7 +38,7 @@ def test_f16_layer_and_stages(arrays):
     parts = (*(part.astype(F16) for part in cases.experts()[:2]), None, None)
     y = run(arrays, X.astype(F16), **named(parts))
     assert y.dtype == F16
-    assert error(y, *oracle.dequantize_layer(*parts)) < F16_BOUND
+    assert error(y, *stage_oracle.dequantize_layer(*parts)) < F16_BOUND
     weights, ids = routed(arrays)
     x, *placed = map(arrays.put, (X.astype(F16), *parts))
     assert same_bits(y, arrays.get(cases.run_stages(x, placed, ids, weights).y))
@@ -55,7 +56,7 @@ def test_activations_may_stay_16_bit(arrays, half, scale):
     gate_up, down, *scales = cases.experts("fp8")
     parts = gate_up, down, *(each.astype(scale) for each in scales)
     y = run(arrays, X.astype(half), **named(parts), quantization="none")
-    exact = oracle.dequantize_layer(gate_up, down, *map(oracle.wide, parts[2:]))
+    exact = stage_oracle.dequantize_layer(gate_up, down, *map(oracle.wide, parts[2:]))
     assert y.dtype == half
     assert error(y, *exact) < oracle.BATCH_BOUND["bf16"]
 
@@ -68,7 +69,9 @@ def test_scales_for_each_channel(arrays, layout, quantization, bound):
     scales = [random.uniform(1e-4, 1e-3, (*w.shape[:2], 1)).astype("f") for w in (gate_up, down)]
     y = run(arrays, **named((gate_up, down, *scales)), layout=layout, quantization=quantization)
     fused = oracle.wide(gate_up) * scales[0]
-    first = oracle.halves(fused) if layout == "gate_first" else (fused[:, ::2], fused[:, 1::2])
+    first = (
+        stage_oracle.halves(fused) if layout == "gate_first" else (fused[:, ::2], fused[:, 1::2])
+    )
     assert error(y, *first, oracle.wide(down) * scales[1]) < oracle.BATCH_BOUND[bound]
 
 
@@ -101,9 +104,9 @@ def test_a_shard_may_cut_a_block(arrays, start, stop):
     gate_up, down, gate_up_scale, down_scale = whole = cases.experts("fp8")
     blocks = slice(start // 128, -(-stop // 128))
     parts = (
-        np.concatenate([half[:, start:stop] for half in oracle.halves(gate_up)], 1),
+        np.concatenate([half[:, start:stop] for half in stage_oracle.halves(gate_up)], 1),
         down[:, :, start:stop],
-        np.concatenate([half[:, blocks] for half in oracle.halves(gate_up_scale)], 1),
+        np.concatenate([half[:, blocks] for half in stage_oracle.halves(gate_up_scale)], 1),
         down_scale[:, :, blocks],
     )
     weights, ids = routed(arrays)
@@ -111,7 +114,7 @@ def test_a_shard_may_cut_a_block(arrays, start, stop):
     y = arrays.get(
         Layer(*placed, first_channel=start % 128)(arrays.put(X), ids=ids, weights=weights)
     )
-    gate, up, exact_down = oracle.dequantize_layer(*whole)
+    gate, up, exact_down = stage_oracle.dequantize_layer(*whole)
     exact = gate[:, start:stop], up[:, start:stop], exact_down[:, :, start:stop]
     assert error(y, *exact) < oracle.BATCH_BOUND["fp8"]
     stages = cases.run_stages(arrays.put(X), placed, ids, weights, first_channel=start % 128)

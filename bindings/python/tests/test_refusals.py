@@ -20,7 +20,8 @@ from moekern import (
     linear,
     route,
 )
-from moekern._check.oracle import halves, same_bits
+from moekern._check.oracle import same_bits
+from stage_oracle import halves
 
 X, LOGITS = cases.batch(4)
 BF16, FP8 = cases.experts(), cases.experts("fp8")

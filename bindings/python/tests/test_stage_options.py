@@ -6,6 +6,7 @@ import cases
 import moekern
 import numpy as np
 import pytest
+import stage_oracle
 from array_kinds import put_all
 from cases import EXPERTS, HIDDEN, TOP_K, WIDTH, normal
 from moekern import Activation
@@ -134,7 +135,7 @@ def test_gemm_and_quantize_with_static_scales(arrays):
     )
     rows = wide(arrays.get(x8)).repeat(TOP_K, axis=0) * x_scale * weights.reshape(-1, 1)
     gated, linear = (
-        oracle.products(rows, wide(w) * s[:, None, None], ids) + b[ids.ravel()]
+        stage_oracle.products(rows, wide(w) * s[:, None, None], ids) + b[ids.ravel()]
         for w, s, b in ((gate, gate_scale, bias), (up, up_scale, up_bias))
     )
     exact = gated.clip(min=0) * linear

@@ -7,6 +7,7 @@ import cases
 import moekern
 import pytest
 import record_granite
+import stage_oracle
 from array_kinds import TorchArrays
 from moekern._check import oracle
 from moekern._check.oracle import wide
@@ -34,7 +35,7 @@ def recording(request):
 def test_trained_layer_by_stage(tensors, recording, encoding):
     x, ids, weights = recording["x"], recording["ids"], recording["weights"]
     parts = cases.encode(recording["gate_up"], recording["down"], encoding)
-    gate, up, down = oracle.dequantize_layer(*parts)
+    gate, up, down = stage_oracle.dequantize_layer(*parts)
     routed = ids < len(down)
     routes, tokens = routed.ravel(), routed.any(axis=1)
     assert tokens.sum() >= 200 and not routes.all()
@@ -53,16 +54,21 @@ def test_trained_layer_by_stage(tensors, recording, encoding):
     # Each stage is judged on the operands that the back end itself gave it.
     if encoding == "fp8":
         quantized = tensors.get(stages.x), tensors.get(stages.x_scale)
-        assert oracle.quantization_excess(*quantized, wide(x)) <= 1
-        activations = oracle.activations(oracle.dequantize_rows(*quantized), gate, up, ids)
+        assert stage_oracle.quantization_excess(*quantized, wide(x)) <= 1
+        activations = stage_oracle.activations(
+            stage_oracle.dequantize_rows(*quantized), gate, up, ids
+        )
         scales = tensors.get(stages.hidden_scale)
         scales[~routes] = 0
-        assert oracle.quantization_excess(hidden[routes], scales[routes], activations[routes]) <= 1
-        hidden = oracle.dequantize_rows(hidden, scales)
+        assert (
+            stage_oracle.quantization_excess(hidden[routes], scales[routes], activations[routes])
+            <= 1
+        )
+        hidden = stage_oracle.dequantize_rows(hidden, scales)
     else:
-        activations = oracle.activations(wide(x), gate, up, ids)
+        activations = stage_oracle.activations(wide(x), gate, up, ids)
         assert oracle.error(hidden[routes], activations[routes], 1).max() < oracle.GEMM_BOUND
-    products = oracle.products(wide(hidden), down, ids)
+    products = stage_oracle.products(wide(hidden), down, ids)
     assert oracle.error(rows[routes], products[routes], 1).max() < oracle.GEMM_BOUND
     assert oracle.same_bits(y, tensors.get(stages.y))
 

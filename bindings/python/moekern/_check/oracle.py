@@ -39,40 +39,6 @@ def same_bits(a: Values, b: Values) -> bool:
     return a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes()
 
 
-def dequantize_rows(values: Values, scales: Values) -> Values:
-    return wide(values) * scales.repeat(128, axis=-1)[..., : values.shape[-1]]
-
-
-def dequantize_matrix(values: Values, scales: Values | None) -> Values:
-    if scales is None:
-        return wide(values)
-    return dequantize_rows(values, scales.repeat(128, axis=1)[:, : values.shape[1]])
-
-
-def halves(fused: Values | None) -> Any:
-    return (None, None) if fused is None else np.split(fused, 2, axis=1)
-
-
-def dequantize_layer(
-    gate_up: Values,
-    down: Values,
-    gate_up_scale: Values | None = None,
-    down_scale: Values | None = None,
-) -> tuple[Values, Values, Values]:
-    """The gate, up and down matrices that these arguments of a Layer stand for."""
-    gate, up = map(dequantize_matrix, halves(gate_up), halves(gate_up_scale))
-    return gate, up, dequantize_matrix(down, down_scale)
-
-
-def products(rows: Values, matrices: Values, ids: Values) -> Values:
-    """A row per route: `rows[r]` times the matrix of route r's expert, or zero without one."""
-    result = np.zeros((ids.size, matrices.shape[1]))
-    for expert, matrix in enumerate(matrices):
-        routes = ids.ravel() == expert
-        result[routes] = rows[routes] @ matrix.T
-    return result
-
-
 def silu(x: Values, alpha: float = 1.0) -> Any:
     return x * np.exp(-np.logaddexp(0, -alpha * x))
 
@@ -101,15 +67,6 @@ def activate(
     return result if up is None else result * (up.clip(-limit, limit) + up_offset)
 
 
-def activations(x: Values, gate: Values, up: Values, ids: Values) -> Any:
-    rows = x.repeat(ids.shape[1], axis=0)
-    return activate(products(rows, gate, ids), products(rows, up, ids))
-
-
-def weighted_sum(rows: Values, weights: Values) -> Any:
-    return (rows.reshape(*weights.shape, -1) * weights[..., None]).sum(axis=1)
-
-
 def route(logits: Values, top_k: int) -> tuple[Values, Values]:
     """Ids and weights, by a softmax that is renormalised over the chosen experts."""
     ids = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
@@ -135,7 +92,7 @@ def run_experts(
         inputs = x[routes[0]] * (weights[routes][:, None] if weighting == "input" else 1)
         first: Any = np.split(gate_up(expert, inputs), 1 if layout == "ungated" else 2, axis=1)
         rows[routes] = down(expert, activate(*first, **options))
-    return weighted_sum(rows, np.ones_like(weights) if weighting == "input" else weights)
+    return (rows if weighting == "input" else rows * weights[..., None]).sum(axis=1)
 
 
 def layer(x: Values, gate: Values, up: Values, down: Values, ids: Values, weights: Values) -> Any:
@@ -145,7 +102,7 @@ def layer(x: Values, gate: Values, up: Values, down: Values, ids: Values, weight
     return run_experts(wide(x), ids, weights, len(down), times(gate, up), times(down))
 
 
-def _largest_of_group(exact: Values) -> Values:
+def largest_of_group(exact: Values) -> Values:
     starts = np.arange(0, exact.shape[1], 128)
     largest = np.maximum.reduceat(np.abs(exact), starts, axis=1).clip(min=1e-10)
     return largest.repeat(128, axis=1)[:, : exact.shape[1]]
@@ -153,16 +110,5 @@ def _largest_of_group(exact: Values) -> Values:
 
 def round_to_e4m3(x: Values, scale: float | None = None) -> Values:
     """What `x` stands for once it is e4m3: with `scale`, or a power of two for each 128 values."""
-    scales = scale or np.exp2(np.ceil(np.log2(_largest_of_group(wide(x)) / 448)))
+    scales = scale or np.exp2(np.ceil(np.log2(largest_of_group(wide(x)) / 448)))
     return wide(wide((wide(x) / scales).astype(E4M3)) * scales)
-
-
-def quantization_excess(values: Values, scales: Values, exact: Values) -> Any:
-    """The worst distance from the oracle's quantised `exact`, as a fraction of the allowed one:
-    an e4m3 step, plus 0.2% of the largest magnitude among the value's group of 128."""
-    largest = _largest_of_group(exact)
-    scale = largest / 448
-    rounded = wide((exact / scale).clip(-448, 448).astype(E4M3))
-    step = 2.0 ** (np.floor(np.log2(np.abs(rounded).clip(min=2.0**-6))) - 3)
-    distance = np.abs(dequantize_rows(values, scales) - rounded * scale)
-    return (distance / (step * scale + 0.002 * largest)).max()

@@ -28,8 +28,7 @@ def read_all(memory: Tensor) -> Tensor:
 
 def measure_ceilings(device: torch.device, read_bytes: int = 1 << 32, side: int = 8192) -> Ceilings:
     def us(work: Work) -> float:
-        replay = Replay([work] * 2, device)
-        return replay.us_per_call(replay.once())
+        return Replay([work] * 2, device).us()
 
     # Random data, since zeros draw less power and so run at a higher clock.
     random = torch.Generator(device).manual_seed(0)

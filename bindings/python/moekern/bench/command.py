@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,15 +11,24 @@ from .. import _abi
 from .._errors import Error, Status, integer
 from .._formats import FORMATS
 from . import report
-from .baseline import Baseline, read_baseline
 from .grid import LOADS, SHAPES, parse_counts, parse_shape, select_cells
-from .loads import read_loads
+from .recorded import Baseline, read_baseline, read_loads
 from .results import Results, best_of
 
 if TYPE_CHECKING:
     from .runner import LoadPeers
 
 DESCRIPTION = "Checks and times the MoE layer. Exits with 1 if a cell fails."
+
+
+def add_device_arguments(add: Callable[..., object]) -> None:
+    add("--device", choices=["cuda", "cpu"], help="default: cuda if there is a GPU")
+    add(
+        "--kernels",
+        choices=["best", "portable"],
+        default="best",
+        help="portable: those for any GPU from sm_80 on, or for any processor",
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,13 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--loads", metavar="FILE[:KEY]", help="JSON list of expert loads, or an object of them")
     add("--stages", action="store_true", help="time the stage calls too")
     add = parser.add_argument_group("where").add_argument
-    add("--device", choices=["cuda", "cpu"], help="default: cuda if there is a GPU")
-    add(
-        "--kernels",
-        choices=["best", "portable"],
-        default="best",
-        help="portable: those for any GPU from sm_80 on, or for any processor",
-    )
+    add_device_arguments(add)
     add("--threads", type=int, default=0, help="CPU threads; default: all")
     add("--max-sms", type=int, default=0, help="SMs for moekern's expert GEMMs; default: all")
     add("--no-pdl", action="store_true", help="turn programmatic dependent launch off")
@@ -86,16 +90,7 @@ def _measure(arguments: argparse.Namespace, baseline: Baseline, load_peers: "Loa
 
     from .runner import Runner
 
-    runner = Runner(
-        device=arguments.device,
-        threads=arguments.threads,
-        max_sms=arguments.max_sms,
-        pdl=not arguments.no_pdl,
-        portable=arguments.kernels == "portable",
-        load_peers=load_peers,
-        stages=arguments.stages,
-        loads=loads,
-    )
+    runner = Runner(arguments, load_peers, loads)
     results = runner.results
     cells = select_cells(runner.device.type, shapes, tokens, routing)
     runner.check_room(cells)

@@ -7,7 +7,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .baseline import Baseline
+from .recorded import Baseline
 from .results import CellResult, Results
 
 _PANELS_PER_ROW = 4

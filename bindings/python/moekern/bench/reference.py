@@ -11,12 +11,11 @@ from torch import Tensor
 from .._check import oracle
 from .._check.oracle import BATCH_BOUND, ROW_BOUND, ROW_BOUND_MIN_WIDTH, Values
 from .grid import Shape
+from .timing import Verdict
 from .workload import DOWN_INPUT_SCALE, INPUT_SCALE, Batch, Matrix, Weights
 
 _SAMPLE_ROWS = 128
 _SAFE_MARGIN = 1e-6
-
-Verdict = tuple[float | None, str | None]  # the error, and what is wrong, if anything
 
 
 @dataclass(frozen=True)

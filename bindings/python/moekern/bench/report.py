@@ -1,10 +1,10 @@
 """Results as text and as Markdown."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from .baseline import Baseline
+from .recorded import Baseline
 from .results import CellResult, Results
 
 _BANDS: dict[str, Callable[[int], bool]] = {
@@ -16,16 +16,12 @@ _BANDS: dict[str, Callable[[int], bool]] = {
 _CELL_COLUMNS = "{:<24} {:<7} {:>6} {:>6} {:>9} {:>6} {:>7} {:>8} {:>6} {:>11} {:>7} {:>8}"
 
 
-def _ratio(numerator: float | None, denominator: float | None) -> float | None:
+def ratio(numerator: float | None, denominator: float | None) -> float | None:
     return numerator / denominator if numerator and denominator else None
 
 
 def _text(value: float | None, style: str = ".2f") -> str:
     return "-" if value is None else format(value, style)
-
-
-def _distinct(values: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(values))
 
 
 def _recorded(baseline: Baseline, cell: CellResult, column: str) -> float | None:
@@ -51,22 +47,22 @@ def cell_lines(cell: CellResult, baseline: Baseline) -> str:
         cell.tokens,
         _text(cell.active_experts, ".1f"),
         _text(cell.us, ".1f"),
-        _text(_ratio(cell.least_bytes / 1e6, cell.us), ".3f"),
-        _text(_ratio(cell.flops / 1e6, cell.us), ".4g"),
+        _text(ratio(cell.least_bytes / 1e6, cell.us), ".3f"),
+        _text(ratio(cell.flops / 1e6, cell.us), ".4g"),
         _text(cell.floor_us, ".1f"),
-        _text(_ratio(cell.us, cell.floor_us)),
+        _text(ratio(cell.us, cell.floor_us)),
         _text(cell.workspace_bytes, "d"),
         _text(cell.host_us, ".1f"),
         _text(cell.error, ".2e"),
     )
     for column in ("best", "triton"):
-        if speed_up := _ratio(_recorded(baseline, cell, column), cell.passed_us):
+        if speed_up := ratio(_recorded(baseline, cell, column), cell.passed_us):
             line += f"  {speed_up:.2f}x {column}"
     stages = [
-        _timed(name, us, _ratio(_recorded(baseline, cell, name), us))
+        _timed(name, us, ratio(_recorded(baseline, cell, name), us))
         for name, us in cell.stages_us.items()
     ]
-    peers = [_timed(name, us, _ratio(us, cell.passed_us)) for name, us in cell.peers_us.items()]
+    peers = [_timed(name, us, ratio(us, cell.passed_us)) for name, us in cell.peers_us.items()]
     details = [
         f"{title}: {', '.join(times)}"
         for title, times in (("stages", stages), ("peers", peers))
@@ -94,35 +90,35 @@ def _metrics(cells: Sequence[CellResult], baseline: Baseline) -> list[_Metric]:
     def over_recorded(column: str, ours: Callable[[CellResult], float | None]) -> _Metric:
         return _Metric(
             f"speed-up over recorded {column}",
-            lambda cell: _ratio(_recorded(baseline, cell, column), ours(cell)),
+            lambda cell: ratio(_recorded(baseline, cell, column), ours(cell)),
         )
 
     def of_peer(name: str) -> list[_Metric]:
         return [
-            _Metric(f"speed-up over {name}", lambda c: _ratio(c.peers_us.get(name), c.us)),
+            _Metric(f"speed-up over {name}", lambda c: ratio(c.peers_us.get(name), c.us)),
             _Metric(
                 f"{name} here / recorded",
-                lambda c: _ratio(c.peers_us.get(name), _recorded(baseline, c, name)),
+                lambda c: ratio(c.peers_us.get(name), _recorded(baseline, c, name)),
                 higher_is_better=False,
             ),
         ]
 
-    peers = _distinct(name for cell in cells for name in cell.peers_us)
+    peers = dict.fromkeys(name for cell in cells for name in cell.peers_us)
     return [
-        _Metric("time / floor", lambda c: _ratio(c.us, c.floor_us), higher_is_better=False),
+        _Metric("time / floor", lambda c: ratio(c.us, c.floor_us), higher_is_better=False),
         over_recorded("best", lambda c: c.us),
         over_recorded("triton", lambda c: c.us),
         over_recorded("route", lambda c: c.stages_us.get("route")),
         over_recorded("align", lambda c: c.stages_us.get("align")),
         _Metric(
             "active experts / recorded",
-            lambda c: _ratio(c.active_experts, _recorded(baseline, c, "active_experts")),
+            lambda c: ratio(c.active_experts, _recorded(baseline, c, "active_experts")),
         ),
-        _Metric("speed-up over fastest peer here", lambda c: _ratio(c.best_peer_us, c.us)),
+        _Metric("speed-up over fastest peer here", lambda c: ratio(c.best_peer_us, c.us)),
         *(metric for name in peers for metric in of_peer(name)),
         _Metric(
             "time / uniform load's",
-            lambda c: _ratio(c.us, uniform.get((c.shape, c.tokens)) if c.load != "uniform" else 0),
+            lambda c: ratio(c.us, uniform.get((c.shape, c.tokens)) if c.load != "uniform" else 0),
             higher_is_better=False,
         ),
     ]
@@ -132,7 +128,7 @@ def summary_rows(results: Results, baseline: Baseline) -> list[list[str]]:
     """Geometric means by band of tokens, each load apart, under a header. No failed cell counts."""
     cells = [cell for cell in results.cells if cell.passed_us]
     rows = [["geometric mean by tokens", "load", *_BANDS, "cells", "worst cell"]]
-    for load in _distinct(cell.load for cell in cells):
+    for load in dict.fromkeys(cell.load for cell in cells):
         for metric in _metrics(cells, baseline):
             values = [(value, c) for c in cells if c.load == load and (value := metric.of(c))]
             if not values:
@@ -159,9 +155,9 @@ def summary(results: Results, baseline: Baseline) -> str:
     return "\n".join(["", *(lines if len(rows) > 1 else []), _verdict(results)])
 
 
-def _markdown_table(rows: Sequence[Sequence[str]]) -> str:
+def markdown_table(rows: Sequence[Sequence[object]]) -> str:
     rule = ["---"] * len(rows[0])
-    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], rule, *rows[1:]])
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [rows[0], rule, *rows[1:]])
 
 
 def _markdown_cell(cell: CellResult | None, baseline: Baseline) -> str:
@@ -171,9 +167,9 @@ def _markdown_cell(cell: CellResult | None, baseline: Baseline) -> str:
         return "failed"
     peer_us = _recorded(baseline, cell, "best") if baseline else cell.best_peer_us
     text = f"{cell.us:.1f}"
-    if multiple := _ratio(cell.us, cell.floor_us):
+    if multiple := ratio(cell.us, cell.floor_us):
         text += f" ({multiple:.2f})"
-    if speed_up := _ratio(peer_us, cell.us):
+    if speed_up := ratio(peer_us, cell.us):
         text += f" **{speed_up:.2f}x**"
     return text
 
@@ -190,8 +186,8 @@ def markdown(results: Results, baseline: Baseline) -> str:
     parts = [
         "\n".join(f"- {line}" for line in describe_run(results)),
         f"By tokens: µs{floor} and **speed-up over the {peer}**.",
-        _markdown_table(grid),
-        _markdown_table(summary_rows(results, baseline)),
+        markdown_table(grid),
+        markdown_table(summary_rows(results, baseline)),
         _verdict(results),
     ]
     return "\n\n".join(parts) + "\n"

@@ -2,10 +2,12 @@
 
 import os
 import traceback
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from typing import Any
 
 import torch
 
@@ -14,14 +16,13 @@ import moekern
 from .grid import Cell
 from .library import Library
 from .reference import Reference
-from .results import CellResult, Results
+from .results import Ceilings, CellResult, Results
 from .timing import Replay, host_us_per_call, timing_device
 from .workload import Batch, Call, make_batches, make_weights
 
 # A peer's check only shows that it did the same work; some round more often than moekern does.
 _PEER_SLACK = 2.0
 _SMALL_BATCH = 512
-_PEER_FORMATS = ("f32", "bf16", "fp8")
 
 
 @dataclass(frozen=True)
@@ -29,43 +30,92 @@ class Peer:
     description: str
     # The layer for these weights and batches, or None if the peer does not cover them.
     prepare: Callable[[Library, Sequence[Batch]], Call | None]
+    formats: Sequence[str] = ("f32", "bf16", "fp8")  # `prepare` is asked only about these
 
 
 # For a type of device: the peers by name, and notes on them for people.
 LoadPeers = Callable[[str], tuple[dict[str, Peer], list[str]]]
 
 
-class Runner:
-    def __init__(
-        self,
-        *,
-        device: str | None,
-        threads: int,
-        max_sms: int,
-        pdl: bool,
-        portable: bool,
-        load_peers: LoadPeers,
-        stages: bool,
-        loads: Sequence[float],
-    ) -> None:
-        self.device = timing_device(device)
-        self._stages = stages
-        self._loads = loads
-        self._peers, peer_notes = load_peers(self.device.type)
-        self._context = moekern.Context(self.device, threads, pdl, max_sms, portable)
-        info = self._context.info
-        note = f"moekern {'.'.join(map(str, moekern.version()))}, {info.kernels} kernels"
-        ceilings = None
-        if self.device.type == "cuda":
-            from .ceilings import measure_ceilings  # needs Triton, which comes with CUDA torch
+class Setup:
+    """The device and the kernels that --device and --kernels ask for."""
 
-            ceilings = measure_ceilings(self.device)
+    def __init__(self, arguments: Namespace, **options: Any) -> None:
+        self.device = timing_device(arguments.device)
+        portable = arguments.kernels == "portable"
+        self.new_context = partial(moekern.Context, self.device, portable=portable)
+        self.context = self.new_context(**options)
+
+    def measure_ceilings(self) -> Ceilings | None:
+        if self.device.type != "cuda":
+            return None
+        from .ceilings import measure_ceilings  # needs Triton, which comes with CUDA torch
+
+        return measure_ceilings(self.device)
+
+
+class Trial:
+    """One cell of the plain layer. Each method checks and times something, and adds to `result`."""
+
+    def __init__(self, library: Library, batches: Sequence[Batch], load: str = "uniform") -> None:
+        self._library, self._batches, self._device = library, batches, batches[0].x.device
+        self._reference = Reference(library.weights, batches)
+        shape, tokens = library.weights.shape, len(batches[0].x)
+        active = self._reference.active_experts
+        least_bytes, self._flops = shape.least_work(tokens, active)
+        self.result = CellResult(shape.name, load, tokens, active, least_bytes, shape.flops(tokens))
+
+    def _replay(self, call: Call) -> Replay:
+        return Replay([partial(call, batch) for batch in self._batches], self._device)
+
+    def time_layer(self, ceilings: Ceilings | None, host: bool = False) -> None:
+        result = self.result
+        call, result.workspace_bytes = self._library.layer(result.tokens)
+        if ceilings:
+            result.floor_us = ceilings.floor_us(result.least_bytes, self._flops)
+        result.us, result.error, fault = self._replay(call).checked(self._reference)
+        if fault:
+            result.failures.append(fault)
+        if host:
+            result.host_us = host_us_per_call(Library.without_binding(call, self._batches[0]))
+
+    def time_stages(self) -> None:
+        stages = self._library.run_stages(self._batches)
+        if fault := self._reference.check()[1]:
+            self.result.failures.append(f"stages: {fault}")
+        for name, calls in stages.items():
+            self.result.stages_us[name] = Replay(calls, self._device).us()
+
+    def time_peer(self, name: str, peer: Peer) -> None:
+        covered = self._library.weights.shape.format in peer.formats
+        if not covered or (call := peer.prepare(self._library, self._batches)) is None:
+            return
+        replay = self._replay(call)
+        self._reference.poison()
+        seconds = replay.once()
+        if fault := self._reference.check(_PEER_SLACK)[1]:
+            self.result.peer_failures.append(f"{name}: {fault}")
+        else:
+            self.result.peers_us[name] = replay.us(seconds)
+
+
+class Runner(Setup):
+    """Measures any list of cells, as the options of `moekern bench` ask."""
+
+    def __init__(self, arguments: Namespace, load_peers: LoadPeers, loads: Sequence[float]) -> None:
+        pdl = not arguments.no_pdl
+        super().__init__(arguments, threads=arguments.threads, pdl=pdl, max_sms=arguments.max_sms)
+        self._stages, self._loads = arguments.stages, loads
+        self._peers, peer_notes = load_peers(self.device.type)
+        info = self.context.info
+        note = f"moekern {'.'.join(map(str, moekern.version()))}, {info.kernels} kernels"
+        if self.device.type == "cuda":
             note += f", {info.workers} SMs, PDL {'on' if pdl else 'off'}. "
             note += "Host time is that of the C call, made through ctypes."
         else:
             torch.set_num_threads(info.workers)
             note += f", threads: {info.workers}, for torch too."
-        self.results = Results(info.name, [note, *peer_notes], ceilings)
+        self.results = Results(info.name, [note, *peer_notes], self.measure_ceilings())
 
     def check_room(self, cells: Sequence[Cell]) -> None:
         """The CPU's allocator grants more than there is, and the process is then killed."""
@@ -83,7 +133,7 @@ class Runner:
     def run(self, cells: Sequence[Cell]) -> Iterator[CellResult]:
         """Adds each cell to `results`, and yields it."""
         for shape, same_shape in groupby(cells, lambda cell: cell.shape):
-            library = Library(make_weights(shape, self.device), self._context)
+            library = Library(make_weights(shape, self.device), self.context)
             for index, cell in enumerate(same_shape):
                 # A capture cannot reclaim the memory of earlier graphs, but freeing it is slow.
                 if index == 0 or cell.tokens > _SMALL_BATCH:
@@ -92,74 +142,17 @@ class Runner:
                 yield self.results.cells[-1]
 
     def _measure(self, cell: Cell, library: Library) -> CellResult:
-        batches = make_batches(cell, self._loads, self.device)
-        reference = Reference(library.weights, batches)
-        result = CellResult(
-            cell.shape.name,
-            cell.load,
-            cell.tokens,
-            reference.active_experts,
-            cell.shape.least_bytes(cell.tokens, reference.active_experts),
-            cell.shape.flops(cell.tokens),
-        )
+        trial = Trial(library, make_batches(cell, self._loads, self.device), cell.load)
         try:
-            self._time_layer(result, library, batches, reference)
+            trial.time_layer(self.results.ceilings, host=self.device.type == "cuda")
             if self._stages:
-                self._time_stages(result, library, batches, reference)
+                trial.time_stages()
         except moekern.Error as error:
-            result.failures.append(str(error))
-        for name in self._peers if cell.shape.format in _PEER_FORMATS else ():
+            trial.result.failures.append(str(error))
+        for name, peer in self._peers.items():
             try:
-                self._time_peer(name, result, library, batches, reference)
+                trial.time_peer(name, peer)
             except Exception as error:  # others' code may fail in any way
                 traceback.print_exc(limit=-3)
-                result.peer_failures.append(f"{name}: {error!r:.300}")
-        return result
-
-    def _time_layer(
-        self, result: CellResult, library: Library, batches: Sequence[Batch], reference: Reference
-    ) -> None:
-        call, result.workspace_bytes = library.layer(result.tokens)
-        if ceilings := self.results.ceilings:
-            flops = {library.weights.shape.form.precision: result.flops}
-            result.floor_us = ceilings.floor_us(result.least_bytes, flops)
-        calls = [partial(call, batch) for batch in batches]
-        replay = Replay(calls, self.device)
-        reference.poison()
-        seconds = replay.once()
-        result.error, fault = reference.check()
-        result.us = replay.us_per_call(seconds)
-        # A race may show only in one of the many replays that were timed.
-        if fault := fault or reference.check()[1]:
-            result.failures.append(fault)
-        if self.device.type == "cuda":
-            result.host_us = host_us_per_call(library.without_binding(call, batches[0]))
-
-    def _time_stages(
-        self, result: CellResult, library: Library, batches: Sequence[Batch], reference: Reference
-    ) -> None:
-        stages = library.run_stages(batches)
-        if fault := reference.check()[1]:
-            result.failures.append(f"stages: {fault}")
-        for name, calls in stages.items():
-            replay = Replay(calls, self.device)
-            result.stages_us[name] = replay.us_per_call(replay.once())
-
-    def _time_peer(
-        self,
-        name: str,
-        result: CellResult,
-        library: Library,
-        batches: Sequence[Batch],
-        reference: Reference,
-    ) -> None:
-        call = self._peers[name].prepare(library, batches)
-        if call is None:
-            return
-        replay = Replay([partial(call, batch) for batch in batches], self.device)
-        reference.poison()
-        seconds = replay.once()
-        if fault := reference.check(_PEER_SLACK)[1]:
-            result.peer_failures.append(f"{name}: {fault}")
-        else:
-            result.peers_us[name] = replay.us_per_call(seconds)
+                trial.result.peer_failures.append(f"{name}: {error!r:.300}")
+        return trial.result

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from statistics import median
+from typing import Protocol
 
 import torch
 
 Work = Callable[[], object]
+Verdict = tuple[float | None, str | None]  # the error, and what is wrong, if anything
 
 _RUNS = 2
 _MIN_REPLAYS = {"cuda": 3, "cpu": 1}  # on the CPU, a replay of a peer can take many seconds
@@ -17,6 +19,12 @@ _MAX_REPLAYS = 25
 BURST_SECONDS = {"cuda": 0.015, "cpu": 1.0}
 _MAX_PAUSE_SECONDS = 0.2
 _HOST_CALLS = 15
+
+
+class Checker(Protocol):
+    def poison(self) -> None: ...
+
+    def check(self) -> Verdict: ...
 
 
 def timing_device(name: str | None) -> torch.device:
@@ -89,19 +97,34 @@ class Replay:
         """Runs the calls once, which warms them up, and gives the seconds that took."""
         return self._seconds(1)[0]
 
-    def us_per_call(self, estimate: float) -> float:
+    def us(self, estimate: float | None = None) -> float:
         """The median replay over the number of calls, in the better of two runs.
 
-        `estimate` is the answer of `once`, and sets the number of replays.
+        `estimate` is the answer of `once`, if that has been called, and sets the number of replays.
         """
         burst, fewest = BURST_SECONDS[self._device.type], _MIN_REPLAYS[self._device.type]
-        medians = []
+        estimate, medians = estimate or self.once(), []
         for _ in range(_RUNS):
             replays = min(max(round(burst / estimate), fewest), _MAX_REPLAYS)
             time.sleep(min(replays * estimate, _MAX_PAUSE_SECONDS))
             estimate = median(self._seconds(replays))
             medians.append(estimate)
         return min(medians) / len(self._calls) * 1e6
+
+    def checked(self, checker: Checker) -> tuple[float, float | None, str | None]:
+        """The time of a call, the outputs' error, and what is wrong with them, if anything."""
+        checker.poison()
+        seconds = self.once()
+        error, fault = checker.check()
+        us = self.us(seconds)
+        # A race may show only in one of the many replays that were timed.
+        return us, error, fault or checker.check()[1]
+
+    def checked_us(self, checker: Checker) -> float:
+        us, _, fault = self.checked(checker)
+        if fault:
+            raise ArithmeticError(f"{fault}, in {us:.2f} µs")
+        return us
 
 
 def host_us_per_call(call: Work) -> float:

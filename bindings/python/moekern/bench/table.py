@@ -1,0 +1,113 @@
+"""What a benchmark with a table of its own needs: options, and a table that outlives a failure."""
+
+import argparse
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from .._errors import Error
+from .command import add_device_arguments
+from .grid import parse_counts
+from .library import Library
+from .results import Ceilings, CellResult
+from .runner import Setup, Trial
+from .workload import Batch
+
+Figures = Iterable[str | float | bool | None]  # a bool says whether a target is met
+
+
+class Options(Setup):
+    """The command line, given the names that --only takes and the default tokens and formats."""
+
+    def __init__(
+        self,
+        argv: Sequence[str] | None,
+        description: str,
+        names: Iterable[str],
+        tokens: str,
+        formats: Sequence[str] = (),
+    ) -> None:
+        parser = argparse.ArgumentParser(description=f"{description} Exits with 1 if a cell fails.")
+        add = parser.add_argument
+        add("--only", nargs="+", choices=names, default=names, help="default: all")
+        add("--tokens", metavar="LIST", default=tokens, help=f"default: {tokens}")
+        add_device_arguments(add)
+        if formats:
+            add("--formats", nargs="+", choices=formats, help="default: all")
+        arguments = parser.parse_args(argv)
+        self.names: list[str] = list(arguments.only)
+        self.formats: Sequence[str] = getattr(arguments, "formats", None) or formats
+        try:
+            self.tokens = parse_counts(arguments.tokens)
+            super().__init__(arguments)
+        except (ValueError, Error) as error:
+            parser.error(str(error))
+        info = self.context.info
+        print(f"{info.name}, {info.kernels} kernels. Times are µs per call.")
+
+    def print_ceilings(self) -> Ceilings | None:
+        if ceilings := self.measure_ceilings():
+            print(ceilings)
+        return ceilings
+
+
+class Table:
+    """Prints each row as it comes. `columns` has the titles and their widths."""
+
+    def __init__(self, columns: Sequence[tuple[str, int]]) -> None:
+        self._widths = [width for _, width in columns]
+        self._places: list[str] = []
+        self.failed = False
+        self.met: list[bool] = []  # of each target so far
+        self.row(title for title, _ in columns)
+
+    @contextmanager
+    def attempt(self, what: str) -> Iterator[None]:
+        """Reports a failure within, under the names of all the attempts that it lies in."""
+        self._places.append(what)
+        try:
+            yield
+        except Exception as error:  # torch and cuBLAS fail in many ways
+            self.failed = True
+            print(f"FAILED: {', '.join(self._places)}: {error!r:.600}", flush=True)
+        finally:
+            self._places.pop()
+
+    def sweep(
+        self,
+        labels: list[str],
+        tokens: Iterable[int],
+        set_up: Callable[[], Callable[[int], Figures]],
+    ) -> None:
+        """A row for each count of tokens: `labels`, the count, and `set_up()(count)`."""
+        with self.attempt(" in ".join(labels)):
+            figures = set_up()
+            for count in tokens:
+                with self.attempt(f"at {count}"):
+                    self.row([*labels, count, *figures(count)])
+
+    def time(self, what: str, measure: Callable[..., float], *arguments: object) -> float | None:
+        with self.attempt(what):
+            return measure(*arguments)
+        return None
+
+    def time_layer(
+        self, library: Library, batches: Sequence[Batch], ceilings: Ceilings | None
+    ) -> CellResult:
+        """The plain layer, as `moekern bench` measures it."""
+        trial = Trial(library, batches)
+        with self.attempt("plain layer"):
+            trial.time_layer(ceilings)
+            if trial.result.failures:
+                raise ArithmeticError(*trial.result.failures)
+        return trial.result
+
+    def row(self, values: Figures) -> None:
+        name, *texts = map(self._text, values)
+        cells = [text.rjust(width) for text, width in zip(texts, self._widths[1:], strict=True)]
+        print(name.ljust(self._widths[0]), *cells, flush=True)
+
+    def _text(self, value: object) -> str:
+        if isinstance(value, bool):
+            self.met.append(value)
+            return "yes" if value else "NO"
+        return "-" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
