@@ -20,24 +20,28 @@ BENCH_PACKAGES = (*BINDING_PACKAGES, "matplotlib")
 TEST_PACKAGES = (*BENCH_PACKAGES, "pytest", "accelerate", "peft")
 
 
+def _has(name: str, folders: list[str]) -> bool:
+    found = next(iter(metadata.distributions(name=name, path=folders)), None)
+    return found is not None and (name not in EXACT or found.version.split("+")[0] == PINS[name])
+
+
 def _venv_with(*names: str) -> Path:
-    """The bin folder of the checkout's own environment, with these packages as they are locked."""
+    """The bin folder of the checkout's own environment, with these packages in it."""
     failure = "cannot fetch packages. It needs Python 3.11 or later, python3-venv and a network"
     if not (VENV / "bin/uv").exists():
         run(sys.executable, "-m", "venv", VENV, failure=failure)
         run(VENV / "bin/python", "-m", "pip", "install", "-q", "-c", LOCK, "uv", failure=failure)
-    install = ["pip", "install", "--no-cache", f"--python={VENV}", f"--constraints={LOCK}"]
-    run(VENV / "bin/uv", *install, *names, failure=failure)
+    folders = [str(path) for path in VENV.glob("lib/python*/site-packages")]
+    if lacking := [name for name in names if not _has(name, folders)]:
+        install = ["pip", "install", "--no-cache", f"--python={VENV}", f"--constraints={LOCK}"]
+        run(VENV / "bin/uv", *install, *lacking, failure=failure)
     return VENV / "bin"
 
 
 def python_with(*names: str) -> Path:
     """An interpreter that has these packages: the running one, if it does."""
-    for name in names:
-        found = next(iter(metadata.distributions(name=name)), None)
-        if not found or (name in EXACT and found.version.partition("+")[0] != PINS[name]):
-            return _venv_with(*names) / "python"
-    return Path(sys.executable)
+    suffices = all(_has(name, sys.path) for name in names)
+    return Path(sys.executable) if suffices else _venv_with(*names) / "python"
 
 
 def version(program: str, flag: str = "--version") -> tuple[int, ...]:

@@ -35,6 +35,7 @@ def test_go_calls_every_function() -> None:
 GO_READS = {
     "moekern_error": "report",
     "moekern_library_info": "library",
+    "moekern_plan": "plan",
     "moekern_transfer": "transfer",
     "moekern_tensor": "view",
 }
