@@ -10,6 +10,8 @@ project(
 project_includes = include_directories('.', 'include')
 # A frame that overflows a caller's small stack then meets its guard page, instead of jumping it.
 add_project_arguments('-fstack-clash-protection', language: 'cpp')
+# A new format, activation or kernel must not pass a switch unnoticed.
+add_project_arguments('-Werror=switch', language: 'cpp')
 
 subdir('src/balance')
 subdir('kernels/cpu')
@@ -78,6 +80,6 @@ subdir('examples')
 if get_option('tests')
   subdir('tests')
   subdir('bindings/go')
-  subdir('bindings/python')
   subdir('bindings/rust')
 endif
+subdir('bindings/python')

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from moekern.bench import FAMILIES
+from moekern.bench import ACTIVATIONS, FAMILIES
 from moekern.bench.grid import SHAPES, Cell, Shape
 from moekern.bench.reference import Expected, Routes, choose
 from moekern.bench.workload import BIAS_DEVIATION, Batch, make_batches, make_matrix, make_weights
@@ -13,7 +13,10 @@ from torch import Tensor
 # The layer's router sums in another order than torch, which may reorder keys this close.
 _ROUTER_MARGIN = 2e-4
 # By a family's function and its limit.
-_ACTIVATIONS = {("silu", None): "swiglu", ("silu", 7.0): "gpt-oss", ("relu2", None): "relu2"}
+_ACTIVATIONS = {
+    (options.get("function", "silu"), options.get("limit")): name
+    for name, (_, options) in ACTIVATIONS.items()
+}
 
 
 @dataclass(frozen=True)

@@ -548,8 +548,9 @@ typedef struct moekern_token_routing {
 /* ---- The layer ---------------------------------------------------------- */
 
 /* Experts of one width and format: expert(x) = down(activation(gate x, up x)).
- * The matrices have the same dtype and encoding. A fused [E, 2I, H] tensor, in
- * either order or interleaved, is described as two views of it, with strides.
+ * Gate and up have the same dtype and encoding, and down may have others. A
+ * fused [E, 2I, H] tensor, in either order or interleaved, is described as two
+ * views of it, with strides.
  * Gate and up start at the same place in their blocks. Four-bit ones also agree
  * in block_cols, in their scales' dtype and in having zero points. A shard of
  * scaled weights cuts I alone: up's first_row is down's first_col. */
@@ -563,8 +564,10 @@ typedef struct moekern_bank {
    * [1] each. Where one is absent, scales are worked out as `quantization` says. */
   moekern_tensor input_scale;
   moekern_tensor down_input_scale;
-  int quantization; /* MOEKERN_QUANTIZATION_*; zero unless the weights are scaled */
-  int reserved;     /* zero */
+  /* MOEKERN_QUANTIZATION_*; zero unless some of the weights are scaled. It is for
+   * the input if up is scaled, and for down's input if down is scaled too. */
+  int quantization;
+  int reserved; /* zero */
 } moekern_bank;
 
 enum {
@@ -657,7 +660,7 @@ typedef struct moekern_layer_args {
  * input[t], plus the shared expert's share. An id that names no expert adds
  * nothing. The bits are those of the stages below, called in turn: linear (to
  * f32), route, align, quantize (if the bank does), gemm with the activation
- * (then to e4m3), gemm, combine. Only x . shared_gate is summed in an order of
+ * (then to e4m3, if down's input is), gemm, combine. Only x . shared_gate is summed in an order of
  * its own. In f16, whose range an expert's output may pass before it is weighed,
  * the second gemm applies the weights (WEIGHT_AFTER_BIAS), the shared expert's
  * too, and combine gets 1 in their place. The workspace belongs to the layer's
@@ -666,6 +669,28 @@ typedef struct moekern_layer_args {
 moekern_status moekern_layer_run(moekern_layer layer, moekern_workspace workspace,
                                  const moekern_layer_args *args, void *stream,
                                  moekern_error *error);
+
+/* The kernels of a run, in order, with ", " between them:
+ *   router          the router's GEMM
+ *   route           the choice of experts; on a GPU as a rule part of the next kernel
+ *   quantize        likewise
+ *   sort            of the routes by expert
+ *   gemm(L: W)      the experts' GEMMs W, such as "gate_up down" or "shared.down"
+ *   decode_fused(L) all from the choice of experts on, for a few tokens
+ *   decode_dequant  the same up to combine, for weights that are dequantised
+ *   combine         the weighted sum
+ * L is the loop along K: plain, e4m3 or dequantize. The text is for people, and
+ * may differ between releases. */
+typedef struct moekern_plan {
+  size_t struct_size;
+  char kernels[1024];
+} moekern_plan;
+
+/* What moekern_layer_run would run for `args`, of which it reads no `data`. For a
+ * batch that runs in chunks, that of the first; for no tokens, an empty text.
+ * Statuses: UNSUPPORTED (with an exchange). */
+moekern_status moekern_layer_plan(moekern_layer layer, const moekern_layer_args *args,
+                                  moekern_plan *plan, moekern_error *error);
 
 /* ---- Stage: route ------------------------------------------------------- */
 

@@ -2,8 +2,7 @@
 // large as the back end asked for. Methods throw Failure, and any thread may call them.
 #pragma once
 
-#include "kernels/calls.h"
-#include "moekern.h"
+#include "kernels/plan.h"
 
 #include <memory>
 #include <string>
@@ -46,7 +45,9 @@ public:
   virtual ~LayerRunner() = default;
   // Never decreases as either argument grows, and is cheap: every run asks.
   virtual size_t scratch_bytes(int tokens, int top_k) const = 0;
-  // There is at least one token.
+  // For the call's first chunk. It reads shapes and dtypes only. Here and in `run` there is at
+  // least one token.
+  virtual LayerPlan plan(const LayerCall &call) const = 0;
   virtual void run(const LayerCall &call, const Resources &resources) const = 0;
 };
 
@@ -69,7 +70,10 @@ public:
   // False only if kernels are known to be unable to address `data`.
   virtual bool can_address(const void *data) const = 0;
 
-  virtual std::unique_ptr<LayerRunner> plan_layer(const LayerSpec &spec) = 0;
+  // Whether its expert GEMMs take this pair.
+  virtual bool runs(Layout weights, ActivationType activations) const = 0;
+
+  virtual std::unique_ptr<LayerRunner> make_layer(const LayerSpec &spec) = 0;
   // Waits for no peer. The result may refer to this back end, which outlives it.
   virtual std::unique_ptr<Exchanger> make_exchanger(const ExchangeOptions &options) = 0;
 

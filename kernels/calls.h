@@ -1,103 +1,14 @@
 // What src/ hands to a back end: checked arguments, as plain data that device code can take too.
 #pragma once
 
-#include "moekern.h"
+#include "kernels/activations.h"
+#include "kernels/formats/format.h"
 
 #include <array>
-#include <cstddef>
-#include <cstdint>
-#include <limits>
 
 namespace moekern {
 
-// The values are those of MOEKERN_DTYPE_*. u32 arrives as i32.
-enum class DType : int {
-  none = 0,
-  f32 = 1,
-  bf16 = 2,
-  f16 = 3,
-  e4m3 = 4,
-  i32 = 5,
-  i64 = 6,
-  u8 = 8,
-  e8m0 = 9,
-};
-
-// Four bits for each dtype. A switch would cost kernels a jump table, and a wait to load it.
-constexpr int size_of(DType dtype) {
-  constexpr auto entry = [](DType of, uint64_t bytes) { return bytes << 4 * static_cast<int>(of); };
-  constexpr uint64_t kSizes = entry(DType::e4m3, 1) | entry(DType::u8, 1) | entry(DType::e8m0, 1) |
-                              entry(DType::bf16, 2) | entry(DType::f16, 2) | entry(DType::f32, 4) |
-                              entry(DType::i32, 4) | entry(DType::i64, 8);
-  return static_cast<int>(kSizes >> 4 * static_cast<int>(dtype) & 15U);
-}
-
-template <class T> constexpr T ceil_div(T value, T divisor) {
-  return (value + divisor - 1) / divisor;
-}
-
-template <class T> constexpr T round_up(T value, T multiple) {
-  return ceil_div(value, multiple) * multiple;
-}
-
-// Channels that share an fp8 scale, in weights (both ways) and in activations.
-constexpr int kScaleBlock = 128;
-
-// A two-dimensional view, or a vector as one column. Absent if its dtype is none.
-struct Rows {
-  void *data = nullptr;
-  DType dtype = DType::none;
-  int rows = 0;
-  int cols = 0;
-  int64_t stride = 0; // in elements, at least `cols`
-
-  constexpr bool present() const { return dtype != DType::none; }
-  template <class T> constexpr T *row(int64_t index) const {
-    return static_cast<T *>(data) + index * stride;
-  }
-  constexpr std::byte *start_of(int64_t index) const {
-    return static_cast<std::byte *>(data) + index * stride * size_of(dtype);
-  }
-  constexpr int row_bytes() const { return cols * size_of(dtype); }
-  // Of i32 or i64.
-  constexpr int64_t index(int64_t at, int col = 0) const {
-    return dtype == DType::i64 ? row<int64_t>(at)[col] : row<int32_t>(at)[col];
-  }
-  constexpr Rows slice(int first, int count) const {
-    return {present() ? start_of(first) : nullptr, dtype, count, cols, stride};
-  }
-};
-
-// Values by expert and row, and after those by adjacent columns, if any.
-struct Table {
-  const void *data = nullptr;
-  DType dtype = DType::none;
-  int64_t expert_stride = 0; // in elements, and 0 where one value serves all
-  int64_t row_stride = 0;
-
-  constexpr bool present() const { return dtype != DType::none; }
-  constexpr int64_t index(int expert, int row) const {
-    return expert * expert_stride + row * row_stride;
-  }
-};
-
-// The values are those of MOEKERN_ENCODING_*. Once packed, the last three are int4 too.
-enum class Encoding : uint8_t { plain, scaled, mxfp4, nvfp4, int4, gptq, gptq_v2, awq };
-
-constexpr bool is_four_bit(Encoding encoding) { return encoding >= Encoding::mxfp4; }
-
-// How weights are held. For four-bit ones see kernels/packing.h.
-struct Format {
-  Encoding encoding = Encoding::plain;
-  // The rest is int4's alone.
-  bool coarse = false; // no group of scales ends within 128 columns
-  bool zero_points = false;
-  bool f16_scales = false; // else bf16
-
-  constexpr bool operator==(const Format &) const = default;
-};
-
-// One [rows, cols] matrix per expert. Four-bit ones are packed: their dtype is u8, and `row_stride`
+// One [rows, cols] matrix per expert. The dtype of packed ones is u8, and `row_stride`
 // is the distance of their panels.
 struct Matrix {
   const void *data = nullptr;
@@ -122,30 +33,19 @@ struct Matrix {
   constexpr bool present() const { return dtype != DType::none; }
 };
 
-// The values are those of MOEKERN_QUANTIZATION_*.
-enum class Quantization : uint8_t { groups = 0, power_of_two = 1, tokens = 2, none = 3 };
-
-constexpr int scales_per_row(Quantization quantization, int cols) {
-  return quantization == Quantization::tokens ? 1 : ceil_div(cols, kScaleBlock);
-}
-
-// From `silu` on, the values are those of MOEKERN_ACTIVATION_*.
-enum class Function : int { none = -1, silu = 0, gelu_tanh = 1, gelu = 2, relu = 3, relu2 = 4 };
-
-// Defaults are filled in. The rules are those of moekern_activation.
-struct Activation {
-  Function function = Function::none;
-  float limit = std::numeric_limits<float>::infinity();
-  float alpha = 1.0F;
-  float up_offset = 0.0F;
-
-  constexpr bool present() const { return function != Function::none; }
+enum class Score : int {
+  softmax = MOEKERN_SCORE_SOFTMAX,
+  sigmoid = MOEKERN_SCORE_SIGMOID,
+  sqrt_softplus = MOEKERN_SCORE_SQRT_SOFTPLUS,
+  sparsemixer = MOEKERN_SCORE_SPARSEMIXER,
+  given = MOEKERN_SCORE_GIVEN,
 };
-
-// The values are those of the header's constants.
-enum class Score : int { softmax = 0, sigmoid = 1, sqrt_softplus = 2, sparsemixer = 3, given = 4 };
-enum class GroupRank : int { top2_sum = 0, max = 1 };
-enum class Renormalize : int { sum = 0, off = 1, floored = 2 };
+enum class GroupRank : int { top2_sum = MOEKERN_GROUP_RANK_TOP2_SUM, max = MOEKERN_GROUP_RANK_MAX };
+enum class Renormalize : int {
+  sum = MOEKERN_RENORMALIZE_SUM,
+  off = MOEKERN_RENORMALIZE_OFF,
+  floored = MOEKERN_RENORMALIZE_FLOORED,
+};
 
 struct ExpertRange {
   int first = 0;
@@ -309,29 +209,36 @@ struct RepackCall {
 
 // The tensors are the checkpoint's, as `encoding` describes them. e8m0 scales may arrive as u8.
 struct PackCall {
-  Encoding encoding = Encoding::mxfp4;
+  Encoding encoding{};
   Table values, scales, zero_points;
   int group = 0;     // column c is in group (first_col + c) / group
   int first_col = 0; // a multiple of 32, as `group` is for int4 unless it holds all columns
   Matrix packed;     // its data is written
 };
 
+// A bank's two GEMMs. Gate/up ends with the activation.
+constexpr int kGateUp = 0;
+constexpr int kDown = 1;
+constexpr int kPasses = 2;
+
 // Gate and up are as in a GemmCall. Up's first_row is down's first_col, and their others are 0.
 struct Bank {
   Matrix gate, up, down; // `gate` is absent if the experts are ungated
   Activation activation;
-  const float *input_scale = nullptr;
-  const float *down_input_scale = nullptr;
-  Quantization quantization = Quantization::none; // always none unless the weights are e4m3
+  ActivationFormat input{};      // of gate and up
+  ActivationFormat down_input{}; // quantised only if `input` is
 
   constexpr bool present() const { return up.present(); }
-  constexpr bool quantizes() const { return quantization != Quantization::none; }
-  constexpr Quantization down_quantization() const {
-    return quantization == Quantization::tokens ? Quantization::groups : quantization;
+  constexpr bool quantizes() const { return input.quantized(); }
+  constexpr std::array<Mainloop, kPasses> mainloops() const {
+    return {mainloop_of(up.format.layout, input.type),
+            mainloop_of(down.format.layout, down_input.type)};
   }
 };
 
-constexpr int kMostRoutedBanks = 3;
+constexpr int kMostRoutedBanks = MOEKERN_MAX_BANKS;
+constexpr int kSharedBank = kMostRoutedBanks; // the index of the shared expert among banks
+constexpr int kMostBanks = kMostRoutedBanks + 1;
 
 // An expert's output may lie past f16's range although its weighted share does not. So in f16, down
 // applies the weight before it rounds, for a gated shared expert too.
@@ -358,6 +265,9 @@ struct LayerSpec {
     return !weighs_input && !down_weighs(output);
   }
   constexpr int hidden() const { return banks[0].up.cols; }
+  constexpr const Bank &bank(int index) const {
+    return index == kSharedBank ? shared : banks[index];
+  }
 };
 
 // One of `logits`, `ids` with `weights`, and `router_input` is present. `output` may be `input` or

@@ -6,6 +6,7 @@ library_sources = files(
   'api/layer.cpp',
   'api/linear.cpp',
   'api/pack.cpp',
+  'api/plan_text.cpp',
   'api/rebalance.cpp',
   'api/repack.cpp',
   'api/row_stages.cpp',

@@ -106,6 +106,15 @@ func (a *LayerArgs) c(c *call) *C.moekern_layer_args {
 	})
 }
 
+// Plan names the kernels that Run would run for args, in order, as text for people.
+func (l *Layer) Plan(args LayerArgs) (string, error) {
+	var c call
+	plan := C.moekern_plan{struct_size: C.sizeof_moekern_plan}
+	layer, a := c.layer(l), args.c(&c)
+	err := c.run(func(e *C.moekern_error) { C.moekern_layer_plan(layer, a, &plan, e) })
+	return C.GoString(&plan.kernels[0]), err
+}
+
 // Run enqueues the whole layer.
 func (l *Layer) Run(w *Workspace, args LayerArgs, s Stream) error {
 	var c call

@@ -120,7 +120,9 @@ func TestPackedWeights(t *testing.T) {
 	values := [side]uint16{0x3F80} // 1, and zeros
 	row := Host(values[:]).Tensor(DTypeBF16, 1, side)
 	w := workspace(t, ctx, must(layer.ScratchSize(BatchLimits{Tokens: 1, TopK: 1})))
-	check(layer.Run(w, LayerArgs{Input: row, Output: row, IDs: i32([]int32{0}, 1, 1), Weights: f32([]float32{1}, 1, 1)}, Stream{}))
+	args := LayerArgs{Input: row, Output: row, IDs: i32([]int32{0}, 1, 1), Weights: f32([]float32{1}, 1, 1)}
+	equal(t, []string{must(layer.Plan(args))}, []string{"sort, gemm(dequantize: gate_up), gemm(dequantize: down), combine"})
+	check(layer.Run(w, args, Stream{}))
 	equal(t, values[:2], []uint16{0x4200, 0x4200}) // 32
 }
 

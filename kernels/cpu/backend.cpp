@@ -54,8 +54,12 @@ public:
 
   bool can_address(const void * /*data*/) const override { return true; }
 
-  std::unique_ptr<LayerRunner> plan_layer(const LayerSpec &spec) override {
-    return cpu::plan_layer(machine_, spec);
+  bool runs(Layout weights, ActivationType activations) const override {
+    return machine_.kernels.multiply_for(weights, activations) != nullptr;
+  }
+
+  std::unique_ptr<LayerRunner> make_layer(const LayerSpec &spec) override {
+    return cpu::make_layer(machine_, spec);
   }
 
   std::unique_ptr<Exchanger> make_exchanger(const ExchangeOptions &options) override {

@@ -60,10 +60,26 @@ struct Task {
   }
 };
 
+// Leaves a task's sums in its memory. Plain and e4m3 weights may have what only linear() brings:
+// any N and K, and mixed float dtypes.
+using Multiply = void (*)(const GemmCall &call, const Task &task, const TaskMemory &memory);
+
+// By layout and type of activations. Null for a pair that has no kernel.
+using MultiplyTable = std::array<std::array<Multiply, kActivationTypes>, kLayouts>;
+
+// Those of one instruction set.
 struct Kernels {
+  constexpr Multiply multiply_for(Layout weights, ActivationType activations) const {
+    return multiply[static_cast<size_t>(weights)][static_cast<size_t>(activations)];
+  }
+  void run(const GemmCall &call, const Task &task, const TaskMemory &memory) const {
+    multiply_for(call.matrix.format.layout, type_of(call.input))(call, task, memory);
+    finish(call, task, memory.sums);
+  }
+
   const char *name;
-  // Also takes what only linear() brings: any N and K, and mixed float dtypes.
-  void (*multiply)(const GemmCall &call, const Task &task, const TaskMemory &memory);
+  MultiplyTable multiply;
+  void (*finish)(const GemmCall &call, const Task &task, float *sums);
   void (*quantize_row)(const QuantizeCall &call, int row);
   void (*combine_token)(const CombineCall &call, int token);
 };

@@ -36,7 +36,7 @@ Alignment take_alignment(int routes, int block_size, Scratch &scratch) {
 
 // The scales that go with `rows`, if they need any.
 Rows take_scales(const Rows &rows, int groups, const float *static_scale, Scratch &scratch) {
-  return rows.dtype == DType::e4m3 && static_scale == nullptr
+  return type_of(rows) != ActivationType::floats && static_scale == nullptr
              ? scratch.take_rows(DType::f32, rows.rows, groups)
              : Rows{};
 }
@@ -44,8 +44,7 @@ Rows take_scales(const Rows &rows, int groups, const float *static_scale, Scratc
 // The input of gate_up is room for the quantised tokens, or absent if the bank does not quantise.
 BankCalls lay_out_bank(const Bank &bank, const Alignment &alignment, int tokens,
                        int routes_per_token, const Rows &outputs, Scratch &scratch) {
-  const DType operand = bank.quantizes() ? DType::e4m3 : outputs.dtype;
-  const int input_groups = scales_per_row(bank.quantization, bank.up.cols);
+  const int input_groups = scales_per_row(bank.input.quantization, bank.up.cols);
   const int output_groups = ceil_div(bank.up.first_row + bank.up.rows, kScaleBlock);
   GemmCall gate_up;
   gate_up.matrix = bank.gate.present() ? bank.gate : bank.up;
@@ -54,15 +53,17 @@ BankCalls lay_out_bank(const Bank &bank, const Alignment &alignment, int tokens,
   gate_up.alignment = alignment;
   gate_up.routes_per_row = routes_per_token;
   if (bank.quantizes()) {
-    gate_up.input = scratch.take_rows(operand, tokens, bank.up.cols);
-    gate_up.quantization = bank.down_quantization();
+    gate_up.input =
+        scratch.take_rows(dtype_of(bank.input.type, outputs.dtype), tokens, bank.up.cols);
   }
-  gate_up.input_scale = bank.input_scale;
-  gate_up.input_scales = take_scales(gate_up.input, input_groups, bank.input_scale, scratch);
-  gate_up.output = scratch.take_rows(operand, outputs.rows, bank.up.rows);
-  gate_up.output_scale = bank.down_input_scale;
+  gate_up.quantization = bank.down_input.quantization;
+  gate_up.input_scale = bank.input.static_scale;
+  gate_up.input_scales = take_scales(gate_up.input, input_groups, bank.input.static_scale, scratch);
+  gate_up.output =
+      scratch.take_rows(dtype_of(bank.down_input.type, outputs.dtype), outputs.rows, bank.up.rows);
+  gate_up.output_scale = bank.down_input.static_scale;
   gate_up.output_scales =
-      take_scales(gate_up.output, output_groups, bank.down_input_scale, scratch);
+      take_scales(gate_up.output, output_groups, bank.down_input.static_scale, scratch);
 
   GemmCall down;
   down.matrix = bank.down;
@@ -96,6 +97,29 @@ public:
       bytes = std::max(bytes, bytes_with_bank(spec_.shared, tokens, 1, chunk.shared_outputs, rest));
     }
     return bytes;
+  }
+
+  // Nothing is chosen here: the stages always run in this order.
+  LayerPlan plan(const LayerCall &call) const override {
+    LayerPlan plan;
+    if (call.router_input.present()) {
+      plan.push_back({Kernel::router});
+    }
+    if (!call.ids.present()) {
+      plan.push_back({Kernel::route});
+    }
+    plan.push_back({Kernel::sort});
+    for (int index = 0; index < kMostBanks; ++index) {
+      if (const Bank &bank = spec_.bank(index); bank.present()) {
+        if (type_of(call.input) != bank.input.type) {
+          plan.push_back({.kernel = Kernel::quantize, .quantizes = only(index)});
+        }
+        plan.push_back({Kernel::gemm, bank.mainloops()[kGateUp], {only(index), 0}});
+        plan.push_back({Kernel::gemm, bank.mainloops()[kDown], {0, only(index)}});
+      }
+    }
+    plan.push_back({Kernel::combine});
+    return plan;
   }
 
   void run(const LayerCall &call, const Resources &resources) const override {
@@ -226,12 +250,12 @@ private:
   void run_bank(const LayerCall &call, const Bank &bank, BankCalls calls, int first_expert,
                 Scratch scratch) const {
     GemmCall &gate_up = calls.gate_up;
-    if (!bank.quantizes() || call.input.dtype == DType::e4m3) {
+    if (type_of(call.input) == bank.input.type) {
       gate_up.input = call.input;
       gate_up.input_scales = call.input_scales;
     } else {
-      quantize(machine_, {call.input, gate_up.input, gate_up.input_scales, bank.input_scale,
-                          bank.quantization});
+      quantize(machine_, {call.input, gate_up.input, gate_up.input_scales, bank.input.static_scale,
+                          bank.input.quantization});
     }
     gemm(machine_, gate_up, scratch, first_expert);
     gemm(machine_, calls.down, scratch, first_expert);
@@ -260,7 +284,7 @@ private:
 
 } // namespace
 
-std::unique_ptr<LayerRunner> plan_layer(const Machine &machine, const LayerSpec &spec) {
+std::unique_ptr<LayerRunner> make_layer(const Machine &machine, const LayerSpec &spec) {
   return std::make_unique<Layer>(machine, spec);
 }
 

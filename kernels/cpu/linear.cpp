@@ -46,15 +46,15 @@ void linear(const Machine &machine, const LinearCall &call, LinearMemory &own) {
     const int first_column = index / row_groups * columns;
     std::array<int32_t, kRows> routes;
     std::iota(routes.begin(), routes.end(), first_row);
-    machine.kernels.multiply(
-        gemm,
-        {.routes = routes.data(),
-         .rows = std::min(kRows, tokens - first_row),
-         .first_column = first_column,
-         .columns = std::min(columns, outputs - first_column),
-         .scaling = call.scaling.positions.present() ? &call.scaling : nullptr},
-        {memory.inputs.data(), memory.micropanel.data(), memory.own_micropanel.data(),
-         memory.sums.data(), kRows * kMicropanelDepth});
+    machine.kernels.run(gemm,
+                        {.routes = routes.data(),
+                         .rows = std::min(kRows, tokens - first_row),
+                         .first_column = first_column,
+                         .columns = std::min(columns, outputs - first_column),
+                         .scaling = call.scaling.positions.present() ? &call.scaling : nullptr},
+                        {memory.inputs.data(), memory.micropanel.data(),
+                         memory.own_micropanel.data(), memory.sums.data(),
+                         kRows * kMicropanelDepth});
   });
 }
 

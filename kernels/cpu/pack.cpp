@@ -13,10 +13,11 @@ namespace {
 constexpr int kBandLines = 64;
 
 // `call` is a copy, which the compiler knows that no store changes.
+template <class Source>
 [[gnu::flatten]] void pack_band(const PackCall call, int expert, int first_line, int end_line) {
   for (int step = 0; step < ceil_div(call.packed.cols, packing::kStepCols); ++step) {
     for (int line = first_line; line < end_line; ++line) {
-      packing::pack_line(call, expert, line, step, [](char *address, uint32_t word) {
+      packing::pack_line<Source>(call, expert, line, step, [](char *address, uint32_t word) {
         std::memcpy(address, &word, sizeof word);
       });
     }
@@ -31,7 +32,9 @@ void pack(const Machine &machine, const PackCall &call) {
   machine.pool.for_each_row(
       call.packed.experts * bands, int64_t{kBandLines} * call.packed.cols, [&](int index) {
         const int first = index % bands * kBandLines;
-        pack_band(call, index / bands, first, std::min(lines, first + kBandLines));
+        packing::visit_source(call.encoding, [&]<class Source>(Source) {
+          pack_band<Source>(call, index / bands, first, std::min(lines, first + kBandLines));
+        });
       });
 }
 

@@ -63,7 +63,7 @@ void linear(const Machine &machine, const LinearCall &call, LinearMemory &own);
 void repack(const Machine &machine, const RepackCall &call);
 void pack(const Machine &machine, const PackCall &call);
 
-std::unique_ptr<LayerRunner> plan_layer(const Machine &machine, const LayerSpec &spec);
+std::unique_ptr<LayerRunner> make_layer(const Machine &machine, const LayerSpec &spec);
 std::unique_ptr<Exchanger> make_exchanger(const Machine &machine, const ExchangeOptions &options);
 
 } // namespace moekern::cpu

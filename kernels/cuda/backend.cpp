@@ -1,12 +1,10 @@
+#include "kernels/cuda/combine/combine.h"
 #include "kernels/cuda/exchange/exchange.h"
-#include "kernels/cuda/experts/sm80/gemm.h"
-#include "kernels/cuda/experts/sm90/decode_dequant/decode_dequant.h"
-#include "kernels/cuda/experts/sm90/decode_fused/decode_fused.h"
-#include "kernels/cuda/experts/sm90/tensor_maps.h"
+#include "kernels/cuda/experts/passes.h"
 #include "kernels/cuda/layer/layer.h"
 #include "kernels/cuda/linear/linear.h"
 #include "kernels/cuda/runtime/counter_pool.h"
-#include "kernels/cuda/stages.h"
+#include "kernels/cuda/sort/sort.h"
 #include "kernels/failure.h"
 #include "kernels/host/threads.h"
 
@@ -27,9 +25,8 @@ TileQueue carve_gemm(ScratchCarver &carver, const GemmCall &call) {
 
 // A GEMM with an activation is a bank's first pass, and one without is its second.
 Bank bank_of(const GemmCall &call) {
-  Bank bank{.activation = call.activation,
-            .quantization =
-                call.input.dtype == DType::e4m3 ? call.quantization : Quantization::none};
+  const ActivationFormat input{type_of(call.input)};
+  Bank bank{.activation = call.activation, .input = input, .down_input = input};
   if (call.up.present()) {
     bank.gate = call.matrix;
     bank.up = call.up;
@@ -37,6 +34,17 @@ Bank bank_of(const GemmCall &call) {
     (call.activation.present() ? bank.up : bank.down) = call.matrix;
   }
   return bank;
+}
+
+// The one place that chooses by architecture.
+std::unique_ptr<KernelSet> load_kernel_set(const Device &device, const BackendOptions &options,
+                                           Kernels &kernels) {
+  if constexpr (MOEKERN_WITH_SM90) {
+    if (device.architecture() == kHopper && !options.portable) {
+      return sm90::load_kernel_set(device, kernels);
+    }
+  }
+  return sm80::load_kernel_set(device, kernels);
 }
 
 class CudaBackend final : public Backend {
@@ -48,13 +56,8 @@ public:
     load_quantize_kernel(kernels_);
     load_align_kernels(kernels_);
     load_list_tiles_kernel(kernels_);
-    if (!device_.runs_hopper_kernels()) {
-      sm80::load_gemm_kernels(kernels_);
-    } else if constexpr (kHasHopperKernels) {
-      sm90::load_gemm_kernels(kernels_);
-      sm90::load_decode_fused_kernels(kernels_);
-      sm90::load_decode_dequant_kernel(kernels_);
-    }
+    set_ = load_kernel_set(device_, options, kernels_);
+    info_.kernels = set_->name();
     load_combine_kernels(kernels_);
     load_batched_align_kernel(kernels_);
     load_linear_kernels(kernels_);
@@ -63,7 +66,7 @@ public:
     load_exchange_kernels(kernels_);
   }
 
-  const BackendInfo &info() const override { return device_.info(); }
+  const BackendInfo &info() const override { return info_; }
 
   void *allocate(size_t bytes) override {
     const Device::Scope scope(device_);
@@ -93,8 +96,13 @@ public:
 
   bool can_address(const void *data) const override { return device_.can_address(data); }
 
-  std::unique_ptr<LayerRunner> plan_layer(const LayerSpec &spec) override {
-    return make_layer(device_, kernels_, spec);
+  bool runs(Layout weights, ActivationType activations) const override {
+    return set_->runs(weights, activations);
+  }
+
+  std::unique_ptr<LayerRunner> make_layer(const LayerSpec &spec) override {
+    const Device::Scope scope(device_);
+    return std::make_unique<CudaLayer>(device_, kernels_, *set_, spec);
   }
 
   std::unique_ptr<Exchanger> make_exchanger(const ExchangeOptions &options) override {
@@ -111,8 +119,7 @@ public:
   size_t gemm_scratch_bytes(const GemmCall &call) const override {
     ScratchCarver carver;
     carve_gemm(carver, call);
-    carve_spill(carver, call);
-    return carver.bytes_needed();
+    return set_->scratch_bytes(carver, call);
   }
 
   void route(const RouteCall &call, void *stream) override {
@@ -144,12 +151,12 @@ public:
     const int experts = call.matrix.experts;
     ScratchCarver carver(resources.scratch);
     const Bank bank = bank_of(call);
-    GemmJob job{.queue = carve_gemm(carver, call),
-                .sorted_routes = call.alignment.sorted_ids,
-                .routes = call.output.rows,
-                .f16 = call.input.dtype == DType::f16 || call.output.dtype == DType::f16,
-                .route_weights = call.route_weights,
-                .row_of_weight = Divider(call.routes_per_row)};
+    const GemmJob job{.queue = carve_gemm(carver, call),
+                      .sorted_routes = call.alignment.sorted_ids,
+                      .routes = call.output.rows,
+                      .f16 = call.input.dtype == DType::f16 || call.output.dtype == DType::f16,
+                      .route_weights = call.route_weights,
+                      .row_of_weight = Divider(call.routes_per_row)};
     GemmBank passes = make_passes(bank);
     passes.raster_group = plan_raster_group(job.routes, experts);
     const int index = bank.present() ? kGateUp : kDown;
@@ -161,21 +168,10 @@ public:
                           call.routes_per_row);
     pass.output = by_route(
         {call.output, call.output_scales, call.output_scale, pass.first_row, call.quantization}, 1);
-    if (!device_.runs_hopper_kernels()) {
-      const sm80::Load load{job.routes, experts, most_tiles(job.routes, experts),
-                            most_tiles(call.alignment.sorted_length, most_runs(call))};
-      launch_list_tiles(call.alignment, experts, job.routes, job.queue, stream);
-      sm80::Launcher(device_, job, carve_spill(carver, call),
-                     static_cast<Counters *>(resources.counters), stream)
-          .run(passes, index, load);
-    } else if constexpr (kHasHopperKernels) {
-      job.plan = plan_gemm(passes.mainloop, job.routes, experts, pass.channels, pass.columns,
-                           info().workers);
-      const sm90::GemmParams params{
-          job, {passes}, {}, {sm90::make_gemm_tensor_maps(device_, bank)}};
-      launch_list_tiles(call.alignment, experts, job.routes, job.queue, stream);
-      sm90::launch_gemm(params, stream);
-    }
+    launch_list_tiles(call.alignment, experts, job.routes, job.queue, stream);
+    const int most_listed = most_tiles(call.alignment.sorted_length, most_runs(call));
+    set_->run({bank, job, passes, index, experts, most_listed}, carver,
+              static_cast<Counters *>(resources.counters), stream);
   }
 
   void combine(const CombineCall &call, void *stream) override {
@@ -199,15 +195,12 @@ public:
   }
 
 private:
-  float *carve_spill(ScratchCarver &carver, const GemmCall &call) const {
-    const bool may_spill = !device_.runs_hopper_kernels() && call.output.dtype == DType::e4m3;
-    return sm80::carve_spill(carver, may_spill ? call.output.rows : 0, call.matrix.rows);
-  }
-
   Stream on(void *stream) const { return {kernels_, static_cast<CUstream>(stream)}; }
 
   Device device_;
+  BackendInfo info_ = device_.info();
   Kernels kernels_;
+  std::unique_ptr<KernelSet> set_;
   CounterPool counters_{device_};
   Exports exports_{device_};
 };

@@ -50,31 +50,48 @@ compile_cuda = generator(
   ],
 )
 
-with_sm90 = 'sm_90a' in architectures
+# The slowest come first.
 cuda_objects = [
   compile_cuda.process(
     ['experts/sm80/dequant_pass.cu', 'experts/sm80/pass.cu', 'linear/linear.cu'],
-    ['sort/large_sort.cu', 'route/route.cu', 'sort/small_sort.cu'],
-    ['sort/batched_align.cu', 'combine/combine.cu', 'sort/list_tiles.cu', 'formats/pack.cu', 'formats/quantize.cu', 'formats/repack.cu'],
+    ['sort/large_sort.cu', 'sort/small_sort.cu', 'sort/batched_align.cu', 'sort/list_tiles.cu'],
+    ['route/route.cu', 'combine/combine.cu'],
+    ['formats/pack.cu', 'formats/quantize.cu', 'formats/repack.cu'],
     ['exchange/send.cu', 'exchange/unpack.cu', 'exchange/reply.cu'],
     ['exchange/counters.cu', 'exchange/notices.cu', 'exchange/nccl_watch.cu'],
     extra_args: gencodes,
   ),
 ]
+kernel_sets = files('experts/sm80/kernel_set.cpp')
+with_sm90 = 'sm_90a' in architectures
 if with_sm90
+  kernel_sets += files('experts/sm90/kernel_set.cpp', 'experts/sm90/tensor_maps.cpp')
   cuda_objects += compile_cuda.process(
-    ['experts/sm90/gemm/gemm_dequant.cu', 'experts/sm90/gemm/gemm.cu', 'experts/sm90/decode_fused/decode_fused.cu', 'experts/sm90/decode_dequant/decode_dequant.cu'],
+    ['experts/sm90/gemm/gemm_dequant.cu', 'experts/sm90/gemm/gemm.cu'],
+    'experts/sm90/decode_fused/decode_fused.cu',
+    'experts/sm90/decode_dequant/decode_dequant.cu',
     extra_args: '-gencode=arch=compute_90a,code=sm_90a',
   )
 endif
 
-cuda_plan_sources = files('linear/plan.cpp', 'experts/passes.cpp', 'layer/plan.cpp', 'route/plan.cpp')
-cuda_plan_sources += files('experts/sm80/plan.cpp', 'experts/sm90/decode_fused/plan.cpp', 'experts/sm90/decode_dequant/plan.cpp')
+# These call no CUDA, so tests/plans/ runs them anywhere.
+cuda_plan_sources = files(
+  'experts/passes.cpp',
+  'experts/sm80/plan.cpp',
+  'experts/sm90/decode_dequant/plan.cpp',
+  'experts/sm90/decode_fused/plan.cpp',
+  'experts/sm90/plan.cpp',
+  'layer/plan.cpp',
+  'layer/scratch.cpp',
+  'linear/plan.cpp',
+  'route/plan.cpp',
+)
 cuda_backend = static_library(
   'cuda_backend',
   cuda_plan_sources,
-  files('backend.cpp', 'runtime/device.cpp', 'runtime/driver.cpp', 'runtime/launch.cpp', 'runtime/memory.cpp'),
-  files('layer/decode_path.cpp', 'layer/general_path.cpp', 'layer/layer.cpp', 'experts/sm80/gemm.cpp', 'experts/sm90/tensor_maps.cpp'),
+  kernel_sets,
+  files('backend.cpp', 'layer/chunk.cpp', 'layer/layer.cpp'),
+  files('runtime/device.cpp', 'runtime/driver.cpp', 'runtime/launch.cpp', 'runtime/memory.cpp'),
   files('exchange/carrier.cpp', 'exchange/exchange.cpp', 'exchange/layer_step.cpp'),
   files('exchange/exports.cpp', 'exchange/messages.cpp', 'exchange/peers.cpp'),
   files('exchange/nccl.cpp', 'exchange/nccl_communicator.cpp', 'exchange/nccl_order.cpp'),

@@ -33,7 +33,7 @@ struct Outgoing {
 };
 
 constexpr const float *static_scale_of(const ExchangeShape &shape, const LayerSpec &spec) {
-  return shape.payload == DType::e4m3 ? spec.banks[0].input_scale : nullptr;
+  return shape.payload == DType::e4m3 ? spec.banks[0].input.static_scale : nullptr;
 }
 
 struct DispatchCall {

@@ -20,10 +20,10 @@ GemmCall read_call(TensorChecker &checker, const moekern_gemm_args *source) {
 
   const Matrix &matrix = call.matrix;
   const DTypes plain = activation_dtypes(matrix);
-  call.input = checker.rows(args.input, kArgs / "input",
-                            matrix.dtype == DType::e4m3 ? plain.with(DType::e4m3) : plain,
+  call.input = checker.rows(args.input, kArgs / "input", input_dtypes(matrix, plain),
                             {0, kRoutes.high / call.routes_per_row, "routes / routes_per_row"},
                             exactly(matrix.cols, "the matrix's input count"), kReadWide);
+  checker.check_supported(matrix, kArgs / "matrix", type_of(call.input));
   std::tie(call.input_scales, call.input_scale) = read_scaling(
       checker, args.input_scales, kArgs / "input_scales", args.input_scale, kArgs / "input_scale",
       call.input, group_count_or_one(args.input_scales, matrix.first_col, matrix.cols), kRead);

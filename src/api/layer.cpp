@@ -1,4 +1,5 @@
 #include "src/exchange/layer.h"
+#include "src/api/plan_text.h"
 #include "src/api/workspace.h"
 #include "src/arguments/layer_call.h"
 #include "src/arguments/layer_spec.h"
@@ -21,7 +22,7 @@ struct Layer {
     type_ranges.assign(spec.routing.type_ranges, spec.routing.type_ranges + spec.routing.types);
     spec.routing.type_ranges = type_ranges.data();
     tensors = checker.footprint();
-    runner = context->backend->plan_layer(spec);
+    runner = context->backend->make_layer(spec);
   }
 
   std::shared_ptr<Context> context;              // first, so that it outlives the runner
@@ -70,6 +71,26 @@ MOEKERN_EXPORT moekern_status moekern_layer_scratch_size(moekern_layer layer,
       refuse({name / "top_k", " is 0, but must be given for a layer created without a routing"});
     }
     *bytes = tokens == 0 ? 0 : planned->runner->scratch_bytes(tokens, top_k);
+  });
+}
+
+MOEKERN_EXPORT moekern_status moekern_layer_plan(moekern_layer layer,
+                                                 const moekern_layer_args *args, moekern_plan *plan,
+                                                 moekern_error *error) {
+  return guarded(error, [&] {
+    const auto planned = find<Layer>(layer);
+    const moekern_layer_args given = read_struct(args, kArgs);
+    if (find_exchange_for(*planned->context, planned->spec, given.exchange, kArgs / "exchange")) {
+      fail(MOEKERN_STATUS_UNSUPPORTED,
+           {kArgs / "exchange", " is given, but this release has plans only for runs without one"});
+    }
+    TensorChecker checker(*planned->context->backend, Reading::shapes_only);
+    const LayerCall call = read_layer_call(checker, planned->spec, given);
+    moekern_plan answer{};
+    if (call.input.rows > 0) {
+      text_of(planned->runner->plan(call)).copy(answer.kernels, sizeof answer.kernels - 1);
+    }
+    write_struct(plan, answer, "plan");
   });
 }
 

@@ -10,7 +10,7 @@ constexpr Name kMatrix = "matrix";
 
 moekern_matrix read_packable(const moekern_matrix *source) {
   const moekern_matrix given = read_struct(source, kMatrix);
-  if (!is_four_bit(read_encoding(given, kMatrix))) {
+  if (!is_packed(row_of(read_encoding(given, kMatrix)).layout)) {
     refuse({kMatrix / "encoding", " is ", given.encoding,
             ", but must be a four-bit one: other weights are used where they lie"});
   }
@@ -30,7 +30,7 @@ MOEKERN_EXPORT moekern_status moekern_pack_size(moekern_context context,
     check_not_null(bytes, "bytes");
     TensorChecker checker(*owner->backend);
     *bytes =
-        packed_bytes(read_four_bit(checker, read_packable(matrix), kMatrix, {}, kDescribe).packed);
+        packed_bytes(read_source(checker, read_packable(matrix), kMatrix, {}, kDescribe).packed);
   });
 }
 
@@ -41,7 +41,7 @@ MOEKERN_EXPORT moekern_status moekern_pack(moekern_context context, const moeker
     owner->check_stream(stream);
     TensorChecker checker(*owner->backend);
     const moekern_matrix given = read_packable(matrix);
-    PackCall call = read_four_bit(checker, given, kMatrix, {}, kRead);
+    PackCall call = read_source(checker, given, kMatrix, {}, kRead);
     read_packed(checker, given, kMatrix, Access::write, call.packed);
     owner->backend->pack(call, stream);
   });

@@ -1,5 +1,6 @@
 #include "src/arguments/layer_call.h"
 
+#include "src/arguments/matrices.h"
 #include "src/arguments/routing.h"
 #include "src/arguments/scales.h"
 
@@ -51,11 +52,11 @@ Rows read_e4m3_scales(TensorChecker &checker, const LayerSpec &spec, const moeke
   if (spec.shared_gate != nullptr || spec.meaning.identity_experts != 0) {
     refuse_e4m3_input("the layer has a shared_gate or identity experts");
   }
-  if (every_bank(spec, [](const Bank &bank) { return bank.input_scale != nullptr; })) {
+  if (every_bank(spec, [](const Bank &bank) { return bank.input.static_scale != nullptr; })) {
     check_absent(scales, kInputScales, "when the banks have an input_scale");
     return {};
   }
-  if (!every_bank(spec, [](const Bank &bank) { return bank.input_scale == nullptr; })) {
+  if (!every_bank(spec, [](const Bank &bank) { return bank.input.static_scale == nullptr; })) {
     refuse_e4m3_input("some of the layer's banks have an input_scale and some have none");
   }
   check_present(scales, kInputScales, "for e4m3 input when no bank has an input_scale");
@@ -66,10 +67,9 @@ Rows read_e4m3_scales(TensorChecker &checker, const LayerSpec &spec, const moeke
 void read_input_and_output(TensorChecker &checker, const LayerSpec &spec,
                            const moekern_layer_args &args, LayerCall &call) {
   const DTypes plain = spec.dtype == DType::none ? kHalfTypes : DTypes{spec.dtype};
-  const bool scaled = spec.banks[0].up.dtype == DType::e4m3;
   const Range hidden = exactly(spec.hidden(), "the layer's hidden size");
   const Access access = access_beside(args.input, args.output);
-  call.input = checker.rows(args.input, kInput, scaled ? plain.with(DType::e4m3) : plain, kTokens,
+  call.input = checker.rows(args.input, kInput, input_dtypes(spec.banks[0].up, plain), kTokens,
                             hidden, {.access = access, .wide = true});
   if (call.input.dtype == DType::e4m3) {
     call.input_scales = read_e4m3_scales(checker, spec, args.input_scales, call.input);

@@ -9,7 +9,7 @@ namespace {
 
 constexpr Name kOptions = "options";
 constexpr std::array kBankFields{"banks[0]", "banks[1]", "banks[2]"};
-static_assert(kBankFields.size() == MOEKERN_MAX_BANKS && kMostRoutedBanks == MOEKERN_MAX_BANKS);
+static_assert(kBankFields.size() == MOEKERN_MAX_BANKS);
 
 // H is whole on every rank, and the activations between up and down have one set of groups.
 void check_shard(const Bank &bank, const Name &name) {
@@ -20,19 +20,46 @@ void check_shard(const Bank &bank, const Name &name) {
               exactly(bank.up.first_row, "up's first_row,"));
 }
 
-void read_bank_quantization(TensorChecker &checker, const moekern_bank &given, const Name &name,
-                            Bank &bank) {
-  if (bank.up.dtype == DType::e4m3) {
-    bank.quantization =
-        read_quantization(given.quantization, name / "quantization", Quantization::none);
-  } else {
+// What `matrix` multiplies, in a bank that asks for `quantization`.
+ActivationFormat read_input_format(TensorChecker &checker, const Matrix &matrix,
+                                   const Name &matrix_name, Quantization quantization,
+                                   const moekern_tensor &scale, const Name &scale_name) {
+  ActivationFormat format;
+  if (const ActivationType type = row_of(matrix.format.layout).quantized;
+      type != ActivationType::floats && quantization != Quantization::none) {
+    format = {type, quantization};
+  }
+  checker.check_supported(matrix, matrix_name, format.type);
+  format.static_scale =
+      read_static_scale(checker, scale, scale_name, dtype_of(format.type, DType::none));
+  return format;
+}
+
+void read_input_formats(TensorChecker &checker, const moekern_bank &given, const Name &name,
+                        Bank &bank) {
+  const auto may_quantize = [](const Matrix &matrix) {
+    return row_of(matrix.format.layout).quantized != ActivationType::floats;
+  };
+  if (!may_quantize(bank.up) && !may_quantize(bank.down)) {
     check_zero(given.quantization, name / "quantization", "unless the weights are scaled");
   }
-  const DType activations = bank.quantizes() ? DType::e4m3 : DType::none;
-  bank.input_scale =
-      read_static_scale(checker, given.input_scale, name / "input_scale", activations);
-  bank.down_input_scale =
-      read_static_scale(checker, given.down_input_scale, name / "down_input_scale", activations);
+  const Quantization way =
+      read_quantization(given.quantization, name / "quantization", Quantization::none);
+  bank.input = read_input_format(checker, bank.up, name / "up", way, given.input_scale,
+                                 name / "input_scale");
+  // Down's input is quantised in the epilogue of a GEMM whose own is, a tile at a time.
+  const Quantization kept = bank.input.quantization;
+  bank.down_input = read_input_format(checker, bank.down, name / "down",
+                                      kept == Quantization::tokens ? Quantization::groups : kept,
+                                      given.down_input_scale, name / "down_input_scale");
+}
+
+// The rule for a matrix that shares a layer with `first`.
+MatrixRule beside(const Matrix &first) {
+  const bool f32 = first.dtype == DType::f32;
+  return {.floats = f32 ? DTypes{DType::f32} : kHalfTypes,
+          .cols = exactly(first.cols, "the first bank's hidden size"),
+          .plain_because = f32 ? "the first bank's weights are f32" : nullptr};
 }
 
 // `rule` is for the bank's first matrix.
@@ -46,24 +73,15 @@ Bank read_bank(TensorChecker &checker, const moekern_bank *source, const Name &n
   Bank bank;
   bank.gate = gate.matrix;
   bank.up = up.matrix;
-  const MatrixRule down_rule{.dtypes = {bank.up.dtype},
-                             .experts = exactly(bank.up.experts, "up's expert count"),
-                             .rows = exactly(bank.up.cols, "up's input count"),
-                             .cols = exactly(bank.up.rows, "up's output count"),
-                             .encoding = up.encoding};
+  MatrixRule down_rule = beside(bank.up);
+  down_rule.experts = exactly(bank.up.experts, "up's expert count");
+  down_rule.rows = exactly(bank.up.cols, "up's input count");
+  down_rule.cols = exactly(bank.up.rows, "up's output count");
   bank.down = read_matrix(checker, given.down, name / "down", down_rule).matrix;
   check_shard(bank, name);
   bank.activation = read_activation(given.activation, name / "activation", gated);
-  read_bank_quantization(checker, given, name, bank);
+  read_input_formats(checker, given, name, bank);
   return bank;
-}
-
-// The rule for a bank that shares a layer with `first`.
-MatrixRule beside(const Bank &first) {
-  const bool f32 = first.up.dtype == DType::f32;
-  return {.dtypes = f32 ? DTypes{DType::f32} : kHalfTypes.with(DType::e4m3),
-          .cols = exactly(first.up.cols, "the first bank's hidden size"),
-          .four_bit = !f32};
 }
 
 void read_routed_banks(TensorChecker &checker, const moekern_layer_options &options,
@@ -74,7 +92,7 @@ void read_routed_banks(TensorChecker &checker, const moekern_layer_options &opti
   for (int index = 0; index < spec.bank_count; ++index) {
     const Name name = kOptions / kBankFields[index];
     spec.banks[index] = read_bank(checker, options.banks[index], name,
-                                  index == 0 ? MatrixRule{} : beside(spec.banks[0]));
+                                  index == 0 ? MatrixRule{} : beside(spec.banks[0].up));
     spec.meaning.experts += spec.banks[index].up.experts;
     if (!kExperts.holds(spec.meaning.experts)) {
       refuse({name, " brings the count of experts to ", spec.meaning.experts,
@@ -88,7 +106,7 @@ void read_shared(TensorChecker &checker, const moekern_layer_options &options, L
     check_absent(options.shared_gate, kOptions / "shared_gate", "when options.shared is NULL");
     return;
   }
-  MatrixRule rule = beside(spec.banks[0]);
+  MatrixRule rule = beside(spec.banks[0].up);
   rule.experts = exactly(1, "the number of shared experts,");
   spec.shared = read_bank(checker, options.shared, kOptions / "shared", rule);
   if (present(options.shared_gate)) {
@@ -138,7 +156,7 @@ void read_routing_and_router(TensorChecker &checker, const moekern_layer_options
   spec.routing = read_routing(checker, routing, name, spec.logit_count);
   if (options.router != nullptr) {
     MatrixRule rule = kLinearRule;
-    rule.dtypes = kFloatTypes;
+    rule.plain_because = "it is a router";
     rule.rows = exactly(spec.logit_count, "the routing's expert count");
     spec.router = read_matrix(checker, options.router, kOptions / "router", rule).matrix;
   }

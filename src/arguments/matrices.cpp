@@ -9,6 +9,8 @@ namespace {
 constexpr Range kFirstInBlock{0, kScaleBlock - MOEKERN_WIDTH_MULTIPLE,
                               "channels into a block of scales", MOEKERN_WIDTH_MULTIPLE};
 
+constexpr Range kAnyLength{1, INT32_MAX, "elements"};
+
 // The blocks of scales along one side of a matrix.
 struct Blocks {
   int count = 1;
@@ -42,7 +44,7 @@ void check_per_channel(const moekern_matrix &given, const Name &name, const Bloc
 }
 
 void read_scales(TensorChecker &checker, const moekern_matrix &given, const Name &name,
-                 const MatrixRule &rule, Matrix &matrix) {
+                 const MatrixRule &rule, DTypes dtypes, Matrix &matrix) {
   const bool per_channel = given.block_rows == 1 && matrix.rows != 1;
   const Blocks rows = per_channel ? Blocks{matrix.rows}
                                   : read_blocks(given.block_rows, name / "block_rows",
@@ -52,12 +54,12 @@ void read_scales(TensorChecker &checker, const moekern_matrix &given, const Name
   if (per_channel) {
     check_per_channel(given, name, cols);
   }
-  const Table scales = table_of(checker.stack(
-      given.scales, name / "scales", kFloatTypes.with(DType::e8m0), stacking_of(given, rule),
-      {exactly(matrix.experts, "the values' expert count"),
-       exactly(rows.count, "the count of blocks of block_rows,"),
-       exactly(cols.count, "the count of blocks of block_cols,")},
-      kRead));
+  const Table scales =
+      table_of(checker.stack(given.scales, name / "scales", dtypes, stacking_of(given, rule),
+                             {exactly(matrix.experts, "the values' expert count"),
+                              exactly(rows.count, "the count of blocks of block_rows,"),
+                              exactly(cols.count, "the count of blocks of block_cols,")},
+                             kRead));
   if (rule.linear && rows.count * cols.count != 1) {
     fail(MOEKERN_STATUS_UNSUPPORTED,
          {name / "scales", " has ", rows.count, " x ", cols.count,
@@ -75,7 +77,7 @@ void read_scales(TensorChecker &checker, const moekern_matrix &given, const Name
 }
 
 void check_unscaled(const moekern_matrix &given, const Name &name) {
-  const char *reason = "with MOEKERN_ENCODING_PLAIN";
+  const char *reason = "with an encoding that has no scales, such as MOEKERN_ENCODING_PLAIN";
   check_absent(given.scales, name / "scales", reason);
   check_zero(given.block_rows, name / "block_rows", reason);
   check_zero(given.block_cols, name / "block_cols", reason);
@@ -83,51 +85,62 @@ void check_unscaled(const moekern_matrix &given, const Name &name) {
   check_zero(given.first_col, name / "first_col", reason);
 }
 
-// Plain and scaled weights, which are used where they lie.
+// Weights that are used where they lie.
 Weights read_in_place(TensorChecker &checker, const moekern_matrix &given, const Name &name,
                       const MatrixRule &rule, Encoding encoding) {
+  const EncodingRow &row = row_of(encoding);
   if (!rule.linear) {
     checker.check_supported(given.values, name / "values");
   }
-  const Tensor values =
-      checker.stack(given.values, name / "values", rule.dtypes, stacking_of(given, rule),
-                    {rule.experts, rule.rows, rule.cols}, rule.linear ? kReadHalf : kReadWide);
-  const bool scaled = encoding == Encoding::scaled;
-  if (scaled != (values.dtype == DType::e4m3)) {
+  if (present(given.values) && !row.values.holds(given.values.dtype)) {
     refuse({name / "encoding", " is ", given.encoding, " and ", name / "values" / "dtype", " is ",
-            values.dtype, ", but e4m3 values, and no others, go with MOEKERN_ENCODING_SCALED"});
+            given.values.dtype, " (", static_cast<DType>(given.values.dtype),
+            "), but the values of MOEKERN_ENCODING_", row.name, " must be ", text_of(row.values)});
   }
+  const Tensor values = checker.stack(
+      given.values, name / "values", row.layout == layouts::kPlain ? rule.floats : row.values,
+      stacking_of(given, rule),
+      {rule.experts, rule.rows, row.inputs == Density{} ? rule.cols : kAnyLength},
+      rule.linear ? kReadHalf : kReadWide);
   Matrix matrix{.data = values.data,
                 .dtype = values.dtype,
                 .experts = values.shape[0],
                 .rows = values.shape[1],
-                .cols = values.shape[2],
+                .cols = count_channels(given.values, name / "values", given.values.rank - 1,
+                                       row.inputs, rule.cols),
                 .expert_stride = values.strides[0],
                 .row_stride = values.strides[1],
-                .format = {.encoding = encoding}};
+                .format = {row.layout}};
   const char *reason = "unless the weights are four-bit";
   check_absent(given.zero_points, name / "zero_points", reason);
   check_absent(given.packed, name / "packed", reason);
-  if (scaled) {
-    read_scales(checker, given, name, rule, matrix);
+  if (!row.scales.empty()) {
+    read_scales(checker, given, name, rule, row.scales, matrix);
   } else {
     check_unscaled(given, name);
   }
   return {.matrix = matrix, .encoding = encoding, .first_col = matrix.first_col};
 }
 
+void check_allowed(const moekern_matrix &given, const Name &name, const MatrixRule &rule,
+                   Layout layout) {
+  if (layout == layouts::kPlain) {
+    return;
+  }
+  if (rule.linear && layout != layouts::kE4m3) {
+    fail(MOEKERN_STATUS_UNSUPPORTED,
+         {name / "encoding", " is ", given.encoding, ", but this release runs no dense GEMM with ",
+          row_of(layout).name, " weights"});
+  }
+  if (rule.plain_because != nullptr) {
+    refuse({name / "encoding", " is ", given.encoding, ", but must be MOEKERN_ENCODING_PLAIN, as ",
+            rule.plain_because});
+  }
+}
+
 Weights read_packed_weights(TensorChecker &checker, const moekern_matrix &given, const Name &name,
                             const MatrixRule &rule) {
-  if (rule.linear) {
-    fail(MOEKERN_STATUS_UNSUPPORTED,
-         {name / "encoding", " is ", given.encoding,
-          ", but this release runs no dense GEMM with four-bit weights"});
-  }
-  if (!rule.four_bit) {
-    refuse({name / "encoding", " is ", given.encoding,
-            ", but must be MOEKERN_ENCODING_PLAIN, as the first bank's weights are f32"});
-  }
-  PackCall source = read_four_bit(checker, given, name, rule, kDescribe);
+  PackCall source = read_source(checker, given, name, rule, kDescribe);
   read_packed(checker, given, name, Access::read, source.packed);
   return {source.packed, source.encoding, source.group, source.first_col};
 }
@@ -150,9 +163,24 @@ void check_like_gate(int value, const Name &name, int gate_value) {
 
 } // namespace
 
+int count_channels(const moekern_tensor &values, const Name &name, int dim, Density density,
+                   const Range &rule) {
+  const size_t length = values.shape[dim];
+  if (length % density.elements != 0) {
+    refuse({name, ".shape[", dim, "] is ", length, ", but must be a multiple of ", density.elements,
+            " in this encoding"});
+  }
+  const size_t channels = length / density.elements * density.channels;
+  if (!rule.holds(channels)) {
+    refuse({name, ".shape[", dim, "] is ", length, ", which gives ", channels,
+            " channels in this encoding, but their count must ", rule.rule()});
+  }
+  return static_cast<int>(channels);
+}
+
 Encoding read_encoding(const moekern_matrix &given, const Name &name) {
   return static_cast<Encoding>(
-      check_enum(given.encoding, name / "encoding", MOEKERN_ENCODING_AWQ, "MOEKERN_ENCODING_*"));
+      check_enum(given.encoding, name / "encoding", kEncodings - 1, "MOEKERN_ENCODING_*"));
 }
 
 Weights read_matrix(TensorChecker &checker, const moekern_matrix *source, const Name &name,
@@ -161,14 +189,16 @@ Weights read_matrix(TensorChecker &checker, const moekern_matrix *source, const 
   const Encoding encoding = read_encoding(given, name);
   if (rule.encoding) {
     check_count(given.encoding, name / "encoding",
-                exactly(static_cast<int>(*rule.encoding), "that of the matrix before it,"));
+                exactly(static_cast<int>(*rule.encoding), "the gate's,"));
   }
-  Weights weights = is_four_bit(encoding) ? read_packed_weights(checker, given, name, rule)
+  const EncodingRow &row = row_of(encoding);
+  check_allowed(given, name, rule, row.layout);
+  Weights weights = is_packed(row.layout) ? read_packed_weights(checker, given, name, rule)
                                           : read_in_place(checker, given, name, rule, encoding);
   Matrix &matrix = weights.matrix;
   matrix.settled = check_enum(given.contents, name / "contents", MOEKERN_CONTENTS_SETTLED,
                               "MOEKERN_CONTENTS_*") == MOEKERN_CONTENTS_SETTLED;
-  if (encoding != Encoding::nvfp4) {
+  if (!row.global_scales) {
     check_absent(given.global_scales, name / "global_scales", "unless the encoding is NVFP4");
   } else if (present(given.global_scales)) {
     const Range experts = exactly(matrix.experts, "the values' expert count");
@@ -185,7 +215,7 @@ Weights read_up(TensorChecker &checker, const moekern_matrix *source, const Name
                 const Weights &gate, const MatrixRule &rule) {
   const Weights up =
       read_matrix(checker, source, name,
-                  {.dtypes = {gate.matrix.dtype},
+                  {.floats = {gate.matrix.dtype},
                    .experts = exactly(gate.matrix.experts, "the gate's expert count"),
                    .rows = exactly(gate.matrix.rows, "the gate's output count"),
                    .cols = exactly(gate.matrix.cols, "the gate's input count"),
@@ -215,12 +245,12 @@ Activation read_activation(const moekern_activation *source, const Name &name, b
     return activation;
   }
   const moekern_activation given = read_struct(source, name);
-  activation.function = static_cast<Function>(check_enum(
-      given.function, name / "function", MOEKERN_ACTIVATION_RELU2, "MOEKERN_ACTIVATION_*"));
+  activation.function = static_cast<Function>(
+      check_enum(given.function, name / "function", kFunctions - 1, "MOEKERN_ACTIVATION_*"));
   if (check_not_negative(given.limit, name / "limit") != 0) {
     activation.limit = given.limit;
   }
-  if (activation.function != Function::silu) {
+  if (!row_of(activation.function).takes_alpha) {
     check_zero(given.alpha, name / "alpha", "for all functions but MOEKERN_ACTIVATION_SILU");
   }
   if (check_not_negative(check_finite(given.alpha, name / "alpha"), name / "alpha") != 0) {

@@ -1,6 +1,7 @@
 // Checks of weight matrices, and of the activation that follows them.
 #pragma once
 
+#include "kernels/formats/table.h"
 #include "src/core/tensors.h"
 
 #include <optional>
@@ -9,13 +10,13 @@ namespace moekern {
 
 // What a matrix must be: by default, anything that experts can have.
 struct MatrixRule {
-  DTypes dtypes = kFloatTypes.with(DType::e4m3); // of values that are not four-bit
+  DTypes floats = kFloatTypes; // if it is plain
   Range experts = kExperts;
   Range rows = kWidth;
   Range cols = kWidth;
   bool linear = false; // for the dense GEMM: not wide, f32 on every back end, one scale at most
-  bool four_bit = true;
-  std::optional<Encoding> encoding{}; // that of the matrices it goes with
+  const char *plain_because = nullptr; // why it must be plain, if it must
+  std::optional<Encoding> encoding{};  // the gate's, if it is an up
 };
 
 constexpr Range kOneMatrix = exactly(1, "the number of matrices");
@@ -29,10 +30,14 @@ constexpr Stacking stacking_of(const moekern_matrix &given, const MatrixRule &ru
 // A matrix, with what its fellows must agree in and packing leaves no trace of.
 struct Weights {
   Matrix matrix;
-  Encoding encoding = Encoding::plain;
-  int group = 0; // of four-bit weights
+  Encoding encoding{};
+  int group = 0; // of packed weights
   int first_col = 0;
 };
+
+// The channels along `dim` of a tensor of values.
+int count_channels(const moekern_tensor &values, const Name &name, int dim, Density density,
+                   const Range &rule);
 
 Encoding read_encoding(const moekern_matrix &given, const Name &name);
 
@@ -43,9 +48,15 @@ Weights read_matrix(TensorChecker &checker, const moekern_matrix *source, const 
 Weights read_up(TensorChecker &checker, const moekern_matrix *source, const Name &name,
                 const Weights &gate, const MatrixRule &rule);
 
-// What a GEMM with these weights takes and writes, apart from e4m3.
+// What a GEMM with these weights takes and writes, unquantised.
 constexpr DTypes activation_dtypes(const Matrix &weights) {
   return weights.dtype == DType::f32 ? DTypes{DType::f32} : kHalfTypes;
+}
+
+// Those, and what its activations are if they are quantised.
+constexpr DTypes input_dtypes(const Matrix &weights, DTypes floats) {
+  const DType quantized = dtype_of(row_of(weights.format.layout).quantized, DType::none);
+  return quantized == DType::none ? floats : floats.with(quantized);
 }
 
 // A null `source` means all zeros.

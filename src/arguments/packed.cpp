@@ -8,68 +8,25 @@ namespace moekern {
 namespace {
 
 constexpr int kGroupMultiple = 32; // of int4's groups, and of where a shard starts in one
-constexpr int kPerByte = 2;
 constexpr int kPerWord = 8;
 
-// The sides of a tensor, as outputs by inputs or the other way round.
-enum class Order : uint8_t { outputs_first, inputs_first };
-
-// How a checkpoint holds the tensors of one encoding.
-struct Storage {
-  DTypes values;
-  DTypes scales;
-  int group; // what a block_cols of 0 means
-  int outputs_per_value;
-  int inputs_per_value;
-  Order order;
-};
-
-constexpr Storage storage_of(Encoding encoding) {
-  constexpr DTypes kWords{DType::i32, kU32};
-  switch (encoding) {
-  case Encoding::mxfp4:
-    return {{DType::u8}, {DType::u8, DType::e8m0}, 32, 1, kPerByte, Order::outputs_first};
-  case Encoding::nvfp4:
-    return {{DType::u8}, {DType::e4m3}, 16, 1, kPerByte, Order::outputs_first};
-  case Encoding::int4:
-    return {kWords, kHalfTypes, kScaleBlock, 1, kPerWord, Order::outputs_first};
-  case Encoding::awq:
-    return {kWords, kHalfTypes, kScaleBlock, kPerWord, 1, Order::inputs_first};
-  default: // both forms of GPTQ
-    return {kWords, kHalfTypes, kScaleBlock, 1, kPerWord, Order::inputs_first};
-  }
-}
-
-// The channels along `dim` of values that have `per_value` of them in each element.
-int count_channels(const moekern_tensor &values, const Name &name, int dim, int per_value,
-                   const Range &rule) {
-  const size_t channels = values.shape[dim] * per_value;
-  if (!rule.holds(channels)) {
-    refuse({name, ".shape[", dim, "] is ", values.shape[dim], ", which gives ", channels,
-            " channels in this encoding, but their count must ", rule.rule()});
-  }
-  return static_cast<int>(channels);
-}
-
-void read_fixed_groups(const moekern_matrix &given, const Name &name, const Storage &storage,
+void read_fixed_groups(const moekern_matrix &given, const Name &name, const EncodingRow &row,
                        PackCall &call) {
-  const char *reason = "with MXFP4 and NVFP4";
-  check_absent(given.zero_points, name / "zero_points", reason);
-  check_zero(given.first_col, name / "first_col", reason);
-  if (given.block_cols != 0 && std::cmp_not_equal(given.block_cols, storage.group)) {
+  check_zero(given.first_col, name / "first_col", "with an encoding whose groups are fixed");
+  if (given.block_cols != 0 && std::cmp_not_equal(given.block_cols, row.group)) {
     fail(MOEKERN_STATUS_UNSUPPORTED,
          {name / "block_cols", " is ", given.block_cols,
-          ", but this release runs this encoding only with groups of ", storage.group});
+          ", but this release runs this encoding only with groups of ", row.group});
   }
-  call.group = storage.group;
+  call.group = row.group;
 }
 
-void read_int4_groups(const moekern_matrix &given, const Name &name, const Storage &storage,
-                      PackCall &call) {
+void read_any_groups(const moekern_matrix &given, const Name &name, const EncodingRow &row,
+                     PackCall &call) {
   constexpr size_t kWidest = MOEKERN_MAX_WIDTH;
   // No column lies as far as this from the start of its first group.
   const size_t group = std::min(2 * kWidest, given.block_cols);
-  call.group = group == 0 ? storage.group : static_cast<int>(group);
+  call.group = group == 0 ? row.group : static_cast<int>(group);
   const size_t bound = std::min<size_t>(call.group, kWidest);
   if (given.first_col % kGroupMultiple != 0 || given.first_col >= bound) {
     refuse({name / "first_col", " is ", given.first_col, ", but must be a multiple of ",
@@ -109,12 +66,12 @@ void check_packed_shape(const moekern_tensor &packed, const Name &name, int rank
 
 } // namespace
 
-PackCall read_four_bit(TensorChecker &checker, const moekern_matrix &given, const Name &name,
-                       const MatrixRule &rule, Use use) {
+PackCall read_source(TensorChecker &checker, const moekern_matrix &given, const Name &name,
+                     const MatrixRule &rule, Use use) {
   PackCall call;
-  call.encoding = static_cast<Encoding>(given.encoding);
-  const Storage storage = storage_of(call.encoding);
-  const bool outputs_first = storage.order == Order::outputs_first;
+  call.encoding = read_encoding(given, name);
+  const EncodingRow &row = row_of(call.encoding);
+  const bool outputs_first = !row.inputs_first;
   const Stacking stacking = stacking_of(given, rule);
   const auto read = [&](const moekern_tensor &view, const char *field, DTypes dtypes,
                         const Range &experts, const Range &outputs, const Range &inputs) {
@@ -124,37 +81,37 @@ PackCall read_four_bit(TensorChecker &checker, const moekern_matrix &given, cons
   };
 
   const Tensor values =
-      read(given.values, "values", storage.values, rule.experts, kAnyWidth, kAnyWidth);
+      read(given.values, "values", row.values, rule.experts, kAnyWidth, kAnyWidth);
   call.values = table_of(values);
   Matrix &matrix = call.packed;
   matrix.dtype = DType::u8;
   matrix.experts = values.shape[0];
   const int rank = given.values.rank;
   matrix.rows = count_channels(given.values, name / "values", rank - (outputs_first ? 2 : 1),
-                               storage.outputs_per_value, rule.rows);
+                               row.outputs, rule.rows);
   matrix.cols = count_channels(given.values, name / "values", rank - (outputs_first ? 1 : 2),
-                               storage.inputs_per_value, rule.cols);
+                               row.inputs, rule.cols);
 
   check_zero(given.block_rows, name / "block_rows", "with four-bit weights");
   check_zero(given.first_row, name / "first_row", "with four-bit weights");
-  const bool int4 = call.encoding >= Encoding::int4;
-  (int4 ? read_int4_groups : read_fixed_groups)(given, name, storage, call);
+  (row.any_group ? read_any_groups : read_fixed_groups)(given, name, row, call);
   const int group_count = ceil_div(call.first_col + matrix.cols, call.group);
 
   const Range experts = exactly(matrix.experts, "the values' expert count");
   const Range groups = exactly(group_count, "the count of groups of block_cols,");
-  call.scales = table_of(read(given.scales, "scales", storage.scales, experts,
+  call.scales = table_of(read(given.scales, "scales", row.scales, experts,
                               exactly(matrix.rows, "the values' output count"), groups));
-  if (present(given.zero_points)) {
+  if (!row.zero_points) {
+    check_absent(given.zero_points, name / "zero_points", "with an encoding that has none");
+  } else if (present(given.zero_points)) {
     call.zero_points =
-        table_of(read(given.zero_points, "zero_points", storage.values, experts,
+        table_of(read(given.zero_points, "zero_points", row.values, experts,
                       exactly(matrix.rows / kPerWord, "an eighth of the outputs,"), groups));
   }
-  matrix.format = !int4 ? Format{.encoding = call.encoding}
-                        : Format{.encoding = Encoding::int4,
-                                 .coarse = is_coarse(call, group_count),
-                                 .zero_points = call.zero_points.present(),
-                                 .f16_scales = call.scales.dtype == DType::f16};
+  matrix.format = {.layout = row.layout,
+                   .coarse = row.any_group && is_coarse(call, group_count),
+                   .zero_points = call.zero_points.present(),
+                   .f16_scales = call.scales.dtype == DType::f16};
   return call;
 }
 

@@ -1,4 +1,4 @@
-// Checks of four-bit matrices: the tensors of a checkpoint, and what moekern_pack makes of them.
+// Checks of packed matrices: the tensors of a checkpoint, and what moekern_pack makes of them.
 #pragma once
 
 #include "src/arguments/matrices.h"
@@ -6,10 +6,10 @@
 namespace moekern {
 
 // Reads values, scales and zero points with `use`. The result's `packed` has no memory yet.
-PackCall read_four_bit(TensorChecker &checker, const moekern_matrix &given, const Name &name,
-                       const MatrixRule &rule, Use use);
+PackCall read_source(TensorChecker &checker, const moekern_matrix &given, const Name &name,
+                     const MatrixRule &rule, Use use);
 
-// Gives `matrix`, which read_four_bit described, the memory of `given.packed`.
+// Gives `matrix`, which read_source described, the memory of `given.packed`.
 void read_packed(TensorChecker &checker, const moekern_matrix &given, const Name &name,
                  Access access, Matrix &matrix);
 

@@ -1,7 +1,7 @@
 // The memory that one call touches, kept to refuse a write that overlaps anything else.
 #pragma once
 
-#include "src/core/fixed_list.h"
+#include "kernels/host/fixed_list.h"
 #include "src/core/refusal.h"
 
 namespace moekern {

@@ -68,6 +68,10 @@ template <class Visit> auto visit_fields(moekern_layer_args &value, const Visit 
                value.router_input, value.input_scales, value.token_routing, value.exchange);
 }
 
+template <class Visit> auto visit_fields(moekern_plan &value, const Visit &visit) {
+  return visit(value.kernels);
+}
+
 template <class Visit> auto visit_fields(moekern_route_args &value, const Visit &visit) {
   return visit(value.routing, value.logits, value.ids, value.weights, value.token_routing);
 }

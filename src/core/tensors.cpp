@@ -1,5 +1,7 @@
 #include "src/core/tensors.h"
 
+#include "kernels/formats/table.h"
+
 #include <algorithm>
 
 namespace moekern {
@@ -98,10 +100,10 @@ Region region_of(const Tensor &tensor, int rank, const Name &name) {
 
 } // namespace
 
-std::string DTypes::text() const {
+std::string text_of(DTypes dtypes) {
   std::string list;
-  for (int dtype = 0; dtype < static_cast<int>(kCapacity); ++dtype) {
-    if (holds(dtype)) {
+  for (int dtype = 0; dtype < static_cast<int>(DTypes::kCapacity); ++dtype) {
+    if (dtypes.holds(dtype)) {
       list.append(list.empty() ? "" : " or ").append(Phrase(static_cast<DType>(dtype)).text);
     }
   }
@@ -112,7 +114,7 @@ void check_dtype(const moekern_tensor &view, const Name &name, DTypes dtypes) {
   if (!dtypes.holds(view.dtype)) {
     refuse({name / "dtype", " is ", view.dtype, " (",
             present(view) ? Phrase(static_cast<DType>(view.dtype)) : Phrase("absent"),
-            "), but must be ", dtypes.text()});
+            "), but must be ", text_of(dtypes)});
   }
 }
 
@@ -234,6 +236,15 @@ void TensorChecker::check_supported(const moekern_tensor &view, const Name &name
     fail(MOEKERN_STATUS_UNSUPPORTED,
          {name / "dtype", " is ", view.dtype, " (f32), but the ", backend_.info().kernels,
           " kernels lack f32 weights and activations: use bf16 or f16"});
+  }
+}
+
+void TensorChecker::check_supported(const Matrix &matrix, const Name &name,
+                                    ActivationType input) const {
+  if (!backend_.runs(matrix.format.layout, input)) {
+    fail(MOEKERN_STATUS_UNSUPPORTED,
+         {name / "encoding", " gives ", row_of(matrix.format.layout).name, " weights, but the ",
+          backend_.info().kernels, " kernels lack those with ", name_of(input), " activations"});
   }
 }
 

@@ -9,34 +9,6 @@
 
 namespace moekern {
 
-class DTypes {
-public:
-  constexpr DTypes(std::initializer_list<DType> dtypes) {
-    for (const DType dtype : dtypes) {
-      mask_ |= 1U << static_cast<unsigned>(dtype);
-    }
-  }
-  constexpr bool holds(int dtype) const {
-    return static_cast<unsigned>(dtype) < kCapacity && (mask_ >> dtype & 1U) != 0;
-  }
-  constexpr bool holds(DType dtype) const { return holds(static_cast<int>(dtype)); }
-  constexpr DTypes with(DType dtype) const {
-    DTypes more{dtype};
-    more.mask_ |= mask_;
-    return more;
-  }
-  std::string text() const;
-
-private:
-  static constexpr unsigned kCapacity = 32;
-  unsigned mask_ = 0;
-};
-
-constexpr auto kU32 = static_cast<DType>(MOEKERN_DTYPE_U32);
-constexpr DTypes kHalfTypes{DType::bf16, DType::f16};
-constexpr DTypes kFloatTypes = kHalfTypes.with(DType::f32);
-constexpr DTypes kIdTypes{DType::i32, kU32, DType::i64};
-
 using Shape = std::initializer_list<Range>;
 
 struct Use {
@@ -81,6 +53,7 @@ inline void check_present(const moekern_tensor &view, const Name &name, const ch
   }
 }
 
+std::string text_of(DTypes dtypes);
 void check_dtype(const moekern_tensor &view, const Name &name, DTypes dtypes);
 void check_rank(const moekern_tensor &view, const Name &name, size_t rank);
 void check_side(const moekern_tensor &view, const Name &name, int dim, const Range &side);
@@ -121,6 +94,8 @@ public:
   const float *optional_floats(const moekern_tensor &view, const Name &name, const Range &length);
   // Refuses f32 weights or activations on a back end that has no kernels for them.
   void check_supported(const moekern_tensor &view, const Name &name) const;
+  // Likewise for a pair of expert weights and activations.
+  void check_supported(const Matrix &matrix, const Name &name, ActivationType input) const;
 
   Footprint &footprint() { return footprint_; }
   // The dtype of the half tensors so far, or none.

@@ -15,16 +15,17 @@ int scales_of_quantized_input(const LayerSpec &spec, const Name &name) {
   const Bank &first = spec.banks[0];
   for (int index = 0; index < spec.bank_count; ++index) {
     const Bank &bank = spec.banks[index];
-    if (!bank.quantizes() || bank.input_scale != first.input_scale ||
-        (bank.input_scale == nullptr && bank.quantization != first.quantization)) {
+    if (!bank.quantizes() || bank.input.static_scale != first.input.static_scale ||
+        (bank.input.static_scale == nullptr &&
+         bank.input.quantization != first.input.quantization)) {
       refuse({name, " has an e4m3 payload, but must not, as the layer's banks do not all quantise "
                     "their input alike"});
     }
   }
-  if (first.input_scale != nullptr) {
+  if (first.input.static_scale != nullptr) {
     return 0;
   }
-  return scales_per_row(first.quantization, spec.hidden());
+  return scales_per_row(first.input.quantization, spec.hidden());
 }
 
 void check_formats(const ExchangeShape &shape, const LayerSpec &spec, const LayerCall &call,

@@ -11,7 +11,7 @@ constexpr int kDefaultTimeoutMs = 30000;
 
 DType read_dtype(int dtype, const Name &name, DTypes allowed) {
   if (!allowed.holds(dtype)) {
-    refuse({name, " is ", dtype, ", but must be ", allowed.text()});
+    refuse({name, " is ", dtype, ", but must be ", text_of(allowed)});
   }
   return static_cast<DType>(dtype);
 }

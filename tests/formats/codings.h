@@ -33,6 +33,11 @@ constexpr ExpertStyle cut(ExpertStyle style, size_t first_channel, size_t first_
   return style;
 }
 
+constexpr ExpertStyle with_down(ExpertStyle style, const ExpertStyle &down) {
+  style.down_coding = down.coding;
+  return style;
+}
+
 constexpr ExpertStyle kAwqStyle = int4(kAwq, kF16, 128, kZeroPoints);
 
 struct NamedStyle {
@@ -87,6 +92,16 @@ inline const Styles kQuantizedFp8Styles{
     {"fp8 cut at 64", cut(fp8(kByGroups), 64)},
     {"fp8 cut at 16, by tokens", cut(fp8(kByTokens), 16)},
     {"fp8 cut at 112, by powers of two", cut(fp8(kByPowers, Scaling::blocks, kE8m0), 112)},
+};
+
+// One of each layout and type of activations.
+inline const Styles kLayoutStyles{
+    {"plain", {}},
+    {"fp8", fp8(kByGroups)},
+    {"widened fp8", fp8(kUnquantized)},
+    {"mxfp4", mxfp4()},
+    {"nvfp4", nvfp4(GlobalScales::any)},
+    {"awq", kAwqStyle},
 };
 
 // Cases take layouts in turn, and every other one is padded.

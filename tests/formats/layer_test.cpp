@@ -5,6 +5,7 @@
 #include "support/oracle.h"
 
 #include <cmath>
+#include <deque>
 #include <tuple>
 
 namespace test {
@@ -133,6 +134,39 @@ TEST_ON_EVERY_BACKEND(widened, "the layer runs fp8 with half activations", "[rec
 
 TEST_ON_EVERY_BACKEND(quantized, "the layer runs each scaling of fp8", "[recipe][formats]") {
   check_styles(device, kQuantizedFp8Styles, {kTall, kSparse, kDecode});
+}
+
+TEST_ON_EVERY_BACKEND(own_down, "down may have another format than gate and up",
+                      "[recipe][formats]") {
+  std::deque<std::string> names;
+  Styles styles;
+  for (const NamedStyle &first : kLayoutStyles) {
+    for (const NamedStyle &down : kLayoutStyles) {
+      // Whether a scaled down's input is quantised follows from up.
+      if (first.style.coding.encoding != down.style.coding.encoding &&
+          down.style.coding.quantization == kByGroups) {
+        styles.push_back({names.emplace_back(text(first.name, ", then ", down.name)).c_str(),
+                          with_down(first.style, down.style)});
+      }
+    }
+  }
+  check_styles(device, styles, {kTall, kDecode});
+  // Hopper needs all its launches for the first.
+  const std::vector<LayerRecipe> recipes{
+      {"in every bank",
+       3,
+       kSharedGate | kByIds,
+       {},
+       {{with_down({}, kAwqStyle)}, {with_down(fp8(kByTokens), {})}, {with_down(mxfp4(), {})}},
+       BankRecipe{with_down(fp8(kByGroups), kNvfp4)}},
+      {"a static input, weighted",
+       2,
+       kInputWeighting | kFp8Input,
+       {},
+       {{with_static_scales(with_down(fp8(kByGroups), mxfp4()))}}},
+      {"top-1, with biases", 1, 0, {}, {{with(with_down(fp8(kByGroups), {}), kGptOss, kF32)}}},
+  };
+  check_options(device, recipes, {kTall, kDecode});
 }
 
 TEST_ON_EVERY_BACKEND(fp8_options, "each scaling of fp8 takes the layer's options",

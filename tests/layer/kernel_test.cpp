@@ -1,7 +1,8 @@
 // A few launches of each build of each GPU kernel, small enough for the slowest sanitizer. The
-// comments say what an H100 runs. exchange/ has the cases for its own kernels, under the same tag.
+// driver says which builds ran. exchange/ has the cases for its own kernels, under the same tag.
 #include "formats/codings.h"
 #include "support/align_call.h"
+#include "support/launches.h"
 #include "support/linear_call.h"
 #include "support/mixture_call.h"
 #include "support/scene.h"
@@ -43,7 +44,7 @@ void check_layer(const Device &device, const LayerRecipe &recipe, int format,
 constexpr BankRecipe kBiased{{.activation = kGptOss, .bias = kF32}};
 constexpr BankRecipe kStatic{{.scaling = Scaling::tensor, .static_input = true}};
 
-const std::vector<std::pair<LayerRecipe, int>> kMethods{
+const std::vector<std::pair<LayerRecipe, int>> kMainloops{
     {{"bf16"}, kBf16},
     {{"fp8"}, kE4m3},
     {{"f16"}, kF16},
@@ -54,25 +55,25 @@ const std::vector<std::pair<LayerRecipe, int>> kMethods{
     {{"mxfp4", 2, 0, {}, {{mxfp4()}}}, kBf16},
     {{"widened fp8", 2, kIdentityExperts, {}, {{fp8(kUnquantized)}}}, kF16}};
 
-// Rows go round each ring of stages. One token is for the decode or dequantising decode kernel, or
+// Rows go round each ring of stages. One token is for one of the decode kernels, or
 // for the portable slivers; all are for the lowest tiles.
-TEST_ON_EVERY_BACKEND(few, "each method runs a few tokens", "[layer][memcheck][tiny]") {
-  for (const auto &[recipe, format] : kMethods) {
+void run_few_tokens(const Device &device) {
+  for (const auto &[recipe, format] : kMainloops) {
     check_layer(device, recipe, format, {20, 1, 1280, 128, 0}, {1});
   }
 }
 
 // Paired wide tiles, and then two heights of narrow ones.
-TEST_ON_EVERY_BACKEND(tall, "each method runs tall tiles", "[layer][memcheck][tiny]") {
+void run_tall_tiles(const Device &device) {
   const Device two_sms = with_sms(device, 2);
-  for (const auto &[recipe, format] : kMethods) {
+  for (const auto &[recipe, format] : kMainloops) {
     check_layer(two_sms, recipe, format, {520, 1, 272, 48, 0}, {150, 70});
   }
 }
 
-TEST_ON_EVERY_BACKEND(others, "the layer's other paths run", "[layer][memcheck][tiny]") {
+void run_other_layers(const Device &device) {
   const Geometry small{17, 1, 80, 48, 0};
-  // Each policy of dequantising and each layout to pack, and each build of combine for many routes.
+  // Each dequantiser and each layout to pack, and each build of combine for many routes.
   const BankRecipe awq{kAwqStyle};
   check_layer(device, {"nvfp4", 3, 0, {}, {{nvfp4(GlobalScales::any)}}}, kBf16, small, {9});
   check_layer(device, {"awq", 3, kSharedGate, {}, {awq}, awq}, kBf16, small, {2});
@@ -81,12 +82,12 @@ TEST_ON_EVERY_BACKEND(others, "the layer's other paths run", "[layer][memcheck][
               {2});
   check_layer(device, {"a cut block", 2, 0, {}, {{cut(fp8(kByTokens), 112)}}}, kBf16, small, {});
   check_layer(device, {"the GEMM combines", 1}, kBf16, small, {});
-  // The large sort with a recipe, and with blocks that meet. Combine then discards its rows.
+  // The large sort with a recipe, and with a grid barrier. Combine then discards its rows.
   check_layer(device, {"the large sort", 8, kExpertMap}, kE4m3, {130, 1, 16, 16, 0}, {});
   check_layer(device, {"two spans", 8}, kBf16, {1030, 1, 64, 16, 0}, {});
 }
 
-TEST_ON_EVERY_BACKEND(stages, "each stage runs", "[memcheck][tiny]") {
+void run_stages(const Device &device) {
   Scene scene(device, 20, kE4m3);
   scene.enqueue();
   CHECK(scene.finish());
@@ -107,6 +108,18 @@ TEST_ON_EVERY_BACKEND(stages, "each stage runs", "[memcheck][tiny]") {
     CHECK(obeys_route(router, logits, routed.ids, routed.weights, tokens));
   }
 
+  for (const int dtype : {kE4m3, kBf16, kF32}) {
+    const Table source = normal_table(random, dtype, 3, 5);
+    Table transposed(dtype, 5, 3);
+    Frame frame(device, false);
+    auto args = sized<moekern_repack_args>();
+    args.source = frame.in(source);
+    args.destination = frame.out(transposed);
+    call(moekern_repack, device.handle, &args, nullptr);
+    frame.finish();
+    CHECK(transposed.at(4, 1) == source.at(1, 4));
+  }
+
   const Table ids = make_ids(random, {1100, 9, 1}, Load::wild);
   const Table map = make_ids(random, {1, 9, 9}, Load::wild);
   for (const Sort &sort : {Sort{ids, 9, 4}, Sort{ids.select(range(0, 40)), 9, 4, map},
@@ -115,7 +128,7 @@ TEST_ON_EVERY_BACKEND(stages, "each stage runs", "[memcheck][tiny]") {
   }
 }
 
-TEST_ON_EVERY_BACKEND(dense, "each tile of the dense GEMM runs", "[linear][memcheck][tiny]") {
+void run_dense_tiles(const Device &device) {
   struct Case {
     size_t tokens, outputs, inputs;
     int contents = MOEKERN_CONTENTS_IN_ORDER;
@@ -138,6 +151,42 @@ TEST_ON_EVERY_BACKEND(dense, "each tile of the dense GEMM runs", "[linear][memch
       CHECK(obeys_linear(matrix, batch,
                          PlacedDense(one_sm, matrix, {.contents = test.contents}).run(batch)));
     }
+  }
+}
+
+TEST_ON_EVERY_BACKEND(every_build, "every build of every kernel runs", "[memcheck][tiny]") {
+  Launches launches(device);
+  run_few_tokens(device);
+  run_tall_tiles(device);
+  run_other_layers(device);
+  run_stages(device);
+  run_dense_tiles(device);
+  if (!device.is_cuda()) {
+    return;
+  }
+  std::set<std::string> kernels{"align_batches",
+                                "combine",
+                                "list_tiles",
+                                "pack",
+                                "quantize",
+                                "repack",
+                                "route_few_experts",
+                                "route_many_experts",
+                                "sort_few_routes",
+                                "sort_routes",
+                                "split",
+                                "tiled"};
+  if (device.kernels().find("sm_90") != std::string::npos) {
+    kernels.insert("staged");
+  }
+  if (device.kernels() == "sm_90a") {
+    kernels.insert({"decode_dequant", "decode_fused", "grouped_gemm"});
+  } else {
+    kernels.insert("multiply_pass");
+  }
+  CHECK(launches.all == kernels);
+  for (const std::string &build : launches.missed()) {
+    CHECK(build.find("ReplyParams") != std::string::npos); // the exchange's builds of combine
   }
 }
 

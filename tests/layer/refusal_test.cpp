@@ -114,7 +114,6 @@ const std::vector<Change<Args>> kFaults{
     {plan, CHANGE(claim_experts(a.second, 4093)), "banks[1] brings the count of experts to 4097"},
     {plan, CHANGE(a.second.bank.gate = nullptr; a.second.up.values.shape[2] = 16),
      "up.values.shape[2] is 16"},
-    {plan, CHANGE(a.second.down = a.arena.matrix(kBf16, {2, kHidden, 16})), "down.encoding is 0"},
     {plan, CHANGE(a.second.up = a.arena.matrix(kE4m3, {16, kHidden})), "up.values.rank is 2"},
     {plan, CHANGE(a.first.bank.input_scale = a.arena.in(kF32, {4})), "input_scale.shape[0] is 4"},
     {plan, CHANGE(a.first.bank.down_input_scale = a.arena.in(kBf16, {1})),
@@ -154,7 +153,7 @@ const std::vector<Change<Args>> kFaults{
      "shared_gate.shape[0] is 16"},
 
     {plan, CHANGE(a.options.routing = nullptr), "router is 0x"},
-    {plan, CHANGE(a.router = a.arena.matrix(kE4m3, {6, kHidden})), "router.values.dtype is 4"},
+    {plan, CHANGE(a.router = a.arena.matrix(kE4m3, {6, kHidden})), "router.encoding is 1"},
     {plan, CHANGE(a.router = a.arena.matrix(kBf16, {2, 6, kHidden})),
      "router.values.shape[0] is 2"},
     {plan, CHANGE(a.options.identity_experts = 2),
@@ -210,8 +209,10 @@ const std::vector<Change<Args>> kFaults{
 };
 
 const std::vector<Change<Args>> kCpuFaults{
+    {plan, CHANGE(a.second.down = a.arena.matrix(kF32, {2, kHidden, 16})),
+     "down.values.dtype is 1"},
     {plan, CHANGE(a.second.remake(a.arena, kF32, 2, kHidden)), "banks[1].gate.values.dtype is 1"},
-    {plan, CHANGE(a.first.remake(a.arena, kF32, 1, kHidden)), "banks[1].gate.values.dtype is 4"},
+    {plan, CHANGE(a.first.remake(a.arena, kF32, 1, kHidden)), "banks[1].gate.encoding is 1"},
 };
 
 const std::vector<Change<Args>> kCudaFaults{

@@ -49,18 +49,22 @@ void check_part(const DequantPlan &plan, const DequantPart &part, int hidden, co
   check_pass(plan, part, 1, visits, hidden, bank.first_channel + bank.width);
 }
 
-TEST_CASE("a panel plan covers both GEMMs and fits shared memory") {
-  constexpr std::array kFormats = {Format{Encoding::scaled}, Format{Encoding::mxfp4},
-                                   Format{.encoding = Encoding::int4, .zero_points = true}};
+TEST_CASE("a plan of decode_dequant covers both GEMMs and fits shared memory") {
+  constexpr std::array kFormats = {Format{layouts::kE4m3}, Format{layouts::kMxfp4},
+                                   Format{.layout = layouts::kInt4, .zero_points = true}};
   Draw draw;
   std::array<int, 2> planned{};
   for (int round = 0; round < 60'000; ++round) {
-    const LayerShape shape = draw.shape_with_recipes();
+    LayerShape shape = draw.shape_with_recipes();
     const Format format = kFormats.at(draw.below(kFormats.size()));
+    for (BankShape &bank : shape.banks) {
+      bank.formats.fill({layouts::kMxfp4}); // the smallest
+    }
+    shape.banks[0].formats.at(round % kPasses) = format;
     const int tokens = draw.size(2 * kMostDequantTokens);
     const int top_k = draw.size(MOEKERN_MAX_TOP_K);
     const int sms = draw.size(kMostSms);
-    const std::optional<DequantPlan> plan = plan_decode_dequant(shape, format, tokens, top_k, sms);
+    const std::optional<DequantPlan> plan = plan_decode_dequant(shape, tokens, top_k, sms);
     if (!plan) {
       continue;
     }

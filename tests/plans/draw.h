@@ -40,7 +40,8 @@ public:
       own = bank(shared ? 1 : MOEKERN_MAX_EXPERTS / routed, width_multiple);
       own.gated = below(3) > 0;
       own.first_channel = below(8) > 0 ? 0 : MOEKERN_WIDTH_MULTIPLE * below(8);
-      own.input_of = own.mainloop == drawn.banks[0].mainloop && below(2) == 0 ? 0 : index;
+      own.input_of =
+          own.mainloops[kGateUp] == drawn.banks[0].mainloops[kGateUp] && below(2) == 0 ? 0 : index;
       drawn.experts += shared ? 0 : own.experts;
     }
     drawn.router_outputs = below(2) * drawn.experts;
@@ -50,7 +51,10 @@ public:
 private:
   int side(int multiple) { return multiple * size(MOEKERN_MAX_WIDTH / multiple); }
   BankShape bank(int most_experts, int width_multiple) {
-    return {static_cast<Mainloop>(below(kMainloops)), size(most_experts), side(width_multiple)};
+    constexpr std::array kMainloops{Mainloop::plain, Mainloop::dequantize, Mainloop::e4m3};
+    const Mainloop gate_up = kMainloops.at(below(3));
+    const Mainloop down = below(8) > 0 ? gate_up : kMainloops.at(below(2));
+    return {{gate_up, down}, size(most_experts), side(width_multiple)};
   }
 
   std::mt19937 engine_{1}; // the standard fixes its output, unlike that of the distributions

@@ -1,7 +1,10 @@
 #include "draw.h"
 #include "kernels/cuda/experts/passes.h"
 #include "kernels/cuda/experts/sm90/decode_fused/plan.h"
+#include "kernels/cuda/experts/sm90/plan.h"
 #include "kernels/cuda/route/plan.h"
+#include "kernels/cuda/sort/plan.h"
+#include "kernels/formats/fp8.h"
 
 #include <catch2/catch_test_macros.hpp>
 
@@ -107,8 +110,8 @@ TEST_CASE("a GEMM keeps to its SMs, in whole pairs") {
     const int columns = ceil_div(shape.hidden, tile_channels(round % 2 == 0));
     const int sms = draw.size(kMostSms);
     CAPTURE(routes, shape.experts, shape.hidden, columns, sms);
-    const GemmPlan plan =
-        plan_gemm(shape.banks[0].mainloop, routes, shape.experts, shape.hidden, columns, sms);
+    const GemmPlan plan = sm90::plan_gemm(shape.banks[0].mainloops[kDown], routes, shape.experts,
+                                          shape.hidden, columns, sms);
     REQUIRE(plan.blocks >= 1);
     REQUIRE(plan.blocks <= sms);
     REQUIRE((!plan.paired || plan.blocks % 2 == 0));
@@ -169,15 +172,15 @@ void check_parts(const DecodePlan &plan, const LayerShape &shape, int tokens, in
     const PartPlan &part = plan.parts[index];
     const BankShape &bank = shape.banks.at(shared ? kSharedBank : 0);
     const int rows = shared ? tokens : tokens * top_k;
-    REQUIRE(bank.mainloop == shape.banks[0].mainloop);
+    const Mainloop mainloop = shape.banks[0].mainloops[kGateUp];
+    REQUIRE(bank.runs_only(mainloop));
     check_part(plan, part, bank, shared ? 1 : rows);
     const bool borrows = shared && bank.input_of == 0;
     REQUIRE((index >= plan.input_count) == borrows);
     REQUIRE((!borrows || part.input.offset == plan.parts[0].input.offset));
-    inputs_end = check_operand(part.input, borrows ? ring_end : inputs_end, tokens, shape.hidden,
-                               bank.mainloop);
-    activations_end =
-        check_operand(part.activations, activations_end, rows, bank.width, bank.mainloop);
+    inputs_end =
+        check_operand(part.input, borrows ? ring_end : inputs_end, tokens, shape.hidden, mainloop);
+    activations_end = check_operand(part.activations, activations_end, rows, bank.width, mainloop);
     REQUIRE(part.results_offset >= std::max({inputs_end, activations_end, results_end}));
     REQUIRE(part.results_offset % 4 == 0);
     results_end = part.results_offset + plan.runs * (shared ? kStackSubtiles : part.places) *
@@ -195,20 +198,21 @@ void check_parts(const DecodePlan &plan, const LayerShape &shape, int tokens, in
 
 TEST_CASE("only a layer that needs it takes the GEMM's build with recipes") {
   const auto needs_recipes = [](const Matrix &matrix, Quantization quantization) {
-    const Bank bank{matrix, matrix, matrix, {Function::silu}, nullptr, nullptr, quantization};
+    const ActivationFormat input{quantization == Quantization::none ? ActivationType::floats
+                                                                    : ActivationType::e4m3};
+    const Bank bank{matrix, matrix, matrix, {Function::silu}, input, input};
     GemmBank passes = make_passes(bank);
-    passes.passes[kGateUp].output = by_position({.quantization = bank.down_quantization()});
+    passes.passes[kGateUp].output = by_position({.quantization = quantization});
     return has_recipe({}, passes);
   };
   const Matrix plain{nullptr, DType::bf16, 1, kScaleBlock, kScaleBlock};
   Matrix scaled{nullptr, DType::e4m3, 1, kScaleBlock, kScaleBlock};
-  scaled.format.encoding = Encoding::scaled;
+  scaled.format.layout = layouts::kE4m3;
   scaled.scales.dtype = DType::f32;
   CHECK(!needs_recipes(plain, Quantization::none));
   CHECK(!needs_recipes(scaled, Quantization::groups));
   CHECK(!needs_recipes(scaled, Quantization::tokens));
   CHECK(needs_recipes(scaled, Quantization::power_of_two));
-  CHECK(needs_recipes(scaled, Quantization::none));
   scaled.scales.dtype = DType::e8m0;
   CHECK(needs_recipes(scaled, Quantization::groups));
 }

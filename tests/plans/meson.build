@@ -5,6 +5,7 @@ plan_tests = executable(
   'decode_dequant_plan_test.cpp',
   'e4m3_test.cpp',
   'launch_plan_test.cpp',
+  'layer_plan_test.cpp',
   'linear_plan_test.cpp',
   'packing_test.cpp',
   'portable_plan_test.cpp',

@@ -72,7 +72,7 @@ TEST_CASE("every MXFP4 code and scale byte give the weight, and NaN above 2^33")
     for (uint32_t code = 0; code < 16; ++code) {
       const double product = bf16(small_bf16(code, scale)) * bf16(scale.byte << 7U);
       CAPTURE(e8m0, code);
-      CHECK(same(std::ldexp(product, shortfall(Encoding::mxfp4)),
+      CHECK(same(std::ldexp(product, kMxfp4Shortfall),
                  e8m0 > 127 + 33 ? kNan : std::ldexp(e2m1(code), e8m0 - 127)));
     }
   }
@@ -83,7 +83,7 @@ TEST_CASE("every NVFP4 code and scale byte give the weight, in bf16 and in f16")
     const Fp4Scale scale = nvfp4_scale(byte);
     for (uint32_t code = 0; code < 16; ++code) {
       const uint32_t small = small_bf16(code, scale);
-      const double wanted = std::ldexp(e2m1(code) * e4m3(byte), -shortfall(Encoding::nvfp4));
+      const double wanted = std::ldexp(e2m1(code) * e4m3(byte), -kNvfp4Shortfall);
       CAPTURE(byte, code);
       CHECK(same(bf16(small) * bf16(scale.byte << 4U | 0x7000U), wanted));
       CHECK(same(f16(small_f16(small)) * f16(scale.byte << 7U), wanted));
@@ -93,9 +93,9 @@ TEST_CASE("every NVFP4 code and scale byte give the weight, in bf16 and in f16")
 
 TEST_CASE("steps follow each other with no gap, at multiples of 16 bytes") {
   for (const Format format :
-       {Format{Encoding::mxfp4}, Format{Encoding::nvfp4}, Format{Encoding::int4},
-        Format{Encoding::int4, true}, Format{Encoding::int4, false, true},
-        Format{Encoding::int4, true, true}}) {
+       {Format{layouts::kMxfp4}, Format{layouts::kNvfp4}, Format{layouts::kInt4},
+        Format{layouts::kInt4, true}, Format{layouts::kInt4, false, true},
+        Format{layouts::kInt4, true, true}}) {
     CHECK(record_bytes(format) <= kMostRecordBytes);
     CHECK(record_bytes(format) % 16 == 0);
     int offset = 0;

@@ -1,4 +1,6 @@
 #include "draw.h"
+#include "kernels/cuda/layer/scratch.h"
+#include "kernels/cuda/sort/plan.h"
 
 #include <catch2/catch_test_macros.hpp>
 
@@ -50,10 +52,13 @@ void add_bank(Pieces &pieces, const LayerScratch &scratch, const LayerShape &sha
     pieces.add_rows(own.input, DType::e4m3, tokens, shape.hidden, borrows);
     pieces.add_rows(own.input_scales, DType::f32, tokens, ceil_div(shape.hidden, kScaleBlock),
                     borrows);
+  }
+  const bool scaled = bank.mainloops[kDown] == Mainloop::e4m3;
+  if (scaled) {
     pieces.add_rows(own.activation_scales, DType::f32,
                     ceil_div(bank.first_channel + bank.width, kScaleBlock), routes, routed);
   }
-  const DType dtype = bank.quantizes() ? DType::e4m3 : DType::bf16;
+  const DType dtype = scaled ? DType::e4m3 : DType::bf16;
   pieces.add_rows(own.activations, dtype, routes, bank.width, routed);
   if (routed) { // a route's row is in one place, whatever its bank
     const Rows &first = scratch.banks[0].activations;
@@ -87,7 +92,7 @@ Pieces pieces_of(const RoutingScratch &routing, const LayerScratch &scratch,
   pieces.add(scratch.queue.finished - shared_tiles,
              shared_tiles + most_tiles(routes, shape.experts));
   pieces.add(scratch.queue.bounds, kMostBanks + 1);
-  pieces.add(scratch.queue.next_work, TileQueue::kLaunches);
+  pieces.add(scratch.queue.next_work, TileQueue::kMostLaunches);
   return pieces;
 }
 
@@ -167,8 +172,8 @@ void check_budget(const LayerShape &shape, int tokens, int top_k) {
 TEST_CASE("scratch keeps to its budget, which stops growing at 16,384 tokens") {
   for_many_layers(check_budget, false);
   // Narrow rows waste the most on padding.
-  for (const Mainloop mainloop : {Mainloop::half, Mainloop::e4m3}) {
-    const BankShape bank{mainloop, MOEKERN_MAX_EXPERTS, MOEKERN_WIDTH_MULTIPLE};
+  for (const Mainloop mainloop : {Mainloop::plain, Mainloop::e4m3}) {
+    const BankShape bank{{mainloop, mainloop}, MOEKERN_MAX_EXPERTS, MOEKERN_WIDTH_MULTIPLE};
     check_budget({MOEKERN_WIDTH_MULTIPLE, MOEKERN_MAX_EXPERTS, 0, {bank}}, MOEKERN_MAX_TOKENS,
                  MOEKERN_MAX_TOP_K);
   }

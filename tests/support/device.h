@@ -9,6 +9,7 @@
 #include <memory>
 #include <mutex>
 #include <stdexcept>
+#include <tuple>
 
 namespace test {
 
@@ -19,8 +20,28 @@ struct Refusal : std::runtime_error {
   moekern_status status;
 };
 
+// While it is set, it gets to make each call that enqueues work once more, on a stream of its own.
+using Enqueue = std::function<moekern_status(void *stream)>;
+inline thread_local std::function<void(const Enqueue &)> observer;
+
+template <class> constexpr bool kEnqueues = false;
+template <class Handle, class Args>
+constexpr bool kEnqueues<moekern_status (*)(Handle, const Args *, void *, moekern_error *)> = true;
+template <> inline constexpr bool kEnqueues<decltype(&moekern_layer_run)> = true;
+
+template <class Function, class Args, size_t... kBeforeStream>
+void observe(Function function, const Args &args, std::index_sequence<kBeforeStream...>) {
+  observer(
+      [&](void *stream) { return function(std::get<kBeforeStream>(args)..., stream, nullptr); });
+}
+
 // Calls a function of the ABI, which must succeed.
 template <class Function, class... Args> void call(Function function, Args... args) {
+  if constexpr (kEnqueues<Function>) {
+    if (observer) {
+      observe(function, std::tuple(args...), std::make_index_sequence<sizeof...(Args) - 1>());
+    }
+  }
   moekern_error error{};
   if (const moekern_status status = measured(function, args..., &error);
       status != MOEKERN_STATUS_OK) {

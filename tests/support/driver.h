@@ -69,8 +69,8 @@ inline Handle new_stream() {
   return own(stream, "cuStreamDestroy_v2");
 }
 
-// Captures `enqueue` in the strictest mode, and gives a graph ready for cuGraphLaunch.
-inline Handle capture(void *stream, const std::function<void()> &enqueue) {
+// Captures `enqueue` in the strictest mode.
+inline Handle capture_graph(void *stream, const std::function<void()> &enqueue) {
   constexpr int kGlobalMode = 0;
   void *graph = nullptr;
   call("cuStreamBeginCapture_v2", stream, kGlobalMode);
@@ -81,9 +81,13 @@ inline Handle capture(void *stream, const std::function<void()> &enqueue) {
     throw;
   }
   call("cuStreamEndCapture", stream, &graph);
-  const Handle owned = own(graph, "cuGraphDestroy");
+  return own(graph, "cuGraphDestroy");
+}
+
+// The same, ready for cuGraphLaunch.
+inline Handle capture(void *stream, const std::function<void()> &enqueue) {
   void *executable = nullptr;
-  call("cuGraphInstantiateWithFlags", &executable, graph, 0ULL);
+  call("cuGraphInstantiateWithFlags", &executable, capture_graph(stream, enqueue).get(), 0ULL);
   return own(executable, "cuGraphExecDestroy");
 }
 

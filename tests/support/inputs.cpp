@@ -59,8 +59,8 @@ double draw_id(Random &random, const Shape &shape, Load load, size_t route, int 
   }
 }
 
-ScaleBlock block_of(const ExpertStyle &style, ScaleBlock if_mixed) {
-  switch (style.coding.encoding) {
+ScaleBlock block_of(const ExpertStyle &style, const Coding &coding, ScaleBlock if_mixed) {
+  switch (coding.encoding) {
   case MOEKERN_ENCODING_PLAIN:
   case MOEKERN_ENCODING_SCALED:
     return style.scaling == Scaling::mixed      ? if_mixed
@@ -72,22 +72,24 @@ ScaleBlock block_of(const ExpertStyle &style, ScaleBlock if_mixed) {
   case MOEKERN_ENCODING_NVFP4:
     return {1, 16};
   default:
-    return {1, style.coding.group};
+    return {1, coding.group};
   }
 }
 
 Storage storage_of(int format, const ExpertStyle &style, ScaleBlock if_mixed, bool is_down) {
-  const Coding &coding = style.coding;
+  const Coding &coding = is_down && style.down_coding ? *style.down_coding : style.coding;
   const bool by_format = coding.encoding == MOEKERN_ENCODING_PLAIN;
   if (by_format && format != kE4m3) {
     return {.dtype = format, .operand = format};
   }
   const bool scaled = by_format || coding.encoding == MOEKERN_ENCODING_SCALED;
-  const bool quantizes = scaled && coding.quantization != MOEKERN_QUANTIZATION_NONE;
+  const bool quantizes =
+      scaled && (is_down ? storage_of(format, style, if_mixed, false).operand == kE4m3
+                         : coding.quantization != MOEKERN_QUANTIZATION_NONE);
   return {.encoding = scaled ? MOEKERN_ENCODING_SCALED : coding.encoding,
           .dtype = scaled ? kE4m3 : kU8,
           .operand = quantizes ? kE4m3 : activation_dtype(format),
-          .block = block_of(style, if_mixed),
+          .block = block_of(style, coding, if_mixed),
           .scale_dtype = coding.scale_dtype,
           .has_zero_points = coding.zero_points,
           .globals = coding.globals,
@@ -160,7 +162,7 @@ Experts::Experts(Random &random, const Shape &shape, int format, const ExpertSty
   if (quantizes() && style.static_input) {
     input_scale = Table(kF32, 1, 1, {kLoud / 150 * (1 + random.uniform())});
   }
-  if (quantizes() && style.static_down_input) {
+  if (down.operand == kE4m3 && style.static_down_input) {
     down_input_scale = Table(kF32, 1, 1, {kLoud * kLoud / 100 * (1 + random.uniform())});
   }
 }
@@ -182,6 +184,7 @@ Experts Experts::plain_twin() const {
   Experts twin = *this;
   if (has_plain_twin()) {
     twin.style.coding = {};
+    twin.style.down_coding.reset();
     for (Weights *matrix : {&twin.gate, &twin.up, &twin.down}) {
       *matrix = matrix->plain_twin();
     }

@@ -4,6 +4,7 @@
 #include "routing_recipe.h"
 #include "weights.h"
 
+#include <optional>
 #include <string_view>
 
 namespace test {
@@ -95,6 +96,7 @@ struct ExpertStyle {
   Scaling scaling = Scaling::blocks;
   bool static_input = false, static_down_input = false;
   Coding coding{};
+  std::optional<Coding> down_coding{}; // if down has one of its own
 };
 
 struct Experts {

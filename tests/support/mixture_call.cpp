@@ -103,7 +103,7 @@ Verdict PlacedMixture::bank_stages(const Experts &experts, const moekern_bank &b
 
   const bool gated = experts.style.gated;
   const Epilogue epilogue{experts.style.activation, route_weights};
-  Activations hidden(experts.up.operand, output.rows, experts.up.rows, experts.down_input_scale,
+  Activations hidden(experts.down.operand, output.rows, experts.up.rows, experts.down_input_scale,
                      experts.down_quantization(), experts.up.first_row);
   gemm(device, gated ? *bank.gate : *bank.up, gated ? bank.up : nullptr, epilogue, ids, input,
        hidden, padded_);

@@ -209,9 +209,11 @@ Bank::Bank(const Device &device, const Experts &experts, Layout layout, bool pad
   store_together(device, storage_, sources, {{&experts.down, &down}}, false, padded);
   if (experts.up.is_four_bit()) {
     up.block_cols = gate.block_cols;
-    for (moekern_matrix *matrix : {&gate, &up, &down}) {
-      pack(device, storage_, *matrix, padded);
-    }
+    pack(device, storage_, gate, padded);
+    pack(device, storage_, up, padded);
+  }
+  if (experts.down.is_four_bit()) {
+    pack(device, storage_, down, padded);
   }
   if (padded) {
     for (const Placed &source : sources) {
@@ -253,6 +255,18 @@ size_t Layer::scratch_bytes(size_t tokens, size_t top_k) const {
   size_t bytes = 0;
   call(moekern_layer_scratch_size, handle, &limits, &bytes);
   return bytes;
+}
+
+std::string Layer::plan(const Batch &batch) const {
+  Table output;
+  Frame frame(device_, false);
+  moekern_layer_args args = layer_args(frame, batch, output);
+  const moekern_token_routing token_routing = place(frame, batch.routing);
+  args.token_routing = batch.ids.present() ? nullptr : &token_routing;
+  args.input.data = args.output.data = nullptr;
+  auto answer = sized<moekern_plan>();
+  call(moekern_layer_plan, handle, &args, &answer);
+  return answer.kernels;
 }
 
 void Layer::enqueue(const Workspace &workspace, const moekern_layer_args &args,

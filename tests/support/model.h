@@ -58,6 +58,7 @@ public:
   Layer(const Device &device, const LayerOptions &options) : Layer(device, options.options) {}
 
   size_t scratch_bytes(size_t tokens, size_t top_k = 0) const;
+  std::string plan(const Batch &batch) const;
   void enqueue(const Workspace &workspace, const moekern_layer_args &args,
                void *stream = nullptr) const;
   // With fresh tensors and a fresh workspace, all of them checked afterwards.

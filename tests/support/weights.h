@@ -28,7 +28,10 @@ struct Storage {
   size_t first_row = 0, first_col = 0;
 
   bool is_four_bit() const { return dtype == kU8; }
-  bool is_int4() const { return encoding >= MOEKERN_ENCODING_INT4; }
+  bool is_int4() const {
+    return is_four_bit() && encoding != MOEKERN_ENCODING_MXFP4 &&
+           encoding != MOEKERN_ENCODING_NVFP4;
+  }
   bool is_per_channel() const { return encoding == MOEKERN_ENCODING_SCALED && block.rows == 1; }
 };
 

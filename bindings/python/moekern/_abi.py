@@ -361,6 +361,13 @@ class LayerArgs(Structure):
     )
 
 
+class Plan(Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("kernels", c_char * 1024),
+    )
+
+
 class RouteArgs(Structure):
     _fields_ = (
         ("struct_size", c_size_t),
@@ -577,6 +584,7 @@ FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "layer_destroy": (Status, [Handle, POINTER(Error)]),
     "layer_scratch_size": (Status, [Handle, POINTER(BatchLimits), POINTER(c_size_t), POINTER(Error)]),
     "layer_run": (Status, [Handle, Handle, POINTER(LayerArgs), c_void_p, POINTER(Error)]),
+    "layer_plan": (Status, [Handle, POINTER(LayerArgs), POINTER(Plan), POINTER(Error)]),
     "route": (Status, [Handle, POINTER(RouteArgs), c_void_p, POINTER(Error)]),
     "align_lengths": (Status, [POINTER(AlignArgs), POINTER(c_size_t), POINTER(c_size_t), POINTER(Error)]),
     "align_scratch_size": (Status, [Handle, POINTER(AlignArgs), POINTER(c_size_t), POINTER(Error)]),

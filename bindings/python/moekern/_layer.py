@@ -32,6 +32,10 @@ from ._weights import Quantization, Weights, matrix
 from ._workspace import Workspace, run_in_workspace
 
 _ARGS_SIZE = ctypes.sizeof(_abi.LayerArgs)
+_INPUTS = (
+    *("logits", "ids", "weights", "router_input", "x_scale"),
+    *("keys", "token_types", "token_ids", "masked_scores"),
+)
 _WEIGHTINGS = {"output": _abi.WEIGHTING_OUTPUT, "input": _abi.WEIGHTING_INPUT}
 
 
@@ -188,15 +192,18 @@ class Layer(Owner):
             return traced
         return self._run(x, inputs, out, workspace, exchange)
 
-    def _run(
-        self,
-        x: ArrayT,
-        inputs: Sequence[Any],
-        out: ArrayT | None,
-        workspace: Workspace | None,
-        exchange: Exchange | None,
-    ) -> ArrayT:
-        """The eager call. `inputs` are the other arrays of `__call__`, in its order."""
+    def plan(self, x: Array, **arrays: Array) -> str:
+        """The kernels that a call with these arrays would run, in order, as text for people."""
+        if unknown := arrays.keys() - _INPUTS:
+            raise TypeError(f"plan() got an unexpected keyword argument {min(unknown)!r}")
+        args, _ = self._describe(x, [arrays.get(name) for name in _INPUTS], None)
+        answer = sized(_abi.Plan)
+        call("layer_plan", self._handle, args, answer)
+        return str(answer.kernels.decode())
+
+    def _describe(
+        self, x: ArrayT, inputs: Sequence[Any], out: ArrayT | None
+    ) -> tuple[_abi.LayerArgs, ArrayT]:
         logits, ids, weights, router_input = inputs[:4]
         x_scale, keys, token_types, token_ids, masked_scores = inputs[4:]
         device = self._device
@@ -226,6 +233,19 @@ class Layer(Owner):
             args.token_routing = describe_tokens(
                 device, keys, token_types, token_ids, masked_scores, 0
             )
+        return args, out
+
+    def _run(
+        self,
+        x: ArrayT,
+        inputs: Sequence[Any],
+        out: ArrayT | None,
+        workspace: Workspace | None,
+        exchange: Exchange | None,
+    ) -> ArrayT:
+        """The eager call. `inputs` are the other arrays of `__call__`, in its order."""
+        args, out = self._describe(x, inputs, out)
+        device = self._device
         stream = device.current_stream()
         graph = capturing(stream)
         if exchange is not None:
@@ -237,6 +257,7 @@ class Layer(Owner):
             self._streams.add(stream)
         wanted: Workspace | int
         if workspace is None:
+            ids = inputs[1]
             top_k = None if ids is None else ids.shape[1]
             wanted = self._recent_scratch_size(x.shape[0], top_k, exchange)
         elif isinstance(workspace, Workspace):

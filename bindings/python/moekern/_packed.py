@@ -14,7 +14,6 @@ from ._library import call, query_size, sized
 Encoding = _abi.PackedEncodingName
 
 _ENCODINGS = _abi.PACKED_ENCODING_BY_NAME
-_FLOATS = ("mxfp4", "nvfp4")
 OUTPUTS_LAST = ("gptq", "gptq_v2", "awq")
 _STORED = ("values", "scales", "zero_points")
 _WORD = 8  # values in 32 bits
@@ -199,7 +198,7 @@ def _sides(values: Any, encoding: Encoding) -> tuple[int, int]:
         return columns * _WORD, rows
     if encoding in OUTPUTS_LAST:
         return columns, rows * _WORD
-    return rows, columns * (2 if encoding in _FLOATS else _WORD)
+    return rows, columns * 2 * values.itemsize
 
 
 def _select_outputs(arrays: dict[str, Any], encoding: Encoding, rows: slice) -> dict[str, Any]:

@@ -101,6 +101,7 @@ def test_bench_shows_progress_and_plots(run, monkeypatch, tmp_path):
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     status, out, err = run(f"{TINY},3 --plot {tmp_path}/times.png")
     assert status == 0 and "passed their checks: all 2." in out
+    assert out.count("plan: route, sort, gemm(plain: gate_up), gemm(plain: down), combine") == 2
     assert "[2/2] 64,32,4,2,bf16 at 3 tokens" in err
     assert (tmp_path / "times.png").read_bytes().startswith(b"\x89PNG")
 

@@ -15,7 +15,8 @@ from moekern import _abi, _library
 BF16, E4M3, E8M0 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu
 T, E, K, H = 2, 4, 2, 128
 STRUCTS = [kind for kind in vars(_abi).values() if hasattr(kind, "_fields_")]
-ANSWERS = [_abi.Error, _abi.LibraryInfo, _abi.ContextInfo, _abi.Transfer]  # the library fills these
+# The structs that the library fills in.
+ANSWERS = [_abi.Error, _abi.LibraryInfo, _abi.ContextInfo, _abi.Plan, _abi.Transfer]
 # The field that takes an enum, where its name is not the enum's.
 FIELDS = {
     "ACTIVATION": "function",
@@ -96,7 +97,7 @@ def use_layers() -> None:
     shared = {"shared": moekern.Bank(plain[0][0], plain[1][0]), "shared_gate": X[0]}
     mapped = {"expert_map": ones(E, dtype="i"), "identity_experts": 1}
     layer = moekern.Layer(bank, top_k=K, router=ones(E, H), **shared, **mapped)
-    layer(X, router_input=X, masked_scores=ones(T, E)), layer(X, logits=ones(T, E))
+    layer(X, router_input=X, masked_scores=ones(T, E)), layer(X, logits=ones(T, E)), layer.plan(X)
     moekern.Layer(moekern.Bank(*FP8, input_scale=ONE, down_input_scale=ONE))
     moekern.Layer(*FP8, quantization="none", weighting="input")(X, ids=IDS, weights=WEIGHTS)
 

@@ -124,6 +124,19 @@ def test_layer_gives_the_bits_of_the_dequantised_weights(arrays, encoding, half)
     assert same_bits(y, run(Bank(*plain, layout="interleaved", gate_up_bias=bias)))
 
 
+def test_down_may_be_packed_alone(arrays):
+    first = arrays.put(cases.normal((EXPERTS, 2 * WIDTH, HIDDEN), 9, 0.1, dtype=BF16))
+    second, exact = four_bit.make("mxfp4", (EXPERTS, HIDDEN, WIDTH), 10, BF16)
+    x, logits = cases.batch()
+    x, logits = arrays.put(x.astype(BF16)), arrays.put(logits)
+    mixed = Layer(first, packed(arrays, second), top_k=TOP_K)
+    plain = Layer(first, arrays.put(exact.astype(BF16)), top_k=TOP_K)
+    assert same_bits(arrays.get(mixed(x, logits=logits)), arrays.get(plain(x, logits=logits)))
+    assert "gemm(plain: gate_up), gemm(dequantize: down)" in mixed.plan(x, logits=logits)
+    with pytest.raises(TypeError, match="'logit'"):
+        mixed.plan(x, logit=logits)
+
+
 def test_one_ungated_expert_leaves_e_out(arrays):
     up, down = four_bit.make("nvfp4", (1, 32, 48), 12), four_bit.make("nvfp4", (1, 48, 32), 13)
     matrices = (packed(arrays, one_expert(stored, 0)) for stored, _ in (up, down))

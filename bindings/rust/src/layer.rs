@@ -1,3 +1,4 @@
+use crate::error::text;
 use crate::{
     Bank, Context, Error, Exchange, Matrix, Result, Routing, Stream, Tensor, TensorMut,
     TokenRouting, Weighting, Workspace, sys,
@@ -69,6 +70,18 @@ impl<'w> Layer<'w> {
         self.context.ask(&limits, |raw, bytes| unsafe {
             call!(moekern_layer_scratch_size(self.handle, raw, bytes))
         })
+    }
+
+    /// The kernels that `run` would run for `args`, in order, as text for people.
+    pub fn plan(&self, args: LayerArgs) -> Result<String> {
+        let plan = self
+            .context
+            .ask(&args, |raw, plan: &mut sys::moekern_plan| {
+                plan.struct_size = size_of_val(plan);
+                // SAFETY: see `ask`.
+                unsafe { call!(moekern_layer_plan(self.handle, raw, plan)) }
+            })?;
+        Ok(text(&plan.kernels))
     }
 
     pub fn run(&self, workspace: &mut Workspace, args: LayerArgs, stream: Stream) -> Result<()> {

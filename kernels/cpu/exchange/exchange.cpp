@@ -141,8 +141,8 @@ private:
     tokens.static_scale = static_scale_of(shape_, spec);
     if (call.input.dtype != shape_.payload) {
       const Bank &bank = spec.banks[0];
-      quantize(machine_,
-               {call.input, own.payload, own.scales, bank.input_scale, bank.quantization});
+      quantize(machine_, {call.input, own.payload, own.scales, bank.input.static_scale,
+                          bank.input.quantization});
       tokens.payload = own.payload;
       tokens.scales = own.scales;
     }

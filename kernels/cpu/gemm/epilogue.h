@@ -98,7 +98,8 @@ static inline void store_row(const GemmCall &call, const Task &task, int route,
   }
 }
 
-static inline void finish_task(const GemmCall &call, const Task &task, float *sums) {
+[[gnu::flatten]] static inline void finish_task(const GemmCall &call, const Task &task,
+                                                float *sums) {
   scale_and_bias(call, call.matrix, task, sums);
   if (call.up.present()) {
     scale_and_bias(call, call.up, task, sums + kTaskColumns);

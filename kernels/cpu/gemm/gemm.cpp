@@ -55,7 +55,7 @@ public:
             .rows = rows_,
             .first_column = first,
             .columns = std::min(origin + kTaskColumns, matrix.rows) - first,
-            .packed = is_four_bit(matrix.format.encoding)};
+            .packed = is_packed(matrix.format.layout)};
   }
 
 private:
@@ -137,7 +137,7 @@ void gemm(const Machine &machine, const GemmCall &call, Scratch scratch, int fir
         }
       }
       const auto block = static_cast<int>(task % tasks_per_group);
-      machine.kernels.multiply(call, walk.task(call.matrix, block), memory);
+      machine.kernels.run(call, walk.task(call.matrix, block), memory);
     }
   });
 }

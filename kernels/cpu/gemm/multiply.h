@@ -24,15 +24,13 @@ constexpr RowScales kUnitScales = [] {
   return ones;
 }();
 
-static inline bool dequantizes(const GemmCall &call) {
-  return size_of(call.matrix.dtype) == 1 && call.input.dtype != DType::e4m3;
-}
-
 // T is the format of the weights, or of what they are dequantised to.
 template <class Isa, class T> class Multiplication {
 public:
-  Multiplication(const GemmCall &call, const Task &task, const TaskMemory &memory)
-      : call_(call), task_(task), memory_(memory), micropanels_(task.micropanels()),
+  Multiplication(const GemmCall &call, const Task &task, const TaskMemory &memory,
+                 Dequantize<T> dequantize)
+      : call_(call), task_(task), memory_(memory), dequantize_(dequantize),
+        micropanels_(task.micropanels()),
         own_micropanel_(reinterpret_cast<T *>(memory.own_micropanel)) {}
 
   void run() {
@@ -69,19 +67,25 @@ private:
 
   // A micropanel takes one row from each quarter of the task's, so the weights are read as four
   // long streams. Neighbouring rows would make many short ones, which hardware prefetchers lose.
-  template <class Stored = T>
-  StoredMicropanel<Stored> micropanel_at(const Matrix &matrix, int index) const {
-    return {static_cast<const Stored *>(matrix.data) + task_.expert * matrix.expert_stride +
+  StoredMicropanel<T> micropanel_at(const Matrix &matrix, int index) const {
+    return {static_cast<const T *>(matrix.data) + task_.expert * matrix.expert_stride +
                 (task_.first_column + index) * matrix.row_stride + begin_,
             micropanels_ * matrix.row_stride};
   }
 
-  PackedMicropanel packed_at(const Matrix &matrix, int index, int channel) const {
+  // `tile` is set for the micropanel that starts at `channel`.
+  Source source_at(const Matrix &matrix, int index, int channel, const Tile &tile) const {
+    const ptrdiff_t size = size_of(matrix.dtype);
+    const ptrdiff_t stride = matrix.row_stride * size;
+    const auto *expert =
+        static_cast<const uint8_t *>(matrix.data) + task_.expert * matrix.expert_stride * size;
     const int panel = task_.first_column / packing::kPanelRows + index / kPanelMicropanels;
-    return {static_cast<const uint8_t *>(matrix.data) + task_.expert * matrix.expert_stride +
-                panel * matrix.row_stride +
-                packing::step_offset(matrix.format, channel / packing::kStepCols),
-            matrix.format, index % kPanelMicropanels, channels_from(channel)};
+    const ptrdiff_t offset =
+        task_.packed
+            ? panel * stride + packing::step_offset(matrix.format, channel / packing::kStepCols)
+            : (task_.first_column + index) * stride;
+    return {
+        expert + offset, micropanels_ * stride, index % kPanelMicropanels, channel, matrix, tile};
   }
 
   // A copy of a micropanel that N or K cuts short.
@@ -137,7 +141,7 @@ private:
 
   void widen_inputs() const {
     if constexpr (!kScaled<T>) {
-      if (call_.input.dtype != call_.matrix.dtype && !dequantizes(call_)) {
+      if (call_.input.dtype != call_.matrix.dtype && dequantize_ == nullptr) {
         return visit_float(call_.input.dtype, [&]<class Input>(Input) {
           if constexpr (!std::is_same_v<Input, T>) {
             widen_other_inputs<Input>();
@@ -190,13 +194,7 @@ private:
         tile.depth = channels_from(channel);
         tile.first_channel = matrix.first_col + channel;
         for (int index = first; index < first + together; ++index) {
-          if (task_.packed) {
-            dequantize_packed<Isa>(packed_at(matrix, index, channel), own_micropanel_);
-          } else {
-            StoredMicropanel<E4m3> stored = micropanel_at<E4m3>(matrix, index);
-            stored.data += channel - begin_;
-            dequantize_e4m3<Isa>(stored, tile, own_micropanel_);
-          }
+          dequantize_(source_at(matrix, index, channel, tile), own_micropanel_);
           tile.sums = matrix_sums + ptrdiff_t{index} * kMicropanelRows;
           multiply_micropanel<Isa>(StoredMicropanel<T>{own_micropanel_, kMicropanelDepth}, tile,
                                    task_.rows, memory_.micropanel);
@@ -207,7 +205,7 @@ private:
 
   void multiply_span(const Matrix &matrix, const Matrix *next_matrix, float *matrix_sums) {
     if constexpr (sizeof(T) == 2) {
-      if (dequantizes(call_)) {
+      if (dequantize_ != nullptr) {
         return multiply_dequantized_span(matrix, matrix_sums);
       }
     }
@@ -243,6 +241,7 @@ private:
   const GemmCall &call_;
   Task task_;
   TaskMemory memory_;
+  Dequantize<T> dequantize_; // null if the weights are T already
   int micropanels_;
   T *own_micropanel_;
   std::array<const float *, kTaskRows> input_scales_{};
@@ -251,15 +250,12 @@ private:
   int end_ = 0;
 };
 
-template <class Isa>
-[[gnu::flatten]] void multiply(const GemmCall &call, const Task &task, const TaskMemory &memory) {
-  const auto run = [&]<class T>(T) { Multiplication<Isa, T>(call, task, memory).run(); };
-  if (call.input.dtype == DType::e4m3) {
-    run(E4m3{});
-  } else {
-    visit_float(dequantizes(call) ? call.input.dtype : call.matrix.dtype, run);
-  }
-  finish_task(call, task, memory.sums);
+// Out of line, so that all layouts share one copy.
+template <class Isa, class T>
+[[gnu::noinline, gnu::flatten]] void multiply_as(const GemmCall &call, const Task &task,
+                                                 const TaskMemory &memory,
+                                                 Dequantize<T> dequantize = nullptr) {
+  Multiplication<Isa, T>(call, task, memory, dequantize).run();
 }
 
 } // namespace moekern::cpu

@@ -1,6 +1,6 @@
 // The kernels for AVX2, FMA and F16C. Only this file is compiled for them. Its entry points are
 // flattened, so it leaves the linker no inline function that other files might end up calling.
-#include "kernels/cpu/gemm/multiply.h"
+#include "kernels/cpu/gemm/table.h"
 
 #include <immintrin.h>
 
@@ -37,6 +37,10 @@ struct Avx2 {
     const __m256i halves = shifted ^ (carried & _mm256_set1_epi16(0x4000));
     return _mm256_cvtph_ps(part == 0 ? _mm256_castsi256_si128(halves)
                                      : _mm256_extracti128_si256(halves, 1));
+  }
+
+  static Vector widen_e4m3(const uint8_t *step, int part) {
+    return load(reinterpret_cast<const E4m3 *>(step), part) * (1.0F / kE4m3Gain);
   }
 
   static void store(const std::array<Vector, 2> &values, Bf16 *step) {
@@ -121,6 +125,6 @@ struct Avx2 {
 
 } // namespace
 
-const Kernels kAvx2Kernels{"avx2", multiply<Avx2>, quantize_row, combine_token};
+const Kernels kAvx2Kernels = kernels_for<Avx2>("avx2");
 
 } // namespace moekern::cpu

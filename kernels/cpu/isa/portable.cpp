@@ -1,5 +1,5 @@
 // The kernels for any processor. The compiler maps vectors of four floats to what it has.
-#include "kernels/cpu/gemm/multiply.h"
+#include "kernels/cpu/gemm/table.h"
 
 namespace moekern::cpu {
 namespace {
@@ -46,6 +46,10 @@ struct Portable {
     return Vector{value(0), value(1), value(2), value(3)};
   }
 
+  static Vector widen_e4m3(const uint8_t *step, int part) {
+    return load(reinterpret_cast<const E4m3 *>(step), part);
+  }
+
   template <class T> static void store(const std::array<Vector, kStep / kLanes> &values, T *step) {
     narrow_all(std::bit_cast<std::array<float, kStep>>(values).data(), kStep, step);
   }
@@ -85,6 +89,6 @@ struct Portable {
 
 } // namespace
 
-const Kernels kPortableKernels{"portable", multiply<Portable>, quantize_row, combine_token};
+const Kernels kPortableKernels = kernels_for<Portable>("portable");
 
 } // namespace moekern::cpu

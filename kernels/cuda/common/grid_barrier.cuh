@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/common/ptx.cuh"
-#include "kernels/cuda/layer/plan.h"
+#include "kernels/cuda/runtime/workspace.h"
 
 namespace moekern::cuda {
 

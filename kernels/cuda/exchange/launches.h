@@ -6,8 +6,9 @@
 // must not let its own successor start before the wait has ended.
 #pragma once
 
+#include "kernels/cuda/combine/combine.h"
 #include "kernels/cuda/exchange/link.h"
-#include "kernels/cuda/stages.h"
+#include "kernels/cuda/sort/sort.h"
 #include "kernels/exchange/exchanger.h"
 
 namespace moekern::cuda {

@@ -8,14 +8,14 @@ struct OwnCopies {
   QuantizeCall payload, shared;
 };
 
-OwnCopies carve_copies(ScratchCarver &carver, const PlannedLayer &layer, const ExchangeShape &shape,
+OwnCopies carve_copies(ScratchCarver &carver, const LayerSetup &layer, const ExchangeShape &shape,
                        const Rows &input) {
   const auto copy_for = [&](int index) {
-    const Bank &bank = bank_at(layer.spec, index);
-    const int scales = scales_per_row(bank.quantization, shape.hidden);
+    const Bank &bank = layer.spec.bank(index);
+    const int scales = scales_per_row(bank.input.quantization, shape.hidden);
     return QuantizeCall{input, carver.take_rows(DType::e4m3, input.rows, shape.hidden),
-                        carver.take_rows(DType::f32, input.rows, scales), bank.input_scale,
-                        bank.quantization};
+                        carver.take_rows(DType::f32, input.rows, scales), bank.input.static_scale,
+                        bank.input.quantization};
   };
   OwnCopies copies{};
   if (input.dtype == DType::e4m3) {
@@ -34,10 +34,10 @@ OwnCopies carve_copies(ScratchCarver &carver, const PlannedLayer &layer, const E
 class LayerStep {
 public:
   LayerStep(const CudaLayer &layer, Carrier &carrier, const Chunk &own)
-      : layer_(layer), spec_(layer.planned().spec), carrier_(carrier), link_(carrier.link()),
+      : layer_(layer), spec_(layer.setup().spec), carrier_(carrier), link_(carrier.link()),
         own_(own) {
-    layer.begin_routing(own_);
-    copies_ = carve_copies(own_.carver, layer.planned(), link_.shape, own_.call.input);
+    layer.run_routing(own_);
+    copies_ = carve_copies(own_.carver, layer.setup(), link_.shape, own_.call.input);
   }
 
   // The shared expert takes the first chunk of the rank's tokens along with the last of the
@@ -118,15 +118,20 @@ private:
         .carver = own_.carver,
         .counters = own_.counters,
         .stream = own_.stream,
-        .route =
-            make_route_job({{.top_k = records.ids.cols}, {}, records.ids, records.weights}, {}),
+        .batch = {.tokens = count,
+                  .top_k = records.ids.cols,
+                  .likely_routes = std::max(static_cast<int>(likely_routes), 1),
+                  .shared_tokens = tokens,
+                  .from_exchange = true,
+                  .has_ids = true,
+                  .quantized = type_of(records.payload) != ActivationType::floats},
         .shared_weights =
             own_.shared_weights != nullptr ? own_.shared_weights + first_token : nullptr,
         .delivery = Delivery{
             (copied ? copies_.shared.output : own_.call.input).slice(first_token, tokens),
             (copied ? copies_.shared.scales : own_.call.input_scales).slice(first_token, tokens),
-            std::max(static_cast<int>(likely_routes), 1), &link_.state->failed}};
-    const LayerScratch scratch = layer_.general().run_experts(chunk);
+            &link_.state->failed}};
+    const LayerScratch scratch = layer_.run_delivery(chunk);
     const int routes = count * records.ids.cols;
     return {{.records = records,
              .results = scratch.outputs.slice(0, routes),
@@ -162,14 +167,12 @@ private:
 } // namespace
 
 size_t layer_step_bytes(const CudaLayer &layer, const ExchangeShape &shape, int tokens) {
-  const PlannedLayer &planned = layer.planned();
+  const LayerSetup &setup = layer.setup();
   const int rows = std::min(std::max(shape.ranks * shape.pair_records(), tokens), kMostChunkTokens);
   ScratchCarver carver;
-  carve_routing(carver, planned.shape, tokens, shape.top_k);
-  carve_copies(carver, planned, shape, {.dtype = shape.dtype, .rows = tokens});
-  carve_layer(carver, planned.shape, rows, shape.top_k);
-  layer.general().carve_spill(carver, rows * shape.top_k);
-  return carver.bytes_needed();
+  carve_routing(carver, setup.shape, tokens, shape.top_k);
+  carve_copies(carver, setup, shape, {.dtype = shape.dtype, .rows = tokens});
+  return layer.experts().scratch_bytes(carver, rows, shape.top_k);
 }
 
 void run_layer_step(const CudaLayer &layer, Carrier &carrier, const Chunk &own) {

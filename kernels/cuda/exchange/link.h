@@ -1,7 +1,7 @@
 // What every kernel of an exchange knows of its rank and of the way to the others.
 #pragma once
 
-#include "kernels/cuda/layer/plan.h"
+#include "kernels/cuda/runtime/workspace.h"
 #include "kernels/exchange/layout.h"
 
 namespace moekern::cuda {

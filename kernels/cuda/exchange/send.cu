@@ -34,7 +34,7 @@ template <bool kRecipes> __device__ void prepare(const Prelude &prelude, int fir
     }
   }
 #pragma unroll 1
-  for (int copy = 0; copy < (kRecipes ? Prelude::kMostCopies : 1); ++copy) {
+  for (int copy = 0; copy < (kRecipes ? kMostSortCopies : 1); ++copy) {
     QuantizeCall call = prelude.quantize[copy];
     if (!call.input.present()) {
       break;

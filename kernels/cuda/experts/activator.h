@@ -1,8 +1,9 @@
 #pragma once
 
-#include "kernels/calls.h"
+#include "kernels/activations.h"
 
 #include <algorithm>
+#include <array>
 #include <cfloat>
 #include <numbers>
 
@@ -17,22 +18,32 @@ struct Activator {
   float slopes[kTerms] = {}; // p's coefficients, times -log2(e)
   float limit;
   float up_offset;
-  bool rectifies;
-  bool squares;
-  bool is_silu; // with no limit, slope or offset: the expert GEMMs then gate by `swiglu`
+  bool rectifies = false;
+  bool squares = false;
+  bool is_silu = false; // with no limit, slope or offset: the expert GEMMs then gate by `swiglu`
 
   constexpr Activator() : Activator(Activation{}) {}
   constexpr explicit Activator(const Activation &activation)
-      : limit(activation.limit), up_offset(activation.up_offset),
-        rectifies(activation.function == Function::relu || activation.function == Function::relu2),
-        squares(activation.function == Function::relu2),
-        is_silu(activation.function == Function::silu && activation.alpha == 1.0F &&
-                activation.up_offset == 0.0F && activation.limit == Activation{}.limit) {
+      : limit(activation.limit), up_offset(activation.up_offset) {
     std::array<double, kTerms> p = {activation.alpha};
-    if (activation.function == Function::gelu_tanh) {
+    switch (activation.function) {
+    case Function::none:
+      break;
+    case Function::silu:
+      is_silu = activation.alpha == 1.0F && up_offset == 0.0F && limit == Activation{}.limit;
+      break;
+    case Function::gelu_tanh:
       p = {1.5957691216, 1.5957691216 * 0.044715};
-    } else if (activation.function == Function::gelu) {
+      break;
+    case Function::gelu:
       p = {1.59576197, 0.0726987645, -9.6908735e-5, -9.89330216e-5, 6.03318023e-6, -1.28295546e-7};
+      break;
+    case Function::relu:
+      rectifies = true;
+      break;
+    case Function::relu2:
+      rectifies = squares = true;
+      break;
     }
     for (int term = 0; term < kTerms; ++term) {
       slopes[term] = static_cast<float>(std::max(p[term] * -std::numbers::log2e, -double{FLT_MAX}));

@@ -1,11 +1,14 @@
-// The work of a grouped GEMM, as either family of kernels takes it.
+// The work of a grouped GEMM, as every kernel set takes it.
 //
 // Rows and columns count from the start of the weights' first scale block. So a shard that cuts a
 // block starts late: what lies before it reads as zero, and is never written.
 #pragma once
 
+#include "kernels/cuda/common/divider.h"
 #include "kernels/cuda/experts/activator.h"
-#include "kernels/cuda/layer/plan.h"
+#include "kernels/cuda/experts/tiles.h"
+#include "kernels/cuda/runtime/architecture.h"
+#include "kernels/cuda/runtime/workspace.h"
 
 namespace moekern::cuda {
 
@@ -65,6 +68,7 @@ struct Pass {
   bool gated = false; // a tile's boxes are gate and up; else they follow each other
   Weighing weighing = Weighing::none;
   bool adjusts = false; // it weighs before the bias, or has factors or a bias
+  Mainloop mainloop = Mainloop::plain;
 
   constexpr void weigh(Weighing where) {
     weighing = where;
@@ -76,17 +80,13 @@ struct Pass {
   constexpr bool holds(int row) const { return row >= first_row && row < channels; }
 };
 
-constexpr int kGateUp = 0;
-constexpr int kDown = 1;
-
 // With both passes, down reads what gate/up writes.
 struct GemmBank {
-  Pass passes[2];
+  Pass passes[kPasses];
   int list = TileQueue::list_of(0);
   int first_expert = 0;
   int raster_group = 1;
   int first_output_row = 0; // in the rows that down writes in sorted order
-  Mainloop mainloop = Mainloop::half;
   Activator activator;
   BankWeights weights;
 };
@@ -100,6 +100,12 @@ struct WeightGuess {
   int64_t expert_stride = 0; // bytes
   int runs_per_expert = 0;
   int runs = 0;
+};
+
+struct GemmPlan {
+  int blocks = 0;
+  bool paired = false;      // CTAs run in clusters of two that share weights
+  bool evict_first = false; // weights that are read once make way in L2 for the outputs
 };
 
 // What a launch has for all its banks. `bank_count`, `plan` and `guess` are Hopper's alone.

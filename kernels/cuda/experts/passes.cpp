@@ -30,7 +30,8 @@ Pass make_pass(const Matrix &matrix, const Matrix &gate, Mainloop mainloop) {
           .steps = ceil_div((matrix.first_col + matrix.cols) * operand_bytes(mainloop), kStepBytes),
           .format = matrix.format,
           .gated = gate.present(),
-          .adjusts = adjusts(matrix) || adjusts(gate)};
+          .adjusts = adjusts(matrix) || adjusts(gate),
+          .mainloop = mainloop};
 }
 
 Weights describe(const Matrix *matrix) {
@@ -45,13 +46,6 @@ Weights describe(const Matrix *matrix) {
 
 } // namespace
 
-Mainloop mainloop_of(const Bank &bank) {
-  const Matrix &matrix = bank.present() ? bank.up : bank.down;
-  return bank.quantizes()                            ? Mainloop::e4m3
-         : matrix.format.encoding == Encoding::plain ? Mainloop::half
-                                                     : Mainloop::dequantize;
-}
-
 std::array<const Matrix *, kBankMatrices> matrices_of(const Bank &bank) {
   return {bank.gate.present() ? &bank.gate : &bank.up, &bank.up, &bank.down};
 }
@@ -63,9 +57,8 @@ BankWeights weights_of(const Bank &bank) {
 }
 
 GemmBank make_passes(const Bank &bank) {
-  const Mainloop mainloop = mainloop_of(bank);
-  return {.passes = {make_pass(bank.up, bank.gate, mainloop), make_pass(bank.down, {}, mainloop)},
-          .mainloop = mainloop,
+  const auto [gate_up, down] = bank.mainloops();
+  return {.passes = {make_pass(bank.up, bank.gate, gate_up), make_pass(bank.down, {}, down)},
           .activator = Activator(bank.activation),
           .weights = weights_of(bank)};
 }
@@ -102,8 +95,8 @@ bool has_recipe(const GemmJob &job, const GemmBank &first) {
   const auto is_special = [](const Pass &pass) {
     return pass.adjusts || pass.weighs_outputs() || pass.first_row > 0 || pass.first_col > 0;
   };
-  return first.mainloop == Mainloop::dequantize || job.f16 || job.queue.has_banks() ||
-         (gate_up.columns > 0 && !is_swiglu) || std::ranges::any_of(first.passes, is_special) ||
+  return job.f16 || job.queue.has_banks() || (gate_up.columns > 0 && !is_swiglu) ||
+         std::ranges::any_of(first.passes, is_special) ||
          !std::ranges::all_of(first.weights, is_simple) ||
          (job.combines && job.combine_weights == nullptr);
 }

@@ -9,8 +9,6 @@ std::array<const Matrix *, kBankMatrices> matrices_of(const Bank &bank);
 
 BankWeights weights_of(const Bank &bank);
 
-Mainloop mainloop_of(const Bank &bank);
-
 // A pass for `up`, and one for `down`, where they are present. They have no activations yet.
 GemmBank make_passes(const Bank &bank);
 

@@ -4,6 +4,8 @@
 
 #include "kernels/calls.h"
 
+#include <algorithm>
+
 namespace moekern::cuda {
 
 constexpr int kTileRoutes = 128; // most routes in a tile
@@ -67,6 +69,11 @@ constexpr TileCoord tile_coord(int number, int tiles, int columns, int raster_gr
   return {group_start + within % height, within / height};
 }
 
+constexpr int plan_raster_group(int routes, int experts) {
+  constexpr int kTallestGroup = 16; // about as tall as it is wide, on some 130 SMs
+  return std::clamp(2 * (routes / experts) / kTileRoutes, 1, kTallestGroup);
+}
+
 // What one CTA computes for a work index.
 struct Share {
   int tile; // in the list
@@ -91,23 +98,12 @@ constexpr Share share_of(const TileCoord &coord, const Tile &tile, bool paired, 
           paired ? 2 * coord.column + listed : coord.column, paired};
 }
 
-// How a bank's weights meet the tensor cores.
-enum class Mainloop : uint8_t {
-  half,       // as they are, with activations of their dtype
-  e4m3,       // as they are, with e4m3 activations
-  dequantize, // from fewer bits to the activations' 16, in registers
-};
-constexpr int kMainloops = 3;
-
 constexpr int operand_bytes(Mainloop mainloop) { return mainloop == Mainloop::e4m3 ? 1 : 2; }
-
-constexpr int kSharedBank = kMostRoutedBanks; // the index of the shared expert among banks
-constexpr int kMostBanks = kMostRoutedBanks + 1;
 
 // The list in device memory, bank by bank. The shared expert's tiles need no sort, and lie before
 // index 0. Without kRecipes there must be one bank and no shared expert.
 struct TileQueue {
-  static constexpr int kLaunches = kMainloops;
+  static constexpr int kMostLaunches = 4; // that work through one list, each with a counter
 
   Tile *tiles = nullptr;
   int *finished = nullptr; // per tile: columns of activations that are stored; zeroed with the tile
@@ -122,7 +118,7 @@ struct TileQueue {
   // Writes what does not depend on the routing. Threads 0 to 127, at least, call it.
   template <bool kRecipes> constexpr void open(int thread) const {
     const int shared_tiles = kRecipes ? tiles_for(shared_routes) : 0;
-    if (thread < kLaunches) {
+    if (thread < kMostLaunches) {
       next_work[thread] = 0;
       bounds[thread > 0 ? 1 : 0] = thread > 0 ? 0 : -shared_tiles;
     }

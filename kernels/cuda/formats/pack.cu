@@ -1,6 +1,7 @@
 // Packs four-bit weights: a thread for each line of a step. kernels/formats/pack.h does the work.
 #include "kernels/cuda/common/ptx.cuh"
-#include "kernels/cuda/stages.h"
+#include "kernels/cuda/formats/dequantize.cuh"
+#include "kernels/cuda/formats/formats.h"
 #include "kernels/formats/pack.h"
 
 namespace moekern::cuda {
@@ -29,12 +30,16 @@ __global__ void __launch_bounds__(kThreads) pack(const __grid_constant__ PackCal
     return;
   }
   const int steps = ceil_div(call.packed.cols, packing::kStepCols);
-  for (int step = threadIdx.x / kLinesOfBlock; step < steps; step += kStepsAtOnce) {
-    packing::pack_line(call, expert, line, step, StoreWord());
-  }
+  packing::visit_source(call.encoding, [&]<class Source>(Source) {
+    for (int step = threadIdx.x / kLinesOfBlock; step < steps; step += kStepsAtOnce) {
+      packing::pack_line<Source>(call, expert, line, step, StoreWord());
+    }
+  });
 }
 
 } // namespace
+
+bool has_dequantizer(Layout layout) { return is_among(layout, kDequantizedLayouts); }
 
 void load_pack_kernel(Kernels &kernels) { kernels.load(pack); }
 

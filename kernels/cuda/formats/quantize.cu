@@ -1,5 +1,5 @@
+#include "kernels/cuda/formats/formats.h"
 #include "kernels/cuda/formats/quantize.cuh"
-#include "kernels/cuda/stages.h"
 
 namespace moekern::cuda {
 namespace {

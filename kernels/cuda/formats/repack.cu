@@ -1,6 +1,6 @@
 // Transposes each expert's matrix, a square tile at a time through shared memory.
 #include "kernels/cuda/common/ptx.cuh"
-#include "kernels/cuda/stages.h"
+#include "kernels/cuda/formats/formats.h"
 
 #include <algorithm>
 

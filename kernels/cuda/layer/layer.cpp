@@ -1,98 +1,173 @@
-// The layer on a GPU: the router's GEMM, if any, and then one of two ways to run the rest.
 #include "kernels/cuda/layer/layer.h"
 
+#include "kernels/cuda/combine/combine.h"
 #include "kernels/cuda/linear/linear.h"
+#include "kernels/cuda/sort/sort.h"
 
 #include <algorithm>
 
 namespace moekern::cuda {
 namespace {
 
-LayerShape shape_of(const LayerSpec &spec) {
-  LayerShape shape{spec.hidden(), spec.meaning.experts, spec.router.rows};
-  for (int index = 0; index < kMostBanks; ++index) {
-    const Bank &bank = bank_at(spec, index);
-    int alike = 0;
-    while (bank_at(spec, alike).quantization != bank.quantization ||
-           bank_at(spec, alike).input_scale != bank.input_scale) {
-      ++alike;
-    }
-    shape.banks[index] = {mainloop_of(bank),   bank.up.experts, bank.up.rows,
-                          bank.gate.present(), alike,           bank.up.first_row,
-                          bank.quantization};
-  }
-  return shape;
+// For kernels that find the routes made.
+RouteJob finished_routing(const Rows &ids, const Rows &weights) {
+  return make_route_job({{.top_k = ids.cols}, {}, ids, weights}, {});
 }
 
 } // namespace
 
-CudaLayer::CudaLayer(const Device &device, const Kernels &kernels, const LayerSpec &spec)
-    : layer_{device, spec, shape_of(spec)}, general_(layer_), decode_(layer_), kernels_(kernels),
+CudaLayer::CudaLayer(const Device &device, const Kernels &kernels, const KernelSet &set,
+                     const LayerSpec &spec)
+    : device_(device), kernels_(kernels), setup_(spec), experts_(set.prepare(setup_)),
       router_(plan_router(spec.routing, spec.logit_count)) {}
 
 size_t CudaLayer::scratch_bytes(int tokens, int top_k) const {
   tokens = std::min(tokens, kMostChunkTokens);
-  ScratchCarver general;
-  carve_routing(general, layer_.shape, tokens, top_k);
-  ScratchCarver decode = general;
-  carve_layer(general, layer_.shape, tokens, top_k);
-  general_.carve_spill(general, tokens * top_k);
-  decode_.carve(decode, tokens, top_k);
-  return std::max(general.bytes_needed(), decode.bytes_needed());
+  ScratchCarver carver;
+  carve_routing(carver, setup_.shape, tokens, top_k);
+  return experts_->scratch_bytes(carver, tokens, top_k);
+}
+
+LayerPlan CudaLayer::plan(const LayerCall &call) const {
+  const Routing &routing = setup_.spec.routing;
+  const int tokens = next_chunk(call.input.rows, call.top_k(routing), setup_.shape.experts);
+  return plan(batch_of(call.slice(0, tokens), routing));
+}
+
+LayerPlan CudaLayer::plan(const Batch &batch) const {
+  LayerPlan launches;
+  plan_routing(setup_.shape, batch, launches);
+  experts_->plan(batch, launches);
+  return launches;
 }
 
 void CudaLayer::run(const LayerCall &call, const Resources &resources) const {
-  const Device::Scope scope(layer_.device);
+  const Device::Scope scope(device_);
   const int tokens = call.input.rows;
+  const int top_k = call.top_k(setup_.spec.routing);
   for (int first = 0, count = 0; first < tokens; first += count) {
-    count = next_chunk(tokens - first, call.top_k(layer_.spec.routing), layer_.shape.experts);
+    count = next_chunk(tokens - first, top_k, setup_.shape.experts);
     Chunk chunk{.call = call.slice(first, count),
                 .carver = ScratchCarver(resources.scratch),
                 .counters = static_cast<Counters *>(resources.counters),
                 .stream = {kernels_, static_cast<CUstream>(resources.stream)}};
-    begin_routing(chunk);
-    if (!decode_.run(chunk)) {
-      general_.run(chunk);
-    }
+    prepare_routing(chunk);
+    const LayerPlan launches = plan(chunk.batch);
+    const bool fused = launches.end()[-1].kernel == Kernel::decode_fused;
+    execute(launches, chunk,
+            fused ? LayerScratch{}
+                  : carve_layer(chunk.carver, setup_.shape, count, top_k, call.output.dtype));
   }
 }
 
-void CudaLayer::begin_routing(Chunk &chunk) const {
-  const LayerSpec &spec = layer_.spec;
+void CudaLayer::run_routing(Chunk &chunk) const {
+  prepare_routing(chunk);
+  LayerPlan launches;
+  plan_routing(setup_.shape, chunk.batch, launches);
+  execute(launches, chunk, {});
+}
+
+LayerScratch CudaLayer::run_delivery(Chunk &chunk) const {
+  const Batch &batch = chunk.batch;
+  chunk.route = finished_routing(chunk.call.ids, chunk.call.weights);
+  LayerScratch scratch =
+      carve_layer(chunk.carver, setup_.shape, std::max(batch.tokens, batch.shared_tokens),
+                  batch.top_k, chunk.call.output.dtype);
+  scratch.queue.shared_routes = batch.shared_tokens;
+  execute(plan(batch), chunk, scratch);
+  return scratch;
+}
+
+void CudaLayer::prepare_routing(Chunk &chunk) const {
+  const LayerSpec &spec = setup_.spec;
   const LayerCall &call = chunk.call;
-  const int top_k = call.top_k(spec.routing);
-  const RoutingScratch scratch = carve_routing(chunk.carver, layer_.shape, call.input.rows, top_k);
+  const Batch &batch = chunk.batch = batch_of(call, spec.routing);
+  const RoutingScratch scratch =
+      carve_routing(chunk.carver, setup_.shape, batch.tokens, batch.top_k);
   if (spec.shared_gate != nullptr) {
     chunk.shared_gate = {call.input, spec.shared_gate, scratch.shared_weights};
     chunk.shared_weights = scratch.shared_weights;
   }
-  Rows ids = call.ids;
-  Rows weights = call.weights;
-  if (!ids.present() && call.input.rows == 0) {
-    ids = scratch.ids;
-    weights = scratch.weights;
-  } else if (!ids.present()) {
-    Rows logits = call.logits;
-    if (call.router_input.present()) {
-      logits = scratch.logits;
-      launch_linear({.matrix = spec.router, .input = call.router_input, .output = logits},
-                    layer_.device.info().workers, chunk.stream);
-    }
-    ids = scratch.ids;
-    weights = scratch.weights;
-    chunk.route = make_route_job({spec.routing, logits, ids, weights, call.tokens}, router_);
-    if (router_.in_registers()) {
-      return;
-    }
-    launch_route(chunk.route, chunk.stream);
+  if (batch.has_ids) {
+    chunk.route = finished_routing(call.ids, call.weights);
+  } else if (batch.tokens == 0) {
+    chunk.route = finished_routing(scratch.ids, scratch.weights);
+  } else {
+    const Rows &logits = batch.has_router_input ? scratch.logits : call.logits;
+    chunk.route =
+        make_route_job({spec.routing, logits, scratch.ids, scratch.weights, call.tokens}, router_);
   }
-  chunk.route = make_route_job({{.top_k = top_k}, {}, ids, weights}, {});
 }
 
-std::unique_ptr<LayerRunner> make_layer(const Device &device, const Kernels &kernels,
-                                        const LayerSpec &spec) {
-  const Device::Scope scope(device);
-  return std::make_unique<CudaLayer>(device, kernels, spec);
+void CudaLayer::execute(const LayerPlan &plan, Chunk &chunk, const LayerScratch &scratch) const {
+  for (int earlier = 0; const Launch &launch : plan) {
+    switch (launch.kernel) {
+    case Kernel::router:
+      launch_linear({.matrix = setup_.spec.router,
+                     .input = chunk.call.router_input,
+                     .output = chunk.route.logits},
+                    device_.info().workers, chunk.stream);
+      break;
+    case Kernel::route:
+      launch_route(chunk.route, chunk.stream);
+      chunk.route = finished_routing(chunk.route.ids, chunk.route.weights);
+      break;
+    case Kernel::quantize:
+      launch_quantize(copy_for(std::countr_zero(launch.quantizes), chunk, scratch), chunk.stream);
+      break;
+    case Kernel::sort:
+      sort(launch, chunk, scratch);
+      break;
+    case Kernel::gemm:
+    case Kernel::decode_fused:
+    case Kernel::decode_dequant:
+      experts_->run(launch, earlier++, chunk, scratch);
+      break;
+    case Kernel::combine:
+      combine(chunk, scratch);
+      break;
+    }
+  }
+}
+
+QuantizeCall CudaLayer::copy_for(int bank, const Chunk &chunk, const LayerScratch &scratch) const {
+  const ActivationFormat &format = setup_.spec.bank(bank).input;
+  return {chunk.call.input, scratch.banks[bank].input, scratch.banks[bank].input_scales,
+          format.static_scale, format.quantization};
+}
+
+// Out of line, or its parameters would stay on the stack while the GEMMs are launched.
+[[gnu::noinline]] void CudaLayer::sort(const Launch &launch, const Chunk &chunk,
+                                       const LayerScratch &scratch) const {
+  Prelude prelude{.route = chunk.route, .shared_gate = chunk.shared_gate};
+  for (int bank = 0, copies = 0; bank < kMostBanks; ++bank) {
+    if (holds(launch.quantizes, bank)) {
+      prelude.quantize[copies++] = copy_for(bank, chunk, scratch);
+    }
+  }
+  const ExpertIds local{.experts = setup_.shape.experts};
+  launch_sort(
+      prelude, chunk.route.ids, chunk.delivery ? local : setup_.spec.meaning,
+      {scratch.sorted_routes, scratch.positions, scratch.queue},
+      {scratch.span_counts, chunk.counters, chunk.delivery ? chunk.delivery->cancelled : nullptr},
+      chunk.stream);
+}
+
+void CudaLayer::combine(const Chunk &chunk, const LayerScratch &scratch) const {
+  const Rows &weights = chunk.route.weights;
+  CombineCall call{.input = scratch.outputs,
+                   .weights = weights,
+                   .output = chunk.call.output,
+                   .meaning = setup_.spec.meaning,
+                   .identity_input = chunk.call.input,
+                   .weighs = setup_.spec.combine_weighs(chunk.call.output.dtype)};
+  if (setup_.spec.shared.present()) {
+    call.shared = scratch.outputs.slice(weights.rows * weights.cols, weights.rows);
+  }
+  if (chunk.shared_gate.gate != nullptr && !down_weighs(call.output.dtype)) {
+    call.shared_weights = {chunk.shared_gate.weights, DType::f32, weights.rows, 1, 1};
+  }
+  launch_combine(call, scratch.positions, chunk.stream);
 }
 
 } // namespace moekern::cuda

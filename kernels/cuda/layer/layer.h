@@ -1,32 +1,40 @@
+// The layer on a GPU: each chunk of tokens gets a plan, which is then executed.
 #pragma once
 
-#include "kernels/cuda/layer/layer_paths.h"
-#include "kernels/cuda/runtime/device.h"
+#include "kernels/cuda/experts/kernel_set.h"
 
 namespace moekern::cuda {
 
 class CudaLayer final : public LayerRunner {
 public:
-  CudaLayer(const Device &device, const Kernels &kernels, const LayerSpec &spec);
+  CudaLayer(const Device &device, const Kernels &kernels, const KernelSet &set,
+            const LayerSpec &spec);
 
   size_t scratch_bytes(int tokens, int top_k) const override;
+  LayerPlan plan(const LayerCall &call) const override;
   void run(const LayerCall &call, const Resources &resources) const override;
 
-  // Launches what of the routing cannot be left to the kernels that follow. An exchange calls it
-  // with zero tokens too.
-  void begin_routing(Chunk &chunk) const;
-  const PlannedLayer &planned() const { return layer_; }
-  const GeneralPath &general() const { return general_; }
+  // An exchange runs these two halves on different tokens. The first takes zero tokens too.
+  void run_routing(Chunk &chunk) const;
+  // It leaves the experts' outputs in scratch.
+  LayerScratch run_delivery(Chunk &chunk) const;
+
+  const LayerSetup &setup() const { return setup_; }
+  const Experts &experts() const { return *experts_; }
 
 private:
-  PlannedLayer layer_;
-  GeneralPath general_;
-  DecodePath decode_;
+  LayerPlan plan(const Batch &batch) const;
+  void prepare_routing(Chunk &chunk) const;
+  void execute(const LayerPlan &plan, Chunk &chunk, const LayerScratch &scratch) const;
+  QuantizeCall copy_for(int bank, const Chunk &chunk, const LayerScratch &scratch) const;
+  void sort(const Launch &launch, const Chunk &chunk, const LayerScratch &scratch) const;
+  void combine(const Chunk &chunk, const LayerScratch &scratch) const;
+
+  const Device &device_;
   const Kernels &kernels_;
+  LayerSetup setup_;
+  std::unique_ptr<Experts> experts_;
   RouterPlan router_;
 };
-
-std::unique_ptr<LayerRunner> make_layer(const Device &device, const Kernels &kernels,
-                                        const LayerSpec &spec);
 
 } // namespace moekern::cuda

@@ -1,65 +1,11 @@
-// Launch shapes and scratch layouts, as pure functions of the problem and the SM count.
+// A layer's plan, as pure functions of its shape and the batch. This has the launches that every
+// kernel set shares; each set's own plan.h chooses those that run the experts.
 #pragma once
 
-#include "kernels/cuda/common/divider.h"
 #include "kernels/cuda/experts/tiles.h"
-#include "kernels/cuda/runtime/architecture.h"
-#include "kernels/scratch.h"
+#include "kernels/plan.h"
 
 namespace moekern::cuda {
-
-// See grid_barrier.cuh.
-struct GridBarrier {
-  alignas(128) int claimed;
-  alignas(128) int finished;
-  alignas(128) int left;
-};
-
-// A workspace's own memory, zero between launches.
-struct Counters {
-  static constexpr int kArrivals = 4096;
-
-  GridBarrier first, second;
-  int arrivals[kArrivals]; // see sm80::Plan::spills
-};
-
-constexpr int kSortThreads = 512;
-constexpr int kMostSpans = 16;
-
-// A block places one part of the routes, and counts one span of them.
-struct SortPlan {
-  int part;
-  int span;
-  int spans;
-  int blocks;
-};
-
-// `cells` is the length of the output if that has padding to write, else 0.
-SortPlan plan_sort(int routes, int cells);
-
-struct GemmPlan {
-  int blocks = 0;
-  bool paired = false;      // CTAs run in clusters of two that share weights
-  bool evict_first = false; // weights that are read once make way in L2 for the outputs
-};
-
-// See WeightGuess.
-bool guesses_weights(int routes, int experts);
-
-// See tile_coord.
-int plan_raster_group(int routes, int experts);
-
-// `channels` is the width of the last pass, and `columns` counts the tile columns of both. Where
-// `routes` are only likely, `most_routes` sizes the grid.
-GemmPlan plan_gemm(Mainloop mainloop, int routes, int experts, int channels, int columns, int sms,
-                   int most_routes = 0);
-
-struct CombinePlan {
-  bool loads_many; // rows at once, for latency; few leave room for more warps, for bandwidth
-  bool discards;   // rows from L2 once they are read
-};
-
-CombinePlan plan_combine(int tokens, int top_k, int channels);
 
 // Scratch stops growing here: a larger batch runs in chunks.
 constexpr int kMostChunkTokens = 16384;
@@ -68,25 +14,25 @@ static_assert(tiles_for(kMostChunkTokens) <= 128, "see TileQueue::open");
 // How many of the `tokens` that are left to run next.
 int next_chunk(int tokens, int top_k, int experts);
 
-using ScratchCarver = BasicScratch<256>;
-
-int *carve_span_counts(ScratchCarver &carver, int experts);
-// The queue is that of one bank, with a shared expert if that has routes.
-TileQueue carve_tile_queue(ScratchCarver &carver, int routes, int experts, int shared_routes = 0);
-
 struct BankShape {
-  Mainloop mainloop = Mainloop::half;
+  std::array<Mainloop, kPasses> mainloops{};
   int experts = 0;
   int width = 0;
   bool gated = true;
   int input_of = 0;      // the first bank that takes its input in the same form
   int first_channel = 0; // of the width, within its first scale block
   Quantization quantization = Quantization::groups; // of its input, if it quantises
+  int first_expert = 0;                             // among the routed ones
+  std::array<Format, kPasses> formats{};
 
   constexpr bool present() const { return experts > 0; }
-  constexpr bool quantizes() const { return mainloop == Mainloop::e4m3; }
+  constexpr bool quantizes() const { return mainloops[kGateUp] == Mainloop::e4m3; }
+  constexpr bool runs_only(Mainloop mainloop) const {
+    return mainloops[kGateUp] == mainloop && mainloops[kDown] == mainloop;
+  }
+  // Of down's input.
   constexpr int scale_blocks() const {
-    return quantizes() ? ceil_div(first_channel + width, kScaleBlock) : 0;
+    return mainloops[kDown] == Mainloop::e4m3 ? ceil_div(first_channel + width, kScaleBlock) : 0;
   }
 };
 
@@ -95,32 +41,48 @@ struct LayerShape {
   int experts = 0; // of all routed banks
   int router_outputs = 0;
   std::array<BankShape, kMostBanks> banks{};
+  bool routes_in_registers = true; // so that the next kernel can do the routing too
+  bool routes_to_banks = false;    // each route that its routing makes names an expert of a bank
+  // The bank that tokens of type 0 go to, or -1 if there are several. Tokens of other types, such
+  // as those of images, come in large batches.
+  int main_bank = 0;
 };
 
-// What comes before the experts, on any path.
-struct RoutingScratch {
-  Rows logits; // absent with no router
-  Rows ids, weights;
-  float *shared_weights;
+LayerShape shape_of(const LayerSpec &spec);
+
+// What a plan goes by, of one chunk.
+struct Batch {
+  int tokens = 0;
+  int top_k = 0;
+  int likely_routes = tokens * top_k; // fewer than routes() if an exchange brought the tokens
+  int shared_tokens = tokens;
+  bool from_exchange = false; // which then quantises for the shared expert, and combines
+  bool has_router_input = false;
+  bool has_ids = false;
+  bool has_types = false;
+  bool quantized = false; // its input is so already
+
+  constexpr int routes() const { return tokens * top_k; }
+  constexpr int routes_of(int bank) const { return bank == kSharedBank ? shared_tokens : routes(); }
 };
 
-RoutingScratch carve_routing(ScratchCarver &carver, const LayerShape &shape, int tokens, int top_k);
+Batch batch_of(const LayerCall &call, const Routing &routing);
 
-// Routed banks share their activations, since each has routes of its own.
-struct BankScratch {
-  Rows input, input_scales; // if the bank quantises
-  Rows activations;         // a row per sorted route
-  Rows activation_scales;   // a row per scale block, if it quantises
-};
+// The banks that have work.
+BankSet banks_to_run(const LayerShape &shape, const Batch &batch);
 
-struct LayerScratch {
-  std::array<BankScratch, kMostBanks> banks;
-  Rows outputs; // of the sorted routes, then of the shared expert; rows fill whole cache lines
-  int *sorted_routes, *positions, *span_counts;
-  TileQueue queue;
-};
+// Whether down's epilogue can do the weighted sum. Each token must have exactly one term: only the
+// combine kernel writes zeros for none.
+bool gemm_combines(const LayerShape &shape, const Batch &batch);
 
-LayerScratch carve_layer(ScratchCarver &carver, const LayerShape &shape, int tokens, int top_k,
-                         DType half = DType::bf16);
+// Each of these adds its launches to `plan`, if the batch needs any.
+
+// What of the routing cannot be left to the kernel that follows.
+void plan_routing(const LayerShape &shape, const Batch &batch, LayerPlan &plan);
+void plan_sorting(const LayerShape &shape, const Batch &batch, LayerPlan &plan);
+void plan_combining(const LayerShape &shape, const Batch &batch, LayerPlan &plan);
+
+// The quantised copies of its input that a sort can make.
+constexpr int kMostSortCopies = 2;
 
 } // namespace moekern::cuda

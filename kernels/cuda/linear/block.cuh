@@ -1,6 +1,7 @@
 // What every block of the dense GEMM does before and after its sums.
 #pragma once
 
+#include "kernels/cuda/experts/activation.cuh"
 #include "kernels/cuda/experts/row_terms.cuh"
 #include "kernels/cuda/experts/sm90/ptx.cuh"
 #include "kernels/cuda/linear/multiply.cuh"

@@ -1,7 +1,7 @@
 // Routing on its own: a warp takes a token.
 #include "kernels/cuda/route/in_registers.cuh"
 #include "kernels/cuda/route/in_shared.cuh"
-#include "kernels/cuda/stages.h"
+#include "kernels/cuda/route/route.h"
 #include "moekern.h"
 
 #include <mutex>

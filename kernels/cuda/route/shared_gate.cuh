@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/cuda/common/half.cuh"
+#include "kernels/cuda/route/route.h"
 #include "kernels/cuda/route/scores.cuh"
-#include "kernels/cuda/stages.h"
 
 namespace moekern::cuda {
 

@@ -18,6 +18,9 @@ constexpr int kArchitecture = 0;
 constexpr int kMostSharedBytes = 227 * 1024;    // on Hopper
 constexpr int kPortableSharedBytes = 99 * 1024; // on any GPU
 
+// What an H100 keeps of the data that all its SMs read.
+constexpr long kUsableL2Bytes = 32 << 20;
+
 // If not, every kernel keeps within kPortableSharedBytes.
 constexpr bool is_roomy(int architecture) { return architecture == kHopper; }
 

@@ -2,8 +2,8 @@
 // they are: a workspace then comes and goes with no cudaFree, which would wait for the device.
 #pragma once
 
-#include "kernels/cuda/layer/plan.h"
 #include "kernels/cuda/runtime/memory.h"
+#include "kernels/cuda/runtime/workspace.h"
 
 #include <mutex>
 #include <vector>

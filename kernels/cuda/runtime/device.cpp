@@ -1,6 +1,6 @@
 #include "kernels/cuda/runtime/device.h"
 
-#include "kernels/cuda/stages.h"
+#include "kernels/cuda/route/route.h"
 #include "kernels/failure.h"
 #include "kernels/host/pages.h"
 #include "kernels/host/threads.h"
@@ -72,8 +72,6 @@ Device::Device(const BackendOptions &options, CUcontext current)
   }
   check(error, "loading a kernel");
   architecture_ = attributes.ptxVersion;
-  runs_hopper_kernels_ = architecture_ == kHopper && !options.portable;
-  info_.kernels = runs_hopper_kernels_ ? "sm_90a" : "portable_sm_" + std::to_string(architecture_);
 }
 
 Device::Device(const BackendOptions &options, CUcontext current, const cudaDeviceProp &properties)

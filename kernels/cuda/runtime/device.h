@@ -6,9 +6,6 @@
 
 namespace moekern::cuda {
 
-// Without them, runs_hopper_kernels is never true, and no call to them may be compiled.
-constexpr bool kHasHopperKernels = MOEKERN_WITH_SM90;
-
 // One side of a tensor of bytes, and of the box that TMA moves at once.
 struct Axis {
   int64_t size;
@@ -45,8 +42,7 @@ public:
   const BackendInfo &info() const { return info_; }
   const Driver &driver() const { return driver_; }
   int architecture() const { return architecture_; } // of the code that runs on it
-  bool runs_hopper_kernels() const { return runs_hopper_kernels_; }
-  bool spares_sms() const { return spares_sms_; } // info().workers are not all that it has
+  bool spares_sms() const { return spares_sms_; }    // info().workers are not all that it has
   bool can_address(const void *data) const;
   // For memory that must outlive this object.
   void keep_context() { holds_primary_ = false; }
@@ -65,7 +61,6 @@ private:
   bool holds_primary_ = false;
   bool reads_pageable_memory_;
   bool spares_sms_ = false;
-  bool runs_hopper_kernels_ = false;
   int architecture_ = 0;
 };
 

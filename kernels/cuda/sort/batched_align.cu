@@ -3,7 +3,7 @@
 #include "kernels/arithmetic.h"
 #include "kernels/cuda/common/ptx.cuh"
 #include "kernels/cuda/sort/expert_ranges.cuh"
-#include "kernels/cuda/stages.h"
+#include "kernels/cuda/sort/sort.h"
 #include "moekern.h"
 
 namespace moekern::cuda {

@@ -1,7 +1,8 @@
 // Prefix sums over the experts, and the tile list or the alignment that follows from them.
 #pragma once
 
-#include "kernels/cuda/layer/plan.h"
+#include "kernels/cuda/experts/tiles.h"
+#include "kernels/cuda/sort/plan.h"
 
 #include <cub/block/block_scan.cuh>
 

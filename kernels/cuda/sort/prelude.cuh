@@ -5,6 +5,7 @@
 #include "kernels/cuda/formats/quantize.cuh"
 #include "kernels/cuda/route/in_registers.cuh"
 #include "kernels/cuda/route/shared_gate.cuh"
+#include "kernels/cuda/sort/sort.h"
 
 #include <algorithm>
 
@@ -47,7 +48,7 @@ struct PreludeParams : Prelude {
     int block = static_cast<int>(blockIdx.x) - leading_blocks;
     int copy = 0;
 #pragma unroll 1
-    for (; kRecipes && copy < kMostCopies; ++copy) {
+    for (; kRecipes && copy < kMostSortCopies; ++copy) {
       const int blocks = quantize_blocks(quantize[copy], warps);
       if (block < blocks) {
         break;
@@ -55,7 +56,7 @@ struct PreludeParams : Prelude {
       block -= blocks;
     }
     wait_for_previous_kernel();
-    if (copy < kMostCopies) {
+    if (copy < kMostSortCopies) {
       quantize_in_block<kRecipes>(quantize[copy], block);
     } else if (const int token = block * warps + warp_index(); token < shared_gate.input.rows) {
       weigh_shared_expert(shared_gate, token);

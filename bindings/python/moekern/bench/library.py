@@ -78,6 +78,9 @@ class Library:
 
         return call, workspace.bytes
 
+    def plan(self, batch: Batch) -> str:
+        return moekern.Layer(self._bank, **self._routing).plan(batch.x, logits=batch.logits)
+
     @staticmethod
     def without_binding(call: Call, batch: Batch) -> Work:
         """The C call that `call` makes for `batch`, with its arguments ready; gives its status."""

@@ -68,6 +68,7 @@ def cell_lines(cell: CellResult, baseline: Baseline) -> str:
         for title, times in (("stages", stages), ("peers", peers))
         if times
     ]
+    details += [f"plan: {cell.plan}"] if cell.plan else []
     details += [f"peer skipped: {failure}" for failure in cell.peer_failures]
     details += [f"FAILED: {failure}" for failure in cell.failures]
     return "\n    ".join([line, *details])
@@ -160,33 +161,32 @@ def markdown_table(rows: Sequence[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [rows[0], rule, *rows[1:]])
 
 
-def _markdown_cell(cell: CellResult | None, baseline: Baseline) -> str:
-    if cell is None:
-        return ""
-    if cell.passed_us is None:
-        return "failed"
-    peer_us = _recorded(baseline, cell, "best") if baseline else cell.best_peer_us
-    text = f"{cell.us:.1f}"
-    if multiple := ratio(cell.us, cell.floor_us):
-        text += f" ({multiple:.2f})"
-    if speed_up := ratio(peer_us, cell.us):
-        text += f" **{speed_up:.2f}x**"
-    return text
-
-
 def markdown(results: Results, baseline: Baseline) -> str:
     by_key = {cell.key: cell for cell in results.cells}
     tokens = sorted({cell.tokens for cell in results.cells})
-    grid = [["shape", "load", *map(str, tokens)]]
-    for shape, load in dict.fromkeys((cell.shape, cell.load) for cell in results.cells):
-        texts = [_markdown_cell(by_key.get((shape, load, count)), baseline) for count in tokens]
-        grid.append([shape, load, *texts])
-    floor = ", (multiple of the floor)" if results.ceilings else ""
+
+    def grid(title: str, figure: Callable[[CellResult], float | None], form: str) -> list[str]:
+        def text(cell: CellResult | None) -> str:
+            return "" if cell is None else _text(figure(cell), form) if cell.passed_us else "failed"
+
+        rows = [["shape", "load", *map(str, tokens)]]
+        for row in dict.fromkeys((cell.shape, cell.load) for cell in results.cells):
+            rows.append([*row, *(text(by_key.get((*row, count))) for count in tokens)])
+        return (
+            [f"{title}, by tokens:", markdown_table(rows)]
+            if any(map(figure, results.cells))
+            else []
+        )
+
+    def speed_up(cell: CellResult) -> float | None:
+        return ratio(_recorded(baseline, cell, "best") if baseline else cell.best_peer_us, cell.us)
+
     peer = "best recorded peer" if baseline else "fastest peer timed in the run"
     parts = [
         "\n".join(f"- {line}" for line in describe_run(results)),
-        f"By tokens: µs{floor} and **speed-up over the {peer}**.",
-        markdown_table(grid),
+        *grid("Time in µs", lambda cell: cell.us, ".1f"),
+        *grid("Multiple of the floor", lambda cell: ratio(cell.us, cell.floor_us), ".2f"),
+        *grid(f"Speed-up over the {peer}", speed_up, ".2f"),
         markdown_table(summary_rows(results, baseline)),
         _verdict(results),
     ]

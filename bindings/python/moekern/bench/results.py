@@ -40,6 +40,7 @@ class CellResult:
     peers_us: dict[str, float] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)  # moekern's; they fail the run
     peer_failures: list[str] = field(default_factory=list)
+    plan: str = ""  # the kernels that the layer ran
 
     @property
     def key(self) -> CellKey:

@@ -71,6 +71,7 @@ class Trial:
     def time_layer(self, ceilings: Ceilings | None, host: bool = False) -> None:
         result = self.result
         call, result.workspace_bytes = self._library.layer(result.tokens)
+        result.plan = self._library.plan(self._batches[0])
         if ceilings:
             result.floor_us = ceilings.floor_us(result.least_bytes, self._flops)
         result.us, result.error, fault = self._replay(call).checked(self._reference)

@@ -24,6 +24,14 @@ fn two_banks_follow_the_definition_after_their_context_is_dropped() -> Result<()
 }
 
 #[test]
+fn its_plan_names_its_kernels() -> Result<()> {
+    let (context, model, mut y) = (cpu(), Model::new(), [0.0; T * H]);
+    let plan = model.layer(&context)?.plan(model.args(&mut y)?)?;
+    assert!(plan.ends_with("gemm(plain: down), combine"), "{plan}");
+    Ok(())
+}
+
+#[test]
 fn it_runs_in_place() -> Result<()> {
     let (context, model) = (cpu(), Model::new());
     let (layer, mut y) = (model.layer(&context)?, model.x.clone());

@@ -11,9 +11,11 @@ Kernel kernel_for(WeightKind kind, int variant) {
     return kernel_of<WeightKind::f16>(variant);
   case WeightKind::e4m3:
     return kernel_of<WeightKind::e4m3>(variant);
-  default:
-    return dequant_kernel(kind, variant);
+  case WeightKind::widened:
+  case WeightKind::packed:
+    break;
   }
+  return dequant_kernel(kind, variant);
 }
 
 } // namespace

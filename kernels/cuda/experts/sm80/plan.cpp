@@ -55,4 +55,30 @@ Plan plan_pass(const Pass &pass, WeightKind kind, const Load &load, int sms, boo
   return plan.spills && !can_spill(pass, load) ? plan_of(kLargest) : plan;
 }
 
+Load load_of(const LayerShape &shape, const Batch &batch, int bank) {
+  const int routes = batch.routes_of(bank);
+  const int tiles = most_tiles(routes, shape.banks[bank].experts);
+  // Tiles are sized by the routes of each expert, as if the empty ones had experts of their own.
+  const auto sharers = static_cast<int>(std::clamp<int64_t>(
+      int64_t{shape.experts} * batch.routes() / batch.likely_routes, 1, INT32_MAX));
+  return {routes, bank == kSharedBank ? 1 : sharers, tiles, tiles};
+}
+
+void plan_experts(const LayerShape &shape, const Batch &batch, LayerPlan &plan) {
+  plan_sorting(shape, batch, plan);
+  const BankSet banks = banks_to_run(shape, batch);
+  for (const int pass : {kGateUp, kDown}) {
+    for (int index = 0; index < kMostBanks; ++index) {
+      if (holds(banks, index)) {
+        Launch gemm{.kernel = Kernel::gemm,
+                    .mainloop = shape.banks[index].mainloops[pass],
+                    .combines = pass == kDown && gemm_combines(shape, batch)};
+        gemm.passes[pass] = only(index);
+        plan.push_back(gemm);
+      }
+    }
+  }
+  plan_combining(shape, batch, plan);
+}
+
 } // namespace moekern::cuda::sm80

@@ -1,10 +1,11 @@
-// How the portable GEMM cuts up one pass, as a pure function of its shape and the SM count.
+// The launches of the portable GEMM, and how each cuts up its pass.
 //
 // A block multiplies two boxes of weight rows, which are gate and up or follow each other, by a
 // tile's routes. If it cannot hold them all, it takes them in turns.
 #pragma once
 
 #include "kernels/cuda/experts/job.h"
+#include "kernels/cuda/layer/plan.h"
 #include "kernels/formats/packing.h"
 
 #include <algorithm>
@@ -42,11 +43,16 @@ constexpr bool dequantizes(WeightKind kind) {
   return kind == WeightKind::widened || kind == WeightKind::packed;
 }
 
-constexpr WeightKind kind_of(Mainloop mainloop, const Format &format, bool f16) {
-  if (mainloop == Mainloop::dequantize) {
-    return is_four_bit(format.encoding) ? WeightKind::packed : WeightKind::widened;
+constexpr WeightKind kind_of(const Pass &pass, bool f16) {
+  switch (pass.mainloop) {
+  case Mainloop::plain:
+    break;
+  case Mainloop::e4m3:
+    return WeightKind::e4m3;
+  case Mainloop::dequantize:
+    return is_packed(pass.format.layout) ? WeightKind::packed : WeightKind::widened;
   }
-  return mainloop == Mainloop::e4m3 ? WeightKind::e4m3 : f16 ? WeightKind::f16 : WeightKind::bf16;
+  return f16 ? WeightKind::f16 : WeightKind::bf16;
 }
 
 struct Shape {
@@ -138,6 +144,8 @@ struct Load {
   int listed;  // the most that the list can hold, if it comes from the caller
 };
 
+Load load_of(const LayerShape &shape, const Batch &batch, int bank);
+
 struct Plan {
   WeightKind kind = WeightKind::bf16;
   int variant = kLargest;
@@ -159,5 +167,8 @@ float *carve_spill(ScratchCarver &carver, int routes, int channels);
 
 // With `spares_sms` there is at most one block for each of the `sms`.
 Plan plan_pass(const Pass &pass, WeightKind kind, const Load &load, int sms, bool spares_sms);
+
+// The sort, a launch for each pass of each bank, and combine.
+void plan_experts(const LayerShape &shape, const Batch &batch, LayerPlan &plan);
 
 } // namespace moekern::cuda::sm80

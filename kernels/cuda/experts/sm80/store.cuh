@@ -2,7 +2,8 @@
 // every shape: a thread takes eight channels of one route at a time.
 #pragma once
 
-#include "kernels/cuda/experts/activate_values.cuh"
+#include "kernels/cuda/experts/activation.cuh"
+#include "kernels/cuda/experts/row_terms.cuh"
 #include "kernels/cuda/experts/sm80/load.cuh"
 
 namespace moekern::cuda::sm80 {

@@ -19,14 +19,15 @@ template <class Map> BankMaps map_each(const Bank &bank, Map map) {
 } // namespace
 
 BankMaps make_gemm_tensor_maps(const Device &device, const Bank &bank) {
-  const int step_cols = kStepBytes / operand_bytes(mainloop_of(bank));
   return map_each(bank, [&](const Matrix &matrix, int64_t size) {
-    if (is_four_bit(matrix.format.encoding)) {
+    if (is_packed(matrix.format.layout)) {
       constexpr int kRows = packing::kPanelRows;
       return device.map(matrix.data, {{matrix.row_stride, 1, panel_step_bytes(matrix.format)},
                                       {matrix.rows / kRows, matrix.row_stride, kBoxRows / kRows},
                                       {matrix.experts, matrix.expert_stride, 1}});
     }
+    const int pass = &matrix == &bank.down ? kDown : kGateUp;
+    const int step_cols = kStepBytes / operand_bytes(bank.mainloops()[pass]);
     return device.map(matrix.data, {{matrix.cols * size, 1, step_cols * size_of(matrix.dtype)},
                                     {matrix.rows, matrix.row_stride * size, kBoxRows},
                                     {matrix.experts, matrix.expert_stride * size, 1}});
@@ -35,7 +36,7 @@ BankMaps make_gemm_tensor_maps(const Device &device, const Bank &bank) {
 
 BankMaps make_dequant_tensor_maps(const Device &device, const Bank &bank) {
   return map_each(bank, [&](const Matrix &matrix, int64_t) {
-    return matrix.dtype != DType::e4m3
+    return is_packed(matrix.format.layout)
                ? CUtensorMap{}
                : device.map(matrix.data, {{matrix.cols, 1, kScaleBlock},
                                           {matrix.rows, matrix.row_stride, packing::kPanelRows},

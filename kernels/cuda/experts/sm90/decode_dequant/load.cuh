@@ -106,7 +106,7 @@ private:
     const Pass &pass = params_.banks[share.part].passes[share.pass];
     const Weights &weights = params_.banks[share.part].weights[matrix_for(share, served_)];
     const CUtensorMap &map = params_.maps[share.part].of[matrix_for(share, served_)];
-    const bool packed = is_four_bit(pass.format.encoding);
+    const bool packed = is_packed(pass.format.layout);
     const int whole = ktile_bytes(pass.format);
     const int ktiles = ceil_div(pass.steps, int{kKtileSteps});
     const int total = packed ? packing::step_offset(pass.format, pass.steps) : ktiles * whole;

@@ -2,7 +2,8 @@
 // slots, so every instruction outside the K loop shows too.
 #pragma once
 
-#include "kernels/cuda/experts/activate_values.cuh"
+#include "kernels/cuda/experts/activation.cuh"
+#include "kernels/cuda/experts/row_terms.cuh"
 #include "kernels/cuda/experts/sm90/decode_dequant/visits.cuh"
 #include "kernels/cuda/experts/sm90/panel_reader.cuh"
 

@@ -14,10 +14,18 @@ bool suits(const LayerShape &shape, int tokens, int top_k, int sms) {
   constexpr int kWidest = 32768; // keeps the dividers exact
   const BankShape &routed = shape.banks[0];
   const BankShape &shared = shape.banks[kSharedBank];
-  return routed.mainloop == Mainloop::dequantize && routed.experts == shape.experts &&
-         (!shared.present() || (shared.mainloop == Mainloop::dequantize && sms > 1)) &&
+  return routed.runs_only(Mainloop::dequantize) && routed.experts == shape.experts &&
+         (!shared.present() || (shared.runs_only(Mainloop::dequantize) && sms > 1)) &&
          tokens <= kMostDequantTokens && tokens * top_k <= kMostDequantRoutes &&
          std::max({shape.hidden, routed.width, shared.width}) <= kWidest;
+}
+
+Format bulkiest_format(const LayerShape &shape) {
+  const BankShape &shared = shape.banks[kSharedBank];
+  const auto &first = shape.banks[0].formats;
+  const auto &second = shared.present() ? shared.formats : first;
+  return std::ranges::max({first[kGateUp], first[kDown], second[kGateUp], second[kDown]}, {},
+                          ktile_bytes);
 }
 
 // In proportion to the rows that are likely to be read.
@@ -58,12 +66,15 @@ HeadStart plan_head_start(const Matrix &up, int blocks) {
   return {static_cast<int>(std::min(kMostBytes, stride)), stride};
 }
 
-std::optional<DequantPlan> plan_decode_dequant(const LayerShape &shape, const Format &format,
-                                               int tokens, int top_k, int sms) {
+std::optional<DequantPlan> plan_decode_dequant(const LayerShape &shape, int tokens, int top_k,
+                                               int sms) {
   // With e4m3 the grouped GEMM is bound by memory alone, and so catches up early.
   constexpr int kMostUnpackedTokens = 4;
-  if (!suits(shape, tokens, top_k, sms) ||
-      (!is_four_bit(format.encoding) && tokens > kMostUnpackedTokens)) {
+  if (!suits(shape, tokens, top_k, sms)) {
+    return std::nullopt;
+  }
+  const Format format = bulkiest_format(shape);
+  if (!is_packed(format.layout) && tokens > kMostUnpackedTokens) {
     return std::nullopt;
   }
   DequantPlan plan{.blocks = sms,

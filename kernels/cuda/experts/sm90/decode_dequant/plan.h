@@ -2,7 +2,9 @@
 // blocks and memory.
 #pragma once
 
+#include "kernels/cuda/common/divider.h"
 #include "kernels/cuda/layer/plan.h"
+#include "kernels/cuda/runtime/architecture.h"
 #include "kernels/formats/packing.h"
 
 #include <optional>
@@ -22,8 +24,8 @@ constexpr int kKtileBoxes = kKtileSteps * packing::kStepCols / kScaleBlock; // o
 constexpr int kKtileBoxBytes = packing::kPanelRows * kScaleBlock;
 
 constexpr int ktile_bytes(const Format &format) {
-  return is_four_bit(format.encoding) ? packing::step_offset(format, kKtileSteps)
-                                      : kKtileBoxes * kKtileBoxBytes;
+  return is_packed(format.layout) ? packing::step_offset(format, kKtileSteps)
+                                  : kKtileBoxes * kKtileBoxBytes;
 }
 
 // Of the resident rows of one pass. The odd 16 bytes spread them over the banks.
@@ -115,9 +117,9 @@ private:
   int end_, full_, next_size_ = 0;
 };
 
-// `format` is that of the matrix with the largest K tiles. Empty if the batch is better served by
+// Empty if the batch is better served by
 // the general kernels, or does not fit.
-std::optional<DequantPlan> plan_decode_dequant(const LayerShape &shape, const Format &format,
-                                               int tokens, int top_k, int sms);
+std::optional<DequantPlan> plan_decode_dequant(const LayerShape &shape, int tokens, int top_k,
+                                               int sms);
 
 } // namespace moekern::cuda::sm90

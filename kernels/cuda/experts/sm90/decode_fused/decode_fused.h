@@ -3,7 +3,7 @@
 
 #include "kernels/cuda/experts/sm90/decode_fused/plan.h"
 #include "kernels/cuda/experts/sm90/gemm/gemm.h"
-#include "kernels/cuda/stages.h"
+#include "kernels/cuda/route/route.h"
 
 namespace moekern::cuda::sm90 {
 

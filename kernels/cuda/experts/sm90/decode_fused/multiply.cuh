@@ -3,6 +3,7 @@
 // tokens.
 #pragma once
 
+#include "kernels/cuda/experts/activation.cuh"
 #include "kernels/cuda/experts/row_terms.cuh"
 #include "kernels/cuda/experts/sm90/decode_fused/shared.cuh"
 

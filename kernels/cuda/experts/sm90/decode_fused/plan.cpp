@@ -68,16 +68,18 @@ int place_all(DecodePlan &plan, int start) {
 
 bool suits(const LayerShape &shape, const BankShape &routed, int tokens, int top_k) {
   const BankShape &shared = shape.banks[kSharedBank];
+  const Mainloop mainloop = routed.mainloops[kGateUp];
   const auto whole_steps = [&](int channels) {
-    return channels * operand_bytes(routed.mainloop) % kStepBytes == 0;
+    return channels * operand_bytes(mainloop) % kStepBytes == 0;
   };
   // Two routes to one expert load it twice, so that must be rare.
   constexpr int kFewestExpertsPerRoute = 5;
   return tokens <= kMostDecodeTokens && tokens * top_k <= kMostDecodeRoutes &&
          (tokens - 1) * top_k * kFewestExpertsPerRoute <= routed.experts &&
          whole_steps(shape.hidden) && whole_steps(routed.width) && whole_steps(shared.width) &&
-         routed.mainloop != Mainloop::dequantize && routed.first_channel == 0 &&
-         shared.first_channel == 0 && (!shared.present() || shared.mainloop == routed.mainloop);
+         mainloop != Mainloop::dequantize && routed.runs_only(mainloop) &&
+         routed.first_channel == 0 && shared.first_channel == 0 &&
+         (!shared.present() || shared.runs_only(mainloop));
 }
 
 } // namespace
@@ -88,7 +90,7 @@ std::optional<DecodePlan> plan_decode_fused(const LayerShape &shape, int bank, i
   if (!suits(shape, banks[kRoutedPart], tokens, top_k)) {
     return std::nullopt;
   }
-  const int size = operand_bytes(banks[kRoutedPart].mainloop);
+  const int size = operand_bytes(banks[kRoutedPart].mainloops[kGateUp]);
   const int routes = tokens * top_k;
   DecodePlan plan{};
   plan.part_count = banks[kSharedPart].present() ? kDecodeParts : 1;

@@ -1,7 +1,9 @@
 // How the one-launch kernel for a few routes divides its work and its shared memory.
 #pragma once
 
+#include "kernels/cuda/common/divider.h"
 #include "kernels/cuda/layer/plan.h"
+#include "kernels/cuda/runtime/architecture.h"
 
 #include <optional>
 

@@ -4,7 +4,8 @@
 // loads and shuffle. See multiply_step for which thread holds which sum.
 #pragma once
 
-#include "kernels/cuda/experts/activate_values.cuh"
+#include "kernels/cuda/experts/activation.cuh"
+#include "kernels/cuda/experts/row_terms.cuh"
 #include "kernels/cuda/experts/sm90/gemm/shared.cuh"
 
 namespace moekern::cuda::sm90 {

@@ -11,31 +11,34 @@ template <class Params> auto kernel_for(Mainloop mainloop) {
 }
 
 GemmKernel recipe_kernel_for(Mainloop mainloop, bool f16) {
-  if (mainloop == Mainloop::dequantize) {
+  switch (mainloop) {
+  case Mainloop::plain:
+    break;
+  case Mainloop::e4m3:
+    return kernel_for<GemmParams>(mainloop);
+  case Mainloop::dequantize:
     return dequant_gemm();
   }
-  return mainloop == Mainloop::half && f16 ? grouped_gemm<DType::f16, GemmParams>
-                                           : kernel_for<GemmParams>(mainloop);
+  return f16 ? grouped_gemm<DType::f16, GemmParams> : kernel_for<GemmParams>(mainloop);
 }
 
 } // namespace
 
 void load_gemm_kernels(Kernels &kernels) {
-  for (const Mainloop mainloop : {Mainloop::half, Mainloop::e4m3}) {
+  for (const Mainloop mainloop : {Mainloop::plain, Mainloop::e4m3}) {
     kernels.load(kernel_for<SimpleGemmParams>(mainloop), sizeof(GemmShared));
     kernels.load(kernel_for<GemmParams>(mainloop), sizeof(GemmShared));
   }
-  kernels.load(recipe_kernel_for(Mainloop::half, true), sizeof(GemmShared));
+  kernels.load(recipe_kernel_for(Mainloop::plain, true), sizeof(GemmShared));
   kernels.load(dequant_gemm(), sizeof(GemmShared));
 }
 
-void launch_gemm(const GemmParams &params, const Stream &stream) {
-  const Mainloop mainloop = params.banks[0].mainloop;
+void launch_gemm(Mainloop mainloop, const GemmParams &params, const Stream &stream) {
   const Grid grid{.blocks = params.plan.blocks,
                   .threads = kGemmThreads,
                   .shared_bytes = sizeof(GemmShared),
                   .cluster = params.plan.paired ? 2 : 1};
-  if (has_recipe(params, params.banks[0])) {
+  if (mainloop == Mainloop::dequantize || has_recipe(params, params.banks[0])) {
     launch(recipe_kernel_for(mainloop, params.f16), grid, stream, params);
   } else {
     launch(kernel_for<SimpleGemmParams>(mainloop), grid, stream,

@@ -14,8 +14,8 @@ constexpr int kPieceRows = 64; // routes in one store
 // What 16 rows of dequantised weights take in shared memory for one step. Packed ones have room for
 // a record even where there is none.
 constexpr int panel_step_bytes(const Format &format) {
-  return is_four_bit(format.encoding) ? packing::record_bytes(format) + packing::kValueBytes
-                                      : packing::kPanelRows * packing::kStepCols;
+  return is_packed(format.layout) ? packing::record_bytes(format) + packing::kValueBytes
+                                  : packing::kPanelRows * packing::kStepCols;
 }
 
 struct BankMaps {
@@ -33,7 +33,7 @@ using SimpleGemmParams = BasicGemmParams<1>;
 using GemmParams = BasicGemmParams<kMostBanks>;
 
 void load_gemm_kernels(Kernels &kernels);
-// The banks have one mainloop.
-void launch_gemm(const GemmParams &params, const Stream &stream);
+// Of the passes that have columns, all have that mainloop.
+void launch_gemm(Mainloop mainloop, const GemmParams &params, const Stream &stream);
 
 } // namespace moekern::cuda::sm90

@@ -110,7 +110,7 @@ private:
   __device__ void load_steps(const Work &work) {
     const Pass &pass = pass_of(work);
     const Format format = pass.format;
-    const bool packed = is_four_bit(format.encoding);
+    const bool packed = is_packed(format.layout);
     const int steps = opaque(pass.steps);
     const int at_once = dequant_stage(packed, work.count).steps;
     const int box_bytes = opaque(kBoxPanels * panel_step_bytes(format));

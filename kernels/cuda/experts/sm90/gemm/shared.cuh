@@ -64,8 +64,8 @@ constexpr StageShape kMiddlingStage{kTileRoutes / 2, 2};
 constexpr bool fits(const StageShape &shape, const Format &format) {
   return shape.steps * 2 * kBoxPanels * panel_step_bytes(format) <= shape.tokens_offset();
 }
-static_assert(fits(kLowStage, {.encoding = Encoding::int4, .zero_points = true}));
-static_assert(fits(kMiddlingStage, {Encoding::scaled}));
+static_assert(fits(kLowStage, {.layout = layouts::kInt4, .zero_points = true}));
+static_assert(fits(kMiddlingStage, {layouts::kE4m3}));
 
 constexpr StageShape dequant_stage(bool packed, int routes) {
   return packed && routes <= kLowStage.routes ? StageShape{kLowStage.routes, kLowStage.steps}

@@ -1,0 +1,38 @@
+// The pairs of weights and activations that the CPU runs, for one instruction set.
+#pragma once
+
+#include "kernels/cpu/gemm/multiply.h"
+
+namespace moekern::cpu {
+
+template <class Isa, Layout kLayout>
+void multiply_floats(const GemmCall &call, const Task &task, const TaskMemory &memory) {
+  if constexpr (kLayout == layouts::kPlain) {
+    visit_float(call.matrix.dtype, [&]<class T>(T) { multiply_as<Isa, T>(call, task, memory); });
+  } else if (call.input.dtype == DType::bf16) {
+    multiply_as<Isa, Bf16>(call, task, memory, dequantize<Isa, kLayout, Bf16>);
+  } else {
+    multiply_as<Isa, F16>(call, task, memory, dequantize<Isa, kLayout, F16>);
+  }
+}
+
+template <class Isa>
+void multiply_e4m3(const GemmCall &call, const Task &task, const TaskMemory &memory) {
+  multiply_as<Isa, E4m3>(call, task, memory);
+}
+
+// Every layout runs with unquantised activations, by what its traits say.
+template <class Isa> consteval Kernels kernels_for(const char *name) {
+  MultiplyTable table{};
+  const auto entry = [&](Layout weights, ActivationType activations) -> Multiply & {
+    return table[static_cast<size_t>(weights)][static_cast<size_t>(activations)];
+  };
+  [&]<uint8_t... kIndex>(std::integer_sequence<uint8_t, kIndex...>) {
+    ((entry(Layout{kIndex}, ActivationType::floats) = multiply_floats<Isa, Layout{kIndex}>), ...);
+  }
+  (std::make_integer_sequence<uint8_t, kLayouts>());
+  entry(layouts::kE4m3, ActivationType::e4m3) = multiply_e4m3<Isa>;
+  return {name, table, finish_task, quantize_row, combine_token};
+}
+
+} // namespace moekern::cpu

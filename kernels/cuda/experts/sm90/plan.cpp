@@ -1,0 +1,78 @@
+#include "kernels/cuda/experts/sm90/plan.h"
+
+#include "kernels/cuda/experts/sm90/decode_dequant/plan.h"
+#include "kernels/cuda/experts/sm90/decode_fused/plan.h"
+
+namespace moekern::cuda::sm90 {
+namespace {
+
+bool stays_in_main_bank(const LayerShape &shape, const Batch &batch) {
+  return !shape.banks[1].present() || (shape.main_bank >= 0 && !batch.has_ids && !batch.has_types);
+}
+
+// A launch runs every pass of its mainloop whose input it or an earlier one makes.
+void plan_gemms(const LayerShape &shape, const Batch &batch, LayerPlan &plan) {
+  // The last is for a down that must wait for a gate/up of another kind. One of e4m3 never must.
+  constexpr std::array kOrder{Mainloop::dequantize, Mainloop::e4m3, Mainloop::plain,
+                              Mainloop::dequantize};
+  static_assert(kOrder.size() <= TileQueue::kMostLaunches);
+  const BankSet banks = banks_to_run(shape, batch);
+  std::array<BankSet, kPasses> left{banks, banks};
+  for (const Mainloop mainloop : kOrder) {
+    Launch gemm{Kernel::gemm, mainloop};
+    for (const int pass : {kGateUp, kDown}) {
+      const BankSet ready = pass == kGateUp ? left[kGateUp] : left[kDown] & ~left[kGateUp];
+      for (int index = 0; index < kMostBanks; ++index) {
+        if (holds(ready, index) && shape.banks[index].mainloops[pass] == mainloop) {
+          gemm.passes[pass] |= only(index);
+        }
+      }
+      left[pass] ^= gemm.passes[pass];
+    }
+    gemm.combines = gemm.passes[kDown] != 0 && gemm_combines(shape, batch);
+    if (gemm.passes[kGateUp] != 0 || gemm.passes[kDown] != 0) {
+      plan.push_back(gemm);
+    }
+  }
+}
+
+} // namespace
+
+void plan_experts(const LayerShape &shape, const Batch &batch, int sms, LayerPlan &plan) {
+  if (!batch.from_exchange && stays_in_main_bank(shape, batch) &&
+      plan_decode_fused(shape, shape.main_bank, batch.tokens, batch.top_k, sms)) {
+    plan.push_back({Kernel::decode_fused, shape.banks[shape.main_bank].mainloops[kGateUp]});
+  } else if (!batch.from_exchange && plan_decode_dequant(shape, batch.tokens, batch.top_k, sms)) {
+    plan.push_back({Kernel::decode_dequant, Mainloop::dequantize});
+    plan.push_back({Kernel::combine});
+  } else {
+    plan_sorting(shape, batch, plan);
+    plan_gemms(shape, batch, plan);
+    plan_combining(shape, batch, plan);
+  }
+}
+
+GemmPlan plan_gemm(Mainloop mainloop, int routes, int experts, int channels, int columns, int sms,
+                   int most_routes) {
+  const int routes_per_expert = routes / experts;
+  GemmPlan plan;
+  // From here on enough experts have two tiles. Dequantised weights are too few bytes to share.
+  plan.paired =
+      mainloop != Mainloop::dequantize && sms >= 2 && routes_per_expert >= kTileRoutes * 3 / 4;
+  // In an L2 full of outputs, such weights would be evicted before their second half is read.
+  plan.evict_first = int64_t{routes} * channels * size_of(DType::bf16) <= kUsableL2Bytes;
+  const int64_t tiles = int64_t{most_tiles(std::max(routes, most_routes), experts)} * columns;
+  plan.blocks = static_cast<int>(std::clamp<int64_t>(tiles, 1, sms));
+  if (plan.paired) {
+    plan.blocks = std::max(plan.blocks / 2, 1) * 2;
+  }
+  return plan;
+}
+
+// Enough experts must be active, and L2 must have room to spare.
+bool guesses_weights(int routes, int experts) {
+  constexpr int kMostRoutesToGuess = 1024;
+  return routes >= experts / 8 && routes <= kMostRoutesToGuess;
+}
+
+} // namespace moekern::cuda::sm90

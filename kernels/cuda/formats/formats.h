@@ -1,0 +1,21 @@
+// The host's view of the kernels that change a tensor's format.
+#pragma once
+
+#include "kernels/calls.h"
+#include "kernels/cuda/runtime/launch.h"
+
+namespace moekern::cuda {
+
+void load_quantize_kernel(Kernels &kernels);
+void launch_quantize(const QuantizeCall &call, const Stream &stream);
+
+void load_repack_kernels(Kernels &kernels);
+void launch_repack(const RepackCall &call, const Stream &stream);
+
+void load_pack_kernel(Kernels &kernels);
+void launch_pack(const PackCall &call, const Stream &stream);
+
+// Whether the expert GEMMs can turn it into 16 bits.
+bool has_dequantizer(Layout layout);
+
+} // namespace moekern::cuda

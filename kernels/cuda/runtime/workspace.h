@@ -1,0 +1,25 @@
+// What kernels find in a workspace.
+#pragma once
+
+#include "kernels/scratch.h"
+
+namespace moekern::cuda {
+
+// The counts of jobs and blocks behind a barrier of all blocks; common/grid_barrier.cuh uses them.
+struct GridBarrier {
+  alignas(128) int claimed;
+  alignas(128) int finished;
+  alignas(128) int left;
+};
+
+// A workspace's own memory, zero between launches.
+struct Counters {
+  static constexpr int kArrivals = 4096;
+
+  GridBarrier first, second;
+  int arrivals[kArrivals]; // of the portable GEMM's blocks that share a scale block
+};
+
+using ScratchCarver = BasicScratch<256>;
+
+} // namespace moekern::cuda

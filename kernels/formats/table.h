@@ -1,0 +1,63 @@
+// The table of weight formats. Each family below adds its encodings and layouts, as traits.h says.
+// Both are numbered from 0 with no gaps, and the order of their numbers means nothing.
+#pragma once
+
+#include "kernels/formats/fp4.h"
+#include "kernels/formats/fp8.h"
+#include "kernels/formats/int4.h"
+#include "kernels/formats/plain.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace moekern {
+
+template <int kIndex> using LayoutAt = LayoutTraits<static_cast<Layout>(kIndex)>;
+
+template <template <int> class Traits, class Row, int... kFound> constexpr auto collect_rows() {
+  if constexpr (requires { Traits<sizeof...(kFound)>::kRow; }) {
+    return collect_rows<Traits, Row, kFound..., sizeof...(kFound)>();
+  } else {
+    return std::array<Row, sizeof...(kFound)>{Traits<kFound>::kRow...};
+  }
+}
+
+inline constexpr auto kEncodingRows = collect_rows<EncodingTraits, EncodingRow>();
+inline constexpr auto kLayoutRows = collect_rows<LayoutAt, LayoutRow>();
+constexpr int kEncodings = kEncodingRows.size();
+constexpr int kLayouts = kLayoutRows.size();
+
+static_assert(std::ranges::all_of(kEncodingRows,
+                                  [](const EncodingRow &row) {
+                                    return row.layout < Layout{kLayouts};
+                                  }),
+              "the layouts' numbers have a gap");
+static_assert(kLayouts <= 32, "a set of layouts is one word");
+
+// These two are for the host.
+constexpr const EncodingRow &row_of(Encoding encoding) {
+  return kEncodingRows[static_cast<size_t>(encoding)];
+}
+constexpr const LayoutRow &row_of(Layout layout) {
+  return kLayoutRows[static_cast<size_t>(layout)];
+}
+
+// A bit for each layout, which a kernel can test without reading the table.
+template <class Test> consteval uint32_t layouts_where(Test test) {
+  uint32_t set = 0;
+  for (int index = 0; index < kLayouts; ++index) {
+    set |= uint32_t{test(kLayoutRows[index])} << index;
+  }
+  return set;
+}
+
+constexpr bool is_among(Layout layout, uint32_t set) {
+  return (set >> static_cast<unsigned>(layout) & 1U) != 0;
+}
+
+constexpr bool is_packed(Layout layout) {
+  constexpr uint32_t kPacked = layouts_where([](const LayoutRow &row) { return row.packed(); });
+  return is_among(layout, kPacked);
+}
+
+} // namespace moekern
