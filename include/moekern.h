@@ -292,7 +292,9 @@ enum {
   MOEKERN_ACTIVATION_GELU_TANH = 1, /* GELU in its tanh form */
   MOEKERN_ACTIVATION_GELU = 2,      /* x * the normal distribution function of x */
   MOEKERN_ACTIVATION_RELU = 3,      /* max(x, 0) */
-  MOEKERN_ACTIVATION_RELU2 = 4      /* max(x, 0) squared */
+  MOEKERN_ACTIVATION_RELU2 = 4,     /* max(x, 0) squared */
+  /* min(x * sigmoid(x), limit). The limit is on this, in place of that on x. */
+  MOEKERN_ACTIVATION_CAPPED_SILU = 5
 };
 
 /* In fp32, with f the function. A NaN stays one.

@@ -14,6 +14,7 @@ enum class Function : int {
   gelu = MOEKERN_ACTIVATION_GELU,
   relu = MOEKERN_ACTIVATION_RELU,
   relu2 = MOEKERN_ACTIVATION_RELU2,
+  capped_silu = MOEKERN_ACTIVATION_CAPPED_SILU,
 };
 
 // Which parameters of moekern_activation a function takes, beside the limit and the offset.
@@ -30,6 +31,7 @@ constexpr FunctionRow row_of(Function function) {
   case Function::gelu:
   case Function::relu:
   case Function::relu2:
+  case Function::capped_silu:
     return {};
   case Function::none:
     break;

@@ -94,11 +94,12 @@ const (
 type ActivationFunction int32
 
 const (
-	ActivationSiLU     ActivationFunction = C.MOEKERN_ACTIVATION_SILU
-	ActivationGELUTanh ActivationFunction = C.MOEKERN_ACTIVATION_GELU_TANH
-	ActivationGELU     ActivationFunction = C.MOEKERN_ACTIVATION_GELU
-	ActivationReLU     ActivationFunction = C.MOEKERN_ACTIVATION_RELU
-	ActivationReLU2    ActivationFunction = C.MOEKERN_ACTIVATION_RELU2
+	ActivationSiLU       ActivationFunction = C.MOEKERN_ACTIVATION_SILU
+	ActivationGELUTanh   ActivationFunction = C.MOEKERN_ACTIVATION_GELU_TANH
+	ActivationGELU       ActivationFunction = C.MOEKERN_ACTIVATION_GELU
+	ActivationReLU       ActivationFunction = C.MOEKERN_ACTIVATION_RELU
+	ActivationReLU2      ActivationFunction = C.MOEKERN_ACTIVATION_RELU2
+	ActivationCappedSiLU ActivationFunction = C.MOEKERN_ACTIVATION_CAPPED_SILU
 )
 
 // Backend is the kind of device.

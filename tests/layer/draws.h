@@ -25,7 +25,7 @@ public:
 };
 
 inline Activation draw_activation(Dice &dice, bool gated) {
-  const int function = dice.pick({kSilu, kSilu, kGeluTanh, kGelu, kRelu, kRelu2});
+  const int function = dice.pick({kSilu, kSilu, kGeluTanh, kGelu, kRelu, kRelu2, kCappedSilu});
   return {function, dice.pick({0.0F, 4.0F, 7.0F}),
           function == kSilu ? dice.pick({0.0F, 0.5F, 1.702F}) : 0,
           gated ? dice.pick({0.0F, 0.0F, 1.0F}) : 0};

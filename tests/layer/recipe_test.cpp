@@ -106,6 +106,7 @@ const std::vector<LayerRecipe> kExpertOptions{
      {{{.activation = {kGeluTanh}}}}},
     {"GELU", 2, 0, {}, {{{.activation = {kGelu, 5, 0, 0.5F}}, Layout::up_first}}},
     {"ReLU", 2, 0, {}, {{{.activation = {kRelu}}, Layout::separate}}},
+    {"SiLU, then a cap", 2, 0, {}, {{{.activation = {kCappedSilu, 1.5F}}}}},
     {"ReLU2", 2, kPadded, {}, {{{.activation = {kRelu2, 4}}, Layout::interleaved}}},
     {"ungated SiLU", 2, 0, {}, {{{.activation = {.limit = 5, .alpha = 0.5F}, .gated = false}}}},
     {"ungated GELU tanh",

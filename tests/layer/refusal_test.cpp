@@ -133,7 +133,7 @@ const std::vector<Change<Args>> kFaults{
     {plan, CHANGE(a.first.up.bias = a.arena.in(kF32, {4, 16, 2})), "up.bias.shape[2] is 2"},
     {plan, CHANGE(a.shared.up.values = a.arena.in(kE4m3, {16, kHidden})), "up.scales.rank is 3"},
 
-    {plan, CHANGE(a.first.activation.function = 5), "activation.function is 5"},
+    {plan, CHANGE(a.first.activation.function = 6), "activation.function is 6"},
     {plan, CHANGE(a.first.activation.limit = -7), "activation.limit is -7"},
     {plan, CHANGE(a.first.activation.limit = NAN), "activation.limit is nan"},
     {plan, CHANGE(a.first.activation.alpha = -1.702F), "activation.alpha is -1.702"},

@@ -144,7 +144,7 @@ const moekern_activation *draw_activation(Scene &scene, bool gated) {
   if (!choices.flip()) {
     return nullptr;
   }
-  const int function = choices.up_to(MOEKERN_ACTIVATION_RELU2);
+  const int function = choices.up_to(MOEKERN_ACTIVATION_CAPPED_SILU);
   return scene.describe(moekern_activation{
       .function = function,
       .limit = choices.pick({0.0F, 7.0F}),

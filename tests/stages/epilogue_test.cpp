@@ -40,6 +40,7 @@ const std::vector<Case> kSingleCases{
     {"GELU with an offset", {.activation = {kGelu, 0, 0, -0.5F}}},
     {"ReLU", {.activation = {kRelu}}, Layout::separate},
     {"ReLU2", {.activation = {kRelu2, 4}}},
+    {"SiLU, then a cap", {.activation = {kCappedSilu, 1.5F}}},
     {"ungated SiLU", {.gated = false}},
     {"ungated GELU", {.activation = {kGelu, 3}, .gated = false, .static_down_input = true}},
     {"f32 biases", {.bias = kF32}, Layout::up_first, kPadded},
@@ -162,9 +163,20 @@ Verdict activated(const Experts &experts, const Table &ids, const Activations &g
 }
 
 TEST_ON_EVERY_BACKEND(curves, "each activation follows its curve", "[epilogue]") {
-  const std::vector<Activation> activations{
-      {kSilu},    kGptOss, {kSilu, 0, 0.3F},  {kGeluTanh}, {kGeluTanh, 2, 0, 3}, {kGelu},
-      {kGelu, 5}, {kRelu}, {kRelu, 6, 0, -1}, {kRelu2},    {kRelu2, 1.5F}};
+  const std::vector<Activation> activations{{kSilu},
+                                            kGptOss,
+                                            {kSilu, 0, 0.3F},
+                                            {kGeluTanh},
+                                            {kGeluTanh, 2, 0, 3},
+                                            {kGelu},
+                                            {kGelu, 5},
+                                            {kRelu},
+                                            {kRelu, 6, 0, -1},
+                                            {kRelu2},
+                                            {kRelu2, 1.5F},
+                                            {kCappedSilu},
+                                            {kCappedSilu, 0.25F},
+                                            {kCappedSilu, 7}};
   const Values extremes{0, -0.0, 1e-20, 25, -25, 100, -100, 1e4, -1e4, 1e10, -1e10, NAN};
   const Shape shape{12, 4, 1, 16, 144};
   for (size_t index = 0; index < 2 * activations.size(); ++index) {

@@ -10,6 +10,7 @@ constexpr int kGeluTanh = MOEKERN_ACTIVATION_GELU_TANH;
 constexpr int kGelu = MOEKERN_ACTIVATION_GELU;
 constexpr int kRelu = MOEKERN_ACTIVATION_RELU;
 constexpr int kRelu2 = MOEKERN_ACTIVATION_RELU2;
+constexpr int kCappedSilu = MOEKERN_ACTIVATION_CAPPED_SILU;
 constexpr int kSigmoid = MOEKERN_SCORE_SIGMOID;
 constexpr int kSoftplus = MOEKERN_SCORE_SQRT_SOFTPLUS;
 constexpr int kMixer = MOEKERN_SCORE_SPARSEMIXER;

@@ -134,6 +134,10 @@ double activate(const Activation &activation, double up) {
     return rectified;
   case MOEKERN_ACTIVATION_RELU2:
     return rectified * rectified;
+  case MOEKERN_ACTIVATION_CAPPED_SILU: {
+    const double silu = up / (1 + std::exp(-up));
+    return activation.limit > 0 && silu > activation.limit ? activation.limit : silu;
+  }
   default:
     return x / (1 + std::exp(-(activation.alpha > 0 ? activation.alpha : 1) * x));
   }

@@ -61,6 +61,7 @@ ACTIVATION_GELU_TANH = 1
 ACTIVATION_GELU = 2
 ACTIVATION_RELU = 3
 ACTIVATION_RELU2 = 4
+ACTIVATION_CAPPED_SILU = 5
 BACKEND_AUTO = 0
 BACKEND_CPU = 1
 BACKEND_CUDA = 2
@@ -114,8 +115,8 @@ CONTENTS_BY_NAME = {"in_order": 0, "settled": 1}
 QuantizationName = Literal["groups", "power_of_two", "tokens", "none"]
 QUANTIZATION_BY_NAME = {"groups": 0, "power_of_two": 1, "tokens": 2, "none": 3}
 
-ActivationName = Literal["silu", "gelu_tanh", "gelu", "relu", "relu2"]
-ACTIVATION_BY_NAME = {"silu": 0, "gelu_tanh": 1, "gelu": 2, "relu": 3, "relu2": 4}
+ActivationName = Literal["silu", "gelu_tanh", "gelu", "relu", "relu2", "capped_silu"]
+ACTIVATION_BY_NAME = {"silu": 0, "gelu_tanh": 1, "gelu": 2, "relu": 3, "relu2": 4, "capped_silu": 5}
 
 BackendName = Literal["auto", "cpu", "cuda"]
 BACKEND_BY_NAME = {"auto": 0, "cpu": 1, "cuda": 2}

@@ -60,6 +60,7 @@ enums! {
         Gelu = MOEKERN_ACTIVATION_GELU,
         Relu = MOEKERN_ACTIVATION_RELU,
         Relu2 = MOEKERN_ACTIVATION_RELU2,
+        CappedSilu = MOEKERN_ACTIVATION_CAPPED_SILU,
     }
     /// Backend is the kind of device.
     #[derive(Default)]

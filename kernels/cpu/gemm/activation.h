@@ -56,6 +56,11 @@ static inline void apply_function(const Activation &activation, float *values, i
     return apply([](float x) { return at_least(x, 0.0F); });
   case Function::relu2:
     return apply([](float x) { return at_least(x, 0.0F) * at_least(x, 0.0F); });
+  case Function::capped_silu:
+    for (int i = 0; i < count; ++i) {
+      values[i] = at_most(times_sigmoid(values[i], values[i]), activation.limit);
+    }
+    return;
   case Function::none:
     return;
   }

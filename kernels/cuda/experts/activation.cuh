@@ -7,7 +7,7 @@
 namespace moekern::cuda {
 
 __device__ inline float Activator::smooth(float value) const {
-  value = min_or_nan(value, limit);
+  value = min_or_nan(value, gate_limit);
   const float square = fminf(__fmul_rn(value, value), kLargestSquare);
   float slope = slopes[kTerms - 1];
 #pragma unroll
@@ -19,7 +19,7 @@ __device__ inline float Activator::smooth(float value) const {
 }
 
 __device__ inline float Activator::rectified(float value) const {
-  value = max_or_nan(min_or_nan(value, limit), 0.0F);
+  value = max_or_nan(min_or_nan(value, gate_limit), 0.0F);
   return __fmul_rn(value, squares ? value : 1.0F);
 }
 

@@ -5,9 +5,19 @@
 #include <algorithm>
 #include <array>
 #include <cfloat>
+#include <cmath>
 #include <numbers>
 
 namespace moekern::cuda {
+
+// Above zero SiLU only rises, so a cap on it is a limit on its argument, and costs kernels nothing.
+inline float inverse_silu(double value) {
+  double x = value;
+  for (int step = 0; step < 16; ++step) { // each leaves under 0.3 of the error
+    x = value * (1 + std::exp(-x));
+  }
+  return static_cast<float>(x);
+}
 
 // An activation as kernels take it. SiLU and both GELUs are x * sigmoid(x * p(x^2)). For GELU's
 // exact form p is a minimax fit, which gives the normal distribution function to 4e-7.
@@ -16,7 +26,8 @@ struct Activator {
   static constexpr int kTerms = 6;
 
   float slopes[kTerms] = {}; // p's coefficients, times -log2(e)
-  float limit;
+  float gate_limit;
+  float limit; // of up
   float up_offset;
   bool rectifies = false;
   bool squares = false;
@@ -24,7 +35,7 @@ struct Activator {
 
   constexpr Activator() : Activator(Activation{}) {}
   constexpr explicit Activator(const Activation &activation)
-      : limit(activation.limit), up_offset(activation.up_offset) {
+      : gate_limit(activation.limit), limit(activation.limit), up_offset(activation.up_offset) {
     std::array<double, kTerms> p = {activation.alpha};
     switch (activation.function) {
     case Function::none:
@@ -43,6 +54,9 @@ struct Activator {
       break;
     case Function::relu2:
       rectifies = squares = true;
+      break;
+    case Function::capped_silu:
+      gate_limit = inverse_silu(limit);
       break;
     }
     for (int term = 0; term < kTerms; ++term) {

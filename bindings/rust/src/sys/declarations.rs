@@ -56,6 +56,7 @@ pub const MOEKERN_ACTIVATION_GELU_TANH: c_int = 1;
 pub const MOEKERN_ACTIVATION_GELU: c_int = 2;
 pub const MOEKERN_ACTIVATION_RELU: c_int = 3;
 pub const MOEKERN_ACTIVATION_RELU2: c_int = 4;
+pub const MOEKERN_ACTIVATION_CAPPED_SILU: c_int = 5;
 pub const MOEKERN_BACKEND_AUTO: c_int = 0;
 pub const MOEKERN_BACKEND_CPU: c_int = 1;
 pub const MOEKERN_BACKEND_CUDA: c_int = 2;
