@@ -109,6 +109,8 @@ def _candidates(settings: dict[str, Any]) -> Iterator[Activation]:
     for limit, offset, alpha, function in itertools.product(limits, (0.0, 1.0), alphas, FUNCTIONS):
         if alpha == 1 or function == "silu":
             yield Activation(function, limit=limit, alpha=alpha, up_offset=offset)
+    for limit in figures(*LIMITS):
+        yield Activation("capped_silu", limit=limit)
 
 
 def _run_form(
@@ -125,7 +127,10 @@ def _run_form(
         interleaved = form.layout == "interleaved"
         gate, up = (gate[..., ::2], gate[..., 1::2]) if interleaved else gate.chunk(2, -1)
         factor = up.clamp(-bound, bound) + how.up_offset
-    gated = FUNCTIONS[how.function](gate.clamp(max=bound) * how.alpha) / how.alpha
+    if how.function == "capped_silu":
+        gated = FUNCTIONS["silu"](gate).clamp(max=bound)
+    else:
+        gated = FUNCTIONS[how.function](gate.clamp(max=bound) * how.alpha) / how.alpha
     return (project(gated * factor, 1) * weights[..., None]).sum(1)
 
 

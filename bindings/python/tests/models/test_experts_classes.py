@@ -26,8 +26,6 @@ REFUSED = {
     "MuseSparkExperts": "has_post_expert_norm True; it must be False",
     "Inkling2Experts": "an activation that is not a plain function",
     "Inkling2LoopExperts": "an activation that is not a plain function",
-    "BailingHybridExperts": "gate function or forward that moekern lacks",  # clamps after SiLU
-    "Step3p7Experts": "gate function or forward that moekern lacks",
 }
 
 
