@@ -279,7 +279,8 @@ typedef struct moekern_matrix {
 } moekern_matrix;
 
 /* How activations meet scaled weights. All but NONE make them e4m3, by the rule
- * of moekern_quantize, which costs some 4% of error where NONE costs 0.4%. */
+ * of moekern_quantize, which costs some 4% of error where NONE costs 0.4%.
+ * In a bank, down's input is quantised only if up's is. */
 enum {
   MOEKERN_QUANTIZATION_GROUPS = 0,       /* a scale for each 128 values of a row */
   MOEKERN_QUANTIZATION_POWER_OF_TWO = 1, /* those, rounded up to a power of two */
@@ -300,6 +301,7 @@ enum {
 /* In fp32, with f the function. A NaN stays one.
  *   gated:   f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)
  *   ungated: f(min(up, limit))
+ * CAPPED_SILU takes gate or up as it is, without that min.
  * All zeros give SwiGLU. gpt-oss has limit 7, alpha 1.702 and up_offset 1. */
 typedef struct moekern_activation {
   size_t struct_size;
@@ -555,7 +557,8 @@ typedef struct moekern_token_routing {
  * views of it, with strides.
  * Gate and up start at the same place in their blocks. Four-bit ones also agree
  * in block_cols, in their scales' dtype and in having zero points. A shard of
- * scaled weights cuts I alone: up's first_row is down's first_col. */
+ * scaled weights cuts I alone: up's first_row is down's first_col. Unless both
+ * are scaled, a shard that cuts such a block is UNSUPPORTED. */
 typedef struct moekern_bank {
   size_t struct_size;
   const moekern_matrix *gate;           /* [E, I, H], or NULL for ungated experts */
@@ -662,11 +665,11 @@ typedef struct moekern_layer_args {
  * input[t], plus the shared expert's share. An id that names no expert adds
  * nothing. The bits are those of the stages below, called in turn: linear (to
  * f32), route, align, quantize (if the bank does), gemm with the activation
- * (then to e4m3, if down's input is), gemm, combine. Only x . shared_gate is summed in an order of
- * its own. In f16, whose range an expert's output may pass before it is weighed,
- * the second gemm applies the weights (WEIGHT_AFTER_BIAS), the shared expert's
- * too, and combine gets 1 in their place. The workspace belongs to the layer's
- * context.
+ * (then to e4m3, if down takes that), gemm, combine. Only x . shared_gate is
+ * summed in an order of its own. In f16, whose range an expert's output may pass
+ * before it is weighed, the second gemm applies the weights (WEIGHT_AFTER_BIAS),
+ * the shared expert's too, and combine gets 1 in their place. The workspace
+ * belongs to the layer's context.
  * Statuses, with an exchange: CAPACITY_EXCEEDED, PEER_FAILED. */
 moekern_status moekern_layer_run(moekern_layer layer, moekern_workspace workspace,
                                  const moekern_layer_args *args, void *stream,
@@ -677,7 +680,8 @@ moekern_status moekern_layer_run(moekern_layer layer, moekern_workspace workspac
  *   route           the choice of experts; on a GPU as a rule part of the next kernel
  *   quantize        likewise
  *   sort            of the routes by expert
- *   gemm(L: W)      the experts' GEMMs W, such as "gate_up down" or "shared.down"
+ *   gemm(L: W)      the experts' GEMMs W, such as "gate_up down", "bank1.down" or
+ *                   "shared.down", and then "combine" if they do that too
  *   decode_fused(L) all from the choice of experts on, for a few tokens
  *   decode_dequant  the same up to combine, for weights that are dequantised
  *   combine         the weighted sum

@@ -25,12 +25,11 @@ constexpr size_t kOwnMicropanelBytes = sizeof(float) * kMicropanelRows * kMicrop
 
 // One thread's scratch memory.
 struct TaskMemory {
-  float *inputs = nullptr;     // rows * K, or input_limit if that is less
-  float *micropanel = nullptr; // kMicropanelRows * kMicropanelDepth
-  std::byte *own_micropanel =
-      nullptr;                      // kOwnMicropanelBytes: weights that are padded or dequantised
-  float *sums = nullptr;            // rows * kSumStride
-  int input_limit = kWidenedInputs; // at least rows * kMicropanelDepth
+  float *inputs = nullptr;             // rows * K, or input_limit if that is less
+  float *micropanel = nullptr;         // kMicropanelRows * kMicropanelDepth
+  std::byte *own_micropanel = nullptr; // kOwnMicropanelBytes, to pad or dequantise in
+  float *sums = nullptr;               // rows * kSumStride
+  int input_limit = kWidenedInputs;    // at least rows * kMicropanelDepth
 };
 
 struct Task {

@@ -50,15 +50,15 @@ struct Pool::Job {
 };
 
 // The atomics change only under the mutex; polling reads them without it.
-class Pool::Crew {
+class Pool::Team {
 public:
-  explicit Crew(int most_workers) { workers_.reserve(most_workers); }
-  Crew(const Crew &) = delete;
-  Crew &operator=(const Crew &) = delete;
-  Crew(Crew &&) = delete;
-  Crew &operator=(Crew &&) = delete;
+  explicit Team(int most_workers) { workers_.reserve(most_workers); }
+  Team(const Team &) = delete;
+  Team &operator=(const Team &) = delete;
+  Team(Team &&) = delete;
+  Team &operator=(Team &&) = delete;
 
-  ~Crew() {
+  ~Team() {
     {
       const std::lock_guard lock(mutex_);
       stopping_ = true;
@@ -145,10 +145,10 @@ Pool::Pool(int threads) : process_(getpid()) {
   const int wanted =
       threads > 0 ? threads
                   : std::min({CPU_COUNT(&processors), processor_quota(), MOEKERN_MAX_THREADS});
-  crew_ = std::make_unique<Crew>(wanted - 1);
+  team_ = std::make_unique<Team>(wanted - 1);
   try {
     for (; threads_ < wanted; ++threads_) {
-      crew_->add_worker(processors);
+      team_->add_worker(processors);
     }
   } catch (const std::system_error &error) {
     if (threads > 0) {
@@ -163,7 +163,7 @@ Pool::Pool(int threads) : process_(getpid()) {
 Pool::~Pool() {
   if (getpid() != process_) {
     // A fork copies no workers to join, and may have caught the mutex locked.
-    [[maybe_unused]] const Crew *abandoned = crew_.release();
+    [[maybe_unused]] const Team *abandoned = team_.release();
   }
 }
 
@@ -171,7 +171,7 @@ void Pool::run(int slots, Function function, const void *body) const {
   const DefaultFloatEnvironment environment;
   Job job{.function = function, .body = body, .slots = std::min(slots, threads_)};
   if (job.slots > 1 && getpid() == process_) {
-    crew_->run(job);
+    team_->run(job);
   } else {
     function(body, 0);
   }

@@ -65,13 +65,13 @@ private:
 
   using Function = void (*)(const void *body, int slot);
   struct Job;
-  class Crew;
+  class Team;
 
   void run(int slots, Function function, const void *body) const;
 
   int threads_ = 1;
   pid_t process_;
-  std::unique_ptr<Crew> crew_;
+  std::unique_ptr<Team> team_;
 };
 
 } // namespace moekern::cpu

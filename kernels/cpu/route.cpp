@@ -111,7 +111,7 @@ std::span<Index> competitors(const Routing &routing, std::span<const float> keys
     }
     rank({storage, storage + routing.groups}, routing.top_groups, memory.group_keys.data());
   }
-  // Backwards, so that a group's experts replace only groups that are already dequantised.
+  // Backwards, so that a group's experts replace only groups that are already listed.
   for (int place = routing.top_groups - 1; place >= 0; --place) {
     std::iota(storage + place * group_size, storage + (place + 1) * group_size,
               static_cast<Index>(storage[place] * group_size));

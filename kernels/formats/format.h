@@ -87,6 +87,17 @@ enum class Mainloop : uint8_t {
   dequantize, // the weights are first turned into the activations' 16 bits
 };
 
+constexpr ActivationType activations_of(Mainloop mainloop) {
+  switch (mainloop) {
+  case Mainloop::plain:
+  case Mainloop::dequantize:
+    break;
+  case Mainloop::e4m3:
+    return ActivationType::e4m3;
+  }
+  return ActivationType::floats;
+}
+
 constexpr Mainloop mainloop_of(Layout layout, ActivationType activations) {
   switch (activations) {
   case ActivationType::floats:

@@ -16,6 +16,14 @@ void check_shard(const Bank &bank, const Name &name) {
   const char *reason = "in a bank, as a shard of scaled weights cuts I alone";
   check_zero(bank.up.first_col, name / "up" / "first_col", reason);
   check_zero(bank.down.first_row, name / "down" / "first_row", reason);
+  if (bank.up.format.layout != bank.down.format.layout &&
+      (bank.up.first_row != 0 || bank.down.first_col != 0)) {
+    fail(
+        MOEKERN_STATUS_UNSUPPORTED,
+        {name, " starts ", std::max(bank.up.first_row, bank.down.first_col),
+         " channels into a block of scales, but this release runs such a shard only if up and down "
+         "are both scaled"});
+  }
   check_count(bank.down.first_col, name / "down" / "first_col",
               exactly(bank.up.first_row, "up's first_row,"));
 }

@@ -55,7 +55,7 @@ TEST_ON_EVERY_BACKEND(chained, "one layer's output can feed the next", "[streams
   }
 }
 
-TEST_ON_EVERY_BACKEND(expanded, "an MXFP4 layer's output can feed the next", "[streams][formats]") {
+TEST_ON_EVERY_BACKEND(four_bit, "an MXFP4 layer's output can feed the next", "[streams][formats]") {
   for (const size_t tokens : {1, 7, 16, 40}) {
     DYNAMIC_SECTION(tokens << " tokens") { check_chain(device, tokens, mxfp4(), true); }
   }
@@ -98,7 +98,7 @@ struct Path {
 const std::vector<Path> kPaths{
     {"the decode kernel", {2, 40, 4, 256, 128}, {}, 180},
     {"the decode kernel in fp8", {2, 40, 4, 256, 128}, fp8(kByGroups), 180},
-    {"the strip kernel", {4, 8, 2, 256, 64}, mxfp4(), 300},
+    {"decode_dequant", {4, 8, 2, 256, 64}, mxfp4(), 300},
     {"the grouped GEMM", {12, 16, 4, 144, 144}, {}, 150},
     {"the grouped GEMM in fp8", {12, 16, 4, 144, 144}, fp8(kByGroups), 150},
     {"the grouped GEMM in mxfp4", {20, 8, 2, 144, 80}, mxfp4(), 30},

@@ -74,8 +74,8 @@ struct Lane {
 };
 
 // MXFP4 with a shared expert. For a few tokens, its blocks wait for one another on Hopper.
-struct ExpandedModel {
-  ExpandedModel(const Device &device, Random &random)
+struct QuantizedModel {
+  QuantizedModel(const Device &device, Random &random)
       : mixture(random, recipe, {0, 2, 512, 256, 0}, kBf16), placed(device, mixture),
         layer(device, placed.options) {}
 
@@ -118,9 +118,9 @@ TEST_CASE("cuda: two streams can run one layer at once", "[cuda][streams]") {
     const Model model(device, random, shape, format);
     check_two_streams(device, model.layer, batch_with_logits(random, shape, format));
   }
-  const ExpandedModel expanded(device, random);
-  CAPTURE(expanded.recipe.name);
-  check_two_streams(device, expanded.layer, expanded.mixture.draw_batch(random, shape.tokens));
+  const QuantizedModel quantized(device, random);
+  CAPTURE(quantized.recipe.name);
+  check_two_streams(device, quantized.layer, quantized.mixture.draw_batch(random, shape.tokens));
 }
 
 TEST_CASE("cuda: a layer ends while another holds nearly all SMs", "[cuda][streams]") {
@@ -155,11 +155,11 @@ TEST_CASE("cuda: a layer ends while another holds nearly all SMs", "[cuda][strea
     CAPTURE(count);
     check_beside(model.layer, batch.select(range(0, count)), want.select(range(0, count)));
   }
-  const ExpandedModel expanded(device, random);
+  const QuantizedModel quantized(device, random);
   for (const size_t count : {1, 16}) {
-    CAPTURE(expanded.recipe.name, count);
-    const Batch tokens = expanded.mixture.draw_batch(random, count);
-    check_beside(expanded.layer, tokens, expanded.layer.run(tokens));
+    CAPTURE(quantized.recipe.name, count);
+    const Batch tokens = quantized.mixture.draw_batch(random, count);
+    check_beside(quantized.layer, tokens, quantized.layer.run(tokens));
   }
 }
 

@@ -74,8 +74,7 @@ Report work(Job job) {
   if (is_cuda(orders.team.backend)) {
     const Ending ending = ending_of([&] { shared_device(orders.team.backend); });
     if (ending.status != MOEKERN_STATUS_OK) {
-      return {ending.status == MOEKERN_STATUS_UNAVAILABLE ? Report::skipped : Report::failed,
-              ending.message};
+      return {skips_gpu(ending.status) ? Report::skipped : Report::failed, ending.message};
     }
   }
   if (orders.team.transport == MOEKERN_TRANSPORT_NCCL) {

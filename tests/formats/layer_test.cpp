@@ -136,6 +136,27 @@ TEST_ON_EVERY_BACKEND(quantized, "the layer runs each scaling of fp8", "[recipe]
   check_styles(device, kQuantizedFp8Styles, {kTall, kSparse, kDecode});
 }
 
+TEST_CASE("the tables of cases have every encoding that the library knows", "[host][formats]") {
+  int encoding = 0;
+  for (;; ++encoding) {
+    auto matrix = sized<moekern_matrix>();
+    matrix.encoding = encoding;
+    size_t bytes = 0;
+    if (refused(attempt(moekern_pack_size, shared_device(Backend::cpu).handle, &matrix, &bytes),
+                MOEKERN_STATUS_INVALID_ARGUMENT, "must be one of MOEKERN_ENCODING_")) {
+      break;
+    }
+    CAPTURE(encoding);
+    const auto has_it = [&](const Styles *styles) {
+      return std::ranges::any_of(*styles, [&](const NamedStyle &named) {
+        return named.style.coding.encoding == encoding;
+      });
+    };
+    REQUIRE(std::ranges::any_of(std::array{&kLayoutStyles, &kFp4Styles, &kInt4Styles}, has_it));
+  }
+  CHECK(encoding > MOEKERN_ENCODING_AWQ);
+}
+
 TEST_ON_EVERY_BACKEND(own_down, "down may have another format than gate and up",
                       "[recipe][formats]") {
   std::deque<std::string> names;

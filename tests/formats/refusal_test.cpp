@@ -325,6 +325,8 @@ const std::vector<Change<Args>> kFourBitFaults{
 
     {plan, CHANGE(a.use(kMxfp4); a.first.down.packed = {}), "call moekern_pack"},
     {gemm, CHANGE(a.use(kAwq); a.first.up.packed = {}), "call moekern_pack"},
+    {plan, CHANGE(a.shard(); a.first.down = a.make(kMxfp4, kHidden, kWidth)),
+     "starts 64 channels into a block", MOEKERN_STATUS_UNSUPPORTED},
     {plan, CHANGE(a.use(kGptq); a.first.up.encoding = kGptqV2), "up.encoding is 6"},
     {plan, CHANGE(a.use(kAwq); a.first.down = a.first.up), "down.values.shape[2] is 12"},
     {plan, CHANGE(a.use(kInt4); a.first.up = a.with_packed(describe(kInt4, kWidth, kHidden, 256))),

@@ -151,8 +151,9 @@ private:
     size_t weight_cost = 1;
     for (const BankRecipe &bank : all_banks_) {
       width = std::max(width, bank.blocks * geometry.block + geometry.tail);
-      const bool expands = bank.style.coding.encoding != MOEKERN_ENCODING_PLAIN && !quantizes(bank);
-      weight_cost = std::max<size_t>(weight_cost, expands ? 4 : 1);
+      const bool dequantizes =
+          bank.style.coding.encoding != MOEKERN_ENCODING_PLAIN && !quantizes(bank);
+      weight_cost = std::max<size_t>(weight_cost, dequantizes ? 4 : 1);
     }
     const size_t experts = 8 * geometry.eighth;
     const size_t expert_size = 3 * geometry.hidden * width;

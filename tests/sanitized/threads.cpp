@@ -193,7 +193,7 @@ struct Board {
   std::array<const moekern_transfer *, kRanks> posted{};
 };
 
-struct Seat {
+struct Member {
   Board *board;
   size_t rank;
   moekern_exchange exchange;
@@ -201,28 +201,28 @@ struct Seat {
 };
 
 int all_to_all(void *user, const moekern_transfer *own) {
-  const Seat &seat = *static_cast<Seat *>(user);
-  seat.board->posted[seat.rank] = own;
-  seat.board->turn.arrive_and_wait();
+  const Member &member = *static_cast<Member *>(user);
+  member.board->posted[member.rank] = own;
+  member.board->turn.arrive_and_wait();
   for (size_t peer = 0; peer < kRanks; ++peer) {
-    const moekern_transfer &other = *seat.board->posted[peer];
+    const moekern_transfer &other = *member.board->posted[peer];
     std::memcpy(static_cast<char *>(own->receive) + own->receive_offsets[peer],
-                static_cast<const char *>(other.send) + other.send_offsets[seat.rank],
+                static_cast<const char *>(other.send) + other.send_offsets[member.rank],
                 own->receive_bytes[peer]);
   }
   const std::jthread intruder([&] {
     int32_t counter = 0;
     const moekern_tensor view = dense(&counter, kI32, {1});
     const auto args = sized(moekern_sum_args{.input = view, .output = view});
-    const moekern_status status = moekern_exchange_sum(seat.exchange, &args, nullptr, nullptr);
+    const moekern_status status = moekern_exchange_sum(member.exchange, &args, nullptr, nullptr);
     require(status == MOEKERN_STATUS_INVALID_ARGUMENT ||
-                (seat.leaves && status == MOEKERN_STATUS_INVALID_HANDLE),
+                (member.leaves && status == MOEKERN_STATUS_INVALID_HANDLE),
             "an exchange makes one step at a time");
-    if (seat.leaves) {
-      race(moekern_exchange_destroy, seat.exchange);
+    if (member.leaves) {
+      race(moekern_exchange_destroy, member.exchange);
     }
   });
-  seat.board->turn.arrive_and_wait();
+  member.board->turn.arrive_and_wait();
   return 0;
 }
 
@@ -239,7 +239,7 @@ void share_exchanges(const Floats &want, int counts) {
     }
   });
   const auto be_rank = [&](size_t rank) {
-    Seat seat{&board, rank};
+    Member member{&board, rank};
     const auto options = sized(moekern_exchange_options{.rank = rank,
                                                         .ranks = kRanks,
                                                         .experts = kExperts,
@@ -250,18 +250,18 @@ void share_exchanges(const Floats &want, int counts) {
                                                         .counts = counts,
                                                         .transport = MOEKERN_TRANSPORT_CALLBACK,
                                                         .all_to_all = all_to_all,
-                                                        .user = &seat});
-    must(moekern_exchange_create, context, &options, &seat.exchange, &cards[rank]);
-    watched[rank].replace(seat.exchange);
+                                                        .user = &member});
+    must(moekern_exchange_create, context, &options, &member.exchange, &cards[rank]);
+    watched[rank].replace(member.exchange);
     Floats scratch;
     const moekern_workspace workspace = make_workspace(context, scratch);
     const moekern_layer layer = make_layer(context, rank, kRanks);
     board.turn.arrive_and_wait();
     race(moekern_context_destroy, context);
-    must(moekern_exchange_connect, &seat.exchange, size_t{1}, cards.data(), kRanks);
+    must(moekern_exchange_connect, &member.exchange, size_t{1}, cards.data(), kRanks);
     for (const bool leaves : {false, true}) {
-      seat.leaves = leaves;
-      require(run(layer, workspace, seat.exchange) == want, "ranks give the bits of one");
+      member.leaves = leaves;
+      require(run(layer, workspace, member.exchange) == want, "ranks give the bits of one");
     }
     must(moekern_layer_destroy, layer);
     must(moekern_workspace_destroy, workspace);

@@ -75,6 +75,11 @@ moekern_context_options options_for(Backend backend);
 // The value of an environment variable, if it is set.
 size_t setting(const char *name, size_t otherwise);
 
+// Whether a CUDA context that gave `status` is a reason to skip a test, and not to fail it.
+inline bool skips_gpu(moekern_status status) {
+  return status == MOEKERN_STATUS_UNAVAILABLE && setting("MOEKERN_TEST_REQUIRE_GPU", 0) == 0;
+}
+
 enum class Allocation {
   plain,
   fenced, // each ends where an unmapped page begins

@@ -8,16 +8,14 @@
 
 namespace test {
 
-// Skips the test if the back end is unavailable, unless MOEKERN_TEST_REQUIRE_GPU is 1. Any other
-// refusal fails it.
+// Skips the test if there is no GPU; any other refusal fails it.
 inline const Device &device_or_skip(Backend backend) {
   try {
     const Device &device = shared_device(backend);
     device.synchronize(); // after a fault on the GPU, fails once and not in every section
     return device;
   } catch (const Refusal &refusal) {
-    if (is_cuda(backend) && refusal.status == MOEKERN_STATUS_UNAVAILABLE &&
-        setting("MOEKERN_TEST_REQUIRE_GPU", 0) == 0) {
+    if (is_cuda(backend) && skips_gpu(refusal.status)) {
       SKIP(refusal.what());
     }
     throw;

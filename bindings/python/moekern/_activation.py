@@ -14,7 +14,8 @@ Function = _abi.ActivationName
 class Activation:
     """f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset), or ungated f(min(up, limit)).
 
-    "silu" is x * sigmoid(alpha * x). A function's name alone serves wherever an Activation does.
+    "silu" is x * sigmoid(alpha * x). "capped_silu" is min(silu(x), limit), and its x is not
+    clamped first. A function's name alone serves wherever an Activation does.
     """
 
     function: Function = "silu"

@@ -192,11 +192,11 @@ class Layer(Owner):
             return traced
         return self._run(x, inputs, out, workspace, exchange)
 
-    def plan(self, x: Array, **arrays: Array) -> str:
+    def plan(self, x: Array, *, out: Array | None = None, **arrays: Array) -> str:
         """The kernels that a call with these arrays would run, in order, as text for people."""
         if unknown := arrays.keys() - _INPUTS:
             raise TypeError(f"plan() got an unexpected keyword argument {min(unknown)!r}")
-        args, _ = self._describe(x, [arrays.get(name) for name in _INPUTS], None)
+        args, _ = self._describe(x, [arrays.get(name) for name in _INPUTS], out)
         answer = sized(_abi.Plan)
         call("layer_plan", self._handle, args, answer)
         return str(answer.kernels.decode())

@@ -1,4 +1,4 @@
-// A grid barrier of all blocks of one launch that ends however few of them are resident: blocks
+// A grid barrier that ends however few of the launch's blocks are resident: blocks
 // claim the jobs before it instead of owning them, so the running ones can do them all.
 #pragma once
 

@@ -13,9 +13,10 @@ OwnCopies carve_copies(ScratchCarver &carver, const LayerSetup &layer, const Exc
   const auto copy_for = [&](int index) {
     const Bank &bank = layer.spec.bank(index);
     const int scales = scales_per_row(bank.input.quantization, shape.hidden);
-    return QuantizeCall{input, carver.take_rows(DType::e4m3, input.rows, shape.hidden),
-                        carver.take_rows(DType::f32, input.rows, scales), bank.input.static_scale,
-                        bank.input.quantization};
+    return QuantizeCall{
+        input, carver.take_rows(dtype_of(bank.input.type, shape.dtype), input.rows, shape.hidden),
+        carver.take_rows(DType::f32, input.rows, scales), bank.input.static_scale,
+        bank.input.quantization};
   };
   OwnCopies copies{};
   if (input.dtype == DType::e4m3) {

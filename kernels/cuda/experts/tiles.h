@@ -98,7 +98,9 @@ constexpr Share share_of(const TileCoord &coord, const Tile &tile, bool paired, 
           paired ? 2 * coord.column + listed : coord.column, paired};
 }
 
-constexpr int operand_bytes(Mainloop mainloop) { return mainloop == Mainloop::e4m3 ? 1 : 2; }
+constexpr int operand_bytes(Mainloop mainloop) {
+  return size_of(dtype_of(activations_of(mainloop), DType::bf16));
+}
 
 // The list in device memory, bank by bank. The shared expert's tiles need no sort, and lie before
 // index 0. Without kRecipes there must be one bank and no shared expert.

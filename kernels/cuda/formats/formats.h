@@ -6,6 +6,9 @@
 
 namespace moekern::cuda {
 
+// Any one kernel. All but Hopper's own are built for the same architectures.
+const void *sample_kernel();
+
 void load_quantize_kernel(Kernels &kernels);
 void launch_quantize(const QuantizeCall &call, const Stream &stream);
 

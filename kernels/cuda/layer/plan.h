@@ -26,13 +26,15 @@ struct BankShape {
   std::array<Format, kPasses> formats{};
 
   constexpr bool present() const { return experts > 0; }
-  constexpr bool quantizes() const { return mainloops[kGateUp] == Mainloop::e4m3; }
+  constexpr ActivationType input(int pass) const { return activations_of(mainloops[pass]); }
+  constexpr bool quantizes() const { return input(kGateUp) != ActivationType::floats; }
   constexpr bool runs_only(Mainloop mainloop) const {
     return mainloops[kGateUp] == mainloop && mainloops[kDown] == mainloop;
   }
   // Of down's input.
   constexpr int scale_blocks() const {
-    return mainloops[kDown] == Mainloop::e4m3 ? ceil_div(first_channel + width, kScaleBlock) : 0;
+    return input(kDown) != ActivationType::floats ? ceil_div(first_channel + width, kScaleBlock)
+                                                  : 0;
   }
 };
 

@@ -23,7 +23,7 @@ void carve_activations(ScratchCarver &carver, std::span<const BankShape> banks, 
   void *data = carver.take<std::byte>(static_cast<size_t>(routes) * row_bytes);
   for (size_t index = 0; index < banks.size() && banks[index].present(); ++index) {
     const BankShape &bank = banks[index];
-    const DType dtype = bank.scale_blocks() > 0 ? DType::e4m3 : half;
+    const DType dtype = dtype_of(bank.input(kDown), half);
     scratch[index].activations = {data, dtype, routes, bank.width, row_bytes / size_of(dtype)};
     if (bank.scale_blocks() > 0) {
       scratch[index].activation_scales = scales.slice(0, bank.scale_blocks());
@@ -64,7 +64,7 @@ LayerScratch carve_layer(ScratchCarver &carver, const LayerShape &shape, int tok
     const BankShape &bank = shape.banks[index];
     BankScratch &own = scratch.banks[index];
     if (bank.quantizes() && bank.input_of == index) {
-      own.input = carver.take_rows(DType::e4m3, tokens, shape.hidden);
+      own.input = carver.take_rows(dtype_of(bank.input(kGateUp), half), tokens, shape.hidden);
       own.input_scales =
           carver.take_rows(DType::f32, tokens, scales_per_row(bank.quantization, shape.hidden));
     } else if (bank.quantizes()) {

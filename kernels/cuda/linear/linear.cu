@@ -50,9 +50,10 @@ auto kernels_for(Operands operands) {
     return describe_all<Operands::e4m3>(kAll);
   case Operands::f32_by_bf16:
     return describe_all<Operands::f32_by_bf16>(kAll);
-  default:
-    return describe_all<Operands::f32_by_f16>(kAll);
+  case Operands::f32_by_f16:
+    break;
   }
+  return describe_all<Operands::f32_by_f16>(kAll);
 }
 
 } // namespace

@@ -1,4 +1,4 @@
-// A warp's product over one K tile of K: the one place that says which k meets which slot of an
+// A warp's product over one K tile: the one place that says which k meets which slot of an
 // MMA.
 //
 // Rows of weights and tokens come in groups of eight. Lane l holds piece l % 4 of the K tile, from

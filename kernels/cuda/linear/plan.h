@@ -1,6 +1,6 @@
 // How a dense GEMM is cut up, as a pure function of the call and the SM count.
 //
-// K is read in K tiles, and a run of K tiles is a segment. Every kernel chains MMAs through a
+// K is read in tiles, and a run of these K tiles is a segment. Every kernel chains MMAs through a
 // segment from zero, and adds the segments' sums in ascending order. Segments depend on K and the
 // dtype alone, so the choice of kernel and tile changes no bit.
 #pragma once

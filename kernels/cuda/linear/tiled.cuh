@@ -71,7 +71,7 @@ template <Operands kOperands, int kIndex, bool kRoomy = is_roomy(kArchitecture)>
   static constexpr int kTokens = kVariant.tokens;
   static constexpr int kRowGroups = kRows / kRowWarps / kGroup;
   static constexpr int kTokenGroups = kTokens / kTokenWarps / kGroup;
-  // Ktiles that are read before the first is multiplied, as registers allow.
+  // K tiles that are read before the first is multiplied, as registers allow.
   static constexpr int kAhead = kRowGroups * kTokenGroups <= 16 ? kStageKtiles : 1;
   static constexpr int kResident = kRowGroups * kTokenGroups <= 8 ? 2 : 1;
 

@@ -6,9 +6,6 @@
 
 namespace moekern::cuda {
 
-// Any one kernel. All but Hopper's own are built for the same architectures.
-const void *sample_kernel();
-
 void load_route_kernels(Kernels &kernels);
 void launch_route(const RouteJob &job, const Stream &stream);
 

@@ -1,6 +1,6 @@
 #include "kernels/cuda/runtime/device.h"
 
-#include "kernels/cuda/route/route.h"
+#include "kernels/cuda/formats/formats.h"
 #include "kernels/failure.h"
 #include "kernels/host/pages.h"
 #include "kernels/host/threads.h"

@@ -138,8 +138,8 @@ class BlockLayer(BorrowingLayer):
     ) -> int:
         return self._current(None, exchange).layer.scratch_size(tokens, top_k, exchange)
 
-    def plan(self, x: Any, **arrays: Any) -> str:
-        return self._current().layer.plan(x, **arrays)
+    def plan(self, x: Any, *, out: Any = None, **arrays: Any) -> str:
+        return self._current().layer.plan(x, out=out, **arrays)
 
     def _follow(self, x: Any, inputs: Any, out: Any, workspace: Any, exchange: Any) -> Any:
         state = self._current(workspace, exchange)

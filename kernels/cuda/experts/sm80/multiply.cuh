@@ -17,17 +17,17 @@ public:
       : first_row_(warp % kRowWarps * kRowGroups * kRowPitch),
         first_route_(warp / kRowWarps * kGroup), routes_(routes) {}
 
-  template <class Policy>
+  template <class Operands>
   __device__ __forceinline__ void add(const char *stage, const Format &format) {
     if constexpr (dequantizes(kKind)) {
       constexpr int kSpan = shape_of(kKind, kVariant).span;
       // Only slivers have too few warps to hide the loads that start a step.
 #pragma unroll(kRouteGroups > 1 ? 1 : kSpan)
       for (int step = 0; step < kSpan; ++step) {
-        add_dequantized<Policy>(stage, format, step);
+        add_dequantized<Operands>(stage, format, step);
       }
     } else {
-      add_step<Policy>(stage);
+      add_step<Operands>(stage);
     }
   }
 
@@ -64,36 +64,37 @@ private:
   }
 
   // For no more groups than it takes.
-  template <class Policy, int kUsed = 0>
+  template <class Operands, int kUsed = 0>
   __device__ __forceinline__ void add_step(const char *stage) {
     constexpr int kNext = kUsed + (kRouteGroups > 2 ? 2 : 1);
     if constexpr (kNext == kRouteGroups) {
-      add_groups<Policy, kNext>(stage);
+      add_groups<Operands, kNext>(stage);
     } else if (routes_ <= kNext * kRouteStride) {
-      add_groups<Policy, kNext>(stage);
+      add_groups<Operands, kNext>(stage);
     } else {
-      add_step<Policy, kNext>(stage);
+      add_step<Operands, kNext>(stage);
     }
   }
 
-  template <class Policy, int kUsed> __device__ __forceinline__ void add_groups(const char *stage) {
+  template <class Operands, int kUsed>
+  __device__ __forceinline__ void add_groups(const char *stage) {
     if constexpr (kKind == WeightKind::e4m3) {
       constexpr int kOffset = shape_of(kKind, kVariant).scales_offset();
       const float *scales = reinterpret_cast<const float *>(stage + kOffset);
       Values products = {};
-      multiply<Policy, kUsed>(stage, products);
+      multiply<Operands, kUsed>(stage, products);
       for_each<kUsed>([&](int rows, int group, int i) {
         float &total = values_[rows][group][i];
         total = promote(total, products[rows][group][i],
                         scales[own_route() + group * kRouteStride + i % 2],
-                        scales[kRoutes + i / 2] * Policy::kMakeUp);
+                        scales[kRoutes + i / 2] * Operands::kMakeUp);
       });
     } else {
-      multiply<Policy, kUsed>(stage, values_);
+      multiply<Operands, kUsed>(stage, values_);
     }
   }
 
-  template <class Policy, int kUsed>
+  template <class Operands, int kUsed>
   __device__ __forceinline__ void multiply(const char *stage, Values &into) const {
     const int row = lane_ % kGroup;
     const int matrix = lane_ / kGroup;
@@ -104,19 +105,19 @@ private:
     uint4 token_words[kUsed]; // of two slices
 #pragma unroll
     for (int slice = 0; slice < kStepPieces / 2; ++slice) {
-      typename Policy::Operand columns[kUsed];
+      typename Operands::Operand columns[kUsed];
 #pragma unroll
       for (int group = 0; group < kUsed; ++group) {
-        columns[group] = Policy::tokens(read_tokens(tokens, group, slice, token_words[group]));
+        columns[group] = Operands::tokens(read_tokens(tokens, group, slice, token_words[group]));
       }
 #pragma unroll
       for (int rows = 0; rows < kRowGroups; ++rows) {
         const uint4 words = load_matrices(at_slice(weights, slice) + rows * kGroup * kStepBytes);
-        const auto upper = Policy::weights({words.x, words.z});
-        const auto lower = Policy::weights({words.y, words.w});
+        const auto upper = Operands::weights({words.x, words.z});
+        const auto lower = Operands::weights({words.y, words.w});
 #pragma unroll
         for (int group = 0; group < kUsed; ++group) {
-          Policy::multiply(into[rows][group], upper, lower, columns[group]);
+          Operands::multiply(into[rows][group], upper, lower, columns[group]);
         }
       }
     }
@@ -124,7 +125,7 @@ private:
 
   // The step's weights wait in registers for the routes, which come a quarter at a time. The first
   // quarter's MMAs hide the dequantising.
-  template <class Policy>
+  template <class Operands>
   __device__ __forceinline__ void add_dequantized(const char *stage, const Format &format,
                                                   int step) {
     constexpr int kAtOnce = ceil_div(kRouteGroups, 4);
@@ -132,8 +133,8 @@ private:
     Fragment fragments[packing::kSlices][kRowGroups];
 #pragma unroll
     for (int rows = 0; rows < kRowGroups; ++rows) {
-      const Fragments<Policy, kVariant> weights(stage, format, first_row_ + rows * kRowPitch, step,
-                                                lane_);
+      const Fragments<Operands, kVariant> weights(stage, format, first_row_ + rows * kRowPitch,
+                                                  step, lane_);
 #pragma unroll
       for (int slice = 0; slice < packing::kSlices; ++slice) {
         fragments[slice][rows] = weights.dequantize(slice);
@@ -154,8 +155,8 @@ private:
 #pragma unroll
           for (int rows = 0; rows < kRowGroups; ++rows) {
             const auto &pairs = fragments[slice][rows].pairs;
-            mma<Policy::kF16>(values_[rows][first + i], {pairs[0], pairs[2]}, {pairs[1], pairs[3]},
-                              column);
+            mma<Operands::kF16>(values_[rows][first + i], {pairs[0], pairs[2]},
+                                {pairs[1], pairs[3]}, column);
           }
         }
       }

@@ -1,6 +1,6 @@
-// How weights that are not dequantised meet the tensor cores. A policy takes a slice of 32 bytes of
-// K, of which a lane holds word l % 4 of both pieces, makes an Operand of it once, and multiplies
-// those.
+// How weights that are not dequantised meet the tensor cores. Each type here takes a slice of 32
+// bytes of K, of which a lane holds word l % 4 of both pieces, makes an Operand of it once, and
+// multiplies those.
 #pragma once
 
 #include "kernels/cuda/common/mma.cuh"

@@ -17,17 +17,17 @@ __device__ __forceinline__ void choose_dequantizer(const Format &format, Visit v
   if constexpr (kKind == WeightKind::widened) {
     visit(E4m3<kF16>());
   } else {
-    visit_dequantizer<kF16, false>(format, [&](auto policy) {
-      if constexpr (kIsPacked<decltype(policy)>) {
-        visit(policy);
+    visit_dequantizer<kF16, false>(format, [&](auto operands) {
+      if constexpr (kIsPacked<decltype(operands)>) {
+        visit(operands);
       }
     });
   }
 }
 
-// Calls visit(policy) with the way that the pass's weights meet the tensor cores.
+// Calls visit(operands) with the way that the pass's weights meet the tensor cores.
 template <WeightKind kKind, class Visit>
-__device__ __forceinline__ void choose_policy(const Params &params, Visit visit) {
+__device__ __forceinline__ void choose_operands(const Params &params, Visit visit) {
   if constexpr (kKind == WeightKind::e4m3) {
     visit(E4m3Operands());
   } else if constexpr (!dequantizes(kKind)) {
@@ -66,12 +66,12 @@ __device__ __forceinline__ void run_turn(const Params &params, const Work &work,
 
   Sums<kKind, kVariant> sums(warp, work.count);
   float make_up = 1.0F;
-  choose_policy<kKind>(params, [&](auto policy) {
-    using Policy = decltype(policy);
+  choose_operands<kKind>(params, [&](auto operands) {
+    using Operands = decltype(operands);
     Format format;
-    if constexpr (kIsPacked<Policy>) {
-      format = Policy::known(params.pass.format);
-      make_up = Policy::kMakeUp;
+    if constexpr (kIsPacked<Operands>) {
+      format = Operands::known(params.pass.format);
+      make_up = Operands::kMakeUp;
     }
     int stage = 0;
     int spent = (kStages - 1) * kStageBytes;
@@ -82,13 +82,13 @@ __device__ __forceinline__ void run_turn(const Params &params, const Work &work,
       // A deep ring can afford to copy late, in the shadow of the MMAs.
       constexpr bool kCopiesLate = kStages > 4;
       if constexpr (kCopiesLate) {
-        sums.template add<Policy>(ring + stage, format);
+        sums.template add<Operands>(ring + stage, format);
       }
       weights.copy(ring + spent, next, format);
       tokens.copy(ring + spent, next);
       commit_copies();
       if constexpr (!kCopiesLate) {
-        sums.template add<Policy>(ring + stage, format);
+        sums.template add<Operands>(ring + stage, format);
       }
       spent = stage;
       stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;

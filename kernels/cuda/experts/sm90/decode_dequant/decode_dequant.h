@@ -22,7 +22,7 @@ struct DequantJob {
 };
 
 struct DequantParams : DequantJob {
-  BankMaps maps[kDecodeParts]; // of make_K tiles
+  BankMaps maps[kDecodeParts]; // of make_dequant_tensor_maps
 };
 
 void load_decode_dequant_kernel(Kernels &kernels);

@@ -187,7 +187,7 @@ private:
     cursor_.advance(plan_.stages);
   }
 
-  // Calls `read(K tile, step, left)` before each step of a K tile that starts `left` before the
+  // Calls `read(ktile, step, left)` before each step of a K tile that starts `left` before the
   // end.
   template <class Dequantizer, class Read>
   __device__ __forceinline__ void multiply(const PanelReader<Dequantizer> &reader, int steps,

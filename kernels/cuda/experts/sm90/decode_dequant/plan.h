@@ -1,4 +1,4 @@
-// How the dequantising decode kernel, which runs dequantised weights for a few tokens, divides
+// How the dequantising decode kernel divides
 // blocks and memory.
 #pragma once
 

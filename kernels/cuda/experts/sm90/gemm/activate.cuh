@@ -69,8 +69,8 @@ public:
     load_terms(rows, [&](int i) {
       const int group = warp_ / 4;
       const int row = warp_ % 4 * 16 + i % 2 * 8 + lane_ / 4;
-      const bool plain = work_.pass == kDown; // see multiply_narrow
-      return Place{plain ? group : i / 2, (plain ? i / 2 : group) * kMmaRows + row};
+      const bool down = work_.pass == kDown; // see multiply_narrow
+      return Place{down ? group : i / 2, (down ? i / 2 : group) * kMmaRows + row};
     });
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {

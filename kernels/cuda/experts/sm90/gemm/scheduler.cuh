@@ -45,7 +45,7 @@ private:
     end_tile_ = params_.queue.bounds[bank().list + 1];
   }
 
-  // Work indices run through gate/up of each bank, then through their downs. A CTA's
+  // Work indices run through each bank's gate/up, then through each bank's down. A CTA's
   // indices only grow, so it never looks back. Returns false past the last.
   __device__ bool advance_to(int number) {
     const auto works_of = [&](int pass) {
