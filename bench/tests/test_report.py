@@ -72,8 +72,9 @@ def test_saved_results_give_a_table_without_torch(results, baseline, tmp_path):
     options = ["--report", saved, "--baseline", baseline, "--markdown", table]
     done = subprocess.run([sys.executable, "-c", code, *options], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (1, "")
-    row = "| a | uniform | 10.0 (2.00) **2.00x** | 100.0 (20.00) **0.50x** | failed |"
-    assert row in table.read_text().splitlines()
+    rows = [line for line in table.read_text().splitlines() if line.startswith("| a | uniform |")]
+    figures = ("10.0 | 100.0", "2.00 | 20.00", "2.00 | 0.50")  # µs, of the floor, over the peer
+    assert rows == [f"| a | uniform | {each} | failed |" for each in figures]
 
 
 def test_plot_has_a_panel_per_shape_and_the_floor(results, tmp_path):

@@ -198,7 +198,7 @@ def _sides(values: Any, encoding: Encoding) -> tuple[int, int]:
         return columns * _WORD, rows
     if encoding in OUTPUTS_LAST:
         return columns, rows * _WORD
-    return rows, columns * 2 * values.itemsize
+    return rows, columns * 2 * values.dtype.itemsize
 
 
 def _select_outputs(arrays: dict[str, Any], encoding: Encoding, rows: slice) -> dict[str, Any]:

@@ -43,6 +43,13 @@ def test_a_part_can_be_overwritten(context):
     assert np.asarray(array).tolist() == [[0, 0, 2], [0, 1, 2]]
 
 
+@pytest.mark.parametrize("encoding", ["mxfp4", "int4"])
+def test_pack_finds_their_sides(context, encoding):
+    stored, exact = four_bit.make(encoding, (2, 32, 64), 1)
+    arrays = {name: context.upload(a) for name, a in stored.items() if isinstance(a, np.ndarray)}
+    assert moekern.pack(**stored | arrays).shape == exact.shape
+
+
 def pack_awq_rows(array):
     stored, _ = four_bit.make("awq", (1, 32, 64), 1)
     upload = moekern.Context().upload

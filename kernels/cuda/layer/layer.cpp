@@ -14,6 +14,11 @@ RouteJob finished_routing(const Rows &ids, const Rows &weights) {
   return make_route_job({{.top_k = ids.cols}, {}, ids, weights}, {});
 }
 
+[[gnu::noinline]] void route(Chunk &chunk) {
+  launch_route(chunk.route, chunk.stream);
+  chunk.route = finished_routing(chunk.route.ids, chunk.route.weights);
+}
+
 } // namespace
 
 CudaLayer::CudaLayer(const Device &device, const Kernels &kernels, const KernelSet &set,
@@ -103,14 +108,10 @@ void CudaLayer::execute(const LayerPlan &plan, Chunk &chunk, const LayerScratch 
   for (int earlier = 0; const Launch &launch : plan) {
     switch (launch.kernel) {
     case Kernel::router:
-      launch_linear({.matrix = setup_.spec.router,
-                     .input = chunk.call.router_input,
-                     .output = chunk.route.logits},
-                    device_.info().workers, chunk.stream);
+      router(chunk);
       break;
     case Kernel::route:
-      launch_route(chunk.route, chunk.stream);
-      chunk.route = finished_routing(chunk.route.ids, chunk.route.weights);
+      route(chunk);
       break;
     case Kernel::quantize:
       launch_quantize(copy_for(std::countr_zero(launch.quantizes), chunk, scratch), chunk.stream);
@@ -136,7 +137,15 @@ QuantizeCall CudaLayer::copy_for(int bank, const Chunk &chunk, const LayerScratc
           format.static_scale, format.quantization};
 }
 
-// Out of line, or its parameters would stay on the stack while the GEMMs are launched.
+// These are out of line, or their parameters would stay on the stack while the GEMMs are launched.
+
+[[gnu::noinline]] void CudaLayer::router(const Chunk &chunk) const {
+  launch_linear({.matrix = setup_.spec.router,
+                 .input = chunk.call.router_input,
+                 .output = chunk.route.logits},
+                device_.info().workers, chunk.stream);
+}
+
 [[gnu::noinline]] void CudaLayer::sort(const Launch &launch, const Chunk &chunk,
                                        const LayerScratch &scratch) const {
   Prelude prelude{.route = chunk.route, .shared_gate = chunk.shared_gate};
@@ -153,7 +162,7 @@ QuantizeCall CudaLayer::copy_for(int bank, const Chunk &chunk, const LayerScratc
       chunk.stream);
 }
 
-void CudaLayer::combine(const Chunk &chunk, const LayerScratch &scratch) const {
+[[gnu::noinline]] void CudaLayer::combine(const Chunk &chunk, const LayerScratch &scratch) const {
   const Rows &weights = chunk.route.weights;
   CombineCall call{.input = scratch.outputs,
                    .weights = weights,

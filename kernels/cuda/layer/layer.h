@@ -27,6 +27,7 @@ private:
   void prepare_routing(Chunk &chunk) const;
   void execute(const LayerPlan &plan, Chunk &chunk, const LayerScratch &scratch) const;
   QuantizeCall copy_for(int bank, const Chunk &chunk, const LayerScratch &scratch) const;
+  void router(const Chunk &chunk) const;
   void sort(const Launch &launch, const Chunk &chunk, const LayerScratch &scratch) const;
   void combine(const Chunk &chunk, const LayerScratch &scratch) const;
 
