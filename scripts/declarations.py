@@ -187,8 +187,9 @@ def generated(path: str, header: Header) -> str:
 
 
 if __name__ == "__main__":
+    header = read()
     for path in WRITERS:
-        text = generated(path, read())
+        text = generated(path, header)
         if text != (ROOT / path).read_text():  # an untouched file is not compiled again
             (ROOT / path).write_text(text)
             print(f"wrote {path}")

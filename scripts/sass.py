@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import subprocess
-import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -46,7 +45,3 @@ def compare(old: Path, new: Path) -> bool:
     total = sum(map(len, after.values()))
     print(f"{total - len(came)} of the new library's {total} kernels are unchanged")
     return total > 0 and not lines
-
-
-if __name__ == "__main__":
-    sys.exit(0 if compare(*(Path(name).resolve() for name in sys.argv[1:])) else 1)

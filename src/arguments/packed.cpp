@@ -69,7 +69,7 @@ void check_packed_shape(const moekern_tensor &packed, const Name &name, int rank
 PackCall read_source(TensorChecker &checker, const moekern_matrix &given, const Name &name,
                      const MatrixRule &rule, Use use) {
   PackCall call;
-  call.encoding = read_encoding(given, name);
+  call.encoding = static_cast<Encoding>(given.encoding);
   const EncodingRow &row = row_of(call.encoding);
   const bool outputs_first = !row.inputs_first;
   const Stacking stacking = stacking_of(given, rule);

@@ -5,7 +5,8 @@
 
 namespace moekern {
 
-// Reads values, scales and zero points with `use`. The result's `packed` has no memory yet.
+// Reads values, scales and zero points with `use`. The encoding is checked already, and the
+// result's `packed` has no memory yet.
 PackCall read_source(TensorChecker &checker, const moekern_matrix &given, const Name &name,
                      const MatrixRule &rule, Use use);
 

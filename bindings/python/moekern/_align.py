@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from . import _abi
 from ._arrays import Array, ArrayT, empty, output_view, view
@@ -20,15 +20,23 @@ _MAP_MODES = {"blocks": _abi.MAP_BLOCKS, "ids": _abi.MAP_IDS}
 
 
 def align(
-    ids: ArrayT, num_experts: int, block_size: int, length: Any, out: Any, context: Any, **more: Any
+    ids: ArrayT,
+    num_experts: int,
+    block_size: int,
+    length: int | None,
+    out: Sequence[ArrayT] | None,
+    context: Context | None,
+    expert_map: Array | None,
+    map_mode: Literal["blocks", "ids"],
+    tail: Literal[-1, 0],
 ) -> tuple[ArrayT, ArrayT, ArrayT]:
     """The eager call of `moekern.align`."""
     context = context_for("ids", ids, context)
     args = _sort_args(view("ids", ids, 2, context._device), num_experts)
-    args.map_mode = choice("map_mode", more["map_mode"], _MAP_MODES)
-    if (expert_map := more["expert_map"]) is not None:
+    args.map_mode = choice("map_mode", map_mode, _MAP_MODES)
+    if expert_map is not None:
         args.expert_map = view("expert_map", expert_map, 1, context._device)
-    return _run(context, args, ids, block_size, more["tail"], length, out)
+    return _run(context, args, ids, block_size, tail, length, out)
 
 
 def align_batched(

@@ -105,8 +105,8 @@ def align(
     gives, pass the `length` of `sorted_ids`, or all three arrays as `out`.
     """
     run = _traced().align if is_traced() else _align.align
-    options = {"expert_map": expert_map, "map_mode": map_mode, "tail": tail}
-    return run(ids, num_experts, block_size, length, out, context, **options)
+    sizes = num_experts, block_size, length
+    return run(ids, *sizes, out, context, expert_map=expert_map, map_mode=map_mode, tail=tail)
 
 
 def quantize(

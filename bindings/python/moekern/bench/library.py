@@ -68,9 +68,13 @@ class Library:
     def _bank(self) -> moekern.Bank:
         return make_bank(self.weights, self._context)
 
+    @cached_property
+    def _layer(self) -> moekern.Layer:
+        return moekern.Layer(self._bank, **self._routing)
+
     def layer(self, tokens: int) -> tuple[Call, int]:
         """The layer as one call, and the bytes of its workspace."""
-        layer = moekern.Layer(self._bank, **self._routing)
+        layer = self._layer
         workspace = moekern.Workspace(layer.scratch_size(tokens), self._context)
 
         def call(batch: Batch) -> None:
@@ -79,7 +83,7 @@ class Library:
         return call, workspace.bytes
 
     def plan(self, batch: Batch) -> str:
-        return moekern.Layer(self._bank, **self._routing).plan(batch.x, logits=batch.logits)
+        return self._layer.plan(batch.x, logits=batch.logits)
 
     @staticmethod
     def without_binding(call: Call, batch: Batch) -> Work:
