@@ -4,12 +4,9 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-import moekern
-import torch
 from moekern.bench.grid import Cell
-from moekern.bench.library import Library, make_bank
+from moekern.bench.library import Library
 from moekern.bench.reference import Expected
 from moekern.bench.report import ratio
 from moekern.bench.results import Ceilings
@@ -17,21 +14,7 @@ from moekern.bench.table import Figures, Options, Table
 from moekern.bench.timing import Replay
 from moekern.bench.workload import Batch, make_weights
 
-from .models import MODELS, Model, ModelWeights
-
-
-def _routing(weights: ModelWeights) -> dict[str, Any]:
-    model, routed = weights.model, weights.model.routed
-    routing = routed.routing
-    routing.update(score=model.score, bias=weights.bias, renormalize=model.renormalize)
-    if model.types > 1:
-        starts = range(0, model.logits, routed.experts)
-        routing["type_ranges"] = [range(start, start + routed.experts) for start in starts]
-    if model.redundant:
-        routing["replica_slots"] = weights.replica_slots
-        routing["replica_counts"] = weights.replica_counts
-        routing["load"] = torch.zeros_like(weights.replica_counts)
-    return routing
+from .models import MODELS, Model, ModelLayers, ModelWeights
 
 
 class _Layers:
@@ -44,48 +27,20 @@ class _Layers:
         calls = Cell(model.routed, "uniform", min(options.tokens)).calls
         self._weights = ModelWeights(model, calls, options.device)
         self._plain = Library(make_weights(model.plain, options.device), options.context)
-        self._banks = [make_bank(bank, options.context) for bank in self._weights.banks]
-        self._routing = _routing(self._weights)
-
-    def _layer(self, call: int, with_router: bool) -> moekern.Layer:
-        weights, routers, context = self._weights, self._weights.routers, self._options.context
-        own = slice(call, call + 1)
-        return moekern.Layer(
-            self._banks,
-            router=routers.values[call] if with_router else None,
-            router_bias=routers.bias[call] if with_router and routers.bias is not None else None,
-            router_settled=with_router,
-            shared=make_bank(weights.shared, context, own) if weights.shared else None,
-            shared_gate=weights.shared_gate,
-            weighting=weights.model.routed.weighting,
-            context=context,
-            **self._routing,
-        )
+        self._layers = ModelLayers(self._weights, options.context)
 
     def _recipe_us(self, batches: Sequence[Batch], expected: Expected, with_router: bool) -> float:
-        layers = [self._layer(call, with_router) for call in range(len(batches))]
-        scratch = layers[0].scratch_size(len(batches[0].x))
-        workspace = moekern.Workspace(scratch, self._options.context)
-        calls = [
-            partial(
-                layer,
-                batch.x,
-                logits=None if with_router else batch.logits,
-                token_types=batch.types,
-                out=batch.out,
-                workspace=workspace,
-            )
-            for layer, batch in zip(layers, batches, strict=True)
-        ]
+        calls, _ = self._layers.calls(batches, with_router)
         return Replay(calls, self._options.device).checked_us(expected)
 
     def __call__(self, tokens: int) -> Figures:
         weights, ceilings = self._weights, self._ceilings
         batches = weights.make_batches(tokens)
-        expected = weights.expected(batches)
+        routes = weights.routes(batches)
+        expected = weights.expected(batches, routes)
         for what, with_router in (("from logits", False), ("with the router", True)):
             us = self._table.time(what, self._recipe_us, batches, expected, with_router)
-            work = weights.least_work(expected, tokens, with_router)
+            work = weights.least_work(routes, tokens, with_router)
             floor = ceilings.floor_us(*work) if ceilings else None
             yield from (us, floor, ratio(us, floor))
         experts = weights.model.plain.experts

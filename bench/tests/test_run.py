@@ -125,6 +125,7 @@ def test_each_activation_passes_its_check_and_fails_the_others(name):
     weights, batches = make_weights(shape, CPU), make_batches(Cell(shape, "uniform", 3), [], CPU)
     call, _ = Library(weights, moekern.Context("cpu", threads=1)).layer(3)
     for batch in batches:
+        batch.x.mul_(4)  # some products then pass the limits
         call(batch)
     for other in (replace(shape, activation=each) for each in ACTIVATIONS):
         if other.gated == shape.gated:

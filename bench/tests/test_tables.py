@@ -91,10 +91,10 @@ def test_a_wrong_recipe_fails_the_run_but_does_not_end_it(run, monkeypatch, name
 
 def test_a_recipes_floor_counts_the_shared_expert_and_the_router():
     weights = ModelWeights(small(MODELS["nemotron-3-nano"]), 16, torch.device("cpu"))
-    expected = weights.expected(weights.make_batches(1))
+    routes = weights.routes(weights.make_batches(1))
     values = 2 * 128 * (6 * 64 + 32)  # up and down, of six experts and the shared one
     router, token_bytes = 32 * 128, 2 * 2 * 128
-    assert [weights.least_work(expected, 1, fused) for fused in (False, True)] == [
+    assert [weights.least_work(routes, 1, fused) for fused in (False, True)] == [
         (2 * values + token_bytes + 4 * 32, {"bf16": 2 * values, "fp8": 0}),
         (2 * (values + router) + token_bytes, {"bf16": 2 * (values + router), "fp8": 0}),
     ]

@@ -43,12 +43,22 @@ def silu(x: Values, alpha: float = 1.0) -> Any:
     return x * np.exp(-np.logaddexp(0, -alpha * x))
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {"silu": silu, "relu2": lambda x: x.clip(min=0) ** 2}
+def gelu_tanh(x: Values) -> Any:
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "silu": silu,
+    "gelu_tanh": gelu_tanh,
+    "relu2": lambda x: x.clip(min=0) ** 2,
+}
 # The activations that a benchmark's shape may name: their models' layout of gate and up, and the
 # arguments of moekern.Activation, which `activate` takes too.
 ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "swiglu": ("gate_first", {}),
     "gpt-oss": ("interleaved", {"limit": 7, "alpha": 1.702, "up_offset": 1}),
+    "clamped": ("gate_first", {"limit": 10}),
+    "gelu-tanh": ("gate_first", {"function": "gelu_tanh"}),
     "relu2": ("ungated", {"function": "relu2"}),
 }
 

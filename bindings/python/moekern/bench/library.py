@@ -34,14 +34,18 @@ def make_bank(
 
     def arrays(matrix: Matrix) -> list[Any]:
         """Its weights, scales and bias, as a Bank takes them."""
+        stored: dict[str, Any] = {
+            name: value[experts] if isinstance(value, Tensor) else value
+            for name, value in matrix.stored.items()
+        }
+        bias = None if matrix.bias is None else matrix.bias[experts]
         if not shape.form.encoding:
-            stored = matrix.values, matrix.stored.get("scales"), matrix.bias
-            return [a if a is None else a[experts] for a in stored]
-        pack = partial(moekern.pack, **matrix.stored, context=context)
+            return [stored["values"], stored.get("scales"), bias]
+        pack = partial(moekern.pack, **stored, context=context)
         if matrix.parts == 1:
-            return [pack(), None, matrix.bias]
+            return [pack(), None, bias]
         gate, up = pack(rows=slice(shape.width)), pack(rows=slice(shape.width, None))
-        return [(gate, up), None, _gate_and_up(matrix.bias)]
+        return [(gate, up), None, _gate_and_up(bias)]
 
     first, down = arrays(weights.gate_up), arrays(weights.down)
     if layout == "interleaved" and shape.form.scales:
@@ -55,6 +59,19 @@ def make_bank(
     names = ("gate_up", "gate_up_scale", "gate_up_bias", "down", "down_scale", "down_bias")
     options.update(zip(names, first + down, strict=True))
     return moekern.Bank(**options)
+
+
+def copy_bank(bank: moekern.Bank) -> moekern.Bank:
+    """The same experts, in memory of their own."""
+
+    def copy(part: Any) -> Any:
+        if isinstance(part, tuple):
+            return tuple(map(copy, part))
+        if isinstance(part, moekern.Packed):
+            return moekern.Packed.stack([part])
+        return part.clone() if isinstance(part, Tensor) else part
+
+    return moekern.Bank(**{name: copy(part) for name, part in vars(bank).items()})
 
 
 class Library:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,15 +15,24 @@ from .grid import Shape
 from .timing import Verdict
 from .workload import DOWN_INPUT_SCALE, INPUT_SCALE, Batch, Matrix, Weights
 
-_SAMPLE_ROWS = 128
+SAMPLE_ROWS = 128
 _SAFE_MARGIN = 1e-6
+_LEAST_SUM = 1e-12  # of scores that are renormalised with a floor
 
 
 @dataclass(frozen=True)
 class Routes:
-    ids: Tensor
+    ids: Tensor  # -1 is no expert
     weights: Tensor
     decided: Tensor  # per token: no rounding of the scores could change its experts
+    identity: Tensor | None = None  # per token: the weight of its own input
+
+    def use(self, sizes: Sequence[int], batches: int) -> list[tuple[float, float]]:
+        """The experts used and the routes taken in the average batch, for banks of these sizes."""
+        ids = self.ids.reshape(batches, -1) + 1
+        loads = ids.new_zeros(batches, 1 + sum(sizes)).scatter_add_(1, ids, torch.ones_like(ids))
+        parts = torch.split(loads[:, 1:].cpu(), list(sizes), 1)
+        return [(int(part.count_nonzero()) / batches, int(part.sum()) / batches) for part in parts]
 
 
 def _top(keys: Tensor, count: int, margin: float) -> tuple[Tensor, Tensor]:
@@ -32,20 +42,41 @@ def _top(keys: Tensor, count: int, margin: float) -> tuple[Tensor, Tensor]:
 
 
 def choose(
-    shape: Shape, keys: Tensor, scores: Tensor, renormalize: bool, margin: float = _SAFE_MARGIN
+    shape: Shape,
+    keys: Tensor,
+    scores: Tensor,
+    renormalize: bool | str,
+    margin: float = _SAFE_MARGIN,
+    group_rank: str = "top2_sum",
 ) -> Routes:
     groups_decided: Tensor | bool = True
     if shape.groups > 1:
         keys = torch.unflatten(keys, 1, (shape.groups, -1))
-        group_keys = keys.topk(2).values.sum(-1)
+        group_keys = keys.topk(1 if group_rank == "max" else 2).values.sum(-1)
         best_groups, groups_decided = _top(group_keys, shape.top_groups, margin)
         penalty = torch.full_like(group_keys, -torch.inf).scatter(1, best_groups, 0.0)
         keys = (keys + penalty[:, :, None]).flatten(1)
     ids, decided = _top(keys, shape.top_k, margin)
     chosen = scores.gather(1, ids)
     if renormalize:
-        chosen = chosen / chosen.sum(-1, keepdim=True)
+        total = chosen.sum(-1, keepdim=True)
+        chosen = chosen / (total.clamp(min=_LEAST_SUM) if renormalize == "floored" else total)
     return Routes(ids, chosen * shape.scale, decided & groups_decided)
+
+
+def sparsemixer(logits: Tensor, top_k: int, epsilon: float, margin: float) -> tuple[Tensor, Tensor]:
+    """The winners' scores at their places, and the rows in which no rounding changes them."""
+    scores, left = torch.zeros_like(logits), logits
+    decided = torch.ones_like(logits[:, 0], dtype=torch.bool)
+    for _ in range(top_k):
+        winner, leads = _top(left, 1, margin)
+        best = left.gather(1, winner)
+        excess = best - left - 2 * epsilon * torch.maximum(logits.abs(), best)
+        shares = left.masked_fill(excess > 0, -torch.inf).softmax(-1)
+        scores.scatter_(1, winner, shares.gather(1, winner))
+        decided &= leads & ~(excess.scatter(1, winner, torch.inf).abs() < margin).any(1)
+        left = left.scatter(1, winner, -torch.inf)
+    return scores, decided
 
 
 def route(weights: Weights, logits: Tensor) -> Routes:
@@ -103,53 +134,60 @@ def compare(
 
 
 class Expected:
-    """The output of rows spread over every batch, the first and last included.
+    """The output of so many `rows`, spread evenly over all batches from the first to the last.
 
     `routes` has the rows of all batches, and its ids count the experts of the banks in turn.
     """
 
-    def __init__(self, banks: Sequence[Weights], batches: Sequence[Batch], routes: Routes) -> None:
-        self._shape = banks[0].shape
-        self._batches = batches
-        tokens, device = len(batches[0].x), batches[0].x.device
-        sizes = [bank.shape.experts for bank in banks]
+    def __init__(
+        self,
+        banks: Sequence[Weights],
+        batches: Sequence[Batch],
+        routes: Routes,
+        rows: int = SAMPLE_ROWS,
+        slack: float = 1.0,
+    ) -> None:
+        self._batches, self._slack = batches, slack
+        shapes = [bank.shape for bank in banks]
+        self._each_row = all(shape.width >= ROW_BOUND_MIN_WIDTH for shape in shapes)
+        self._precision = max((s.form.precision for s in shapes), key=BATCH_BOUND.__getitem__)
 
-        ids = routes.ids.reshape(len(batches), -1)
-        loads = ids.new_zeros(len(batches), sum(sizes)).scatter_add_(1, ids, torch.ones_like(ids))
-        bank_loads = torch.split(loads, sizes, 1)
-        # Of each bank, in the average batch.
-        self.experts_used = [int(part.count_nonzero()) / len(batches) for part in bank_loads]
-        self.routes_taken = [int(part.sum()) / len(batches) for part in bank_loads]
-
-        count = min(tokens, _SAMPLE_ROWS // len(batches))
-        self._rows = torch.linspace(0, tokens - 1, count, device=device).round().long()
-        sample = (torch.arange(len(batches), device=device)[:, None] * tokens + self._rows).ravel()
-        self._decided = routes.decided[sample]
-        sample = sample[self._decided]
-        x = self._sample([batch.x for batch in batches])
-        rows, chosen, weights = (
-            t.cpu().numpy() for t in (x, routes.ids[sample], routes.weights[sample])
+        served = (routes.ids >= 0).any(1)
+        if routes.identity is not None:
+            served |= routes.identity != 0
+        self._zero_rows = (routes.decided & ~served).nonzero()[:, 0]
+        usable = (routes.decided & served).nonzero()[:, 0]
+        places = torch.linspace(0, len(usable) - 1, min(rows, len(usable)), dtype=torch.float64)
+        self._rows = usable[places.round().long().to(usable.device)]
+        x = self._expected = torch.cat([batch.x for batch in batches])[self._rows].float()
+        if len(x) == 0:
+            return
+        inputs, chosen, weights = (
+            t.cpu().numpy() for t in (x, routes.ids[self._rows], routes.weights[self._rows])
         )
+        starts = accumulate((shape.experts for shape in shapes), initial=0)
         exact = sum(
-            _run_bank(bank, rows, chosen - sum(sizes[:index]), weights)
-            for index, bank in enumerate(banks)
+            _run_bank(bank, inputs, chosen - start, weights)
+            for bank, start in zip(banks, starts, strict=False)
         )
         self._expected = torch.from_numpy(exact).to(x)
-
-    def _sample(self, tensors: Sequence[Tensor]) -> Tensor:
-        return torch.cat([tensor[self._rows] for tensor in tensors])[self._decided].float()
+        if routes.identity is not None:
+            self._expected += routes.identity[self._rows, None] * x
 
     def poison(self) -> None:
         for batch in self._batches:
             batch.out.fill_(torch.nan)
 
     def check(self, slack: float = 1.0) -> Verdict:
-        outputs = [batch.out for batch in self._batches]
-        if not torch.stack([out.isfinite().all() for out in outputs]).all():
+        out = torch.cat([batch.out for batch in self._batches])
+        if not out.isfinite().all():
             return None, "the output is not finite, or not all written"
-        each_row = self._shape.width >= ROW_BOUND_MIN_WIDTH
-        precision = self._shape.form.precision
-        return compare(self._sample(outputs), self._expected, precision, slack, each_row)
+        if out[self._zero_rows].any():
+            return None, "a row without an expert is not zero"
+        if len(self._rows) == 0:
+            return None, None
+        slack *= self._slack
+        return compare(out[self._rows], self._expected, self._precision, slack, self._each_row)
 
 
 class Reference(Expected):
@@ -158,4 +196,4 @@ class Reference(Expected):
     def __init__(self, weights: Weights, batches: Sequence[Batch]) -> None:
         routes = route(weights, torch.cat([batch.logits for batch in batches]))
         super().__init__([weights], batches, routes)
-        (self.active_experts,) = self.experts_used
+        ((self.active_experts, _),) = routes.use([weights.shape.experts], len(batches))

@@ -34,6 +34,7 @@ class Batch:
     logits: Tensor
     out: Tensor
     types: Tensor | None = None
+    router_input: Tensor | None = None  # if the router does not read x
 
 
 Call = Callable[[Batch], object]  # writes the layer's output to `out`
