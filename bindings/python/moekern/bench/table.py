@@ -1,7 +1,7 @@
 """What a benchmark with a table of its own needs: options, and a table that outlives a failure."""
 
 import argparse
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from .._errors import Error
@@ -16,28 +16,36 @@ Figures = Iterable[str | float | bool | None]  # a bool says whether a target is
 
 
 class Options(Setup):
-    """The command line, given the names that --only takes and the default tokens and formats."""
+    """The command line, given the names that --only takes and the default tokens and formats.
+
+    `add_more` adds a table's own options, whose values are then in `arguments`.
+    """
 
     def __init__(
         self,
         argv: Sequence[str] | None,
         description: str,
-        names: Iterable[str],
-        tokens: str,
+        names: Collection[str] = (),
+        tokens: str = "",
         formats: Sequence[str] = (),
+        add_more: Callable[[argparse.ArgumentParser], None] = lambda _: None,
     ) -> None:
         parser = argparse.ArgumentParser(description=f"{description} Exits with 1 if a cell fails.")
         add = parser.add_argument
-        add("--only", nargs="+", choices=names, default=names, help="default: all")
-        add("--tokens", metavar="LIST", default=tokens, help=f"default: {tokens}")
+        if names:
+            add("--only", nargs="+", choices=names, help="default: all")
+        if tokens:
+            add("--tokens", metavar="LIST", default=tokens, help=f"default: {tokens}")
         add_device_arguments(add)
         if formats:
             add("--formats", nargs="+", choices=formats, help="default: all")
-        arguments = parser.parse_args(argv)
-        self.names: list[str] = list(arguments.only)
+        add_more(parser)
+        self.arguments = arguments = parser.parse_args(argv)
+        self.refuse = parser.error
+        self.names: list[str] = list(arguments.only or names) if names else []
         self.formats: Sequence[str] = getattr(arguments, "formats", None) or formats
         try:
-            self.tokens = parse_counts(arguments.tokens)
+            self.tokens = parse_counts(arguments.tokens) if tokens else []
             super().__init__(arguments)
         except (ValueError, Error) as error:
             parser.error(str(error))
@@ -67,10 +75,13 @@ class Table:
         try:
             yield
         except Exception as error:  # torch and cuBLAS fail in many ways
-            self.failed = True
-            print(f"FAILED: {', '.join(self._places)}: {error!r:.600}", flush=True)
+            self.fail(f"{error!r:.600}")
         finally:
             self._places.pop()
+
+    def fail(self, fault: str) -> None:
+        self.failed = True
+        print(f"FAILED: {', '.join(self._places)}: {fault}", flush=True)
 
     def sweep(
         self,

@@ -32,8 +32,8 @@ def timing_device(name: str | None) -> torch.device:
     if name == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda needs a GPU, and torch sees none")
     device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cuda":
-        # The default stream cannot be captured.
+    # The default stream cannot be captured.
+    if device.type == "cuda" and torch.cuda.current_stream() == torch.cuda.default_stream():
         torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
     return device
 
@@ -77,20 +77,29 @@ def seconds_of_each(calls: Sequence[Work], device: torch.device) -> list[float]:
 class Replay:
     """Calls recorded to be run again and again.
 
-    With `launch`, the caller has recorded them, and that runs them all.
+    With `launch`, the caller has recorded them, and that runs them all. `before` runs ahead of
+    each replay, and is not timed. With `pause` the device cools before each run of replays.
     """
 
     def __init__(
-        self, calls: Sequence[Work], device: torch.device, launch: Work | None = None
+        self,
+        calls: Sequence[Work],
+        device: torch.device,
+        launch: Work | None = None,
+        before: Work | None = None,
+        pause: bool = True,
     ) -> None:
         self._calls = calls
         self._device = device
+        self._before, self._pause = before, pause
         if launch is None and device.type == "cuda":
             calls[0]()  # peers compile and set themselves up on their first call
             launch = capture(calls).replay
         self._launch = launch or partial(_call_all, calls)
 
     def _seconds(self, replays: int) -> list[float]:
+        if self._before:
+            return seconds_of_each([self._before, self._launch] * replays, self._device)[1::2]
         return seconds_of_each([self._launch] * replays, self._device)
 
     def once(self) -> float:
@@ -106,7 +115,8 @@ class Replay:
         estimate, medians = estimate or self.once(), []
         for _ in range(_RUNS):
             replays = min(max(round(burst / estimate), fewest), _MAX_REPLAYS)
-            time.sleep(min(replays * estimate, _MAX_PAUSE_SECONDS))
+            if self._pause:
+                time.sleep(min(replays * estimate, _MAX_PAUSE_SECONDS))
             estimate = median(self._seconds(replays))
             medians.append(estimate)
         return min(medians) / len(self._calls) * 1e6
