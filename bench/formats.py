@@ -33,7 +33,7 @@ def _plan(formats: Sequence[str], tokens: Sequence[int]) -> dict[str, Sequence[i
     plan: dict[str, Sequence[int]] = {}
     if "bf16" in formats:
         plan["bf16"] = tokens
-    elif _PREFILL_TOKENS in tokens and any(FORMATS[name].encoding for name in formats):
+    elif _PREFILL_TOKENS in tokens and any(FORMATS[name].bits == 4 for name in formats):
         plan["bf16"] = [_PREFILL_TOKENS]
     return plan | dict.fromkeys(formats, tokens)
 
@@ -60,7 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if shape.format == "bf16":
             bf16_times[model, tokens] = us
         bf16 = bf16_times.get((model, tokens))
-        target = four_bit_target_us(tokens, floor, bf16) if floor and shape.form.encoding else None
+        four_bit = shape.form.bits == 4
+        target = four_bit_target_us(tokens, floor, bf16) if floor and four_bit else None
         met = us <= target if us and target else None
         return us, floor, ratio(us, floor), ratio(us, bf16), error and 100 * error, target, met
 

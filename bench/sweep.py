@@ -16,6 +16,8 @@ from moekern.bench.table import Figures, Options, Table
 from .blocks import Block, Record, Run, free_cache_if_large
 from .models import GPU_FORMATS, WIDTH_MULTIPLE, Model
 
+# Those that checkpoints come in.
+DRAWN_FORMATS = tuple(name for name in GPU_FORMATS if name != "lossless")
 HIDDENS = (1024, 1536, 2048, 2304, 2560, 2688, 2880, 3072, 3584, 4096, 5120, 6144, 7168, 8192)
 WIDTHS = (128, 192, 256, 352, 384, 512, 704, 768, 1024, 1408, 1536, 1856, 2048, 2880, 4096, 8192)
 EXPERTS = (8, 16, 32, 40, 60, 64, 72, 96, 128, 160, 256, 384, 512, 768, 1024)
@@ -37,7 +39,7 @@ def draw(number: int, seed: int = 0) -> tuple[Model, int]:
     """A block and its count of tokens. Neither depends on the other draws."""
     random = Random(f"{seed} {number}")
     tokens = random.randint(*random.choices(list(TOKEN_BANDS), list(TOKEN_BANDS.values()))[0])
-    form, experts = random.choice(GPU_FORMATS), random.choice(EXPERTS)
+    form, experts = random.choice(DRAWN_FORMATS), random.choice(EXPERTS)
     typed = random.random() < 0.12 and 2 * experts <= max(EXPERTS)
     shape = Shape(
         "",
@@ -90,7 +92,9 @@ def _with_recipe(model: Model, random: Random) -> Model:
 
 def _with_shared(model: Model, random: Random) -> Model:
     routed = model.routed
-    formats = [name for name in GPU_FORMATS if FORMATS[name].activations == routed.form.activations]
+    formats = [
+        name for name in DRAWN_FORMATS if FORMATS[name].activations == routed.form.activations
+    ]
     model = replace(model, shared_format=random.choice(formats), shared_gate=random.random() < 0.3)
     while True:
         width = random.choice([routed.width, routed.width, 2 * routed.width, _width(random)])

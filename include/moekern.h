@@ -234,7 +234,11 @@ enum {
   MOEKERN_ENCODING_GPTQ_V2 = 6,
   /* Values [K, N/8], scales [G, N] and zero_points [G, N/8]. A word holds its
    * outputs in the order 0, 2, 4, 6, 1, 3, 5, 7. */
-  MOEKERN_ENCODING_AWQ = 7
+  MOEKERN_ENCODING_AWQ = 7,
+  /* bf16 `values` [N, K] are the weights, which moekern_pack stores in about 12
+   * bits each. Whatever they are, results have the bits that PLAIN gives. The
+   * call's half dtype must be bf16. */
+  MOEKERN_ENCODING_LOSSLESS = 8
 };
 
 enum {
@@ -245,16 +249,16 @@ enum {
 };
 
 /* One weight matrix per expert, N outputs by K inputs. Plain and scaled weights
- * are used where they lie; four-bit ones go through moekern_pack first. If E is
- * 1, all tensors may leave that dimension out together. What an encoding does
- * not use is absent or zero. Other block shapes are UNSUPPORTED.
+ * are used where they lie; four-bit and lossless ones go through moekern_pack
+ * first. If E is 1, all tensors may leave that dimension out together. What an
+ * encoding does not use is absent or zero. Other block shapes are UNSUPPORTED.
  *
  * Scaled or four-bit weights that meet half activations are worked out as the
  * kernel runs, and may be rounded to that dtype. Scales per channel and global
  * scales are always kept out of that: they multiply the sums, in fp32. */
 typedef struct moekern_matrix {
   size_t struct_size;
-  moekern_tensor values; /* wide, unless four-bit */
+  moekern_tensor values; /* wide, unless they are packed */
   moekern_tensor scales;
   size_t block_rows;
   size_t block_cols;
@@ -274,7 +278,8 @@ typedef struct moekern_matrix {
   moekern_tensor global_scales;
   /* u8 [E, moekern_pack_size], wide: what moekern_pack wrote for this matrix.
    * Other calls read it in place of values, scales and zero_points, whose shapes
-   * and dtypes must stay but whose `data` may then be NULL. */
+   * and dtypes must stay but whose `data` may then be NULL. Rows of lossless
+   * weights may be longer by a multiple of 16: see moekern_pack_measure. */
   moekern_tensor packed;
 } moekern_matrix;
 
@@ -682,6 +687,7 @@ moekern_status moekern_layer_run(moekern_layer layer, moekern_workspace workspac
  *   sort            of the routes by expert
  *   gemm(L: W)      the experts' GEMMs W, such as "gate_up down", "bank1.down" or
  *                   "shared.down", and then "combine" if they do that too
+ *   decode          for a few tokens, all steps that have no kernel before or after it
  *   decode_fused(L) all from the choice of experts on, for a few tokens
  *   decode_dequant  the same up to combine, for weights that are dequantised
  *   combine         the weighted sum
@@ -1107,15 +1113,29 @@ moekern_status moekern_linear(moekern_context context, const moekern_linear_args
 /* ---- Repacking weights, once ---------------------------------------------- */
 
 /* The bytes that moekern_pack writes for one expert: little more than its values,
- * scales and zero points take. It reads no `data`, and ignores `packed`. Like the
- * next call, it also ignores bias, global_scales and contents.
+ * scales and zero points take. For lossless weights it is the least, whatever
+ * their values. It reads no `data`, and ignores `packed`. Like the next two
+ * calls, it also ignores bias, global_scales and contents.
  * Statuses: UNSUPPORTED. */
 moekern_status moekern_pack_size(moekern_context context, const moekern_matrix *matrix,
                                  size_t *bytes, moekern_error *error);
 
-/* Enqueues the copy of a four-bit matrix's values, scales and zero points into
- * its `packed`, in the order that kernels take them. They may be freed once it is
+/* Enqueues the count of the bytes that each expert needs in `packed`, which it
+ * ignores, into `bytes`: i64 [E], even if the matrix leaves that out. Each is a
+ * multiple of 16. Four-bit weights need moekern_pack_size. Lossless ones need
+ * more where many are far from their neighbours in magnitude, as scattered zeros
+ * are: a third more at most, and as a rule next to nothing.
+ * Statuses: UNSUPPORTED. */
+moekern_status moekern_pack_measure(moekern_context context, const moekern_matrix *matrix,
+                                    const moekern_tensor *bytes, void *stream,
+                                    moekern_error *error);
+
+/* Enqueues the copy of a matrix's values, scales and zero points into its
+ * `packed`, in the order that kernels take them. They may be freed once it is
  * done. Experts may be packed a few at a time, into their rows of one tensor.
+ *
+ * If a row of `packed` is shorter than its expert needs, each output whose weights
+ * it cannot hold is NaN in later calls. Nothing outside the rows is touched.
  *
  * Packed weights live in memory only and are NOT a storage format: their layout
  * may differ between releases and between contexts. Keep the checkpoint.

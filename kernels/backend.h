@@ -89,6 +89,8 @@ public:
   virtual void combine(const CombineCall &call, void *stream) = 0;
   virtual void linear(const LinearCall &call, void *stream) = 0;
   virtual void repack(const RepackCall &call, void *stream) = 0;
+  // Writes the bytes that each expert needs. `call.packed` has no memory.
+  virtual void measure(const PackCall &call, int64_t *bytes, void *stream) = 0;
   virtual void pack(const PackCall &call, void *stream) = 0;
 };
 

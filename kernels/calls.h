@@ -25,6 +25,7 @@ struct Matrix {
   int scale_col_stride = 0; // 1, or 0 if one scale serves all columns
   int first_row = 0;        // within the first block of `scales`; multiples of 16
   int first_col = 0;
+  int overflow_entries = 0; // that each expert of lossless weights has room for
   // A row's result is (sum * factor) * route weight + bias.
   Table factors{};      // float or e8m0
   Table bias{};         // float

@@ -13,6 +13,7 @@ enum class Kernel : uint8_t {
   quantize,
   sort,
   gemm,
+  decode,
   decode_fused,
   decode_dequant,
   combine,

@@ -10,7 +10,16 @@ from pathlib import Path
 from scripts import build, fetch, lint, python, sanitized, sass, suites
 from scripts.shell import REQUIRE_GPU, ROOT, Stop, prepend, say, succeeds
 
-BENCH_MODULES = ("blocks", "sweep", "linear", "recipes", "formats", "balance", "exchange")
+BENCH_MODULES = (
+    "blocks",
+    "sweep",
+    "linear",
+    "recipes",
+    "formats",
+    "lossless",
+    "balance",
+    "exchange",
+)
 NAMED_SUITES = ("python", "bench", "formats", "newest")
 SUITES = ("native", *NAMED_SUITES)  # "native" is all that Meson has beside those
 

@@ -223,8 +223,8 @@ def test_the_draws_are_seeded():
 def test_the_draws_are_spread():
     models, tokens = zip(*DRAWS, strict=True)
     shapes = [model.routed for model in models]
-    assert {shape.format for shape in shapes} == set(GPU_FORMATS)
-    assert {model.shared.format for model in models if model.shared} == set(GPU_FORMATS)
+    assert {shape.format for shape in shapes} == set(sweep.DRAWN_FORMATS)
+    assert {model.shared.format for model in models if model.shared} == set(sweep.DRAWN_FORMATS)
     assert {shape.hidden for shape in shapes} == set(sweep.HIDDENS)
     assert {shape.width for shape in shapes} > {352, 704, 1856, 2880}
     assert {shape.experts for shape in shapes} > {8, 1024}

@@ -1,4 +1,4 @@
-"""bench.linear, bench.recipes and bench.formats on the CPU, with their sizes cut down."""
+"""bench.linear, recipes, formats and lossless on the CPU, with their sizes cut down."""
 
 from dataclasses import replace
 
@@ -6,9 +6,10 @@ import moekern
 import pytest
 import torch
 from moekern.bench import FORMATS, timing
+from moekern.bench.grid import Shape
 from moekern.bench.results import Ceilings
 
-from bench import formats, linear, recipes
+from bench import formats, linear, lossless, recipes
 from bench.models import MODELS, ModelWeights
 
 
@@ -134,6 +135,28 @@ def test_a_misread_format_fails_the_run_but_does_not_end_it(run, monkeypatch, na
 def test_a_floor_counts_the_weights_as_stored(name, bits):
     shape = replace(formats.MODELS["qwen3-30b"], format=name)
     assert 8 * shape.expert_bytes == pytest.approx(bits * 3 * 768 * 2048, abs=0.01)
+
+
+@pytest.fixture
+def small_lossless(monkeypatch):
+    monkeypatch.setitem(lossless.SHAPES, "olmoe", Shape("olmoe", 256, 128, 4, 2, "bf16"))
+
+
+def test_lossless_weights_are_judged_against_plain_ones(run, monkeypatch, small_lossless):
+    times = iter([10.0, 10.0, 23.0, 20.0, 25.0, 20.0, 9.0, 9.0])
+    replays = timing.Replay.us
+    monkeypatch.setattr(timing.Replay, "us", lambda self: replays(self) and next(times))
+    status, rows, _ = run(lossless, "--only olmoe --tokens 1,8,64,2")
+    assert status == 0 and all(0.76 < float(row[0]) < 0.78 for row in rows)
+    verdicts = ["1.00 1.00 yes", "1.15 1.20 NO", "1.25 1.20 yes", "1.00 - -"]
+    assert [" ".join(row[-3:]) for row in rows] == verdicts
+
+
+def test_lossless_weights_with_other_bits_fail(run, monkeypatch, small_lossless):
+    right = moekern.pack
+    monkeypatch.setattr(moekern, "pack", lambda values, **kw: right(values * 1.01, **kw))
+    status, _, failures = run(lossless, "--only olmoe --tokens 1")
+    assert status == 1 and "other bits" in failures[0]
 
 
 def test_four_bit_targets_are_judged(run, monkeypatch):

@@ -62,14 +62,15 @@ const (
 type Encoding int32
 
 const (
-	EncodingPlain  Encoding = C.MOEKERN_ENCODING_PLAIN
-	EncodingScaled Encoding = C.MOEKERN_ENCODING_SCALED
-	EncodingMXFP4  Encoding = C.MOEKERN_ENCODING_MXFP4
-	EncodingNVFP4  Encoding = C.MOEKERN_ENCODING_NVFP4
-	EncodingInt4   Encoding = C.MOEKERN_ENCODING_INT4
-	EncodingGPTQ   Encoding = C.MOEKERN_ENCODING_GPTQ
-	EncodingGPTQV2 Encoding = C.MOEKERN_ENCODING_GPTQ_V2
-	EncodingAWQ    Encoding = C.MOEKERN_ENCODING_AWQ
+	EncodingPlain    Encoding = C.MOEKERN_ENCODING_PLAIN
+	EncodingScaled   Encoding = C.MOEKERN_ENCODING_SCALED
+	EncodingMXFP4    Encoding = C.MOEKERN_ENCODING_MXFP4
+	EncodingNVFP4    Encoding = C.MOEKERN_ENCODING_NVFP4
+	EncodingInt4     Encoding = C.MOEKERN_ENCODING_INT4
+	EncodingGPTQ     Encoding = C.MOEKERN_ENCODING_GPTQ
+	EncodingGPTQV2   Encoding = C.MOEKERN_ENCODING_GPTQ_V2
+	EncodingAWQ      Encoding = C.MOEKERN_ENCODING_AWQ
+	EncodingLossless Encoding = C.MOEKERN_ENCODING_LOSSLESS
 )
 
 // Contents says whether earlier work may still write a matrix.

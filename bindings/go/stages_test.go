@@ -126,6 +126,20 @@ func TestPackedWeights(t *testing.T) {
 	equal(t, values[:2], []uint16{0x4200, 0x4200}) // 32
 }
 
+func TestLosslessWeightsAreMeasured(t *testing.T) {
+	const side = 16
+	ctx := cpu(t)
+	values := make([]uint16, 2*side*side)
+	for i := side * side; i < len(values); i += 2 {
+		values[i] = 0x3F80 // the second expert has ones among its zeros
+	}
+	matrix := Matrix{Encoding: EncodingLossless, Values: Host(values).Tensor(DTypeBF16, 2, side, side)}
+	needed := make([]int64, 2)
+	check(ctx.PackMeasure(matrix, Host(needed).Tensor(DTypeI64, 2), Stream{}))
+	least := int64(must(ctx.PackSize(matrix)))
+	equal(t, needed, []int64{least, least + 512})
+}
+
 func TestRebalance(t *testing.T) {
 	counts := make([]int32, 3)
 	check(Rebalance(RebalanceArgs{

@@ -30,6 +30,13 @@ static inline moekern_status go_moekern_layer_run(moekern_layer layer, moekern_w
   return moekern_layer_run(layer, workspace, args, (void *)stream, error);
 }
 
+static inline moekern_status go_moekern_pack_measure(moekern_context context,
+                                                     const moekern_matrix *matrix,
+                                                     const moekern_tensor *bytes, uintptr_t stream,
+                                                     moekern_error *error) {
+  return moekern_pack_measure(context, matrix, bytes, (void *)stream, error);
+}
+
 /* Given a void *, cgo would check all of the Go object that a slice lies in. */
 static inline moekern_status go_moekern_context_copy(moekern_context context, char *destination,
                                                      const char *source, size_t bytes,

@@ -88,7 +88,7 @@ func (a *Bank) c(c *call) *C.moekern_bank {
 	})
 }
 
-// PackSize is the bytes that Pack writes for one expert.
+// PackSize is the bytes that Pack writes for one expert; for lossless weights, the least.
 func (ctx *Context) PackSize(matrix Matrix) (int, error) {
 	var c call
 	var bytes C.size_t
@@ -97,7 +97,15 @@ func (ctx *Context) PackSize(matrix Matrix) (int, error) {
 	return int(bytes), err
 }
 
-// Pack enqueues the copy of a four-bit matrix into its Packed.
+// PackMeasure enqueues the count of the bytes that each expert needs, into int64 [E].
+func (ctx *Context) PackMeasure(matrix Matrix, bytes Tensor, s Stream) error {
+	var c call
+	context, m, stream := c.context(ctx), matrix.c(&c), c.stream(s)
+	b := pinned(&c, c.tensor("bytes", bytes))
+	return c.run(func(e *C.moekern_error) { C.go_moekern_pack_measure(context, m, b, stream, e) })
+}
+
+// Pack enqueues the copy of a four-bit or lossless matrix into its Packed.
 func (ctx *Context) Pack(matrix Matrix, s Stream) error {
 	var c call
 	context, m, stream := c.context(ctx), matrix.c(&c), c.stream(s)

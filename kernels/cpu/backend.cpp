@@ -104,6 +104,10 @@ public:
 
   void repack(const RepackCall &call, void * /*stream*/) override { cpu::repack(machine_, call); }
 
+  void measure(const PackCall &call, int64_t *bytes, void * /*stream*/) override {
+    cpu::measure(machine_, call, bytes);
+  }
+
   void pack(const PackCall &call, void * /*stream*/) override { cpu::pack(machine_, call); }
 
 private:

@@ -61,6 +61,7 @@ struct alignas(Scratch::kAlignment) LinearMemory {
 
 void linear(const Machine &machine, const LinearCall &call, LinearMemory &own);
 void repack(const Machine &machine, const RepackCall &call);
+void measure(const Machine &machine, const PackCall &call, int64_t *bytes);
 void pack(const Machine &machine, const PackCall &call);
 
 std::unique_ptr<LayerRunner> make_layer(const Machine &machine, const LayerSpec &spec);

@@ -63,6 +63,7 @@ public:
     load_linear_kernels(kernels_);
     load_repack_kernels(kernels_);
     load_pack_kernel(kernels_);
+    load_lossless_pack_kernels(kernels_);
     load_exchange_kernels(kernels_);
   }
 
@@ -189,9 +190,14 @@ public:
     launch_repack(call, on(stream));
   }
 
+  void measure(const PackCall &call, int64_t *bytes, void *stream) override {
+    const Device::Scope scope(device_);
+    launch_measure(call, bytes, on(stream));
+  }
+
   void pack(const PackCall &call, void *stream) override {
     const Device::Scope scope(device_);
-    launch_pack(call, on(stream));
+    (is_four_bit(call.packed.format.layout) ? launch_pack : launch_lossless_pack)(call, on(stream));
   }
 
 private:

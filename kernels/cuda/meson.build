@@ -53,10 +53,11 @@ compile_cuda = generator(
 # The slowest come first.
 cuda_objects = [
   compile_cuda.process(
+    'experts/sm80/portable_decode.cu',
     ['experts/sm80/dequant_pass.cu', 'experts/sm80/pass.cu', 'linear/linear.cu'],
     ['sort/large_sort.cu', 'sort/small_sort.cu', 'sort/batched_align.cu', 'sort/list_tiles.cu'],
     ['route/route.cu', 'combine/combine.cu'],
-    ['formats/pack.cu', 'formats/quantize.cu', 'formats/repack.cu'],
+    ['formats/pack.cu', 'formats/lossless_pack.cu', 'formats/quantize.cu', 'formats/repack.cu'],
     ['exchange/send.cu', 'exchange/unpack.cu', 'exchange/reply.cu'],
     ['exchange/counters.cu', 'exchange/notices.cu', 'exchange/nccl_watch.cu'],
     extra_args: gencodes,
@@ -67,6 +68,7 @@ with_sm90 = 'sm_90a' in architectures
 if with_sm90
   kernel_sets += files('experts/sm90/kernel_set.cpp', 'experts/sm90/tensor_maps.cpp')
   cuda_objects += compile_cuda.process(
+    'experts/sm90/hopper_decode.cu',
     ['experts/sm90/gemm/gemm_dequant.cu', 'experts/sm90/gemm/gemm.cu'],
     'experts/sm90/decode_fused/decode_fused.cu',
     'experts/sm90/decode_dequant/decode_dequant.cu',
@@ -76,6 +78,7 @@ endif
 
 # These call no CUDA, so tests/plans/ runs them anywhere.
 cuda_plan_sources = files(
+  'experts/decode/plan.cpp',
   'experts/passes.cpp',
   'experts/sm80/plan.cpp',
   'experts/sm90/decode_dequant/plan.cpp',
@@ -90,7 +93,7 @@ cuda_backend = static_library(
   'cuda_backend',
   cuda_plan_sources,
   kernel_sets,
-  files('backend.cpp', 'layer/chunk.cpp', 'layer/layer.cpp'),
+  files('backend.cpp', 'experts/decode/decode.cpp', 'layer/chunk.cpp', 'layer/layer.cpp'),
   files('runtime/device.cpp', 'runtime/driver.cpp', 'runtime/launch.cpp', 'runtime/memory.cpp'),
   files('exchange/carrier.cpp', 'exchange/exchange.cpp', 'exchange/layer_step.cpp'),
   files('exchange/exports.cpp', 'exchange/messages.cpp', 'exchange/peers.cpp'),

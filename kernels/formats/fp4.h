@@ -72,8 +72,11 @@ template <Fp4Scale (*kScaleOf)(uint8_t)> struct Fp4Reader {
 constexpr Levels kFp4Levels{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0F, -0.5, -1, -1.5, -2, -3, -4, -6};
 
 template <> struct LayoutTraits<layouts::kMxfp4> {
-  static constexpr LayoutRow kRow{
-      .name = "mxfp4", .scale_cols = 32, .scale_bytes = 1, .order = packing::CodeOrder::fp4};
+  static constexpr LayoutRow kRow{.name = "mxfp4",
+                                  .bits = 4,
+                                  .scale_cols = 32,
+                                  .scale_bytes = 1,
+                                  .order = packing::CodeOrder::fp4};
   static constexpr Levels kLevels = kFp4Levels;
 
   static float scale(int byte) {
@@ -82,8 +85,11 @@ template <> struct LayoutTraits<layouts::kMxfp4> {
 };
 
 template <> struct LayoutTraits<layouts::kNvfp4> {
-  static constexpr LayoutRow kRow{
-      .name = "nvfp4", .scale_cols = 16, .scale_bytes = 1, .order = packing::CodeOrder::fp4};
+  static constexpr LayoutRow kRow{.name = "nvfp4",
+                                  .bits = 4,
+                                  .scale_cols = 16,
+                                  .scale_bytes = 1,
+                                  .order = packing::CodeOrder::fp4};
   static constexpr Levels kLevels = kFp4Levels;
 
   static float scale(int byte) {

@@ -86,7 +86,7 @@ private:
 } // namespace packing
 
 template <> struct LayoutTraits<layouts::kInt4> {
-  static constexpr LayoutRow kRow{.name = "int4", .scale_cols = 32, .scale_bytes = 2};
+  static constexpr LayoutRow kRow{.name = "int4", .bits = 4, .scale_cols = 32, .scale_bytes = 2};
   static constexpr Levels kLevels{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   static constexpr uint8_t kZeroPoint = packing::kDefaultZeroPoint;
 };

@@ -27,7 +27,7 @@ constexpr void pack_line(const PackCall &call, int expert, int line, int step, S
   const int row = line % kLines;
   char *record = static_cast<char *>(const_cast<void *>(packed.data)) +
                  expert * packed.expert_stride + panel * packed.row_stride +
-                 step_offset(format, step);
+                 four_bit_offset(format, step);
   const int record_size = has_record(format, step) ? record_bytes(format) : 0;
   char *values = record + record_size + int64_t{row} * kLineBytes;
   record += int64_t{row} * kWordBytes;
@@ -61,10 +61,10 @@ constexpr void pack_line(const PackCall &call, int expert, int line, int step, S
   }
 }
 
-// Calls `visit` with the traits of an encoding that is packed, which pack_line takes as its Source.
+// Calls `visit` with the traits of a four-bit encoding, which pack_line takes as its Source.
 template <int kIndex = 0, class Visit> constexpr void visit_source(Encoding encoding, Visit visit) {
   if constexpr (kIndex < kEncodings) {
-    if constexpr (is_packed(EncodingTraits<kIndex>::kRow.layout)) {
+    if constexpr (is_four_bit(EncodingTraits<kIndex>::kRow.layout)) {
       if (encoding == Encoding{kIndex}) {
         return visit(EncodingTraits<kIndex>());
       }

@@ -5,7 +5,7 @@
 
 namespace moekern::packing {
 
-// A row has two bytes of each field.
+// A row has two bytes of each field. The record of lossless weights is as long as one.
 constexpr int scale_fields(const Format &format) {
   constexpr uint32_t kNarrow =
       layouts_where([](const LayoutRow &row) { return row.scale_cols == 32 * row.scale_bytes; });
@@ -23,19 +23,31 @@ template <Layout kLayout> constexpr int scale_offset(int slice, int field_bytes 
   return byte / 2 * field_bytes + byte % 2;
 }
 
+// Of a step, without its record.
+constexpr int value_bytes(const Format &format) {
+  return format.layout == layouts::kLossless ? kPlanes * kValueBytes : kValueBytes;
+}
+
 constexpr bool has_record(const Format &format, int step) {
   return !format.coarse || step % 2 == 0;
 }
 
-// Where a step starts in its panel, with its record if it has one.
-constexpr int step_offset(const Format &format, int step) {
+// Where a step starts in its panel, with its record if it has one. The first is for a caller that
+// knows the weights to be four-bit, but not their layout.
+constexpr int four_bit_offset(const Format &format, int step) {
   return step * kValueBytes + (format.coarse ? (step + 1) / 2 : step) * record_bytes(format);
+}
+
+constexpr int step_offset(const Format &format, int step) {
+  return format.layout == layouts::kLossless ? step * kLosslessStepBytes
+                                             : four_bit_offset(format, step);
 }
 
 constexpr int panel_bytes(const Format &format, int cols) {
   return step_offset(format, ceil_div(cols, kStepCols));
 }
 
+// Of its panels. Lossless weights may have an overflow area too.
 constexpr int64_t expert_bytes(const Format &format, int rows, int cols) {
   return int64_t{rows / kPanelRows} * panel_bytes(format, cols);
 }

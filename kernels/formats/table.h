@@ -5,6 +5,7 @@
 #include "kernels/formats/fp4.h"
 #include "kernels/formats/fp8.h"
 #include "kernels/formats/int4.h"
+#include "kernels/formats/lossless.h"
 #include "kernels/formats/plain.h"
 
 #include <algorithm>
@@ -58,6 +59,11 @@ constexpr bool is_among(Layout layout, uint32_t set) {
 constexpr bool is_packed(Layout layout) {
   constexpr uint32_t kPacked = layouts_where([](const LayoutRow &row) { return row.packed(); });
   return is_among(layout, kPacked);
+}
+
+constexpr bool is_four_bit(Layout layout) {
+  constexpr uint32_t kFourBit = layouts_where([](const LayoutRow &row) { return row.bits == 4; });
+  return is_among(layout, kFourBit);
 }
 
 } // namespace moekern

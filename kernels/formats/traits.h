@@ -10,19 +10,21 @@ struct LayoutRow {
   const char *name;
   // What its activations become if a bank quantises them; `floats` if none may.
   ActivationType quantized = ActivationType::floats;
-  // A packed layout is that of panels.h, with a scale of `scale_bytes` for each `scale_cols`
-  // columns. Any other is read where the checkpoint has it, and leaves these zero.
+  // A packed layout has the panels of panels.h, with so many bits for each weight. Any other is
+  // read where the checkpoint has it, and leaves this zero.
+  int bits = 0;
+  // With four bits, there is a scale of `scale_bytes` for each `scale_cols` columns.
   int scale_cols = 0;
   int scale_bytes = 0;
   packing::CodeOrder order = packing::CodeOrder::int4;
 
-  constexpr bool packed() const { return scale_cols > 0; }
+  constexpr bool packed() const { return bits > 0; }
 };
 
 // A specialisation has the layout's kRow, and tells the CPU what its weights are:
-//   if packed   kLevels, the number that each code stands for. Scales of one byte also have
+//   four-bit    kLevels, the number that each code stands for. Scales of one byte also have
 //               scale(byte). Those of two are bf16 or f16, and kZeroPoint is for want of others.
-//   else        widen<Isa>(row, channel, part): vector `part` of the 16 values from `channel` on,
+//   not packed  widen<Isa>(row, channel, part): vector `part` of the 16 values from `channel` on,
 //               before the matrix's scales.
 template <Layout kLayout> struct LayoutTraits;
 
@@ -43,7 +45,7 @@ struct EncodingRow {
   DTypes values;
   DTypes scales{}; // empty if it has none apart from its values
   Density inputs{};
-  // The rest is for encodings that are packed.
+  // The rest is for four-bit encodings.
   Density outputs{};
   bool inputs_first = false; // its tensors are [K, N]
   int group = 0;             // the columns of a scale, if block_cols is 0
@@ -52,8 +54,8 @@ struct EncodingRow {
   bool global_scales = false;
 };
 
-// A specialisation has the encoding's kRow. If that is packed, read(source, first) gives the Slice
-// from column `first` on. Past the row's end its weights must be zero.
+// A specialisation has the encoding's kRow. If that is four-bit, read(source, first) gives the
+// Slice from column `first` on. Past the row's end its weights must be zero.
 template <int kEncoding> struct EncodingTraits;
 
 // One output of one expert, where the checkpoint keeps it.

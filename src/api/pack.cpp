@@ -12,7 +12,7 @@ moekern_matrix read_packable(const moekern_matrix *source) {
   const moekern_matrix given = read_struct(source, kMatrix);
   if (!is_packed(row_of(read_encoding(given, kMatrix)).layout)) {
     refuse({kMatrix / "encoding", " is ", given.encoding,
-            ", but must be a four-bit one: other weights are used where they lie"});
+            ", but must be a four-bit or the lossless one: other weights are used where they lie"});
   }
   return given;
 }
@@ -31,6 +31,23 @@ MOEKERN_EXPORT moekern_status moekern_pack_size(moekern_context context,
     TensorChecker checker(*owner->backend);
     *bytes =
         packed_bytes(read_source(checker, read_packable(matrix), kMatrix, {}, kDescribe).packed);
+  });
+}
+
+MOEKERN_EXPORT moekern_status moekern_pack_measure(moekern_context context,
+                                                   const moekern_matrix *matrix,
+                                                   const moekern_tensor *bytes, void *stream,
+                                                   moekern_error *error) {
+  return guarded(error, [&] {
+    const auto owner = find<Context>(context);
+    owner->check_stream(stream);
+    TensorChecker checker(*owner->backend);
+    const PackCall call = read_source(checker, read_packable(matrix), kMatrix, {}, kRead);
+    check_not_null(bytes, "bytes");
+    const Rows counts =
+        checker.column(*bytes, "bytes", {DType::i64},
+                       exactly(call.packed.experts, "the values' expert count"), kWrite);
+    owner->backend->measure(call, counts.row<int64_t>(0), stream);
   });
 }
 

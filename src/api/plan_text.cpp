@@ -40,6 +40,8 @@ std::string text_of(const Launch &launch) {
     return "sort";
   case Kernel::gemm:
     return "gemm(" + name_of(launch.mainloop) + ":" + work_of(launch) + ")";
+  case Kernel::decode:
+    return "decode";
   case Kernel::decode_fused:
     return "decode_fused(" + name_of(launch.mainloop) + ")";
   case Kernel::decode_dequant:

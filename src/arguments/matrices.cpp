@@ -76,15 +76,6 @@ void read_scales(TensorChecker &checker, const moekern_matrix &given, const Name
   matrix.first_col = cols.first;
 }
 
-void check_unscaled(const moekern_matrix &given, const Name &name) {
-  const char *reason = "with an encoding that has no scales, such as MOEKERN_ENCODING_PLAIN";
-  check_absent(given.scales, name / "scales", reason);
-  check_zero(given.block_rows, name / "block_rows", reason);
-  check_zero(given.block_cols, name / "block_cols", reason);
-  check_zero(given.first_row, name / "first_row", reason);
-  check_zero(given.first_col, name / "first_col", reason);
-}
-
 // Weights that are used where they lie.
 Weights read_in_place(TensorChecker &checker, const moekern_matrix &given, const Name &name,
                       const MatrixRule &rule, Encoding encoding) {
@@ -111,9 +102,8 @@ Weights read_in_place(TensorChecker &checker, const moekern_matrix &given, const
                 .expert_stride = values.strides[0],
                 .row_stride = values.strides[1],
                 .format = {row.layout}};
-  const char *reason = "unless the weights are four-bit";
-  check_absent(given.zero_points, name / "zero_points", reason);
-  check_absent(given.packed, name / "packed", reason);
+  check_absent(given.zero_points, name / "zero_points", "unless the weights are four-bit");
+  check_absent(given.packed, name / "packed", "unless the weights are four-bit or lossless");
   if (!row.scales.empty()) {
     read_scales(checker, given, name, rule, row.scales, matrix);
   } else {
@@ -176,6 +166,15 @@ int count_channels(const moekern_tensor &values, const Name &name, int dim, Dens
             " channels in this encoding, but their count must ", rule.rule()});
   }
   return static_cast<int>(channels);
+}
+
+void check_unscaled(const moekern_matrix &given, const Name &name) {
+  const char *reason = "with an encoding that has no scales, such as MOEKERN_ENCODING_PLAIN";
+  check_absent(given.scales, name / "scales", reason);
+  check_zero(given.block_rows, name / "block_rows", reason);
+  check_zero(given.block_cols, name / "block_cols", reason);
+  check_zero(given.first_row, name / "first_row", reason);
+  check_zero(given.first_col, name / "first_col", reason);
 }
 
 Encoding read_encoding(const moekern_matrix &given, const Name &name) {

@@ -39,6 +39,9 @@ struct Weights {
 int count_channels(const moekern_tensor &values, const Name &name, int dim, Density density,
                    const Range &rule);
 
+// Refuses scales, and the fields that describe them.
+void check_unscaled(const moekern_matrix &given, const Name &name);
+
 Encoding read_encoding(const moekern_matrix &given, const Name &name);
 
 Weights read_matrix(TensorChecker &checker, const moekern_matrix *source, const Name &name,

@@ -50,17 +50,26 @@ bool is_coarse(const PackCall &call, int groups) {
 
 void check_packed_shape(const moekern_tensor &packed, const Name &name, int rank,
                         const Matrix &matrix) {
-  check_present(packed, name,
-                "for four-bit weights: call moekern_pack to fill it, with the size that "
-                "moekern_pack_size gives");
+  check_present(
+      packed, name,
+      "for four-bit and lossless weights: call moekern_pack to fill it, with the size that "
+      "moekern_pack_size gives");
   check_dtype(packed, name, {DType::u8});
   check_rank(packed, name, rank);
   if (rank == 2) {
     check_side(packed, name, 0, exactly(matrix.experts, "the values' expert count"));
   }
-  if (packed.shape[rank - 1] != packed_bytes(matrix)) {
-    refuse({name, ".shape[", rank - 1, "] is ", packed.shape[rank - 1], ", but must equal ",
-            packed_bytes(matrix), ", which moekern_pack_size gives for this matrix"});
+  const size_t bytes = packed.shape[rank - 1];
+  const size_t least = packed_bytes(matrix);
+  if (matrix.format.layout != layouts::kLossless && bytes != least) {
+    refuse({name, ".shape[", rank - 1, "] is ", bytes, ", but must equal ", least,
+            ", which moekern_pack_size gives for this matrix"});
+  }
+  constexpr size_t kMostBytes = size_t{INT32_MAX} * packing::kEntryBytes;
+  if (bytes < least || bytes > kMostBytes || bytes % packing::kEntryBytes != 0) {
+    refuse({name, ".shape[", rank - 1, "] is ", bytes, ", but must be a multiple of ",
+            packing::kEntryBytes, " from ", least,
+            ", which moekern_pack_size gives for this matrix, to ", kMostBytes});
   }
 }
 
@@ -73,6 +82,7 @@ PackCall read_source(TensorChecker &checker, const moekern_matrix &given, const 
   const EncodingRow &row = row_of(call.encoding);
   const bool outputs_first = !row.inputs_first;
   const Stacking stacking = stacking_of(given, rule);
+  use.half = row.layout == layouts::kLossless;
   const auto read = [&](const moekern_tensor &view, const char *field, DTypes dtypes,
                         const Range &experts, const Range &outputs, const Range &inputs) {
     return checker.stack(
@@ -92,6 +102,15 @@ PackCall read_source(TensorChecker &checker, const moekern_matrix &given, const 
   matrix.cols = count_channels(given.values, name / "values", rank - (outputs_first ? 1 : 2),
                                row.inputs, rule.cols);
 
+  if (!row.zero_points) {
+    check_absent(given.zero_points, name / "zero_points", "with an encoding that has none");
+  }
+  if (row.scales.empty()) {
+    check_unscaled(given, name);
+    matrix.format = {row.layout};
+    return call;
+  }
+
   check_zero(given.block_rows, name / "block_rows", "with four-bit weights");
   check_zero(given.first_row, name / "first_row", "with four-bit weights");
   (row.any_group ? read_any_groups : read_fixed_groups)(given, name, row, call);
@@ -101,9 +120,7 @@ PackCall read_source(TensorChecker &checker, const moekern_matrix &given, const 
   const Range groups = exactly(group_count, "the count of groups of block_cols,");
   call.scales = table_of(read(given.scales, "scales", row.scales, experts,
                               exactly(matrix.rows, "the values' output count"), groups));
-  if (!row.zero_points) {
-    check_absent(given.zero_points, name / "zero_points", "with an encoding that has none");
-  } else if (present(given.zero_points)) {
+  if (present(given.zero_points)) {
     call.zero_points =
         table_of(read(given.zero_points, "zero_points", row.values, experts,
                       exactly(matrix.rows / kPerWord, "an eighth of the outputs,"), groups));
@@ -118,11 +135,17 @@ PackCall read_source(TensorChecker &checker, const moekern_matrix &given, const 
 void read_packed(TensorChecker &checker, const moekern_matrix &given, const Name &name,
                  Access access, Matrix &matrix) {
   check_packed_shape(given.packed, name / "packed", given.values.rank - 1, matrix);
-  const Tensor panels = checker.panels(given.packed, name / "packed",
-                                       packing::panel_bytes(matrix.format, matrix.cols), access);
-  matrix.data = panels.data;
-  matrix.expert_stride = panels.strides[0];
-  matrix.row_stride = panels.strides[1];
+  const int panel_bytes = packing::panel_bytes(matrix.format, matrix.cols);
+  const bool lossless = matrix.format.layout == layouts::kLossless;
+  const Tensor pieces = checker.pieces(given.packed, name / "packed",
+                                       lossless ? packing::kEntryBytes : panel_bytes, access);
+  matrix.data = pieces.data;
+  matrix.expert_stride = pieces.strides[0];
+  matrix.row_stride = panel_bytes;
+  if (lossless) {
+    matrix.overflow_entries =
+        pieces.shape[1] - static_cast<int>(packed_bytes(matrix) / packing::kEntryBytes);
+  }
 }
 
 size_t packed_bytes(const Matrix &matrix) {

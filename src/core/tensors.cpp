@@ -195,10 +195,10 @@ Tensor TensorChecker::stack(const moekern_tensor &view, const Name &name, DTypes
           {lone_stride(one.shape[0] * one.strides[0], one.dtype), one.strides[0], one.strides[1]}};
 }
 
-Tensor TensorChecker::panels(const moekern_tensor &view, const Name &name, int panel_bytes,
+Tensor TensorChecker::pieces(const moekern_tensor &view, const Name &name, int piece_bytes,
                              Access access) {
   const int last = view.rank - 1;
-  const size_t pitch = panel_bytes;
+  const size_t pitch = piece_bytes;
   moekern_tensor cut{view.data,
                      view.dtype,
                      3,
@@ -210,7 +210,8 @@ Tensor TensorChecker::panels(const moekern_tensor &view, const Name &name, int p
     cut.strides[1] = pitch;
     cut.strides[2] = 1;
   }
-  return tensor(cut, name, {DType::u8}, {kExperts, kAnyWidth, exactly(panel_bytes, "a panel")},
+  return tensor(cut, name, {DType::u8},
+                {kExperts, {1, INT32_MAX, "pieces"}, exactly(piece_bytes, "a piece")},
                 {.access = access, .wide = true});
 }
 

@@ -82,9 +82,9 @@ public:
   // `shape` begins with the experts, and so does the result, even if `view` leaves them out.
   Tensor stack(const moekern_tensor &view, const Name &name, DTypes dtypes, Stacking stacking,
                Shape shape, Use use);
-  // Wide u8 [experts, bytes] or [bytes], whose shape is checked, as [experts, panels, panel_bytes].
+  // Wide u8 [experts, bytes] or [bytes], whose shape is checked, as [experts, pieces, piece_bytes].
   // Unlike an expert's bytes, each of those fits in an int.
-  Tensor panels(const moekern_tensor &view, const Name &name, int panel_bytes, Access access);
+  Tensor pieces(const moekern_tensor &view, const Name &name, int piece_bytes, Access access);
   Rows rows(const moekern_tensor &view, const Name &name, DTypes dtypes, const Range &rows,
             const Range &cols, Use use);
   // A tensor of rank one, as one column.

@@ -96,12 +96,15 @@ struct Path {
 
 // Named for what runs them on Hopper.
 const std::vector<Path> kPaths{
-    {"the decode kernel", {2, 40, 4, 256, 128}, {}, 180},
-    {"the decode kernel in fp8", {2, 40, 4, 256, 128}, fp8(kByGroups), 180},
-    {"decode_dequant", {4, 8, 2, 256, 64}, mxfp4(), 300},
-    {"the grouped GEMM", {12, 16, 4, 144, 144}, {}, 150},
-    {"the grouped GEMM in fp8", {12, 16, 4, 144, 144}, fp8(kByGroups), 150},
-    {"the grouped GEMM in mxfp4", {20, 8, 2, 144, 80}, mxfp4(), 30},
+    {"decode_fused", {2, 40, 4, 256, 128}, {}, 150},
+    {"decode_fused in fp8", {2, 40, 4, 256, 128}, fp8(kByGroups), 150},
+    {"decode_dequant", {4, 8, 2, 256, 64}, mxfp4(), 200},
+    {"decode", {12, 16, 4, 144, 144}, {}, 130},
+    {"decode in fp8", {12, 16, 4, 144, 144}, fp8(kByGroups), 130},
+    {"decode in mxfp4", {20, 16, 2, 144, 80}, mxfp4(), 80},
+    {"the grouped GEMM", {28, 16, 4, 144, 144}, {}, 60},
+    {"the grouped GEMM in fp8", {28, 16, 4, 144, 144}, fp8(kByGroups), 60},
+    {"the grouped GEMM in mxfp4", {28, 8, 2, 144, 80}, mxfp4(), 30},
     {"the large sort and paired tiles", {300, 8, 4, 64, 64}, {}, 10},
 };
 

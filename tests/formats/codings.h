@@ -39,6 +39,7 @@ constexpr ExpertStyle with_down(ExpertStyle style, const ExpertStyle &down) {
 }
 
 constexpr ExpertStyle kAwqStyle = int4(kAwq, kF16, 128, kZeroPoints);
+constexpr ExpertStyle kLosslessStyle{.coding = {kLossless}}; // in bf16 alone
 
 struct NamedStyle {
   const char *name;

@@ -186,6 +186,17 @@ TEST_ON_EVERY_BACKEND(plain, "gemm takes f16", "[gemm][formats]") {
   }
 }
 
+TEST_ON_EVERY_BACKEND(lossless, "gemm takes lossless weights", "[gemm][formats][lossless]") {
+  const NamedStyle style{"lossless", kLosslessStyle};
+  size_t turn = 0;
+  for (const Case &test : kOtherCases) {
+    check_case(device, style, test, kBf16, turn++);
+  }
+  for (const size_t with_biases : {0, 5}) {
+    check_case(device, style, device.is_cuda() ? kEveryHeight : kFewRoutes, kBf16, with_biases);
+  }
+}
+
 TEST_ON_EVERY_BACKEND(bounds, "gemm stays within the tensors of each format",
                       "[gemm][formats][memcheck]") {
   const Styles styles{
@@ -196,7 +207,8 @@ TEST_ON_EVERY_BACKEND(bounds, "gemm stays within the tensors of each format",
       {"int4", int4(kInt4, kBf16, 32, kZeroPoints)},
       {"widened fp8 cut at 48 and 112", cut(fp8(kUnquantized), 48, 112)},
       {"fp8 cut at 112 and 48", cut(fp8(kByPowers, Scaling::blocks, kE8m0), 112, 48)},
-      {"fp8 per channel", fp8(kByTokens, Scaling::channels, kBf16)}};
+      {"fp8 per channel", fp8(kByTokens, Scaling::channels, kBf16)},
+      {"lossless", kLosslessStyle}};
   for (size_t index = 0; index < styles.size(); ++index) {
     // Even turns are not padded, so each tensor ends where its allocation does.
     check_case(device, styles[index], {80, 144, {3, 0, 131}}, index % 2 == 0 ? kBf16 : kF16,

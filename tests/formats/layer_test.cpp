@@ -136,6 +136,35 @@ TEST_ON_EVERY_BACKEND(quantized, "the layer runs each scaling of fp8", "[recipe]
   check_styles(device, kQuantizedFp8Styles, {kTall, kSparse, kDecode});
 }
 
+TEST_ON_EVERY_BACKEND(lossless, "the layer runs lossless weights", "[recipe][formats][lossless]") {
+  const std::vector<LayerRecipe> recipes{
+      {"alone", 2, 0, kCounted, {{kLosslessStyle}}},
+      {"a router and biases",
+       4,
+       kRouter | kPadded,
+       {},
+       {{with(kLosslessStyle, kGptOss, kBf16), Layout::interleaved}}},
+      {"ungated, top-1 and weighted", 1, kInputWeighting, {}, {{ungated(kLosslessStyle)}}},
+      {"a shared gate",
+       2,
+       kSharedGate | kByIds,
+       {},
+       {{kLosslessStyle}},
+       BankRecipe{kLosslessStyle}},
+      {"beside other formats",
+       3,
+       0,
+       {},
+       {{with_down(kLosslessStyle, {})},
+        {with_down(mxfp4(), kLosslessStyle)},
+        {with_down(fp8(kByGroups), kLosslessStyle)}},
+       BankRecipe{with_down({}, kLosslessStyle)}},
+  };
+  check_recipes(device, recipes,
+                device.is_cuda() ? std::vector{kTall, kDecode} : std::vector{kTall}, {kBf16});
+  check_recipes(device, {recipes.front()}, {kLongInput, kLongWidth}, {kBf16});
+}
+
 TEST_CASE("the tables of cases have every encoding that the library knows", "[host][formats]") {
   int encoding = 0;
   for (;; ++encoding) {
@@ -152,9 +181,11 @@ TEST_CASE("the tables of cases have every encoding that the library knows", "[ho
         return named.style.coding.encoding == encoding;
       });
     };
-    REQUIRE(std::ranges::any_of(std::array{&kLayoutStyles, &kFp4Styles, &kInt4Styles}, has_it));
+    const Styles lossless{{"lossless", kLosslessStyle}};
+    REQUIRE(std::ranges::any_of(std::array{&kLayoutStyles, &kFp4Styles, &kInt4Styles, &lossless},
+                                has_it));
   }
-  CHECK(encoding > MOEKERN_ENCODING_AWQ);
+  CHECK(encoding > MOEKERN_ENCODING_LOSSLESS);
 }
 
 TEST_ON_EVERY_BACKEND(own_down, "down may have another format than gate and up",

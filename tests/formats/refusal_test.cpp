@@ -17,13 +17,17 @@ constexpr int kPlain = MOEKERN_ENCODING_PLAIN;
 constexpr int kMxfp4 = MOEKERN_ENCODING_MXFP4;
 constexpr int kNvfp4 = MOEKERN_ENCODING_NVFP4;
 
-// A four-bit matrix with the header's shapes and no memory. `group` is only for int4's encodings.
+// A matrix to pack, with the header's shapes and no memory. `group` is only for int4's encodings.
 moekern_matrix describe(int encoding, size_t n, size_t k, size_t group = 128, size_t first = 0) {
   const auto stack = [](int dtype, size_t rows, size_t cols) {
     return moekern_tensor{nullptr, dtype, 3, {kExperts, rows, cols}, {}};
   };
   auto matrix = sized<moekern_matrix>();
   matrix.encoding = encoding;
+  if (encoding == kLossless) {
+    matrix.values = stack(kBf16, n, k);
+    return matrix;
+  }
   if (encoding == kMxfp4 || encoding == kNvfp4) {
     matrix.values = stack(kU8, n, k / 2);
     matrix.scales =
@@ -83,7 +87,11 @@ struct Args {
   }
 
   moekern_matrix with_packed(moekern_matrix matrix) {
-    matrix.packed = arena.in(kU8, {kExperts, pack_size(arena.device, matrix)});
+    const size_t bytes = pack_size(arena.device, matrix);
+    // The arena has no room for a bank of lossless ones.
+    matrix.packed = matrix.encoding == kLossless
+                        ? moekern_tensor{zeros.data, kU8, 2, {kExperts, bytes}, {}}
+                        : arena.in(kU8, {kExperts, bytes});
     return matrix;
   }
   // Plain weights are f16, and scaled ones have blocks of 128. They take no room of their own.
@@ -150,7 +158,9 @@ struct Args {
   }
   void drop_experts_dimension() {
     for (moekern_tensor *tensor : {&source.values, &source.scales, &source.packed}) {
-      drop_dimension(*tensor, 0);
+      if (tensor->rank > 0) {
+        drop_dimension(*tensor, 0);
+      }
     }
   }
   moekern_tensor scalar() { return arena.in(kF32, {1}); }
@@ -160,6 +170,8 @@ struct Args {
   OwnedBank first, second;
   std::array<const moekern_bank *, 2> banks{&first.bank, &second.bank};
   moekern_matrix dense, source{};
+  moekern_tensor bytes = arena.out(kI64, {kExperts});
+  const moekern_tensor *measured_bytes = &bytes;
   moekern_routing routing = sized<moekern_routing>();
   moekern_layer_options options = sized<moekern_layer_options>();
   moekern_layer_args run = sized<moekern_layer_args>();
@@ -178,6 +190,9 @@ Outcome gemm(Args &a) { return attempt(moekern_gemm, a.arena.workspace.handle, &
 Outcome quantize(Args &a) { return attempt(moekern_quantize, a.context, &a.quantize, nullptr); }
 Outcome linear(Args &a) { return attempt(moekern_linear, a.context, &a.linear, nullptr); }
 Outcome pack(Args &a) { return attempt(moekern_pack, a.context, &a.source, a.stream); }
+Outcome measure(Args &a) {
+  return attempt(moekern_pack_measure, a.context, &a.source, a.measured_bytes, a.stream);
+}
 Outcome size(Args &a) {
   size_t bytes = 0;
   Outcome outcome = attempt(moekern_pack_size, a.context, &a.source, &bytes);
@@ -272,7 +287,7 @@ const std::vector<Change<Args>> kScalingFaults{
 
 const std::vector<Change<Args>> kFourBitFaults{
     {size, CHANGE(a.source = a.first.up), "encoding is 1, but must be a four-bit"},
-    {size, CHANGE(a.load(kAwq); a.source.encoding = 8), "encoding is 8"},
+    {size, CHANGE(a.load(kAwq); a.source.encoding = 9), "encoding is 9"},
     {size, CHANGE(a.load(kMxfp4); a.context = {}), "null handle", MOEKERN_STATUS_INVALID_HANDLE},
     {size, CHANGE(a.load(kMxfp4); a.source.values.dtype = kI32), "values.dtype is 5"},
     {size, CHANGE(a.load(kInt4); a.source.values.dtype = kI64), "values.dtype is 6"},
@@ -356,7 +371,45 @@ const std::vector<Change<Args>> kFourBitFaults{
      "overlaps args.up.global_scales"},
 };
 
+const std::vector<Change<Args>> kLosslessFaults{
+    {size, CHANGE(a.load(kLossless); a.source.values.dtype = kF16),
+     "values.dtype is 3 (f16), but must be bf16"},
+    {size, CHANGE(a.load(kLossless); a.source.values.shape[2] = 24), "values.shape[2] is 24"},
+    {size, CHANGE(a.load(kLossless); a.source.scales = a.zeros), "scales is given"},
+    {size, CHANGE(a.load(kLossless); a.source.zero_points = a.zeros), "zero_points is given"},
+    {size, CHANGE(a.load(kLossless); a.source.block_cols = 64), "block_cols is 64"},
+    {measure, CHANGE(a.source = a.make(kPlain, 16, 16)),
+     "encoding is 0, but must be a four-bit or"},
+    {measure, CHANGE(a.load(kLossless); a.source.values.data = nullptr), "values.data is NULL"},
+    {measure, CHANGE(a.load(kLossless); a.measured_bytes = nullptr), "bytes is NULL"},
+    {measure, CHANGE(a.load(kLossless); a.bytes.dtype = kI32), "bytes.dtype is 5"},
+    {measure, CHANGE(a.load(kLossless); a.bytes.shape[0] = 1), "bytes.shape[0] is 1"},
+    {measure, CHANGE(a.load(kLossless); a.bytes.data = a.zeros.data), "overlaps matrix.values"},
+    {pack, CHANGE(a.load(kLossless); a.source.packed.shape[1] -= 16), "multiple of 16 from 37632"},
+    {pack, CHANGE(a.load(kLossless); a.source.packed.shape[1] += 8), "packed.shape[1] is 37640"},
+    {pack, CHANGE(a.load(kLossless); a.source.packed.shape[1] = size_t{1} << 40),
+     "packed.shape[1] is 1099511627776"},
+    // Only the last expert's overflow area is in the way.
+    {pack,
+     CHANGE(a.load(kLossless); a.source.packed = a.arena.out(kU8, {kExperts, 37632 + 16});
+            a.source.values.data = a.source.packed.data;
+            shift(a.source.values.data, kExperts *(37632 + 16) - 2)),
+     "overlaps matrix.values"},
+    {plan, CHANGE(a.use(kLossless); a.first.down.packed = {}), "call moekern_pack"},
+    {plan, CHANGE(a.use(kLossless); a.first.up = a.make(kPlain, kWidth, kHidden)),
+     "up.encoding is 0"},
+    {plan, CHANGE(a.use(kLossless); a.first.bank.quantization = 1), "quantization is 1"},
+    {plan, CHANGE(a.use(kPlain); a.add_bank(kLossless)),
+     "banks[1].gate.values.dtype is 2 (bf16), but must be f16"},
+    {run, CHANGE(a.use(kLossless)), "input.dtype is 3 (f16), but must be bf16"},
+    {gemm, CHANGE(a.use(kLossless)),
+     "input.dtype is 3 (f16), but must be bf16, as that of args.matrix.values"},
+    {gemm, CHANGE(a.use(kLossless); a.use_e4m3()), "input.dtype is 4"},
+    {linear, CHANGE(a.dense = a.make(kLossless, 16, 32)), "matrix.encoding is 8", kUnsupported},
+};
+
 const std::vector<Change<Args>> kCpuFaults{
+    {measure, CHANGE(a.load(kLossless); a.stream = &a), "stream is 0x"},
     {pack, CHANGE(a.load(kMxfp4); a.stream = &a), "stream is 0x"},
     {plan, CHANGE(a.add_bank(kMxfp4); a.first.remake(a.arena, kF32, 1, kHidden)),
      "gate.encoding is 2"},
@@ -396,11 +449,13 @@ const std::vector<Change<Args>> kVariants{
     {pack, CHANGE(a.load(kNvfp4); a.drop_experts_dimension()), "one expert"},
     {pack, CHANGE(a.load(kGptqV2); set_strides(a.source.packed, 1 << 15)),
      "rows of a wider tensor"},
+    {measure, CHANGE(a.load(kLossless); a.drop_experts_dimension(); a.bytes.shape[0] = 1),
+     "one lossless expert"},
 };
 
 TEST_ON_EVERY_BACKEND(format_faults, "bad formats are refused", "[abi]") {
   Arena arena(device);
-  for (const auto *faults : {&kHalfFaults, &kScalingFaults, &kFourBitFaults,
+  for (const auto *faults : {&kHalfFaults, &kScalingFaults, &kFourBitFaults, &kLosslessFaults,
                              device.is_cuda() ? &kCudaFaults : &kCpuFaults}) {
     check_refused(arena, *faults);
   }

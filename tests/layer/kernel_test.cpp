@@ -53,13 +53,15 @@ const std::vector<std::pair<LayerRecipe, int>> kMainloops{
     {{"fp8 with a recipe", 2, kByIds | kInputWeighting, {}, {kStatic}, kBiased}, kE4m3},
     {{"fp8 with a shared expert", 2, 0, {}, {{}}, BankRecipe{}}, kE4m3},
     {{"mxfp4", 2, 0, {}, {{mxfp4()}}}, kBf16},
+    {{"lossless", 2, 0, {}, {{kLosslessStyle}}}, kBf16},
     {{"widened fp8", 2, kIdentityExperts, {}, {{fp8(kUnquantized)}}}, kF16}};
 
-// Rows go round each ring of stages. One token is for one of the decode kernels, or
-// for the portable slivers; all are for the lowest tiles.
+// Rows go round each ring of stages. One token is for Hopper's special decode kernels, and 20 for
+// the general one. With too many experts for that, the GEMMs run their lowest tiles.
 void run_few_tokens(const Device &device) {
   for (const auto &[recipe, format] : kMainloops) {
     check_layer(device, recipe, format, {20, 1, 1280, 128, 0}, {1});
+    check_layer(device, recipe, format, {140, 129, 16, 16, 0}, {1});
   }
 }
 
@@ -72,16 +74,16 @@ void run_tall_tiles(const Device &device) {
 }
 
 void run_other_layers(const Device &device) {
-  const Geometry small{17, 1, 80, 48, 0};
+  const Geometry small{28, 1, 80, 48, 0};
   // Each dequantiser and each layout to pack, and each build of combine for many routes.
   const BankRecipe awq{kAwqStyle};
-  check_layer(device, {"nvfp4", 3, 0, {}, {{nvfp4(GlobalScales::any)}}}, kBf16, small, {9});
+  check_layer(device, {"nvfp4", 3, 0, {}, {{nvfp4(GlobalScales::any)}}}, kBf16, small, {9, 17});
   check_layer(device, {"awq", 3, kSharedGate, {}, {awq}, awq}, kBf16, small, {2});
   check_layer(device, {"gptq", 3, 0, {}, {{int4(kGptq, kF16, 64, kSymmetric)}}}, kF16, small, {2});
   check_layer(device, {"int4", 2, 0, {}, {{int4(kInt4, kBf16, 32, kSymmetric)}}}, kBf16, small,
               {2});
   check_layer(device, {"a cut block", 2, 0, {}, {{cut(fp8(kByTokens), 112)}}}, kBf16, small, {});
-  check_layer(device, {"the GEMM combines", 1}, kBf16, small, {});
+  check_layer(device, {"the GEMM combines", 1}, kBf16, {56, 1, 80, 48, 0}, {});
   // The large sort with a recipe, and with a grid barrier. Combine then discards its rows.
   check_layer(device, {"the large sort", 8, kExpertMap}, kE4m3, {130, 1, 16, 16, 0}, {});
   check_layer(device, {"two spans", 8}, kBf16, {1030, 1, 64, 16, 0}, {});
@@ -166,7 +168,9 @@ TEST_ON_EVERY_BACKEND(every_build, "every build of every kernel runs", "[memchec
   }
   std::set<std::string> kernels{"align_batches",
                                 "combine",
+                                "decode",
                                 "list_tiles",
+                                "measure_steps",
                                 "pack",
                                 "quantize",
                                 "repack",
@@ -175,7 +179,10 @@ TEST_ON_EVERY_BACKEND(every_build, "every build of every kernel runs", "[memchec
                                 "sort_few_routes",
                                 "sort_routes",
                                 "split",
-                                "tiled"};
+                                "start_measure",
+                                "tiled",
+                                "write_entries",
+                                "write_steps"};
   if (device.kernels().find("sm_90") != std::string::npos) {
     kernels.insert("staged");
   }
@@ -186,7 +193,10 @@ TEST_ON_EVERY_BACKEND(every_build, "every build of every kernel runs", "[memchec
   }
   CHECK(launches.all == kernels);
   for (const std::string &build : launches.missed()) {
-    CHECK(build.find("ReplyParams") != std::string::npos); // the exchange's builds of combine
+    // The exchange's builds of combine, and those that only Hopper launches.
+    CAPTURE(build);
+    CHECK((build.find("ReplyParams") != std::string::npos ||
+           (!kernels.contains("staged") && build.find("staged") != std::string::npos)));
   }
 }
 

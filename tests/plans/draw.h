@@ -44,6 +44,7 @@ public:
           own.mainloops[kGateUp] == drawn.banks[0].mainloops[kGateUp] && below(2) == 0 ? 0 : index;
       drawn.experts += shared ? 0 : own.experts;
     }
+    drawn.logits = drawn.experts;
     drawn.router_outputs = below(2) * drawn.experts;
     return drawn;
   }

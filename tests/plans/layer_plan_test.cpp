@@ -15,6 +15,7 @@ int check_order(const LayerShape &shape, const Batch &batch, const LayerPlan &pl
   int gemms = 0;
   bool sorted = false;
   bool combined = false;
+  bool decoded = false; // which may combine too
   for (const Launch &launch : plan) {
     REQUIRE(((!combined || launch.combines) && (quantized & launch.quantizes) == 0));
     quantized |= launch.quantizes;
@@ -35,10 +36,11 @@ int check_order(const LayerShape &shape, const Batch &batch, const LayerPlan &pl
       }
     }
     combined |= launch.kernel == Kernel::combine || launch.kernel == Kernel::decode_fused;
+    decoded |= launch.kernel == Kernel::decode;
   }
   const BankSet banks = sorted ? banks_to_run(shape, batch) : 0;
   REQUIRE(done == std::array{banks, banks});
-  REQUIRE(combined == !(sorted && gemm_combines(shape, batch)));
+  REQUIRE((decoded ? !sorted : combined == !(sorted && gemm_combines(shape, batch))));
   return gemms;
 }
 
@@ -52,9 +54,9 @@ TEST_CASE("a plan runs each pass of each bank once, after what makes its input")
     for (BankShape &bank : shape.banks) {
       bank.formats.fill({layouts::kMxfp4});
     }
-    const Batch batch{draw.size(64), draw.size(4)};
+    const Batch batch{draw.size(512), draw.size(4)};
     LayerPlan portable;
-    sm80::plan_experts(shape, batch, portable);
+    sm80::plan_experts(shape, batch, 132, portable);
     check_order(shape, batch, portable);
     LayerPlan hopper;
     sm90::plan_experts(shape, batch, 132, hopper);
@@ -63,25 +65,63 @@ TEST_CASE("a plan runs each pass of each bank once, after what makes its input")
   CHECK(most_on_hopper == TileQueue::kMostLaunches);
 }
 
+BankShape bank_of(Mainloop mainloop, Layout layout, int experts) {
+  return {.mainloops = {mainloop, mainloop},
+          .experts = experts,
+          .width = 512,
+          .formats = {Format{layout}, Format{layout}}};
+}
+
+std::vector<Kernel> kernels_of(const LayerShape &shape, const Batch &batch, bool hopper = true) {
+  LayerPlan plan;
+  (hopper ? sm90::plan_experts : sm80::plan_experts)(shape, batch, 132, plan);
+  std::vector<Kernel> kernels;
+  for (const Launch &launch : plan) {
+    kernels.push_back(launch.kernel);
+  }
+  return kernels;
+}
+
 TEST_CASE("Hopper's kernels change at the stated sizes") {
   const auto first_kernel = [](Mainloop mainloop, Layout layout, int tokens, int top_k) {
-    const BankShape bank{.mainloops = {mainloop, mainloop},
-                         .experts = 256,
-                         .width = 512,
-                         .formats = {Format{layout}, Format{layout}}};
-    LayerPlan plan;
-    sm90::plan_experts({2048, 256, 0, {bank}}, {tokens, top_k}, 132, plan);
-    return plan.begin()->kernel;
+    return kernels_of({2048, 256, 0, {bank_of(mainloop, layout, 256)}}, {tokens, top_k})[0];
   };
   CHECK(first_kernel(Mainloop::plain, layouts::kPlain, 8, 4) == Kernel::decode_fused);
-  CHECK(first_kernel(Mainloop::plain, layouts::kPlain, 9, 1) == Kernel::sort);
+  CHECK(first_kernel(Mainloop::plain, layouts::kPlain, 9, 1) == Kernel::decode);
   CHECK(first_kernel(Mainloop::e4m3, layouts::kE4m3, 4, 8) == Kernel::decode_fused);
-  CHECK(first_kernel(Mainloop::e4m3, layouts::kE4m3, 3, 11) == Kernel::sort);
+  CHECK(first_kernel(Mainloop::e4m3, layouts::kE4m3, 3, 11) == Kernel::decode);
+  // 50 active experts have one and a half tiles for each SM.
+  CHECK(first_kernel(Mainloop::e4m3, layouts::kE4m3, 11, 5) == Kernel::decode);
+  CHECK(first_kernel(Mainloop::e4m3, layouts::kE4m3, 8, 7) == Kernel::sort);
   CHECK(first_kernel(Mainloop::dequantize, layouts::kInt4, 16, 10) == Kernel::decode_dequant);
-  CHECK(first_kernel(Mainloop::dequantize, layouts::kInt4, 16, 11) == Kernel::sort);
-  CHECK(first_kernel(Mainloop::dequantize, layouts::kInt4, 17, 1) == Kernel::sort);
+  CHECK(first_kernel(Mainloop::dequantize, layouts::kInt4, 16, 11) == Kernel::decode);
+  CHECK(first_kernel(Mainloop::dequantize, layouts::kInt4, 17, 1) == Kernel::decode);
+  CHECK(first_kernel(Mainloop::dequantize, layouts::kInt4, 127, 8) == Kernel::route);
+  CHECK(first_kernel(Mainloop::dequantize, layouts::kInt4, 128, 8) == Kernel::sort);
   CHECK(first_kernel(Mainloop::dequantize, layouts::kE4m3, 4, 8) == Kernel::decode_dequant);
-  CHECK(first_kernel(Mainloop::dequantize, layouts::kE4m3, 5, 8) == Kernel::sort);
+  CHECK(first_kernel(Mainloop::dequantize, layouts::kE4m3, 5, 8) == Kernel::decode);
+  CHECK(first_kernel(Mainloop::dequantize, layouts::kLossless, 1, 8) == Kernel::decode);
+  CHECK(first_kernel(Mainloop::dequantize, layouts::kLossless, 256, 8) == Kernel::route);
+}
+
+TEST_CASE("mixed formats, odd widths and ranks take one launch, with their router") {
+  LayerShape mixed{7168, 384, 384, {bank_of(Mainloop::dequantize, layouts::kInt4, 384)}};
+  mixed.banks[kSharedBank] = bank_of(Mainloop::plain, layouts::kPlain, 1);
+  LayerShape odd{2880, 1024, 1024, {bank_of(Mainloop::e4m3, layouts::kE4m3, 1024)}};
+  odd.banks[0].width = 352;
+  odd.routes_in_registers = false;
+  LayerShape rank{7168, 32, 256, {bank_of(Mainloop::e4m3, layouts::kE4m3, 32)}};
+  rank.logits = 256;
+  for (LayerShape shape : {mixed, odd, rank}) {
+    shape.router_inputs = shape.hidden;
+    shape.router_value_bytes = 2;
+    for (const Batch batch : {Batch{.tokens = 1, .top_k = 16, .has_router_input = true},
+                              Batch{.tokens = 8, .top_k = 8, .has_router_input = true}}) {
+      CAPTURE(shape.experts, batch.tokens);
+      CHECK(kernels_of(shape, batch) == std::vector{Kernel::decode});
+      CHECK(kernels_of(shape, batch, false) == std::vector{Kernel::decode});
+    }
+  }
 }
 
 } // namespace

@@ -3,6 +3,7 @@ plan_tests = executable(
   'moekern_plan_tests',
   cuda_plan_sources,
   'decode_dequant_plan_test.cpp',
+  'decode_plan_test.cpp',
   'e4m3_test.cpp',
   'launch_plan_test.cpp',
   'layer_plan_test.cpp',

@@ -95,13 +95,13 @@ TEST_CASE("steps follow each other with no gap, at multiples of 16 bytes") {
   for (const Format format :
        {Format{layouts::kMxfp4}, Format{layouts::kNvfp4}, Format{layouts::kInt4},
         Format{layouts::kInt4, true}, Format{layouts::kInt4, false, true},
-        Format{layouts::kInt4, true, true}}) {
+        Format{layouts::kInt4, true, true}, Format{layouts::kLossless}}) {
     CHECK(record_bytes(format) <= kMostRecordBytes);
     CHECK(record_bytes(format) % 16 == 0);
     int offset = 0;
     for (int step = 0; step < 5; ++step) {
       CHECK(step_offset(format, step) == offset);
-      offset += kValueBytes + (has_record(format, step) ? record_bytes(format) : 0);
+      offset += value_bytes(format) + (has_record(format, step) ? record_bytes(format) : 0);
       CHECK(panel_bytes(format, step * kStepCols + kSliceCols) == offset);
     }
   }

@@ -49,7 +49,7 @@ void check_division(const Shape &shape) {
   CHECK(shape.routes % (shape.route_warps * kGroup) == 0);
   CHECK(kScaleBlock % shape.box_rows == 0); // so a box has one scale
   CHECK(shape.routes + (shape.kind == WeightKind::e4m3 ? 2 : 0) <= shape.threads());
-  if (shape.kind == WeightKind::packed) {
+  if (has_panels(shape.kind)) {
     CHECK(shape.row_warps % 2 == 0); // so a warp's panels lie in one box
     CHECK((shape.span == 1 || shape.span % 2 == 0));
   } else {

@@ -100,6 +100,10 @@ private:
   void list_plain(moekern_exchange_card &card) {
     list(card.opaque[choices_.below(16)], card.opaque[choices_.below(std::size(card.opaque))]);
   }
+  void list_plain(const moekern_tensor *&view) {
+    fields_.push_back({Kind::pointer, &view});
+    list(const_cast<moekern_tensor &>(*view));
+  }
   void list_plain(moekern_tensor &view) {
     fields_.insert(fields_.end(), view.dtype == 0 ? 1 : 3, {Kind::tensor, &view});
   }

@@ -56,13 +56,18 @@ void draw_four_bit(const Stacker &stack, const Format &format, const MatrixShape
   }
 }
 
-void pack(Scene &scene, const Stacker &stack, moekern_matrix &matrix) {
+void pack(Scene &scene, const Stacker &stack, size_t experts, moekern_matrix &matrix) {
   auto *bytes = scene.output<size_t>();
   if (!scene.call(ENTRY(pack_size), scene.context, scene.describe(matrix), bytes)) {
     return;
   }
-  matrix.packed = stack(kU8, *bytes);
+  // Lossless weights get room for some of their exceptions, or for none.
+  const bool lossless = matrix.encoding == MOEKERN_ENCODING_LOSSLESS;
+  matrix.packed = stack(kU8, *bytes + (lossless ? 16 * scene.choices.below(100) : 0));
   if (!scene.choices.vast) {
+    const moekern_tensor needed = scene.tensor(kI64, {experts});
+    scene.call(ENTRY(pack_measure), scene.context, scene.describe(matrix),
+               scene.descriptors.array(&needed, 1), kNoStream);
     scene.call(ENTRY(pack), scene.context, scene.describe(matrix), kNoStream);
   }
   if (scene.choices.flip()) {
@@ -90,11 +95,11 @@ Format draw_format(Choices &choices, int dtype) {
   if (dtype == kF32) {
     return format;
   }
-  format.encoding =
-      choices.flip() ? choices.up_to(MOEKERN_ENCODING_AWQ) : choices.up_to(MOEKERN_ENCODING_SCALED);
+  const int last = dtype == kBf16 ? MOEKERN_ENCODING_LOSSLESS : MOEKERN_ENCODING_AWQ;
+  format.encoding = choices.up_to(choices.flip() ? last : MOEKERN_ENCODING_SCALED);
   if (format.is_scaled()) {
     draw_scaled(choices, format);
-  } else if (format.encoding >= MOEKERN_ENCODING_INT4) {
+  } else if (format.is_four_bit() && format.encoding >= MOEKERN_ENCODING_INT4) {
     format.dtype = choices.pick({kI32, kU32});
     format.scales = choices.half();
     format.block_cols = choices.pick<size_t>({0, 32, 64, 96, 256, kWhole});
@@ -119,9 +124,11 @@ const moekern_matrix *draw_matrix(Scene &scene, const Format &format, const Matr
                         .first_col = shape.first_col};
   if (format.is_four_bit()) {
     draw_four_bit(stack, format, shape, matrix);
-    pack(scene, stack, matrix);
   } else {
     matrix.values = stack(format.dtype, shape.rows, shape.cols);
+  }
+  if (format.is_four_bit() || format.is_lossless()) {
+    pack(scene, stack, shape.experts, matrix);
   }
   if (format.is_scaled()) {
     const auto blocks = [](size_t end, size_t block) {

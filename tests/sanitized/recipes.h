@@ -16,7 +16,8 @@ struct Format {
   size_t first = 0; // where a shard may start, along K or with scaled weights along N too
 
   bool is_scaled() const { return encoding == MOEKERN_ENCODING_SCALED; }
-  bool is_four_bit() const { return encoding > MOEKERN_ENCODING_SCALED; }
+  bool is_lossless() const { return encoding == MOEKERN_ENCODING_LOSSLESS; }
+  bool is_four_bit() const { return encoding > MOEKERN_ENCODING_SCALED && !is_lossless(); }
 };
 
 struct MatrixShape {
@@ -26,7 +27,7 @@ struct MatrixShape {
 
 // One that suits activations of `dtype`.
 Format draw_format(Choices &choices, int dtype);
-// Four-bit weights come packed.
+// Four-bit and lossless weights come packed.
 const moekern_matrix *draw_matrix(Scene &scene, const Format &format, const MatrixShape &shape);
 const moekern_activation *draw_activation(Scene &scene, bool gated);
 

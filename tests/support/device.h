@@ -28,6 +28,7 @@ template <class> constexpr bool kEnqueues = false;
 template <class Handle, class Args>
 constexpr bool kEnqueues<moekern_status (*)(Handle, const Args *, void *, moekern_error *)> = true;
 template <> inline constexpr bool kEnqueues<decltype(&moekern_layer_run)> = true;
+template <> inline constexpr bool kEnqueues<decltype(&moekern_pack_measure)> = true;
 
 template <class Function, class Args, size_t... kBeforeStream>
 void observe(Function function, const Args &args, std::index_sequence<kBeforeStream...>) {

@@ -82,6 +82,9 @@ Storage storage_of(int format, const ExpertStyle &style, ScaleBlock if_mixed, bo
   if (by_format && format != kE4m3) {
     return {.dtype = format, .operand = format};
   }
+  if (coding.encoding == MOEKERN_ENCODING_LOSSLESS) {
+    return {.encoding = coding.encoding};
+  }
   const bool scaled = by_format || coding.encoding == MOEKERN_ENCODING_SCALED;
   const bool quantizes =
       scaled && (is_down ? storage_of(format, style, if_mixed, false).operand == kE4m3

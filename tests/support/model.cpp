@@ -82,8 +82,8 @@ moekern_matrix describe_blocks(const Weights &weights, bool padded) {
     const bool usual = block == kGroup || (weights.is_four_bit() && !weights.is_int4());
     return padded ? (block == kWhole ? side : block) : (usual ? 0 : block);
   };
+  matrix.encoding = weights.encoding;
   if (weights.scales.present()) {
-    matrix.encoding = weights.encoding;
     matrix.block_rows = weights.is_four_bit() ? 0 : spell(weights.block.rows, weights.rows);
     matrix.block_cols = spell(weights.block.cols, weights.cols);
     matrix.first_row = weights.first_row;
@@ -98,6 +98,7 @@ using Destination = std::pair<const Weights *, moekern_matrix *>;
 void store_together(const Device &device, std::deque<Placed> &storage, std::deque<Placed> &sources,
                     const std::vector<Destination> &matrices, bool interleaved, bool padded) {
   const bool four_bit = matrices.front().first->is_four_bit();
+  const bool packed = matrices.front().first->is_packed();
   std::deque<Checkpoint> checkpoints;
   std::vector<Plane> values;
   std::vector<Plane> scales;
@@ -130,9 +131,9 @@ void store_together(const Device &device, std::deque<Placed> &storage, std::dequ
     }
   }
   for (const std::vector<Plane> *planes : {&values, &scales, &zero_points, &biases}) {
-    const Padding padding = planes == &values && !four_bit ? Padding::wide : Padding::narrow;
+    const Padding padding = planes == &values && !packed ? Padding::wide : Padding::narrow;
     if (!planes->empty()) {
-      store(device, four_bit && planes != &biases ? sources : storage, *planes, interleaved,
+      store(device, packed && planes != &biases ? sources : storage, *planes, interleaved,
             padded ? padding : Padding::none);
     }
   }
@@ -161,6 +162,9 @@ void pack(const Device &device, std::deque<Placed> &storage, moekern_matrix &mat
   const size_t experts = matrix.values.shape[0];
   size_t bytes = 0;
   call(moekern_pack_size, device.handle, &matrix, &bytes);
+  if (matrix.encoding == MOEKERN_ENCODING_LOSSLESS) {
+    bytes = static_cast<size_t>(std::ranges::max(measure(device, matrix)));
+  }
   const Placed &packed =
       storage.emplace_back(device, kU8, experts, bytes, padded ? Padding::wide : Padding::none,
                            padded ? Role::output : Role::input);
@@ -189,6 +193,15 @@ moekern_activation describe(const Activation &activation) {
           activation.up_offset};
 }
 
+Values measure(const Device &device, const moekern_matrix &matrix) {
+  Table bytes(kI64, 1, matrix.values.shape[0]);
+  Frame frame(device, true);
+  const moekern_tensor view = flat(frame.out(bytes));
+  call(moekern_pack_measure, device.handle, &matrix, &view, nullptr);
+  frame.finish();
+  return bytes.values();
+}
+
 Bank::Bank(const Device &device, const Experts &experts, Layout layout, bool padded)
     : gated_(experts.style.gated), quantization_(experts.style.coding.quantization) {
   if (padded || experts.style.activation != Activation{}) {
@@ -207,12 +220,12 @@ Bank::Bank(const Device &device, const Experts &experts, Layout layout, bool pad
   }
   store_together(device, storage_, sources, pair, layout == Layout::interleaved, padded);
   store_together(device, storage_, sources, {{&experts.down, &down}}, false, padded);
-  if (experts.up.is_four_bit()) {
+  if (experts.up.is_packed()) {
     up.block_cols = gate.block_cols;
     pack(device, storage_, gate, padded);
     pack(device, storage_, up, padded);
   }
-  if (experts.down.is_four_bit()) {
+  if (experts.down.is_packed()) {
     pack(device, storage_, down, padded);
   }
   if (padded) {

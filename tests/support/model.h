@@ -13,8 +13,12 @@ enum class Layout { gate_first, up_first, interleaved, separate };
 
 moekern_activation describe(const Activation &activation);
 
-// With Scaling::mixed, gate and up must be separate. Four-bit weights are packed, and their sources
-// then freed. If `padded`, they are packed a few experts at a time, and the sources overwritten.
+// The bytes that each expert needs, once packed.
+Values measure(const Device &device, const moekern_matrix &matrix);
+
+// With Scaling::mixed, gate and up must be separate. Four-bit and lossless weights are packed, and
+// their sources then freed. If `padded`, they are packed a few experts at a time, and the sources
+// overwritten.
 class Bank {
 public:
   Bank(const Device &device, const Experts &experts, Layout layout = Layout::gate_first,

@@ -24,6 +24,7 @@ constexpr int kInt4 = MOEKERN_ENCODING_INT4;
 constexpr int kGptq = MOEKERN_ENCODING_GPTQ;
 constexpr int kGptqV2 = MOEKERN_ENCODING_GPTQ_V2;
 constexpr int kAwq = MOEKERN_ENCODING_AWQ;
+constexpr int kLossless = MOEKERN_ENCODING_LOSSLESS;
 constexpr int kByGroups = MOEKERN_QUANTIZATION_GROUPS;
 constexpr int kByPowers = MOEKERN_QUANTIZATION_POWER_OF_TWO;
 constexpr int kByTokens = MOEKERN_QUANTIZATION_TOKENS;

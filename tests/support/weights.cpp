@@ -244,14 +244,17 @@ void Weights::suit(std::string_view kernels) {
 }
 
 bool Weights::has_plain_twin() const {
-  return rounded_ && globals != GlobalScales::any && (!is_per_channel() || scale_dtype == kE8m0);
+  return is_lossless() ||
+         (rounded_ && globals != GlobalScales::any && (!is_per_channel() || scale_dtype == kE8m0));
 }
 
 Weights Weights::plain_twin() const {
   Weights twin = *this;
   static_cast<Storage &>(twin) = {.dtype = operand, .operand = operand};
   twin.scales = twin.zero_points = twin.global_scales = {};
-  twin.pool_ = is_per_channel() || global_scales.present() ? round_to_operand(true) : rounded_;
+  if (!is_lossless()) {
+    twin.pool_ = is_per_channel() || global_scales.present() ? round_to_operand(true) : rounded_;
+  }
   twin.forget_rounding();
   return twin;
 }

@@ -28,6 +28,8 @@ struct Storage {
   size_t first_row = 0, first_col = 0;
 
   bool is_four_bit() const { return dtype == kU8; }
+  bool is_lossless() const { return encoding == MOEKERN_ENCODING_LOSSLESS; }
+  bool is_packed() const { return is_four_bit() || is_lossless(); }
   bool is_int4() const {
     return is_four_bit() && encoding != MOEKERN_ENCODING_MXFP4 &&
            encoding != MOEKERN_ENCODING_NVFP4;
@@ -66,7 +68,8 @@ public:
   // Calls that where these kernels multiply exact weights: see docs/numerics.md.
   void suit(std::string_view kernels);
 
-  // Whether they are rounded, and plain weights can stand for them: factors are powers of two.
+  // Whether plain weights can stand for them: they are lossless, or rounded with factors that are
+  // powers of two.
   bool has_plain_twin() const;
   Weights plain_twin() const;
   // Copies of the chosen experts, which may repeat. For weights that are used as they were drawn.

@@ -50,6 +50,7 @@ ENCODING_INT4 = 4
 ENCODING_GPTQ = 5
 ENCODING_GPTQ_V2 = 6
 ENCODING_AWQ = 7
+ENCODING_LOSSLESS = 8
 CONTENTS_IN_ORDER = 0
 CONTENTS_SETTLED = 1
 QUANTIZATION_GROUPS = 0
@@ -106,8 +107,8 @@ STATUS_BY_NAME = {"ok": 0, "invalid_argument": 1, "invalid_handle": 2, "unsuppor
 DtypeName = Literal["none", "f32", "bf16", "f16", "f8_e4m3", "i32", "i64", "u32", "u8", "f8_e8m0"]
 DTYPE_BY_NAME = {"none": 0, "f32": 1, "bf16": 2, "f16": 3, "f8_e4m3": 4, "i32": 5, "i64": 6, "u32": 7, "u8": 8, "f8_e8m0": 9}
 
-EncodingName = Literal["plain", "scaled", "mxfp4", "nvfp4", "int4", "gptq", "gptq_v2", "awq"]
-ENCODING_BY_NAME = {"plain": 0, "scaled": 1, "mxfp4": 2, "nvfp4": 3, "int4": 4, "gptq": 5, "gptq_v2": 6, "awq": 7}
+EncodingName = Literal["plain", "scaled", "mxfp4", "nvfp4", "int4", "gptq", "gptq_v2", "awq", "lossless"]
+ENCODING_BY_NAME = {"plain": 0, "scaled": 1, "mxfp4": 2, "nvfp4": 3, "int4": 4, "gptq": 5, "gptq_v2": 6, "awq": 7, "lossless": 8}
 
 ContentsName = Literal["in_order", "settled"]
 CONTENTS_BY_NAME = {"in_order": 0, "settled": 1}
@@ -166,8 +167,8 @@ LAYOUT_BY_NAME = {"transposed": 0}
 BalanceName = Literal["eplb", "refined"]
 BALANCE_BY_NAME = {"eplb": 0, "refined": 1}
 
-PackedEncodingName = Literal["mxfp4", "nvfp4", "int4", "gptq", "gptq_v2", "awq"]
-PACKED_ENCODING_BY_NAME = {"mxfp4": 2, "nvfp4": 3, "int4": 4, "gptq": 5, "gptq_v2": 6, "awq": 7}
+PackedEncodingName = Literal["mxfp4", "nvfp4", "int4", "gptq", "gptq_v2", "awq", "lossless"]
+PACKED_ENCODING_BY_NAME = {"mxfp4": 2, "nvfp4": 3, "int4": 4, "gptq": 5, "gptq_v2": 6, "awq": 7, "lossless": 8}
 
 Status = c_int
 
@@ -603,6 +604,7 @@ FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "exchange_sum": (Status, [Handle, POINTER(SumArgs), c_void_p, POINTER(Error)]),
     "linear": (Status, [Handle, POINTER(LinearArgs), c_void_p, POINTER(Error)]),
     "pack_size": (Status, [Handle, POINTER(Matrix), POINTER(c_size_t), POINTER(Error)]),
+    "pack_measure": (Status, [Handle, POINTER(Matrix), POINTER(Tensor), c_void_p, POINTER(Error)]),
     "pack": (Status, [Handle, POINTER(Matrix), c_void_p, POINTER(Error)]),
     "repack": (Status, [Handle, POINTER(RepackArgs), c_void_p, POINTER(Error)]),
     "rebalance": (Status, [POINTER(RebalanceArgs), POINTER(Error)]),

@@ -38,7 +38,7 @@ class Bank:
     tuple of gate and up, each [E, I, H]. If "ungated", it is up alone. Its scale and its bias are
     laid out as it is. For one expert, all arrays may leave E out.
 
-    Four-bit weights are each a `Packed`, so gated ones come as a tuple.
+    Four-bit and lossless weights are each a `Packed`, so gated ones come as a tuple.
 
     float8_e4m3fn weights have float or e8m0 scales: one for each 128 x 128 block, with gate and up
     in blocks of their own; one for each channel, [E, N, 1]; or one for each matrix: [E], or for

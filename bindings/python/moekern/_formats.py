@@ -16,7 +16,7 @@ class Format:
     scales: str = ""  # their dtype
     block: tuple[int, int] = (128, 128)  # the rows and columns of each scale
     zero_points: bool = False
-    encoding: str = ""  # as moekern.pack names it, for four bits
+    encoding: str = ""  # as moekern.pack names it, if the weights are packed
     quantization: Literal["groups", "power_of_two", "tokens", "none"] = "groups"  # for eight bits
     activations: str = "bfloat16"
 
@@ -33,7 +33,7 @@ class Format:
 
     def __str__(self) -> str:
         if not self.scales:
-            return self.activations
+            return self.activations + ", packed without loss" * bool(self.encoding)
         rows, columns = self.block
         whole = "tensor" if rows == _WHOLE_ROW else "channel"
         cover = whole if columns == _WHOLE_ROW else f"{rows} x {columns}"
@@ -55,6 +55,7 @@ FORMATS = {
     "f32": Format(32, activations="float32"),
     "bf16": Format(16),
     "f16": Format(16, activations="float16"),
+    "lossless": Format(12, encoding="lossless"),
     "mxfp4": Format(4, "e8m0", (1, 32), encoding="mxfp4"),
     "nvfp4": Format(4, "e4m3", (1, 16), encoding="nvfp4"),
     "int4": Format(4, "bfloat16", (1, 32), encoding="int4"),

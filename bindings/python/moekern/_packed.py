@@ -1,4 +1,4 @@
-"""Four-bit weights: from a checkpoint's arrays into the order that kernels take them."""
+"""Four-bit and lossless weights: from a checkpoint's arrays into the form that kernels take."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from . import _abi
 from ._arrays import Array, alias, device_of, empty, library_of, optional_view, shape_of, view
+from ._buffers import DeviceArray
 from ._context import Context, context_for
 from ._devices import Device
 from ._errors import Error, choice, integer
@@ -20,6 +21,7 @@ _WORD = 8  # values in 32 bits
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 _GPTQ_OFFSET = 0x11111111  # was taken from whole words of zero points, with borrows
 _MX_BLOCK_BYTES = 16
+_SECTOR_BYTES = 32  # a GPU reads memory in these
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +38,7 @@ class _Format:
 
 
 class Packed:
-    """Four-bit weights with their scales, from `pack`. They live in memory only."""
+    """Four-bit or lossless weights, with any scales, from `pack`. They live in memory only."""
 
     def __init__(self, form: _Format, data: Any, global_scales: Any, single: bool) -> None:
         self._format = form
@@ -70,7 +72,14 @@ class Packed:
                     raise Error(f"parts[{index}] has {key} {found}; parts[0] has {wanted[1]}")
         first = parts[0]
         join = library_of("parts", first._data).concatenate
-        data, global_scales = join([part._data for part in parts]), None
+        # Lossless parts differ in the length of their rows. What follows a row is never read.
+        width = max(part._data.shape[1] for part in parts)
+        data = empty(first._data, (sum(len(part._data) for part in parts), width))
+        start, global_scales = 0, None
+        for part in parts:
+            experts, used = part._data.shape
+            data[start : start + experts, :used] = part._data
+            start += experts
         if first._format.has_global_scales:
             global_scales = join([part._global_scales for part in parts])
         return Packed(first._format, data, global_scales, single=False)
@@ -103,8 +112,8 @@ class Packed:
 
 def pack(
     values: Array,
-    scales: Array,
-    encoding: Encoding,
+    scales: Array | None = None,
+    encoding: Encoding | None = None,
     *,
     zero_points: Array | None = None,
     global_scales: Array | None = None,
@@ -113,11 +122,12 @@ def pack(
     rows: slice | None = None,
     context: Context | None = None,
 ) -> Packed:
-    """Copies four-bit weights, as a checkpoint has them, into the form that calls take.
+    """Copies weights, as a checkpoint has them, into a packed form that calls take.
 
     For N outputs, K inputs and G groups, the shapes after E (which one expert may leave out) are:
 
         encoding        values                      scales                zero_points
+        lossless        bfloat16 [N, K]
         mxfp4           [N, K/2] or [N, K/32, 16]   e8m0 or uint8 [N, G]
         nvfp4           [N, K/2]                    e4m3 [N, G]
         int4            32-bit [N, K/8]             16-bit [N, G]         [N/8, G]
@@ -127,11 +137,16 @@ def pack(
     `global_scales`, float32 [E], multiply nvfp4 weights. The integer encodings have groups of
     `group_size` inputs (by default 128), and a shard may start at `first_col` within its first.
     `rows` picks among the N outputs, such as a half or every other row of a fused gate and up.
+
+    Lossless weights take about 12 bits each, and give the bits of the plain ones. Their size
+    depends on their values, so packing them waits for the stream.
     """
     context = context_for("values", values, context)
     device = context._device
     code = choice("encoding", encoding, _ENCODINGS)
-    rank = len(shape_of("scales", scales, 2, 3))
+    assert encoding is not None
+    lossless = encoding == "lossless"
+    rank = len(shape_of("values", values, 2, 3) if lossless else shape_of("scales", scales, 2, 3))
     given = zip(_STORED, (_joined_blocks(values, encoding, rank), scales, zero_points), strict=True)
     arrays = {name: alias(array) for name, array in given if _is_given(name, array, rank, device)}
     if rank == 2:
@@ -154,6 +169,8 @@ def pack(
         **tensors,
     )
     size = query_size("pack_size", context._handle, matrix)
+    if lossless:
+        size = _measured_size(matrix, arrays["values"], context)
     data = empty(arrays["values"], (experts, size), "uint8")
     matrix.packed = view("packed", data, 2, device)
     call("pack", context._handle, matrix, device.current_stream())
@@ -168,8 +185,17 @@ def pack(
     return Packed(form, data, global_scales, single=rank == 2)
 
 
+def _measured_size(matrix: _abi.Matrix, values: Any, context: Context) -> int:
+    """That of the expert that needs the most."""
+    device, sizes = context._device, empty(values, (len(values),), "int64")
+    described = view("sizes", sizes, 1, device)
+    call("pack_measure", context._handle, matrix, described, device.current_stream())
+    most = int((sizes.numpy() if isinstance(sizes, DeviceArray) else sizes).max())
+    return most + -most % _SECTOR_BYTES
+
+
 def _is_given(name: str, array: Any, rank: int, device: Device) -> bool:
-    if array is not None or name != "zero_points":
+    if array is not None:
         view(name, array, rank, device)
     return array is not None
 
@@ -194,6 +220,8 @@ def _copied_global_scales(scales: Any, values: Any, device: Device) -> Any:
 def _sides(values: Any, encoding: Encoding) -> tuple[int, int]:
     """N and K."""
     _, rows, columns = values.shape
+    if encoding == "lossless":
+        return rows, columns
     if encoding == "awq":
         return columns * _WORD, rows
     if encoding in OUTPUTS_LAST:

@@ -86,6 +86,7 @@ def use_packing() -> None:
     moekern.pack(values, ones(1, 16, 1, dtype=E8M0), "mxfp4")
     nvfp4 = moekern.pack(values, ones(1, 16, 2, dtype=E4M3), "nvfp4", global_scales=ONE)
     moekern.gemm(X[:, :32], nvfp4, moekern.align(IDS[:, :1], 1, 16), 16)
+    moekern.pack(ones(16, 16, dtype=BF16), encoding="lossless")
     for encoding in _abi.PACKED_ENCODING_BY_NAME:
         with pytest.raises(moekern.Error):  # f32 arrays suit none, but the library must be asked
             moekern.pack(ones(1, 1, 1), ones(1, 1, 1), encoding, zero_points=ones(1, 1, 1))

@@ -37,6 +37,7 @@ enums! {
         Gptq = MOEKERN_ENCODING_GPTQ,
         GptqV2 = MOEKERN_ENCODING_GPTQ_V2,
         Awq = MOEKERN_ENCODING_AWQ,
+        Lossless = MOEKERN_ENCODING_LOSSLESS,
     }
     /// Contents says whether earlier work may still write a matrix.
     #[derive(Default)]

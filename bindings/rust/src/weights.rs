@@ -77,7 +77,7 @@ mirror! {
 }
 
 impl Context {
-    /// The bytes that [`Context::pack`] writes for one expert.
+    /// The bytes that [`Context::pack`] writes for one expert; for lossless weights, the least.
     pub fn pack_size(&self, matrix: &Matrix) -> Result<usize> {
         // SAFETY: see `ask`.
         self.ask(matrix, |raw, bytes| unsafe {
@@ -85,7 +85,16 @@ impl Context {
         })
     }
 
-    /// Writes a four-bit matrix to `packed`, which is then that field of it for other calls.
+    /// Writes the bytes that each expert needs to `bytes`, i64 `[E]`.
+    pub fn pack_measure(&self, matrix: &Matrix, bytes: TensorMut, stream: Stream) -> Result<()> {
+        let bytes: sys::moekern_tensor = bytes.lower(&mut Frame::new(self.space()), "bytes")?;
+        // SAFETY: see `submit`. `bytes` is borrowed as long as `matrix` is, and is ours alone.
+        self.submit(*matrix, stream, |raw, stream| unsafe {
+            call!(moekern_pack_measure(self.as_raw(), raw, &bytes, stream))
+        })
+    }
+
+    /// Writes a four-bit or lossless matrix to `packed`, which is then that field for other calls.
     pub fn pack(&self, matrix: &Matrix, packed: TensorMut, stream: Stream) -> Result<()> {
         let matrix = Matrix {
             packed: packed.as_tensor(),

@@ -47,10 +47,11 @@ Palette<T> make_palette(const Levels &levels, float zero_point, float scale) {
 
 // A micropanel of weights that are not plain, where the matrix has it.
 struct Source {
-  const uint8_t *data; // its first row, or if packed its first step, which has a record
-  ptrdiff_t stride;    // between its rows, in bytes
-  int first_row;       // if packed, it has this row of the panel and those 4, 8 and 12 further on
-  int channel;         // where it starts in its rows
+  const uint8_t *data;   // its first row, or if packed its first step, which has a record
+  ptrdiff_t stride;      // between its rows, in bytes
+  int first_row;         // if packed, it has this row of the panel and those 4, 8 and 12 further on
+  int channel;           // where it starts in its rows
+  const uint8_t *expert; // where its matrix starts
   const Matrix &matrix;
   const Tile &tile; // gives its depth and the matrix's scales
 };

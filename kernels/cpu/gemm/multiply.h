@@ -84,8 +84,13 @@ private:
         task_.packed
             ? panel * stride + packing::step_offset(matrix.format, channel / packing::kStepCols)
             : (task_.first_column + index) * stride;
-    return {
-        expert + offset, micropanels_ * stride, index % kPanelMicropanels, channel, matrix, tile};
+    return {expert + offset,
+            micropanels_ * stride,
+            index % kPanelMicropanels,
+            channel,
+            expert,
+            matrix,
+            tile};
   }
 
   // A copy of a micropanel that N or K cuts short.

@@ -1,6 +1,7 @@
 // The pairs of weights and activations that the CPU runs, for one instruction set.
 #pragma once
 
+#include "kernels/cpu/gemm/lossless.h"
 #include "kernels/cpu/gemm/multiply.h"
 
 namespace moekern::cpu {
@@ -9,6 +10,8 @@ template <class Isa, Layout kLayout>
 void multiply_floats(const GemmCall &call, const Task &task, const TaskMemory &memory) {
   if constexpr (kLayout == layouts::kPlain) {
     visit_float(call.matrix.dtype, [&]<class T>(T) { multiply_as<Isa, T>(call, task, memory); });
+  } else if constexpr (kLayout == layouts::kLossless) {
+    multiply_as<Isa, Bf16>(call, task, memory, restore_lossless<Isa>);
   } else if (call.input.dtype == DType::bf16) {
     multiply_as<Isa, Bf16>(call, task, memory, dequantize<Isa, kLayout, Bf16>);
   } else {

@@ -105,12 +105,28 @@ __device__ inline void mma_e4m3(float (&sums)[4], const uint2 &upper, const uint
                  "r"(column.y));
 }
 
+// Of an 8 x 8 matrix of 16-bit values, of which lane l has pair l % 4 of row l / 4.
+__device__ inline uint32_t transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Lanes 8i to 8i + 7 point at the 16-byte rows of matrix i, in shared memory. Word i of lane l is
 // then word l % 4 of that matrix's row l / 4.
 __device__ inline uint4 load_matrices(uint32_t row) {
   uint4 words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(row)
+               : "memory");
+  return words;
+}
+
+// Likewise, for the first 16 lanes' rows.
+__device__ inline uint2 load_two_matrices(uint32_t row) {
+  uint2 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(words.x), "=r"(words.y)
                : "r"(row)
                : "memory");
   return words;

@@ -105,6 +105,79 @@ __device__ inline void copy_16_if(bool wanted, uint32_t destination, const void 
                : "memory");
 }
 
+// What L2 does with the lines of a copy.
+__device__ inline uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline uint64_t evict_normal() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// The same value, which ptxas cannot split into a uniform part and the rest: grids have one
+// dimension.
+__device__ inline uint32_t whole(uint32_t value) { return value ^ blockIdx.y; }
+
+// As copy_16_if, with a policy. `destination` must be a `whole` value plus a constant: for any
+// other, ptxas 13.0 may emit an illegal instruction.
+__device__ inline void stream_16_if(bool wanted, uint32_t destination, const void *source,
+                                    int bytes, uint64_t policy) {
+  asm volatile(MOEKERN_IF "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%1], [%2], 16, %3, "
+                          "%4;\n}" ::"r"(int{wanted}),
+               "r"(destination), "l"(source), "r"(bytes), "l"(policy)
+               : "memory");
+}
+
+__device__ inline void publish_if(bool wanted, void *address, uint32_t value) {
+  asm volatile(MOEKERN_IF "st.relaxed.gpu.global.b32 [%1], %2;\n}" ::"r"(int{wanted}), "l"(address),
+               "r"(value)
+               : "memory");
+}
+
+__device__ inline void publish_if(bool wanted, void *address, const uint2 &value) {
+  asm volatile(MOEKERN_IF "st.relaxed.gpu.global.v2.b32 [%1], {%2, %3};\n}" ::"r"(int{wanted}),
+               "l"(address), "r"(value.x), "r"(value.y)
+               : "memory");
+}
+
+// From shared memory. Else `value` stays as it is.
+__device__ inline void read_if(bool wanted, uint4 &value, const uint4 *address) {
+  int flag = wanted;
+  asm volatile(MOEKERN_IF "ld.shared.v4.b32 {%1, %2, %3, %4}, [%5];\n}"
+               : "+r"(flag), "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+               : "r"(shared_address(address))
+               : "memory");
+}
+
+// These add 1. The first gives the earlier count, or 0 if not wanted.
+__device__ inline int count_if(bool wanted, int *counter) {
+  int flag = wanted;
+  int count = 0;
+  asm volatile(MOEKERN_IF "atom.relaxed.gpu.global.add.s32 %1, [%2], 1;\n}"
+               : "+r"(flag), "+r"(count)
+               : "l"(counter)
+               : "memory");
+  return count;
+}
+
+__device__ inline void add_release_if(bool wanted, int *counter) {
+  asm volatile(MOEKERN_IF "red.release.gpu.global.add.s32 [%1], 1;\n}" ::"r"(int{wanted}),
+               "l"(counter)
+               : "memory");
+}
+
+__device__ inline void reload_if(bool wanted, uint32_t &value, const void *address) {
+  int flag = wanted;
+  asm volatile(MOEKERN_IF "ld.relaxed.gpu.global.b32 %1, [%2];\n}"
+               : "+r"(flag), "+r"(value)
+               : "l"(address)
+               : "memory");
+}
+
 __device__ inline void copy_4_if(bool wanted, void *destination, const void *source) {
   asm volatile(MOEKERN_IF "cp.async.ca.shared.global [%1], [%2], 4;\n}" ::"r"(int{wanted}),
                "r"(shared_address(destination)), "l"(source)

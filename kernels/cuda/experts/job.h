@@ -9,6 +9,7 @@
 #include "kernels/cuda/experts/tiles.h"
 #include "kernels/cuda/runtime/architecture.h"
 #include "kernels/cuda/runtime/workspace.h"
+#include "kernels/formats/lossless.h"
 
 namespace moekern::cuda {
 
@@ -38,13 +39,20 @@ struct Weights {
   const char *data = nullptr;
   int64_t expert_stride = 0; // bytes
   int row_stride = 0;        // bytes, between panels if packed; the header keeps it below 2^31
-  int scale_col_stride = 0;
+  union {
+    int scale_col_stride = 0;
+    int overflow_entries; // of lossless weights, which have no scales
+  };
   Table scales; // absent means 1
   Table factors;
   Table bias;
 
   constexpr int64_t first_scale(int expert, int row) const {
     return scales.index(expert, row / kScaleBlock);
+  }
+  // Of lossless weights with so many rows.
+  constexpr packing::Overflow overflow(int expert, int rows) const {
+    return packing::overflow_of(data + expert * expert_stride, rows, row_stride, overflow_entries);
   }
 };
 

@@ -13,7 +13,7 @@ namespace moekern::cuda {
 class Experts {
 public:
   virtual ~Experts() = default;
-  // Adds the launches that follow those of plan_routing.
+  // Adds all launches, those of plan_routing too.
   virtual void plan(const Batch &batch, LayerPlan &plan) const = 0;
   // Where the scratch of any such batch ends, if that of the routing ends at `carver`.
   virtual size_t scratch_bytes(ScratchCarver carver, int tokens, int top_k) const = 0;

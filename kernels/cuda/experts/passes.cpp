@@ -1,5 +1,7 @@
 #include "kernels/cuda/experts/passes.h"
 
+#include "kernels/formats/packing.h"
+
 #include <algorithm>
 
 namespace moekern::cuda {
@@ -35,13 +37,17 @@ Pass make_pass(const Matrix &matrix, const Matrix &gate, Mainloop mainloop) {
 }
 
 Weights describe(const Matrix *matrix) {
-  return {static_cast<const char *>(matrix->data),
-          matrix->expert_stride * size_of(matrix->dtype),
-          static_cast<int>(matrix->row_stride * size_of(matrix->dtype)),
-          matrix->scale_col_stride,
-          matrix->scales,
-          matrix->factors,
-          matrix->bias};
+  Weights weights{static_cast<const char *>(matrix->data),
+                  matrix->expert_stride * size_of(matrix->dtype),
+                  static_cast<int>(matrix->row_stride * size_of(matrix->dtype)),
+                  {matrix->scale_col_stride},
+                  matrix->scales,
+                  matrix->factors,
+                  matrix->bias};
+  if (matrix->format.layout == layouts::kLossless) {
+    weights.overflow_entries = matrix->overflow_entries;
+  }
+  return weights;
 }
 
 } // namespace
@@ -80,6 +86,17 @@ Activations by_position(const ScaledRows &rows) {
     activations.scale_block_stride = static_cast<int>(rows.scales.stride);
   }
   return activations;
+}
+
+WeightGuess guess_weights(const Matrix &matrix, int most_bytes) {
+  const int most_runs = most_bytes / WeightGuess::kRunBytes;
+  const int64_t size = size_of(matrix.dtype);
+  const int64_t bytes = packing::unbroken_bytes(matrix);
+  // Spread over all experts, so that the share that is of use does not depend on luck.
+  const auto runs_per_expert = static_cast<int>(
+      std::min<int64_t>(bytes / WeightGuess::kRunBytes, most_runs / matrix.experts));
+  return {static_cast<const char *>(matrix.data), matrix.expert_stride * size, runs_per_expert,
+          runs_per_expert * matrix.experts};
 }
 
 bool is_simple(const Weights &weights) {

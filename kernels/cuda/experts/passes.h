@@ -26,6 +26,8 @@ Activations by_route(const ScaledRows &rows, int routes_per_row);
 // Rows in the order of the sorted routes. `scales` has a row per scale block.
 Activations by_position(const ScaledRows &rows);
 
+WeightGuess guess_weights(const Matrix &matrix, int most_bytes);
+
 // Hopper's builds without recipes take only such weights, and only jobs that have none.
 bool is_simple(const Weights &weights);
 bool has_recipe(const GemmJob &job, const GemmBank &first);

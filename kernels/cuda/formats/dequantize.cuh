@@ -4,6 +4,7 @@
 #include "kernels/cuda/formats/fp4.cuh"
 #include "kernels/cuda/formats/fp8.cuh"
 #include "kernels/cuda/formats/int4.cuh"
+#include "kernels/cuda/formats/lossless.cuh"
 
 namespace moekern::cuda {
 
@@ -22,9 +23,14 @@ static_assert((kDequantizedLayouts & layouts_where([](const LayoutRow &row) {
                })) == 1U << static_cast<unsigned>(layouts::kE4m3),
               "of the layouts that are not packed, the kernels can load e4m3 alone");
 
+// Those that run in f16 too.
+constexpr uint32_t kLossyLayouts =
+    kDequantizedLayouts & ~(1U << static_cast<unsigned>(layouts::kLossless));
+
 // Calls `visit` with the format's dequantiser. The host refuses a layout that has none, so the last
 // needs no test.
-template <bool kF16, bool kConverts, uint32_t kLeft = kDequantizedLayouts, class Visit>
+template <bool kF16, bool kConverts, uint32_t kLeft = kF16 ? kLossyLayouts : kDequantizedLayouts,
+          class Visit>
 __device__ __forceinline__ void visit_dequantizer(const Format &format, Visit visit) {
   constexpr auto kLayout = static_cast<Layout>(std::countr_zero(kLeft));
   if constexpr (constexpr uint32_t kRest = kLeft & (kLeft - 1); kRest != 0) {

@@ -1,6 +1,6 @@
 // A dequantiser turns weights into 16-bit values in registers, for mma.sync and wgmma alike.
 //
-// One for packed weights has:
+// One for four-bit weights has:
 //   known(format)                    the format, with constants where the choice of it implies them
 //   read(format, record)             the Scales of a record
 //   dequantize(word, scales, slice)  the Fragment of a word of the step

@@ -13,12 +13,6 @@ constexpr int kLinesOfBlock = 64;
 constexpr int kStepsAtOnce = 4;
 constexpr int kThreads = kLinesOfBlock * kStepsAtOnce;
 
-struct StoreWord {
-  constexpr void operator()(void *address, uint32_t word) const {
-    *static_cast<uint32_t *>(address) = word;
-  }
-};
-
 __global__ void __launch_bounds__(kThreads) pack(const __grid_constant__ PackCall call) {
   const int lines = packing::lines_of(call.packed.rows);
   const int bands = ceil_div(lines, kLinesOfBlock);

@@ -87,6 +87,21 @@ template <bool kRecipes> __device__ void quantize_groups(const QuantizeCall &cal
                 });
 }
 
+// By one warp, in any way. For a scale by row, it first reads all of the piece's row.
+__device__ __forceinline__ void quantize_piece(QuantizeCall call, int piece) {
+  if (scales_whole_rows(call)) {
+    const int row = piece / pieces_per_row(call);
+    float largest = 0.0F;
+#pragma unroll 1
+    for (int index = 0; index < pieces_per_row(call); ++index) {
+      largest = RowPiece(call, row, index).largest(half_of(call.input.dtype), largest);
+    }
+    *call.scales.row<float>(row) = scale_for(largest_over_lanes<kWarpSize>(largest));
+    call.scale = call.scales.row<float>(row);
+  }
+  quantize_groups<true>(call, piece);
+}
+
 // A team of warps holds a row in its registers. Only pieces that outnumber the block's warps are
 // read twice.
 __device__ inline void quantize_whole_rows(const QuantizeCall &call, int block) {

@@ -15,6 +15,12 @@ LayerSetup::LayerSetup(const LayerSpec &given) : spec(given), shape(shape_of(giv
   }
 }
 
+QuantizeCall LayerSetup::copy_for(int bank, const Chunk &chunk, const LayerScratch &scratch) const {
+  const ActivationFormat &format = spec.bank(bank).input;
+  return {chunk.call.input, scratch.banks[bank].input, scratch.banks[bank].input_scales,
+          format.static_scale, format.quantization};
+}
+
 GemmJob LayerSetup::make_job(const Launch &launch, const Chunk &chunk,
                              const LayerScratch &scratch) const {
   const Rows &weights = chunk.route.weights;

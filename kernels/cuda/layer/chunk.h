@@ -31,6 +31,8 @@ struct Chunk {
 struct LayerSetup {
   explicit LayerSetup(const LayerSpec &given);
 
+  // Makes a bank's quantised input.
+  QuantizeCall copy_for(int bank, const Chunk &chunk, const LayerScratch &scratch) const;
   GemmJob make_job(const Launch &launch, const Chunk &chunk, const LayerScratch &scratch) const;
   GemmBank make_bank(const GemmJob &job, int index, const Chunk &chunk,
                      const LayerScratch &scratch) const;

@@ -19,6 +19,19 @@ RouteJob finished_routing(const Rows &ids, const Rows &weights) {
   chunk.route = finished_routing(chunk.route.ids, chunk.route.weights);
 }
 
+LayerScratch carve_for(const LayerPlan &plan, const LayerShape &shape, Chunk &chunk) {
+  const auto has = [&](Kernel kernel) {
+    return std::ranges::any_of(plan, [&](const Launch &launch) { return launch.kernel == kernel; });
+  };
+  if (has(Kernel::decode_fused)) {
+    return {};
+  }
+  const Batch &batch = chunk.batch;
+  const DType half = chunk.call.output.dtype;
+  return has(Kernel::decode) ? carve_decode(chunk.carver, shape, batch.tokens, batch.routes(), half)
+                             : carve_layer(chunk.carver, shape, batch.tokens, batch.top_k, half);
+}
+
 } // namespace
 
 CudaLayer::CudaLayer(const Device &device, const Kernels &kernels, const KernelSet &set,
@@ -41,7 +54,6 @@ LayerPlan CudaLayer::plan(const LayerCall &call) const {
 
 LayerPlan CudaLayer::plan(const Batch &batch) const {
   LayerPlan launches;
-  plan_routing(setup_.shape, batch, launches);
   experts_->plan(batch, launches);
   return launches;
 }
@@ -58,10 +70,7 @@ void CudaLayer::run(const LayerCall &call, const Resources &resources) const {
                 .stream = {kernels_, static_cast<CUstream>(resources.stream)}};
     prepare_routing(chunk);
     const LayerPlan launches = plan(chunk.batch);
-    const bool fused = launches.end()[-1].kernel == Kernel::decode_fused;
-    execute(launches, chunk,
-            fused ? LayerScratch{}
-                  : carve_layer(chunk.carver, setup_.shape, count, top_k, call.output.dtype));
+    execute(launches, chunk, carve_for(launches, setup_.shape, chunk));
   }
 }
 
@@ -114,12 +123,14 @@ void CudaLayer::execute(const LayerPlan &plan, Chunk &chunk, const LayerScratch 
       route(chunk);
       break;
     case Kernel::quantize:
-      launch_quantize(copy_for(std::countr_zero(launch.quantizes), chunk, scratch), chunk.stream);
+      launch_quantize(setup_.copy_for(std::countr_zero(launch.quantizes), chunk, scratch),
+                      chunk.stream);
       break;
     case Kernel::sort:
       sort(launch, chunk, scratch);
       break;
     case Kernel::gemm:
+    case Kernel::decode:
     case Kernel::decode_fused:
     case Kernel::decode_dequant:
       experts_->run(launch, earlier++, chunk, scratch);
@@ -129,12 +140,6 @@ void CudaLayer::execute(const LayerPlan &plan, Chunk &chunk, const LayerScratch 
       break;
     }
   }
-}
-
-QuantizeCall CudaLayer::copy_for(int bank, const Chunk &chunk, const LayerScratch &scratch) const {
-  const ActivationFormat &format = setup_.spec.bank(bank).input;
-  return {chunk.call.input, scratch.banks[bank].input, scratch.banks[bank].input_scales,
-          format.static_scale, format.quantization};
 }
 
 // These are out of line, or their parameters would stay on the stack while the GEMMs are launched.
@@ -151,7 +156,7 @@ QuantizeCall CudaLayer::copy_for(int bank, const Chunk &chunk, const LayerScratc
   Prelude prelude{.route = chunk.route, .shared_gate = chunk.shared_gate};
   for (int bank = 0, copies = 0; bank < kMostBanks; ++bank) {
     if (holds(launch.quantizes, bank)) {
-      prelude.quantize[copies++] = copy_for(bank, chunk, scratch);
+      prelude.quantize[copies++] = setup_.copy_for(bank, chunk, scratch);
     }
   }
   const ExpertIds local{.experts = setup_.shape.experts};

@@ -26,7 +26,6 @@ private:
   LayerPlan plan(const Batch &batch) const;
   void prepare_routing(Chunk &chunk) const;
   void execute(const LayerPlan &plan, Chunk &chunk, const LayerScratch &scratch) const;
-  QuantizeCall copy_for(int bank, const Chunk &chunk, const LayerScratch &scratch) const;
   void router(const Chunk &chunk) const;
   void sort(const Launch &launch, const Chunk &chunk, const LayerScratch &scratch) const;
   void combine(const Chunk &chunk, const LayerScratch &scratch) const;

@@ -1,5 +1,6 @@
 #include "kernels/cuda/layer/plan.h"
 
+#include "kernels/cuda/linear/plan.h"
 #include "kernels/cuda/route/plan.h"
 
 #include <bit>
@@ -63,6 +64,10 @@ LayerShape shape_of(const LayerSpec &spec) {
   shape.routes_to_banks = !routing.token_table.present() && !routing.replica_slots.present() &&
                           spec.meaning.map == nullptr && spec.meaning.identity_experts == 0;
   shape.main_bank = main_bank_of(spec, shape);
+  shape.logits = spec.logit_count;
+  shape.token_types = routing.types;
+  shape.router_inputs = spec.router.cols;
+  shape.router_value_bytes = linear::in_pieces(spec.router) ? size_of(spec.router.dtype) : 0;
   return shape;
 }
 
@@ -72,7 +77,8 @@ Batch batch_of(const LayerCall &call, const Routing &routing) {
           .has_router_input = call.router_input.present(),
           .has_ids = call.ids.present(),
           .has_types = call.tokens.types.present(),
-          .quantized = type_of(call.input) != ActivationType::floats};
+          .quantized = type_of(call.input) != ActivationType::floats,
+          .router_input_in_pieces = linear::in_pieces(call.router_input)};
 }
 
 BankSet banks_to_run(const LayerShape &shape, const Batch &batch) {

@@ -31,6 +31,10 @@ struct BankShape {
   constexpr bool runs_only(Mainloop mainloop) const {
     return mainloops[kGateUp] == mainloop && mainloops[kDown] == mainloop;
   }
+  // Of down's input before that is quantised, if it is.
+  constexpr DType unquantized(DType half) const {
+    return input(kDown) == ActivationType::floats ? half : DType::f32;
+  }
   // Of down's input.
   constexpr int scale_blocks() const {
     return input(kDown) != ActivationType::floats ? ceil_div(first_channel + width, kScaleBlock)
@@ -48,6 +52,16 @@ struct LayerShape {
   // The bank that tokens of type 0 go to, or -1 if there are several. Tokens of other types, such
   // as those of images, come in large batches.
   int main_bank = 0;
+  int logits = experts; // that routing chooses among
+  int token_types = 0;
+  int router_inputs = 0;
+  int router_value_bytes = 0; // 0 unless its rows are whole aligned pieces
+
+  constexpr bool has_one_mainloop() const {
+    return std::ranges::all_of(banks, [&](const BankShape &bank) {
+      return !bank.present() || bank.runs_only(banks[0].mainloops[kGateUp]);
+    });
+  }
 };
 
 LayerShape shape_of(const LayerSpec &spec);
@@ -63,6 +77,7 @@ struct Batch {
   bool has_ids = false;
   bool has_types = false;
   bool quantized = false; // its input is so already
+  bool router_input_in_pieces = true;
 
   constexpr int routes() const { return tokens * top_k; }
   constexpr int routes_of(int bank) const { return bank == kSharedBank ? shared_tokens : routes(); }

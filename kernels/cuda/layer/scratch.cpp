@@ -12,23 +12,42 @@ constexpr int kCacheLine = 128;
 
 // For banks that are never given the same route.
 void carve_activations(ScratchCarver &carver, std::span<const BankShape> banks, int routes,
-                       DType half, std::span<BankScratch> scratch) {
+                       DType half, bool quantized, std::span<BankScratch> scratch) {
+  const auto dtype_for = [&](const BankShape &bank) {
+    return quantized ? dtype_of(bank.input(kDown), half) : bank.unquantized(half);
+  };
   int row_bytes = 0;
   int blocks = 0;
   for (const BankShape &bank : banks) {
-    row_bytes = std::max(row_bytes, bank.width * operand_bytes(bank.mainloops[kDown]));
-    blocks = std::max(blocks, bank.scale_blocks());
+    row_bytes = std::max(row_bytes, bank.width * size_of(dtype_for(bank)));
+    blocks = std::max(blocks, quantized ? bank.scale_blocks() : 0);
   }
   const Rows scales = carver.take_rows(DType::f32, blocks, routes);
   void *data = carver.take<std::byte>(static_cast<size_t>(routes) * row_bytes);
   for (size_t index = 0; index < banks.size() && banks[index].present(); ++index) {
     const BankShape &bank = banks[index];
-    const DType dtype = dtype_of(bank.input(kDown), half);
+    const DType dtype = dtype_for(bank);
     scratch[index].activations = {data, dtype, routes, bank.width, row_bytes / size_of(dtype)};
-    if (bank.scale_blocks() > 0) {
+    if (dtype == DType::e4m3) {
       scratch[index].activation_scales = scales.slice(0, bank.scale_blocks());
     }
   }
+}
+
+LayerScratch carve_inputs(ScratchCarver &carver, const LayerShape &shape, int tokens, DType half) {
+  LayerScratch scratch{};
+  for (int index = 0; index < kMostBanks; ++index) {
+    const BankShape &bank = shape.banks[index];
+    BankScratch &own = scratch.banks[index];
+    if (bank.quantizes() && bank.input_of == index) {
+      own.input = carver.take_rows(dtype_of(bank.input(kGateUp), half), tokens, shape.hidden);
+      own.input_scales =
+          carver.take_rows(DType::f32, tokens, scales_per_row(bank.quantization, shape.hidden));
+    } else if (bank.quantizes()) {
+      own = scratch.banks[bank.input_of];
+    }
+  }
+  return scratch;
 }
 
 } // namespace
@@ -59,21 +78,11 @@ LayerScratch carve_layer(ScratchCarver &carver, const LayerShape &shape, int tok
                          DType half) {
   const int routes = tokens * top_k;
   const int shared_routes = shape.banks[kSharedBank].present() ? tokens : 0;
-  LayerScratch scratch{};
-  for (int index = 0; index < kMostBanks; ++index) {
-    const BankShape &bank = shape.banks[index];
-    BankScratch &own = scratch.banks[index];
-    if (bank.quantizes() && bank.input_of == index) {
-      own.input = carver.take_rows(dtype_of(bank.input(kGateUp), half), tokens, shape.hidden);
-      own.input_scales =
-          carver.take_rows(DType::f32, tokens, scales_per_row(bank.quantization, shape.hidden));
-    } else if (bank.quantizes()) {
-      own = scratch.banks[bank.input_of];
-    }
-  }
+  LayerScratch scratch = carve_inputs(carver, shape, tokens, half);
   const std::span banks(shape.banks);
-  carve_activations(carver, banks.first(kSharedBank), routes, half, scratch.banks);
-  carve_activations(carver, banks.last(1), shared_routes, half, std::span(scratch.banks).last(1));
+  carve_activations(carver, banks.first(kSharedBank), routes, half, true, scratch.banks);
+  carve_activations(carver, banks.last(1), shared_routes, half, true,
+                    std::span(scratch.banks).last(1));
   scratch.outputs =
       carver.take_rows(half, routes + shared_routes, shape.hidden, kCacheLine / size_of(half));
   scratch.sorted_routes = carver.take<int>(routes);
@@ -84,6 +93,20 @@ LayerScratch carve_layer(ScratchCarver &carver, const LayerShape &shape, int tok
     end += banks[index].experts;
     scratch.queue.bank_ends[index] = end;
   }
+  return scratch;
+}
+
+LayerScratch carve_decode(ScratchCarver &carver, const LayerShape &shape, int tokens, int routes,
+                          DType half) {
+  const int shared_routes = shape.banks[kSharedBank].present() ? tokens : 0;
+  LayerScratch scratch = carve_inputs(carver, shape, tokens, half);
+  scratch.positions = carver.take<int>(routes);
+  const std::span banks(shape.banks);
+  carve_activations(carver, banks.first(kSharedBank), routes, half, false, scratch.banks);
+  carve_activations(carver, banks.last(1), shared_routes, half, false,
+                    std::span(scratch.banks).last(1));
+  scratch.outputs =
+      carver.take_rows(half, routes + shared_routes, shape.hidden, kCacheLine / size_of(half));
   return scratch;
 }
 

@@ -35,4 +35,9 @@ struct LayerScratch {
 LayerScratch carve_layer(ScratchCarver &carver, const LayerShape &shape, int tokens, int top_k,
                          DType half = DType::bf16);
 
+// For the decode kernel. Each route has a row of unquantised activations, and one of outputs. Those
+// lie in one piece, in that order.
+LayerScratch carve_decode(ScratchCarver &carver, const LayerShape &shape, int tokens, int routes,
+                          DType half = DType::bf16);
+
 } // namespace moekern::cuda

@@ -32,10 +32,6 @@ template <Operands kOperands> __device__ uint2 operand(const uint4 &piece, int s
   }
 }
 
-// An MMA wants two rows' words in alternate registers. The compiler would move them there anew for
-// each MMA, but it keeps a copy that it cannot see through: grids have one dimension.
-__device__ inline uint32_t copy_of(uint32_t word) { return word ^ blockIdx.y; }
-
 // The leading bf16 of two f32 values, which keep the rest. Three terms use up all 24 bits.
 __device__ inline uint32_t take_term(uint32_t &low, uint32_t &high) {
   const uint32_t pair = __byte_perm(low, high, 0x7632);
@@ -71,7 +67,9 @@ template <Operands kOperands, int kRowGroups, int kTokenGroups> struct Ktile {
       return {take_term(rest.x, rest.y), take_term(rest.z, rest.w)};
     } else if constexpr (size_of(weights_of(kOperands)) == 2 && kTokenGroups > 1) {
       const uint2 values = operand<kOperands>(weights[group][0], step);
-      return {copy_of(values.x), copy_of(values.y)};
+      // An MMA wants two rows' words in alternate registers. The compiler would move them there
+      // anew for each MMA, but it keeps a copy that it cannot see through.
+      return {whole(values.x), whole(values.y)};
     } else {
       return operand<kOperands>(weights[group][0], step);
     }

@@ -5,7 +5,6 @@
 namespace moekern::cuda::linear {
 namespace {
 
-constexpr int kFewestSegmentKtiles = 4; // each segment costs the tiled kernel a round of additions
 constexpr int64_t kMostPrefetchedBytes = 20 << 20; // two calls' worth fit in L2
 
 // The cost model, in cycles.
@@ -24,25 +23,16 @@ int64_t channel_bytes(const LinearCall &call) {
   return int64_t{call.matrix.cols} * size_of(call.matrix.dtype) * matrices_of(call);
 }
 
-bool in_pieces(const void *data, DType dtype, int cols, int64_t stride) {
-  return reinterpret_cast<uintptr_t>(data) % kPieceBytes == 0 &&
-         cols * size_of(dtype) % kPieceBytes == 0 && stride * size_of(dtype) % kPieceBytes == 0;
-}
-
-bool in_pieces(const Matrix &matrix) {
-  return in_pieces(matrix.data, matrix.dtype, matrix.cols, matrix.row_stride);
-}
-
-bool in_pieces(const LinearCall &call) {
-  return in_pieces(call.input.data, call.input.dtype, call.input.cols, call.input.stride) &&
-         in_pieces(call.matrix) && (!call.up.present() || in_pieces(call.up));
+bool all_in_pieces(const LinearCall &call) {
+  return in_pieces(call.input) && in_pieces(call.matrix) &&
+         (!call.up.present() || in_pieces(call.up));
 }
 
 bool suits(const Variant &variant, const LinearCall &call) {
   const bool settled = call.matrix.settled && (call.up.settled || !call.up.present());
   const bool whole_ktiles = call.input.cols * size_of(call.input.dtype) % kKtileBytes == 0;
   return variant.takes(operands_of(call)) &&
-         (variant.algorithm == Algorithm::gathered) != in_pieces(call) &&
+         (variant.algorithm == Algorithm::gathered) != all_in_pieces(call) &&
          (variant.algorithm != Algorithm::staged ||
           (settled && whole_ktiles && call.output.rows <= variant.tokens));
 }
@@ -79,8 +69,6 @@ Plan plan_tiles(const LinearCall &call, int variant, int channels, int tokens, i
   const int channel_tiles = ceil_div(call.output.cols, channels);
   const int token_tiles = ceil_div(call.output.rows, tokens);
   const int row_bytes = call.input.cols * size_of(call.input.dtype);
-  const int segment_ktiles =
-      std::max(ceil_div(row_bytes, kKtileBytes * kMostSegments), kFewestSegmentKtiles);
   const int64_t tile_bytes = std::max<int64_t>(channels * channel_bytes(call), 1);
   const auto prefetched_tiles =
       static_cast<int>(std::min<int64_t>(channel_tiles, kMostPrefetchedBytes / tile_bytes));
@@ -97,7 +85,7 @@ Plan plan_tiles(const LinearCall &call, int variant, int channels, int tokens, i
           .channel_tiles = channel_tiles,
           .blocks = channel_tiles * token_tiles,
           .row_bytes = row_bytes,
-          .segment_bytes = segment_ktiles * kKtileBytes,
+          .segment_bytes = segment_bytes(row_bytes),
           .staged_pitch = staged_pitch,
           .staged_bytes = staged_pitch * channels * matrices_of(call),
           .prefetching_blocks = prefetched_tiles * prefetch_step,

@@ -16,6 +16,26 @@ constexpr int kKtileBytes = 4 * kPieceBytes; // of a token; f32 weights have twi
 constexpr int kMostSegments = 16;
 constexpr int kMostStagedBytes = 168 * 1024;
 
+// Of a token whose row has `row_bytes`.
+constexpr int segment_bytes(int row_bytes) {
+  constexpr int kFewestKtiles = 4; // each segment costs the tiled kernel a round of additions
+  return std::max(ceil_div(row_bytes, kKtileBytes * kMostSegments), kFewestKtiles) * kKtileBytes;
+}
+
+// Whether rows are whole aligned pieces.
+inline bool in_pieces(const void *data, DType dtype, int cols, int64_t stride) {
+  return reinterpret_cast<uintptr_t>(data) % kPieceBytes == 0 &&
+         cols * size_of(dtype) % kPieceBytes == 0 && stride * size_of(dtype) % kPieceBytes == 0;
+}
+
+inline bool in_pieces(const Matrix &matrix) {
+  return in_pieces(matrix.data, matrix.dtype, matrix.cols, matrix.row_stride);
+}
+
+inline bool in_pieces(const Rows &rows) {
+  return in_pieces(rows.data, rows.dtype, rows.cols, rows.stride);
+}
+
 // The dtype of both weights and input, or of each.
 enum class Operands { bf16, f16, e4m3, f32_by_bf16, f32_by_f16 };
 

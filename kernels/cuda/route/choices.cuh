@@ -9,7 +9,11 @@ namespace moekern::cuda {
 template <bool kRecipes = true> class Choices {
 public:
   __device__ Choices(const RouteJob &job, int token)
-      : job_(job), routing_(job.routing), token_(token), scores_{job.routing, job.plan} {}
+      : Choices(job, token, job.logits, job.ranked) {}
+  // With other rows in place of the job's.
+  __device__ Choices(const RouteJob &job, int token, const Rows &logits, const Rows &ranked)
+      : job_(job), routing_(job.routing), logits_(logits), ranked_(ranked),
+        token_(token), scores_{job.routing, job.plan} {}
 
   // `rank(scores, contest)` returns the winners.
   template <class Rank> __device__ void choose(const Contest *contests, Rank rank) {
@@ -39,7 +43,7 @@ public:
     }
     float weight = 0.0F;
     if (has_slot()) {
-      weight = scores_.of<false>(clamp_logit(load_logit(job_.logits, token_, expert_)));
+      weight = scores_.of<false>(clamp_logit(load_logit(logits_, token_, expert_)));
     }
     return normalize<false>(weight);
   }
@@ -99,7 +103,7 @@ private:
   __device__ int last_of_the_best() const {
     int last = kNoExpert;
     for (int expert = contest_.first + lane_index(); expert < contest_end(); expert += kWarpSize) {
-      const float value = load_logit(job_.ranked, token_, expert);
+      const float value = load_logit(ranked_, token_, expert);
       const float key = scores_.are_given() ? given_key(value) : clamp_logit(value);
       last = key == scores_.largest_logit ? expert : last;
     }
@@ -115,7 +119,7 @@ private:
       float sum = 0.0F;
 #pragma unroll 1
       for (int other = contest_.first + lane_index(); other < contest_end(); other += kWarpSize) {
-        const float logit = clamp_logit(load_logit(job_.logits, token_, other));
+        const float logit = clamp_logit(load_logit(logits_, token_, other));
         const bool won = slot > 0 && (logit > winning || (logit == winning && other < winner));
         const float gap = __fsub_rn(winning, logit);
         const float reach =
@@ -131,7 +135,7 @@ private:
   __device__ float weigh_by_recipe() const {
     const bool scaled = has_expert() && routing_.expert_scales != nullptr;
     const float expert_scale = scaled ? routing_.expert_scales[expert_] : 1.0F;
-    const float logit = has_expert() ? load_logit(job_.logits, token_, expert_) : 0.0F;
+    const float logit = has_expert() ? load_logit(logits_, token_, expert_) : 0.0F;
     float score;
     if (scores_.are_given()) {
       score = isfinite(logit) ? logit : 0.0F;
@@ -160,6 +164,8 @@ private:
 
   const RouteJob &job_;
   const Routing &routing_;
+  const Rows &logits_;
+  const Rows &ranked_;
   int token_;
   Scores scores_;
   Contest contest_;

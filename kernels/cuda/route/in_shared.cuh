@@ -8,11 +8,6 @@ namespace moekern::cuda {
 
 class SharedRouter {
 public:
-  // Words of shared memory that a warp needs, aligned to 16 bytes.
-  static constexpr int shared_words(int experts) {
-    return 2 * round_up(experts, kWarpSize) + kWarpSize;
-  }
-
   __device__ SharedRouter(Scores &scores, const Contest &contest, uint32_t *shared)
       : routing_(scores.routing), scores_(scores), first_(contest.first),
         experts_(contest.group_size * routing_.groups), lane_(lane_index()), exchange_(shared),
@@ -157,7 +152,8 @@ private:
     int count = 0;
     int equal = 0;
     uint32_t next = lane_ < experts_ ? keys_[lane_] : kExcluded;
-    for (int expert = lane_; expert - lane_ < experts_; expert += kWarpSize) {
+    for (int base = 0; base < experts_; base += kWarpSize) {
+      const int expert = base + lane_;
       const uint32_t key = next;
       next = expert + kWarpSize < experts_ ? keys_[expert + kWarpSize] : kExcluded;
       const bool listed =

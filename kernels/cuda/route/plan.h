@@ -27,6 +27,9 @@ struct RouterPlan {
   constexpr bool in_registers() const { return run <= kLongestRun; }
 };
 
+// Words of shared memory that a warp needs otherwise, aligned to 16 bytes.
+constexpr int shared_router_words(int experts) { return 2 * round_up(experts, 32) + 32; }
+
 struct RouteJob : RouteCall {
   Rows ranked; // the keys if they are given, else the logits
   RouterPlan plan;

@@ -13,7 +13,7 @@ constexpr int warps_for(int architecture) { return is_roomy(architecture) ? 4 : 
 constexpr int kWarps = warps_for(kArchitecture); // for device code
 
 size_t shared_bytes(int experts, const Kernels &kernels) {
-  return sizeof(uint32_t) * warps_for(kernels.architecture()) * SharedRouter::shared_words(experts);
+  return sizeof(uint32_t) * warps_for(kernels.architecture()) * shared_router_words(experts);
 }
 
 // For more types than a plan holds. A run allocates nothing, so the table travels in the launch.
@@ -45,7 +45,7 @@ template <class Job>
 __global__ void __launch_bounds__(kWarps *kWarpSize)
     route_many_experts(const __grid_constant__ Job job) {
   extern __shared__ __align__(16) uint32_t routing_shared[];
-  uint32_t *own = routing_shared + warp_index() * SharedRouter::shared_words(job.logits.cols);
+  uint32_t *own = routing_shared + warp_index() * shared_router_words(job.logits.cols);
   if (const int token = begin(job); token < job.logits.rows) {
     Choices choices(job, token);
     choices.choose(contests_of(job), [&](Scores &scores, const Contest &contest) {

@@ -21,6 +21,9 @@ constexpr int kPortableSharedBytes = 99 * 1024; // on any GPU
 // What an H100 keeps of the data that all its SMs read.
 constexpr long kUsableL2Bytes = 32 << 20;
 
+// What the first coordinate of an unswizzled TMA box counts, as a side has at most 256 elements.
+constexpr int box_element_bytes(int box_bytes) { return box_bytes <= 1024 ? 4 : 8; }
+
 // If not, every kernel keeps within kPortableSharedBytes.
 constexpr bool is_roomy(int architecture) { return architecture == kHopper; }
 

@@ -157,15 +157,16 @@ CUtensorMap Device::map(const void *data, std::initializer_list<Axis> axes) cons
   const CUtensorMapSwizzle swizzle = box[0] == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : wide        ? CU_TENSOR_MAP_SWIZZLE_NONE
                                                    : CU_TENSOR_MAP_SWIZZLE_64B;
-  if (wide) { // a side has at most 256 elements
-    sizes[0] /= sizeof(uint32_t);
-    box[0] /= sizeof(uint32_t);
-  }
+  const int element = wide ? box_element_bytes(static_cast<int>(box[0])) : 1;
+  const CUtensorMapDataType type = element == 8   ? CU_TENSOR_MAP_DATA_TYPE_UINT64
+                                   : element == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
+                                                  : CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  sizes[0] /= element;
+  box[0] /= element;
   CUtensorMap map;
   driver_.check(driver_.cuTensorMapEncodeTiled(
-                    &map, wide ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT8,
-                    axes.size(), const_cast<void *>(data), sizes.data(), &strides[1], box.data(),
-                    element_strides.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                    &map, type, axes.size(), const_cast<void *>(data), sizes.data(), &strides[1],
+                    box.data(), element_strides.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                     CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
                 "describing a tensor to TMA");
   return map;

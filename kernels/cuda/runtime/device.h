@@ -48,7 +48,7 @@ public:
   void keep_context() { holds_primary_ = false; }
 
   // A TMA descriptor. A box of 64 or 128 bytes across is swizzled. A wider one is not, and its
-  // first coordinate counts words.
+  // first coordinate counts elements of box_element_bytes.
   CUtensorMap map(const void *data, std::initializer_list<Axis> axes) const;
 
 private:

@@ -15,9 +15,13 @@ struct GridBarrier {
 // A workspace's own memory, zero between launches.
 struct Counters {
   static constexpr int kArrivals = 4096;
+  static constexpr int kShares = 256;
+  static constexpr int kLogits = 16384;
 
   GridBarrier first, second;
-  int arrivals[kArrivals]; // of the portable GEMM's blocks that share a scale block
+  int claims[kShares];      // of the decode kernel's shares
+  uint32_t logits[kLogits]; // on their way between its blocks
+  int arrivals[kArrivals];  // of the portable GEMM's blocks that share a scale block
 };
 
 using ScratchCarver = BasicScratch<256>;

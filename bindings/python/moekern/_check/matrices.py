@@ -74,12 +74,11 @@ def random_matrix(form: Format, size: Size, random: Random, parts: int = 1) -> M
     row_blocks, column_blocks = form.scale_counts(rows, columns)
     # Scales differ widely, so that using the wrong one fails a check.
     factors = partial(random.uniform, 0.5, 1.5, (experts, parts * row_blocks, column_blocks))
-    if form.encoding:
+    if form.bits == 4:
         make = ENCODINGS[form.encoding]
         values, scales, stored = make(
             form, random.codes(0, 16, size), factors() * deviation, random
         )
-        stored["encoding"] = form.encoding
     elif form.scales:
         values = random.normal(_E4M3_DEVIATION, size, form.activations).clip(-448, 448)
         values, scales = _cast(values, "float8_e4m3fn"), factors() * (deviation / _E4M3_DEVIATION)
@@ -88,6 +87,8 @@ def random_matrix(form: Format, size: Size, random: Random, parts: int = 1) -> M
     else:
         values, scales = random.normal(deviation, size, form.activations), None
         stored = {"values": values}
+    if form.encoding:
+        stored["encoding"] = form.encoding
     return Matrix(values, scales, stored, form.block, parts)
 
 

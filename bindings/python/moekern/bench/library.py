@@ -48,8 +48,8 @@ def make_bank(
         return [(gate, up), None, _gate_and_up(bias)]
 
     first, down = arrays(weights.gate_up), arrays(weights.down)
-    if layout == "interleaved" and shape.form.scales:
-        layout = "gate_first"  # gate and up have blocks of scales of their own
+    if layout == "interleaved" and (shape.form.scales or shape.form.encoding):
+        layout = "gate_first"  # gate and up have blocks of scales or panels of their own
     if layout == "interleaved":
         first = [a if a is None else torch.stack(a.chunk(2, 1), 2).flatten(1, 2) for a in first]
     options.update(layout=layout, activation=moekern.Activation(**activation))
@@ -88,6 +88,12 @@ class Library:
     @cached_property
     def _layer(self) -> moekern.Layer:
         return moekern.Layer(self._bank, **self._routing)
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of the experts' values as the layer holds them, with the scales that are packed."""
+        parts: list[Any] = [*_gate_and_up(self._bank.gate_up), self._bank.down]
+        return sum(part.nbytes for part in parts)
 
     def layer(self, tokens: int) -> tuple[Call, int]:
         """The layer as one call, and the bytes of its workspace."""

@@ -31,6 +31,7 @@ def load_layer(
     device: object = None,
     dtype: torch.dtype | None = None,
     quantization: Quantization | None = None,
+    lossless: bool = False,
     revision: str | None = None,
     expert_parallel: tuple[int, int] = (0, 1),
     tensor_parallel: tuple[int, int] = (0, 1),
@@ -43,12 +44,13 @@ def load_layer(
     `source` is a folder, or else a name on the Hugging Face hub, at `revision`. `device` is by
     default that of `context`, or the CPU. `dtype` is that of the calls; by default it is that of
     the checkpoint's unquantised weights. `quantization` says how activations meet fp8 weights, as
-    for a Bank: "none" keeps them in 16 bits. Each kind of parallelism is a pair (rank, ranks), and
+    for a Bank: "none" keeps them in 16 bits. `lossless` packs the experts' bf16 weights into about
+    12 bits each, which changes no result. Each kind of parallelism is a pair (rank, ranks), and
     the outputs of all ranks sum to the whole layer's. Expert shards that are `exchanged` run with
     an Exchange instead, each on tokens of its own. `options` are further keywords of Layer, and
     replace the checkpoint's. docs/loading.md has the formats.
     """
-    target = Target(device, dtype, context)
+    target = Target(device, dtype, context, lossless)
     place = target.device
     if quantization is not None:
         quantization_code(quantization)

@@ -1,5 +1,6 @@
-"""Brings views of files to the layer's device, a matrix at a time, packing the four-bit ones."""
+"""Brings views of files to the layer's device, a matrix at a time, packing those that are to be."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -15,6 +16,9 @@ from ._matrices import Matrix
 from ._tensors import HALF_DTYPES
 from ._zero_points import symmetric_word
 
+# Lossless weights that would need more than this share of their plain size stay plain.
+_MOST_LOSSLESS_SHARE = 0.85
+
 
 class Stack(NamedTuple):
     values: Tensor | Packed
@@ -25,12 +29,17 @@ class Stack(NamedTuple):
 class Target:
     """Its arguments are checked before any weights are read."""
 
-    def __init__(self, device: object, dtype: torch.dtype | None, context: Context | None) -> None:
+    def __init__(
+        self, device: object, dtype: torch.dtype | None, context: Context | None, lossless: bool
+    ) -> None:
         if dtype is not None and dtype not in HALF_DTYPES:
             raise Error(f"dtype is {dtype!r}; it must be torch.bfloat16 or torch.float16")
+        if not isinstance(lossless, bool):
+            raise Error(f"lossless is {lossless!r}; it must be True or False")
         self.device = _place(device, context)
         self._dtype = dtype
         self._context = context
+        self._lossless = lossless
         self._forms: dict[str, str] = {}  # of the weights so far, each with one tensor's name
 
     def admit(self, name: str, dtype: torch.dtype | None) -> None:
@@ -62,9 +71,32 @@ class Target:
     def stacks(self, roles: Sequence[Sequence[Matrix]]) -> list[Stack]:
         """Each of `roles` has a matrix for each expert, and all are alike."""
         symmetric = all(_is_symmetric(matrix) for role in roles for matrix in role)
-        return [self._stack(role, symmetric) for role in roles]
+        packs = self._lossless and roles[0][0].encoding == "plain"
+        packed = self._packed_losslessly(roles) if packs else None
+        return [
+            self._stack(role, symmetric, packed[n] if packed else None)
+            for n, role in enumerate(roles)
+        ]
 
-    def _stack(self, matrices: Sequence[Matrix], symmetric: bool) -> Stack:
+    def _packed_losslessly(self, roles: Sequence[Sequence[Matrix]]) -> list[Packed] | None:
+        """All roles or none, since gate and up share their encoding."""
+        first = roles[0][0].parts["values"]
+        if (dtype := self._dtype or first.data.dtype) != torch.bfloat16:
+            raise Error(
+                f"lossless is True, but {first.name} loads as {str(dtype).removeprefix('torch.')}; "
+                "it must be bfloat16, as dtype=torch.bfloat16 makes it"
+            )
+
+        def packed(matrix: Matrix) -> Packed:
+            values = self.stacked([matrix.parts["values"].read()], follows_calls=True)
+            return pack(values, encoding="lossless", context=self._context)
+
+        stacks = [Packed.stack([packed(matrix) for matrix in role]) for role in roles]
+        plain_bytes = sum(math.prod(stack.shape) for stack in stacks) * dtype.itemsize
+        gains = sum(stack.nbytes for stack in stacks) <= _MOST_LOSSLESS_SHARE * plain_bytes
+        return stacks if gains else None
+
+    def _stack(self, matrices: Sequence[Matrix], symmetric: bool, packed: Packed | None) -> Stack:
         first = matrices[0]
         is_plain = first.encoding == "plain"
         self.admit(first.name, first.parts["values"].data.dtype if is_plain else None)
@@ -73,6 +105,8 @@ class Target:
             return self.stacked([matrix.parts[key].read() for matrix in matrices], follows_calls)
 
         bias = gathered("bias")[..., 0] if "bias" in first.parts else None
+        if packed is not None:
+            return Stack(packed, None, bias)
         if first.is_four_bit:
             parts = (self._packed(matrix, symmetric) for matrix in matrices)
             return Stack(_joined(parts, len(matrices)), None, bias)

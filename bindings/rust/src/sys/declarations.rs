@@ -45,6 +45,7 @@ pub const MOEKERN_ENCODING_INT4: c_int = 4;
 pub const MOEKERN_ENCODING_GPTQ: c_int = 5;
 pub const MOEKERN_ENCODING_GPTQ_V2: c_int = 6;
 pub const MOEKERN_ENCODING_AWQ: c_int = 7;
+pub const MOEKERN_ENCODING_LOSSLESS: c_int = 8;
 pub const MOEKERN_CONTENTS_IN_ORDER: c_int = 0;
 pub const MOEKERN_CONTENTS_SETTLED: c_int = 1;
 pub const MOEKERN_QUANTIZATION_GROUPS: c_int = 0;
@@ -480,6 +481,7 @@ functions! {
     fn moekern_exchange_sum(exchange: moekern_exchange, args: *const moekern_sum_args, stream: *mut c_void, error: *mut moekern_error) -> moekern_status;
     fn moekern_linear(context: moekern_context, args: *const moekern_linear_args, stream: *mut c_void, error: *mut moekern_error) -> moekern_status;
     fn moekern_pack_size(context: moekern_context, matrix: *const moekern_matrix, bytes: *mut usize, error: *mut moekern_error) -> moekern_status;
+    fn moekern_pack_measure(context: moekern_context, matrix: *const moekern_matrix, bytes: *const moekern_tensor, stream: *mut c_void, error: *mut moekern_error) -> moekern_status;
     fn moekern_pack(context: moekern_context, matrix: *const moekern_matrix, stream: *mut c_void, error: *mut moekern_error) -> moekern_status;
     fn moekern_repack(context: moekern_context, args: *const moekern_repack_args, stream: *mut c_void, error: *mut moekern_error) -> moekern_status;
     fn moekern_rebalance(args: *const moekern_rebalance_args, error: *mut moekern_error) -> moekern_status;

@@ -237,6 +237,23 @@ fn packed_weights_outlive_their_source() -> Result<()> {
 }
 
 #[test]
+fn lossless_weights_are_measured() -> Result<()> {
+    // The second expert has ones among its zeros.
+    let values: Vec<u16> = (0..512).map(|i| i / 256 * (i % 2) * 0x3F80).collect();
+    let matrix = Matrix {
+        values: Tensor::new(&values, Bf16, &[2, 16, 16])?,
+        encoding: Encoding::Lossless,
+        ..default()
+    };
+    let (context, mut needed) = (cpu(), [0i64; 2]);
+    let bytes = TensorMut::new(&mut needed, I64, &[2])?;
+    context.pack_measure(&matrix, bytes, Stream::BLOCKING)?;
+    let least = context.pack_size(&matrix)? as i64;
+    assert_eq!(needed, [least, least + 512]);
+    Ok(())
+}
+
+#[test]
 fn rebalance_replicates_the_busy_expert() -> Result<()> {
     let (mut experts, mut slots, mut counts) = ([0i32; 4], [0i32; 6], [0i32; 3]);
     rebalance(RebalanceArgs {

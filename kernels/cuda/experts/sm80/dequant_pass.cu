@@ -4,8 +4,9 @@
 namespace moekern::cuda::sm80 {
 
 Kernel dequant_kernel(WeightKind kind, int variant) {
-  return kind == WeightKind::packed ? kernel_of<WeightKind::packed>(variant)
-                                    : kernel_of<WeightKind::widened>(variant);
+  return kind == WeightKind::packed     ? kernel_of<WeightKind::packed>(variant)
+         : kind == WeightKind::lossless ? kernel_of<WeightKind::lossless>(variant)
+                                        : kernel_of<WeightKind::widened>(variant);
 }
 
 } // namespace moekern::cuda::sm80

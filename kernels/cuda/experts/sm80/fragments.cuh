@@ -12,7 +12,8 @@ namespace moekern::cuda::sm80 {
 // Of the panel that starts at `row` of the block's two boxes.
 template <class Dequantizer, int kVariant> class PackedFragments {
 public:
-  __device__ PackedFragments(const char *stage, const Format &format, int row, int step, int lane) {
+  __device__ PackedFragments(const char *stage, const Format &format, const packing::Overflow &,
+                             int row, int step, int lane) {
     constexpr Shape kShape = shape_of(WeightKind::packed, kVariant);
     const int slot = static_cast<unsigned>(row) / packing::kPanelRows * kShape.span + step;
     words_ =
@@ -31,10 +32,28 @@ private:
   typename Dequantizer::Scales scales_;
 };
 
+// Likewise.
+template <int kVariant> class LosslessFragments {
+public:
+  __device__ __forceinline__ LosslessFragments(const char *stage, const Format &,
+                                               const packing::Overflow &overflow, int row, int step,
+                                               int lane) {
+    constexpr int kSpan = shape_of(WeightKind::lossless, kVariant).span;
+    const int slot = static_cast<unsigned>(row) / packing::kPanelRows * kSpan + step;
+    bytes_ = Lossless::read(stage + slot * packing::kLosslessStepBytes, lane, overflow);
+  }
+
+  __device__ Fragment dequantize(int slice) const { return Lossless::dequantize(bytes_, slice); }
+
+private:
+  packing::LaneBytes bytes_;
+};
+
 // Of the group that starts at `row`, in both boxes.
 template <class Dequantizer, int kVariant> class WidenedFragments {
 public:
-  __device__ WidenedFragments(const char *stage, const Format &, int row, int step, int lane)
+  __device__ WidenedFragments(const char *stage, const Format &, const packing::Overflow &, int row,
+                              int step, int lane)
       : rows_(stage + row * kStepBytes + lane % 4 * 2), own_row_(lane / 4),
         first_piece_(step * packing::kSlices) {
     constexpr int kOffset = shape_of(WeightKind::widened, kVariant).scales_offset();
@@ -61,7 +80,9 @@ private:
 };
 
 template <class Dequantizer, int kVariant>
-using Fragments = std::conditional_t<kIsPacked<Dequantizer>, PackedFragments<Dequantizer, kVariant>,
-                                     WidenedFragments<Dequantizer, kVariant>>;
+using Fragments = std::conditional_t<
+    kIsLossless<Dequantizer>, LosslessFragments<kVariant>,
+    std::conditional_t<kIsPacked<Dequantizer>, PackedFragments<Dequantizer, kVariant>,
+                       WidenedFragments<Dequantizer, kVariant>>>;
 
 } // namespace moekern::cuda::sm80

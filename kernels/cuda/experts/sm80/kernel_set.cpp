@@ -1,6 +1,7 @@
 // The kernel set for any GPU from sm_80 on.
 #include "kernels/cuda/experts/kernel_set.h"
 
+#include "kernels/cuda/experts/decode/decode.h"
 #include "kernels/cuda/experts/sm80/pass.h"
 
 namespace moekern::cuda::sm80 {
@@ -33,24 +34,38 @@ void run_pass(Params params, const GemmBank &bank, int pass, const Load &load, c
 
 class PortableExperts final : public Experts {
 public:
-  PortableExperts(const Device &device, const LayerSetup &layer) : device_(device), layer_(layer) {
+  PortableExperts(const Device &device, const LayerSetup &layer)
+      : device_(device), layer_(layer),
+        decoder_(layer, decode_build(), decode_room(device.info().workers)) {
     for (const BankShape &bank : layer.shape.banks) {
       spill_width_ = std::max(spill_width_, bank.scale_blocks() > 0 ? bank.width : 0);
     }
   }
 
   void plan(const Batch &batch, LayerPlan &plan) const override {
-    plan_experts(layer_.shape, batch, plan);
+    plan_experts(layer_.shape, batch, device_.info().workers, plan);
   }
 
   size_t scratch_bytes(ScratchCarver carver, int tokens, int top_k) const override {
+    const size_t decoding = decoder_.scratch_bytes(carver, tokens, top_k);
     carve_layer(carver, layer_.shape, tokens, top_k);
     carve_spill(carver, tokens * top_k, spill_width_);
-    return carver.bytes_needed();
+    return std::max(carver.bytes_needed(), decoding);
   }
 
   void run(const Launch &launch, int earlier, const Chunk &chunk,
            const LayerScratch &scratch) const override {
+    if (launch.kernel == moekern::Kernel::decode) {
+      decoder_.run(launch, chunk, scratch);
+    } else {
+      gemm(launch, earlier, chunk, scratch);
+    }
+  }
+
+private:
+  // Out of line, or the stack would hold the parameters of both kernels.
+  [[gnu::noinline]] void gemm(const Launch &launch, int earlier, const Chunk &chunk,
+                              const LayerScratch &scratch) const {
     const Batch &batch = chunk.batch;
     const int pass = launch.passes[kGateUp] != 0 ? kGateUp : kDown;
     const int index = std::countr_zero(launch.passes[pass]);
@@ -64,9 +79,9 @@ public:
              load_of(layer_.shape, batch, index), device_, chunk.stream);
   }
 
-private:
   const Device &device_;
   const LayerSetup &layer_;
+  decode::Decoder decoder_;
   int spill_width_ = 0;
 };
 
@@ -106,6 +121,7 @@ private:
 
 std::unique_ptr<KernelSet> load_kernel_set(const Device &device, Kernels &kernels) {
   load_gemm_kernels(kernels);
+  kernels.load(decode_build(), kPortableSharedBytes);
   return std::make_unique<PortableKernels>(device);
 }
 

@@ -89,22 +89,36 @@ private:
   int rows_[2]; // the thread's first in each matrix; negative before a shard's start
 };
 
-// Packed weights. A warp copies the panels that it multiplies, which lie in one box. Every step
+// The panels that a warp multiplies, which lie in one box.
+template <WeightKind kKind, int kVariant> struct WarpPanels {
+  static constexpr int kBoxRows = shape_of(kKind, kVariant).box_rows;
+  static constexpr int kRows = shape_of(kKind, kVariant).row_groups() * packing::kPanelRows;
+
+  __device__ WarpPanels(const Params &params, const Work &work, unsigned warp)
+      : source(params.boxes[warp * kRows / kBoxRows]),
+        row(work.first_row(params.pass, warp * kRows / kBoxRows, kBoxRows) +
+            warp * kRows % kBoxRows) {}
+
+  __device__ const char *start(const Work &work, int panel) const {
+    return source.data + work.expert * source.expert_stride +
+           int64_t{row / packing::kPanelRows + panel} * source.row_stride;
+  }
+
+  const Weights &source;
+  int row; // the first
+};
+
+// Four-bit weights. A warp copies the panels that it multiplies. Every step
 // gets the record that applies to it, so that a stage is laid out alike for all formats.
 template <int kVariant> class PanelLoader {
 public:
   __device__ PanelLoader(const Params &params, const Work &work, const OwnPiece &own, int warp)
       : params_(params), lane_(own.thread % kWarpSize), first_slot_(warp * kPanels * kSpan) {
-    constexpr int kBoxRows = shape_of(WeightKind::packed, kVariant).box_rows;
-    const unsigned place = warp * kPanels * packing::kPanelRows;
-    const Weights &source = params.boxes[place / kBoxRows];
-    const int row = work.first_row(params.pass, place / kBoxRows, kBoxRows) + place % kBoxRows;
-    rows_left_ = params.pass.channels - row;
+    const WarpPanels<WeightKind::packed, kVariant> panels(params, work, warp);
+    rows_left_ = params.pass.channels - panels.row;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      sources_[panel] = source.data + work.expert * source.expert_stride +
-                        int64_t{row / packing::kPanelRows + panel} * source.row_stride +
-                        lane_ * kPieceBytes;
+      sources_[panel] = panels.start(work, panel) + lane_ * kPieceBytes;
     }
   }
 
@@ -117,10 +131,10 @@ public:
     const int steps_left = params_.pass.steps - fill * kSpan;
     // Offsets repeat from every even step.
     const int odd = fill & kSpan & 1;
-    const unsigned start = step_offset(format, 2) * (static_cast<unsigned>(fill) * kSpan / 2);
+    const unsigned start = four_bit_offset(format, 2) * (static_cast<unsigned>(fill) * kSpan / 2);
     const int own_step = kSpan > 1 ? lane_ / kRecordLanes : 0;
     const int own_byte = (kSpan > 1 ? lane_ % kRecordLanes : lane_) * kPieceBytes;
-    const int record = step_offset(format, (odd + own_step) & (format.coarse ? ~1 : ~0)) +
+    const int record = four_bit_offset(format, (odd + own_step) & (format.coarse ? ~1 : ~0)) +
                        own_byte - lane_ * kPieceBytes;
     const uint32_t values = shared_address(stage) + first_slot_ * kValueBytes + lane_ * kPieceBytes;
     const uint32_t records = shared_address(stage) + kRecordsOffset +
@@ -135,7 +149,7 @@ public:
 #pragma unroll
       for (int step = 0; step < kSpan; ++step) {
         copy_16_if(wanted, values + (panel * kSpan + step) * kValueBytes,
-                   source + (step_offset(format, odd + step + 1) - kValueBytes),
+                   source + (four_bit_offset(format, odd + step + 1) - kValueBytes),
                    step == 0 || step < steps_left ? kPieceBytes : 0);
       }
     }
@@ -152,9 +166,57 @@ private:
   const char *sources_[kPanels];
 };
 
+// Lossless weights. Here too a warp copies the panels that it multiplies.
+template <int kVariant> class LosslessLoader {
+public:
+  __device__ LosslessLoader(const Params &params, const Work &work, const OwnPiece &own, int warp)
+      : params_(params), own_byte_(own.thread % kWarpSize * kPieceBytes),
+        place_(warp * kPanels * kFillBytes + own_byte_) {
+    const WarpPanels<WeightKind::lossless, kVariant> panels(params, work, warp);
+    rows_left_ = params.pass.channels - panels.row;
+    overflow_ = panels.source.overflow(work.expert, params.pass.channels);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      sources_[panel] = panels.start(work, panel) + own_byte_;
+    }
+  }
+
+  __device__ void copy(char *stage, int fill, const Format &) const {
+    constexpr int kRunBytes = kWarpSize * kPieceBytes;
+    const int bytes_left = (params_.pass.steps - fill * kSpan) * packing::kLosslessStepBytes;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const bool wanted = bytes_left > 0 && panel * packing::kPanelRows < rows_left_;
+      const char *source = sources_[panel] + static_cast<unsigned>(fill) * kFillBytes;
+#pragma unroll
+      for (int byte = 0; byte < kFillBytes; byte += kRunBytes) {
+        copy_16_if(wanted && (byte + kRunBytes <= kFillBytes || byte + own_byte_ < kFillBytes),
+                   shared_address(stage) + place_ + panel * kFillBytes + byte, source + byte,
+                   kSpan == 1 || byte + own_byte_ < bytes_left ? kPieceBytes : 0);
+      }
+    }
+  }
+
+  __device__ const packing::Overflow &overflow() const { return overflow_; }
+
+private:
+  static constexpr int kPanels = shape_of(WeightKind::lossless, kVariant).row_groups();
+  static constexpr int kSpan = shape_of(WeightKind::lossless, kVariant).span;
+  static constexpr int kFillBytes = kSpan * packing::kLosslessStepBytes; // of a panel
+
+  const Params &params_;
+  int own_byte_;
+  int place_; // in a stage
+  int rows_left_;
+  packing::Overflow overflow_;
+  const char *sources_[kPanels];
+};
+
 template <WeightKind kKind, int kVariant>
-using WeightLoader = std::conditional_t<kKind == WeightKind::packed, PanelLoader<kVariant>,
-                                        RowLoader<kKind, kVariant>>;
+using WeightLoader =
+    std::conditional_t<kKind == WeightKind::packed, PanelLoader<kVariant>,
+                       std::conditional_t<kKind == WeightKind::lossless, LosslessLoader<kVariant>,
+                                          RowLoader<kKind, kVariant>>>;
 
 // The routes' rows, and all scales that are not packed. Made after the wait for the previous
 // kernel.

@@ -18,13 +18,14 @@ public:
         first_route_(warp / kRowWarps * kGroup), routes_(routes) {}
 
   template <class Operands>
-  __device__ __forceinline__ void add(const char *stage, const Format &format) {
+  __device__ __forceinline__ void add(const char *stage, const Format &format,
+                                      const packing::Overflow &overflow) {
     if constexpr (dequantizes(kKind)) {
       constexpr int kSpan = shape_of(kKind, kVariant).span;
       // Only slivers have too few warps to hide the loads that start a step.
 #pragma unroll(kRouteGroups > 1 ? 1 : kSpan)
       for (int step = 0; step < kSpan; ++step) {
-        add_dequantized<Operands>(stage, format, step);
+        add_dequantized<Operands>(stage, format, overflow, step);
       }
     } else {
       add_step<Operands>(stage);
@@ -34,7 +35,7 @@ public:
   // To sums[route * sums_stride + box * box_rows + row].
   __device__ void store(float *sums, float make_up) const {
     constexpr int kStride = shape_of(kKind, kVariant).sums_stride();
-    constexpr int kLower = kKind == WeightKind::packed ? kGroup : kBoxRows;
+    constexpr int kLower = has_panels(kKind) ? kGroup : kBoxRows;
     float *own = sums + own_route() * kStride + first_row_ + lane_ / 4;
     for_each<kRouteGroups>([&](int rows, int group, int i) {
       const float sum = values_[rows][group][i];
@@ -48,7 +49,7 @@ private:
   static constexpr int kRoutes = shape_of(kKind, kVariant).routes;
   static constexpr int kRowWarps = shape_of(kKind, kVariant).row_warps;
   static constexpr int kRouteStride = shape_of(kKind, kVariant).route_warps * kGroup;
-  static constexpr int kRowPitch = kKind == WeightKind::packed ? packing::kPanelRows : kGroup;
+  static constexpr int kRowPitch = has_panels(kKind) ? packing::kPanelRows : kGroup;
   static constexpr int kRowGroups = shape_of(kKind, kVariant).row_groups();
   static constexpr int kRouteGroups = kRoutes / kRouteStride;
   using Values = float[kRowGroups][kRouteGroups][4];
@@ -127,14 +128,14 @@ private:
   // quarter's MMAs hide the dequantising.
   template <class Operands>
   __device__ __forceinline__ void add_dequantized(const char *stage, const Format &format,
-                                                  int step) {
+                                                  const packing::Overflow &overflow, int step) {
     constexpr int kAtOnce = ceil_div(kRouteGroups, 4);
     static_assert(kRouteStride == kGroup);
     Fragment fragments[packing::kSlices][kRowGroups];
 #pragma unroll
     for (int rows = 0; rows < kRowGroups; ++rows) {
-      const Fragments<Operands, kVariant> weights(stage, format, first_row_ + rows * kRowPitch,
-                                                  step, lane_);
+      const Fragments<Operands, kVariant> weights(stage, format, overflow,
+                                                  first_row_ + rows * kRowPitch, step, lane_);
 #pragma unroll
       for (int slice = 0; slice < packing::kSlices; ++slice) {
         fragments[slice][rows] = weights.dequantize(slice);

@@ -13,6 +13,7 @@ Kernel kernel_for(WeightKind kind, int variant) {
     return kernel_of<WeightKind::e4m3>(variant);
   case WeightKind::widened:
   case WeightKind::packed:
+  case WeightKind::lossless:
     break;
   }
   return dequant_kernel(kind, variant);

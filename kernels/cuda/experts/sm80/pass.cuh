@@ -17,7 +17,7 @@ __device__ __forceinline__ void choose_dequantizer(const Format &format, Visit v
   if constexpr (kKind == WeightKind::widened) {
     visit(E4m3<kF16>());
   } else {
-    visit_dequantizer<kF16, false>(format, [&](auto operands) {
+    visit_dequantizer<kF16, false, kLossyLayouts>(format, [&](auto operands) {
       if constexpr (kIsPacked<decltype(operands)>) {
         visit(operands);
       }
@@ -30,6 +30,8 @@ template <WeightKind kKind, class Visit>
 __device__ __forceinline__ void choose_operands(const Params &params, Visit visit) {
   if constexpr (kKind == WeightKind::e4m3) {
     visit(E4m3Operands());
+  } else if constexpr (kKind == WeightKind::lossless) {
+    visit(Lossless());
   } else if constexpr (!dequantizes(kKind)) {
     visit(HalfOperands<kKind == WeightKind::f16>());
   } else if (params.job.f16) {
@@ -65,6 +67,10 @@ __device__ __forceinline__ void run_turn(const Params &params, const Work &work,
   }
 
   Sums<kKind, kVariant> sums(warp, work.count);
+  packing::Overflow overflow;
+  if constexpr (kKind == WeightKind::lossless) {
+    overflow = weights.overflow();
+  }
   float make_up = 1.0F;
   choose_operands<kKind>(params, [&](auto operands) {
     using Operands = decltype(operands);
@@ -82,13 +88,13 @@ __device__ __forceinline__ void run_turn(const Params &params, const Work &work,
       // A deep ring can afford to copy late, in the shadow of the MMAs.
       constexpr bool kCopiesLate = kStages > 4;
       if constexpr (kCopiesLate) {
-        sums.template add<Operands>(ring + stage, format);
+        sums.template add<Operands>(ring + stage, format, overflow);
       }
       weights.copy(ring + spent, next, format);
       tokens.copy(ring + spent, next);
       commit_copies();
       if constexpr (!kCopiesLate) {
-        sums.template add<Operands>(ring + stage, format);
+        sums.template add<Operands>(ring + stage, format, overflow);
       }
       spent = stage;
       stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;

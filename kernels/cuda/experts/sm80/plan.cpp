@@ -64,7 +64,13 @@ Load load_of(const LayerShape &shape, const Batch &batch, int bank) {
   return {routes, bank == kSharedBank ? 1 : sharers, tiles, tiles};
 }
 
-void plan_experts(const LayerShape &shape, const Batch &batch, LayerPlan &plan) {
+void plan_experts(const LayerShape &shape, const Batch &batch, int sms, LayerPlan &plan) {
+  if (const auto decoding = decode::plan_decode(shape, batch, decode_room(sms));
+      decoding && !decode::is_crowded(shape, batch)) {
+    decode::add_launches(*decoding, batch, plan);
+    return;
+  }
+  plan_routing(shape, batch, plan);
   plan_sorting(shape, batch, plan);
   const BankSet banks = banks_to_run(shape, batch);
   for (const int pass : {kGateUp, kDown}) {

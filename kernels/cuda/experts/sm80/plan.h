@@ -4,8 +4,8 @@
 // tile's routes. If it cannot hold them all, it takes them in turns.
 #pragma once
 
+#include "kernels/cuda/experts/decode/plan.h"
 #include "kernels/cuda/experts/job.h"
-#include "kernels/cuda/layer/plan.h"
 #include "kernels/formats/packing.h"
 
 #include <algorithm>
@@ -28,19 +28,25 @@ constexpr uint32_t at_slice(uint32_t address, int slice) {
   return address ^ slice * 2 * kPieceBytes;
 }
 
-// What a stage holds of the weights. The last two are dequantised to 16 bits in registers.
+// What a stage holds of the weights. The last three are dequantised to 16 bits in registers.
 enum class WeightKind {
-  bf16,    // 128 bytes of each row
-  f16,     // the same
-  e4m3,    // the same, and its scales follow those of the routes
-  widened, // the same, for activations of 16 bits
-  packed,  // the values of each panel's steps, and then a record for each of those
+  bf16,     // 128 bytes of each row
+  f16,      // the same
+  e4m3,     // the same, and its scales follow those of the routes
+  widened,  // the same, for activations of 16 bits
+  packed,   // the values of each panel's steps, and then a record for each of those
+  lossless, // each panel's steps, as they lie in memory
 };
-inline constexpr std::array kWeightKinds = {WeightKind::bf16, WeightKind::f16, WeightKind::e4m3,
-                                            WeightKind::widened, WeightKind::packed};
+inline constexpr std::array kWeightKinds = {WeightKind::bf16,   WeightKind::f16,
+                                            WeightKind::e4m3,   WeightKind::widened,
+                                            WeightKind::packed, WeightKind::lossless};
+
+constexpr bool has_panels(WeightKind kind) {
+  return kind == WeightKind::packed || kind == WeightKind::lossless;
+}
 
 constexpr bool dequantizes(WeightKind kind) {
-  return kind == WeightKind::widened || kind == WeightKind::packed;
+  return kind == WeightKind::widened || has_panels(kind);
 }
 
 constexpr WeightKind kind_of(const Pass &pass, bool f16) {
@@ -50,7 +56,9 @@ constexpr WeightKind kind_of(const Pass &pass, bool f16) {
   case Mainloop::e4m3:
     return WeightKind::e4m3;
   case Mainloop::dequantize:
-    return is_packed(pass.format.layout) ? WeightKind::packed : WeightKind::widened;
+    return is_four_bit(pass.format.layout) ? WeightKind::packed
+           : is_packed(pass.format.layout) ? WeightKind::lossless
+                                           : WeightKind::widened;
   }
   return f16 ? WeightKind::f16 : WeightKind::bf16;
 }
@@ -75,8 +83,11 @@ struct Shape {
   constexpr int slots() const { return 2 * box_rows / packing::kPanelRows * span; }
   constexpr int records_offset() const { return slots() * packing::kValueBytes; }
   constexpr int routes_offset(int step = 0) const {
-    const int packed = round_up(records_offset() + slots() * packing::kMostRecordBytes, kStepBytes);
-    return (kind == WeightKind::packed ? packed : 2 * box_rows * kStepBytes) +
+    const int slot_bytes = kind == WeightKind::lossless
+                               ? packing::kLosslessStepBytes
+                               : packing::kValueBytes + packing::kMostRecordBytes;
+    return (has_panels(kind) ? round_up(slots() * slot_bytes, kStepBytes)
+                             : 2 * box_rows * kStepBytes) +
            step * routes * kStepBytes;
   }
   constexpr int scales_offset() const { return routes_offset(span); }
@@ -97,9 +108,9 @@ struct Shape {
 
 enum Variant : int { kSliver, kThin, kLow, kMiddling, kLargest, kVariants };
 
-// Dequantising kernels hold a loop for each format, so there are fewer of them.
+// There are fewer of the kernels that hold a loop for each format.
 constexpr bool has_variant(WeightKind kind, int variant) {
-  return variant != kLow || !dequantizes(kind);
+  return variant != kLow || !dequantizes(kind) || kind == WeightKind::lossless;
 }
 
 // To dequantise a weight only once, one warp takes it to all routes.
@@ -117,7 +128,27 @@ constexpr Shape dequant_shape_of(WeightKind kind, int variant) {
   }
 }
 
+// They keep about as many bytes in flight as those of 16-bit weights.
+constexpr Shape lossless_shape_of(int variant) {
+  constexpr WeightKind kKind = WeightKind::lossless;
+  switch (variant) {
+  case kSliver:
+    return {kKind, 16, 8, 2, 1, 6, 8, 2};
+  case kThin:
+    return {kKind, 32, 16, 4, 1, 5, 5};
+  case kLow:
+    return {kKind, 64, 32, 4, 1, 4, 3};
+  case kMiddling:
+    return {kKind, 64, 64, 4, 1, 4, 2};
+  default:
+    return {kKind, 64, 128, 4, 1, 3, 2};
+  }
+}
+
 constexpr Shape shape_of(WeightKind kind, int variant) {
+  if (kind == WeightKind::lossless) {
+    return lossless_shape_of(variant);
+  }
   if (dequantizes(kind)) {
     return dequant_shape_of(kind, variant);
   }
@@ -168,7 +199,13 @@ float *carve_spill(ScratchCarver &carver, int routes, int channels);
 // With `spares_sms` there is at most one block for each of the `sms`.
 Plan plan_pass(const Pass &pass, WeightKind kind, const Load &load, int sms, bool spares_sms);
 
-// The sort, a launch for each pass of each bank, and combine.
-void plan_experts(const LayerShape &shape, const Batch &batch, LayerPlan &plan);
+// More columns would not fit the registers before Hopper, and with more steps fewer panels would
+// fit a stage.
+constexpr decode::Room decode_room(int sms) {
+  return {.sms = sms, .shared_bytes = kPortableSharedBytes, .columns = 16, .steps_at_once = 1};
+}
+
+// The decode kernel; or the sort, a launch for each pass of each bank, and combine.
+void plan_experts(const LayerShape &shape, const Batch &batch, int sms, LayerPlan &plan);
 
 } // namespace moekern::cuda::sm80

@@ -1,6 +1,7 @@
 // Hopper's kernel set: it turns each launch of a plan into its kernel's parameters.
 #include "kernels/cuda/experts/kernel_set.h"
 
+#include "kernels/cuda/experts/decode/decode.h"
 #include "kernels/cuda/experts/sm90/decode_dequant/decode_dequant.h"
 #include "kernels/cuda/experts/sm90/plan.h"
 #include "kernels/cuda/experts/sm90/tensor_maps.h"
@@ -8,14 +9,17 @@
 namespace moekern::cuda::sm90 {
 namespace {
 
+constexpr int kIdleBytes = 10 << 20; // what memory can fetch while the sort runs
+
 class HopperExperts final : public Experts {
 public:
   HopperExperts(const Device &device, const LayerSetup &layer)
       : device_(device), layer_(layer), sms_(device.info().workers),
         main_bank_(std::max(layer.shape.main_bank, 0)),
-        up_guess_(guess_weights(layer.spec.banks[0].up)),
-        down_guess_(guess_weights(layer.spec.banks[0].down)),
-        head_start_(plan_head_start(layer.spec.banks[0].up, sms_)) {
+        up_guess_(guess_weights(layer.spec.banks[0].up, kIdleBytes)),
+        down_guess_(guess_weights(layer.spec.banks[0].down, kIdleBytes)),
+        head_start_(plan_head_start(layer.spec.banks[0].up, sms_)),
+        decoder_(layer, decode_build(), {sms_, kMostSharedBytes}) {
     for (int index = 0; index < kMostBanks; ++index) {
       gemm_maps_[index] = make_gemm_tensor_maps(device, layer.spec.bank(index));
     }
@@ -40,8 +44,9 @@ public:
   size_t scratch_bytes(ScratchCarver carver, int tokens, int top_k) const override {
     ScratchCarver fused = carver;
     carve_fused(fused, tokens, top_k);
+    const size_t decoding = decoder_.scratch_bytes(carver, tokens, top_k);
     carve_layer(carver, layer_.shape, tokens, top_k);
-    return std::max(carver.bytes_needed(), fused.bytes_needed());
+    return std::max({carver.bytes_needed(), fused.bytes_needed(), decoding});
   }
 
   void run(const Launch &launch, int earlier, const Chunk &chunk,
@@ -50,6 +55,8 @@ public:
       decode_fused(chunk);
     } else if (launch.kernel == Kernel::decode_dequant) {
       decode_dequant(launch, chunk, scratch);
+    } else if (launch.kernel == Kernel::decode) {
+      decoder_.run(launch, chunk, scratch);
     } else {
       gemm(launch, earlier, chunk, scratch);
     }
@@ -110,6 +117,7 @@ private:
     params.down_output = make_output_tensor_map(device_, scratch.outputs);
     params.bank_count = 0;
     int columns = 0;
+    bool lossless = true;
     // The shared expert's tiles are the longest as a rule, so they go first.
     for (int place = 0; place < kMostBanks; ++place) {
       const int index = (kSharedBank + place) % kMostBanks;
@@ -120,11 +128,13 @@ private:
         for (const int pass : {kGateUp, kDown}) {
           bank.passes[pass].columns *= holds(launch.passes[pass], index) ? 1 : 0;
           columns += bank.passes[pass].columns;
+          lossless &= bank.passes[pass].columns == 0 ||
+                      bank.passes[pass].format.layout == layouts::kLossless;
         }
       }
     }
     params.plan = plan_gemm(launch.mainloop, batch.likely_routes, shape.experts, shape.hidden,
-                            columns, sms_, std::max(params.routes, batch.shared_tokens));
+                            columns, sms_, std::max(params.routes, batch.shared_tokens), lossless);
     if (earlier == 0 && guesses_weights(batch.likely_routes, shape.experts)) {
       params.guess = down_guess_;
     }
@@ -140,6 +150,7 @@ private:
   int main_bank_;
   WeightGuess up_guess_, down_guess_;
   HeadStart head_start_;
+  decode::Decoder decoder_;
 };
 
 class HopperKernels final : public KernelSet {
@@ -160,8 +171,9 @@ public:
            const Stream &stream) const override {
     const Pass &pass = stage.bank.passes[stage.pass];
     GemmParams params{stage.job, {stage.bank}, {}, {make_gemm_tensor_maps(device_, stage.weights)}};
-    params.plan = plan_gemm(pass.mainloop, params.routes, stage.experts, pass.channels,
-                            pass.columns, device_.info().workers);
+    params.plan =
+        plan_gemm(pass.mainloop, params.routes, stage.experts, pass.channels, pass.columns,
+                  device_.info().workers, 0, pass.format.layout == layouts::kLossless);
     launch_gemm(pass.mainloop, params, stream);
   }
 
@@ -175,6 +187,7 @@ std::unique_ptr<KernelSet> load_kernel_set(const Device &device, Kernels &kernel
   load_gemm_kernels(kernels);
   load_decode_fused_kernels(kernels);
   load_decode_dequant_kernel(kernels);
+  kernels.load(decode_build(), kMostSharedBytes);
   return std::make_unique<HopperKernels>(device);
 }
 

@@ -1,7 +1,10 @@
 #include "kernels/cuda/experts/sm90/plan.h"
 
+#include "kernels/cuda/experts/decode/plan.h"
 #include "kernels/cuda/experts/sm90/decode_dequant/plan.h"
 #include "kernels/cuda/experts/sm90/decode_fused/plan.h"
+
+#include <cmath>
 
 namespace moekern::cuda::sm90 {
 namespace {
@@ -36,16 +39,44 @@ void plan_gemms(const LayerShape &shape, const Batch &batch, LayerPlan &plan) {
   }
 }
 
+// It plans for all routes to stay here, and each of its blocks holds every token's row.
+bool suits_fused(const LayerShape &shape, const Batch &batch, int sms) {
+  constexpr int kMostValues = 16384;
+  return stays_in_main_bank(shape, batch) && shape.logits < 2 * shape.experts &&
+         (batch.tokens * shape.hidden <= kMostValues || !batch.has_router_input) &&
+         plan_decode_fused(shape, shape.main_bank, batch.tokens, batch.top_k, sms);
+}
+
+// With one mainloop the grouped GEMM is a single launch, and overtakes the decode kernel early.
+bool fills_gemm(const LayerShape &shape, const Batch &batch, int sms) {
+  const BankShape &bank = shape.banks[0];
+  const Layout layout = bank.formats[kGateUp].layout;
+  const float routes_per_expert =
+      static_cast<float>(batch.routes()) / static_cast<float>(shape.logits);
+  if (!shape.has_one_mainloop() || is_packed(layout)) {
+    return shape.has_one_mainloop() && is_four_bit(layout) && routes_per_expert >= 4.0F;
+  }
+  const int tiles = bank.experts * ceil_div(bank.width, tile_channels(bank.gated));
+  const float waves = batch.has_router_input ? 2.0F : 1.5F; // the router's launch counts too
+  return -std::expm1(-routes_per_expert) * static_cast<float>(tiles) >=
+         waves * static_cast<float>(sms);
+}
+
 } // namespace
 
 void plan_experts(const LayerShape &shape, const Batch &batch, int sms, LayerPlan &plan) {
-  if (!batch.from_exchange && stays_in_main_bank(shape, batch) &&
-      plan_decode_fused(shape, shape.main_bank, batch.tokens, batch.top_k, sms)) {
+  if (!batch.from_exchange && suits_fused(shape, batch, sms)) {
+    plan_routing(shape, batch, plan);
     plan.push_back({Kernel::decode_fused, shape.banks[shape.main_bank].mainloops[kGateUp]});
   } else if (!batch.from_exchange && plan_decode_dequant(shape, batch.tokens, batch.top_k, sms)) {
+    plan_routing(shape, batch, plan);
     plan.push_back({Kernel::decode_dequant, Mainloop::dequantize});
     plan.push_back({Kernel::combine});
+  } else if (const auto decoding = decode::plan_decode(shape, batch, {sms, kMostSharedBytes});
+             decoding && !decode::is_crowded(shape, batch) && !fills_gemm(shape, batch, sms)) {
+    decode::add_launches(*decoding, batch, plan);
   } else {
+    plan_routing(shape, batch, plan);
     plan_sorting(shape, batch, plan);
     plan_gemms(shape, batch, plan);
     plan_combining(shape, batch, plan);
@@ -53,12 +84,13 @@ void plan_experts(const LayerShape &shape, const Batch &batch, int sms, LayerPla
 }
 
 GemmPlan plan_gemm(Mainloop mainloop, int routes, int experts, int channels, int columns, int sms,
-                   int most_routes) {
+                   int most_routes, bool lossless) {
   const int routes_per_expert = routes / experts;
   GemmPlan plan;
-  // From here on enough experts have two tiles. Dequantised weights are too few bytes to share.
-  plan.paired =
-      mainloop != Mainloop::dequantize && sms >= 2 && routes_per_expert >= kTileRoutes * 3 / 4;
+  // From here on enough experts have two tiles. Four-bit and widened weights are too few bytes to
+  // share.
+  plan.paired = (mainloop != Mainloop::dequantize || lossless) && sms >= 2 &&
+                routes_per_expert >= kTileRoutes * 3 / 4;
   // In an L2 full of outputs, such weights would be evicted before their second half is read.
   plan.evict_first = int64_t{routes} * channels * size_of(DType::bf16) <= kUsableL2Bytes;
   const int64_t tiles = int64_t{most_tiles(std::max(routes, most_routes), experts)} * columns;

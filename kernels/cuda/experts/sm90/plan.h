@@ -11,9 +11,9 @@ namespace moekern::cuda::sm90 {
 void plan_experts(const LayerShape &shape, const Batch &batch, int sms, LayerPlan &plan);
 
 // `channels` is the width of the last pass, and `columns` counts the tile columns of both. Where
-// `routes` are only likely, `most_routes` sizes the grid.
+// `routes` are only likely, `most_routes` sizes the grid. `lossless` says that all weights are.
 GemmPlan plan_gemm(Mainloop mainloop, int routes, int experts, int channels, int columns, int sms,
-                   int most_routes = 0);
+                   int most_routes = 0, bool lossless = false);
 
 // Whether a WeightGuess is worth loading.
 bool guesses_weights(int routes, int experts);

@@ -1,7 +1,7 @@
 // Thin wrappers of Hopper's barriers, clusters and tensor copies.
 #pragma once
 
-#include "kernels/cuda/common/ptx.cuh"
+#include "kernels/cuda/common/barrier.cuh"
 
 #include <cuda.h>
 
@@ -41,19 +41,16 @@ __device__ inline uint32_t address_in(int rank, const void *pointer) {
   return address;
 }
 
-struct Barrier {
-  uint64_t state;
-
-  __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
-                 "r"(arrivals)
-                 : "memory");
-  }
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-  }
+struct Barrier : cuda::Barrier {
   __device__ void arrive_in(int rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, this))
+                 : "memory");
+  }
+  // Once for the whole warp, which calls it.
+  __device__ void expect_as_warp(int bytes) {
+    asm volatile("{\n.reg .pred one;\nelect.sync _|one, -1;\n"
+                 "@one mbarrier.expect_tx.shared::cta.b64 [%0], %1;\n}" ::"r"(shared_address(this)),
+                 "r"(bytes)
                  : "memory");
   }
   __device__ void arrive_expecting(int bytes) {
@@ -61,28 +58,6 @@ struct Barrier {
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
         "r"(bytes)
         : "memory");
-  }
-  // Arrives once this thread's cp.async copies so far have landed.
-  __device__ void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
-                 : "memory");
-  }
-  __device__ bool has_passed(int phase) {
-    int passed;
-    asm volatile("{\n.reg .pred done;\nmbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
-                 "selp.b32 %0, 1, 0, done;\n}"
-                 : "=r"(passed)
-                 : "r"(shared_address(this)), "r"(phase & 1)
-                 : "memory");
-    return passed != 0;
-  }
-  // Waits until the barrier has completed phase number `phase`; -1 passes at once.
-  __device__ void wait(int phase) {
-    asm volatile("{\n.reg .pred done;\nretry:\n"
-                 "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-                 "@!done bra retry;\n}" ::"r"(shared_address(this)),
-                 "r"(phase & 1)
-                 : "memory");
   }
 };
 
@@ -133,6 +108,16 @@ __device__ inline void load_bytes(void *destination, const void *source, int byt
                                   Barrier &barrier, uint64_t policy = cache_policy(false)) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(destination)),
+               "l"(source), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
+               : "memory");
+}
+
+// The same, once for the whole warp, which calls it.
+__device__ inline void load_bytes_as_warp(uint32_t destination, const void *source, int bytes,
+                                          Barrier &barrier, uint64_t policy) {
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, -1;\n"
+               "@one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+               ".L2::cache_hint [%0], [%1], %2, [%3], %4;\n}" ::"r"(destination),
                "l"(source), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
                : "memory");
 }

@@ -54,17 +54,6 @@ BankMaps make_fused_tensor_maps(const Device &device, const Bank &bank) {
   });
 }
 
-WeightGuess guess_weights(const Matrix &matrix) {
-  constexpr int kMostRuns = (10 << 20) / WeightGuess::kRunBytes; // what the idle time can fetch
-  const int64_t size = size_of(matrix.dtype);
-  const int64_t bytes = packing::unbroken_bytes(matrix);
-  // Spread over all experts, so that the share that is of use does not depend on luck.
-  const auto runs_per_expert = static_cast<int>(
-      std::min<int64_t>(bytes / WeightGuess::kRunBytes, kMostRuns / matrix.experts));
-  return {static_cast<const char *>(matrix.data), matrix.expert_stride * size, runs_per_expert,
-          runs_per_expert * matrix.experts};
-}
-
 CUtensorMap make_output_tensor_map(const Device &device, const Rows &rows) {
   constexpr int kLine = 128;
   const int64_t stride = rows.stride * size_of(rows.dtype);

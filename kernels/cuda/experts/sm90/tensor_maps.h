@@ -17,8 +17,6 @@ BankMaps make_dequant_tensor_maps(const Device &device, const Bank &bank);
 // For the fused decode kernel, which loads 8 rows by 4 steps at once. Rows must be whole steps.
 BankMaps make_fused_tensor_maps(const Device &device, const Bank &bank);
 
-WeightGuess guess_weights(const Matrix &matrix);
-
 // For stores of two 128-byte lines of up to kPieceRows rows. TMA clips only at a tensor's edge, so
 // the rows appear on two axes, of which the first ends after one box: a store at (kPieceRows - n,
 // r + n) writes just the n rows from r. The rows must fill whole lines.

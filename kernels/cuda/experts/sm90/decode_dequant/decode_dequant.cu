@@ -94,10 +94,9 @@ __global__ void __maxnreg__(96) decode_dequant(const __grid_constant__ DequantPa
   const int tokens = params.route.ids.rows;
   const int warp = warp_index();
   prepare(params, shared);
-  if (warp == kWarps - 1 && warp >= tokens && lane_index() == 0) {
+  if (warp == kWarps - 1 && warp >= tokens) {
     prefetch_guess(params.guess, shared.routed);
   }
-  __syncwarp();
   wait_for_previous_kernel();
 
   KtileLoader loader(params, shared, warp - kDequantMmaWarps);

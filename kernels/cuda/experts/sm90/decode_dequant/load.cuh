@@ -109,7 +109,7 @@ private:
     const bool packed = is_packed(pass.format.layout);
     const int whole = ktile_bytes(pass.format);
     const int ktiles = ceil_div(pass.steps, int{kKtileSteps});
-    const int total = packed ? packing::step_offset(pass.format, pass.steps) : ktiles * whole;
+    const int total = packed ? packing::four_bit_offset(pass.format, pass.steps) : ktiles * whole;
     char *own = shared_.at(kDequantFixedBytes + served_ * plan_.ktile_pitch);
     const UnitPlan &units = plan_.parts[share.part].passes[share.pass];
     const int place = place_in_round(served_, pass.gated);

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "kernels/cuda/experts/activation.cuh"
+#include "kernels/cuda/experts/panel_reader.cuh"
 #include "kernels/cuda/experts/row_terms.cuh"
 #include "kernels/cuda/experts/sm90/decode_dequant/visits.cuh"
-#include "kernels/cuda/experts/sm90/panel_reader.cuh"
 
 #include <bit>
 
@@ -72,17 +72,18 @@ public:
                 terms.index(columns.expert, row + lane_index() % packing::kPanelRows)};
       }
       float sums[4] = {};
-      visit_dequantizer(format, params_.f16, [&]<class Dequantizer>(Dequantizer) {
-        if constexpr (kIsPacked<Dequantizer>) {
-          visit_known_format<Dequantizer>(format, [&](const Format &known) {
-            multiply_packed<Dequantizer>(known, steps, columns.tokens, sums);
+      visit_dequantizer<true, kLossyLayouts>(
+          format, params_.f16, [&]<class Dequantizer>(Dequantizer) {
+            if constexpr (kIsPacked<Dequantizer>) {
+              visit_known_format<Dequantizer>(format, [&](const Format &known) {
+                multiply_packed<Dequantizer>(known, steps, columns.tokens, sums);
+              });
+            } else {
+              multiply_unpacked<Dequantizer>(
+                  weights, weights.first_scale(columns.expert, pass.first_row + row), steps,
+                  columns.tokens, sums);
+            }
           });
-        } else {
-          multiply_unpacked<Dequantizer>(weights,
-                                         weights.first_scale(columns.expert, pass.first_row + row),
-                                         steps, columns.tokens, sums);
-        }
-      });
       if (adjusts) {
         const float absent = brings_factors ? RowTerms().factor : RowTerms().bias;
         adjust(weighs_outputs ? Columns() : columns,

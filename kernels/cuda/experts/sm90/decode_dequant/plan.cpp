@@ -14,9 +14,13 @@ bool suits(const LayerShape &shape, int tokens, int top_k, int sms) {
   constexpr int kWidest = 32768; // keeps the dividers exact
   const BankShape &routed = shape.banks[0];
   const BankShape &shared = shape.banks[kSharedBank];
-  return routed.runs_only(Mainloop::dequantize) && routed.experts == shape.experts &&
-         (!shared.present() || (shared.runs_only(Mainloop::dequantize) && sms > 1)) &&
-         tokens <= kMostDequantTokens && tokens * top_k <= kMostDequantRoutes &&
+  const auto fits = [](const BankShape &bank) {
+    return bank.runs_only(Mainloop::dequantize) &&
+           std::ranges::count(bank.formats, layouts::kLossless, &Format::layout) == 0;
+  };
+  return fits(routed) && routed.experts == shape.experts &&
+         (!shared.present() || (fits(shared) && sms > 1)) && tokens <= kMostDequantTokens &&
+         tokens * top_k <= kMostDequantRoutes &&
          std::max({shape.hidden, routed.width, shared.width}) <= kWidest;
 }
 

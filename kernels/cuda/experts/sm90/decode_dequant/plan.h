@@ -24,7 +24,7 @@ constexpr int kKtileBoxes = kKtileSteps * packing::kStepCols / kScaleBlock; // o
 constexpr int kKtileBoxBytes = packing::kPanelRows * kScaleBlock;
 
 constexpr int ktile_bytes(const Format &format) {
-  return is_packed(format.layout) ? packing::step_offset(format, kKtileSteps)
+  return is_packed(format.layout) ? packing::four_bit_offset(format, kKtileSteps)
                                   : kKtileBoxes * kKtileBoxBytes;
 }
 

@@ -2,8 +2,8 @@
 // registers, so every tile is narrow, and a warp holds the same rows as in multiply_narrow.
 #pragma once
 
+#include "kernels/cuda/experts/panel_reader.cuh"
 #include "kernels/cuda/experts/sm90/gemm/multiply.cuh"
-#include "kernels/cuda/experts/sm90/panel_reader.cuh"
 
 namespace moekern::cuda::sm90 {
 
@@ -13,6 +13,14 @@ public:
       : reader_(reader), format_(Dequantizer::known(pass.format)), steps_(uniform(pass.steps)),
         first_panel_(gate_up ? warp : warp / 4 * kBoxPanels + warp % 4),
         panel_gap_(gate_up ? kBoxPanels : kBoxPanels / 2) {}
+
+  __device__ void use_overflow(const GemmBank &bank, const Work &work) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Weights &weights = bank.weights[matrix_of(work, i)];
+      panels_[i].use_overflow(weights.overflow(work.expert, bank.passes[work.pass].channels));
+    }
+  }
 
   __device__ __forceinline__ void multiply(int routes, float (&sums)[2][kRoutes / 2]) {
     if constexpr (kRoutes > kRouteStep) {
@@ -32,7 +40,7 @@ private:
   // Reads each step's weights, and calls `add` with its tokens' offset in the ring.
   template <int kUnrolled, class Add>
   __device__ __forceinline__ void walk(const Format &format, Add add) {
-    constexpr StageShape kShape = dequant_stage(kPacked, kRoutes);
+    constexpr StageShape kShape = dequant_stage(kPacked, kIsLossless<Dequantizer>, kRoutes);
     constexpr int kAtOnce = kUnrolled < kShape.steps ? kUnrolled : kShape.steps;
     const int panel_bytes = panel_step_bytes(format);
 #pragma unroll 1
@@ -140,12 +148,16 @@ private:
 };
 
 template <int kCount>
-__device__ __forceinline__ void multiply_dequantized(StageReader &reader, const Pass &pass,
+__device__ __forceinline__ void multiply_dequantized(StageReader &reader, const GemmBank &bank,
                                                      const Work &work, bool f16, int warp,
                                                      float (&sums)[2][kCount]) {
-  visit_dequantizer(pass.format, f16, [&]<class Dequantizer>(Dequantizer) {
-    DequantTile<Dequantizer, 2 * kCount>(reader, pass, work.pass == kGateUp, warp)
-        .multiply(work.count, sums);
+  const Pass &pass = bank.passes[work.pass];
+  visit_dequantizer<true>(pass.format, f16, [&]<class Dequantizer>(Dequantizer) {
+    DequantTile<Dequantizer, 2 * kCount> tile(reader, pass, work.pass == kGateUp, warp);
+    if constexpr (kIsLossless<Dequantizer>) {
+      tile.use_overflow(bank, work);
+    }
+    tile.multiply(work.count, sums);
   });
 }
 

@@ -14,7 +14,7 @@ constexpr int kPieceRows = 64; // routes in one store
 // What 16 rows of dequantised weights take in shared memory for one step. Packed ones have room for
 // a record even where there is none.
 constexpr int panel_step_bytes(const Format &format) {
-  return is_packed(format.layout) ? packing::record_bytes(format) + packing::kValueBytes
+  return is_packed(format.layout) ? packing::record_bytes(format) + packing::value_bytes(format)
                                   : packing::kPanelRows * packing::kStepCols;
 }
 

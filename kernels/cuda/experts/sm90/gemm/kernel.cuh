@@ -40,7 +40,7 @@ __device__ __forceinline__ void run_tile(const Params &params, const Work &work,
   } else if (kRoutes == kTileRoutes || work.count <= kRoutes) {
     float sums[2][kRoutes / 2] = {};
     if constexpr (kType == kDequantized) {
-      multiply_dequantized(reader, pass, work, params.f16, warp, sums);
+      multiply_dequantized(reader, bank_of(params, work), work, params.f16, warp, sums);
     } else {
       multiply_narrow<kType>(reader, work.pass == kGateUp, pass.steps, sums);
     }
@@ -111,10 +111,9 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   }
   warm_up<kGemmThreads>(params, sizeof(GemmJob) + params.bank_count * sizeof(GemmBank));
   sync_cluster();
-  if (warp == kMmaWarps + 1 && lane == 0) {
+  if (warp == kMmaWarps + 1) {
     prefetch_guess(params.guess, shared.posted[0]);
   }
-  __syncwarp();
   wait_for_previous_kernel();
 
   if (warp < kMmaWarps) {

@@ -16,10 +16,12 @@ public:
     TileScheduler<Params> scheduler(params_, shared_);
     for (Work work = scheduler.post_work(); work.pass != kNoMoreWork;
          work = scheduler.post_work()) {
-      if constexpr (kType == kDequantized) {
-        load_steps(work);
-      } else {
+      if constexpr (kType != kDequantized) {
         load_boxes(work);
+      } else if (pass_of(work).format.layout == layouts::kLossless) {
+        load_lossless(work);
+      } else {
+        load_steps(work);
       }
     }
     wait_for_copies();
@@ -107,12 +109,40 @@ private:
     }
   }
 
+  // A stage holds one step, whatever the routes. So the CTAs of a pair keep step, and can share.
+  __device__ void load_lossless(const Work &work) {
+    constexpr int kBytes = kBoxPanels * packing::kLosslessStepBytes; // of a box
+    constexpr int kStride =
+        packing::kLosslessStepBytes / box_element_bytes(packing::kLosslessStepBytes);
+    static_assert(kBytes % 128 == 0); // as TMA wants of a destination
+    const int end = pass_of(work).steps * kStride;
+    const uint64_t policy = cache_policy(work.reads_weights_once);
+    const int first = work.shares_weights ? cluster_rank() : 0;
+    const CUtensorMap &first_map = map_of(work, first);
+    const CUtensorMap &second_map = map_of(work, 1);
+    const int panels[2] = {first_row(work, first) / packing::kPanelRows,
+                           first_row(work, 1) / packing::kPanelRows};
+#pragma unroll 1
+    for (int column = 0; column < end; column += kStride, stage_.advance()) {
+      char *to = shared_.stages[stage_.slot()].weights[0];
+      Barrier &full = begin_stage(2 * kBytes);
+      if (work.shares_weights) {
+        load_box_for_pair(to + first * kBytes, first_map, {column, panels[0], work.expert}, full,
+                          policy);
+      } else {
+        load_box(to, first_map, {column, panels[0], work.expert}, full, policy);
+        load_box(to + kBytes, second_map, {column, panels[1], work.expert}, full, policy);
+      }
+      full.arrive();
+    }
+  }
+
   __device__ void load_steps(const Work &work) {
     const Pass &pass = pass_of(work);
     const Format format = pass.format;
     const bool packed = is_packed(format.layout);
     const int steps = opaque(pass.steps);
-    const int at_once = dequant_stage(packed, work.count).steps;
+    const int at_once = dequant_stage(packed, false, work.count).steps;
     const int box_bytes = opaque(kBoxPanels * panel_step_bytes(format));
     const uint64_t policy = cache_policy(work.reads_weights_once);
     const CUtensorMap *maps[2] = {&map_of(work, 0), &map_of(work, 1)};

@@ -66,11 +66,17 @@ constexpr bool fits(const StageShape &shape, const Format &format) {
 }
 static_assert(fits(kLowStage, {.layout = layouts::kInt4, .zero_points = true}));
 static_assert(fits(kMiddlingStage, {layouts::kE4m3}));
+static_assert(fits(StageShape{}, {layouts::kLossless}));
 
-constexpr StageShape dequant_stage(bool packed, int routes) {
-  return packed && routes <= kLowStage.routes ? StageShape{kLowStage.routes, kLowStage.steps}
-         : routes <= kMiddlingStage.routes ? StageShape{kMiddlingStage.routes, kMiddlingStage.steps}
-                                           : StageShape{};
+constexpr StageShape dequant_stage(bool packed, bool lossless, int routes) {
+  return lossless || routes > kMiddlingStage.routes ? StageShape{}
+         : packed && routes <= kLowStage.routes
+             ? StageShape{kLowStage.routes, kLowStage.steps}
+             : StageShape{kMiddlingStage.routes, kMiddlingStage.steps};
+}
+
+constexpr StageShape dequant_stage(const Format &format, int routes) {
+  return dequant_stage(is_packed(format.layout), format.layout == layouts::kLossless, routes);
 }
 
 struct alignas(16) StageScales {
@@ -98,15 +104,6 @@ struct alignas(1024) GemmShared {
   __device__ float *output_weights(const Work &work) { return scales[work.turn].tokens; }
 };
 static_assert(sizeof(GemmShared) <= kMostSharedBytes);
-
-// A position in a ring of barriers.
-template <int kSize> struct Cursor {
-  unsigned count = 0;
-
-  __device__ int slot() const { return static_cast<int>(count % kSize); }
-  __device__ int phase() const { return static_cast<int>(count / kSize); }
-  __device__ void advance() { ++count; }
-};
 
 using StageCursor = Cursor<kStages>;
 using WorkCursor = Cursor<kWorkSlots>;

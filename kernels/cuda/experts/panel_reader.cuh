@@ -6,14 +6,14 @@
 
 #include <type_traits>
 
-namespace moekern::cuda::sm90 {
+namespace moekern::cuda {
 
-template <class Visit>
+template <bool kConverts, uint32_t kLayouts = kDequantizedLayouts, class Visit>
 __device__ __forceinline__ void visit_dequantizer(const Format &format, bool f16, Visit visit) {
   if (f16) {
-    cuda::visit_dequantizer<true, true>(format, visit);
+    visit_dequantizer<true, kConverts>(format, visit);
   } else {
-    cuda::visit_dequantizer<false, true>(format, visit);
+    visit_dequantizer<false, kConverts, kLayouts>(format, visit);
   }
 }
 
@@ -72,7 +72,29 @@ private:
   unsigned lane_ = opaque(threadIdx.x) % kWarpSize;
 };
 
-// e4m3, as TMA leaves it: in swizzled rows of one step or two.
+// A step of lossless weights is read whole from `record`, as the values follow that. The reader
+// must first be told of its expert's overflow area, or weights that need it are NaN.
+template <> class PanelReader<Lossless> {
+public:
+  __device__ void use_overflow(const packing::Overflow &overflow) { overflow_ = overflow; }
+
+  __device__ __forceinline__ void read(const Format &, int, const char *record,
+                                       const char * = nullptr) {
+    bytes_ = Lossless::read(record, lane_, overflow_);
+  }
+
+  __device__ Fragment dequantize(int slice) const { return Lossless::dequantize(bytes_, slice); }
+
+  __device__ void prepare(const float *) const {}
+  __device__ void finish(const float *) const {}
+
+private:
+  packing::Overflow overflow_;
+  packing::LaneBytes bytes_;
+  unsigned lane_ = opaque(threadIdx.x) % kWarpSize;
+};
+
+// e4m3, in swizzled rows of one step or two.
 template <class Dequantizer> class PanelReader<Dequantizer, false> {
 public:
   template <int kRowBytes> __device__ void read(const char *rows, int step, float scale) {
@@ -120,4 +142,4 @@ __device__ void add_slice(float (&sums)[4], const Fragment &weights, const uint2
   cuda::mma<kF16>(sums, {pairs[0], pairs[2]}, {pairs[1], pairs[3]}, tokens);
 }
 
-} // namespace moekern::cuda::sm90
+} // namespace moekern::cuda
