@@ -16,7 +16,7 @@ constexpr int kMmaThreads = kMmaWarps * kWarpSize;
 constexpr int kStageSlots = 16;
 constexpr int kWorkSlots = 16;
 constexpr int kMostPending = 3;
-// Before Hopper, waiting costs the kernel those.
+// Before Hopper, ptxas uses no uniform registers after a loop that polls memory.
 constexpr bool kHasUniformRegisters = kArchitecture >= kHopper;
 constexpr int kMostRunningGroups = kHasUniformRegisters ? 2 : 1; // of a work that runs on
 constexpr int kNoMoreWork = -1;
