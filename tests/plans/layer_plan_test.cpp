@@ -1,5 +1,6 @@
 // The order of a layer's launches, for any banks and either kernel set.
 #include "draw.h"
+#include "kernels/cuda/experts/decode/plan.h"
 #include "kernels/cuda/experts/sm80/plan.h"
 #include "kernels/cuda/experts/sm90/plan.h"
 
@@ -15,7 +16,7 @@ int check_order(const LayerShape &shape, const Batch &batch, const LayerPlan &pl
   int gemms = 0;
   bool sorted = false;
   bool combined = false;
-  bool decoded = false; // which may combine too
+  bool decoded = false;
   for (const Launch &launch : plan) {
     REQUIRE(((!combined || launch.combines) && (quantized & launch.quantizes) == 0));
     quantized |= launch.quantizes;
@@ -40,7 +41,10 @@ int check_order(const LayerShape &shape, const Batch &batch, const LayerPlan &pl
   }
   const BankSet banks = sorted ? banks_to_run(shape, batch) : 0;
   REQUIRE(done == std::array{banks, banks});
-  REQUIRE((decoded ? !sorted : combined == !(sorted && gemm_combines(shape, batch))));
+  REQUIRE(!(decoded && sorted));
+  const auto decoding = decode::plan_decode(shape, batch, {132, kMostSharedBytes});
+  const bool decode_combines = decoded && decoding && decoding->combines;
+  REQUIRE(combined == !(decode_combines || (sorted && gemm_combines(shape, batch))));
   return gemms;
 }
 

@@ -132,8 +132,9 @@ def test_down_may_be_packed_alone(arrays):
     mixed = Layer(first, packed(arrays, second), top_k=TOP_K)
     plain = Layer(first, arrays.put(exact.astype(BF16)), top_k=TOP_K)
     assert same_bits(arrays.get(mixed(x, logits=logits)), arrays.get(plain(x, logits=logits)))
-    plan = mixed.plan(x, logits=logits)
-    assert plan == "decode" or "gemm(plain: gate_up), gemm(dequantize: down)" in plan
+    x, logits = cases.batch(257)  # more than the decode kernel takes
+    x, logits = arrays.put(x.astype(BF16)), arrays.put(logits)
+    assert "gemm(plain: gate_up), gemm(dequantize: down)" in mixed.plan(x, logits=logits)
     with pytest.raises(TypeError, match="'logit'"):
         mixed.plan(x, logit=logits)
 

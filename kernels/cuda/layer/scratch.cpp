@@ -34,6 +34,17 @@ void carve_activations(ScratchCarver &carver, std::span<const BankShape> banks, 
   }
 }
 
+// What the two passes write: each bank's activations, and down's outputs.
+void carve_passes(ScratchCarver &carver, const LayerShape &shape, int routes, int shared_routes,
+                  DType half, bool quantized, LayerScratch &scratch) {
+  const std::span banks(shape.banks);
+  carve_activations(carver, banks.first(kSharedBank), routes, half, quantized, scratch.banks);
+  carve_activations(carver, banks.last(1), shared_routes, half, quantized,
+                    std::span(scratch.banks).last(1));
+  scratch.outputs =
+      carver.take_rows(half, routes + shared_routes, shape.hidden, kCacheLine / size_of(half));
+}
+
 LayerScratch carve_inputs(ScratchCarver &carver, const LayerShape &shape, int tokens, DType half) {
   LayerScratch scratch{};
   for (int index = 0; index < kMostBanks; ++index) {
@@ -79,18 +90,13 @@ LayerScratch carve_layer(ScratchCarver &carver, const LayerShape &shape, int tok
   const int routes = tokens * top_k;
   const int shared_routes = shape.banks[kSharedBank].present() ? tokens : 0;
   LayerScratch scratch = carve_inputs(carver, shape, tokens, half);
-  const std::span banks(shape.banks);
-  carve_activations(carver, banks.first(kSharedBank), routes, half, true, scratch.banks);
-  carve_activations(carver, banks.last(1), shared_routes, half, true,
-                    std::span(scratch.banks).last(1));
-  scratch.outputs =
-      carver.take_rows(half, routes + shared_routes, shape.hidden, kCacheLine / size_of(half));
+  carve_passes(carver, shape, routes, shared_routes, half, true, scratch);
   scratch.sorted_routes = carver.take<int>(routes);
   scratch.positions = carver.take<int>(routes);
   scratch.span_counts = carve_span_counts(carver, shape.experts);
   scratch.queue = carve_tile_queue(carver, routes, shape.experts, shared_routes);
-  for (int index = 0, end = 0; index < kSharedBank && banks[index].present(); ++index) {
-    end += banks[index].experts;
+  for (int index = 0, end = 0; index < kSharedBank && shape.banks[index].present(); ++index) {
+    end += shape.banks[index].experts;
     scratch.queue.bank_ends[index] = end;
   }
   return scratch;
@@ -101,12 +107,7 @@ LayerScratch carve_decode(ScratchCarver &carver, const LayerShape &shape, int to
   const int shared_routes = shape.banks[kSharedBank].present() ? tokens : 0;
   LayerScratch scratch = carve_inputs(carver, shape, tokens, half);
   scratch.positions = carver.take<int>(routes);
-  const std::span banks(shape.banks);
-  carve_activations(carver, banks.first(kSharedBank), routes, half, false, scratch.banks);
-  carve_activations(carver, banks.last(1), shared_routes, half, false,
-                    std::span(scratch.banks).last(1));
-  scratch.outputs =
-      carver.take_rows(half, routes + shared_routes, shape.hidden, kCacheLine / size_of(half));
+  carve_passes(carver, shape, routes, shared_routes, half, false, scratch);
   return scratch;
 }
 

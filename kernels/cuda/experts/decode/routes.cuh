@@ -8,7 +8,7 @@
 namespace moekern::cuda::decode {
 
 // Run by the MMA warps. While they run the router, another warp rehearses a token: that brings the
-// routing's code and tables into the caches, which nearly halves its time.
+// routing's code and tables into the caches.
 class RouteLister {
 public:
   __device__ RouteLister(const Job &job, Shared &shared, int warp)

@@ -49,12 +49,15 @@ bool suits_fused(const LayerShape &shape, const Batch &batch, int sms) {
 
 // With one mainloop the grouped GEMM is a single launch, and overtakes the decode kernel early.
 bool fills_gemm(const LayerShape &shape, const Batch &batch, int sms) {
+  if (!shape.has_one_mainloop()) {
+    return false;
+  }
   const BankShape &bank = shape.banks[0];
   const Layout layout = bank.formats[kGateUp].layout;
   const float routes_per_expert =
       static_cast<float>(batch.routes()) / static_cast<float>(shape.logits);
-  if (!shape.has_one_mainloop() || is_packed(layout)) {
-    return shape.has_one_mainloop() && is_four_bit(layout) && routes_per_expert >= 4.0F;
+  if (is_packed(layout)) {
+    return is_four_bit(layout) && routes_per_expert >= 4.0F;
   }
   const int tiles = bank.experts * ceil_div(bank.width, tile_channels(bank.gated));
   const float waves = batch.has_router_input ? 2.0F : 1.5F; // the router's launch counts too
