@@ -10,37 +10,44 @@ class SharedRouter {
 public:
   __device__ SharedRouter(Scores &scores, const Contest &contest, uint32_t *shared)
       : routing_(scores.routing), scores_(scores), first_(contest.first),
-        experts_(contest.group_size * routing_.groups), lane_(lane_index()), exchange_(shared),
-        keys_(shared + kWarpSize), spare_(keys_ + round_up(experts_, kWarpSize)) {}
+        experts_(contest.group_size * routing_.groups), lane_(lane_index()), keys_(shared),
+        spare_(keys_ + round_up(experts_, kWarpSize)) {}
 
   // Lane j gets the j-th choice.
   __device__ int choose(const Rows &logits, int token) {
+    prefetch_to_l1_if(routing_.bias != nullptr,
+                      routing_.bias + first_ + min(lane_ * kWarpSize, experts_ - 1));
     uint32_t best = kExcluded;
     visit_logits(logits, token, [&](const auto *row) { best = load_keys(row + first_); });
     scores_.largest_logit = from_key(__reduce_max_sync(kAllLanes, best));
     if (scores_.plan.needs_sum) {
       float sum = 0.0F;
+#pragma unroll kInFlight
       for (int expert = lane_; expert < experts_; expert += kWarpSize) {
         sum = __fadd_rn(sum, scores_.softmax(from_key(keys_[expert])));
       }
       scores_.inverse_sum = approximate_reciprocal(warp_sum(sum));
     }
     if (scores_.plan.scores_are_keys) {
-      best = key_by_score();
+      key_by_score();
     }
     if (routing_.top_groups < routing_.groups) {
-      best = exclude_groups();
+      exclude_groups();
     }
-    if (scores_.are_given()) {
-      scores_.largest_logit = from_key(__reduce_max_sync(kAllLanes, best));
-    }
-    return first_ + rank(list_candidates(threshold(best)));
+    __syncwarp();
+    return first_ + select();
   }
 
 private:
+  static constexpr int kInFlight = 8;
+
+  struct Candidate {
+    uint32_t key = kExcluded;
+    int expert = 0;
+  };
+
   // Returns the largest key of this lane, which owns every 32nd expert.
   template <class Logit> __device__ uint32_t load_keys(const Logit *logits) {
-    constexpr int kInFlight = 8;
     uint32_t best = kExcluded;
     for (int base = lane_; base < experts_; base += kInFlight * kWarpSize) {
       Logit loaded[kInFlight];
@@ -61,18 +68,35 @@ private:
     return best;
   }
 
-  __device__ uint32_t key_by_score() const {
-    uint32_t best = kExcluded;
-#pragma unroll 4
-    for (int expert = lane_; expert < experts_; expert += kWarpSize) {
-      const float bias = routing_.bias != nullptr ? routing_.bias[first_ + expert] : 0.0F;
-      const float value = from_key(keys_[expert]);
-      const uint32_t key = to_key(scores_.are_given() ? given_key(__fadd_rn(value, bias))
-                                                      : __fadd_rn(scores_.of<true>(value), bias));
-      keys_[expert] = key;
-      best = max(best, key);
+  __device__ void key_by_score() const {
+    if (scores_.are_given()) {
+      change_keys([](float value, float bias) { return given_key(__fadd_rn(value, bias)); });
+    } else {
+      change_keys(
+          [&](float value, float bias) { return __fadd_rn(scores_.of<true>(value), bias); });
     }
-    return best;
+  }
+
+  template <class Change> __device__ void change_keys(Change change) const {
+#pragma unroll 1
+    for (int base = 0; base < experts_; base += kInFlight * kWarpSize) {
+      float values[kInFlight];
+      float biases[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int expert = min(base + i * kWarpSize + lane_, experts_ - 1);
+        biases[i] = routing_.bias != nullptr ? routing_.bias[first_ + expert] : 0.0F;
+        values[i] = from_key(keys_[expert]);
+      }
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const uint32_t key = to_key(change(values[i], biases[i]));
+        if (const int expert = base + i * kWarpSize + lane_; expert < experts_) {
+          keys_[expert] = key;
+        }
+      }
+    }
   }
 
   // How many of the first `count` keys come before the one at `index`.
@@ -104,7 +128,7 @@ private:
     }
   }
 
-  __device__ uint32_t exclude_groups() const {
+  __device__ void exclude_groups() const {
     const int groups = routing_.groups;
     const int size = experts_ / groups;
     __syncwarp();
@@ -124,63 +148,44 @@ private:
         }
       }
     }
-    __syncwarp();
-    uint32_t best = kExcluded;
-#pragma unroll 8
-    for (int expert = lane_; expert < experts_; expert += kWarpSize) {
-      best = max(best, keys_[expert]);
+  }
+
+  // Of the experts `first` + n * kStride, for this lane's `first`. The lowest wins a tie.
+  template <int kStride, int kUnrolled> __device__ Candidate best_from(int first) const {
+    Candidate best;
+#pragma unroll kUnrolled
+    for (int base = 0; base < experts_; base += kStride) {
+      const int expert = base + first;
+      const uint32_t key = expert < experts_ ? keys_[expert] : kExcluded;
+      best = key > best.key ? Candidate{key, expert} : best;
     }
     return best;
   }
 
-  // The k-th largest of the lanes' best keys: at least k keys reach it, and seldom many more.
-  __device__ uint32_t threshold(uint32_t best) const {
-    exchange_[lane_] = best;
-    __syncwarp();
-    int above = 0;
-#pragma unroll
-    for (int i = 0; i < kWarpSize / 4; ++i) {
-      const uint4 other = reinterpret_cast<const uint4 *>(exchange_)[i];
-      above += (other.x > best) + (other.y > best) + (other.z > best) + (other.w > best);
-    }
-    return __reduce_min_sync(kAllLanes, above < routing_.top_k ? best : ~0U);
+  __device__ static Candidate best_of_lanes(const Candidate &own) {
+    const uint32_t key = __reduce_max_sync(kAllLanes, own.key);
+    return {key, __reduce_min_sync(kAllLanes, own.key == key ? own.expert : INT_MAX)};
   }
 
-  // Packs the keys that can win into keys_, and their experts into spare_. Of those equal to the
-  // threshold only the first k can, which keeps a row of NaN as cheap as any other.
-  __device__ int list_candidates(uint32_t least) const {
-    int count = 0;
-    int equal = 0;
-    uint32_t next = lane_ < experts_ ? keys_[lane_] : kExcluded;
-    for (int base = 0; base < experts_; base += kWarpSize) {
-      const int expert = base + lane_;
-      const uint32_t key = next;
-      next = expert + kWarpSize < experts_ ? keys_[expert + kWarpSize] : kExcluded;
-      const bool listed =
-          key > least || (key == least && key != kExcluded && equal < routing_.top_k);
-      const unsigned listing = __ballot_sync(kAllLanes, listed);
-      equal += __popc(__ballot_sync(kAllLanes, key == least));
+  // Each lane offers the best of its experts. The whole warp finds the winner's next offer.
+  __device__ int select() const {
+    Candidate own = best_from<kWarpSize, kInFlight>(lane_);
+    int chosen = 0;
+#pragma unroll 1
+    for (int slot = 0; slot < routing_.top_k; ++slot) {
+      const auto [key, expert] = best_of_lanes(own);
+      chosen = lane_ == slot ? expert : chosen;
+      if (slot == 0 && scores_.are_given()) {
+        scores_.largest_logit = from_key(key);
+      }
+      keys_[expert] = kExcluded;
       __syncwarp();
-      if (listed) {
-        const int index = count + __popc(listing & lanes_below());
-        keys_[index] = key;
-        spare_[index] = expert;
-      }
-      count += __popc(listing);
+      const int owner = expert % kWarpSize;
+      const Candidate next =
+          best_of_lanes(best_from<kWarpSize * kWarpSize, 1>(owner + lane_ * kWarpSize));
+      own = lane_ == owner ? next : own;
     }
-    __syncwarp();
-    return count;
-  }
-
-  __device__ int rank(int candidates) const {
-    for (int index = lane_; index < candidates; index += kWarpSize) {
-      const int place = place_of(keys_, candidates, index);
-      if (place < routing_.top_k) {
-        exchange_[place] = spare_[index];
-      }
-    }
-    __syncwarp();
-    return static_cast<int>(exchange_[min(lane_, routing_.top_k - 1)]);
+    return chosen;
   }
 
   const Routing &routing_;
@@ -188,7 +193,6 @@ private:
   int first_;
   int experts_; // that compete, which are counted from `first_` in here
   int lane_;
-  uint32_t *exchange_; // a word per lane
   uint32_t *keys_;
   uint32_t *spare_;
 };

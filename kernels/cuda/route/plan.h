@@ -28,7 +28,7 @@ struct RouterPlan {
 };
 
 // Words of shared memory that a warp needs otherwise, aligned to 16 bytes.
-constexpr int shared_router_words(int experts) { return 2 * round_up(experts, 32) + 32; }
+constexpr int shared_router_words(int experts) { return 2 * round_up(experts, 32); }
 
 struct RouteJob : RouteCall {
   Rows ranked; // the keys if they are given, else the logits
