@@ -23,7 +23,9 @@ public:
   }
 
   __device__ __forceinline__ void multiply(int routes, float (&sums)[2][kRoutes / 2]) {
-    if constexpr (kRoutes > kRouteStep) {
+    if constexpr (kRoutes == kTileRoutes && kIsLossless<Dequantizer>) {
+      multiply_lossless(sums);
+    } else if constexpr (kRoutes > kRouteStep) {
       multiply_in_groups(sums);
     } else if (routes <= kRoutes / 2) {
       multiply_in_warps<1>(sums);
@@ -106,37 +108,67 @@ private:
     }
   }
 
-  // Some slices are dequantised while the tensor cores have those before.
   __device__ __forceinline__ void multiply_in_groups(float (&sums)[2][kRoutes / 2]) {
-    constexpr int kAtOnce = kRoutes < kTileRoutes ? 4 : 2; // as registers allow
     walk<1>(format_, [&](unsigned tokens) {
       const Operand columns = Operand(reader_.shared.stages) + tokens;
-#pragma unroll
-      for (int batch = 0; batch < 2 * packing::kSlices; batch += kAtOnce) {
-        const int panel = batch / packing::kSlices;
-        const int first = batch % packing::kSlices;
-        Fragment fragments[kAtOnce];
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          fragments[i] = panels_[panel].dequantize(first + i);
-        }
-        if (first == 0) {
-          panels_[panel].prepare(sums[panel]);
-        }
-        pin(sums[panel]);
-        begin_mmas();
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          mma_held<Dequantizer::kF16>(sums[panel], fragments[i].pairs,
-                                      (columns + (first + i) * kMmaBytes).descriptor());
-        }
-        commit_mmas();
-        wait_for_mmas<1>();
-      }
+      add_panel(0, columns, sums[0]);
+      add_panel(1, columns, sums[1]);
       wait_for_mmas<0>();
       pin(sums[0]);
       pin(sums[1]);
     });
+  }
+
+  // Each panel is restored while the tensor cores have the one before, from step to step too. That
+  // holds a stage for longer, which lower tiles cannot afford: they are bound by memory.
+  __device__ __forceinline__ void multiply_lossless(float (&sums)[2][kRoutes / 2]) {
+    constexpr int kPanelBytes = packing::kLosslessStepBytes;
+    int last = -1;
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step) {
+      const int slot = reader_.acquire();
+      const char *first = reader_.shared.stages[slot].weights[0] + first_panel_ * kPanelBytes;
+      const Operand columns = reader_.tokens(slot);
+      panels_[0].read(format_, 0, first);
+      add_panel(0, columns, sums[0]);
+      if (step > 0) {
+        reader_.release(last);
+      }
+      panels_[1].read(format_, 0, first + panel_gap_ * kPanelBytes);
+      add_panel(1, columns, sums[1]);
+      last = slot;
+    }
+    wait_for_mmas<0>();
+    pin(sums[0]);
+    pin(sums[1]);
+    reader_.release(last);
+  }
+
+  // Some slices are dequantised while the tensor cores have those before. The last are left to run.
+  __device__ __forceinline__ void add_panel(int panel, const Operand &columns,
+                                            float (&sums)[kRoutes / 2]) {
+    constexpr int kAtOnce =
+        kRoutes < kTileRoutes || kIsLossless<Dequantizer> ? 4 : 2; // as registers allow
+#pragma unroll
+    for (int first = 0; first < packing::kSlices; first += kAtOnce) {
+      Fragment fragments[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        fragments[i] = panels_[panel].dequantize(first + i);
+      }
+      if (first == 0) {
+        panels_[panel].prepare(sums);
+      }
+      pin(sums);
+      begin_mmas();
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        mma_held<Dequantizer::kF16>(sums, fragments[i].pairs,
+                                    (columns + (first + i) * kMmaBytes).descriptor());
+      }
+      commit_mmas();
+      wait_for_mmas<1>();
+    }
   }
 
   StageReader &reader_;
