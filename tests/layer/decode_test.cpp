@@ -87,16 +87,16 @@ void check_on_few_sms(const Device &device) {
   const Mixture mixture(random, recipe, {5, 8, 272, 144, 0}, kBf16);
   PlacedMixture placed(device, mixture);
   const Layer layer(device, placed.options);
-  const Batch batch = mixture.draw_batch(random, 5);
-  const Table want = layer.run(batch);
-  for (int round = 0; round < 20; ++round) {
+  for (int round = 0; round < 40; ++round) {
     CAPTURE(round);
+    const Batch batch = mixture.draw_batch(random, round % 4 < 2 ? 5 : 1);
+    const Table want = layer.run(batch);
     MixtureCall call(placed, device, layer, batch, {.in_place = round % 2 == 1});
     const Replay replay(device, [&](void *stream) { call.enqueue(stream); });
     for (int queued = 0; queued < 4; ++queued) {
       busy.run();
     }
-    std::this_thread::sleep_for(std::chrono::microseconds(100 * round));
+    std::this_thread::sleep_for(std::chrono::microseconds(50 * round));
     replay.run();
     call.fetch(replay.stream());
     CHECK(same_bits("the output", call.output, want));

@@ -100,6 +100,28 @@ TEST_CASE("a plan of the decode kernel fits shared memory") {
   CHECK(routers > 1000);
 }
 
+TEST_CASE("works are planned ahead only where each route is sure to have an expert") {
+  Draw draw;
+  int plans = 0;
+  for (int round = 0; round < 5000; ++round) {
+    CAPTURE(round);
+    LayerShape shape = draw_shape(draw);
+    shape.routes_to_banks = round % 2 == 0;
+    const Batch batch{.tokens = draw.size(20),
+                      .top_k = draw.size(8),
+                      .has_ids = round % 5 == 0,
+                      .has_types = round % 7 == 0};
+    const std::optional<Plan> plan = plan_decode(shape, batch, {132, kMostSharedBytes});
+    if (plan && plan->by_route) {
+      ++plans;
+      REQUIRE((shape.routes_to_banks && !batch.has_ids && !batch.has_types));
+      REQUIRE_FALSE(shape.banks[1].present());
+      REQUIRE(plan->routing_warps < kMmaWarps); // the next one prefetches
+    }
+  }
+  CHECK(plans > 100);
+}
+
 TEST_CASE("the decode kernel's scratch suffices for any smaller batch that it takes") {
   Draw draw;
   int plans = 0;

@@ -98,14 +98,47 @@ TEST_CASE("Hopper's kernels change at the stated sizes") {
   CHECK(first_kernel(Mainloop::e4m3, layouts::kE4m3, 11, 5) == Kernel::decode);
   CHECK(first_kernel(Mainloop::e4m3, layouts::kE4m3, 8, 7) == Kernel::sort);
   CHECK(first_kernel(Mainloop::dequantize, layouts::kInt4, 16, 10) == Kernel::decode_dequant);
-  CHECK(first_kernel(Mainloop::dequantize, layouts::kInt4, 16, 11) == Kernel::decode);
-  CHECK(first_kernel(Mainloop::dequantize, layouts::kInt4, 17, 1) == Kernel::decode);
+  CHECK(first_kernel(Mainloop::dequantize, layouts::kInt4, 16, 11) == Kernel::route);
+  CHECK(first_kernel(Mainloop::dequantize, layouts::kInt4, 8, 21) == Kernel::decode);
+  CHECK(first_kernel(Mainloop::dequantize, layouts::kInt4, 17, 1) == Kernel::route);
   CHECK(first_kernel(Mainloop::dequantize, layouts::kInt4, 127, 8) == Kernel::route);
   CHECK(first_kernel(Mainloop::dequantize, layouts::kInt4, 128, 8) == Kernel::sort);
   CHECK(first_kernel(Mainloop::dequantize, layouts::kE4m3, 4, 8) == Kernel::decode_dequant);
   CHECK(first_kernel(Mainloop::dequantize, layouts::kE4m3, 5, 8) == Kernel::decode);
   CHECK(first_kernel(Mainloop::dequantize, layouts::kLossless, 1, 8) == Kernel::decode);
   CHECK(first_kernel(Mainloop::dequantize, layouts::kLossless, 256, 8) == Kernel::route);
+}
+
+TEST_CASE("a large router runs inside the launch, even where a special kernel would suit") {
+  const auto kernels_at = [](int hidden, int tokens) {
+    LayerShape shape{hidden, 256, 256, {bank_of(Mainloop::e4m3, layouts::kE4m3, 256)}};
+    shape.routes_to_banks = true;
+    shape.router_inputs = hidden;
+    shape.router_value_bytes = 2;
+    return kernels_of(shape, {.tokens = tokens, .top_k = 8, .has_router_input = true});
+  };
+  CHECK(kernels_at(2048, 1) == std::vector{Kernel::decode});
+  CHECK(kernels_at(2048, 2) == std::vector{Kernel::decode});
+  CHECK(kernels_at(2048, 3) == std::vector{Kernel::router, Kernel::decode_fused});
+  CHECK(kernels_at(1024, 1) == std::vector{Kernel::router, Kernel::decode_fused});
+}
+
+TEST_CASE("the grouped GEMM takes many routes only if it has tiles for the SMs") {
+  const auto first_kernel = [](int experts, bool hopper) {
+    const LayerShape shape{4096, experts, 0, {bank_of(Mainloop::plain, layouts::kPlain, experts)}};
+    return kernels_of(shape, {.tokens = 64, .top_k = 4, .has_ids = true}, hopper)[0];
+  };
+  for (const bool hopper : {true, false}) {
+    CHECK(first_kernel(16, hopper) == Kernel::decode);
+    CHECK(first_kernel(17, hopper) == Kernel::sort);
+  }
+}
+
+TEST_CASE("experts that only other token types use make a layer no less crowded") {
+  LayerShape shape{4096, 64, 0, {bank_of(Mainloop::plain, layouts::kPlain, 32)}};
+  shape.banks[1] = bank_of(Mainloop::plain, layouts::kPlain, 32);
+  CHECK(routes_per_expert(shape, {.tokens = 64, .top_k = 4}) == 8.0F);
+  CHECK(routes_per_expert(shape, {.tokens = 64, .top_k = 4, .has_types = true}) == 4.0F);
 }
 
 TEST_CASE("mixed formats, odd widths and ranks take one launch, with their router") {

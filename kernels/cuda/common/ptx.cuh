@@ -23,6 +23,16 @@ __device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x
 
 __device__ inline unsigned lanes_below() { return (1U << lane_index()) - 1; }
 
+// Of this lane's value and those of the lanes below it.
+__device__ inline int sum_through_lane(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int other = __shfl_up_sync(kAllLanes, value, distance);
+    value += lane_index() >= distance ? other : 0;
+  }
+  return value;
+}
+
 // Programmatic dependent launch. A thread waits before it touches what earlier kernels may.
 __device__ inline void allow_next_kernel() {
   if constexpr (has_dependent_launch(kArchitecture)) {

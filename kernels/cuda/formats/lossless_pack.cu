@@ -69,12 +69,7 @@ __global__ void __launch_bounds__(kOrderingThreads)
     const int index = first + thread_index();
     const LosslessStep step(call, blockIdx.x, min(index, steps - 1));
     const int own = index < steps ? step.entries() : 0;
-    int through_own = own;
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int before = __shfl_up_sync(kAllLanes, through_own, distance);
-      through_own += lane_index() >= distance ? before : 0;
-    }
+    const int through_own = sum_through_lane(own);
     if (lane_index() == kWarpSize - 1) {
       of_warp[warp] = through_own;
     }

@@ -81,6 +81,16 @@ Batch batch_of(const LayerCall &call, const Routing &routing) {
           .router_input_in_pieces = linear::in_pieces(call.router_input)};
 }
 
+bool stays_in_main_bank(const LayerShape &shape, const Batch &batch) {
+  return !shape.banks[1].present() || (shape.main_bank >= 0 && !batch.has_ids && !batch.has_types);
+}
+
+float routes_per_expert(const LayerShape &shape, const Batch &batch) {
+  const bool spares_a_bank = shape.banks[1].present() && stays_in_main_bank(shape, batch);
+  return static_cast<float>(batch.routes()) /
+         static_cast<float>(spares_a_bank ? shape.banks[shape.main_bank].experts : shape.logits);
+}
+
 BankSet banks_to_run(const LayerShape &shape, const Batch &batch) {
   BankSet banks = 0;
   for (int index = 0; index < kMostBanks; ++index) {

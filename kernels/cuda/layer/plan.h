@@ -31,6 +31,8 @@ struct BankShape {
   constexpr bool runs_only(Mainloop mainloop) const {
     return mainloops[kGateUp] == mainloop && mainloops[kDown] == mainloop;
   }
+  // Of a grouped GEMM, if each expert has a few routes.
+  constexpr int gate_up_tiles() const { return experts * ceil_div(width, tile_channels(gated)); }
   // Of down's input before that is quantised, if it is.
   constexpr DType unquantized(DType half) const {
     return input(kDown) == ActivationType::floats ? half : DType::f32;
@@ -84,6 +86,12 @@ struct Batch {
 };
 
 Batch batch_of(const LayerCall &call, const Routing &routing);
+
+// Whether all routes are known to go to the main bank, or to none.
+bool stays_in_main_bank(const LayerShape &shape, const Batch &batch);
+
+// If routing chooses evenly.
+float routes_per_expert(const LayerShape &shape, const Batch &batch);
 
 // The banks that have work.
 BankSet banks_to_run(const LayerShape &shape, const Batch &batch);

@@ -46,7 +46,7 @@ Decoder::Decoder(const LayerSetup &layer, Build build, const Room &room)
   });
 }
 
-// For the first tokens that are likely to keep some eight routes here.
+// For the first tokens that are likely to keep some eight routes here, unless loads start at once.
 HeadStart Decoder::head_start(const Plan &plan) const {
   constexpr int kBytes = 48 * 1024; // over all blocks, what some 2 us can fetch
   constexpr int kRoutes = 8;
@@ -59,7 +59,7 @@ HeadStart Decoder::head_start(const Plan &plan) const {
           .expert_stride = guesses_.back().expert_stride,
           .experts = up.experts,
           .stride = static_cast<int>(packing::unbroken_bytes(up) / room_.sms / kLine * kLine),
-          .tokens = tokens,
+          .tokens = plan.by_route ? 0 : tokens,
           .bytes = kBytes / tokens};
 }
 

@@ -5,6 +5,7 @@
 // Warps   0-15 run the router, route, and multiply a panel each; 16 and 17 load weights; 18-21
 //         prepare the block's shares, and load input; 22 plans the works; 23 places their stages.
 //         0-21 then combine.
+// Start   if each route is a visit, all but the loads themselves is set up while the router runs.
 // Memory  a ring of stages of any size, which the routing uses first: see Plan and StageShape.
 // Sums    as in the kernel set's own GEMM, bit for bit.
 //
@@ -86,6 +87,7 @@ __global__ void __launch_bounds__(kThreads, 1) decode(const __grid_constant__ Pa
   const int warp = warp_index();
   const int block = static_cast<int>(blockIdx.x);
   const int tiles = params.router.tiles.count;
+  const bool by_route = params.plan.by_route;
   if (warp < kMmaWarps) {
     if (block < tiles) {
       RouterTile(params, block).prefetch_row(warp);
@@ -101,7 +103,7 @@ __global__ void __launch_bounds__(kThreads, 1) decode(const __grid_constant__ Pa
     if (block >= tiles) {
       sync_threads(kInitialized, kThreads);
     }
-    if (warp == kMmaWarps - 1 && tiles > 0) {
+    if (warp == kMmaWarps - 1 && tiles > 0 && !by_route) {
       arrive_threads(kRouterLoaded, 2 * kWarpSize);
     }
   } else {
@@ -117,14 +119,17 @@ __global__ void __launch_bounds__(kThreads, 1) decode(const __grid_constant__ Pa
 
   if (warp == kPlanner) {
     Planner(params, shared).run();
+    shared.chosen.wait(0); // the logits are read
     leave_counters(params);
     return;
   }
-  if (warp == kAllocator) {
-    if (tiles > 0) {
+  if (warp == (by_route ? params.plan.routing_warps : kAllocator)) { // one that has time
+    if (tiles > 0 && !by_route) {
       sync_threads(kRouterLoaded, 2 * kWarpSize);
     }
     prefetch_guesses(params, shared);
+  }
+  if (warp == kAllocator) {
     Allocator(params.plan, shared).run();
     if (!params.plan.combines) {
       shared.weighed.wait(0);

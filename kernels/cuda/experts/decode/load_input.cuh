@@ -12,9 +12,10 @@ class InputLoader {
 public:
   __device__ InputLoader(const Params &params, const Work &work, const uint16_t *columns, int bank,
                          int pass)
-      : work_(work), plan_(params.plan.passes[bank][pass]), bank_(params.banks[bank]),
-        input_(bank_.passes[pass].input), pass_(pass), columns_(uniform(work.columns)),
-        shift_(shift_of(uniform(work.stage.steps))), row_shift_(shift_ + plan_.input_shift) {
+      : layer_(params.plan), work_(work), plan_(params.plan.passes[bank][pass]),
+        bank_(params.banks[bank]), input_(bank_.passes[pass].input), pass_(pass),
+        columns_(uniform(work.columns)), shift_(shift_of(uniform(work.stage.steps))),
+        row_shift_(shift_ + plan_.input_shift) {
     const int route = columns[lane_index()];
     own_row_ = input_.row_of_route.present() ? input_.row_of_route(route) : route;
     const int lane_shift = min(row_shift_ - 4, 5); // of the lanes that a row takes
@@ -28,7 +29,8 @@ public:
     const int round = quotient(number, work_.stages);
     const int first_step = uniform(number - round * work_.stages) << shift_;
     const bool scaled = plan_.scaled;
-    const float scale = scaled ? own_scale(round, first_step) : 0.0F;
+    const int expert = shared.await_expert(layer_, work_);
+    const float scale = scaled ? own_scale(expert, round, first_step) : 0.0F;
     char *stage = shared.await_stage(shared.allocated, cursor);
     auto *scales = reinterpret_cast<float *>(stage + work_.stage.scales_offset);
     if (plan_.quantized() && input_.scales != nullptr) {
@@ -49,10 +51,8 @@ public:
   }
 
 private:
-  static constexpr int kRun = kWarpSize * 16; // bytes that a warp copies at once
-
   // A lane has that of a line of a panel.
-  __device__ float own_scale(int round, int first_step) const {
+  __device__ float own_scale(int expert, int round, int first_step) const {
     const int shift = shift_ - plan_.line_shift(); // of the stage's lines
     const int panel =
         work_.first_panel + round * work_.height + min(lane_index() >> shift, work_.height - 1);
@@ -63,7 +63,7 @@ private:
                          plan_.panel_bytes / unsigned{kLineBytes} - 1);
     const Table &table = weights.scales;
     return table.present() ? load_value(table.data, table.dtype,
-                                        table.index(work_.expert, row / kScaleBlock) +
+                                        table.index(expert, row / kScaleBlock) +
                                             line * weights.scale_col_stride)
                            : 1.0F;
   }
@@ -166,6 +166,7 @@ private:
     }
   }
 
+  const Plan &layer_;
   const Work &work_;
   const PassPlan &plan_;
   const GemmBank &bank_;

@@ -19,7 +19,7 @@ public:
                                      int pass) __attribute__((always_inline)) {
       const PassPlan &plan = params_.plan.passes[bank][pass];
       const Weights &weights = params_.banks[bank].weights[matrix_of(pass, parity_)];
-      const Source source{weights.data + work.expert * weights.expert_stride,
+      const Source source{weights.data, weights.expert_stride,
                           static_cast<unsigned>(weights.row_stride),
                           // Weights that another visit reads too should stay in L2.
                           work.columns < 1 << plan.visit_shift ? evict_first() : evict_normal()};
@@ -36,25 +36,28 @@ public:
   }
 
 private:
-  static constexpr int kRun = kWarpSize * 16; // bytes that a warp copies at once
-
   struct Source {
     const char *data;
+    int64_t expert_stride;
     unsigned stride; // between rows, or if packed between panels
     uint64_t policy;
   };
 
-  // Calls copy(stage, panel, begin, end) for each stage, with this warp's first panel in its
-  // matrix. `begin` and `end` count the bytes of a panel.
+  // Calls copy(stage, matrix, panel, begin, end) for each stage, with this warp's first panel in
+  // its matrix. `begin` and `end` count the bytes of a panel.
   template <bool kInBulk = false, class Copy>
-  __device__ __forceinline__ void walk(const Work &work, const PassPlan &plan, Copy copy) {
+  __device__ __forceinline__ void walk(const Work &work, const PassPlan &plan, const Source &source,
+                                       Copy copy) {
     const int total = plan.panel_bytes;
     const int length = work.stage.panel_bytes;
     const int pending = work.pending;
     const int advance = work.height >> plan.unit_shift;
     int panel = (work.first_panel + parity_) >> plan.unit_shift;
+    int rounds = work.rounds;
+    const char *matrix =
+        source.data + shared_.await_expert(params_.plan, work) * source.expert_stride;
 #pragma unroll 1
-    for (int rounds = work.rounds; rounds > 0; --rounds, panel += advance) {
+    for (; rounds > 0; --rounds, panel += advance) {
 #pragma unroll 1
       for (int begin = 0; begin < total; begin += length, cursor_.advance()) {
         const uint32_t stage = shared_address(shared_.await_stage(shared_.allocated, cursor_));
@@ -71,7 +74,7 @@ private:
         } else {
           wait_for_commits<kMostPending>();
         }
-        copy(stage, panel, begin, min(begin + length, total));
+        copy(stage, matrix, panel, begin, min(begin + length, total));
         shared_.full[cursor_.slot()].arrive_after_copies();
         commit_copies();
       }
@@ -85,22 +88,24 @@ private:
     const int pitch = work.stage.panel_bytes;
     const int panels = work.height - parity_;
     const int gap = 2 >> plan.unit_shift;
-    walk(work, plan, [&](uint32_t stage, int first, int begin, int end) {
+    walk(work, plan, source,
+         [&](uint32_t stage, const char *matrix, int first, int begin, int end) {
 #pragma unroll 1
-      for (int base = begin; base < end; base += kAtOnce * kRun) {
-        const int left = end - base - own_byte;
-        const char *data = source.data + static_cast<unsigned>(base + own_byte);
-        uint32_t to = stage + parity_ * pitch + base - begin + own_byte;
+           for (int base = begin; base < end; base += kAtOnce * kRun) {
+             const int left = end - base - own_byte;
+             const char *data = matrix + static_cast<unsigned>(base + own_byte);
+             uint32_t to = stage + parity_ * pitch + base - begin + own_byte;
 #pragma unroll 1
-        for (int done = 0, panel = first; done < panels; done += 2, panel += gap, to += 2 * pitch) {
-          const char *from = address_now(data, panel, source.stride);
+             for (int done = 0, panel = first; done < panels;
+                  done += 2, panel += gap, to += 2 * pitch) {
+               const char *from = address_now(data, panel, source.stride);
 #pragma unroll
-          for (int run = 0; run < kAtOnce * kRun; run += kRun) {
-            stream_16_if(run < left, whole(to) + run, from + run, 16, source.policy);
-          }
-        }
-      }
-    });
+               for (int run = 0; run < kAtOnce * kRun; run += kRun) {
+                 stream_16_if(run < left, whole(to) + run, from + run, 16, source.policy);
+               }
+             }
+           }
+         });
   }
 
   // Takes fewer issue slots than load_panels.
@@ -112,18 +117,19 @@ private:
     const bool joined = plan.unit_shift == 0 && pitch == plan.panel_bytes && pitch == source.stride;
     const int copies = joined ? 1 - parity_ : (height + 1 - parity_) >> 1;
     const int gap = 2 >> plan.unit_shift;
-    walk<true>(work, plan, [&](uint32_t stage, int first, int begin, int end) {
-      const int bytes = joined ? height * pitch : end - begin;
-      auto &full = static_cast<sm90::Barrier &>(shared_.full[cursor_.slot()]);
-      full.expect_as_warp(copies * bytes);
-      const char *from = address_now(source.data + begin, first, source.stride);
-      uint32_t to = stage + parity_ * pitch;
+    walk<true>(work, plan, source,
+               [&](uint32_t stage, const char *matrix, int first, int begin, int end) {
+                 const int bytes = joined ? height * pitch : end - begin;
+                 auto &full = static_cast<sm90::Barrier &>(shared_.full[cursor_.slot()]);
+                 full.expect_as_warp(copies * bytes);
+                 const char *from = address_now(matrix + begin, first, source.stride);
+                 uint32_t to = stage + parity_ * pitch;
 #pragma unroll 1
-      for (int left = copies; left > 0; --left, to += 2 * pitch) {
-        sm90::load_bytes_as_warp(to, from, bytes, full, source.policy);
-        from = address_now(from, gap, source.stride);
-      }
-    });
+                 for (int left = copies; left > 0; --left, to += 2 * pitch) {
+                   sm90::load_bytes_as_warp(to, from, bytes, full, source.policy);
+                   from = address_now(from, gap, source.stride);
+                 }
+               });
   }
 
   // Two lines at a time, which zeros fill.
@@ -133,35 +139,36 @@ private:
     const int row = lane_index() / 8;
     const int own_byte = lane_index() % 8 * 16 - plan.first_byte;
     const unsigned row_bytes = plan.end_byte - plan.first_byte;
-    const char *own = address_now(source.data + own_byte, row, source.stride);
+    const int64_t own = int64_t{row} * source.stride + own_byte;
     const int own_place = parity_ * kLineBytes + row * kStepBytes + (lane_index() % 8 ^ row) * 16;
     const int height = work.height;
     const int pitch = height * kLineBytes;
     const int gap = 2 * packing::kPanelRows >> plan.unit_shift;
-    walk(work, plan, [&](uint32_t stage, int first, int begin, int end) {
-      uint32_t line = stage + own_place;
+    walk(work, plan, source,
+         [&](uint32_t stage, const char *matrix, int first, int begin, int end) {
+           uint32_t line = stage + own_place;
 #pragma unroll 1
-      for (unsigned base = begin; base < end; base += 2 * kLineBytes, line += 2 * pitch) {
-        const unsigned byte = base / packing::kPanelRows;
-        const int bytes[] = {byte + own_byte < row_bytes ? 16 : 0,
-                             byte + kStepBytes + own_byte < row_bytes ? 16 : 0};
-        const bool both = base + kLineBytes < end;
-        const char *data = own + byte;
-        uint32_t to = line;
+           for (unsigned base = begin; base < end; base += 2 * kLineBytes, line += 2 * pitch) {
+             const unsigned byte = base / packing::kPanelRows;
+             const int bytes[] = {byte + own_byte < row_bytes ? 16 : 0,
+                                  byte + kStepBytes + own_byte < row_bytes ? 16 : 0};
+             const bool both = base + kLineBytes < end;
+             const char *data = matrix + own + byte;
+             uint32_t to = line;
 #pragma unroll 1
-        for (int done = parity_, index = first * packing::kPanelRows; done < height;
-             done += 2, index += gap, to += 2 * kLineBytes) {
+             for (int done = parity_, index = first * packing::kPanelRows; done < height;
+                  done += 2, index += gap, to += 2 * kLineBytes) {
 #pragma unroll
-          for (int run = 0; run < kLineBytes / kRun; ++run) {
-            const char *from = address_now(data, index + run * kRows, source.stride);
-            stream_16_if(true, whole(to ^ run % 2 * 64) + run * kRun, from, bytes[0],
-                         source.policy);
-            stream_16_if(both, whole((to + pitch) ^ run % 2 * 64) + run * kRun, from + kStepBytes,
-                         bytes[1], source.policy);
-          }
-        }
-      }
-    });
+               for (int run = 0; run < kLineBytes / kRun; ++run) {
+                 const char *from = address_now(data, index + run * kRows, source.stride);
+                 stream_16_if(true, whole(to ^ run % 2 * 64) + run * kRun, from, bytes[0],
+                              source.policy);
+                 stream_16_if(both, whole((to + pitch) ^ run % 2 * 64) + run * kRun,
+                              from + kStepBytes, bytes[1], source.policy);
+               }
+             }
+           }
+         });
   }
 
   const Params &params_;

@@ -56,7 +56,8 @@ public:
     int columns;
     const StageShape &stage;
     const Weights &weights; // of this warp's panel
-    const int &expert;
+    const Work &work;
+    const Plan &plan;
     const int &channels;
   };
 
@@ -247,7 +248,8 @@ private:
   template <int kGroups>
   __device__ __forceinline__ void multiply_lossless(const Loop &loop, int place, Sums &sums) {
     PanelReader<Lossless> fresh;
-    fresh.use_overflow(loop.weights.overflow(loop.expert, loop.channels));
+    fresh.use_overflow(
+        loop.weights.overflow(shared_.await_expert(loop.plan, loop.work), loop.channels));
     const unsigned own = place * loop.stage.panel_bytes;
     multiply<false, kGroups, 1>(
         loop, fresh, sums, [](auto round) { round(); },

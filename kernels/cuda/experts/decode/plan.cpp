@@ -5,13 +5,20 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <span>
 
 namespace moekern::cuda::decode {
 namespace {
 
-constexpr int kStageBytes = 36 * 1024;        // four steps of 16 four-bit panels, with their input
+constexpr int kStageBytes = 40 * 1024;        // four steps of 16 four-bit panels, with their input
 constexpr int kOverrunBytes = 3 * kLineBytes; // wgmma reads four panels, however few there are
+
+// With few routes, a longer ring only lets down's weights get in the way of gate/up's.
+int ring_bytes_for(const Batch &batch, int most) {
+  constexpr int kFewRoutes = 32;
+  return std::min(most, batch.routes() <= kFewRoutes ? 144 * 1024 : most) / 1024 * 1024;
+}
 
 PassPlan plan_pass(const LayerShape &shape, int index, int pass, const Room &room, int ring_bytes) {
   const BankShape &bank = shape.banks[index];
@@ -53,14 +60,19 @@ float bytes_of(const PassPlan &pass) {
 }
 
 // Smaller visits give more warps something to do, but each reads the weights again, from L2.
-void plan_visits(int experts, int columns, int size, std::span<BankPlan> banks) {
-  constexpr float kMostBytes = 24 << 20; // which take some 4 us
+// `warps` counts those that other banks leave idle. Returns how many this one does.
+int64_t plan_visits(int experts, int columns, int size, int64_t warps, std::span<BankPlan> banks) {
+  constexpr float kMostBytes = 24 << 20; // which take some 4 us; three times that if warps idle
   float bytes = 0.0F;
   for (const PassPlan &pass : banks[0]) {
     bytes += bytes_of(pass) * static_cast<float>(pass.units * experts);
   }
+  const PassPlan &gate_up = banks[0][kGateUp];
+  const int64_t panels = int64_t{experts} * gate_up.units << gate_up.unit_shift;
+  const auto idle = [&] { return warps - panels * ceil_div(std::max(columns, 1), size); };
   while (size > kGroup && columns > size / 2 &&
-         bytes * static_cast<float>(ceil_div(columns, size / 2)) <= kMostBytes) {
+         bytes * static_cast<float>(ceil_div(columns, size / 2)) <=
+             kMostBytes * (idle() > 0 ? 3.0F : 1.0F)) {
     size /= 2;
   }
   for (BankPlan &bank : banks) {
@@ -70,13 +82,15 @@ void plan_visits(int experts, int columns, int size, std::span<BankPlan> banks) 
       pass.cost = bytes_of(pass) * (1.0F + static_cast<float>(std::min(columns, size)) / 16.0F);
     }
   }
+  return idle();
 }
 
 // Every block routes all tokens, which pays only while that takes less than a launch.
 void plan_routing(const LayerShape &shape, const Batch &batch, Plan &plan) {
-  constexpr int kMostSteps = 32 * 8 * (8 + 8); // tokens by choices by what each costs a lane
-  const int steps = batch.tokens * batch.top_k * (ceil_div(shape.logits, 32) + 8);
-  if (batch.has_ids || shape.token_types > RouterPlan::kMostTypes || steps > kMostSteps) {
+  constexpr int kMostSteps = 176; // with a token for each warp: top-8 of 224 experts
+  const int keys = ceil_div(shape.logits, 32) * (shape.routes_in_registers ? 1 : 2); // of a lane
+  const int most_tokens = (batch.top_k + 8) * (keys + 4) <= kMostSteps ? kMmaWarps : kMmaWarps / 2;
+  if (batch.has_ids || shape.token_types > RouterPlan::kMostTypes || batch.tokens > most_tokens) {
     return;
   }
   const int words =
@@ -84,6 +98,14 @@ void plan_routing(const LayerShape &shape, const Batch &batch, Plan &plan) {
   plan.routing_bytes = round_up(words * 4 + 16, 16);
   plan.routing_warps =
       std::min({batch.tokens, kMmaWarps, kMmaWarps * plan.staging_bytes / plan.routing_bytes});
+}
+
+// Every route must have an expert here. Two to one expert load it twice, so that must be rare.
+bool visits_by_route(const LayerShape &shape, const Batch &batch, const Plan &plan) {
+  constexpr int kFewestExpertsPerRoute = 16;
+  return plan.routing_warps > 0 && plan.routing_warps < kMmaWarps && !batch.has_types &&
+         !shape.banks[1].present() && shape.routes_to_banks &&
+         (batch.tokens - 1) * batch.top_k * kFewestExpertsPerRoute <= shape.experts;
 }
 
 RouterTiles plan_router_tiles(const LayerShape &shape, const Batch &batch, const Plan &plan) {
@@ -139,8 +161,8 @@ std::optional<Plan> plan_decode(const LayerShape &shape, const Batch &batch, con
             .tokens = batch.tokens,
             .top_k = batch.top_k,
             .combines = rows * shape.hidden * 2 <= kMostCombinedBytes,
-            .ring_bytes = (room.shared_bytes - kFixedBytes - lists_bytes) / 1024 * 1024};
-  plan.stage_bytes = std::min(kStageBytes, plan.ring_bytes / 4);
+            .ring_bytes = ring_bytes_for(batch, room.shared_bytes - kFixedBytes - lists_bytes)};
+  plan.stage_bytes = std::min(kStageBytes, plan.ring_bytes * 2 / 7);
   plan.weights_offset = plan.counts_offset() + counts_bytes;
   plan.experts_offset = plan.weights_offset + rows * 4;
   plan.shared_bytes = plan.counts_offset() + lists_bytes;
@@ -154,26 +176,33 @@ std::optional<Plan> plan_decode(const LayerShape &shape, const Batch &batch, con
       }
     }
   }
-  plan_visits(shape.experts, batch.routes() / shape.logits, room.columns,
-              std::span(plan.passes).first(kSharedBank));
-  plan_visits(1, batch.tokens, room.columns, std::span(plan.passes).last(1));
+  const int64_t idle =
+      plan_visits(shape.experts, batch.routes() / shape.logits, room.columns,
+                  int64_t{plan.shares} * kMmaWarps, std::span(plan.passes).first(kSharedBank));
+  plan_visits(1, batch.tokens, room.columns, idle, std::span(plan.passes).last(1));
   plan.visit_shift = plan.passes[0][kGateUp].visit_shift;
   plan_routing(shape, batch, plan);
+  plan.by_route = visits_by_route(shape, batch, plan);
   plan.routing_offset = plan.counts_offset() - plan.routing_warps * plan.routing_bytes;
   plan.router = plan_router_tiles(shape, batch, plan);
   return plan;
 }
 
-bool is_crowded(const LayerShape &shape, const Batch &batch) {
+bool is_crowded(const LayerShape &shape, const Batch &batch, int sms) {
   // From about 7 on, a third of the visits need a second group of columns. Lossless weights hide
   // that, and so lose only once experts need a second visit.
   const BankShape &bank = shape.banks[0];
-  const int most = bank.formats[kGateUp].layout == layouts::kLossless ? 24 : 7;
+  const float most = bank.formats[kGateUp].layout == layouts::kLossless ? 24.0F : 7.0F;
+  const float routes = routes_per_expert(shape, batch);
   // A grouped GEMM's further launches cost more than a small layer can lose.
   constexpr int64_t kManyWeights = int64_t{64} << 20;
   const bool large = int64_t{bank.experts} * bank.width * shape.hidden >= kManyWeights;
-  return batch.routes() >= most * shape.logits &&
-         (large || shape.has_one_mainloop() || batch.routes() >= 4 * most * shape.logits);
+  // It would also leave most SMs idle while a few walk a long K.
+  constexpr int kLongRow = 1024;
+  const int visits = static_cast<int>(std::ceil(routes / kMostColumns));
+  const bool narrow =
+      shape.hidden >= kLongRow && 2 * bank.gate_up_tiles() <= sms / std::max(visits, 1);
+  return !narrow && routes >= (large || shape.has_one_mainloop() ? most : 4 * most);
 }
 
 void add_launches(const Plan &plan, const Batch &batch, LayerPlan &launches) {

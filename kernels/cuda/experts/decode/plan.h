@@ -99,6 +99,8 @@ struct Plan {
   int tokens = 0;
   int top_k = 0;
   int visit_shift = 0; // as in the passes of all routed banks
+  // Each route is a visit of its own, so works are planned before the experts are chosen.
+  bool by_route = false;
   RouterTiles router;
   int routing_warps = 0;  // 0 if the routes are made already
   int routing_bytes = 0;  // of the ring, for each
@@ -129,7 +131,7 @@ struct Room {
 std::optional<Plan> plan_decode(const LayerShape &shape, const Batch &batch, const Room &room);
 
 // Whether experts have so many routes each that a grouped GEMM is faster.
-bool is_crowded(const LayerShape &shape, const Batch &batch);
+bool is_crowded(const LayerShape &shape, const Batch &batch, int sms);
 
 // The launch, with those that must come before and after it.
 void add_launches(const Plan &plan, const Batch &batch, LayerPlan &launches);

@@ -26,8 +26,16 @@ public:
     const PassPlan &own_pass = plan_.passes[own_bank][kGateUp];
     own_pitch_ = opaque(own_pass.units);
     own_cost_ = __int_as_float(opaque(__float_as_int(own_pass.cost)));
-    shared_.chosen.wait(0);
-    count_visits(own_first_expert);
+    if (plan_.by_route) {
+      own_visits_ = lane_index() == params_.bank_count - 1 ? plan_.routes() : 0;
+      next_warp_ = (plan_.routing_warps + 4) & -4; // those before are late
+    } else {
+      shared_.chosen.wait(0);
+      count_visits(own_first_expert);
+    }
+    if (is_shared(lane_index())) {
+      own_visits_ = ((plan_.tokens - 1) >> plan_.passes[0][kGateUp].visit_shift) + 1;
+    }
     own_units_ = own_visits_ * own_pitch_;
     divide_gate_up();
 
@@ -55,15 +63,6 @@ public:
   }
 
 private:
-  __device__ static int sum_through_lane(int value) {
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int other = __shfl_up_sync(kAllLanes, value, distance);
-      value += lane_index() >= distance ? other : 0;
-    }
-    return value;
-  }
-
   __device__ static int from(int lane, int value) { return __shfl_sync(kAllLanes, value, lane); }
   __device__ static float from(int lane, float value) {
     return __shfl_sync(kAllLanes, value, lane);
@@ -91,9 +90,6 @@ private:
         own_visits_ = end - first;
       }
       end = first;
-    }
-    if (is_shared(lane_index())) {
-      own_visits_ = ((plan_.tokens - 1) >> plan_.passes[0][kGateUp].visit_shift) + 1;
     }
   }
 
@@ -184,6 +180,11 @@ private:
     if (is_shared(work.bank)) {
       work.columns = min(plan_.tokens - visit * size, size);
       return visit * size + min(lane_index(), work.columns - 1);
+    }
+    if (plan_.by_route) {
+      work.expert = ~visit;
+      work.columns = 1;
+      return visit;
     }
     const auto locate =
         [&](int through) { // the lane that has `visit`, which becomes one of its own

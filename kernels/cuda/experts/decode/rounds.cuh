@@ -78,6 +78,7 @@ private:
   __device__ __forceinline__ void multiply(const Visit &visit, RawValue &terms, Sums &sums) {
     const Work &work = visit.work;
     const Pass &pass = visit.pass;
+    const auto expert = [&] { return shared_.await_expert(params_.plan, work); };
     const typename Multiplier<Set>::Loop loop{pass.mainloop,
                                               pass.format,
                                               params_.f16,
@@ -87,21 +88,22 @@ private:
                                               uniform(work.columns),
                                               work.stage,
                                               visit.bank.weights[matrix_of(visit.kind, warp_)],
-                                              work.expert,
+                                              work,
+                                              params_.plan,
                                               pass.channels};
     const int place = visit.place;
     int panel = visit.panel;
     Column column{};
     if (uniform(work.running_on) > 0) {
       const Table &factors = visit.bank.weights[kDownMatrix].factors;
-      terms.bits = factors.present()
-                       ? static_cast<const uint32_t *>(factors.data)[factors.index(work.expert, 0)]
-                       : __float_as_uint(1.0F);
+      const int64_t index = factors.index(expert(), 0);
+      terms.bits = factors.present() ? static_cast<const uint32_t *>(factors.data)[index]
+                                     : __float_as_uint(1.0F);
       column = own_column(visit);
     } else if (pass.adjusts) {
       const Table &table = own_terms(visit);
       terms = {table.data, table.dtype,
-               table.index(work.expert, panel * packing::kPanelRows + (own_lane() & 15))};
+               table.index(expert(), panel * packing::kPanelRows + (own_lane() & 15))};
     }
     multiplier_.run(
         loop, place, sums,

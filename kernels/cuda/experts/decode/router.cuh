@@ -93,7 +93,6 @@ private:
   // `bytes` from `begin` of each row, with zeros past its end.
   __device__ void copy_rows(const ByteRows &rows, int first, int count, int begin, int bytes,
                             uint32_t staging) const {
-    constexpr int kRun = kWarpSize * 16;
 #pragma unroll 1
     for (int base = 0; base < bytes; base += 2 * kRun) {
       const int byte = base + lane_index() * 16;

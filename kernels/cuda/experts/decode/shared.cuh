@@ -13,6 +13,7 @@ constexpr int kPlanner = kWatcher + 1;
 constexpr int kAllocator = kPlanner + 1;
 static_assert(kAllocator == kWarps - 1);
 constexpr int kMmaThreads = kMmaWarps * kWarpSize;
+constexpr int kRun = kWarpSize * 16; // bytes that a warp copies at once
 constexpr int kStageSlots = 16;
 constexpr int kWorkSlots = 16;
 constexpr int kMostPending = 3;
@@ -44,7 +45,7 @@ struct alignas(16) Work {
   int first_stage; // counted through all of the block's works
   int end_stage;
   int columns;
-  int expert;
+  int expert;      // of its bank; or ~route, if that is not chosen yet
   int first_panel; // if gated, those of gate and up are counted in turn
   int pending;     // stages whose weights may be on their way when those of another are requested
   int first_warp;  // a work starts at the warp where the last one ended, so that low ones overlap
@@ -93,6 +94,13 @@ struct alignas(1024) Shared {
   __device__ float *weights(const Plan &plan) { return array_at<float>(plan.weights_offset); }
   // Or kNoExpert or kIdentityExpert.
   __device__ int16_t *experts(const Plan &plan) { return array_at<int16_t>(plan.experts_offset); }
+
+  // Loaders call it first: until the experts are chosen, the router may use the ring.
+  __device__ int await_expert(const Plan &plan, const Work &work) {
+    chosen.wait(0);
+    const int expert = work.expert;
+    return expert >= 0 ? expert : experts(plan)[~expert];
+  }
 
   __device__ char *await_stage(Barrier (&barriers)[kStageSlots], const StageCursor &cursor) {
     barriers[cursor.slot()].wait(cursor.phase());

@@ -9,10 +9,6 @@
 namespace moekern::cuda::sm90 {
 namespace {
 
-bool stays_in_main_bank(const LayerShape &shape, const Batch &batch) {
-  return !shape.banks[1].present() || (shape.main_bank >= 0 && !batch.has_ids && !batch.has_types);
-}
-
 // A launch runs every pass of its mainloop whose input it or an earlier one makes.
 void plan_gemms(const LayerShape &shape, const Batch &batch, LayerPlan &plan) {
   // The last is for a down that must wait for a gate/up of another kind. One of e4m3 never must.
@@ -47,36 +43,46 @@ bool suits_fused(const LayerShape &shape, const Batch &batch, int sms) {
          plan_decode_fused(shape, shape.main_bank, batch.tokens, batch.top_k, sms);
 }
 
+// The special kernels need a launch for the router, which costs more than they gain if it is large.
+bool suits_general(const LayerShape &shape, const decode::Plan &plan) {
+  constexpr int64_t kManyWeights = 1 << 19;
+  return plan.by_route && plan.tokens <= 2 && plan.router.count > 0 &&
+         int64_t{shape.logits} * shape.router_inputs >= kManyWeights;
+}
+
 // With one mainloop the grouped GEMM is a single launch, and overtakes the decode kernel early.
-bool fills_gemm(const LayerShape &shape, const Batch &batch, int sms) {
+bool fills_gemm(const LayerShape &shape, const Batch &batch, const decode::Plan &plan, int sms) {
   if (!shape.has_one_mainloop()) {
     return false;
   }
   const BankShape &bank = shape.banks[0];
   const Layout layout = bank.formats[kGateUp].layout;
-  const float routes_per_expert =
-      static_cast<float>(batch.routes()) / static_cast<float>(shape.logits);
+  const float routes = routes_per_expert(shape, batch);
   if (is_packed(layout)) {
-    return is_four_bit(layout) && routes_per_expert >= 4.0F;
+    return is_four_bit(layout) && routes >= 4.0F && bank.gate_up_tiles() >= sms;
   }
-  const int tiles = bank.experts * ceil_div(bank.width, tile_channels(bank.gated));
-  const float waves = batch.has_router_input ? 2.0F : 1.5F; // the router's launch counts too
-  return -std::expm1(-routes_per_expert) * static_cast<float>(tiles) >=
+  const float waves = plan.router.count > 0 ? 2.0F : 1.5F; // the router's launch counts too
+  return -std::expm1(-routes) * static_cast<float>(bank.gate_up_tiles()) >=
          waves * static_cast<float>(sms);
 }
 
 } // namespace
 
 void plan_experts(const LayerShape &shape, const Batch &batch, int sms, LayerPlan &plan) {
-  if (!batch.from_exchange && suits_fused(shape, batch, sms)) {
+  auto decoding = decode::plan_decode(shape, batch, {sms, kMostSharedBytes});
+  if (decoding &&
+      (decode::is_crowded(shape, batch, sms) || fills_gemm(shape, batch, *decoding, sms))) {
+    decoding.reset();
+  }
+  const bool special = !batch.from_exchange && !(decoding && suits_general(shape, *decoding));
+  if (special && suits_fused(shape, batch, sms)) {
     plan_routing(shape, batch, plan);
     plan.push_back({Kernel::decode_fused, shape.banks[shape.main_bank].mainloops[kGateUp]});
-  } else if (!batch.from_exchange && plan_decode_dequant(shape, batch.tokens, batch.top_k, sms)) {
+  } else if (special && plan_decode_dequant(shape, batch.tokens, batch.top_k, sms)) {
     plan_routing(shape, batch, plan);
     plan.push_back({Kernel::decode_dequant, Mainloop::dequantize});
     plan.push_back({Kernel::combine});
-  } else if (const auto decoding = decode::plan_decode(shape, batch, {sms, kMostSharedBytes});
-             decoding && !decode::is_crowded(shape, batch) && !fills_gemm(shape, batch, sms)) {
+  } else if (decoding) {
     decode::add_launches(*decoding, batch, plan);
   } else {
     plan_routing(shape, batch, plan);
