@@ -243,3 +243,24 @@ REFUSED = {
 def test_refused(message):
     with pytest.raises(Error, match=message):
         REFUSED[message]()
+
+
+@pytest.mark.cuda
+def test_replays_read_no_weights_before_they_land():
+    """Memory must be the limit, and down's bias keeps other warps busy as gate/up ends."""
+    torch = pytest.importorskip("torch")
+    experts, side, tokens = 128, 2880, 8
+    torch.manual_seed(0)
+
+    def normal(*shape):
+        return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+    gate, up, down = (pack(normal(experts, side, side) / 54, encoding="lossless") for _ in range(3))
+    layer = Layer(Bank((gate, up), down, down_bias=normal(experts, side)), top_k=4)
+    batches = list(zip(normal(16, tokens, side), normal(16, tokens, experts), strict=True))
+    first = torch.stack([layer(x, logits=logits) for x, logits in batches])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        again = torch.stack([layer(x, logits=logits) for x, logits in batches])
+    for _ in range(100):
+        graph.replay()
+        assert torch.equal(again, first)

@@ -75,8 +75,10 @@ private:
           wait_for_commits<kMostPending>();
         }
         copy(stage, matrix, panel, begin, min(begin + length, total));
-        shared_.full[cursor_.slot()].arrive_after_copies();
-        commit_copies();
+        if constexpr (!kInBulk) {
+          shared_.full[cursor_.slot()].arrive_after_copies();
+          commit_copies();
+        }
       }
     }
   }
@@ -121,7 +123,7 @@ private:
                [&](uint32_t stage, const char *matrix, int first, int begin, int end) {
                  const int bytes = joined ? height * pitch : end - begin;
                  auto &full = static_cast<sm90::Barrier &>(shared_.full[cursor_.slot()]);
-                 full.expect_as_warp(copies * bytes);
+                 full.arrive_expecting_as_warp(copies * bytes);
                  const char *from = address_now(matrix + begin, first, source.stride);
                  uint32_t to = stage + parity_ * pitch;
 #pragma unroll 1

@@ -46,10 +46,13 @@ struct Barrier : cuda::Barrier {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, this))
                  : "memory");
   }
-  // Once for the whole warp, which calls it.
-  __device__ void expect_as_warp(int bytes) {
+  // Counts `bytes` once, and an arrival for each lane of the warp, which calls it. The last arrival
+  // brings the bytes: one by arrive_after_copies could overtake them, and end the phase early.
+  __device__ void arrive_expecting_as_warp(int bytes) {
     asm volatile("{\n.reg .pred one;\nelect.sync _|one, -1;\n"
-                 "@one mbarrier.expect_tx.shared::cta.b64 [%0], %1;\n}" ::"r"(shared_address(this)),
+                 "@one mbarrier.arrive.shared::cta.b64 _, [%0], 31;\n"
+                 "@one mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n}" ::"r"(
+                     shared_address(this)),
                  "r"(bytes)
                  : "memory");
   }
