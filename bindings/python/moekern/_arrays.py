@@ -177,6 +177,17 @@ def library_of(name: str, array: Any) -> Any:
     return np if isinstance(array, np.ndarray) else sys.modules["torch"]
 
 
+def check_same_kind(name: str, array: Any, like_name: str, like: Any) -> None:
+    """For arrays that NumPy or torch assigns to each other."""
+    if is_tensor(array) != is_tensor(like) or (
+        isinstance(array, DeviceArray) != isinstance(like, DeviceArray)
+    ):
+        raise Error(
+            f"{name} has type {type(array).__name__}; it must be a {type(like).__name__}, "
+            f"as {like_name} is"
+        )
+
+
 def alias(array: Any) -> Any:
     """A view that keeps this memory, even if a tensor is given other data, as Module.to does."""
     return array if array is None or isinstance(array, _NUMPY_TYPED) else array.detach()

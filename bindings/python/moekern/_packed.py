@@ -5,7 +5,19 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from . import _abi
-from ._arrays import Array, alias, device_of, empty, library_of, optional_view, shape_of, view
+from ._arrays import (
+    Array,
+    alias,
+    check_same_kind,
+    device_of,
+    dtype_name,
+    empty,
+    library_of,
+    optional_view,
+    output_view,
+    shape_of,
+    view,
+)
 from ._buffers import DeviceArray
 from ._context import Context, context_for
 from ._devices import Device
@@ -58,6 +70,41 @@ class Packed:
     @property
     def nbytes(self) -> int:
         return int(self._data.nbytes)
+
+    @property
+    def data(self) -> Any:
+        """Its memory, uint8 [E, bytes]. A row holds all of an expert but its global scale."""
+        return alias(self._data)
+
+    @property
+    def global_scales(self) -> Any:
+        """NVFP4's float32 [E], or None."""
+        return alias(self._global_scales)
+
+    def with_data(self, data: Array, global_scales: Array | None = None) -> "Packed":
+        """Any number of experts of this shape and format, in the caller's memory.
+
+        The arrays are like `.data` and `.global_scales`, and are used in place.
+        """
+        experts, width = _checked_shape("data", data, "uint8", 2)
+        own_width = self._data.shape[1]
+        if width != own_width and self.encoding != "lossless":  # whose rows may have room to spare
+            raise Error(f"data has shape {[experts, width]}; its rows must have {own_width} bytes")
+        if self._format.has_global_scales:
+            if (shape := _checked_shape("global_scales", global_scales, "float32", 1)) != (
+                experts,
+            ):
+                raise Error(f"global_scales has shape {list(shape)}; it must be [{experts}]")
+        elif global_scales is not None:
+            raise Error("global_scales is given; it must not be, as this Packed has none")
+        return Packed(self._format, alias(data), alias(global_scales), single=False)
+
+    def __getitem__(self, experts: slice) -> "Packed":
+        """A view of a run of experts."""
+        if not (isinstance(experts, slice) and experts.step in (None, 1)):
+            raise Error(f"the index is {experts!r}; it must be a slice with no step")
+        scales = self._global_scales
+        return self.with_data(self._data[experts], None if scales is None else scales[experts])
 
     @staticmethod
     def stack(parts: Sequence["Packed"]) -> "Packed":
@@ -120,6 +167,7 @@ def pack(
     group_size: int | None = None,
     first_col: int = 0,
     rows: slice | None = None,
+    out: Packed | None = None,
     context: Context | None = None,
 ) -> Packed:
     """Copies weights, as a checkpoint has them, into a packed form that calls take.
@@ -137,6 +185,9 @@ def pack(
     `global_scales`, float32 [E], multiply nvfp4 weights. The integer encodings have groups of
     `group_size` inputs (by default 128), and a shard may start at `first_col` within its first.
     `rows` picks among the N outputs, such as a half or every other row of a fused gate and up.
+
+    `out`, of the same shape and format, is overwritten and returned. Its layers and their graphs
+    then run the new weights.
 
     Lossless weights take about 12 bits each, and give the bits of the plain ones. Their size
     depends on their values, so packing them waits for the stream.
@@ -171,9 +222,6 @@ def pack(
     size = query_size("pack_size", context._handle, matrix)
     if lossless:
         size = _measured_size(matrix, arrays["values"], context)
-    data = empty(arrays["values"], (experts, size), "uint8")
-    matrix.packed = view("packed", data, 2, device)
-    call("pack", context._handle, matrix, device.current_stream())
     form = _Format(
         encoding,
         *_sides(arrays["values"], encoding),
@@ -182,7 +230,41 @@ def pack(
         has_global_scales=global_scales is not None,
         stored=tuple((name, t.dtype, t.shape[1], t.shape[2]) for name, t in tensors.items()),
     )
-    return Packed(form, data, global_scales, single=rank == 2)
+    if out is None:
+        spare = -size % _SECTOR_BYTES if lossless else 0
+        data = empty(arrays["values"], (experts, size + spare), "uint8")
+        out = Packed(form, data, global_scales, single=rank == 2)
+    else:
+        _check_destination(out, form, experts, size, global_scales, device)
+    matrix.packed = output_view("out", out._data, 2, device)
+    call("pack", context._handle, matrix, device.current_stream())
+    if out._global_scales is not global_scales:
+        out._global_scales[...] = global_scales
+    return out
+
+
+def _check_destination(
+    out: Any, form: _Format, experts: int, size: int, global_scales: Any, device: Device
+) -> None:
+    if not isinstance(out, Packed):
+        raise Error(f"out has type {type(out).__name__}; it must be a Packed")
+    for key, wanted in vars(form).items():
+        if (found := getattr(out._format, key)) != wanted:
+            raise Error(f"out has {key} {found}; these weights have {wanted}")
+    count, width = out._data.shape
+    if count != experts:
+        raise Error(f"out has {count} experts; it must have {experts}, as values has")
+    if width < size:
+        raise Error(f"out has rows of {width} bytes; these weights need {size}")
+    if global_scales is not None:
+        output_view("out.global_scales", out._global_scales, 1, device)
+        check_same_kind("out.global_scales", out._global_scales, "global_scales", global_scales)
+
+
+def _checked_shape(name: str, array: Any, dtype: str, rank: int) -> tuple[int, ...]:
+    shape = tuple(shape_of(name, array, rank))
+    dtype_name(f"the dtype of {name}", array.dtype, dtype)
+    return shape
 
 
 def _measured_size(matrix: _abi.Matrix, values: Any, context: Context) -> int:
@@ -190,8 +272,7 @@ def _measured_size(matrix: _abi.Matrix, values: Any, context: Context) -> int:
     device, sizes = context._device, empty(values, (len(values),), "int64")
     described = view("sizes", sizes, 1, device)
     call("pack_measure", context._handle, matrix, described, device.current_stream())
-    most = int((sizes.numpy() if isinstance(sizes, DeviceArray) else sizes).max())
-    return most + -most % _SECTOR_BYTES
+    return int((sizes.numpy() if isinstance(sizes, DeviceArray) else sizes).max())
 
 
 def _is_given(name: str, array: Any, rank: int, device: Device) -> bool:

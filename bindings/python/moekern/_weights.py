@@ -8,7 +8,9 @@ from ._arrays import (
     Array,
     ArrayT,
     alias,
+    check_same_kind,
     device_of,
+    dtype_name,
     empty,
     extended_view,
     library_of,
@@ -129,20 +131,35 @@ def repack(w: ArrayT, *, out: ArrayT | None = None, context: Context | None = No
 
 
 def quantize_weights(
-    w: ArrayT, *, fused: bool = False, context: Context | None = None
+    w: ArrayT,
+    *,
+    fused: bool = False,
+    out: tuple[ArrayT, ArrayT] | None = None,
+    context: Context | None = None,
 ) -> tuple[ArrayT, ArrayT]:
     """Turns `w` [E, N, K] into e4m3 values and float32 scales [E, ceil(N/128), ceil(K/128)].
 
     With `fused=True` each half of a gate_up [E, 2I, H] gets blocks of its own, as `Layer` expects.
     Without, `Layer` refuses the scales if their shape differs from that, and else they suit it too.
+    `out` is a pair like the result, which is overwritten and returned.
     """
     device = device_of("w", w) if context is None else checked_context(context)._device
     if view("w", w, 3, device).dtype not in (_abi.DTYPE_F32, _abi.DTYPE_BF16, _abi.DTYPE_F16):
         raise Error(f"w has dtype {w.dtype}; it must be float32, bfloat16 or float16")
     experts, rows, columns = w.shape
     scale_rows = 2 * scale_count(rows // 2) if fused else scale_count(rows)
-    values = empty(w, w.shape, "float8_e4m3fn")
-    scales = empty(w, (experts, scale_rows, scale_count(columns)), "float32")
+    wanted = (w.shape, "float8_e4m3fn"), ((experts, scale_rows, scale_count(columns)), "float32")
+    if out is None:
+        out = empty(w, *wanted[0]), empty(w, *wanted[1])
+    elif not (isinstance(out, tuple) and len(out) == 2):
+        raise Error(f"out has type {type(out).__name__}; it must be a pair, as the result is")
+    for name, array, (shape, dtype) in zip(("out[0]", "out[1]"), out, wanted, strict=True):
+        output_view(name, array, 3, device)
+        check_same_kind(name, array, "w", w)
+        dtype_name(f"the dtype of {name}", array.dtype, dtype)
+        if array.shape != shape:
+            raise Error(f"{name} has shape {list(array.shape)}; it must be {list(shape)}")
+    values, scales = out
     if fused:
         for half in zip(*(halves("w", each) for each in (w, values, scales)), strict=True):
             _quantize_blocks(*half)

@@ -10,16 +10,18 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import _abi
+from ._arrays import alias, output_view, shape_of
 from ._buffers import Buffer
-from ._context import Context, checked_context
+from ._context import Context, checked_context, context_for
 from ._errors import Error, Status, integer
 from ._graphs import Graph, capturing
 from ._library import Keyed, Owner, call, query_size, sized
 
 _PER_THREAD_STREAM = 2  # CUDA's name for a different stream on each thread
+_SCRATCH_ALIGNMENT = 16
 
 
 class _Scratch(NamedTuple):
@@ -77,9 +79,29 @@ class Workspace(Keyed):
     """Scratch memory of a fixed size, for calls that never run at the same time."""
 
     def __init__(self, bytes: int, context: Context) -> None:
+        context = checked_context(context)
+        self._hold(_allocate(integer("bytes", bytes, 0, sys.maxsize), context), context)
+
+    @classmethod
+    def wrap(cls, memory: Any, context: Context | None = None) -> "Workspace":
+        """One whose scratch is `memory`, a dense array, which others may use between calls."""
+        context = context_for("memory", memory, context)
+        rank = len(shape_of("memory", memory, *range(1, _abi.MAX_RANK + 1)))
+        described = output_view("memory", memory, rank, context._device)
+        address = described.data or 0
+        if any(described.strides):
+            raise Error(f"memory has strides {described.strides[:rank]}; it must be dense")
+        if address % _SCRATCH_ALIGNMENT:
+            raise Error(
+                f"memory is at {address:#x}; it must be aligned to {_SCRATCH_ALIGNMENT} bytes"
+            )
+        workspace = cls.__new__(cls)
+        workspace._hold(_Scratch(alias(memory), address, memory.nbytes), context)
+        return workspace
+
+    def _hold(self, scratch: _Scratch, context: Context) -> None:
         super().__init__()
-        self._context = checked_context(context)
-        self._scratch = _allocate(integer("bytes", bytes, 0, sys.maxsize), context)
+        self._context, self._scratch = context, scratch
         self._first_stream = context._device.current_stream()
         self._loans: dict[object, Loan] = {}  # by stream
         weakref.finalize(self, _give_all_back, self._loans).atexit = False

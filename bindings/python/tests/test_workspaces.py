@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import cases
 import moekern
+import numpy as np
 import pytest
 from cases import TOP_K
 from moekern import _graphs
@@ -74,6 +75,45 @@ def test_workspaces_that_come_and_go_leave_nothing(arrays, monkeypatch):
         layer(x, logits=logits, workspace=moekern.Workspace(layer.scratch_size(5), context))
     assert len(made) == 20 and not any(memory() is not None for memory in made)
     assert len(context._kept) == 1
+
+
+def test_a_workspace_wraps_the_callers_memory(arrays):
+    layer = moekern.Layer(*map(arrays.put, cases.experts()), top_k=TOP_K)
+    x, logits = map(arrays.put, cases.batch(20))
+    expected, count = arrays.get(layer(x, logits=logits)), -(-layer.scratch_size(20) // 32)
+    memory = arrays.put(np.full((count + 2, 8), np.nan, "f"))
+    workspace = moekern.Workspace.wrap(memory[1:-1])
+    assert workspace.bytes == 32 * count
+    for _ in range(2):
+        memory[...] = np.nan
+        assert same_bits(arrays.get(layer(x, logits=logits, workspace=workspace)), expected)
+        untouched = np.isnan(arrays.get(memory))
+        assert untouched[[0, -1]].all() and not untouched.all()
+    with pytest.raises(moekern.Error, match="scratch"):
+        layer(x, logits=logits, workspace=moekern.Workspace.wrap(memory[:1]))
+
+
+def test_a_workspace_keeps_what_it_wraps_alive():
+    memory = np.empty(64, "B")
+    kept, workspace = weakref.ref(memory), moekern.Workspace.wrap(memory)
+    del memory
+    assert kept() is not None
+    del workspace
+    assert kept() is None
+
+
+UNFIT_MEMORY = {
+    "has type int": 64,
+    "must be dense": np.empty((4, 32), "B")[:, :16],
+    "aligned to 16": np.empty(64, "B")[1:],
+    "is read-only": np.frombuffer(bytes(64), "B"),
+}
+
+
+@pytest.mark.parametrize("message", UNFIT_MEMORY)
+def test_unfit_memory_is_not_wrapped(message):
+    with pytest.raises(moekern.Error, match=f"memory .*{message}"):
+        moekern.Workspace.wrap(UNFIT_MEMORY[message])
 
 
 def test_a_workspace_of_another_context_is_refused():
