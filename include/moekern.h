@@ -624,6 +624,13 @@ typedef struct moekern_layer_options {
 moekern_status moekern_layer_create(moekern_context context, const moekern_layer_options *options,
                                     moekern_layer *layer, moekern_error *error);
 
+/* Gives the status and message that moekern_layer_create would, as far as shapes,
+ * dtypes and options decide them, and creates nothing. It reads neither `data`
+ * nor strides, so no weights need exist, and `packed` may be absent.
+ * Statuses: UNSUPPORTED. */
+moekern_status moekern_layer_check(moekern_context context, const moekern_layer_options *options,
+                                   moekern_error *error);
+
 moekern_status moekern_layer_destroy(moekern_layer layer, moekern_error *error);
 
 typedef struct moekern_batch_limits {
@@ -664,6 +671,10 @@ typedef struct moekern_layer_args {
    * routed banks that all quantise alike. With such a payload, ranks whose static
    * input_scale differs get PEER_FAILED. */
   moekern_exchange exchange;
+  /* Written, unless absent: the ids and weights that the layer chose, which are
+   * those of moekern_route, before any expert_map. Not with `ids`. */
+  moekern_tensor chosen_ids;     /* index [T, k] */
+  moekern_tensor chosen_weights; /* f32 [T, k] */
 } moekern_layer_args;
 
 /* Enqueues output[t] = the sum over j of weights[t][j] * expert ids[t][j] of
@@ -1133,6 +1144,9 @@ moekern_status moekern_pack_measure(moekern_context context, const moekern_matri
 /* Enqueues the copy of a matrix's values, scales and zero points into its
  * `packed`, in the order that kernels take them. They may be freed once it is
  * done. Experts may be packed a few at a time, into their rows of one tensor.
+ * A row holds all of its expert but bias and global_scales, and may be copied to
+ * another row. Between a layer's runs, or a graph's replays, its rows may be
+ * packed again.
  *
  * If a row of `packed` is shorter than its expert needs, each output whose weights
  * it cannot hold is NaN in later calls. Nothing outside the rows is touched.

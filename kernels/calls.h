@@ -277,15 +277,24 @@ struct LayerCall {
   Rows input, output, logits, ids, weights;
   Rows router_input{}, input_scales{};
   TokenRouting tokens{};
+  Rows chosen_ids{}, chosen_weights{}; // written; either may be absent, and both are with `ids`
 
   constexpr int top_k(const Routing &routing) const {
     return ids.present() ? ids.cols : routing.top_k;
+  }
+  // Where the routing writes: into the caller's rows, or else into `scratch`.
+  constexpr const Rows &ids_or(const Rows &scratch) const {
+    return chosen_ids.present() ? chosen_ids : scratch;
+  }
+  constexpr const Rows &weights_or(const Rows &scratch) const {
+    return chosen_weights.present() ? chosen_weights : scratch;
   }
   constexpr LayerCall slice(int first, int count) const {
     return {input.slice(first, count),        output.slice(first, count),
             logits.slice(first, count),       ids.slice(first, count),
             weights.slice(first, count),      router_input.slice(first, count),
-            input_scales.slice(first, count), tokens.slice(first, count)};
+            input_scales.slice(first, count), tokens.slice(first, count),
+            chosen_ids.slice(first, count),   chosen_weights.slice(first, count)};
   }
 };
 

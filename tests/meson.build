@@ -37,6 +37,7 @@ suite = executable(
   'formats/lossless_test.cpp',
   'formats/range_test.cpp',
   'formats/refusal_test.cpp',
+  'layer/chosen_test.cpp',
   'layer/decode_test.cpp',
   'layer/fault_test.cpp',
   'layer/invariance_test.cpp',

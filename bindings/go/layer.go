@@ -46,6 +46,13 @@ func (ctx *Context) NewLayer(options LayerOptions) (*Layer, error) {
 	}, func(e *C.moekern_error) { C.moekern_layer_destroy(layer, e) }))
 }
 
+// CheckLayer fails as NewLayer would for these shapes and options. Tensors need no Data.
+func (ctx *Context) CheckLayer(options LayerOptions) error {
+	var c call
+	context, chosen := c.context(ctx), options.c(&c)
+	return c.run(func(e *C.moekern_error) { C.moekern_layer_check(context, chosen, e) })
+}
+
 // Close lets go of the weights once no call uses them. Unsafe memory must outlive enqueued work.
 func (l *Layer) Close() error { return (*handle)(l).close() }
 
@@ -80,29 +87,33 @@ func (l *Layer) ScratchSize(limits BatchLimits) (int, error) {
 
 // LayerArgs have Logits, or IDs with Weights, or neither if the layer has a router.
 type LayerArgs struct {
-	Input        Tensor
-	Output       Tensor
-	Logits       Tensor
-	IDs          Tensor
-	Weights      Tensor
-	RouterInput  Tensor
-	InputScales  Tensor
-	TokenRouting *TokenRouting
-	Exchange     *Exchange
+	Input         Tensor
+	Output        Tensor
+	Logits        Tensor
+	IDs           Tensor
+	Weights       Tensor
+	RouterInput   Tensor
+	InputScales   Tensor
+	TokenRouting  *TokenRouting
+	Exchange      *Exchange
+	ChosenIDs     Tensor
+	ChosenWeights Tensor
 }
 
 func (a *LayerArgs) c(c *call) *C.moekern_layer_args {
 	return pinned(c, C.moekern_layer_args{
-		struct_size:   C.sizeof_moekern_layer_args,
-		input:         c.tensor("input", a.Input),
-		output:        c.tensor("output", a.Output),
-		logits:        c.tensor("logits", a.Logits),
-		ids:           c.tensor("ids", a.IDs),
-		weights:       c.tensor("weights", a.Weights),
-		router_input:  c.tensor("router_input", a.RouterInput),
-		input_scales:  c.tensor("input_scales", a.InputScales),
-		token_routing: a.TokenRouting.c(c),
-		exchange:      c.optionalExchange(a.Exchange),
+		struct_size:    C.sizeof_moekern_layer_args,
+		input:          c.tensor("input", a.Input),
+		output:         c.tensor("output", a.Output),
+		logits:         c.tensor("logits", a.Logits),
+		ids:            c.tensor("ids", a.IDs),
+		weights:        c.tensor("weights", a.Weights),
+		router_input:   c.tensor("router_input", a.RouterInput),
+		input_scales:   c.tensor("input_scales", a.InputScales),
+		token_routing:  a.TokenRouting.c(c),
+		exchange:       c.optionalExchange(a.Exchange),
+		chosen_ids:     c.tensor("chosen_ids", a.ChosenIDs),
+		chosen_weights: c.tensor("chosen_weights", a.ChosenWeights),
 	})
 }
 

@@ -56,6 +56,28 @@ func TestLayerEqualsTheOracleAndItsStages(t *testing.T) {
 	equal(t, got, want)
 }
 
+func TestALayerReturnsTheRoutesThatItChose(t *testing.T) {
+	ctx, x, scores := cpu(t), f32(input(), tokens, hidden), f32(logits(), tokens, experts)
+	var ids [2][tokens * topK]int32
+	var weights [2][tokens * topK]float32
+	check(ctx.Route(RouteArgs{Routing: &Routing{TopK: topK}, Logits: scores, IDs: i32(ids[0][:], tokens, topK), Weights: f32(weights[0][:], tokens, topK)}, Stream{}))
+	r := whole(t, ctx)
+	check(r.layer.Run(r.workspace, LayerArgs{Input: x, Output: x, Logits: scores, ChosenIDs: i32(ids[1][:], tokens, topK), ChosenWeights: f32(weights[1][:], tokens, topK)}, Stream{}))
+	equal(t, ids[1][:], ids[0][:])
+	equal(t, weights[1][:], weights[0][:])
+}
+
+func TestALayerIsCheckedWithoutWeights(t *testing.T) {
+	ofWidth := func(width int) LayerOptions {
+		return LayerOptions{Banks: []Bank{{
+			Up:   &Matrix{Values: Memory{}.Tensor(DTypeBF16, 256, width, 7168)},
+			Down: &Matrix{Values: Memory{}.Tensor(DTypeBF16, 256, 7168, width)},
+		}}}
+	}
+	check(cpu(t).CheckLayer(ofWidth(2048)))
+	refused(t, cpu(t).CheckLayer(ofWidth(2040)), StatusInvalidArgument, "up.values.shape[1] is 2040")
+}
+
 func TestARouteIsWeighedBeforeOrAfterItsBias(t *testing.T) {
 	ctx, zero := cpu(t), i32([]int32{0}, 1)
 	matrix, bias, x, y := [256]float32{8}, [16]float32{4}, [16]float32{1}, make([]float32, 16)
@@ -115,6 +137,7 @@ func TestPackedWeights(t *testing.T) {
 	size := must(ctx.PackSize(ones))
 	ones.Packed = Host(make([]byte, size)).Tensor(DTypeU8, 1, size)
 	check(ctx.Pack(ones, Stream{}))
+	stored := ones
 	ones.Values.Data, ones.Scales.Data = Memory{}, Memory{}
 	layer := owned(t, must(ctx.NewLayer(LayerOptions{Banks: []Bank{{Up: &ones, Down: &ones, Activation: &Activation{Function: ActivationReLU}}}})))
 	values := [side]uint16{0x3F80} // 1, and zeros
@@ -124,6 +147,13 @@ func TestPackedWeights(t *testing.T) {
 	equal(t, []string{must(layer.Plan(args))}, []string{"sort, gemm(dequantize: gate_up), gemm(dequantize: down), combine"})
 	check(layer.Run(w, args, Stream{}))
 	equal(t, values[:2], []uint16{0x4200, 0x4200}) // 32
+
+	// The layer runs what is packed into its memory later.
+	stored.Scales.Data = Host(bytes.Repeat([]byte{128}, side))
+	check(ctx.Pack(stored, Stream{}))
+	values = [side]uint16{0x3F80}
+	check(layer.Run(w, args, Stream{}))
+	equal(t, values[:2], []uint16{0x4300, 0x4300}) // 128
 }
 
 func TestLosslessWeightsAreMeasured(t *testing.T) {

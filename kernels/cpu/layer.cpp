@@ -188,8 +188,8 @@ private:
       linear(machine_, {spec_.router, {}, {}, call.router_input, call.logits}, *chunk.for_linear);
     }
     if (call.logits.present()) {
-      call.ids = chunk.ids;
-      call.weights = chunk.weights;
+      call.ids = call.ids_or(chunk.ids);
+      call.weights = call.weights_or(chunk.weights);
       route(machine_, {spec_.routing, call.logits, call.ids, call.weights, call.tokens},
             *chunk.for_routing);
     }

@@ -47,6 +47,16 @@ MOEKERN_EXPORT moekern_status moekern_layer_create(moekern_context context,
   });
 }
 
+MOEKERN_EXPORT moekern_status moekern_layer_check(moekern_context context,
+                                                  const moekern_layer_options *options,
+                                                  moekern_error *error) {
+  return guarded(error, [&] {
+    const auto owner = find<Context>(context);
+    TensorChecker checker(*owner->backend, Reading::shapes_only);
+    read_layer_spec(checker, options);
+  });
+}
+
 MOEKERN_EXPORT moekern_status moekern_layer_destroy(moekern_layer layer, moekern_error *error) {
   return guarded(error, [&] { erase_object(Kind::layer, layer.opaque); });
 }

@@ -16,6 +16,8 @@ constexpr Name kOutput = kArgs / "output";
 constexpr Name kLogits = kArgs / "logits";
 constexpr Name kIds = kArgs / "ids";
 constexpr Name kWeights = kArgs / "weights";
+constexpr Name kChosenIds = kArgs / "chosen_ids";
+constexpr Name kChosenWeights = kArgs / "chosen_weights";
 
 // An input that the output replaces is the very same view, so only the strides remain to compare.
 Access access_beside(const moekern_tensor &input, const moekern_tensor &output) {
@@ -105,6 +107,8 @@ void read_ids(TensorChecker &checker, const moekern_layer_args &args, const Rang
   const char *reason = "when args.ids is given";
   check_absent(args.router_input, kRouterInput, reason);
   check_null(args.token_routing, kArgs / "token_routing", reason);
+  check_absent(args.chosen_ids, kChosenIds, reason);
+  check_absent(args.chosen_weights, kChosenWeights, reason);
   call.ids = checker.rows(args.ids, kIds, kIdTypes, tokens, kTopK, kRead);
   call.weights = checker.rows(args.weights, kWeights, {DType::f32}, tokens,
                               exactly(call.ids.cols, "the ids' experts per token"), kRead);
@@ -120,6 +124,18 @@ Rows read_logits(TensorChecker &checker, const LayerSpec &spec, const moekern_la
   }
   return checker.rows(args.logits, kLogits, kFloatTypes, tokens,
                       exactly(spec.logit_count, "the routing's expert count"), kRead);
+}
+
+void read_chosen(TensorChecker &checker, const Routing &routing, const moekern_layer_args &args,
+                 const Range &tokens, LayerCall &call) {
+  const Range top_k = exactly(routing.top_k, "the routing's top_k");
+  if (present(args.chosen_ids)) {
+    call.chosen_ids = checker.rows(args.chosen_ids, kChosenIds, kIdTypes, tokens, top_k, kWrite);
+  }
+  if (present(args.chosen_weights)) {
+    call.chosen_weights =
+        checker.rows(args.chosen_weights, kChosenWeights, {DType::f32}, tokens, top_k, kWrite);
+  }
 }
 
 } // namespace
@@ -142,6 +158,7 @@ LayerCall read_layer_call(TensorChecker &checker, const LayerSpec &spec,
   check_absent(args.weights, kWeights, "unless args.ids is given");
   call.tokens =
       read_token_routing(checker, args.token_routing, spec.routing, tokens, spec.logit_count);
+  read_chosen(checker, spec.routing, args, tokens, call);
   return call;
 }
 

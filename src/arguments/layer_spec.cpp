@@ -153,7 +153,7 @@ bool weighs_input(const moekern_layer_options &options) {
 void read_routing_and_router(TensorChecker &checker, const moekern_layer_options &options,
                              LayerSpec &spec) {
   const ExpertIds ids = spec.meaning_on_all_ranks();
-  spec.logit_count = ids.map != nullptr ? ids.map_length : ids.experts + ids.identity_experts;
+  spec.logit_count = ids.map_length > 0 ? ids.map_length : ids.experts + ids.identity_experts;
   if (options.routing == nullptr) {
     check_null(options.router, kOptions / "router", "when options.routing is NULL");
     return;

@@ -131,7 +131,9 @@ void check_allowed(const moekern_matrix &given, const Name &name, const MatrixRu
 Weights read_packed_weights(TensorChecker &checker, const moekern_matrix &given, const Name &name,
                             const MatrixRule &rule) {
   PackCall source = read_source(checker, given, name, rule, kDescribe);
-  read_packed(checker, given, name, Access::read, source.packed);
+  if (present(given.packed) || checker.reading() == Reading::everything) {
+    read_packed(checker, given, name, Access::read, source.packed);
+  }
   return {source.packed, source.encoding, source.group, source.first_col};
 }
 

@@ -65,7 +65,8 @@ template <class Visit> auto visit_fields(moekern_batch_limits &value, const Visi
 
 template <class Visit> auto visit_fields(moekern_layer_args &value, const Visit &visit) {
   return visit(value.input, value.output, value.logits, value.ids, value.weights,
-               value.router_input, value.input_scales, value.token_routing, value.exchange);
+               value.router_input, value.input_scales, value.token_routing, value.exchange,
+               value.chosen_ids, value.chosen_weights);
 }
 
 template <class Visit> auto visit_fields(moekern_plan &value, const Visit &visit) {

@@ -62,7 +62,7 @@ void check_shape(const moekern_tensor &view, const Name &name, Shape shape);
 // Refuses `data` unless it is aligned to `alignment` bytes and in the back end's memory space.
 void check_address(const Backend &backend, const void *data, const Name &name, size_t alignment);
 
-// Size queries look at neither `data` nor strides.
+// Queries look at neither `data` nor strides.
 enum class Reading { everything, shapes_only };
 
 // Whether a tensor with a slice for each expert has the experts' dimension.
@@ -97,6 +97,7 @@ public:
   // Likewise for a pair of expert weights and activations.
   void check_supported(const Matrix &matrix, const Name &name, ActivationType input) const;
 
+  Reading reading() const { return reading_; }
   Footprint &footprint() { return footprint_; }
   // The dtype of the half tensors so far, or none.
   DType half() const { return half_; }

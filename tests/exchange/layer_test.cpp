@@ -98,13 +98,22 @@ Mixture &place(Mixture &shard, Placement placement, const Rank &rank) {
   return shard;
 }
 
+// The routes that a layer chose. Tables that are absent are not asked for.
+struct Chosen {
+  Table ids, weights;
+};
+
 Ending run_step(const Rank &rank, const Layer &layer, const Exchange *exchange, const Batch &batch,
-                Table &output, bool in_place = false) {
+                Table &output, bool in_place = false, Chosen *chosen = nullptr) {
   Frame frame(rank.device, in_place);
   moekern_layer_args args = layer_args(frame, batch, output, in_place);
   const moekern_token_routing token_routing = place(frame, batch.routing);
   args.token_routing = batch.ids.present() ? nullptr : &token_routing;
   args.exchange = exchange != nullptr ? exchange->handle : moekern_exchange{};
+  if (chosen != nullptr) {
+    args.chosen_ids = frame.out(chosen->ids);
+    args.chosen_weights = frame.out(chosen->weights);
+  }
   const moekern_batch_limits limits{sizeof limits, batch.input.rows, batch.ids.cols, args.exchange};
   size_t bytes = 0;
   call(moekern_layer_scratch_size, layer.handle, &limits, &bytes);
@@ -156,16 +165,26 @@ public:
     return whole_.draw_batch(random, tokens);
   }
 
-  Ending run(const Exchange &exchange, const Batch &batch, Table &output) const {
-    return run_step(rank_, shard_layer_, &exchange, batch, output, rank_.index % 2 == 1);
+  Ending run(const Exchange &exchange, const Batch &batch, Table &output,
+             Chosen *chosen = nullptr) const {
+    return run_step(rank_, shard_layer_, &exchange, batch, output, rank_.index % 2 == 1, chosen);
   }
 
   void require_same_bits(const Exchange &exchange, const Batch &batch) {
     Table got;
     Table want;
-    require(run(exchange, batch, got), MOEKERN_STATUS_OK);
-    run_step(rank_, whole_layer_, nullptr, batch, want);
+    Chosen got_routes;
+    if (const size_t tokens = batch.input.rows; tokens % 2 == 0 && !batch.ids.present()) {
+      got_routes = {{kI64, tokens, spread_.recipe.top_k}, {kF32, tokens, spread_.recipe.top_k}};
+    }
+    Chosen want_routes = got_routes;
+    require(run(exchange, batch, got, &got_routes), MOEKERN_STATUS_OK);
+    run_step(rank_, whole_layer_, nullptr, batch, want, false, &want_routes);
     require(same_bits("output", got, want), where());
+    require(same_bits("chosen weights", got_routes.weights, want_routes.weights), where());
+    if (!shard_.router.replica_slots.present()) { // else the shard's ids are slots
+      require(same_bits("chosen ids", got_routes.ids, want_routes.ids), where());
+    }
     require(placed_shard_.router.load().bytes == placed_whole_.router.load().bytes,
             "load counts the rank's own tokens, by expert");
   }

@@ -84,6 +84,11 @@ struct Args {
     add_router_input();
     tokens.masked_scores = arena.out(kF32, {kTokens, 5});
     run.token_routing = &tokens;
+    ask_for_routes();
+  }
+  void ask_for_routes() {
+    run.chosen_ids = arena.out(kI64, {kTokens, 2});
+    run.chosen_weights = arena.out(kF32, {kTokens, 2});
   }
   moekern_tensor scalar() { return arena.in(kF32, {1}); }
 
@@ -178,6 +183,19 @@ const std::vector<Change<Args>> kFaults{
     {run, CHANGE(a.use_ids(); a.add_router_input()), "router_input is given"},
     {run, CHANGE(a.use_ids(); a.run.token_routing = &a.tokens), "token_routing is 0x"},
     {run, CHANGE(a.use_ids(); a.run.ids = {}), "weights is given"},
+    {run, CHANGE(a.ask_for_routes(); a.use_ids()), "chosen_ids is given"},
+    {run, CHANGE(a.ask_for_routes(); a.run.chosen_ids = {}; a.use_ids()),
+     "chosen_weights is given"},
+    {run, CHANGE(a.ask_for_routes(); a.run.chosen_ids.dtype = kF32), "chosen_ids.dtype is 1"},
+    {run, CHANGE(a.ask_for_routes(); a.run.chosen_ids.shape[1] = 1), "chosen_ids.shape[1] is 1"},
+    {run, CHANGE(a.ask_for_routes(); a.run.chosen_weights.shape[0] = 2),
+     "chosen_weights.shape[0] is 2"},
+    {run, CHANGE(a.ask_for_routes(); a.run.chosen_weights.dtype = kBf16),
+     "chosen_weights.dtype is 2"},
+    {run, CHANGE(a.ask_for_routes(); a.run.chosen_ids.data = a.run.output.data),
+     "overlaps args.chosen_ids"},
+    {run, CHANGE(a.ask_for_routes(); a.run.chosen_weights.data = a.run.chosen_ids.data),
+     "overlaps args.chosen_weights"},
     {run, CHANGE(a.use_narrow_router()), "router_input.dtype is 0"},
     {run, CHANGE(a.add_router_input(); a.use_narrow_router()), "router_input.shape[1] is 144"},
     {run, CHANGE(a.add_router_input(); a.run.router_input.dtype = kF32), "router_input.dtype is 1"},
@@ -245,6 +263,37 @@ TEST_ON_EVERY_BACKEND(layer_faults, "bad layers and runs are refused", "[abi]") 
   check_refused(arena, kFaults);
   check_refused(arena, device.is_cuda() ? kCudaFaults : kCpuFaults);
   check_accepted(arena, kVariants);
+}
+
+TEST_ON_EVERY_BACKEND(weightless, "a layer is checked without its weights", "[abi]") {
+  Arena arena(device);
+  Args a(arena);
+  const auto check = [&] { return attempt(moekern_layer_check, device.handle, &a.options); };
+  const auto shape = [](int dtype, size_t experts, size_t rows, size_t cols) {
+    return moekern_tensor{nullptr, dtype, 3, {experts, rows, cols}, {}};
+  };
+  a.options.bank_count = 1;
+  a.options.shared = nullptr;
+  a.options.expert_map = {nullptr, kI32, 1, {384}, {}};
+  a.router.values = {nullptr, kBf16, 2, {384, 7168}, {}};
+  for (moekern_matrix *matrix : {&a.first.gate, &a.first.up, &a.first.down}) {
+    const size_t rows = matrix == &a.first.down ? 7168 : 2048;
+    const size_t cols = matrix == &a.first.down ? 2048 : 7168;
+    *matrix = sized<moekern_matrix>();
+    matrix->encoding = MOEKERN_ENCODING_MXFP4;
+    matrix->values = shape(MOEKERN_DTYPE_U8, 48, rows, cols / 2);
+    matrix->scales = shape(MOEKERN_DTYPE_U8, 48, rows, cols / 32);
+  }
+  CHECK(check().message.empty());
+  CHECK(refused(plan(a), MOEKERN_STATUS_INVALID_ARGUMENT, "gate.packed"));
+  a.router.values.shape[0] = 48;
+  CHECK(refused(check(), MOEKERN_STATUS_INVALID_ARGUMENT, "router.values.shape[0] is 48"));
+  a.first.down.block_cols = 64;
+  CHECK(refused(check(), kUnsupported, "down.block_cols is 64"));
+  CHECK(refused(attempt(moekern_layer_check, device.handle, nullptr),
+                MOEKERN_STATUS_INVALID_ARGUMENT, "options"));
+  CHECK(refused(attempt(moekern_layer_check, moekern_context{}, &a.options),
+                MOEKERN_STATUS_INVALID_HANDLE, "context"));
 }
 
 } // namespace

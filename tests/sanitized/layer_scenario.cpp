@@ -162,6 +162,10 @@ private:
       return args;
     }
     args.token_routing = draw_token_routing(scene_, routing_, tokens, logits_);
+    if (choices_.one_in(4)) {
+      args.chosen_ids = tensor_if(scene_, choices_.flip(), choices_.index(), {tokens, top_k_});
+      args.chosen_weights = tensor_if(scene_, choices_.flip(), kF32, {tokens, top_k_});
+    }
     if (router_inputs_ == 0 || choices_.one_in(8)) {
       args.logits = scene_.tensor(choices_.real(), {tokens, logits_});
     } else if (router_inputs_ == hidden_ && choices_.one_in(4)) {

@@ -105,10 +105,20 @@ template <class Args> Outcome plan_layer(Args &a) {
   Outcome outcome =
       attempt(moekern_layer_create, a.arena.device.handle, &a.options, &a.layer.handle);
   CHECK((a.layer.handle.opaque != 0) == (outcome.status == MOEKERN_STATUS_OK));
+  // The query answers alike, unless the fault is in memory.
+  const auto names = [&](const char *word) {
+    return outcome.message.find(word) != std::string::npos;
+  };
+  if (!names(".data") && !names(".strides") && !names("overlaps") && !names("packed.dtype is 0")) {
+    const Outcome answer = attempt(moekern_layer_check, a.arena.device.handle, &a.options);
+    CHECK(answer.status == outcome.status);
+    CHECK(answer.message == outcome.message);
+  }
   return outcome;
 }
 
 template <class Args> Outcome run_layer(Args &a) {
+  call(moekern_layer_check, a.arena.device.handle, &a.options);
   call(moekern_layer_create, a.arena.device.handle, &a.options, &a.layer.handle);
   Outcome outcome =
       attempt(moekern_layer_run, a.layer.handle, a.arena.workspace.handle, &a.run, nullptr);

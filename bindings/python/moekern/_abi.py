@@ -360,6 +360,8 @@ class LayerArgs(Structure):
         ("input_scales", Tensor),
         ("token_routing", POINTER(TokenRouting)),
         ("exchange", Handle),
+        ("chosen_ids", Tensor),
+        ("chosen_weights", Tensor),
     )
 
 
@@ -583,6 +585,7 @@ FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "workspace_rebind": (Status, [Handle, POINTER(WorkspaceOptions), POINTER(Error)]),
     "workspace_destroy": (Status, [Handle, POINTER(Error)]),
     "layer_create": (Status, [Handle, POINTER(LayerOptions), POINTER(Handle), POINTER(Error)]),
+    "layer_check": (Status, [Handle, POINTER(LayerOptions), POINTER(Error)]),
     "layer_destroy": (Status, [Handle, POINTER(Error)]),
     "layer_scratch_size": (Status, [Handle, POINTER(BatchLimits), POINTER(c_size_t), POINTER(Error)]),
     "layer_run": (Status, [Handle, Handle, POINTER(LayerArgs), c_void_p, POINTER(Error)]),

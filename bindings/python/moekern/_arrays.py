@@ -10,7 +10,7 @@ import numpy as np
 
 from . import _abi
 from ._buffers import DeviceArray
-from ._devices import CPU, Device, cuda_device
+from ._devices import CPU, NOWHERE, Device, cuda_device
 from ._errors import Error
 
 
@@ -71,18 +71,22 @@ def device_of(name: str, array: Any) -> Device:
         return cuda_device(array.get_device())
     if array.is_cpu:
         return CPU
+    if array.is_meta:
+        return NOWHERE
     raise Error(f"{name} is on {array.device}; it must be on the CPU or a CUDA device")
 
 
 def view(name: str, array: Any, rank: int, device: Device) -> _abi.Tensor:
     """Describes `array`, which the caller keeps alive."""
-    if (found := device_of(name, array)) is not device:
+    if (found := device_of(name, array)) is not device and device is not NOWHERE:
         raise Error(f"{name} is on {found.name}; it must be on {device.name}, as the context is")
     shape = array.shape
     if len(shape) != rank:
         raise Error(f"{name} has shape {list(shape)}; it must have {rank} dimensions")
     dtype = _dtype_codes.get(array.dtype) or learn_dtype(name, array.dtype)
-    if isinstance(array, np.ndarray):
+    if device is NOWHERE:
+        data, dense = 0, True
+    elif isinstance(array, np.ndarray):
         data, dense = array.ctypes.data, array.flags.c_contiguous
     else:
         data, dense = array.data_ptr(), array.is_contiguous()

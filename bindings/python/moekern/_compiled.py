@@ -8,7 +8,7 @@ to a copy, which the traced code copies back, and a layer with a `load` has an o
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -87,18 +87,29 @@ def _run_layer(
     token_types: Tensor | None,
     token_ids: Tensor | None,
     masked_scores: Tensor | None,
-) -> tuple[Tensor, Tensor]:  # one that writes an argument cannot return a list
+    chosen_ids: Tensor | None,
+    chosen_weights: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # one that writes an argument cannot return a list
     run: Layer = owner_of(layer)
-    masked_scores = _copy(masked_scores)
+    written = [_blank(each) for each in (masked_scores, chosen_ids, chosen_weights)]
     with temporary_scratch(), contextlib.ExitStack() as swapped:
         owned: list[Any] = [*_tensors_of(run), run._load]
         for own, given in zip(owned, [*arrays, load], strict=True):
             if given is not None and given.data_ptr() != own.data_ptr():
                 swapped.enter_context(_holding(own, given, written=given is load))
         routes = logits, ids, weights, router_input
-        inputs = *routes, x_scale, keys, token_types, token_ids, masked_scores
+        inputs = *routes, x_scale, keys, token_types, token_ids, *written
         y = run._run(x, inputs, x.new_empty(x.shape, dtype=dtype), owner_of(workspace), None)
-    return y, x.new_empty(0) if masked_scores is None else masked_scores
+    return _results(y, written)
+
+
+def _blank(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.new_empty(tensor.shape)
+
+
+def _results(y: Tensor, written: Iterable[Tensor | None]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    scores, ids, weights = (y.new_empty(0) if each is None else each for each in written)
+    return y, scores, ids, weights
 
 
 _layer_op = torch.library.custom_op("moekern::layer", _run_layer, mutates_args=[])
@@ -112,10 +123,8 @@ def _tensors_of(run: "Layer") -> list[Tensor]:
 
 @_layer_op.register_fake
 @_counting_op.register_fake
-def _(x: Tensor, dtype: torch.dtype, *others: Any) -> tuple[Tensor, Tensor]:
-    masked_scores = _copy(others[-1])
-    y = x.new_empty(x.shape, dtype=dtype)
-    return y, x.new_empty(0) if masked_scores is None else masked_scores
+def _(x: Tensor, dtype: torch.dtype, *others: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return _results(x.new_empty(x.shape, dtype=dtype), map(_blank, others[-3:]))
 
 
 def layer(run: "Layer", x: Any, inputs: Any, out: Any, workspace: Any, exchange: Any) -> Any:
@@ -127,7 +136,7 @@ def layer(run: "Layer", x: Any, inputs: Any, out: Any, workspace: Any, exchange:
     dtype = usual if out is None else out.dtype
     load = run._load if isinstance(run._load, Tensor) else None
     operator = _layer_op if load is None else _counting_op
-    y, masked_scores = operator(
+    y, *copies = operator(
         x.detach(),
         dtype,
         run._key,
@@ -136,8 +145,9 @@ def layer(run: "Layer", x: Any, inputs: Any, out: Any, workspace: Any, exchange:
         load,
         *map(_detached, inputs),
     )
-    if inputs[-1] is not None:
-        inputs[-1].copy_(masked_scores)
+    for tensor, copy in zip(inputs[-3:], copies, strict=True):
+        if tensor is not None:
+            tensor.copy_(copy)
     if out is None:
         return y
     if out.shape != y.shape:

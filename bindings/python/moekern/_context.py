@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from . import _abi
 from ._arrays import device_of, learn_dtype
 from ._buffers import DeviceArray
-from ._devices import CPU, Device, parse_device
+from ._devices import CPU, NOWHERE, Device, parse_device
 from ._errors import INT_MAX, Error, integer
 from ._library import Owner, call, free_dropped, sized
 
@@ -102,4 +102,9 @@ def context_for(name: str, array: object, context: Context | None) -> Context:
     if context is not None:
         return checked_context(context)
     device = device_of(name, array)
+    if device is NOWHERE:
+        raise Error(
+            f"{name} is on meta; it must be on the CPU or a CUDA device, "
+            "unless pack or Layer.check is given a context"
+        )
     return _defaults.get(device) or _defaults.setdefault(device, Context(device.name))

@@ -86,6 +86,9 @@ def is_traced() -> bool:
 
 
 CPU = Device()
+# Where torch's meta tensors are. Any array can be described for it, by shape and dtype alone.
+NOWHERE = Device()
+NOWHERE.name = "meta"
 
 
 @functools.cache

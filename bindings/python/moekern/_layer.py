@@ -21,7 +21,7 @@ from ._arrays import (
 from ._bank import Bank, GateUp, GateUpWeights, describe_bank
 from ._buffers import DeviceArray
 from ._context import Context, context_for
-from ._devices import is_traced
+from ._devices import NOWHERE, is_traced
 from ._errors import Error, choice, integer
 from ._exchange import Exchange, checked_exchange
 from ._graphs import capturing
@@ -34,7 +34,8 @@ from ._workspace import Workspace, run_in_workspace
 _ARGS_SIZE = ctypes.sizeof(_abi.LayerArgs)
 _INPUTS = (
     *("logits", "ids", "weights", "router_input", "x_scale"),
-    *("keys", "token_types", "token_ids", "masked_scores"),
+    *("keys", "token_types", "token_ids"),
+    *("masked_scores", "chosen_ids", "chosen_weights"),
 )
 _WEIGHTINGS = {"output": _abi.WEIGHTING_OUTPUT, "input": _abi.WEIGHTING_INPUT}
 
@@ -60,6 +61,7 @@ class Layer(Owner):
     """
 
     _keeps_arrays = True  # a subclass that does not must know them to be alive at each call
+    _only_checks = False
 
     def __init__(
         self,
@@ -86,7 +88,7 @@ class Layer(Owner):
     ) -> None:
         banks = _banks(gate_up, down, gate_up_scale, down_scale, quantization, first_channel)
         context = context_for("gate_up", _first_array(banks[0].gate_up), context)
-        device = context._device
+        device = NOWHERE if self._only_checks else context._device
         described = [describe_bank(bank, device) for bank in banks]
         options = sized(
             _abi.LayerOptions,
@@ -116,6 +118,9 @@ class Layer(Owner):
                 raise Error(f"shared has type {type(shared).__name__}; it must be a Bank")
             options.shared = describe_bank(shared, device)
             banks.append(shared)
+        if self._only_checks:
+            call("layer_check", context._handle, options)
+            return
         load = recipe.pop("load", None)
         read = [banks, router, router_bias, shared_gate, expert_map, *recipe.values()]
         super().__init__("layer", device, context._handle, options)
@@ -127,6 +132,15 @@ class Layer(Owner):
         self._context = context
         self._top_k = top_k
         self._last_scratch: tuple[object, int] = (None, 0)
+
+    @staticmethod
+    def check(*arguments: Any, **options: Any) -> None:
+        """Raises the Error that `Layer` would, as far as shapes, dtypes and options decide it.
+
+        It reads no values, so the arrays may be on any device: on torch's "meta" too, which needs
+        a `context`.
+        """
+        _Check(*arguments, **options)
 
     @property
     def context(self) -> Context:
@@ -170,6 +184,8 @@ class Layer(Owner):
         token_types: Array | None = None,
         token_ids: Array | None = None,
         masked_scores: Array | None = None,
+        chosen_ids: Array | None = None,
+        chosen_weights: Array | None = None,
         out: ArrayT | None = None,
         workspace: Workspace | None = None,
         exchange: Exchange | None = None,
@@ -180,11 +196,13 @@ class Layer(Owner):
         An id that names no expert adds nothing. `out` may be `x` itself. An e4m3 `x` comes with
         `x_scale` [T, ceil(H/128)] or [T, 1], unless the banks have an `input_scale`; it gives
         bfloat16, unless `out` is float16. `route` describes `keys`, `token_types`, `token_ids`
-        and `masked_scores`. With an `exchange` the call is a step of it, which a rank with no
-        tokens must make too.
+        and `masked_scores`. `chosen_ids` and `chosen_weights` [T, k] receive what `route` would
+        give. With an `exchange` the call is a step of it, which a rank with no tokens must make
+        too.
         """
         routes = logits, ids, weights, router_input
-        inputs = *routes, x_scale, keys, token_types, token_ids, masked_scores
+        written = masked_scores, chosen_ids, chosen_weights
+        inputs = *routes, x_scale, keys, token_types, token_ids, *written
         if is_traced():
             from . import _compiled
 
@@ -205,7 +223,8 @@ class Layer(Owner):
         self, x: ArrayT, inputs: Sequence[Any], out: ArrayT | None
     ) -> tuple[_abi.LayerArgs, ArrayT]:
         logits, ids, weights, router_input = inputs[:4]
-        x_scale, keys, token_types, token_ids, masked_scores = inputs[4:]
+        x_scale, keys, token_types, token_ids = inputs[4:8]
+        masked_scores, chosen_ids, chosen_weights = inputs[8:]
         device = self._device
         source = view("x", x, 2, device)
         if out is None:
@@ -233,6 +252,10 @@ class Layer(Owner):
             args.token_routing = describe_tokens(
                 device, keys, token_types, token_ids, masked_scores, 0
             )
+        if chosen_ids is not None:
+            args.chosen_ids = output_view("chosen_ids", chosen_ids, 2, device)
+        if chosen_weights is not None:
+            args.chosen_weights = output_view("chosen_weights", chosen_weights, 2, device)
         return args, out
 
     def _run(
@@ -283,6 +306,10 @@ class Layer(Owner):
             size = self.scratch_size(tokens, top_k, exchange)
             self._last_scratch = (batch, size)
         return size
+
+
+class _Check(Layer):
+    _only_checks = True
 
 
 def _kept(values: Iterable[Any]) -> list[Any]:

@@ -20,7 +20,7 @@ from ._arrays import (
 )
 from ._buffers import DeviceArray
 from ._context import Context, context_for
-from ._devices import Device
+from ._devices import NOWHERE, Device
 from ._errors import Error, choice, integer
 from ._library import call, query_size, sized
 
@@ -187,13 +187,14 @@ def pack(
     `rows` picks among the N outputs, such as a half or every other row of a fused gate and up.
 
     `out`, of the same shape and format, is overwritten and returned. Its layers and their graphs
-    then run the new weights.
+    then run the new weights. Tensors on torch's "meta" device, with a `context`, give a result that
+    has no memory, for `Layer.check` and `Packed.with_data`.
 
     Lossless weights take about 12 bits each, and give the bits of the plain ones. Their size
     depends on their values, so packing them waits for the stream.
     """
     context = context_for("values", values, context)
-    device = context._device
+    device = NOWHERE if device_of("values", values) is NOWHERE else context._device
     code = choice("encoding", encoding, _ENCODINGS)
     assert encoding is not None
     lossless = encoding == "lossless"
@@ -220,7 +221,7 @@ def pack(
         **tensors,
     )
     size = query_size("pack_size", context._handle, matrix)
-    if lossless:
+    if lossless and device is not NOWHERE:
         size = _measured_size(matrix, arrays["values"], context)
     form = _Format(
         encoding,
@@ -234,6 +235,10 @@ def pack(
         spare = -size % _SECTOR_BYTES if lossless else 0
         data = empty(arrays["values"], (experts, size + spare), "uint8")
         out = Packed(form, data, global_scales, single=rank == 2)
+        if device is NOWHERE:
+            return out
+    elif device is NOWHERE:
+        raise Error("values is on meta; it must have memory, as out is given")
     else:
         _check_destination(out, form, experts, size, global_scales, device)
     matrix.packed = output_view("out", out._data, 2, device)

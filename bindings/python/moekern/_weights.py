@@ -19,7 +19,7 @@ from ._arrays import (
     view,
 )
 from ._context import Context, checked_context, context_for
-from ._devices import Device
+from ._devices import NOWHERE, Device
 from ._errors import Error, choice, integer
 from ._library import call, sized
 from ._packed import Packed
@@ -144,6 +144,8 @@ def quantize_weights(
     `out` is a pair like the result, which is overwritten and returned.
     """
     device = device_of("w", w) if context is None else checked_context(context)._device
+    if device is NOWHERE:
+        raise Error("w is on meta; it must be on the CPU or a CUDA device")
     if view("w", w, 3, device).dtype not in (_abi.DTYPE_F32, _abi.DTYPE_BF16, _abi.DTYPE_F16):
         raise Error(f"w has dtype {w.dtype}; it must be float32, bfloat16 or float16")
     experts, rows, columns = w.shape

@@ -72,9 +72,16 @@ def test_options_and_arrays_that_are_written(tensors):
     expert_map = put(np.arange(EXPERTS, dtype="i")[::-1].copy())
     recipe = {"type_ranges": [range(4), range(2, 6)], "renormalize": False, "ids_dtype": "int64"}
 
-    def block(out, scores, more_scores, load, alignment):
+    def block(out, scores, more_scores, load, alignment, chosen):
         y = layer(x, x_scale=x_scale, logits=logits, masked_scores=scores, workspace=workspace)
-        layer(x, x_scale=x_scale, logits=logits, out=out)
+        layer(
+            x,
+            x_scale=x_scale,
+            logits=logits,
+            out=out,
+            chosen_ids=chosen[0][:, 1],
+            chosen_weights=chosen[1],
+        )
         _, ids = moekern.route(logits, 2, bias=bias, token_types=types, context=context, **recipe)
         moekern.route(logits, 2, masked_scores=more_scores, load=load, renormalize="floored")
         moekern.align(ids, EXPERTS, 4, out=alignment)
@@ -83,7 +90,8 @@ def test_options_and_arrays_that_are_written(tensors):
     def run(function):
         scores = [torch.zeros_like(logits) for _ in range(2)]
         load, *alignment = (put(np.ones(size, "i")) for size in (EXPERTS, 64, 16, 1))
-        written = put(np.zeros((7, HIDDEN), "e")), *scores, load, alignment
+        chosen = put(np.zeros((7, 2, TOP_K), "i")), put(np.zeros((7, TOP_K), "f"))
+        written = put(np.zeros((7, HIDDEN), "e")), *scores, load, alignment, chosen
         return function(*written), written
 
     backend = "aot_eager" if tensors.device == "cpu" else "inductor"

@@ -99,6 +99,7 @@ def use_layers() -> None:
     mapped = {"expert_map": ones(E, dtype="i"), "identity_experts": 1}
     layer = moekern.Layer(bank, top_k=K, router=ones(E, H), **shared, **mapped)
     layer(X, router_input=X, masked_scores=ones(T, E)), layer(X, logits=ones(T, E)), layer.plan(X)
+    layer(X, chosen_ids=IDS.copy(), chosen_weights=WEIGHTS.copy()), moekern.Layer.check(bank)
     moekern.Layer(moekern.Bank(*FP8, input_scale=ONE, down_input_scale=ONE))
     moekern.Layer(*FP8, quantization="none", weighting="input")(X, ids=IDS, weights=WEIGHTS)
 

@@ -39,6 +39,8 @@ mirror! {
         input_scales: Tensor<'a>,
         token_routing: Option<TokenRouting<'a>>,
         exchange: Option<&'a mut Exchange>,
+        chosen_ids: TensorMut<'a>,
+        chosen_weights: TensorMut<'a>,
     }
 }
 
@@ -61,6 +63,14 @@ impl<'w> Layer<'w> {
             context: context.clone(),
             handle,
             load,
+        })
+    }
+
+    /// Fails as `new` would for these shapes and options. Tensors may be [`Tensor::shape_only`].
+    pub fn check(context: &Context, options: &LayerOptions) -> Result<()> {
+        // SAFETY: see `ask`.
+        context.ask(options, |raw, ()| unsafe {
+            call!(moekern_layer_check(context.as_raw(), raw))
         })
     }
 

@@ -123,15 +123,13 @@ private:
     if (call.ids.present()) {
       return call;
     }
+    call.chosen_ids = call.ids_or(own.ids);
+    call.chosen_weights = call.weights_or(own.weights);
     for_each_chunk(call.input.rows, [&](int first, int count) {
-      const LayerCall routed = layer.choose_experts(call.slice(first, count), rest);
-      for (int token = 0; token < count; ++token) {
-        copy_row(own.ids, first + token, routed.ids, token);
-        copy_row(own.weights, first + token, routed.weights, token);
-      }
+      layer.choose_experts(call.slice(first, count), rest);
     });
-    call.ids = own.ids;
-    call.weights = own.weights;
+    call.ids = call.chosen_ids;
+    call.weights = call.chosen_weights;
     return call;
   }
 

@@ -19,6 +19,16 @@ RouteJob finished_routing(const Rows &ids, const Rows &weights) {
   chunk.route = finished_routing(chunk.route.ids, chunk.route.weights);
 }
 
+// Whether the routing cannot write the caller's chosen ids and weights in a plan with `launch`.
+bool needs_given_routes(const Launch &launch, const LayerCall &call) {
+  const Rows &weights = call.chosen_weights;
+  if (launch.kernel == Kernel::decode_fused) { // it keeps its routes in shared memory
+    return call.chosen_ids.present() || weights.present();
+  }
+  // A GEMM that combines reads the weights as one dense column.
+  return launch.combines && weights.present() && weights.rows > 1 && weights.stride != 1;
+}
+
 LayerScratch carve_for(const LayerPlan &plan, const LayerShape &shape, Chunk &chunk) {
   const auto has = [&](Kernel kernel) {
     return std::ranges::any_of(plan, [&](const Launch &launch) { return launch.kernel == kernel; });
@@ -49,7 +59,26 @@ size_t CudaLayer::scratch_bytes(int tokens, int top_k) const {
 LayerPlan CudaLayer::plan(const LayerCall &call) const {
   const Routing &routing = setup_.spec.routing;
   const int tokens = next_chunk(call.input.rows, call.top_k(routing), setup_.shape.experts);
-  return plan(batch_of(call.slice(0, tokens), routing));
+  const LayerCall chunk = call.slice(0, tokens);
+  Batch batch = batch_of(chunk, routing);
+  return plan(chunk, batch);
+}
+
+LayerPlan CudaLayer::plan(const LayerCall &chunk, Batch &batch) const {
+  const LayerPlan usual = plan(batch);
+  if (std::ranges::none_of(
+          usual, [&](const Launch &launch) { return needs_given_routes(launch, chunk); })) {
+    return usual;
+  }
+  LayerPlan launches;
+  if (batch.has_router_input) {
+    launches.push_back({Kernel::router});
+  }
+  launches.push_back({Kernel::route});
+  batch.has_router_input = false;
+  batch.has_ids = true;
+  experts_->plan(batch, launches);
+  return launches;
 }
 
 LayerPlan CudaLayer::plan(const Batch &batch) const {
@@ -69,7 +98,7 @@ void CudaLayer::run(const LayerCall &call, const Resources &resources) const {
                 .counters = static_cast<Counters *>(resources.counters),
                 .stream = {kernels_, static_cast<CUstream>(resources.stream)}};
     prepare_routing(chunk);
-    const LayerPlan launches = plan(chunk.batch);
+    const LayerPlan launches = plan(chunk.call, chunk.batch);
     execute(launches, chunk, carve_for(launches, setup_.shape, chunk));
   }
 }
@@ -108,8 +137,9 @@ void CudaLayer::prepare_routing(Chunk &chunk) const {
     chunk.route = finished_routing(scratch.ids, scratch.weights);
   } else {
     const Rows &logits = batch.has_router_input ? scratch.logits : call.logits;
-    chunk.route =
-        make_route_job({spec.routing, logits, scratch.ids, scratch.weights, call.tokens}, router_);
+    chunk.route = make_route_job({spec.routing, logits, call.ids_or(scratch.ids),
+                                  call.weights_or(scratch.weights), call.tokens},
+                                 router_);
   }
 }
 

@@ -24,6 +24,8 @@ public:
 
 private:
   LayerPlan plan(const Batch &batch) const;
+  // If the routing gets a launch of its own, `batch` becomes what the later ones see.
+  LayerPlan plan(const LayerCall &chunk, Batch &batch) const;
   void prepare_routing(Chunk &chunk) const;
   void execute(const LayerPlan &plan, Chunk &chunk, const LayerScratch &scratch) const;
   void router(const Chunk &chunk) const;

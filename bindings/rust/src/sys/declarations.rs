@@ -270,6 +270,8 @@ structure!(moekern_layer_args {
     pub input_scales: moekern_tensor,
     pub token_routing: *const moekern_token_routing,
     pub exchange: moekern_exchange,
+    pub chosen_ids: moekern_tensor,
+    pub chosen_weights: moekern_tensor,
 });
 
 structure!(moekern_plan {
@@ -460,6 +462,7 @@ functions! {
     fn moekern_workspace_rebind(workspace: moekern_workspace, options: *const moekern_workspace_options, error: *mut moekern_error) -> moekern_status;
     fn moekern_workspace_destroy(workspace: moekern_workspace, error: *mut moekern_error) -> moekern_status;
     fn moekern_layer_create(context: moekern_context, options: *const moekern_layer_options, layer: *mut moekern_layer, error: *mut moekern_error) -> moekern_status;
+    fn moekern_layer_check(context: moekern_context, options: *const moekern_layer_options, error: *mut moekern_error) -> moekern_status;
     fn moekern_layer_destroy(layer: moekern_layer, error: *mut moekern_error) -> moekern_status;
     fn moekern_layer_scratch_size(layer: moekern_layer, limits: *const moekern_batch_limits, bytes: *mut usize, error: *mut moekern_error) -> moekern_status;
     fn moekern_layer_run(layer: moekern_layer, workspace: moekern_workspace, args: *const moekern_layer_args, stream: *mut c_void, error: *mut moekern_error) -> moekern_status;

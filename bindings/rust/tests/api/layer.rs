@@ -32,6 +32,91 @@ fn its_plan_names_its_kernels() -> Result<()> {
 }
 
 #[test]
+fn it_is_checked_without_weights() -> Result<()> {
+    let check = |width| {
+        let bank = Bank {
+            up: Tensor::shape_only(Bf16, &[256, width, 7168])?.into(),
+            down: Tensor::shape_only(Bf16, &[256, 7168, width])?.into(),
+            ..default()
+        };
+        let banks = vec![bank];
+        Layer::check(&cpu(), &LayerOptions { banks, ..default() })
+    };
+    assert_refused(check(2040), "up.values.shape[1] is 2040");
+    check(2048)
+}
+
+#[test]
+fn it_returns_the_routes_that_it_chose() -> Result<()> {
+    let (context, model, mut y) = (cpu(), Model::new(), [0.0; T * H]);
+    let options = LayerOptions {
+        banks: vec![model.bank(0..E)?],
+        routing: Some(Routing {
+            top_k: K,
+            ..default()
+        }),
+        ..default()
+    };
+    let layer = Layer::new(&context, options)?;
+    let logits = [0.0, 2.0, 0.0, 2.0f32].repeat(T);
+    let (mut ids, mut weights) = ([-1i64; T * K], [0.0f32; T * K]);
+    let args = LayerArgs {
+        logits: Tensor::new(&logits, F32, &[T, E])?,
+        ids: default(),
+        weights: default(),
+        chosen_ids: TensorMut::new(&mut ids, I64, &[T, K])?,
+        chosen_weights: TensorMut::new(&mut weights, F32, &[T, K])?,
+        ..model.args(&mut y)?
+    };
+    layer.run(&mut workspace(&context, &layer)?, args, Stream::BLOCKING)?;
+    assert_eq!((ids, weights), ([1, 3, 1, 3, 1, 3], [0.5; T * K]));
+    Ok(())
+}
+
+#[test]
+fn its_weights_are_packed_again_between_runs() -> Result<()> {
+    let (context, ones) = (cpu(), vec![0x22u8; H * H / 2]);
+    let outline = Matrix {
+        values: Tensor::shape_only(U8, &[1, H, H / 2])?,
+        scales: Tensor::shape_only(F8E8M0, &[1, H, 1])?,
+        encoding: Encoding::Mxfp4,
+        ..default()
+    };
+    let shape = [1, context.pack_size(&outline)?];
+    let rows = Buffer::zeroed(&context, shape[1])?;
+    // SAFETY: the buffer outlives the layer, and is written only between its runs.
+    let packed = unsafe { Tensor::from_raw(rows.address(), U8, &shape) }?;
+    let matrix = Matrix { packed, ..outline };
+    let banks = vec![Bank {
+        up: matrix,
+        down: matrix,
+        ..default()
+    }];
+    let layer = Layer::new(&context, LayerOptions { banks, ..default() })?;
+    let bf16 = |value: f32| (value.to_bits() >> 16) as u16;
+    for (scale, expected) in [([127u8; H], 1024.0), ([128; H], 4096.0)] {
+        let stored = Matrix {
+            values: Tensor::new(&ones, U8, &[1, H, H / 2])?,
+            scales: Tensor::new(&scale, F8E8M0, &[1, H, 1])?,
+            ..outline
+        };
+        // SAFETY: as above.
+        let packed = unsafe { TensorMut::from_raw(rows.address(), U8, &shape) }?;
+        context.pack(&stored, packed, Stream::BLOCKING)?;
+        let mut x = [bf16(1.0); H];
+        let args = LayerArgs {
+            output: TensorMut::new(&mut x, Bf16, &[1, H])?,
+            ids: Tensor::new(&[0i32], I32, &[1, 1])?,
+            weights: Tensor::new(&[1.0f32], F32, &[1, 1])?,
+            ..default()
+        };
+        layer.run_in_place(&mut workspace(&context, &layer)?, args, Stream::BLOCKING)?;
+        assert_eq!(x, [bf16(expected); H]);
+    }
+    Ok(())
+}
+
+#[test]
 fn it_runs_in_place() -> Result<()> {
     let (context, model) = (cpu(), Model::new());
     let (layer, mut y) = (model.layer(&context)?, model.x.clone());
