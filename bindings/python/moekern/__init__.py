@@ -8,6 +8,7 @@ from ._buffers import DeviceArray
 from ._context import Context, ContextInfo
 from ._errors import Error, Status
 from ._exchange import Exchange, Received, connect
+from ._foreign import from_dlpack
 from ._layer import Layer
 from ._library import LibraryInfo, library_info, version
 from ._linear import linear
@@ -37,6 +38,7 @@ __all__ = [
     "align_lengths",
     "combine",
     "connect",
+    "from_dlpack",
     "gemm",
     "library_info",
     "linear",

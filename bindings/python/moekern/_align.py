@@ -9,6 +9,7 @@ from ._arrays import Array, ArrayT, empty, output_view, view
 from ._context import Context, context_for
 from ._devices import Device
 from ._errors import Error, choice, integer
+from ._foreign import takes_dlpack
 from ._library import call, sized
 from ._workspace import run_with_scratch
 
@@ -39,6 +40,7 @@ def align(
     return _run(context, args, ids, block_size, tail, length, out)
 
 
+@takes_dlpack
 def align_batched(
     counts: ArrayT,
     capacity: int,

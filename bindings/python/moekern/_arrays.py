@@ -15,7 +15,7 @@ from ._errors import Error
 
 
 class Array(Protocol):
-    """A numpy.ndarray, a torch.Tensor or a DeviceArray."""
+    """A numpy.ndarray, a torch.Tensor or a DeviceArray. Public calls take DLPack's arrays too."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -55,6 +55,23 @@ _unpack = _abi.Tensor.from_buffer_copy
 _ABSENT = _abi.Tensor()
 
 
+class ForeignArrayError(Error):
+    """Makes a public call start again, with views of such arrays."""
+
+
+class Unfit:
+    """Stands for a foreign array that has no view, until a check can refuse it by name."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+
+def is_foreign(value: object) -> bool:
+    """Whether it is the array of a library that only DLPack reaches."""
+    is_own = isinstance(value, (*_NUMPY_TYPED, type)) or is_tensor(value)
+    return not is_own and hasattr(value, "__dlpack__")
+
+
 def device_of(name: str, array: Any) -> Device:
     torch = sys.modules.get("torch")
     if not (torch and isinstance(array, torch.Tensor)):
@@ -62,9 +79,12 @@ def device_of(name: str, array: Any) -> Device:
             return CPU
         if isinstance(array, DeviceArray):
             return array._context._device
-        raise Error(
-            f"{name} has type {type(array).__name__}; it must be a NumPy array or torch tensor"
-        )
+        if isinstance(array, Unfit):
+            raise Error(f"{name} {array.reason}")
+        found = f"{name} has type {type(array).__name__}"
+        if is_foreign(array):
+            raise ForeignArrayError(f"{found}; here it must go through moekern.from_dlpack first")
+        raise Error(f"{found}; it must be a NumPy array or torch tensor, or have __dlpack__")
     if array.layout is not torch.strided or array.is_nested or array.is_neg():
         raise Error(f"{name} is sparse, nested or lazily negated; it must be a plain tensor")
     if array.is_cuda:
@@ -131,8 +151,8 @@ def activation_scales(name: str, array: Any, device: Device) -> tuple[_abi.Tenso
 
 def output_view(name: str, array: Any, rank: int, device: Device) -> _abi.Tensor:
     tensor = view(name, array, rank, device)
-    if isinstance(array, np.ndarray):
-        if not array.flags.writeable:
+    if isinstance(array, _NUMPY_TYPED):
+        if not array.flags.writeable if isinstance(array, np.ndarray) else array.read_only:
             raise Error(f"{name} is read-only; it must be writable")
     elif array.requires_grad:
         raise Error(f"{name} requires a gradient; moekern computes none")

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _abi
-from ._arrays import is_tensor, optional_view, shape_of, view
+from ._arrays import is_foreign, is_tensor, optional_view, shape_of, view
 from ._devices import CPU
 from ._errors import Error, choice, integer, real
+from ._foreign import from_dlpack
 from ._library import call, sized
 
 _POLICIES = {"eplb": _abi.BALANCE_EPLB, "refined": _abi.BALANCE_REFINED}
@@ -81,7 +82,9 @@ def rebalance(
 
 def _on_host(name: str, value: Any, dtype: str) -> NDArray[Any]:
     try:
-        if is_tensor(value):
+        if is_foreign(value):
+            value = from_dlpack(value)
+        elif is_tensor(value):
             value = value.detach().cpu()
             value = (value.float() if value.is_floating_point() else value).numpy()
         with np.errstate(over="ignore"):  # the library refuses what becomes infinite

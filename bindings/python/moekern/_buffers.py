@@ -2,12 +2,13 @@
 
 import ctypes
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import DTypeLike, NDArray
 
+from . import _dlpack
 from ._errors import Error
 from ._library import Owner, call
 
@@ -16,10 +17,20 @@ if TYPE_CHECKING:
 
 
 class Buffer(Owner):
+    read_only = False
+
     def __init__(self, size: int, context: "Context") -> None:
         data = ctypes.c_void_p()
         super().__init__("buffer", context._device, context._handle, size, also=[data])
         self.address: int = data.value or 0
+
+
+class Borrowed(NamedTuple):
+    """Another library's memory."""
+
+    address: int
+    read_only: bool
+    owner: object
 
 
 class DeviceArray:
@@ -28,15 +39,16 @@ class DeviceArray:
     It has views by integers and forward slices, and no arithmetic. Copies wait for the stream.
     """
 
-    requires_grad = False
-
-    def __init__(self, context: "Context", buffer: Buffer, offset: int, like: NDArray[Any]) -> None:
+    def __init__(
+        self, context: "Context", buffer: Buffer | Borrowed, offset: int, like: NDArray[Any]
+    ) -> None:
         self._context, self._buffer, self._offset = context, buffer, offset
         self._strides: tuple[int, ...] = like.strides
         self._dense = like.flags.c_contiguous
         self.shape: tuple[int, ...] = like.shape
         self.dtype: np.dtype[Any] = like.dtype
         self.ndim, self.nbytes = like.ndim, like.nbytes
+        self.read_only = buffer.read_only
 
     @staticmethod
     def _empty(context: "Context", shape: tuple[int, ...], dtype: DTypeLike) -> "DeviceArray":
@@ -55,7 +67,28 @@ class DeviceArray:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.numpy(), dtype)
 
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _dlpack.place_of(self._context._device)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: object = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """Waits for the current stream, unless `stream` is that one or -1."""
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError(f"{self} is shared only where it lies; .numpy() makes a copy")
+        device = self._context._device
+        if stream not in (-1, _dlpack.stream_of(device)):
+            call("context_synchronize", self._context._handle, device.current_stream())
+        return _dlpack.write(self, device)
+
     def __setitem__(self, index: Any, values: "NDArray[Any] | DeviceArray") -> None:
+        if self.read_only:
+            raise Error(f"{self} is read-only; it must be writable")
         target = self[index]
         source = np.asarray(values, order="C")
         if (source.shape, source.dtype) != (target.shape, target.dtype):

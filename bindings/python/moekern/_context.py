@@ -107,4 +107,8 @@ def context_for(name: str, array: object, context: Context | None) -> Context:
             f"{name} is on meta; it must be on the CPU or a CUDA device, "
             "unless pack or Layer.check is given a context"
         )
+    return default_context(device)
+
+
+def default_context(device: Device) -> Context:
     return _defaults.get(device) or _defaults.setdefault(device, Context(device.name))

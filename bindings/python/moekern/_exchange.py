@@ -18,6 +18,7 @@ from ._arrays import (
 )
 from ._context import Context, checked_context
 from ._errors import INT_MAX, Error, choice, integer, real
+from ._foreign import takes_dlpack
 from ._library import Owner, call, sized
 from ._stages import describe_combine
 from ._transports import AllToAll, Callback
@@ -122,6 +123,7 @@ class Exchange(Owner):
         """`cards` has that of each rank, in their order."""
         connect([self], cards)
 
+    @takes_dlpack
     def dispatch(
         self,
         x: ArrayT,
@@ -157,6 +159,7 @@ class Exchange(Owner):
         self._step("exchange_dispatch", self._handle, args, device.current_stream())
         return out
 
+    @takes_dlpack
     def empty_received(self, x: ArrayT, rows: int | None = None) -> Received[ArrayT]:
         """An `out` for dispatches of arrays like `x`, by default of ranks * capacity rows."""
         shape_of("x", x, 2)
@@ -171,6 +174,7 @@ class Exchange(Owner):
             empty(x, (options.ranks,), "int32"),
         )
 
+    @takes_dlpack
     def combine(
         self,
         rows: ArrayT,
@@ -194,6 +198,7 @@ class Exchange(Owner):
         self._step("exchange_combine", self._handle, args, device.current_stream())
         return out
 
+    @takes_dlpack
     def sum(self, load: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
         """The sum over ranks of the integers `load`, [E] or [layers, E]. `out` may be `load`."""
         device, shape = self._device, shape_of("load", load, 1, 2)

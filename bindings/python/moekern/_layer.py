@@ -11,6 +11,7 @@ from . import _abi
 from ._arrays import (
     Array,
     ArrayT,
+    ForeignArrayError,
     empty,
     empty_like,
     is_tensor,
@@ -24,6 +25,7 @@ from ._context import Context, context_for
 from ._devices import NOWHERE, is_traced
 from ._errors import Error, choice, integer
 from ._exchange import Exchange, checked_exchange
+from ._foreign import call_with_views, takes_dlpack
 from ._graphs import capturing
 from ._library import Owner, call, query_size, sized
 from ._packed import Packed
@@ -63,6 +65,7 @@ class Layer(Owner):
     _keeps_arrays = True  # a subclass that does not must know them to be alive at each call
     _only_checks = False
 
+    @takes_dlpack
     def __init__(
         self,
         gate_up: GateUpWeights | Bank | Sequence[Bank],
@@ -210,6 +213,7 @@ class Layer(Owner):
             return traced
         return self._run(x, inputs, out, workspace, exchange)
 
+    @takes_dlpack
     def plan(self, x: Array, *, out: Array | None = None, **arrays: Array) -> str:
         """The kernels that a call with these arrays would run, in order, as text for people."""
         if unknown := arrays.keys() - _INPUTS:
@@ -267,7 +271,11 @@ class Layer(Owner):
         exchange: Exchange | None,
     ) -> ArrayT:
         """The eager call. `inputs` are the other arrays of `__call__`, in its order."""
-        args, out = self._describe(x, inputs, out)
+        try:
+            args, out = self._describe(x, inputs, out)
+        except ForeignArrayError:
+            result: ArrayT = call_with_views(self._run, x, inputs, out, workspace, exchange)
+            return result
         device = self._device
         stream = device.current_stream()
         graph = capturing(stream)

@@ -5,10 +5,12 @@ from ._activation import ActivationLike, describe_activation
 from ._arrays import Array, ArrayT, dtype_name, empty, extended_view, output_view, view
 from ._context import Context, context_for
 from ._errors import INT_MAX, Error, integer, real
+from ._foreign import takes_dlpack
 from ._library import call, sized
 from ._weights import matrix, up_matrix
 
 
+@takes_dlpack
 def linear(
     x: ArrayT,
     weight: Array,

@@ -22,6 +22,7 @@ from ._buffers import DeviceArray
 from ._context import Context, context_for
 from ._devices import NOWHERE, Device
 from ._errors import Error, choice, integer
+from ._foreign import takes_dlpack
 from ._library import call, query_size, sized
 
 Encoding = _abi.PackedEncodingName
@@ -81,6 +82,7 @@ class Packed:
         """NVFP4's float32 [E], or None."""
         return alias(self._global_scales)
 
+    @takes_dlpack
     def with_data(self, data: Array, global_scales: Array | None = None) -> "Packed":
         """Any number of experts of this shape and format, in the caller's memory.
 
@@ -157,6 +159,7 @@ class Packed:
         )
 
 
+@takes_dlpack
 def pack(
     values: Array,
     scales: Array | None = None,

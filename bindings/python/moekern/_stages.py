@@ -21,6 +21,7 @@ from ._arrays import (
 from ._context import Context, context_for
 from ._devices import Device, is_traced
 from ._errors import Error, choice, integer
+from ._foreign import takes_dlpack
 from ._library import call, sized
 from ._routing import KeywordRecipe, Renormalize, Score
 from ._weights import (
@@ -46,6 +47,7 @@ def _traced() -> Any:
     return _compiled
 
 
+@takes_dlpack
 def route(
     logits: ArrayT,
     top_k: int,
@@ -85,6 +87,7 @@ def route(
     return run(logits, top_k, tokens, replica_offset, ids_dtype, context, **options)
 
 
+@takes_dlpack
 def align(
     ids: ArrayT,
     num_experts: int,
@@ -109,6 +112,7 @@ def align(
     return run(ids, *sizes, out, context, expert_map=expert_map, map_mode=map_mode, tail=tail)
 
 
+@takes_dlpack
 def quantize(
     x: ArrayT,
     scale: ArrayT | None = None,
@@ -183,6 +187,7 @@ def gemm(
 ) -> Any: ...
 
 
+@takes_dlpack
 def gemm(
     x: ArrayT,
     weights: Weights,
@@ -275,6 +280,7 @@ def gemm(
     return result if output_scale is None else (result, output_scale)
 
 
+@takes_dlpack
 def combine(
     rows: ArrayT,
     weights: Array,

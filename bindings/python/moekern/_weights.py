@@ -21,6 +21,7 @@ from ._arrays import (
 from ._context import Context, checked_context, context_for
 from ._devices import NOWHERE, Device
 from ._errors import Error, choice, integer
+from ._foreign import takes_dlpack
 from ._library import call, sized
 from ._packed import Packed
 
@@ -115,6 +116,7 @@ def halves(name: str, fused: Any, interleaved: bool = False) -> tuple[Any, Any]:
     return (fused[:, ::2], fused[:, 1::2]) if interleaved else (fused[:, :rows], fused[:, rows:])
 
 
+@takes_dlpack
 def repack(w: ArrayT, *, out: ArrayT | None = None, context: Context | None = None) -> ArrayT:
     """Copies weights stored as [E, K, N] or [K, N] into [E, N, K] or [N, K], as calls take them."""
     context = context_for("w", w, context)
@@ -130,6 +132,7 @@ def repack(w: ArrayT, *, out: ArrayT | None = None, context: Context | None = No
     return out
 
 
+@takes_dlpack
 def quantize_weights(
     w: ArrayT,
     *,

@@ -17,6 +17,7 @@ from ._arrays import alias, output_view, shape_of
 from ._buffers import Buffer
 from ._context import Context, checked_context, context_for
 from ._errors import Error, Status, integer
+from ._foreign import takes_dlpack
 from ._graphs import Graph, capturing
 from ._library import Keyed, Owner, call, query_size, sized
 
@@ -83,6 +84,7 @@ class Workspace(Keyed):
         self._hold(_allocate(integer("bytes", bytes, 0, sys.maxsize), context), context)
 
     @classmethod
+    @takes_dlpack
     def wrap(cls, memory: Any, context: Context | None = None) -> "Workspace":
         """One whose scratch is `memory`, a dense array, which others may use between calls."""
         context = context_for("memory", memory, context)
