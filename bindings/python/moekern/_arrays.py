@@ -43,6 +43,7 @@ _DTYPES = {
 }
 _NUMPY_TYPED = (np.ndarray, DeviceArray)
 _dtype_codes: dict[object, int] = {}
+_tensor_types: set[type] = set()  # torch's own, once it is in use
 
 # One pack is several times faster than setting a ctypes struct field by field.
 _pack_tensor = struct.Struct(f"Pii{2 * _abi.MAX_RANK}N").pack
@@ -52,6 +53,7 @@ _pack_dense = [  # by rank; the padding is zeros
     for rank in range(_abi.MAX_RANK + 1)
 ]
 _unpack = _abi.Tensor.from_buffer_copy
+_unpack_matrix = struct.Struct("Pii2N").unpack_from
 _ABSENT = _abi.Tensor()
 
 
@@ -98,6 +100,26 @@ def device_of(name: str, array: Any) -> Device:
 
 def view(name: str, array: Any, rank: int, device: Device) -> _abi.Tensor:
     """Describes `array`, which the caller keeps alive."""
+    return _unpack(view_bytes(name, array, rank, device))
+
+
+def view_bytes(name: str, array: Any, rank: int, device: Device) -> bytes:
+    """`view`, as the bytes of its struct."""
+    # A dense tensor is asked as little as will do. Whatever else it is, the checks below tell.
+    if type(array) in _tensor_types:
+        try:
+            if (
+                (array.is_cpu if device is CPU else array.is_cuda)
+                and (device is CPU or array.get_device() == device.ordinal)
+                and array.is_contiguous()
+                and not array.is_neg()
+            ):
+                dtype, shape = _dtype_codes[array.dtype], array.shape
+                if rank == len(shape) == 2:
+                    return _pack_dense[2](array.data_ptr(), dtype, 2, shape[0], shape[1])
+                return _pack_dense[rank](array.data_ptr(), dtype, rank, *shape)
+        except (KeyError, RuntimeError, struct.error):
+            pass
     if (found := device_of(name, array)) is not device and device is not NOWHERE:
         raise Error(f"{name} is on {found.name}; it must be on {device.name}, as the context is")
     shape = array.shape
@@ -110,9 +132,11 @@ def view(name: str, array: Any, rank: int, device: Device) -> _abi.Tensor:
         data, dense = array.ctypes.data, array.flags.c_contiguous
     else:
         data, dense = array.data_ptr(), array.is_contiguous()
+        if (torch := sys.modules.get("torch")) and not _tensor_types:
+            _tensor_types.update((torch.Tensor, torch.nn.Parameter))
     if dense:
-        return _unpack(_pack_dense[rank](data, dtype, rank, *shape))
-    return _unpack(_pack_tensor(data, dtype, rank, *shape, *_ZEROS[rank:], *_strides(name, array)))
+        return _pack_dense[rank](data, dtype, rank, *shape)
+    return _pack_tensor(data, dtype, rank, *shape, *_ZEROS[rank:], *_strides(name, array))
 
 
 def optional_view(name: str, array: Any, rank: int, device: Device) -> _abi.Tensor:
@@ -150,8 +174,12 @@ def activation_scales(name: str, array: Any, device: Device) -> tuple[_abi.Tenso
 
 
 def output_view(name: str, array: Any, rank: int, device: Device) -> _abi.Tensor:
-    tensor = view(name, array, rank, device)
-    if isinstance(array, _NUMPY_TYPED):
+    return _unpack(output_bytes(name, array, rank, device))
+
+
+def output_bytes(name: str, array: Any, rank: int, device: Device) -> bytes:
+    tensor = view_bytes(name, array, rank, device)
+    if type(array) not in _tensor_types and isinstance(array, _NUMPY_TYPED):
         if not array.flags.writeable if isinstance(array, np.ndarray) else array.read_only:
             raise Error(f"{name} is read-only; it must be writable")
     elif array.requires_grad:
@@ -186,12 +214,15 @@ def zeros(like: ArrayT, shape: Sequence[int], dtype: str | None = None) -> Array
     return typed
 
 
-def empty_like(like: ArrayT) -> ArrayT:
-    """`empty(like, like.shape)` for a row-major `like`, in a third of the time."""
-    if isinstance(like, _NUMPY_TYPED):
-        return empty(like, like.shape)
-    result: ArrayT = sys.modules["torch"].empty_like(like)
-    return result
+def empty_rows(like: Any, described: bytes, device: Device) -> tuple[Any, bytes]:
+    """An array like the matrix that is `described`, but bfloat16 for e4m3, and its `view_bytes`."""
+    _, dtype, _, rows, columns = _unpack_matrix(described)
+    if dtype != _abi.DTYPE_F8_E4M3 and type(like) in _tensor_types:
+        result = sys.modules["torch"].empty_like(like)  # in a third of `empty`'s time
+        # It is dense. It would not be row-major for a transposed `like`, but that is refused.
+        return result, _pack_dense[2](result.data_ptr(), dtype, 2, rows, columns)
+    result = empty(like, (rows, columns), "bfloat16" if dtype == _abi.DTYPE_F8_E4M3 else None)
+    return result, view_bytes("out", result, 2, device)
 
 
 def library_of(name: str, array: Any) -> Any:

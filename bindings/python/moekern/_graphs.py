@@ -63,7 +63,11 @@ def capturing(stream: int) -> Graph | None:
     """The graph that `stream` is recording into, if any."""
     if stream == 0:  # the CPU's, or CUDA's legacy stream, which cannot be captured
         return None
-    status, capture, graph = c_int(), c_uint64(), c_void_p()
+    status = c_int()
+    _driver().cuStreamIsCapturing(c_void_p(stream), byref(status))  # cheaper than the next call
+    if status.value != _CAPTURE_ACTIVE:
+        return None
+    capture, graph = c_uint64(), c_void_p()
     _driver().cuStreamGetCaptureInfo_v2(
         c_void_p(stream), byref(status), byref(capture), byref(graph), None, None
     )

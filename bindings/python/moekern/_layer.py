@@ -1,6 +1,8 @@
 """The whole layer in one call."""
 
 import ctypes
+import functools
+import struct
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Unpack
@@ -12,12 +14,13 @@ from ._arrays import (
     Array,
     ArrayT,
     ForeignArrayError,
-    empty,
-    empty_like,
+    empty_rows,
     is_tensor,
     optional_view,
+    output_bytes,
     output_view,
     view,
+    view_bytes,
 )
 from ._bank import Bank, GateUp, GateUpWeights, describe_bank
 from ._buffers import DeviceArray
@@ -33,7 +36,15 @@ from ._routing import Recipe, describe_routing, describe_tokens
 from ._weights import Quantization, Weights, matrix
 from ._workspace import Workspace, run_in_workspace
 
-_ARGS_SIZE = ctypes.sizeof(_abi.LayerArgs)
+# A call's arguments are joined as bytes, in their struct's order, which is the fastest way.
+_ZEROS = bytes(_abi.LayerArgs())
+_STRUCT_SIZE = bytes(ctypes.c_size_t(len(_ZEROS)))
+_NO_LOGITS = bytes(_abi.Tensor())
+_unpack_args = _abi.LayerArgs.from_buffer_copy
+# Reads the input's rows, and the columns of the ids or else 0.
+_TOKENS_AT = _abi.LayerArgs.input.offset + _abi.Tensor.shape.offset
+_TOP_K_AFTER = _abi.LayerArgs.ids.offset - _abi.LayerArgs.input.offset
+_batch_of = struct.Struct(f"{_TOKENS_AT}xN{_TOP_K_AFTER}xN").unpack_from
 _INPUTS = (
     *("logits", "ids", "weights", "router_input", "x_scale"),
     *("keys", "token_types", "token_ids"),
@@ -134,6 +145,7 @@ class Layer(Owner):
         self._needs_router_input = needs_router_input
         self._context = context
         self._top_k = top_k
+        self._launch = functools.partial(call, "layer_run", self._handle)
         self._last_scratch: tuple[object, int] = (None, 0)
 
     @staticmethod
@@ -203,9 +215,8 @@ class Layer(Owner):
         give. With an `exchange` the call is a step of it, which a rank with no tokens must make
         too.
         """
-        routes = logits, ids, weights, router_input
-        written = masked_scores, chosen_ids, chosen_weights
-        inputs = *routes, x_scale, keys, token_types, token_ids, *written
+        inputs = (logits, ids, weights, router_input, x_scale, keys, token_types, token_ids,
+                  masked_scores, chosen_ids, chosen_weights)  # fmt: skip
         if is_traced():
             from . import _compiled
 
@@ -226,28 +237,30 @@ class Layer(Owner):
     def _describe(
         self, x: ArrayT, inputs: Sequence[Any], out: ArrayT | None
     ) -> tuple[_abi.LayerArgs, ArrayT]:
-        logits, ids, weights, router_input = inputs[:4]
-        x_scale, keys, token_types, token_ids = inputs[4:8]
-        masked_scores, chosen_ids, chosen_weights = inputs[8:]
+        (logits, ids, weights, router_input, x_scale, keys, token_types, token_ids,
+         masked_scores, chosen_ids, chosen_weights) = inputs  # fmt: skip
         device = self._device
-        source = view("x", x, 2, device)
+        source = view_bytes("x", x, 2, device)
         if out is None:
-            quantized = source.dtype == _abi.DTYPE_F8_E4M3
-            out = empty(x, x.shape, "bfloat16") if quantized else empty_like(x)
-        args = _abi.LayerArgs(_ARGS_SIZE, source, output_view("out", out, 2, device))
+            out, output = empty_rows(x, source, device)
+        else:
+            output = output_bytes("out", out, 2, device)
         if logits is not None and ids is None and weights is None:
             if self._top_k is None:
                 raise Error("logits are given; they need a Layer that was created with top_k")
-            args.logits = view("logits", logits, 2, device)
+            routes = view_bytes("logits", logits, 2, device)
         elif logits is None and ids is not None and weights is not None:
-            args.ids = view("ids", ids, 2, device)
-            args.weights = view("weights", weights, 2, device)
+            routes = _NO_LOGITS + view_bytes("ids", ids, 2, device)
+            routes += view_bytes("weights", weights, 2, device)
         elif not (logits is ids is weights is None and self._has_router):
             raise Error(
                 "give either logits, or ids with weights, or neither to a Layer with a router"
             )
         elif self._needs_router_input and router_input is None:
             raise Error("router_input is None; it must be given, since this router does not read x")
+        else:
+            routes = b""
+        args = _unpack_args(b"".join((_STRUCT_SIZE, source, output, routes, _ZEROS)))
         if router_input is not None:
             args.router_input = view("router_input", router_input, 2, device)
         if x_scale is not None:
@@ -278,7 +291,7 @@ class Layer(Owner):
             return result
         device = self._device
         stream = device.current_stream()
-        graph = capturing(stream)
+        graph = capturing(stream) if stream else None
         if exchange is not None:
             args.exchange = checked_exchange("exchange", exchange)._handle
             if graph is not None:
@@ -288,32 +301,21 @@ class Layer(Owner):
             self._streams.add(stream)
         wanted: Workspace | int
         if workspace is None:
-            ids = inputs[1]
-            top_k = None if ids is None else ids.shape[1]
-            wanted = self._recent_scratch_size(x.shape[0], top_k, exchange)
+            tokens, top_k = _batch_of(args)
+            batch = tokens, top_k, exchange and exchange._handle.opaque  # handles are never reused
+            last_batch, wanted = self._last_scratch
+            if batch != last_batch:
+                wanted = self.scratch_size(tokens, top_k or None, exchange)
+                self._last_scratch = batch, wanted
         elif isinstance(workspace, Workspace):
             wanted = workspace
         else:
             raise Error(f"workspace has type {type(workspace).__name__}; it must be a Workspace")
-        run = call if exchange is None else exchange._step
-        run_in_workspace(
-            lambda handle: run("layer_run", self._handle, handle, args, stream),
-            wanted,
-            self._context,
-            stream,
-            graph,
-        )
+        run = self._launch
+        if exchange is not None:
+            run = functools.partial(exchange._step, "layer_run", self._handle)
+        run_in_workspace(run, args, wanted, self._context, stream, graph)
         return out
-
-    def _recent_scratch_size(
-        self, tokens: int, top_k: int | None, exchange: Exchange | None
-    ) -> int:
-        batch = tokens, top_k, exchange and exchange._handle.opaque  # handles are never reused
-        last_batch, size = self._last_scratch
-        if batch != last_batch:
-            size = self.scratch_size(tokens, top_k, exchange)
-            self._last_scratch = (batch, size)
-        return size
 
 
 class _Check(Layer):

@@ -6,6 +6,7 @@ calls apart. So it can be used again, with other memory, without a wait for the 
 
 import contextlib
 import ctypes
+import functools
 import sys
 import threading
 import weakref
@@ -176,7 +177,8 @@ def _scratch_for(loan: Loan, size: int, context: Context, graph: Graph | None) -
 
 
 def run_in_workspace(
-    run: Callable[[_abi.Handle], None],
+    run: Callable[[_abi.Handle, ctypes.Structure, int], None],
+    args: ctypes.Structure,
     wanted: Workspace | int,
     context: Context,
     stream: int,
@@ -187,8 +189,20 @@ def run_in_workspace(
         if wanted._context is not context:
             raise Error("workspace is of another context; it must belong to the layer's context")
         if graph is None:
-            return run(wanted._loan_on(stream)._handle)
+            return run(wanted._loan_on(stream)._handle, args, stream)
         graph.kept.add(wanted)
+    elif graph is None and not _mode.temporary and (idle := context._idle.get(stream)):
+        # The usual case, in few steps: an idle loan has enough memory, and is bound to it.
+        try:
+            loan = idle.pop()
+        except IndexError:  # another thread took it
+            pass
+        else:
+            try:
+                if loan._bound is loan.own and loan.own.size >= wanted:
+                    return run(loan._handle, args, stream)
+            finally:
+                idle.append(loan)
     loan = _take(context, stream, graph)
     try:
         loan.bind(
@@ -196,7 +210,7 @@ def run_in_workspace(
             if isinstance(wanted, Workspace)
             else _scratch_for(loan, wanted, context, graph)
         )
-        run(loan._handle)
+        run(loan._handle, args, stream)
     finally:
         loan.give_back()
 
@@ -204,10 +218,4 @@ def run_in_workspace(
 def run_with_scratch(stage: str, context: Context, args: ctypes.Structure) -> None:
     size = query_size(f"{stage}_scratch_size", context._handle, args)
     stream = context._device.current_stream()
-    run_in_workspace(
-        lambda workspace: call(stage, workspace, args, stream),
-        size,
-        context,
-        stream,
-        capturing(stream),
-    )
+    run_in_workspace(functools.partial(call, stage), args, size, context, stream, capturing(stream))

@@ -176,6 +176,21 @@ def test_torch_tensors_that_the_library_cannot_describe(tensors):
         route(logits.cpu().to_sparse(), 2)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")  # torch calls some of these prototypes
+def test_dense_looking_tensors_are_refused_after_plain_ones_have_run(tensors):
+    logits, torch = tensors.put(LOGITS), tensors.torch
+    route(logits, 2)
+    unfit = [logits.to_sparse_csr(), torch.nested.nested_tensor([logits[0]]), logits._neg_view()]
+    for tensor in (*unfit, logits.cpu().to_mkldnn()):
+        with pytest.raises(Error, match="keys is sparse, nested or lazily negated"):
+            route(logits, 2, "given", keys=tensor)
+    for tensor, rule in ((logits[0], "shape"), (logits[None], "shape"), (logits.double(), "dtype")):
+        with pytest.raises(Error, match=f"keys has {rule}"):
+            route(logits, 2, "given", keys=tensor)
+    with pytest.raises(Error, match="keys is on meta"):
+        route(logits, 2, "given", keys=logits.to("meta"))
+
+
 def test_outputs_that_must_not_be_written():
     layer = Layer(*BF16, top_k=TOP_K)
     out = read_only(np.zeros_like(X))
