@@ -283,10 +283,10 @@ struct LayerCall {
     return ids.present() ? ids.cols : routing.top_k;
   }
   // Where the routing writes: into the caller's rows, or else into `scratch`.
-  constexpr const Rows &ids_or(const Rows &scratch) const {
+  constexpr Rows ids_or(const Rows &scratch) const {
     return chosen_ids.present() ? chosen_ids : scratch;
   }
-  constexpr const Rows &weights_or(const Rows &scratch) const {
+  constexpr Rows weights_or(const Rows &scratch) const {
     return chosen_weights.present() ? chosen_weights : scratch;
   }
   constexpr LayerCall slice(int first, int count) const {
