@@ -1,11 +1,11 @@
-"""Describes, checks and times moekern on this machine."""
+"""Describes, checks and times moekern on this machine, and describes checkpoints."""
 
 import argparse
 import signal
 import sys
 from collections.abc import Sequence
 
-from . import _info
+from . import _info, _inspect
 from ._check import command as check
 from ._errors import Error
 from .bench import command as bench
@@ -19,11 +19,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         ("info", _info, "list the back ends, devices and formats"),
         ("check", check, "verify this machine's results"),
         ("bench", bench, "time a model's layer, or any shape"),
+        ("inspect", _inspect, "say whether a checkpoint's layers run, and how to load them"),
     ):
         command = commands.add_parser(name, help=summary, description=module.DESCRIPTION)
         command.set_defaults(run=module.run)
     check.add_arguments(commands.choices["check"])
     bench.add_arguments(commands.choices["bench"])
+    _inspect.add_arguments(commands.choices["inspect"])
     arguments = parser.parse_args(argv)
     try:
         return 0 if arguments.run(arguments) else 1

@@ -1,7 +1,11 @@
 """The benchmark harness: `moekern bench`, and the parts that peers and other tables are made of."""
 
 from .._check.oracle import ACTIVATIONS
-from .._families import FAMILIES, SHARED_COUNT_KEYS, SHARED_WIDTH_KEYS
+from .._families import FAMILIES as _ALL_FAMILIES
+from .._families import SHARED_COUNT_KEYS, SHARED_WIDTH_KEYS
 from .._formats import FORMATS
+
+# Those whose blocks layer_from_block reads, which have nothing that a benchmark would leave out.
+FAMILIES = {name: family for name, family in _ALL_FAMILIES.items() if family.block}
 
 __all__ = ["ACTIVATIONS", "FAMILIES", "FORMATS", "SHARED_COUNT_KEYS", "SHARED_WIDTH_KEYS"]

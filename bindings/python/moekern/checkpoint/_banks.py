@@ -1,22 +1,53 @@
-"""Gathers experts' matrices from a checkpoint's tensors into banks on a device."""
+"""Finds the matrices of a block's banks among a checkpoint's tensors. It reads no weights."""
 
 import dataclasses
 import re
-from typing import Any
 
-from torch import Tensor
-
-from .. import _abi
-from .._bank import Bank
+from .._activation import Activation
+from .._weights import Quantization
+from ._blocks import SHARED_BESIDE
 from ._formats import Formats
-from ._four_bit import GROUP_MULTIPLE
-from ._matrices import Matrix, check_alike, unlike
+from ._matrices import WHOLE, Matrix, Part, are_alike
 from ._model import Model
 from ._shards import Shard
-from ._target import Target
 from ._tensors import Tensors
 
-_SPELLINGS = {"gate": ("gate_proj", "w1"), "up": ("up_proj", "w3"), "down": ("down_proj", "w2")}
+_SPELLINGS = {
+    "gate": ("gate_proj", "w1", "linear_gate"),
+    "up": ("up_proj", "w3"),
+    "down": ("down_proj", "w2"),
+}
+_SHARED_MODULES = ("shared_experts.", "shared_expert.", "shared_mlp.")
+# The modules that hold gate and up fused, or else up alone, each with that of down.
+_FUSED = {"gate_up_proj": "down_proj", "input_linear": "output_linear"}
+_FUSED_EXPERTS = {
+    "experts.gate_up_proj": "experts.down_proj",
+    "input_linear": "output_linear",
+    "experts.fc1": "experts.fc2",
+}
+_UNGATED_EXPERTS = {
+    "experts.up_proj": "experts.down_proj",
+    "experts.gate_and_up_projs": "experts.down_projs",  # NeMo's, which are transposed
+}
+# Those with a tensor each for all gates, ups and downs, and whether down is transposed.
+_STACKED = {
+    ("gate_proj", "up_proj", "down_proj"): False,
+    ("experts.mlp.w1", "experts.mlp.v1", "experts.mlp.w2"): True,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredBank:
+    """Each role has a matrix for each of this rank's experts, at its whole width."""
+
+    ups: list[list[Matrix]]  # gate and up, or up alone
+    down: list[Matrix]
+    mixed: list[bool]  # for `ups` and for `down`: they differ in format, so all become plain
+    width: int
+    activation: Activation
+    quantization: Quantization | None  # None unless gate and up are fp8
+    input_scales: list[str]  # the names of the static ones, on all ranks
+    down_input_scales: list[str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,19 +57,18 @@ class BankReader:
     model: Model
     shard: Shard
     block: str  # what the names of the MoE block's tensors start with
-    target: Target
 
-    def routed(self) -> list[Bank]:
+    def routed(self) -> list[StoredBank]:
         model, block = self.model, self.block
-        first = f"{block}experts.{'gate_up_proj' if model.family.gated else 'up_proj'}"
-        if len(model.widths) == 1 and (fused := self.formats.find(first, f"{block}input_linear")):
-            down = self.formats.require(f"{block}experts.down_proj", f"{block}output_linear")
-            return [self._fused(fused, down)]
+        if len(model.widths) == 1 and (bank := self._fused() or self._stacked()):
+            return [bank]
         banks, held = [], self.shard.experts(model.experts)
         for index, width in enumerate(model.widths):
             ids = range(index * model.experts, (index + 1) * model.experts)
             modules = [f"{block}experts.{expert}." for expert in ids]
-            banks.append(self._separate(modules, held, width, model.family.biased))
+            banks.append(
+                self._separate(modules, held, width, model.family.biased, model.activation)
+            )
         # Other ranks' experts, and the unused matrices that transformers saves for identity ones.
         count = len(banks) * model.experts
         ids = range(count + model.identity_experts)
@@ -46,17 +76,24 @@ class BankReader:
         self.tensors.skip(rf"{re.escape(block)}experts\.(?:{'|'.join(others)})\.")
         return banks
 
-    def shared(self) -> Bank:
-        model, width = self.model, self.model.shared_width
-        if model.family.shared == "shared_mlp":  # Granite's is fused, and beside the block
-            names = [self.formats.require(f"shared_mlp.{s}_linear") for s in ("input", "output")]
-            first = self.formats.matrix(names[0], (2 * width, model.hidden), False)
-            down = self.formats.matrix(names[1], (model.hidden, width), False)
-            return self._bank([[*self._halves(first, width), down]], width, names[:1], names[1:])
-        module = f"{self.block}{model.family.shared}."
-        return self._separate([module], range(1), width, model.shared_biased)
+    def shared_module(self) -> str:
+        """What its tensors' names start with. Any other candidate's are left unread, so refused."""
+        usual = f"{self.block}{self.model.family.shared}."
+        modules = (usual, *(self.block + name for name in _SHARED_MODULES), *SHARED_BESIDE)
+        return next((each for each in modules if self.tensors.matching(re.escape(each))), usual)
 
-    def _separate(self, modules: list[str], held: range, width: int, biased: bool) -> Bank:
+    def shared(self) -> StoredBank:
+        model, width, module = self.model, self.model.shared_width, self.shared_module()
+        biased, activation = model.shared_biased, model.shared_activation
+        if not (names := self._find_fused(module, _FUSED)):
+            return self._separate([module], range(1), width, biased, activation)
+        first = self.formats.matrix(names[0], (2 * width, model.hidden), biased)
+        down = self.formats.matrix(names[1], (model.hidden, width), biased)
+        return self._bank([[*self._halves(first, width), down]], [names], width, activation)
+
+    def _separate(
+        self, modules: list[str], held: range, width: int, biased: bool, activation: Activation
+    ) -> StoredBank:
         """Each of `modules` has a Linear for each matrix of one expert."""
         hidden = self.model.latent or self.model.hidden
         roles = ("gate", "up", "down") if self.model.family.gated else ("up", "down")
@@ -69,81 +106,81 @@ class BankReader:
             [self.formats.matrix(n, s, biased) for n, s in zip(names[e], shapes, strict=True)]
             for e in held
         ]
-        firsts = [name for each in names for name in each[:-1]]
-        return self._bank(experts, width, firsts, [each[-1] for each in names])
+        return self._bank(experts, names, width, activation)
 
-    def _fused(self, first_name: str, down_name: str) -> Bank:
-        model, family = self.model, self.model.family
+    def _find_fused(self, module: str, spellings: dict[str, str]) -> list[str]:
+        if not (first := self.formats.find(*(module + name for name in spellings))):
+            return []
+        return [first, self.formats.require(*{module + n: None for n in spellings.values()})]
+
+    def _fused(self) -> StoredBank | None:
+        model, family, shape_of = self.model, self.model.family, self.tensors.shape
+        names = self._find_fused(self.block, _FUSED_EXPERTS if family.gated else _UNGATED_EXPERTS)
+        if not names:
+            return None
         count, hidden, width = model.experts, model.latent or model.hidden, model.widths[0]
         rows = 2 * width if family.gated else width
         with_identity = count + model.identity_experts
-        saved = with_identity if self.tensors.shape(first_name)[:1] == (with_identity,) else count
-        stored = (family.biased, family.transposed)
-        first = self.formats.matrix(first_name, (saved, rows, hidden), *stored)
-        down = self.formats.matrix(down_name, (count, hidden, width), *stored)
+        saved = with_identity if shape_of(names[0])[:1] == (with_identity,) else count
+        transposed = family.transposed or names[0].endswith("_projs")
+        if family.transposed is None:  # one of the two may be square, but never both
+            transposed = [shape_of(name)[1:2] for name in names] != [(rows,), (hidden,)]
+        first = self.formats.matrix(names[0], (saved, rows, hidden), family.biased, transposed)
+        down = self.formats.matrix(names[1], (count, hidden, width), family.biased, transposed)
+        if family.output_bias:  # a token's weights sum to 1, so each expert may add it
+            bias = self.tensors.read(name := f"{self.block}bias", shapes=[(hidden,)])
+            each = bias[:, None].expand(count, hidden, 1)
+            down.parts["bias"] = Part(self.tensors.prefix + name, each, (1, WHOLE))
         held = self.shard.experts(count)
         experts = [[*self._halves(first.expert(e), width), down.expert(e)] for e in held]
-        return self._bank(experts, width, [first_name], [down_name])
+        return self._bank(experts, [names], width, model.activation)
+
+    def _stacked(self) -> StoredBank | None:
+        model = self.model
+        count, hidden, width = model.experts, model.hidden, model.widths[0]
+        for modules, transposed in _STACKED.items():
+            if model.family.gated and self.formats.find(self.block + modules[0]):
+                names = [self.formats.require(self.block + module) for module in modules]
+                shape, biased = (count, width, hidden), model.family.biased
+                roles = [self.formats.matrix(name, shape, biased) for name in names[:2]]
+                down = self.formats.matrix(names[2], (count, hidden, width), biased, transposed)
+                held = self.shard.experts(count)
+                experts = [[role.expert(e) for role in (*roles, down)] for e in held]
+                return self._bank(experts, [names], width, model.activation)
+        return None
 
     def _halves(self, fused: Matrix, width: int) -> list[Matrix]:
         family = self.model.family
         return fused.halves(width, family.interleaved) if family.gated else [fused]
 
     def _bank(
-        self, experts: list[list[Matrix]], width: int, firsts: list[str], downs: list[str]
-    ) -> Bank:
-        """`experts` are this rank's, each ending with down. The names are those of every rank's,
-        since all must quantise their inputs alike."""
-        check_alike([matrix for expert in experts for matrix in expert[:-1]])
-        check_alike([expert[-1] for expert in experts])
-        in_groups = experts[0][0].is_four_bit and experts[0][0].encoding != "nvfp4"
-        channels = self.shard.channels(width, GROUP_MULTIPLE if in_groups else _abi.WIDTH_MULTIPLE)
-        *uncut_ups, uncut_down = zip(*experts, strict=True)
-        ups = [[matrix.rows(channels) for matrix in role] for role in uncut_ups]
-        down = [matrix.columns(channels) for matrix in uncut_down]
-        if _shared_traits(down[0]) != _shared_traits(ups[0][0]):
-            raise unlike(uncut_down[0], uncut_ups[0][0])
-        fp8 = self._fp8_options(ups[0][0], down[0], firsts, downs)
-        stacks = self.target.stacks(ups)
-        [(down_values, down_scales, down_bias)] = self.target.stacks([down])
-        gated = len(ups) == 2
-        parts: Any = zip(*stacks, strict=True) if gated else stacks[0]
-        values, scales, bias = (None if gated and part[0] is None else part for part in parts)
-        assert values is not None
-        return Bank(
-            values,
-            down_values,
-            scales,
-            down_scales,
-            layout="gate_first" if gated else "ungated",
-            activation=self.model.activation,
-            gate_up_bias=bias,
-            down_bias=down_bias,
-            **fp8,
-        )
-
-    def _fp8_options(
-        self, up: Matrix, down: Matrix, firsts: list[str], downs: list[str]
-    ) -> dict[str, Any]:
-        if up.encoding != "scaled":
-            return {}
-        quantization = "none" if down.quantization == "none" else up.quantization
-        wanted = quantization != "none" and self.formats.quantization is None
-        return {
-            "quantization": quantization,
-            "first_channel": up.offset,
-            "input_scale": self._input_scale(firsts, wanted),
-            "down_input_scale": self._input_scale(downs, wanted),
-        }
-
-    def _input_scale(self, names: list[str], wanted: bool) -> Tensor | None:
-        """A bank has one. No one scale suits experts whose own differ, so theirs are dynamic."""
-        experts = self.model.experts if len(names) == 1 else 1
-        scale = self.formats.static_scale(names, experts, wanted)
-        return None if scale is None else scale.to(self.target.device)
-
-
-def _shared_traits(matrix: Matrix) -> object:
-    """What down has in common with gate and up."""
-    values = None if matrix.is_four_bit else matrix.parts["values"].data.dtype
-    return matrix.encoding, values, 0 if matrix.is_four_bit else matrix.offset
+        self,
+        experts: list[list[Matrix]],
+        names: list[list[str]],
+        width: int,
+        activation: Activation,
+    ) -> StoredBank:
+        """`experts` are this rank's, each ending with down. So do the `names`, which are those of
+        every rank's, since all must quantise their inputs alike."""
+        *ups, down = map(list, zip(*experts, strict=True))
+        sides = [name for each in names for name in each[:-1]], [each[-1] for each in names]
+        mixed = [
+            not are_alike(roles) or len(set(map(self.formats.outline, side))) > 1
+            for roles, side in zip((ups, [down]), sides, strict=True)
+        ]
+        is_fp8 = [
+            first.encoding == "scaled" and not is_mixed
+            for first, is_mixed in zip((ups[0][0], down[0]), mixed, strict=True)
+        ]
+        quantization = ups[0][0].quantization if is_fp8[0] else None
+        if all(is_fp8) and down[0].quantization == "none":
+            quantization = "none"
+        wanted = quantization not in (None, "none") and self.formats.quantization is None
+        scales: list[list[str]] = [[], []]
+        if any(matrix.encoding != "plain" for expert in experts for matrix in expert):
+            count = self.model.experts if len(names) == 1 else 1
+            scales = [
+                self.formats.static_scales(side, count, wanted and fp8)
+                for side, fp8 in zip(sides, is_fp8, strict=True)
+            ]
+        return StoredBank(ups, down, mixed, width, activation, quantization, *scales)

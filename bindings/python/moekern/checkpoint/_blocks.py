@@ -6,10 +6,19 @@ from .._errors import Error, Status
 from ._files import ADAPTER_WEIGHTS, Files
 from ._tensors import Tensors
 
-# Gemma-4 has its experts and router in the decoder layer itself.
-_EXPERTS = r"((?:mlp|block_sparse_moe|feed_forward|ffn|mixer)\.|)(?:experts|input_linear)\."
+# Gemma-4 and Mistral Large 4 have their experts and router in the decoder layer itself.
+_EXPERTS = (
+    r"((?:mlp|block_sparse_moe|feed_forward|ffn|mixer|moe)\.|)"
+    r"(?:experts|input_linear|(?<=^moe\.)gate_proj)\."
+)
+# Granite's and Step's shared experts are beside the block.
+SHARED_BESIDE = ("shared_mlp.", "share_expert.")
 _STACKED_BY_MLX = r".*(?:switch_mlp|switch_glu|\bexperts\.gate_proj\.weight)"
 _PART_OF_A_BLOCK = r".*(?:expert|moe|router|(?:mlp|ffn|mixer)\.gate\.)"
+
+
+class DenseLayerError(Error):
+    pass
 
 
 def find_block(tensors: Tensors) -> str:
@@ -32,18 +41,19 @@ def find_block(tensors: Tensors) -> str:
             f"the checkpoint has {prefix}{parts[0]}, but no experts named like "
             f"{prefix}mlp.experts.*, as transformers saves them"
         )
-    raise Error(f"{prefix[:-1]} has no experts' tensors; it is dense, not an MoE layer")
+    raise DenseLayerError(f"{prefix[:-1]} has no experts' tensors; it is dense, not an MoE layer")
 
 
 def scope_of(block: str) -> str:
     """A pattern for the names of all of the block's tensors."""
-    return rf"{re.escape(block)}|shared_mlp\." if block else r"experts\.|router\."
+    starts = (block, *SHARED_BESIDE) if block else ("experts.", "router.", "gate.", "shared_expert")
+    return "|".join(map(re.escape, starts))
 
 
 def refuse_adapter(files: Files, layer: int, block: str) -> None:
     """transformers applies one that lies beside the weights. Its names are those in memory."""
-    scope = scope_of(block) + (r"|mlp\." if block else "")
-    changed = re.compile(rf"\blayers\.{layer}\.(?:{scope})")
+    scope = scope_of(block) + (r"|mlp\." if block else r"|mlp\.(?:experts|gate\.|shared_expert)")
+    changed = re.compile(rf"\b(?:layers|blocks)\.{layer}\.(?:{scope})")
     if name := next(filter(changed.search, files.adapter_tensors()), None):
         raise Error(
             f"{ADAPTER_WEIGHTS} has {name}, which changes this layer; merge the adapter into the "

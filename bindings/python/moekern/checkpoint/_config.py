@@ -1,30 +1,56 @@
 """A checkpoint's config.json, as it applies to one layer of the text model."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from .._errors import Error, integer
+from .._errors import Error, Status, integer
+from .._families import FAMILIES, family_name
 from ._files import CONFIG
 from ._rules import Stated
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")  # the second is the older name
+# Where a model of several parts keeps the text model's config.
+_TEXT_SECTIONS = ("text_config", "thinker_config", "language_config", "llm_config")
 
 
 class Config:
-    def __init__(self, values: dict[str, Any], layer: int) -> None:
-        nested = _section(values, "text_config")
-        text = nested or values
+    """`family` is the caller's name for it, in place of the model_type."""
+
+    def __init__(self, values: dict[str, Any], layer: int, family: str | None = None) -> None:
+        self.parts = [Stated(CONFIG, "", values)]  # the text model's first, then those around it
+        while key := next(filter(self.parts[0].items().get, _TEXT_SECTIONS), None):
+            self.parts.insert(0, self.parts[0].child(key, self.parts[0].value[key]))
+        self.model_type = _family_name(self.parts, family)
+        self.family = found = FAMILIES[self.model_type]
+        self.defaults = {found.activation_key: found.activation, **found.defaults}
+        text = _section(self.parts[0].value, "ffn_config") | self.parts[0].value  # DBRX's
         by_layer = _section(text, "per_layer_config")
         for key in by_layer:
             if key.isdecimal() and int(key) == layer:
-                text = text | _section(by_layer, key)
+                text |= _section(by_layer, key)
         self._values = text
-        self.parts = [Stated(CONFIG, "text_config" if nested else "", text)]
-        if nested:
-            self.parts.append(Stated(CONFIG, "", values))
-        model_type = text.get("model_type") or values.get("model_type")
-        self.model_type = str(model_type).removesuffix("_text") if model_type else None
-        self.defaults: Mapping[str, Any] = {}
+        self._settle(layer)
+        self.parts[0] = Stated(CONFIG, self.parts[0].path, text)
+
+    def _settle(self, layer: int) -> None:
+        """Leaves each key with its usual name, and with the one value that holds for the layer."""
+        values, family = self._values, self.family
+        for alias, key in family.aliases.items():
+            if alias in values and values.setdefault(key, value := values.pop(alias)) != value:
+                both = f"{alias} {value!r} and {key} {values[key]!r}"
+                raise Error(f"config.json has {both}; they must agree")
+        for key in family.nullable_keys:
+            if values.get(key) is None:
+                values.pop(key, None)
+        for key in family.per_layer_keys:
+            if isinstance(listed := values.get(key), list):
+                if layer >= len(listed) and any(listed):
+                    raise Error(f"config.json's {key} has {len(listed)} values, none for {layer=}")
+                values[key] = listed[layer] if layer < len(listed) else 0
+        if family.modal_widths and isinstance(counts := values.get("moe_num_experts"), list):
+            if len(counts) != 2 or counts[0] != counts[1]:
+                rule = "text and vision must have equally many"
+                raise Error(f"config.json has moe_num_experts {counts}; {rule}", Status.UNSUPPORTED)
+            values["moe_num_experts"] = counts[0]
 
     def get(self, key: str) -> Any:
         """A value of the kind of its default, or None."""
@@ -62,6 +88,13 @@ def count(key: str, value: object, lowest: int, highest: int) -> int:
     if isinstance(value, bool):
         raise Error(f"config.json's {key} is {value!r}; it must be an integer")
     return integer(f"config.json's {key}", value, lowest, highest)
+
+
+def _family_name(parts: list[Stated], family: str | None) -> str:
+    if family is not None:
+        return family_name(family, "family is")
+    types = (part.value.get("model_type") for part in parts)
+    return family_name(next(filter(None, types), None), "config.json has model_type")
 
 
 def _section(values: dict[str, Any], key: str) -> dict[str, Any]:

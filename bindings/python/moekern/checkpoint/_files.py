@@ -1,9 +1,9 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub."""
 
+import bisect
 import json
 import os
 from collections.abc import Iterator
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +21,14 @@ _WEIGHTS = (".safetensors", ".bin", ".gguf", ".pt", ".pth", ".npz")
 _LFS_POINTER = b"version https://git-lfs"
 
 
-class _MissingFileError(Error):
+class MissingFileError(Error):
     pass
 
 
 class Files:
     """A file is fetched and opened only when a tensor in it is asked for."""
+
+    has_values = True
 
     def __init__(self, source: str | os.PathLike[str], revision: str | None) -> None:
         if not isinstance(source, str | os.PathLike) or source == "":
@@ -36,6 +38,7 @@ class Files:
         self._on_hub = isinstance(source, str) and not os.path.lexists(self._folder)
         self._revision = revision
         self._opened: dict[str, Any] = {}
+        self._names: dict[str, list[str]] = {}  # in each opened file, sorted
         if not (self._on_hub or self._folder.is_dir()):
             _refuse_dangling(self._folder)
             raise Error(f"source is {self._source!r}; it must be a folder or a hub name")
@@ -49,7 +52,7 @@ class Files:
         """Each tensor's file. Other files, such as a consolidated copy, do not count."""
         try:
             path = self._path(INDEX)
-        except _MissingFileError:
+        except MissingFileError:
             return self._single_file()
         index = _read_object(path).get("weight_map")
         if not (isinstance(index, dict) and all(isinstance(v, str) for v in index.values())):
@@ -68,7 +71,7 @@ class Files:
     def optional_object(self, file: str) -> dict[str, Any] | None:
         try:
             return _read_object(self._path(file))
-        except _MissingFileError:
+        except MissingFileError:
             return None
 
     def adapter_tensors(self) -> list[str]:
@@ -82,10 +85,11 @@ class Files:
             )
         return list(self._open(ADAPTER_WEIGHTS).keys())
 
-    def opened_tensors(self) -> Iterator[tuple[str, str]]:
-        """Each name in the files that have been opened, with its file."""
-        for file, opened in self._opened.items():
-            yield from product(opened.keys(), [file])
+    def opened_tensors(self, prefix: str) -> Iterator[tuple[str, str]]:
+        """Each name with this prefix in the files that have been opened, with its file."""
+        for file, names in self._names.items():
+            start, stop = (bisect.bisect_left(names, prefix + end) for end in ("", "\U0010ffff"))
+            yield from ((name, file) for name in names[start:stop])
 
     def tensor(self, name: str, file: str) -> Tensor:
         """A view of the mapped file: only the pages that are then used get read."""
@@ -98,24 +102,28 @@ class Files:
     def _single_file(self) -> dict[str, str]:
         try:
             return dict.fromkeys(self._open(SINGLE).keys(), SINGLE)
-        except _MissingFileError as reason:
+        except MissingFileError as reason:
             raise Error(f"there is no {INDEX}, and {reason}") from reason
 
     def _has(self, file: str) -> bool:
         try:
             self._path(file)
-        except _MissingFileError:
+        except MissingFileError:
             return False
         return True
 
     def _open(self, file: str) -> Any:
         if file not in self._opened:
-            path = self._path(file)
-            try:
-                self._opened[file] = safe_open(path, "pt")
-            except (SafetensorError, OSError) as reason:
-                raise _unreadable(path, "safetensors", reason) from reason
+            self._opened[file] = self._read(file)
+            self._names[file] = sorted(self._opened[file].keys())
         return self._opened[file]
+
+    def _read(self, file: str) -> Any:
+        path = self._path(file)
+        try:
+            return safe_open(path, "pt")
+        except (SafetensorError, OSError) as reason:
+            raise _unreadable(path, "safetensors", reason) from reason
 
     def _path(self, file: str) -> Path:
         if self._on_hub:
@@ -123,7 +131,7 @@ class Files:
         if (path := self._folder / file).is_file():
             return path
         _refuse_dangling(path)
-        raise _MissingFileError(f"{self._source} has no file {file}{self._others(file)}")
+        raise MissingFileError(f"{self._source} has no file {file}{self._others(file)}")
 
     def _others(self, missing: str) -> str:
         """Names weights in another form, which is the usual reason that these two are missing."""
@@ -137,7 +145,7 @@ class Files:
         try:
             return Path(hf_hub_download(self._source, file, revision=self._revision))
         except (errors.EntryNotFoundError, OSError, ValueError) as reason:
-            kind = _MissingFileError if isinstance(reason, errors.EntryNotFoundError) else Error
+            kind = MissingFileError if isinstance(reason, errors.EntryNotFoundError) else Error
             message = f"{self._source} is no folder, and the hub gave no {file} for it: {reason}"
             raise kind(message) from reason
 

@@ -35,6 +35,13 @@ class Formats:
         others = f"nor its values in another known format{self.quantizer.remark}"
         raise Error(f"the checkpoint has no tensor {wanted}, {others}")
 
+    def outline(self, name: str) -> tuple[object, ...]:
+        """What names alone tell of a matrix's format, which every rank can know of every expert."""
+        scales = (beside(name, *words) for words in (SCALE_NAMES, ["weight_scale_2"]))
+        return name.endswith((".qweight", "_packed")), *(
+            bool(self.tensors.find(*n)) for n in scales
+        )
+
     def matrix(
         self, name: str, shape: tuple[int, ...], biased: bool, transposed: bool = False
     ) -> Matrix:
@@ -53,23 +60,34 @@ class Formats:
             matrix = Matrix("plain", {"values": values}) if is_plain else self._fp8(stored, values)
         if biased:
             matrix.parts["bias"] = stored.bias()
+        turned = transposed and not name.endswith((".qweight", "_blocks"))
+        return dataclasses.replace(matrix, transposed=True) if turned else matrix
+
+    def dense(self, name: str, shape: tuple[int, int], transposed: bool = False) -> Matrix:
+        """One that the library takes only unquantised, and so with unrounded inputs."""
+        matrix = self.matrix(name, shape, False, transposed)
+        if matrix.encoding == "scaled":
+            self.tensors.skip_names(beside(name, *INPUT_SCALE_NAMES))
         return matrix
 
-    def static_scale(self, names: list[str], experts: int, wanted: bool) -> Tensor | None:
-        """The calibrated input scale that these fp8 matrices have in common, if they have one.
+    def static_scales(self, names: list[str], experts: int, wanted: bool) -> list[str]:
+        """The names of these fp8 matrices' input scales, if all have one that is to be used.
         A fused tensor may have one for each of its `experts`."""
         tensors = self.tensors
         scale_names = [tensors.find(*beside(name, *INPUT_SCALE_NAMES)) for name in names]
         found = [name for name in scale_names if name]
         tensors.skip_names(found)
         if not wanted or len(found) < len(names) or self._bank_scheme(names[0])["dynamic"]:
-            return None
-        values = set()
+            return []
         for name in found:
-            if (scales := tensors.read(name)).squeeze().shape not in ((), (experts,)):
+            if tensors.read(name).squeeze().shape not in ((), (experts,)):
                 raise tensors.wrong_shape(name, [experts])
-            values.update(scales.flatten().tolist())
-        if len(values) > 1 or not _scales.is_calibrated(value := values.pop()):
+        return found
+
+    def common_scale(self, names: list[str]) -> Tensor | None:
+        """A bank has one. No one scale suits experts whose own differ, so theirs are dynamic."""
+        values = {value for name in names for value in self.tensors.read(name).flatten().tolist()}
+        if len(values) != 1 or not _scales.is_calibrated(value := values.pop()):
             return None
         return torch.tensor([value], dtype=torch.float32)
 

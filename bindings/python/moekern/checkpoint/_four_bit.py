@@ -53,9 +53,10 @@ def read_floats(stored: Stored) -> Matrix:
 
 def read_compressed_integers(stored: Stored) -> Matrix:
     if name := stored.find("weight_shape"):
-        found = stored.tensors.read(name, INDEX_DTYPES, [(len(stored.shape),)]).tolist()
-        if found != (wanted := list(stored.counts((1, 1)))):
-            raise Error(f"{stored.tensors.prefix}{name} is {found}; by config.json it is {wanted}")
+        found = stored.tensors.read(name, INDEX_DTYPES, [(len(stored.shape),)])
+        wanted = list(stored.counts((1, 1)))
+        if stored.tensors.has_values and (sides := found.tolist()) != wanted:
+            raise Error(f"{stored.tensors.prefix}{name} is {sides}; by config.json it is {wanted}")
     scheme = stored.scheme(4, "int")
     parts = _integers(stored, scheme, "int4", "weight_scale", "weight_g_idx")
     name = stored.find(word := "weight_zero_point")
@@ -97,11 +98,15 @@ def _integers(
     found = None
     if order_name := stored.find(order):
         found = stored.tensors.read(order_name, INDEX_DTYPES, [sides[1:]])
-    if found is not None and not (encoding == "int4" and (found == -1).all()):  # -1 is unset
-        if not (found == torch.arange(sides[1]) // group).all():
-            form = "reordered groups, as desc_act or actorder make them"
+    said_reordered = scheme["reordered"] and group < sides[1]
+    form = "reordered groups, as desc_act or actorder make them"
+    if found is not None and not stored.tensors.has_values:
+        if said_reordered:
             raise stored.not_run(stored.require(order), form)
-    elif scheme["reordered"] and group < sides[1]:
+    elif found is not None and not (encoding == "int4" and (found == -1).all()):  # -1 is unset
+        if not (found == torch.arange(sides[1]) // group).all():
+            raise stored.not_run(stored.require(order), form)
+    elif said_reordered:
         raise Error(f"{scheme.facts['reordered']}, but no {order} gives the order of {values.name}")
     part = stored.part(name, HALF_DTYPES, (1, group), _scales.four_bit)
     return {"values": values, "scales": part}

@@ -1,33 +1,33 @@
 """From a checkpoint to a Layer."""
 
 import os
-import re
 from typing import Any
 
 import torch
 
+from .. import _abi
+from .._bank import Bank
 from .._context import Context
-from .._errors import INT_MAX, Error, integer
+from .._errors import Error, Status
 from .._families import Arguments
 from .._layer import Layer
 from .._weights import Quantization, quantization_code
-from ._banks import BankReader
-from ._blocks import find_block, refuse_adapter, scope_of
+from ._banks import StoredBank
+from ._checkpoint import Checkpoint, StoredBlock
+from ._dequantize import dequantized
 from ._files import Files
 from ._formats import Formats
-from ._model import Model
-from ._model_keys import check_keys
-from ._quantizer import Quantizer
-from ._routers import find_router, read_routing
+from ._four_bit import GROUP_MULTIPLE
+from ._routers import read_routing
 from ._shards import Shard
 from ._target import Target
-from ._tensors import Tensors
 
 
 def load_layer(
     source: str | os.PathLike[str],
     layer: int,
     *,
+    family: str | None = None,
     device: object = None,
     dtype: torch.dtype | None = None,
     quantization: Quantization | None = None,
@@ -40,6 +40,9 @@ def load_layer(
     **options: Any,
 ) -> Layer:
     """The MoE block of decoder layer `layer`, with its router and its shared expert.
+
+    A multi-token predictor's layers follow the decoder's. `family` names a model_type whose block
+    this one is, in place of the config's.
 
     `source` is a folder, or else a name on the Hugging Face hub, at `revision`. `device` is by
     default that of `context`, or the CPU. `dtype` is that of the calls; by default it is that of
@@ -55,17 +58,12 @@ def load_layer(
     if quantization is not None:
         quantization_code(quantization)
     shard = Shard(expert_parallel, tensor_parallel, exchanged)
-    files = Files(source, revision)
-    model = Model(files.config, integer("layer", layer, -INT_MAX, INT_MAX))
-    tensors = Tensors(files, model.layer)
-    block = find_block(tensors)
-    check_keys(model)
-    refuse_adapter(files, model.layer, block)
+    block = Checkpoint(Files(source, revision), family).block(layer, shard, target, quantization)
+    model = block.model
     expert_map = shard.expert_map(len(model.widths), model.experts, model.identity_experts)
     if expert_map and "expert_map" in options:
         raise Error("expert_map is given; this shard needs its own")
-    formats = Formats(tensors, Quantizer(files, model.config), quantization)
-    arguments = _read_block(formats, model, block, shard, target)
+    arguments = _arguments(block, shard, target)
     if expert_map:
         arguments["expert_map"] = torch.tensor(expert_map, dtype=torch.int32, device=place)
     if place != "cpu":
@@ -73,33 +71,66 @@ def load_layer(
     return Layer(**arguments | options, context=context)
 
 
-def _read_block(
-    formats: Formats, model: Model, block: str, shard: Shard, target: Target
-) -> Arguments:
-    tensors, inside = formats.tensors, re.escape(block)
-    reader = BankReader(tensors, formats, model, shard, block, target)
-    arguments = read_routing(formats, model, block)
-    arguments["gate_up"] = reader.routed()
-    arguments["ranks"] = shard.exchange_ranks
-    arguments["identity_experts"] = model.identity_experts if shard.has_identity else 0
-    if model.latent:  # the shared expert does not see the latent space
-        tensors.skip(rf"{inside}(?:shared_experts|fc[12]_latent_proj)\.")
-    elif not shard.has_shared:
-        tensors.skip(rf"{inside}shared_expert|shared_mlp\.")
-    elif model.shared_width:
-        arguments["shared"] = reader.shared()
-        if model.family.shared_gate:
-            name = f"{block}shared_expert_gate.weight"
-            arguments["shared_gate"] = tensors.read(name, shapes=[(1, model.hidden)])[0]
-            target.admit(tensors.prefix + name, tensors.dtype(name))
-    else:  # transformers saves a shared expert of width 0 all the same, and its gate
-        tensors.skip_empty(rf"{inside}shared_experts?\.")
-        tensors.skip(rf"{inside}shared_expert_gate\.")
-    target.admit_router(tensors.prefix + find_router(formats, block), arguments["router"].dtype)
-    tensors.refuse_unread(scope_of(block))
+def _arguments(block: StoredBlock, shard: Shard, target: Target) -> Arguments:
+    model, formats = block.model, block.formats
+    arguments = read_routing(block.routing, formats.tensors) if block.routing else {}
+    if block.shared_gate:
+        arguments["shared_gate"] = dequantized(block.shared_gate)[0]
+    elif block.shared and model.averaged:
+        arguments["shared_gate"] = torch.zeros(model.hidden)  # whose sigmoid is a half
     for key, value in arguments.items():
-        if isinstance(value, torch.Tensor):
+        if key == "shared_gate":
+            arguments[key] = target.stacked([value.to(target.dtype or torch.bfloat16)])[0]
+        elif isinstance(value, torch.Tensor):
             # A float32 router suits calls of any dtype.
-            follows = key == "shared_gate" or (key == "router" and value.dtype != torch.float32)
+            follows = key == "router" and value.dtype != torch.float32
             arguments[key] = target.stacked([value], follows)[0]
-    return arguments
+    return arguments | {
+        "gate_up": [_bank(bank, formats, shard, target) for bank in block.routed],
+        "shared": block.shared and _bank(block.shared, formats, shard, target),
+        "ranks": shard.exchange_ranks,
+        "identity_experts": model.identity_experts if shard.has_identity else 0,
+    }
+
+
+def _bank(stored: StoredBank, formats: Formats, shard: Shard, target: Target) -> Bank:
+    whole_ups, [whole_down] = (
+        [list(map(target.plain, role)) for role in roles] if mixed else roles
+        for roles, mixed in zip((stored.ups, [stored.down]), stored.mixed, strict=True)
+    )
+    sides = whole_ups[0][0], whole_down[0]
+    in_groups = any(side.is_four_bit and side.encoding != "nvfp4" for side in sides)
+    channels = shard.channels(stored.width, GROUP_MULTIPLE if in_groups else _abi.WIDTH_MULTIPLE)
+    ups = [[matrix.rows(channels) for matrix in role] for role in whole_ups]
+    down = [matrix.columns(channels) for matrix in whole_down]
+    offsets = {0 if side.is_four_bit else side.offset for side in (ups[0][0], down[0])}
+    if len(offsets) > 1:
+        raise Error(
+            f"only one of {sides[0].name} and {sides[1].name} is in fp8 blocks, and this shard "
+            f"starts inside one, at channel {channels.start}; it must start at a multiple of 128",
+            Status.UNSUPPORTED,
+        )
+    stacks = target.stacks(ups)
+    [(down_values, down_scales, down_bias)] = target.stacks([down])
+    gated = len(ups) == 2
+    parts: Any = zip(*stacks, strict=True) if gated else stacks[0]
+    values, scales, bias = (None if gated and part[0] is None else part for part in parts)
+    assert values is not None
+    input_scale, down_input_scale = (
+        None if scale is None else scale.to(target.device)
+        for scale in map(formats.common_scale, (stored.input_scales, stored.down_input_scales))
+    )
+    return Bank(
+        values,
+        down_values,
+        scales,
+        down_scales,
+        layout="gate_first" if gated else "ungated",
+        activation=stored.activation,
+        gate_up_bias=bias,
+        down_bias=down_bias,
+        input_scale=input_scale,
+        down_input_scale=down_input_scale,
+        quantization=stored.quantization or "groups",
+        first_channel=offsets.pop(),
+    )

@@ -25,7 +25,7 @@ def cell_counts(shape: Sequence[int], cell: Cell) -> tuple[int, ...]:
 class Part:
     """A tensor, turned so that outputs come before inputs. That of fused experts starts with E."""
 
-    name: str
+    name: str  # empty if no tensor holds it
     data: Tensor
     cell: Cell  # the outputs and inputs that one element stands for
     # Checks or converts values. It waits until they are cut, so that only a rank's are read.
@@ -47,6 +47,8 @@ class Matrix:
     parts: dict[str, Part]  # values, and any of scales, zero_points, global_scales and bias
     quantization: Quantization = "groups"  # of the activations, if the weights are scaled
     offset: int = 0  # where a shard starts within its first block or group of scales
+    transposed: bool = False  # the file has inputs and outputs the other way from its encoding
+    fused_rows: range | None = None  # its outputs among those of a fused gate and up
 
     @property
     def name(self) -> str:
@@ -59,11 +61,10 @@ class Matrix:
     @property
     def form(self) -> str:
         """Matrices of one shape can share a bank if this is equal."""
-        said: list[str] = [self.encoding] if self.is_four_bit else []
+        said: list[str] = [self.encoding]
         for key, part in self.parts.items():
             shape = f" of shape {list(part.data.shape)}" if key == "scales" else ""
-            widened = key == "scales" and not self.is_four_bit
-            said.append(key + shape + ("" if widened else f" in {part.data.dtype}"))
+            said.append(key + shape + (f" in {part.data.dtype}" if self.is_four_bit else ""))
         return ", ".join(said).replace("torch.", "")
 
     def expert(self, index: int) -> "Matrix":
@@ -81,7 +82,7 @@ class Matrix:
                 )
         rows = range(2 * width)
         spans = (rows[::2], rows[1::2]) if interleaved else (rows[:width], rows[width:])
-        return [self.rows(span) for span in spans]
+        return [dataclasses.replace(self.rows(span), fused_rows=span) for span in spans]
 
     def rows(self, span: range) -> "Matrix":
         return self._cut(0, span, self.parts)
@@ -100,14 +101,6 @@ class Matrix:
         )
 
 
-def check_alike(matrices: Sequence[Matrix]) -> None:
-    first, form = matrices[0], matrices[0].form
-    if other := next((each for each in matrices if each.form != form), None):
-        raise unlike(other, first)
-
-
-def unlike(matrix: Matrix, first: Matrix) -> Error:
-    return Error(
-        f"{matrix.name} has {matrix.form}, but {first.name} has {first.form}; "
-        "a bank's matrices must be stored alike"
-    )
+def are_alike(roles: Sequence[Sequence[Matrix]]) -> bool:
+    """Whether all these matrices can share a bank as they are."""
+    return len({matrix.form for role in roles for matrix in role}) == 1

@@ -5,7 +5,14 @@ from typing import Any
 from .. import _abi
 from .._activation import Activation, Function
 from .._errors import INT_MAX, Error, Status, nonzero_real, real
-from .._families import SHARED_BIAS_KEYS, SHARED_COUNT_KEYS, SHARED_WIDTH_KEYS, Family, family_of
+from .._families import (
+    CAP_KEYS,
+    SCALE_KEYS,
+    SHARED_BIAS_KEYS,
+    SHARED_COUNT_KEYS,
+    SHARED_WIDTH_KEYS,
+    Family,
+)
 from ._config import Config, count
 
 EXPERTS_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -23,27 +30,21 @@ _USUAL = {"score": "softmax", "renormalize": True, "scale": 1.0, "groups": 1, "t
 
 
 class Model:
-    def __init__(self, values: dict[str, Any], layer: int) -> None:
-        self.config = config = Config(values, layer)
-        self.family = family = family_of(config.model_type)
-        config.defaults = {family.activation_key: family.activation, **family.defaults}
+    def __init__(self, values: dict[str, Any], layer: int, family_name: str | None = None) -> None:
+        self.config = config = Config(values, layer, family_name)
+        self.family = family = config.family
         sizes = family.sizes
-        self.layers = _layer_count(config, family)
-        self.layer = layer
-        if not 0 <= layer < self.layers:
-            raise Error(
-                f"layer is {layer}; it must be from 0 to {self.layers - 1}, one of config.json's "
-                "decoder layers"
-            )
-        self.hidden = _width(
-            "hidden_size", config.size(("hidden_size",), sizes.hidden, _abi.MAX_WIDTH)
-        )
+        self.layers = layer_count(config)
+        self.layer = layer  # from `layers` on, it is the multi-token predictor's
+        key = family.hidden_key
+        self.hidden = _width(key, config.size((key,), sizes.hidden, _abi.MAX_WIDTH))
         self.widths = _widths(config, family)
         most = _abi.MAX_EXPERTS // len(self.widths)
         self.experts = config.size(EXPERTS_KEYS, sizes.experts, most)  # in each bank
         self.identity_experts = self._feature_size("zero_expert_num", most - self.experts)
         self.latent = self._feature_width("moe_latent_size")
-        self.activation = _activation(config, family)
+        self.activation = _activation(config, family, shared=False)
+        self.shared_activation = _activation(config, family, shared=True)
         top_k = config.size(family.top_k_keys, sizes.top_k, _abi.MAX_TOP_K)
         self.recipe = {"top_k": top_k} | family.recipe(config.figure)
         self.routing: dict[str, Any] = _USUAL | self.recipe
@@ -51,14 +52,17 @@ class Model:
         self.has_token_table = self._has_token_table() if family.token_table else False
         self.shared_biased = any(config.get(k) for k in SHARED_BIAS_KEYS if k in family.defaults)
         self.shared_width = self._shared_width(self.widths[0]) if family.shared else 0
+        # The mean of the two outputs: the routed weights are halved, and the shared one is a half.
+        combination = family.defaults.keys() & {"shared_expert_combination_strategy"}
+        self.averaged = bool(self.shared_width) and "average" in map(config.get, combination)
+        if self.averaged:
+            self.recipe["scale"] = 0.5
 
     def _shared_width(self, routed: int) -> int:
-        for key in self.family.defaults:
-            if key in SHARED_COUNT_KEYS:
-                return routed * self._feature_size(key, _abi.MAX_WIDTH // routed)
-            if key in SHARED_WIDTH_KEYS:
-                return self._feature_width(key)
-        return routed
+        keys = self.family.defaults.keys()
+        width = next(map(self._feature_width, keys & SHARED_WIDTH_KEYS), routed)
+        most = _abi.MAX_WIDTH // max(width, 1)
+        return width * next((self._feature_size(key, most) for key in keys & SHARED_COUNT_KEYS), 1)
 
     def _feature_size(self, key: str, highest: int) -> int:
         return self.config.optional_size(key, highest) if key in self.family.defaults else 0
@@ -77,7 +81,8 @@ class Model:
     def _check_routing(self) -> None:
         """The library would refuse these too, but by its own arguments' names."""
         routing, experts = self.routing, self.experts + self.identity_experts
-        nonzero_real("config.json's routed_scaling_factor", routing["scale"])
+        for key in self.family.defaults.keys() & SCALE_KEYS:
+            nonzero_real(f"config.json's {key}", routing["scale"])
         noise = routing.get("sparsemixer_epsilon", 0)
         if real("config.json's router_jitter_noise", noise) < 0:
             raise Error(f"config.json's router_jitter_noise is {noise}; it must not be negative")
@@ -92,7 +97,9 @@ class Model:
             )
 
 
-def _layer_count(config: Config, family: Family) -> int:
+def layer_count(config: Config) -> int:
+    """Of the decoder."""
+    family = config.family
     for key in ("layers_block_type", "hybrid_override_pattern"):  # Nemotron-H lists its layers
         if isinstance(listed := config.get(key), list | str) and listed:
             return len(listed)
@@ -118,7 +125,7 @@ def _widths(config: Config, family: Family) -> list[int]:
     return [_width(key, count(key, width, 1, _abi.MAX_WIDTH)) for width in widths]
 
 
-def _activation(config: Config, family: Family) -> Activation:
+def _activation(config: Config, family: Family, shared: bool) -> Activation:
     def positive(key: str) -> float | None:
         if key not in family.defaults:
             return None
@@ -127,12 +134,16 @@ def _activation(config: Config, family: Family) -> Activation:
         return value
 
     alpha = positive("swiglu_alpha")
-    allowed = [name for name, function in FUNCTIONS.items() if function == "silu" or not alpha]
-    if (name := config.figure(family.activation_key)) not in allowed:
+    functions = {n: f for n, f in FUNCTIONS.items() if f == "silu" or not family.silu_only}
+    if alpha:
+        functions["swigluoai"] = "silu"
+    if (name := config.figure(family.activation_key)) not in functions:
         raise Error(
             f"config.json has {family.activation_key} {name!r}; "
-            f"it must be one of {', '.join(allowed)}",
+            f"it must be one of {', '.join(functions)}",
             Status.UNSUPPORTED,
         )
-    limit = positive("swiglu_limit")
-    return Activation(FUNCTIONS[name], limit=limit, alpha=alpha or 1, up_offset=family.up_offset)
+    if (cap := CAP_KEYS[shared]) in family.defaults and config.get(cap):
+        return Activation("capped_silu", limit=positive(cap))
+    limit = positive("swiglu_limit") if family.shared_limit or not shared else None
+    return Activation(functions[name], limit=limit, alpha=alpha or 1, up_offset=family.up_offset)

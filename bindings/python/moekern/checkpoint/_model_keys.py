@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._errors import Error, Status
-from .._families import SHARED_COUNT_KEYS, SHARED_WIDTH_KEYS
+from .._families import CAP_KEYS, SCALE_KEYS, SHARED_COUNT_KEYS, SHARED_WIDTH_KEYS
 from ._config import QUANTIZATION_KEYS
 from ._files import INDEX, SINGLE
 from ._model import EXPERTS_KEYS, FUNCTIONS, Model
@@ -33,12 +33,18 @@ def _each(keys: str, rule: Any) -> dict[str, Any]:
     return dict.fromkeys(keys.split(), rule)
 
 
+def _listed(value: Any) -> list[Any]:
+    """ERNIE-4.5-VL may have a value for each modality."""
+    return value if isinstance(value, list) else [value]
+
+
 def _scores(model: Model) -> list[object]:
     return [model.routing["score"].replace("_", "")]
 
 
 def _functions(model: Model) -> list[object]:
-    return [name for name, function in FUNCTIONS.items() if function == model.activation.function]
+    own = model.activation.function.removeprefix("capped_")
+    return [name for name, function in FUNCTIONS.items() if function == own]
 
 
 def _methods(model: Model) -> list[object]:
@@ -47,9 +53,15 @@ def _methods(model: Model) -> list[object]:
     return ["greedy" if model.routing["groups"] == 1 else "group_limited_greedy"]
 
 
-def _no_groups(other: str) -> _Agreeing:
-    """To keep every group is to have none."""
-    return lambda model: [1, model.config.get(other) or 1]
+def _groups(keyword: str, *others: str) -> _Agreeing:
+    """To keep every group is to have none. `others` are the keys of the pair's other figure."""
+
+    def allowed(model: Model) -> list[object]:
+        if model.routing["groups"] > 1:
+            return [model.routing[keyword]]
+        return [1, *filter(None, map(model.config.get, others))]
+
+    return allowed
 
 
 def _hash_layers(model: Model) -> list[object]:
@@ -60,19 +72,40 @@ def _hash_layers(model: Model) -> list[object]:
 _AGREEING: dict[str, _Agreeing] = {
     **dict.fromkeys(EXPERTS_KEYS, lambda model: [model.experts]),
     **_each(
-        "num_experts_per_tok num_experts_per_token experts_per_token moe_k moe_topk top_k_experts",
+        "num_experts_per_tok num_experts_per_token experts_per_token moe_k moe_topk moe_top_k "
+        "top_k_experts",
         lambda model: [model.routing["top_k"]],
     ),
-    **_each("scoring_func score_function moe_gate_act", _scores),
     **_each(
-        "norm_topk_prob moe_norm_gate_logits", lambda model: [bool(model.routing["renormalize"])]
+        "scoring_func score_func score_function moe_gate_act moe_router_activation "
+        "moe_router_activation_func",
+        _scores,
     ),
-    **_each("use_routing_bias moe_use_aux_free", lambda model: [model.family.selection_bias]),
+    "moe_router_use_sigmoid": lambda model: [model.routing["score"] == "sigmoid"],
+    **_each(
+        "norm_topk_prob moe_norm_gate_logits moe_renormalize route_norm norm_expert_weight",
+        lambda model: [bool(model.routing["renormalize"])],
+    ),
+    **_each(
+        "use_routing_bias moe_use_aux_free moe_router_enable_expert_bias use_moe_router_bias",
+        lambda model: [model.family.selection_bias],
+    ),
     **_each("hidden_act hidden_activation mlp_hidden_act", _functions),
-    "routed_scaling_factor": lambda model: [model.routing["scale"]],
+    "ffn_act_fn": lambda model: [{"name": name} for name in _functions(model)],
+    **dict.fromkeys(SCALE_KEYS, lambda model: [model.routing["scale"]]),
     "topk_method": _methods,
-    "n_group": _no_groups("topk_group"),
-    "topk_group": _no_groups("n_group"),
+    **_each(
+        "n_group num_expert_group num_expert_groups",
+        _groups("groups", "topk_group", "num_limited_groups"),
+    ),
+    **_each(
+        "topk_group num_limited_groups",
+        _groups("top_groups", "n_group", "num_expert_group", "num_expert_groups"),
+    ),
+    "use_grouped_topk": lambda model: [True] if model.routing["groups"] > 1 else [True, False],
+    "moe_apply_router_weight_on_input": lambda model: [model.routing.get("weighting") == "input"],
+    "use_mixed_mlp_moe": lambda model: [bool(model.shared_width)],
+    "limit_after_act": lambda model: [CAP_KEYS[0] in model.family.defaults],
     "moe_gate": lambda _: ["topk", "topk_fused", "top2", "top2_fused"],  # moe_k says how many
     "moe_group_experts": lambda _: [False],
     "swiglu_limit": lambda model: [model.activation.limit],
@@ -87,15 +120,19 @@ _AGREEING: dict[str, _Agreeing] = {
 
 # Whether a value lets a layer have experts.
 _SPARSE: dict[str, Callable[[Any, int], bool]] = {
-    **_each("first_k_dense_replace moe_layer_start_index", lambda first, layer: layer >= first),
+    **_each(
+        "first_k_dense_replace moe_layer_start_index num_dense_layers moe_layer_num_skipped",
+        lambda first, layer: layer >= max(_listed(first)),
+    ),
     **_each(
         "decoder_sparse_step interleave_moe_layer_step moe_layer_interval",
         lambda step, layer: (layer + 1) % step == 0,
     ),
     **_each("enable_moe_block use_moe", lambda enabled, _: bool(enabled)),
-    "moe_layer_end_index": lambda last, layer: last == -1 or layer <= last,
+    "moe_layer_end_index": lambda last, layer: all(n == -1 or layer <= n for n in _listed(last)),
     "moe_layer_freq": lambda f, layer: f[layer] if isinstance(f, list) else layer % f == 0,
     "moe_layers": lambda listed, layer: layer in listed,
+    "moe_layers_enum": lambda listed, layer: str(layer) in re.findall(r"\d+", str(listed)),
     "mlp_only_layers": lambda listed, layer: layer not in listed,
     "mlp_layer_types": lambda kinds, layer: kinds[layer] in ("sparse", "moe", "hash_moe"),
     "layers_block_type": lambda kinds, layer: kinds[layer] == "moe",
@@ -109,28 +146,34 @@ _REPLACED_BY = {
 }
 
 # These may promise a shared expert that the family has no tensors for, but not deny one.
-_SHARED = (*SHARED_COUNT_KEYS, *SHARED_WIDTH_KEYS)
+_SHARED = (*SHARED_COUNT_KEYS, *SHARED_WIDTH_KEYS, "num_shared_expert")
 
 # Tensors prove these: each must have its shape, and none may be left over.
 _TOLD_BY_TENSORS = """
     hidden_size intermediate_size moe_intermediate_size expert_intermediate_size
     expert_ffn_hidden_size vocab_size mlp_bias use_bias router_bias shared_moe_mode
+    expert_hidden_dim expert_layer_period expert_layer_offset d_model
 """
 _OF_TRAINING = """
     output_router_logits router_aux_loss_coef router_z_loss_coef router_jitter_noise
     input_jitter_noise expert_dropout moe_dropout_prob moe_capacity moe_aux_loss_lambda
     moe_z_loss_lambda moe_orthogonal_loss_lambda use_recompute_moe activation_dropout
+    moe_jitter_eps moe_loss_weight moe_aux_loss_coeff moe_z_loss_coeff
 """
 _OF_OTHER_KERNELS = """
     _experts_implementation experts_implementation moe_shared_expert_overlap moe_router_dtype
     router_dtype chunk_size_feed_forward moe_group moe_world_size moe_rank fuse_swiglu
-    fuse_attn_ffn moe_impl moe_switch_token_num
+    fuse_attn_ffn moe_impl moe_switch_token_num use_grouped_mm need_fp32_gate
+    enable_moe_fp32_combine moe_multimodal_dispatch_use_allgather
 """
 _OF_OTHER_PARTS = """
     num_hidden_layers layer_types intermediate_size_mlp mlp_intermediate_size ffn_hidden_size
     use_double_wide_mlp hidden_size_per_layer_input rms_norm_eps layer_norm_epsilon
     residual_multiplier layernorm_mlp_beta clip_qkv n_groups time_step_limit top_k
     num_query_groups num_key_value_groups output_gate_type output_scores _commit_hash quantized_by
+    dense_intermediate_size prefix_dense_intermediate_size mlp_alpha_factor mlp_beta_factor
+    layer_group_size kda_safe_gate gating gated_norm_rank router_hidden_size ffn_config
+    num_attention_groups use_head_wise_attn_gate mla_use_output_gate sparse_attention_config
 """
 _HARMLESS = {
     *f"{_TOLD_BY_TENSORS} {_OF_TRAINING} {_OF_OTHER_KERNELS} {_OF_OTHER_PARTS}".split(),
@@ -139,9 +182,8 @@ _HARMLESS = {
 
 
 def is_listed(model: Model, key: str) -> bool:
-    return any(
-        key in keys for keys in (model.config.defaults, _AGREEING, _SPARSE, _SHARED, _HARMLESS)
-    )
+    tables = (model.config.defaults, model.family.aliases, _AGREEING, _SPARSE, _SHARED, _HARMLESS)
+    return any(key in keys for keys in tables)
 
 
 def check_keys(model: Model) -> None:
@@ -153,6 +195,7 @@ def check_keys(model: Model) -> None:
 
 
 def _check(model: Model, key: str, stated: Stated) -> None:
+    key = model.family.aliases.get(key, key)
     if key in model.config.defaults:
         _check_among(stated, [model.config.get(key)], model)
     elif key in _AGREEING:
@@ -160,7 +203,8 @@ def _check(model: Model, key: str, stated: Stated) -> None:
     elif key in _SHARED and not stated.value and model.shared_width:
         raise Error(f"{stated}, but this layer has a shared expert", Status.UNSUPPORTED)
     elif key in _SPARSE and model.config.get(_REPLACED_BY.get(key, "")) is None:
-        _check_sparse(stated, _SPARSE[key], model.layer)
+        if model.layer < model.layers:  # they say nothing of the multi-token predictor
+            _check_sparse(stated, _SPARSE[key], model.layer)
     elif key == "quantization" and stated.value:
         raise Error(
             f"{stated}, as MLX writes it; moekern does not read MLX's formats", Status.UNSUPPORTED

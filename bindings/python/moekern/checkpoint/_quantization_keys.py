@@ -100,6 +100,11 @@ _LAYOUT = Fact(
         "|(float|naive|pack|nvfp4-pack|mxfp4-pack)-quantized"
     ),
 )
+_AUTOROUND_LAYOUTS: dict[str, object] = {
+    "auto_round:auto_gptq": "gptq",
+    "auto_round(:gptqmodel)?": "gptq_v2",
+    "auto_round:auto_awq": "awq",
+}
 _BITS = Fact("bits", _integer)
 _KIND = Fact(
     "kind",
@@ -130,7 +135,7 @@ _TOLD_BY_TENSORS = _harmless("""
     modules_in_block_to_quantize block_name_to_quantize to_quant_block_names quant_block_list
     module_name_preceding_first_block lm_head quantization_status is_checkpoint_fp8_serialized
     pack_dtype scale_dtype zp_dtype weight_per_tensor act_per_tensor has_zero_point pre_quant_scale
-    packing_format supported_types
+    supported_types
 """)
 _OF_CALIBRATION = _harmless("""
     dataset tokenizer batch_size model_seqlen pad_token_id cache_block_outputs damp_percent
@@ -180,6 +185,7 @@ _MODULE: Table = {
     "moe_quant_algo": Fact("experts_algorithm", _among(_ALGORITHMS)),
     "moe_quant_format": Fact("experts_layout", _LAYOUT.read),
     **dict.fromkeys(["expert_dtype", "store_dtype"], _EXPERTS_TYPE),
+    "packing_format": Fact("autoround_layout", _means(_AUTOROUND_LAYOUTS, "")),
     "data_type": _KIND,
     "sym": _SYMMETRIC,
     "zero_point": Fact("awq_symmetric", lambda value: not _flag(value)),

@@ -80,6 +80,14 @@ class Quantizer:
 
     def qweight_encoding(self, name: str, scheme: Scheme) -> Encoding:
         """Shapes do not tell: GPTQ's versions have the same, and AWQ's do if N equals K."""
+        if self._method.endswith("auto-round"):
+            named: Encoding | None = scheme["autoround_layout"]
+            if named:
+                return named
+            if stated := scheme.facts.get("autoround_layout"):
+                raise self.not_run(name, stated)
+            if scheme["symmetric"]:  # older files name no packing, but GPTQ's versions agree here
+                return "gptq"
         if (layouts := _LAYOUTS.get(self._method)) is None:
             raise self.not_run(name, "a qweight that no config says is GPTQ's or AWQ's")
         if scheme["packing"] == "order":

@@ -27,9 +27,13 @@ def four_bit(name: str, stored: Tensor) -> Tensor:
     return stored
 
 
-def _within(name: str, stored: Tensor, lowest: float, highest: float, rule: str) -> Tensor:
+def widened(stored: Tensor) -> Tensor:
     """As float32, which holds every dtype of scales exactly."""
-    scales = (stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored).float()
+    return (stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored).float()
+
+
+def _within(name: str, stored: Tensor, lowest: float, highest: float, rule: str) -> Tensor:
+    scales = widened(stored)
     if not (scales.min() >= lowest and scales.max() <= highest):
         bad = scales[~((scales >= lowest) & (scales <= highest))]
         raise Error(f"{name} holds {bad[0].item()}; a scale must be {rule}")

@@ -14,6 +14,7 @@ from ._tensors import PLAIN_DTYPES, Tensors
 SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale", "scale_inv")
 INPUT_SCALE_NAMES = ("input_scale", "activation_scale")
 EXPONENT_DTYPES = (torch.float8_e8m0fnu, torch.uint8)
+_JOINED_EXPERTS = ".experts.mlp."  # DBRX's tensors have one expert's rows after another's
 
 Prepare = Callable[[str, Tensor], Tensor]
 
@@ -72,6 +73,8 @@ class Stored:
     ) -> Part:
         """`also` are other shapes that hold the same elements in the same order."""
         counts = self.counts(cell)
+        if _JOINED_EXPERTS in name:
+            also = [(counts[0] * counts[1], counts[2])]
         data = self.tensors.read(name, dtypes, [counts, *also]).reshape(counts)
         return Part(self.tensors.prefix + name, data.mT if self.transposed else data, cell, prepare)
 

@@ -1,5 +1,6 @@
 """Brings views of files to the layer's device, a matrix at a time, packing those that are to be."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
@@ -12,7 +13,8 @@ from .._context import Context, checked_context
 from .._devices import parse_device
 from .._errors import Error, Status
 from .._packed import OUTPUTS_LAST, Encoding, Packed, pack
-from ._matrices import Matrix
+from ._dequantize import dequantized
+from ._matrices import Matrix, Part
 from ._tensors import HALF_DTYPES
 from ._zero_points import symmetric_word
 
@@ -42,8 +44,16 @@ class Target:
         self._lossless = lossless
         self._forms: dict[str, str] = {}  # of the weights so far, each with one tensor's name
 
-    def admit(self, name: str, dtype: torch.dtype | None) -> None:
-        """Weights of this dtype, or quantised ones, must suit the same calls as all the others."""
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """That of the calls, by the weights so far. None if they suit bf16 and f16 alike."""
+        forms = (getattr(torch, form) for form in self._forms if form != "quantised")
+        return self._dtype or next(forms, None)
+
+    def admit(self, matrix: Matrix) -> None:
+        """Its dtype, or its being quantised, must suit the same calls as all the others."""
+        name = matrix.name
+        dtype = matrix.parts["values"].data.dtype if matrix.encoding == "plain" else None
         form = str(self._dtype or dtype).removeprefix("torch.") if dtype else "quantised"
         remedy = "pass dtype=torch.bfloat16 or torch.float16 to convert what is not quantised"
         if form == "float32" and self.device != "cpu":
@@ -55,10 +65,18 @@ class Target:
                 raise Error(f"{name} is {form}, but {holder} is {other}; {remedy}")
         self._forms.setdefault(form, name)
 
-    def admit_router(self, name: str, dtype: torch.dtype) -> None:
-        """A float32 router suits any calls, and any router suits float32 calls."""
-        if dtype != torch.float32 and "float32" not in self._forms:
-            self.admit(name, dtype)
+    def admit_router(self, matrix: Matrix) -> None:
+        """A float32 router suits any calls, and any router suits float32 calls. A quantised one
+        becomes float32."""
+        is_half = matrix.parts["values"].data.dtype in HALF_DTYPES
+        if is_half and "float32" not in self._forms:
+            self.admit(matrix)
+
+    def plain(self, matrix: Matrix) -> Matrix:
+        """An uncut matrix with its weights worked out, on the host."""
+        values = Part(matrix.name, dequantized(matrix).to(self.dtype or torch.bfloat16), (1, 1))
+        bias = {key: part for key, part in matrix.parts.items() if key == "bias"}
+        return dataclasses.replace(matrix, encoding="plain", parts={"values": values} | bias)
 
     def stacked(self, views: Sequence[Tensor], follows_calls: bool = False) -> Tensor:
         """Copies one view at a time, so that the host never holds what is meant for a GPU."""
@@ -99,7 +117,6 @@ class Target:
     def _stack(self, matrices: Sequence[Matrix], symmetric: bool, packed: Packed | None) -> Stack:
         first = matrices[0]
         is_plain = first.encoding == "plain"
-        self.admit(first.name, first.parts["values"].data.dtype if is_plain else None)
 
         def gathered(key: str, follows_calls: bool = False) -> Tensor:
             return self.stacked([matrix.parts[key].read() for matrix in matrices], follows_calls)

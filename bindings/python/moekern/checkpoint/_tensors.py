@@ -13,28 +13,44 @@ HALF_DTYPES = (torch.bfloat16, torch.float16)
 PLAIN_DTYPES = (*HALF_DTYPES, torch.float32)
 INDEX_DTYPES = (torch.int64, torch.int32)
 
-# Not vision towers or multi-token predictors, which have layers too.
-_TEXT_MODEL = r"(?:(?:model|language_model|backbone)\.)*"
+Places = dict[str, dict[str, str]]  # a layer's prefixes, and the file of each name after them
+
+# Not vision towers or speech decoders, which have layers too.
+_TEXT_MODEL = r"(?:(?:model|language_model|backbone|decoder|llm|thinker)\.)*"
+# DBRX has blocks, and so has Kimi K2.5 as transformers saves it.
+_DECODER = r"layers|(?:transformer|language_model\.model)\.blocks"
+_PREDICTOR = r"mtp(?:\.layers|_layers|_block)?"
+_LAYER = re.compile(rf"{_TEXT_MODEL}(?:{_DECODER}|({_PREDICTOR}))\.(\d+)\.")
+
+
+def by_layer(files: Files, decoder_layers: int) -> tuple[dict[int, Places], int]:
+    """Each layer's tensors, and how many layers there are that only a multi-token predictor's
+    names can have. Those are counted on from the decoder's."""
+    layers: dict[int, Places] = {}
+    predictors = 0
+    for name, file in files.locations().items():
+        if match := _LAYER.match(name):
+            number = int(match[2])
+            if match[1]:
+                predictors = max(predictors, number + 1)
+                number += decoder_layers
+            layers.setdefault(number, {}).setdefault(match[0], {})[name[match.end() :]] = file
+    return layers, predictors
 
 
 class Tensors:
     """Keeps track of which tensors are accounted for, so that none is silently left out."""
 
-    def __init__(self, files: Files, layer: int) -> None:
-        locations = files.locations()
-        pattern = re.compile(rf"{_TEXT_MODEL}layers\.{layer}\.")
-        prefixes = sorted({match[0] for name in locations if (match := pattern.match(name))})
-        if not prefixes:
+    def __init__(self, files: Files, layer: int, places: Places) -> None:
+        if not places:
             raise Error(f"the checkpoint has no tensor named like model.layers.{layer}.*")
-        if len(prefixes) > 1:
-            raise Error(f"the checkpoint has both {'* and '.join(prefixes)}*; it must have one")
-        self.prefix = prefixes[0]
+        if len(places) > 1:
+            raise Error(
+                f"the checkpoint has both {'* and '.join(sorted(places))}*; it must have one"
+            )
+        [(self.prefix, self._locations)] = places.items()
+        self.has_values = files.has_values  # else only names, dtypes and shapes can be checked
         self._files = files
-        self._locations = {
-            name.removeprefix(self.prefix): file
-            for name, file in locations.items()
-            if name.startswith(self.prefix)
-        }
         self._unread = set(self._locations)
 
     def matching(self, pattern: str) -> list[str]:
@@ -92,7 +108,7 @@ class Tensors:
 
     def skip_zeros(self, names: Sequence[str]) -> None:
         unread = self._unread.intersection(names)
-        self._unread -= {name for name in unread if not self._view(name).float().any()}
+        self._unread -= {n for n in unread if not (self.has_values and self._view(n).float().any())}
 
     def skip_empty(self, pattern: str) -> None:
         self._unread -= {name for name in self.matching(pattern) if not self._view(name).numel()}
@@ -100,7 +116,7 @@ class Tensors:
     def refuse_unread(self, pattern: str) -> None:
         """Other readers take every tensor of a file, so the index must not hide one either."""
         in_scope = re.compile(rf"{re.escape(self.prefix)}(?:{pattern})")
-        for name, file in self._files.opened_tensors():
+        for name, file in self._files.opened_tensors(self.prefix):
             if in_scope.match(name) and name.removeprefix(self.prefix) not in self._locations:
                 raise Error(f"{file} has a tensor {name}, which {INDEX} does not list")
         if unread := self._unread.intersection(self.matching(pattern)):

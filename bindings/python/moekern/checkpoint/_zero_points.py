@@ -25,10 +25,13 @@ def read(
     """Symmetric means 8. GPTQ's files store that as 7 or as 8, whichever version they claim."""
     cell, is_symmetric = (IN_WORD, group), symmetric and symmetric.meaning
     eights = torch.tensor(symmetric_word(encoding), dtype=torch.int32)
-    if is_symmetric and not stored.find(word):
-        name = stored.tensors.prefix + stored.name
-        return Part(name, eights.expand(cell_counts(stored.shape, cell)), cell)
-    part = stored.part(stored.require(word), [torch.int32], cell)
+    part = None
+    if not is_symmetric or stored.find(word):
+        part = stored.part(stored.require(word), [torch.int32], cell)
+    if part is None or (is_symmetric and not stored.tensors.has_values):
+        return Part("", eights.expand(cell_counts(stored.shape, cell)), cell)
+    if not stored.tensors.has_values:
+        return part
     if is_symmetric is not False:
         words = (_SEVENS, _EIGHTS) if encoding.startswith("gptq") else (_EIGHTS,)
         if any((part.data == each).all() for each in words):

@@ -18,7 +18,7 @@ from ._form import form_of, weights_of
 from ._parts import Part
 from ._refusals import unsupported
 
-_BY_BLOCK = {family.block: family for family in FAMILIES.values()}
+_BY_BLOCK = {family.block: family for family in FAMILIES.values() if family.block}
 # Where a router does not keep a figure under its key in the config.
 _ROUTER_ATTRIBUTES = {"n_group": "num_group", "moe_norm_min": "norm_min"}
 
@@ -90,7 +90,7 @@ def _routed(block: Part, family: Family) -> Arguments:
     inner = next(filter(router.has, ("proj", "classifier")), None)
     linear = getattr(router, inner) if inner else router
     found = {
-        "gate_up": [_experts(block.experts, family.transposed)],
+        "gate_up": [_experts(block.experts, bool(family.transposed))],
         "router": linear.weight,
         "top_k": router.config.top_k_experts if family.router_scale else router.top_k,
     }

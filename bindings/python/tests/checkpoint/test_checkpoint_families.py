@@ -8,17 +8,15 @@ import pytest
 import record_granite
 from array_kinds import TorchArrays
 from moekern._check import oracle
-from moekern._families import FAMILIES
 from ranks import Team
 
 torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
+pytest.importorskip("transformers")
 
 import checkpoints  # noqa: E402
 import families  # noqa: E402
 from checkpoints import BLOCK, LAYER, one_thread  # noqa: E402, F401
 from moekern.checkpoint import load_layer  # noqa: E402
-from moekern.checkpoint._model import Model  # noqa: E402
 from moekern.transformers import layer_from_block  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
 
@@ -87,26 +85,6 @@ def test_bfloat16(name, tensors, tmp_path):
     x = checkpoints.tokens().to(tensors.device)
     expected = layer_from_block(block.to(tensors.device))(x)
     assert torch.equal(load_layer(tmp_path, LAYER, device=tensors.device)(x), expected)
-
-
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_absent_keys_take_the_defaults_of_transformers(model_type):
-    # Some have no default, and some a width that is no multiple of 16.
-    without_default = {
-        "deepseek_v2": {"num_experts_per_tok": 6, "moe_intermediate_size": 32},
-        "nemotron_h": {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32},
-        "gemma4": {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32},
-    }.get(model_type, {})
-    known_as = {"kimi_k2": "deepseek_v3"}.get(model_type, model_type)
-    text_type = transformers.AutoConfig.for_model(known_as).get_text_config().model_type
-    config = transformers.AutoConfig.for_model(text_type, **without_default)
-    stated = json.loads(config.to_json_string(use_diff=False))
-    bare = Model({"model_type": model_type, **without_default}, 0)
-    aside = {"config": None, "has_token_table": None}  # without a word on that, the tensors tell
-    assert vars(bare) | aside == vars(Model(stated, 0)) | aside
-    for key, value in ({**bare.family.defaults} | without_default).items():
-        assert stated.get(key, getattr(config, key, None)) == value or key.startswith("swiglu_")
-    assert bare.family.width_key in stated and bare.family.activation_key in stated
 
 
 def test_dense_layer_is_refused(tmp_path):

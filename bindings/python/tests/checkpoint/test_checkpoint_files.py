@@ -306,7 +306,7 @@ BROKEN = {
     "1-2.safetensors cannot be read": file_as("1-2.safetensors", lambda data: data[:-1]),
     "cannot be read from 1-3.safe": file_as(INDEX, lambda data: data.replace(b"1-2", b"1-3")),
     "remove whichever is out of date": with_both_forms,
-    "model_type 'llama'; it must be one of deepseek_v2, ": config_with(model_type="llama"),
+    "model_type 'llama'; it must be one of afmoe, ": config_with(model_type="llama"),
     "model_type None": config_with(model_type=None),
     "hidden_act 'mish'": config_with(hidden_act="mish"),
     "norm_topk_prob 'false'; it must be true or false": config_with(norm_topk_prob="false"),
@@ -321,7 +321,7 @@ BROKEN = {
     rf"{UP} has shape \[128, 32\]; .* \[32, 128\]": tensors_with({UP: TENSORS[UP].T}),
     "a tensor .*up_proj.bias": tensors_with({UP.replace("weight", "bias"): torch.ones(WIDTH)}),
     "a tensor .*experts.4.up_proj": tensors_with({UP.replace(".2.", ".4."): TENSORS[UP]}),
-    "gate.qweight .* a quantised router": tensors_with(
+    "gate.qweight .* no config says": tensors_with(
         {f"{BLOCK}gate.weight": None, f"{BLOCK}gate.qweight": torch.ones(HIDDEN // 8, 4).int()}
     ),
     r"both layers.1.\* and model.layers.1.\*": tensors_with(renamed("")),

@@ -63,6 +63,23 @@ def test_gives_the_bits_of_its_dequantised_weights(encoding, tensors, tmp_path):
         assert torch.equal(y, output(tmp_path / "exact", config, exact, tensors.device, **shard))
 
 
+@pytest.mark.parametrize(
+    ("encoding", "packing"),
+    [
+        ("gptq", "auto_round:auto_gptq"),
+        ("gptq_v2", "auto_round"),
+        ("gptq_v2", "auto_round:gptqmodel"),
+        ("awq", "auto_round:auto_awq"),
+    ],
+)
+def test_autoround_names_its_packing_and_has_negative_scales(encoding, packing, tmp_path):
+    config, stored, exact = quantized(encoding)
+    stored[f"{UP}scales"], exact[f"{UP}weight"] = -stored[f"{UP}scales"], -exact[f"{UP}weight"]
+    stated = {"quant_method": "auto-round", "packing_format": packing, "group_size": GROUP}
+    config["quantization_config"] = stated | {"bits": 4, "data_type": "int", "sym": False}
+    assert torch.equal(output(tmp_path, config, stored), output(tmp_path / "b", config, exact))
+
+
 def test_llama_4_as_modelopt_saves_it(tmp_path):
     config, stored, _ = quantized("nvfp4")
     config |= {"model_type": "llama4_text", "intermediate_size": WIDTH}
@@ -148,6 +165,11 @@ NOT_RUN = {
     "backend 'llm-awq'": ("awq", {}, {"backend": "llm-awq"}),
     "checkpoint_format 'marlin'": ("gptq", {}, {"checkpoint_format": "marlin"}),
     "no config says .*'auto-round'": ("gptq", {}, {"quant_method": "auto-round"}),
+    "packing_format 'auto_round:fake'": (
+        "gptq",
+        {},
+        {"quant_method": "auto-round", "sym": True, "packing_format": "auto_round:fake"},
+    ),
     "scales .* groups of 16": (
         "gptq",
         {"scales": full(BF16, 1, HIDDEN // 16, WIDTH)},
@@ -177,7 +199,7 @@ MALFORMED = {
     "scales holds inf": ("awq", {"scales": full(BF16, torch.inf, HIDDEN // GROUP, WIDTH)}, {}),
     f"a tensor {UP}bias": ("gptq", {"bias": torch.ones(WIDTH)}, {}),
     f"a tensor {UP}pre_quant_scale": ("nvfp4", {"pre_quant_scale": torch.ones(HIDDEN)}, {}),
-    "values in bfloat16, but .* has gptq": (
+    f"a tensor {UP}qzeros": (
         "gptq",
         {"qweight": None, "weight": full(BF16, 0, WIDTH, HIDDEN)},
         {},

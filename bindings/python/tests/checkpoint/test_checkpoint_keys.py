@@ -174,6 +174,12 @@ REFUSED = {
         "num_experts_per_tok": 3,
     },
     "transformers_weights 'other.safetensors'": {"transformers_weights": "other.safetensors"},
+    "num_expert_group 2 and n_group 1; they must agree": {"model_type": "kimi_linear"}
+    | {"num_expert_group": 2, "n_group": 1},
+    r"moe_num_experts \[4, 2\]; text and vision must": {"model_type": "ernie4_5_moe_vl"}
+    | {"moe_num_experts": [4, 2]},
+    "swiglu_limits has 1 values, none for layer=1": {"model_type": "step3p5", "swiglu_limits": [7]},
+    "route_scale is 0; it must not be zero": {"model_type": "afmoe", "route_scale": 0},
     # The layer should be dense
     r"mlp_only_layers \[1\], by which layer 1 has no experts": {"mlp_only_layers": [LAYER]},
     r"skip \['mlp'\], by which": {"per_layer_config": {"1": {"skip": ["mlp"]}}},
@@ -243,6 +249,21 @@ PUBLISHED = {
     "minimax_m2": {"scoring_func": "sigmoid", "use_routing_bias": True}
     | {"shared_intermediate_size": 0, "mtp_transformer_layers": 1},
     "nemotron_h": {"n_shared_experts": 1, "n_groups": 8, "hybrid_override_pattern": "ME"},
+    "afmoe": {"score_func": "sigmoid", "route_norm": True, "use_grouped_mm": True, "n_group": 1}
+    | {"topk_group": 1, "num_expert_groups": 1, "num_limited_groups": 1},
+    "bailing_hybrid": {"score_function": "sigmoid", "moe_router_enable_expert_bias": True}
+    | {"n_group": 4, "topk_group": 2, "norm_topk_prob": True, "num_shared_experts": 1},
+    "ernie4_5_moe_vl": {"moe_num_experts": [64, 64], "moe_intermediate_size": [64, 32]}
+    | {"moe_layer_start_index": [1, 1], "moe_layer_end_index": [29, 28]},
+    "hunyuan_v1_moe": {"moe_topk": [4, 4], "num_shared_expert": [1, 1], "use_mixed_mlp_moe": True}
+    | {"moe_intermediate_size": [32, 32], "moe_layer_num_skipped": 0, "num_experts": 8},
+    "hy_v3": {"moe_router_use_sigmoid": True, "route_norm": True, "expert_hidden_dim": 32},
+    "kimi_linear": {"moe_router_activation_func": "sigmoid", "use_grouped_topk": True}
+    | {"num_expert_group": 1, "moe_renormalize": True, "num_experts_per_token": 4},
+    "mimo_v2_flash": NO_AUXILIARY_LOSS | {"routed_scaling_factor": None, "n_shared_experts": None},
+    "minimax_m3_vl": {"hidden_act": "swigluoai", "moe_layer_freq": [0, 1]},
+    "step3p5": {"moe_top_k": 4, "moe_layers_enum": "1,2", "use_moe_router_bias": True}
+    | {"norm_expert_weight": True, "share_expert_dims": 64, "num_attention_groups": 8},
     "qwen3_5_moe": {"mlp_only_layers": [], "attn_output_gate": True},
 }
 

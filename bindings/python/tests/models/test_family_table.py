@@ -4,12 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from moekern._families import FAMILIES, ROUTING_KEYS
+from moekern._families import FAMILIES, NOT_RUN, ROUTING_KEYS
 
 MANUAL = Path(__file__).parents[4] / "docs/models.md"
 EXPERTS_KEYS = {
     "swiglu_limit": "limit",
     "swiglu_alpha": "alpha",
+    "swiglu_limits": 'activation="capped_silu", limit',
     "zero_expert_num": "identity_experts",
 }
 
@@ -32,6 +33,7 @@ def cells_of(family):
             "expert_scales": family.expert_scales,
             "type_ranges": family.modal_widths,
             "needs_router_input=True": family.router_scale,
+            "ids, weights": not family.has_router,
         }
     )
     function = family.activation.replace("_pytorch", "")
@@ -42,6 +44,7 @@ def cells_of(family):
             'layout="ungated"': not family.gated,
             'layout="interleaved"': family.interleaved,
             "gate_up_bias, down_bias": family.biased,
+            "down_bias": family.output_bias,
             "repack": family.transposed,
         }
     )
@@ -54,14 +57,19 @@ def test_the_manual_has_each_family_as_the_table_does():
     found = []
     for row in table.splitlines()[2:]:
         _, model_types, *cells = (cell.strip() for cell in row.strip("|").split("|"))
-        found += [(name.strip("`"), cells) for name in model_types.split(", ")]
-    assert sorted(found) == [(name, cells_of(family)) for name, family in FAMILIES.items()]
+        found += [(name.strip("`†"), "†" in name, cells) for name in model_types.split(", ")]
+    assert sorted(found) == [(n, not f.block, cells_of(f)) for n, f in FAMILIES.items()]
+
+
+def test_the_manual_names_each_family_that_does_not_run():
+    section = MANUAL.read_text().split("## Families that do not run")[1].split("\n## ")[0]
+    assert [name for name in NOT_RUN if f"`{name}`" not in section] == []
 
 
 def test_families_with_one_block_have_one_recipe():
     """`layer_from_block` knows a family only by its block's class."""
     recipes = {}
-    for family in FAMILIES.values():
+    for family in (family for family in FAMILIES.values() if family.block):
         recipe = family.but(sizes=None, defaults=set(family.defaults))
         assert recipes.setdefault(family.block, recipe) == recipe
 

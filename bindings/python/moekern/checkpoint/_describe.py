@@ -1,0 +1,179 @@
+"""A checkpoint's MoE layers in the terms of moekern.h. docs/inspect.md describes the result."""
+
+import ctypes
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _abi
+from .._activation import describe_activation
+from .._devices import parse_device
+from .._errors import Error
+from .._routing import describe_routing
+from . import _scales
+from ._banks import StoredBank
+from ._blocks import DenseLayerError
+from ._checkpoint import Checkpoint, StoredBlock
+from ._headers import DTYPES, Headers
+from ._matrices import Matrix
+from ._routers import StoredRouting
+from ._shards import Shard
+from ._target import Target
+from ._tensors import Tensors
+
+Description = dict[str, Any]
+
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
+
+
+def describe(
+    source: str, revision: str | None, family: str | None, dtype: str | None, layer: int | None
+) -> Description:
+    checkpoint = Checkpoint(Headers(source, revision), family)
+    if layer is not None:
+        checkpoint.check_layer(layer)
+    calls = getattr(torch, dtype) if dtype else None
+    numbers = checkpoint.saved_layers() if layer is None else [layer]
+    return {
+        "family": checkpoint.config.model_type,
+        "decoder_layers": checkpoint.decoder_layers,
+        "layers": [{"layer": n} | _layer(checkpoint, n, calls) for n in numbers],
+    }
+
+
+def _layer(checkpoint: Checkpoint, layer: int, dtype: torch.dtype | None) -> Description:
+    target = Target("cpu", dtype, None, lossless=False)
+    try:
+        block = checkpoint.block(layer, Shard((0, 1), (0, 1), exchanged=False), target)
+        options = _options(block)
+    except DenseLayerError:
+        return {"status": "dense"}
+    except Error as refusal:
+        return {"status": "refused", "reason": str(refusal)}
+    return {
+        "status": "runs",
+        "prefix": block.formats.tensors.prefix,
+        "hidden": block.model.latent or block.model.hidden,
+        "dtype": target.dtype and _DTYPE_NAMES[target.dtype],
+        "call": _call(block),
+        "options": options,
+    }
+
+
+def _call(block: StoredBlock) -> list[str]:
+    """The fields of moekern_layer_args that a call sets beside its input and output."""
+    if not (routing := block.routing):
+        return ["ids", "weights"]
+    fields = {
+        "router_input": routing.options["needs_router_input"],
+        "token_routing.types": "type_ranges" in routing.options,
+        "token_routing.token_ids": "token_table" in routing.names,
+    }
+    return [field for field, is_needed in fields.items() if is_needed]
+
+
+def _options(block: StoredBlock) -> Description:
+    """moekern_layer_options."""
+    model, tensors = block.model, block.formats.tensors
+    found: Description = {}
+    if routing := block.routing:
+        found["routing"] = _routing(routing, tensors)
+        found["router"] = [_matrix(each, tensors, True) for each in routing.routers]
+        if name := routing.names.get("router_bias"):
+            found["router"][0]["bias"] = _tensor(name, tensors)
+    found["banks"] = [_bank(b, n * model.experts, tensors) for n, b in enumerate(block.routed)]
+    if block.shared:
+        found["shared"] = _bank(block.shared, 0, tensors)
+    if block.shared_gate:
+        found["shared_gate"] = _matrix(block.shared_gate, tensors, True)
+    elif model.averaged:
+        found["shared_gate"] = {"fill": 0}
+    weighting = model.routing.get("weighting", "output")
+    return found | {
+        "identity_experts": model.identity_experts,
+        "weighting": f"MOEKERN_WEIGHTING_{weighting.upper()}",
+    }
+
+
+def _routing(routing: StoredRouting, tensors: Tensors) -> Description:
+    recipe = {
+        k: v for k, v in routing.options.items() if k not in ("weighting", "needs_router_input")
+    }
+    fields = "top_k score groups top_groups group_rank renormalize scale sparsemixer_epsilon"
+    enums = {"score": "SCORE", "group_rank": "GROUP_RANK", "renormalize": "RENORMALIZE"}
+    found = _fields(describe_routing(parse_device("cpu"), **recipe).contents, fields, enums)
+    if ranges := recipe.get("type_ranges"):
+        found["type_ranges"] = [{"first": each.start, "count": len(each)} for each in ranges]
+    names = {key: name for key, name in routing.names.items() if key != "router_bias"}
+    return found | {key: _tensor(name, tensors) for key, name in names.items()}
+
+
+def _fields(struct: ctypes.Structure, fields: str, enums: dict[str, str]) -> Description:
+    """`enums` has the prefix of the constants of each field that holds one."""
+    found = {field: getattr(struct, field) for field in fields.split()}
+    for field, value in found.items():
+        if field in enums:
+            names = (n for n, v in vars(_abi).items() if n.startswith(enums[field]) and v == value)
+            found[field] = f"MOEKERN_{next(names)}"
+        elif isinstance(value, float):
+            found[field] = float(str(np.float32(value)))  # its shortest form
+    return found
+
+
+def _bank(bank: StoredBank, first_expert: int, tensors: Tensors) -> Description:
+    activation = describe_activation(bank.activation).contents
+    fields = _fields(activation, "function limit alpha up_offset", {"function": "ACTIVATION"})
+    found: Description = {"experts": len(bank.down), "width": bank.width, "activation": fields}
+    if bank.quantization:
+        found["quantization"] = f"MOEKERN_QUANTIZATION_{bank.quantization.upper()}"
+    static = {"input_scale": bank.input_scales, "down_input_scale": bank.down_input_scales}
+    for key, names in static.items():
+        if names:
+            patterns = {_EXPERT.sub("", name): name for name in names}
+            found[key] = [_tensor(name, tensors) for name in patterns.values()]
+    roles = {"gate": bank.ups[0]} if len(bank.ups) == 2 else {}
+    for role, matrices in (roles | {"up": bank.ups[-1], "down": bank.down}).items():
+        dense = bank.mixed[role == "down"]
+        found[role] = _runs([_matrix(each, tensors, dense) for each in matrices], first_expert)
+    return found
+
+
+def _runs(matrices: Sequence[Description], first: int) -> list[Description]:
+    """One entry for each run of experts that are stored alike."""
+    runs = []
+    for matrix, run in itertools.groupby(matrices):
+        runs.append({"first_expert": first, "experts": (count := len(list(run)))} | matrix)
+        first += count
+    return runs
+
+
+def _matrix(matrix: Matrix, tensors: Tensors, dense: bool) -> Description:
+    """moekern_matrix. If `dense`, the library takes it only as plain weights."""
+    found: Description = {"encoding": f"MOEKERN_ENCODING_{matrix.encoding.upper()}"}
+    if scales := matrix.parts.get("scales"):
+        rows, columns = (min(size, _abi.MAX_WIDTH) for size in scales.cell)
+        found |= {"block_rows": 0 if matrix.is_four_bit else rows, "block_cols": columns}
+    if dense and matrix.encoding != "plain":
+        found["dequantize"] = True
+    if matrix.transposed:
+        found["transposed"] = True
+    if outputs := matrix.fused_rows:
+        found["rows"] = {"first": outputs.start, "step": outputs.step}
+    for key, part in matrix.parts.items():
+        if part.name:
+            found[key] = _tensor(part.name.removeprefix(tensors.prefix), tensors)
+            if part.prepare is _scales.dividing:
+                found[key]["reciprocal"] = True
+    return found
+
+
+def _tensor(name: str, tensors: Tensors) -> Description:
+    dtype, shape = _DTYPE_NAMES[tensors.dtype(name)], list(tensors.shape(name))
+    if dtype == "F4":
+        shape[-1] *= 2
+    return {"name": _EXPERT.sub("{e}", name), "dtype": dtype, "shape": shape}
