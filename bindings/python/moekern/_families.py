@@ -263,7 +263,7 @@ FAMILIES = {
     ),
     "diffusion_gemma": _GEMMA.but(block=None),
     "dots1": _GLM.like(
-        "Dots1MoE", Sizes(62, 4608, None, None, 1408), norm_topk_prob=False, n_shared_experts=None
+        "Dots1MoE", Sizes(62, 4608, None, None, 1408), norm_topk_prob=False, n_shared_experts=0
     ),
     "dots3_note": _GLM.like(
         "Dots3NoteTextMoE", Sizes(46, 5120, 256, 8, 1536), shared_experts_intermediate_size=1536
