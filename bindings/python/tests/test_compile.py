@@ -206,11 +206,14 @@ def test_a_model_compiles_before_its_first_call(tensors, compile_):
     assert_same(compiled(other, x, ids, weights), other(x, ids, weights))
 
 
-def test_a_whole_model_is_one_graph_that_refuses_to_go_backward():
+def test_a_whole_model_is_one_graph_in_both_directions():
     model, tokens = small_model("cpu", num_hidden_layers=1)
     model.requires_grad_()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     logits = compiled(tokens[:1, :8], use_cache=False).logits
     assert_same(logits, model(tokens[:1, :8]).logits)
-    with pytest.raises(moekern.Error, match="no gradients"):
-        logits.sum().backward()
+    sources = list(model.parameters())
+    found = torch.autograd.grad(logits.square().sum(), sources)
+    uncompiled = torch.autograd.grad(model(tokens[:1, :8]).logits.square().sum(), sources)
+    # The compiler rounds the other layers' gradients to bf16 at other places.
+    assert all((a - b).norm() < 0.02 * b.norm() for a, b in zip(found, uncompiled, strict=True))

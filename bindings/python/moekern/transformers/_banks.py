@@ -14,6 +14,7 @@ from .._weights import repack
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _CUDA_ALIGNMENT = 16
+FP8_BLOCK = 128
 
 
 class Form(NamedTuple):
@@ -26,20 +27,28 @@ class Form(NamedTuple):
     limit: float | None = None
     alpha: float = 1.0
     up_offset: float = 0.0
+    scaled: bool = False  # its weights are fp8, and it has no biases
 
     @property
     def names(self) -> tuple[str, ...]:
         """Those of its tensors, in the order that lists of them have."""
         first = "up_proj" if self.layout == "ungated" else "gate_up_proj"
-        if self.biased:
-            return first, "down_proj", first + "_bias", "down_proj_bias"
+        if self.biased or self.scaled:
+            suffix = "_bias" if self.biased else "_scale_inv"
+            return first, "down_proj", first + suffix, "down_proj" + suffix
         return first, "down_proj"
+
+    @property
+    def activation(self) -> Activation:
+        return Activation(
+            self.function, limit=self.limit, alpha=self.alpha, up_offset=self.up_offset
+        )
 
 
 def check_weights(form: Form, tensors: Sequence[Tensor]) -> None:
     for index, (name, tensor) in enumerate(zip(form.names, tensors, strict=True)):
-        rank = 3 if index < 2 else 2
-        if tensor.dtype not in _DTYPES:
+        rank = 3 if index < 2 or form.scaled else 2
+        if tensor.dtype not in _DTYPES and not form.scaled:
             rule = "it must be in bfloat16, float16 or, on the CPU, float32"
             raise Error(f"{name} has weights in {tensor.dtype}; {rule}", Status.UNSUPPORTED)
         if tensor.ndim != rank or len(tensor) != len(tensors[0]):
@@ -51,16 +60,18 @@ def check_weights(form: Form, tensors: Sequence[Tensor]) -> None:
 
 def bank_of(form: Form, tensors: Sequence[Tensor]) -> Bank:
     first, down = tensors[:2]
-    first_bias, down_bias = tensors[2:] or (None, None)
+    first_bias, down_bias = tensors[2:] if form.biased else (None, None)
+    scales = tensors[2:] if form.scaled else ()
+    in_powers = any(scale.dtype == torch.float8_e8m0fnu for scale in scales)
     return Bank(
         first.mT if form.transposed else first,
         down.mT if form.transposed else down,
+        *scales,
         layout=form.layout,
-        activation=Activation(
-            form.function, limit=form.limit, alpha=form.alpha, up_offset=form.up_offset
-        ),
+        activation=form.activation,
         gate_up_bias=first_bias,
         down_bias=down_bias,
+        quantization="power_of_two" if in_powers else "groups",
     )
 
 

@@ -40,7 +40,8 @@ def _try_experts(module: Any) -> None:
         if any(_is_elsewhere(getattr(module, name, None)) for name in form.names):
             return
         tensors = weights_of(module, form)
-        x = tensors[0].new_zeros(1, tensors[0].shape[1 if form.transposed else 2])
+        hidden = tensors[0].shape[1 if form.transposed else 2]
+        x = tensors[0].new_zeros(1, hidden, dtype=torch.bfloat16 if form.scaled else None)
         ids = x.new_zeros(1, 1, dtype=torch.int64)
         run_experts(form, tensors, x, ids, ids.float(), None)
 

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.nn.utils import parametrize
+from transformers.integrations.finegrained_fp8 import FP8Experts
 from transformers.integrations.moe import use_experts_implementation
 
 from .._activation import Function
 from .._bank import Layout
 from .._errors import Error
-from ._banks import Form
+from ._banks import FP8_BLOCK, Form
 from ._functions import FUNCTIONS, measured_function, stock_function
-from ._probe import ALPHAS, LIMITS, SIZES, probed_activation
+from ._probe import ALPHAS, LIMITS, SIZES, probed_form
 from ._refusals import UNUSED, TracedRefusal, checked_tensor, is_method, unsupported
 
 _FOLLOWED_FLAGS = ("has_gate", "has_bias", "is_concatenated", "is_transposed")
@@ -28,7 +29,8 @@ _OTHER_FLAGS = {
     for name, parameter in inspect.signature(use_experts_implementation).parameters.items()
     if name not in ("experts_class", "experts_interface", *_FOLLOWED_FLAGS)
 }
-_SETTINGS = (*_FOLLOWED_FLAGS, *_OTHER_FLAGS, *LIMITS, *ALPHAS, "training", "_is_expert_parallel")
+_MODES = ("training", "_is_expert_parallel", "activation_scheme")
+_SETTINGS = (*_FOLLOWED_FLAGS, *_OTHER_FLAGS, *LIMITS, *ALPHAS, *_MODES)
 _ABSENT = "absent"
 _UNSET = (_ABSENT,) * len(_SETTINGS)
 _SCALARS = (bool, int, float, str, type(None))
@@ -59,7 +61,8 @@ def form_of(module: Any, traced: bool = False) -> Form | None:
         settings = tuple([_constant(owner, n, module.__dict__.get(n, _ABSENT)) for n in _SETTINGS])
     else:
         settings = tuple(map(module.__dict__.get, _SETTINGS, _UNSET))
-    parts = (*module._parameters, *module._buffers, *children)
+    present = [name for name, value in module._parameters.items() if value is not None]
+    parts = (*present, *module._buffers, *children)
     key: Any = (kind, kind.forward, kind._apply_gate, function, settings, parts)
     if traced:
         found = _form_or_refusal(*key)
@@ -80,7 +83,21 @@ def weights_of(module: Any, form: Form) -> list[Tensor]:
     if module.__dict__.get("num_experts", count) != count:
         found = f"num_experts {module.num_experts}"
         raise unsupported(owner, found, f"it must be {count}, as its weights have")
+    if form.scaled:
+        _check_blocks(owner, module.block_size, form, tensors[1])
     return tensors
+
+
+def _check_blocks(owner: str, block: Any, form: Form, down: Tensor) -> None:
+    if down.dtype != torch.float8_e4m3fn:
+        rule = "they must be in float8_e4m3fn. For four bits, use load_layer"
+        raise unsupported(owner, f"weights in {down.dtype}", rule)
+    if block is not None and tuple(block) != (FP8_BLOCK, FP8_BLOCK):
+        rule = f"it must be None or {FP8_BLOCK} by {FP8_BLOCK}"
+        raise unsupported(owner, f"block_size {block}", rule)
+    if block is not None and form.layout != "ungated" and down.shape[2] % FP8_BLOCK:
+        rule = f"it must be a multiple of {FP8_BLOCK}, or gate and up would share a scale"
+        raise unsupported(owner, f"a width of {down.shape[2]}", rule)
 
 
 def _constant(owner: str, name: str, value: Any) -> Any:
@@ -118,12 +135,11 @@ def _identified(
             raise unsupported(owner, f"{name} {settings[name]!r}", f"it must be {default!r}")
     gated, biased, concatenated, transposed = (bool(settings.get(n)) for n in _FOLLOWED_FLAGS)
     layout: Layout = "ungated" if not gated else "gate_first" if concatenated else "interleaved"
-    form = Form(layout, transposed, biased)
+    form = Form(layout, transposed, biased, scaled=issubclass(kind, FP8Experts))
     _check_parts(owner, parts, form)
     if function is not None:
         settings["act_fn"] = FUNCTIONS[function]
-    found = probed_activation(kind, form, settings)
-    return Form(*form[:3], found.function, found.limit, found.alpha, found.up_offset)
+    return probed_form(kind, form, settings)
 
 
 def _check_parts(owner: str, parts: tuple[str, ...], form: Form) -> None:

@@ -3,6 +3,8 @@
 Routers and shared experts stay with the model, as transformers' experts interface has it.
 """
 
+import itertools
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -16,11 +18,11 @@ from .._errors import Error, Status
 from .._workspace import temporary_scratch
 from ._banks import Form
 from ._form import form_of, weights_of
+from ._gradients import gradients
 from ._layers import run_experts
 from ._refusals import TracedRefusal, checked_tensor, unsupported
 
 IMPLEMENTATION = "moekern"
-_NO_GRADIENTS = "moekern is for inference; it computes no gradients"
 
 
 def experts_forward(
@@ -51,24 +53,25 @@ def _forward(module: Any, form: Form, *given: Tensor, as_operator: bool) -> Tens
     tensors = weights_of(module, form)
     x, ids = _input("hidden_states", given[0]), _input("top_k_index", given[1])
     weights = _input("top_k_weights", given[2]).float()
-    if (dtype := _autocast_dtype(tensors[0])) is not None:
+    if form.scaled:
+        dtype, x = None, x if x.itemsize == 2 else x.bfloat16()  # it is quantised anyway
+    elif (dtype := _autocast_dtype(tensors[0])) is not None:
         x = x.to(dtype)
     elif x.dtype != tensors[0].dtype:
         rule = f"outside autocast they must be in {x.dtype}, as hidden_states is"
         raise unsupported(type(module).__name__, f"weights in {tensors[0].dtype}", rule)
-    arguments = form, tensors, x, ids, weights, dtype
     output: Tensor
     if as_operator:
         output = _experts_op(x, ids, weights, tensors, dtype, *form)
     elif _is_differentiated(x, weights, *tensors):
-        output = _WithoutGradients.apply(arguments, x, weights, *tensors)  # type: ignore[no-untyped-call]
+        output = _Differentiated.apply(form, dtype, ids, x, weights, *tensors)  # type: ignore[no-untyped-call]
     else:
-        output = run_experts(*arguments)
-    return output if dtype is None else output.to(given[0].dtype)
+        output = run_experts(form, tensors, x, ids, weights, dtype)
+    return output.to(given[0].dtype)
 
 
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, experts_forward)
-ALL_FP8_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, experts_forward)  # to say why they cannot run
+ALL_FP8_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, experts_forward)
 
 
 def _input(name: str, tensor: Any) -> Tensor:
@@ -94,39 +97,65 @@ def _is_differentiated(*sources: Tensor) -> bool:
     return torch.is_grad_enabled() and any(source.requires_grad for source in sources)
 
 
-class _WithoutGradients(torch.autograd.Function):
-    """Links the output to its sources, so that no gradient can pass the experts by unnoticed."""
+def _backward(form: Form, gradient: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]) -> Any:
+    """`saved` has the ids and then the sources: x, the routes' weights and the experts' tensors."""
+    ids, *sources = saved
+    wanted = [need and (index < 2 or not form.scaled) for index, need in enumerate(needed)]
+    found = iter(_gradients_op(gradient, ids, sources, wanted, *form) if any(wanted) else ())
+    return [next(found) if is_wanted else None for is_wanted in wanted]
+
+
+class _Differentiated(torch.autograd.Function):
+    """As the operator, at less cost to the host."""
 
     @staticmethod
-    def forward(ctx: Any, arguments: Any, *sources: Tensor) -> Tensor:
-        return run_experts(*arguments)
+    def forward(ctx: Any, form: Form, dtype: Any, ids: Tensor, *sources: Tensor) -> Tensor:
+        ctx.form = form
+        ctx.save_for_backward(ids, *sources)
+        return run_experts(form, sources[2:], sources[0], ids, sources[1], dtype)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> NoReturn:
-        raise Error(_NO_GRADIENTS, Status.UNSUPPORTED)
+    def backward(ctx: Any, *gradient: Any) -> Any:
+        found = _backward(ctx.form, gradient[0], ctx.saved_tensors, ctx.needs_input_grad[3:])
+        return None, None, None, *found
 
-    jvp = backward
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise Error("moekern computes no gradients in forward mode", Status.UNSUPPORTED)
 
 
-@torch.library.custom_op("moekern::experts", mutates_args=[])
+_FORM = (
+    "str layout, bool transposed, bool biased, str function, float? limit, float alpha, "
+    "float up_offset, bool scaled"
+)
+
+
+@torch.library.custom_op(
+    "moekern::experts",
+    mutates_args=[],
+    schema=f"(Tensor x, Tensor ids, Tensor weights, Tensor[] tensors, ScalarType? dtype, {_FORM})"
+    " -> Tensor",
+)
 def _experts_op(
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    tensors: list[Tensor],
-    dtype: torch.dtype | None,
-    layout: str,
-    transposed: bool,
-    biased: bool,
-    function: str,
-    limit: float | None,
-    alpha: float,
-    up_offset: float,
+    x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], dtype: Any, *form: Any
 ) -> Tensor:
     """It names no module or layer, so one graph serves all layers of a model."""
-    form = Form._make((layout, transposed, biased, function, limit, alpha, up_offset))
     with temporary_scratch():
-        return run_experts(form, tensors, x, ids, weights, dtype)
+        return run_experts(Form(*form), tensors, x, ids, weights, dtype)
+
+
+@torch.library.custom_op(
+    "moekern::experts_gradients",
+    mutates_args=[],
+    schema=f"(Tensor gradient, Tensor ids, Tensor[] sources, bool[] wanted, {_FORM}) -> Tensor[]",
+    tags=[torch.Tag.cudagraph_unsafe],
+)
+def _gradients_op(
+    gradient: Tensor, ids: Tensor, sources: list[Tensor], wanted: list[bool], *form: Any
+) -> list[Tensor]:
+    # An operator runs with autograd shut out.
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
+        return gradients(Form(*form), gradient, ids, sources, wanted)
 
 
 @torch.library.custom_op("moekern::refuse", mutates_args=[])
@@ -136,17 +165,24 @@ def _refusal_op(x: Tensor, message: str) -> Tensor:
 
 
 def _remember_inputs(ctx: Any, inputs: Any, output: Tensor) -> None:
-    x, _, weights, tensors, *_ = inputs
-    ctx.sources = [(source.shape, source.dtype) for source in (x, weights, *tensors)]
+    x, ids, weights, tensors, _, *form = inputs
+    ctx.form = Form(*form)
+    ctx.save_for_backward(ids, x, weights, *tensors)
 
 
-def _backward(ctx: Any, gradient: Tensor) -> Any:
-    refusal = _refusal_op(gradient, _NO_GRADIENTS).sum()
-    x, weights, *tensors = (refusal.to(dtype).expand(shape) for shape, dtype in ctx.sources)
-    return x, None, weights, tensors, None, *[None] * len(Form._fields)
+def _operator_backward(ctx: Any, gradient: Tensor) -> Any:
+    of_x, _, of_weights, of_tensors, *rest = ctx.needs_input_grad
+    needed = of_x, of_weights, *of_tensors
+    x, weights, *tensors = _backward(ctx.form, gradient, ctx.saved_tensors, needed)
+    return x, None, weights, tensors, *[None] * len(rest)
+
+
+def _fake_gradients(_: Tensor, __: Tensor, sources: list[Tensor], wanted: Any, *___: Any) -> Any:
+    return [source.new_empty(source.shape) for source in itertools.compress(sources, wanted)]
 
 
 _experts_op.register_fake(lambda x, *_: x.new_empty(x.shape))
-_experts_op.register_autograd(_backward, setup_context=_remember_inputs)
+_experts_op.register_autograd(_operator_backward, setup_context=_remember_inputs)
+_gradients_op.register_fake(_fake_gradients)
 _refusal_op.register_fake(lambda x, _: x.new_empty(x.shape))
 _refusal_op.register_autograd(lambda _, gradient: (gradient, None))

@@ -1,5 +1,6 @@
 """Finds out what an experts class computes, by running its eager code on tiny experts."""
 
+import dataclasses
 import inspect
 import itertools
 import math
@@ -10,11 +11,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from transformers.integrations import moe
+from transformers.integrations.finegrained_fp8 import FP8Experts
 
 from .._activation import Activation
 from .._errors import Error
 from ._banks import Form
 from ._functions import FUNCTIONS, OFFERED
+from ._gradients import run_expert
 from ._refusals import UNUSED, unsupported
 
 _EXPERTS, _HIDDEN, _WIDTH, _TOP_K, _TOKENS = 3, 8, 6, 2, 88
@@ -37,16 +40,17 @@ class _StandIn:
         raise unsupported(self._owner, f"a forward that uses {self._prefix}{name}", UNUSED)
 
 
-def probed_activation(kind: Any, form: Form, settings: dict[str, Any]) -> Activation:
-    """That with which `form` gives what `kind` does. `settings` are the module's attributes."""
+def probed_form(kind: Any, form: Form, settings: dict[str, Any]) -> Form:
+    """`form` with the activation that gives what `kind` does with `settings` as its attributes."""
     with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
         x, ids, weights, tensors = _sample(form)
         named = dict(zip(form.names, tensors, strict=True))
         theirs = _run_eager(kind, SIZES | settings | named, x.clone(), ids, weights.clone())
         for activation in _candidates(settings):
-            ours = _run_form(form, activation, x, ids, weights, tensors)
+            tried = form._replace(**dataclasses.asdict(activation))
+            ours = _run_form(tried, x, ids, weights, tensors)
             if theirs.shape == ours.shape and _agree(ours, theirs):
-                return activation
+                return tried
     found = "an activation, gate function or forward that moekern lacks, or flags that misstate it"
     raise unsupported(kind.__name__, found, OFFERED)
 
@@ -64,6 +68,8 @@ def _sample(form: Form) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
         tensors = [tensor.mT.contiguous() for tensor in tensors]
     if form.biased:
         tensors += [draw(_EXPERTS, rows), draw(_EXPERTS, _HIDDEN)]
+    if form.scaled:
+        tensors += [torch.ones(_EXPERTS, 1, 1)] * 2
     x = draw(_TOKENS, _HIDDEN) * 2.0 ** (torch.arange(_TOKENS)[:, None] % 22 - 7)
     ids = torch.rand(_TOKENS, _EXPERTS, generator=generator).argsort()[:, :_TOP_K].contiguous()
     return x, ids, draw(_TOKENS, _TOP_K) + 1.25, tensors
@@ -73,7 +79,8 @@ def _run_eager(kind: Any, attributes: dict[str, Any], *inputs: Tensor) -> Tensor
     owner = kind.__name__
     config = _StandIn(owner, "config.", {"_experts_implementation": "eager"})
     module = _StandIn(owner, "", attributes | {"config": config})
-    vars(module)["_apply_gate"] = MethodType(kind._apply_gate, module)
+    for name in ("_apply_gate", "linear") if issubclass(kind, FP8Experts) else ("_apply_gate",):
+        vars(module)[name] = MethodType(getattr(kind, name), module)
     try:
         return _dispatcher(kind)(module, *inputs).double()
     except Error:
@@ -113,25 +120,10 @@ def _candidates(settings: dict[str, Any]) -> Iterator[Activation]:
         yield Activation("capped_silu", limit=limit)
 
 
-def _run_form(
-    form: Form, how: Activation, x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor]
-) -> Tensor:
-    def project(rows: Tensor, which: int) -> Tensor:
-        matrices = tensors[which] if form.transposed else tensors[which].mT
-        products = (rows[:, :, None] @ matrices[ids])[:, :, 0]
-        return products + tensors[2 + which][ids] if form.biased else products
-
-    gate, bound = project(x[:, None], 0), how.limit or math.inf
-    factor: Tensor | float = 1.0
-    if form.layout != "ungated":
-        interleaved = form.layout == "interleaved"
-        gate, up = (gate[..., ::2], gate[..., 1::2]) if interleaved else gate.chunk(2, -1)
-        factor = up.clamp(-bound, bound) + how.up_offset
-    if how.function == "capped_silu":
-        gated = FUNCTIONS["silu"](gate).clamp(max=bound)
-    else:
-        gated = FUNCTIONS[how.function](gate.clamp(max=bound) * how.alpha) / how.alpha
-    return (project(gated * factor, 1) * weights[..., None]).sum(1)
+def _run_form(form: Form, x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor]) -> Tensor:
+    outputs = [run_expert(form, x, expert) for expert in zip(*tensors, strict=True)]
+    routed = torch.stack(outputs)[ids, torch.arange(len(x))[:, None]]
+    return (routed * weights[..., None]).sum(1)
 
 
 def _agree(ours: Tensor, theirs: Tensor) -> bool:

@@ -48,15 +48,3 @@ def test_a_clamp_that_is_switched_off_is_no_obstacle():
         pytest.skip("this transformers keeps Step-3.7 out of the experts interface")
     kind = experts_modules.class_of("step3p7", "Step3p7Experts")
     experts_modules.check(experts_modules.make(kind, **CLAMPED | {"swiglu_limits": [0]}))
-
-
-def test_fp8_experts_are_refused_by_name():
-    from transformers.integrations import finegrained_fp8 as fp8
-
-    config = transformers.AutoConfig.for_model(
-        "mixtral", hidden_size=128, intermediate_size=128, num_hidden_layers=1, vocab_size=8
-    )
-    model = transformers.AutoModel.from_config(config, experts_implementation="moekern")
-    fp8.replace_with_fp8_linear(model, quantization_config=transformers.FineGrainedFP8Config())
-    with pytest.raises(moekern.Error, match=r"FP8Experts has .*scale_inv.* use load_layer"):
-        model.layers[0].mlp.experts(*experts_modules.batch())

@@ -302,16 +302,6 @@ def test_memory_that_the_model_lets_go_is_freed(tensors, kind, gradients):
     assert all(storage.expired() for storage in storages)
 
 
-@pytest.mark.parametrize("source", ["x", "weights", "adapter"])
-def test_no_gradient_passes_the_experts_by(source):
-    module, (x, ids, weights), factor = make(), batch(), torch.ones(())
-    parametrize.register_parametrization(module, "down_proj", Times(factor))
-    leaf = {"x": x, "weights": weights, "adapter": factor}[source].requires_grad_()
-    loss = check(module, inputs=(x, ids, weights)).add_(1).sum() + leaf.sum()
-    with pytest.raises(moekern.Error, match="no gradients"):
-        torch.autograd.grad(loss, leaf)
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_forward_gradients_are_refused():
     module, (x, *routing) = make(), batch()

@@ -97,14 +97,6 @@ def test_autocast():
         assert torch.equal(compiled(module)(*batch()), module(*batch()))
 
 
-def test_no_gradient_passes_the_experts_by():
-    module, (x, *routing) = make(), batch()
-    run = torch.compile(lambda x: module(x, *routing) + x, fullgraph=True, backend="aot_eager")
-    loss = run(x.requires_grad_()).sum()
-    with pytest.raises(moekern.Error, match="no gradients"):
-        torch.autograd.grad(loss, x)
-
-
 @pytest.mark.cuda
 @test_hook.KINDS
 @pytest.mark.parametrize("tokens", [2, 40])

@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 import safetensors.torch  # noqa: E402
-from experts_modules import error  # noqa: E402
+from experts_modules import eagerly, error  # noqa: E402
 from moekern.transformers import install, layer_from_block  # noqa: E402
 from small_models import small_model, small_tokens  # noqa: E402
 from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
@@ -74,12 +74,16 @@ def test_lora_adapters_compiled():
             assert torch.equal(torch.compile(experts, backend="eager")(*inputs), experts(*inputs))
 
 
-def test_training_an_adapter_is_refused():
+def test_an_adapter_gets_the_gradients_of_eager_experts():
     model = with_adapters("mixtral").train()
-    model.lm_head.requires_grad_()
-    loss = model(TOKENS).logits.sum()
-    with pytest.raises(moekern.Error, match="no gradients"):
-        loss.backward()
+    trained = [each for each in model.parameters() if each.requires_grad]
+    found = torch.autograd.grad(model(TOKENS).logits.square().sum(), trained)
+    with eagerly(model):
+        exact = torch.autograd.grad(model(TOKENS).logits.square().sum(), trained)
+    assert found and all(
+        error(a.flatten()[None], b.flatten()[None]) < 1e-4
+        for a, b in zip(found, exact, strict=True)
+    )
 
 
 def test_blocks_with_adapters_are_refused():
