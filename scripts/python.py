@@ -17,6 +17,7 @@ SUITES = {
     "bench": ("bench/tests", fetch.TEST_PACKAGES),
     "formats": ("tests/formats", (*fetch.BINDING_PACKAGES, "pytest")),
     "newest": ("bindings/python/tests", fetch.TEST_PACKAGES),
+    "vllm": ("bindings/python/tests/vllm_plugin", fetch.TEST_PACKAGES),
 }
 # The tests that depend on transformers' code, which `newest` repeats with its newest release.
 NEWEST = ("models", "checkpoint/test_checkpoint_keys.py")
@@ -48,6 +49,8 @@ def test(suite: str, library: str, *arguments: str) -> bool:
             raise Stop("pip could not fetch the newest transformers")
         os.environ["HF_HUB_OFFLINE"] = "1"  # from_pretrained looks for kernels on the Hub
         targets = ["-m", "not model", *(f"{folder}/{path}" for path in NEWEST)]
+    if suite == "vllm" and not _overlay(python, f"{folder}/requirements.txt", "vllm"):
+        raise Stop("pip could not fetch vLLM")
     return succeeds(python, "-m", "pytest", "-q", *targets, *arguments)
 
 

@@ -1,5 +1,5 @@
-# The pytest suites, which scripts/python.py describes. The first four need only the library.
-pytest_suites = {'python': 'bindings', 'bench': [], 'formats': [], 'newest': []}
+# The pytest suites, which scripts/python.py describes. The first five need only the library.
+pytest_suites = {'python': 'bindings', 'bench': [], 'formats': [], 'newest': [], 'vllm': []}
 if get_option('tests')
   pytest_suites += {'header': 'bindings', 'wheel': 'bindings', 'dev': []}
 endif
