@@ -20,7 +20,7 @@ BENCH_MODULES = (
     "balance",
     "exchange",
 )
-NAMED_SUITES = ("python", "bench", "formats", "newest", "vllm")
+NAMED_SUITES = ("python", "bench", "formats", "newest", "vllm", "sglang")
 SUITES = ("native", *NAMED_SUITES)  # "native" is all that Meson has beside those
 
 

@@ -38,6 +38,10 @@ def _venv_with(*names: str) -> Path:
     return VENV / "bin"
 
 
+def uv() -> Path:
+    return _venv_with() / "uv"
+
+
 def python_with(*names: str) -> Path:
     """An interpreter that has these packages: the running one, if it does."""
     suffices = all(_has(name, sys.path) for name in names)

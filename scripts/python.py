@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shutil
 from pathlib import Path
 
 from scripts import build, fetch
@@ -17,22 +18,32 @@ SUITES = {
     "bench": ("bench/tests", fetch.TEST_PACKAGES),
     "formats": ("tests/formats", (*fetch.BINDING_PACKAGES, "pytest")),
     "newest": ("bindings/python/tests", fetch.TEST_PACKAGES),
+    "sglang": ("bindings/python/tests/sglang_plugin", fetch.TEST_PACKAGES),
     "vllm": ("bindings/python/tests/vllm_plugin", fetch.TEST_PACKAGES),
 }
 # The tests that depend on transformers' code, which `newest` repeats with its newest release.
 NEWEST = ("models", "checkpoint/test_checkpoint_keys.py")
+SERVERS = ("vllm", "sglang")
+
+
+def _installer(python: Path, home: str) -> list[str | Path]:
+    if home in SERVERS:  # whose many files take pip half a minute
+        return [fetch.uv(), "pip", "install", "--no-cache", f"--python={python}"]
+    options = ["--no-cache-dir", "--no-compile", "--retries=1"]
+    options += ["--ignore-requires-python"]  # gpt-oss asks for more than its reader needs
+    return [python, "-m", "pip", "install", *options]
 
 
 def _overlay(python: Path, requirements: str, home: str) -> bool:
-    """Puts each paragraph's packages before the interpreter's own. False if pip fails on one."""
+    """Puts each paragraph's packages before the interpreter's own. False if one cannot be had."""
     folders = []
     for paragraph in (ROOT / requirements).read_text().split("\n\n"):
         wanted = re.findall(r"^[^#\s]+", paragraph, re.MULTILINE)
         folder = fetch.TOOLS / home / hashlib.sha256(f"{python}{wanted}".encode()).hexdigest()[:12]
         if not folder.exists():
-            options = ["--quiet", "--no-cache-dir", "--no-compile", "--no-deps", "--retries=1"]
-            options += ["--ignore-requires-python"]  # gpt-oss asks for more than its reader needs
-            succeeds(python, "-m", "pip", "install", *options, "--target", folder, *wanted)
+            options: list[str | Path] = ["--quiet", "--no-deps", "--target", folder]
+            if not succeeds(*_installer(python, home), *options, *wanted):
+                shutil.rmtree(folder, ignore_errors=True)
         folders.append(folder)
     prepend("PYTHONPATH", *folders)
     return all(folder.exists() for folder in folders)
@@ -49,8 +60,8 @@ def test(suite: str, library: str, *arguments: str) -> bool:
             raise Stop("pip could not fetch the newest transformers")
         os.environ["HF_HUB_OFFLINE"] = "1"  # from_pretrained looks for kernels on the Hub
         targets = ["-m", "not model", *(f"{folder}/{path}" for path in NEWEST)]
-    if suite == "vllm" and not _overlay(python, f"{folder}/requirements.txt", "vllm"):
-        raise Stop("pip could not fetch vLLM")
+    if suite in SERVERS and not _overlay(python, f"{folder}/requirements.txt", suite):
+        raise Stop(f"uv could not fetch {suite}")
     return succeeds(python, "-m", "pytest", "-q", *targets, *arguments)
 
 

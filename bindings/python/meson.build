@@ -1,5 +1,6 @@
-# The pytest suites, which scripts/python.py describes. The first five need only the library.
-pytest_suites = {'python': 'bindings', 'bench': [], 'formats': [], 'newest': [], 'vllm': []}
+# The pytest suites, which scripts/python.py describes. The first six need only the library.
+pytest_suites = {'python': 'bindings', 'bench': [], 'formats': [], 'newest': []}
+pytest_suites += {'vllm': [], 'sglang': []}
 if get_option('tests')
   pytest_suites += {'header': 'bindings', 'wheel': 'bindings', 'dev': []}
 endif

@@ -1,28 +1,19 @@
 """Runs vLLM's MoE layers on moekern, if VLLM_USE_MOEKERN=1. vLLM finds it by an entry point."""
 
-import os
-
-from .._errors import Error
+from .._switch import is_on
 
 __all__ = ["register"]
 
 _SWITCH = "VLLM_USE_MOEKERN"
 
 
-def _is_chosen() -> bool:
-    value = os.environ.get(_SWITCH) or "0"
-    if value not in ("0", "1"):
-        raise Error(f"{_SWITCH} is {value!r}; it must be 0 or 1")
-    return value == "1"
-
-
 def register() -> None:
     """vLLM calls this in each of its processes. Unless chosen, it imports and changes nothing."""
-    if _is_chosen():
+    if is_on(_SWITCH):
         from vllm import envs
 
         from . import _choice
 
         # vLLM hashes the variables that it knows into the key of its compiled models.
-        envs.environment_variables[_SWITCH] = _is_chosen
+        envs.environment_variables[_SWITCH] = lambda: True
         _choice.install()

@@ -13,11 +13,11 @@ import moekern
 import pytest
 import vllm
 from moekern.vllm import _choice
+from server_checkpoints import SCHEMES, Checkpoint, fp8, gptq
 from vllm import envs, plugins
 from vllm.config import LoRAConfig
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.oracle.base import MoEKernelOracle
-from vllm_checkpoints import SCHEMES, Checkpoint, fp8, gptq
 from vllm_layers import Block, new_config
 
 pytestmark = pytest.mark.usefixtures("one_rank")

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from server_checkpoints import FP8_BOUND, SCHEMES, Checkpoint, relative_error
 from vllm.config.quantization import resolve_quantization_config
 from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
 from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
-from vllm_checkpoints import FP8_BOUND, SCHEMES, Checkpoint
-from vllm_layers import Block, bytes_held, only_the_best, own_routing, relative_error
+from vllm_layers import Block, bytes_held, only_the_best, own_routing
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 from moekern.vllm import _choice
+from server_checkpoints import SCHEMES, Checkpoint
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm_checkpoints import SCHEMES, Checkpoint
 from vllm_layers import Block, new_config, only_the_best, own_routing
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("one_rank")]

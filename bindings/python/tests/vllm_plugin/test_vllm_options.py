@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from server_checkpoints import Checkpoint, relative_error
 from torch.nn import functional
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.activation import SiluAndMulWithClamp, SwigluStepAndMul
@@ -12,8 +13,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts_capturer import (
     bind_routed_experts_capturer,
 )
 from vllm.model_executor.layers.fused_moe.router import router_factory
-from vllm_checkpoints import Checkpoint
-from vllm_layers import DEVICE, Block, new_config, own_routing, relative_error
+from vllm_layers import DEVICE, Block, new_config, own_routing
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 both_routings = pytest.mark.parametrize("routing", [None, own_routing], ids=["logits", "ids"])

@@ -5,11 +5,11 @@ from unittest import mock
 
 import pytest
 import torch
+from server_checkpoints import SCHEMES, Checkpoint
 from vllm.distributed import get_ep_group
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.distributed.eplb.eplb_communicator import create_eplb_communicator
 from vllm.distributed.eplb.rebalance_execute import rearrange_expert_weights_inplace
-from vllm_checkpoints import SCHEMES, Checkpoint
 from vllm_layers import DEVICE, Block, new_config, own_routing, ranks_started
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="vLLM runs on the one GPU")

@@ -8,6 +8,7 @@ from unittest import mock
 
 import moekern.vllm
 import torch
+from server_checkpoints import relative_error
 from vllm import distributed
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
@@ -148,10 +149,6 @@ class Block(torch.nn.Module):
         assert self.is_ours
         error = self.error(self(x, logits), x, logits, **options)
         assert error < self.checkpoint.bound, f"{self.checkpoint.scheme} is off by {error}"
-
-
-def relative_error(found, exact):
-    return float((found.cpu().double() - exact).norm() / exact.norm())
 
 
 def bytes_held(module):

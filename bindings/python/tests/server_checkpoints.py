@@ -1,4 +1,4 @@
-"""Random checkpoints of one layer's experts, under each format's own names."""
+"""Random checkpoints of one layer's experts, under each format's names, for servers to load."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -176,6 +176,10 @@ def _tensor(array):
         words = torch.from_numpy(array.view(f"i{array.itemsize}"))
         return words.view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)
+
+
+def relative_error(found, exact):
+    return float((found.cpu().double() - exact).norm() / exact.norm())
 
 
 class Checkpoint:

@@ -1,0 +1,56 @@
+"""What SGLang gives its Triton runner, as a Bank."""
+
+from typing import Any
+
+from .._activation import Activation
+from .._bank import Bank, Layout
+from .._errors import Error
+
+_OTHER_FORMATS = ("mxfp8", "int8_w8a8", "int8_w8a16", "int4_w4a16")
+_FP8_BLOCK = [128, 128]
+
+
+def bank_of(config: Any, info: Any) -> Bank:
+    for name in _OTHER_FORMATS:
+        if getattr(info, "use_" + name):
+            raise Error(f"their format is {name}; it must be 16 bits or fp8")
+    blocks = info.block_shape if info.use_fp8_w8a8 else None
+    for block in blocks, blocks and info.w2_block_shape:
+        if block is not None and list(block) != _FP8_BLOCK:
+            raise Error(f"their fp8 blocks are {list(block)}; they must be {_FP8_BLOCK}")
+    return Bank(
+        info.w13_weight,
+        info.w2_weight,
+        info.w13_scale,
+        info.w2_scale,
+        layout=_layout(config, info),
+        activation=_activation(config),
+        gate_up_bias=info.b13,
+        down_bias=info.b2,
+        input_scale=info.a13_scale,
+        down_input_scale=info.a2_scale,
+        # One dynamic scale for a batch would not be invariant.
+        quantization="tokens"
+        if info.use_fp8_w8a8 and blocks is None and info.a13_scale is None
+        else "groups",
+    )
+
+
+def _layout(config: Any, info: Any) -> Layout:
+    if not config.is_gated:
+        return "ungated"
+    like_gpt_oss = config.gemm1_alpha is not None and config.gate_up_interleaved
+    return "interleaved" if like_gpt_oss or info.fuse_swiglu_interleaved else "gate_first"
+
+
+def _activation(config: Any) -> Activation:
+    name, alpha, limit = config.activation, config.gemm1_alpha, config.gemm1_clamp_limit
+    if name == "silu" and config.is_gated:
+        if alpha is not None:
+            return Activation(limit=limit, alpha=alpha, up_offset=1)
+        if limit is not None:
+            return Activation("capped_silu", limit=limit)
+        return Activation(limit=config.swiglu_limit)
+    if name in ("silu", "gelu", "gelu_tanh", "relu2") and limit is None:
+        return Activation(name)
+    raise Error(f"it lacks their activation, {name}{'' if limit is None else ' with a limit'}")
