@@ -71,7 +71,12 @@ def test_a_layer_runs_what_is_quantised_into_its_memory(arrays):
     values, scales = quantize_weights(arrays.put(gate_up), fused=True, out=(parts[0], parts[2]))
     assert values is parts[0] and scales is parts[2]
     quantize_weights(arrays.put(down), out=(parts[1], parts[3]))
-    fresh = Layer(*map(arrays.put, cases.encode(gate_up, down, "fp8")), top_k=TOP_K)
+    # On the same device, since torch's GPU division rounds otherwise than NumPy's.
+    first, second = (
+        quantize_weights(arrays.put(gate_up), fused=True),
+        quantize_weights(arrays.put(down)),
+    )
+    fresh = Layer(first[0], second[0], first[1], second[1], top_k=TOP_K)
     assert same_bits(arrays.get(layer(x, logits=logits)), arrays.get(fresh(x, logits=logits)))
 
 
