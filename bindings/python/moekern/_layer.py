@@ -73,7 +73,7 @@ class Layer(Owner):
     All arrays are used in place and kept alive, so their values may change between calls.
     """
 
-    _keeps_arrays = True  # a subclass that does not must know them to be alive at each call
+    _keeps_arrays = True
     _only_checks = False
 
     @takes_dlpack
@@ -316,6 +316,12 @@ class Layer(Owner):
             run = functools.partial(exchange._step, "layer_run", self._handle)
         run_in_workspace(run, args, wanted, self._context, stream, graph)
         return out
+
+
+class BorrowingLayer(Layer):
+    """It keeps no array alive, so its caller must know them to be so at each call."""
+
+    _keeps_arrays = False
 
 
 class _Check(Layer):

@@ -10,7 +10,7 @@ import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from .._errors import Error
-from .._layer import Layer
+from .._layer import BorrowingLayer, Layer
 from ._weights import bank_of
 
 TESTED_VERSION = "1.0"
@@ -46,12 +46,6 @@ def _take_over(result: None, runner: Any, *arguments: Any, **options: Any) -> No
         _leave("they run in steps, as LoRA needs")
     else:
         runner.fused_func = _Experts(runner.fused_func)
-
-
-class _BorrowingLayer(Layer):
-    """Each call checks the weights' addresses, so offloaded weights need not be kept alive."""
-
-    _keeps_arrays = False
 
 
 class _Experts:
@@ -100,4 +94,4 @@ def _new_layer(info: Any, config: Any, dtype: torch.dtype) -> Layer:
     if dtype == torch.float32 and info.use_fp8_w8a8:
         raise Error("activations are float32; with quantised weights they must have 16 bits")
     on_input = config.apply_router_weight_on_input
-    return _BorrowingLayer(bank_of(config, info), weighting="input" if on_input else "output")
+    return BorrowingLayer(bank_of(config, info), weighting="input" if on_input else "output")

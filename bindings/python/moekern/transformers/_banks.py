@@ -1,20 +1,23 @@
 """Experts' weights as a Bank: where they lie if the kernels can read that, and else as a copy."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._activation import Activation, Function
 from .._bank import Bank, Layout
-from .._context import Context
+from .._context import Context, context_for
 from .._errors import Error, Status
+from .._packed import Packed, pack
 from .._weights import repack
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _CUDA_ALIGNMENT = 16
+_RANKS = {"plain": (3, 3, 2, 2), "fp8": (3, 3, 3, 3), "mxfp4": (3, 2, 2, 2)}
 FP8_BLOCK = 128
+MX_GROUP = 32
 
 
 class Form(NamedTuple):
@@ -27,13 +30,14 @@ class Form(NamedTuple):
     limit: float | None = None
     alpha: float = 1.0
     up_offset: float = 0.0
-    scaled: bool = False  # its weights are fp8, and it has no biases
+    # fp8 has scales and no biases. mxfp4 has packed rows: [E, 2, bytes] and [E, bytes].
+    encoding: Literal["plain", "fp8", "mxfp4"] = "plain"
 
     @property
     def names(self) -> tuple[str, ...]:
         """Those of its tensors, in the order that lists of them have."""
         first = "up_proj" if self.layout == "ungated" else "gate_up_proj"
-        if self.biased or self.scaled:
+        if self.biased or self.encoding == "fp8":
             suffix = "_bias" if self.biased else "_scale_inv"
             return first, "down_proj", first + suffix, "down_proj" + suffix
         return first, "down_proj"
@@ -47,8 +51,8 @@ class Form(NamedTuple):
 
 def check_weights(form: Form, tensors: Sequence[Tensor]) -> None:
     for index, (name, tensor) in enumerate(zip(form.names, tensors, strict=True)):
-        rank = 3 if index < 2 or form.scaled else 2
-        if tensor.dtype not in _DTYPES and not form.scaled:
+        rank = _RANKS[form.encoding][index]
+        if tensor.dtype not in _DTYPES and form.encoding == "plain":
             rule = "it must be in bfloat16, float16 or, on the CPU, float32"
             raise Error(f"{name} has weights in {tensor.dtype}; {rule}", Status.UNSUPPORTED)
         if tensor.ndim != rank or len(tensor) != len(tensors[0]):
@@ -58,10 +62,35 @@ def check_weights(form: Form, tensors: Sequence[Tensor]) -> None:
             raise Error(f"{name} is on {tensor.device}; it must be on {tensors[0].device}")
 
 
+def as_packed(tensors: Sequence[Tensor]) -> list[Packed]:
+    """Gate, up and down of MXFP4 experts, whose biases tell their sizes."""
+    width, hidden = tensors[2].shape[1] // 2, tensors[3].shape[1]
+    context = context_for("gate_up_proj", tensors[0], None)
+
+    def view(rows: Tensor, outputs: int, inputs: int) -> Packed:
+        values, scales = (
+            torch.empty(outputs, inputs // count, dtype=torch.uint8, device="meta")
+            for count in (2, MX_GROUP)
+        )
+        return pack(values, scales, "mxfp4", context=context).with_data(rows)
+
+    halves = (view(rows, width, hidden) for rows in tensors[0].unbind(1))
+    return [*halves, view(tensors[1], hidden, width)]
+
+
 def bank_of(form: Form, tensors: Sequence[Tensor]) -> Bank:
+    if form.encoding == "mxfp4":
+        gate, up, down_rows = as_packed(tensors)
+        return Bank(
+            (gate, up),
+            down_rows,
+            activation=form.activation,
+            gate_up_bias=(tensors[2][:, ::2], tensors[2][:, 1::2]),
+            down_bias=tensors[3],
+        )
     first, down = tensors[:2]
     first_bias, down_bias = tensors[2:] if form.biased else (None, None)
-    scales = tensors[2:] if form.scaled else ()
+    scales = tensors[2:] if form.encoding == "fp8" else ()
     in_powers = any(scale.dtype == torch.float8_e8m0fnu for scale in scales)
     return Bank(
         first.mT if form.transposed else first,
@@ -77,6 +106,8 @@ def bank_of(form: Form, tensors: Sequence[Tensor]) -> Bank:
 
 def lie_ready(form: Form, tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> bool:
     """Whether the kernels can read them in place. `dtype` is one that they must be cast to."""
+    if form.encoding == "mxfp4":
+        return True
     matrices = (each.mT if form.transposed else each for each in tensors[:2])
     biases_fit = all(bias.is_contiguous() for bias in tensors[2:])
     return biases_fit and all(_lies_ready(matrix, dtype) for matrix in matrices)

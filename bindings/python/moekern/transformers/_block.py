@@ -11,13 +11,13 @@ from .._context import Context
 from .._exchange import Exchange
 from .._families import Arguments
 from .._graphs import capturing
-from .._layer import Layer, _kept
+from .._layer import BorrowingLayer, Layer, _kept
 from .._linear import linear
 from .._routing import Recipe
 from .._stages import route
 from .._workspace import Workspace
 from ._banks import bank_of, copied, lie_ready, routed
-from ._layers import BorrowingLayer, context_of, cpu_context
+from ._layers import context_of, cpu_context
 from ._reader import Experts, read_block
 from ._refusals import DENSE
 from ._snapshot import Snapshot

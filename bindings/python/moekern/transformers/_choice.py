@@ -17,6 +17,7 @@ from .._errors import Error, Status
 from ._form import form_of, weights_of
 from ._hook import IMPLEMENTATION
 from ._layers import run_experts
+from ._mxfp4 import PackedExperts
 
 
 def install(model: Any) -> int:
@@ -41,7 +42,9 @@ def _try_experts(module: Any) -> None:
             return
         tensors = weights_of(module, form)
         hidden = tensors[0].shape[1 if form.transposed else 2]
-        x = tensors[0].new_zeros(1, hidden, dtype=torch.bfloat16 if form.scaled else None)
+        x = tensors[0].new_zeros(
+            1, hidden, dtype=torch.bfloat16 if form.encoding == "fp8" else None
+        )
         ids = x.new_zeros(1, 1, dtype=torch.int64)
         run_experts(form, tensors, x, ids, ids.float(), None)
 
@@ -65,6 +68,8 @@ def _survey(model: nn.Module) -> dict[str, str | None]:
             place = f"{path}.{name} ({kind})".lstrip(".")
             if _has_interface(module):
                 found[place] = _why_bypassed(parent, module)
+            elif isinstance(module, PackedExperts):
+                found[place] = None
             elif _is_other_experts(name, kind) and not any(map(_has_interface, module.modules())):
                 found[place] = "does not use transformers' experts interface"
     return found

@@ -83,7 +83,7 @@ def weights_of(module: Any, form: Form) -> list[Tensor]:
     if module.__dict__.get("num_experts", count) != count:
         found = f"num_experts {module.num_experts}"
         raise unsupported(owner, found, f"it must be {count}, as its weights have")
-    if form.scaled:
+    if form.encoding == "fp8":
         _check_blocks(owner, module.block_size, form, tensors[1])
     return tensors
 
@@ -135,7 +135,9 @@ def _identified(
             raise unsupported(owner, f"{name} {settings[name]!r}", f"it must be {default!r}")
     gated, biased, concatenated, transposed = (bool(settings.get(n)) for n in _FOLLOWED_FLAGS)
     layout: Layout = "ungated" if not gated else "gate_first" if concatenated else "interleaved"
-    form = Form(layout, transposed, biased, scaled=issubclass(kind, FP8Experts))
+    form = Form(
+        layout, transposed, biased, encoding="fp8" if issubclass(kind, FP8Experts) else "plain"
+    )
     _check_parts(owner, parts, form)
     if function is not None:
         settings["act_fn"] = FUNCTIONS[function]

@@ -10,17 +10,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .._packed import Packed
+from .._stages import align, gemm
 from .._weights import scale_count
-from ._banks import FP8_BLOCK, Form
+from ._banks import FP8_BLOCK, Form, as_packed
 from ._functions import FUNCTIONS
 
 
 def run_expert(form: Form, x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
     """`tensors` are those of one expert. Activations are not quantised."""
+    if form.encoding == "mxfp4":
+        gate, up, down = (_unpacked(each, x) for each in as_packed([t[None] for t in tensors]))
+        tensors = torch.stack([gate, up], 1).flatten(0, 1), down, *tensors[2:]
 
     def project(rows: Tensor, which: int) -> Tensor:
         matrix = tensors[which].mT if form.transposed else tensors[which]
-        if form.scaled:
+        if form.encoding == "fp8":
             matrix = _dequantized(matrix, tensors[2 + which])
         bias = tensors[2 + which].to(x.dtype) if form.biased else None
         return functional.linear(rows.to(x.dtype), matrix.to(x.dtype), bias)
@@ -47,6 +52,14 @@ def _dequantized(matrix: Tensor, scales: Tensor) -> Tensor:
         span = FP8_BLOCK if count == scale_count(size) else size // count
         scales = scales.repeat_interleave(span, side).narrow(side, 0, size)
     return matrix.float() * scales
+
+
+def _unpacked(matrix: Packed, like: Tensor) -> Tensor:
+    """Only the library reads packed weights, so this is their product with the identity."""
+    inputs = matrix.shape[-1]
+    routes = align(like.new_zeros(inputs, 1, dtype=torch.int32), 1, 16)
+    identity = torch.eye(inputs, dtype=like.dtype, device=like.device)
+    return gemm(identity, matrix, routes, 16).view(inputs, -1).mT
 
 
 def gradients(

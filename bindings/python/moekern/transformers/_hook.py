@@ -32,7 +32,7 @@ def experts_forward(
     if torch.compiler.is_dynamo_compiling():
         try:
             if (form := form_of(module, traced=True)) is not None:
-                return _forward(module, form, *given, as_operator=True)
+                return forward_as(module, form, *given)
         except TracedRefusal as refusal:
             return _refusal_op(hidden_states, refusal.args[0])
     return _untraced(module, *given)
@@ -41,27 +41,32 @@ def experts_forward(
 def _eager_forward(module: Any, *given: Tensor) -> Tensor:
     form = form_of(module)
     assert form is not None
-    is_recorded = bool(torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
-    return _forward(module, form, *given, as_operator=is_recorded)
+    return forward_as(module, form, *given)
 
 
 # Where the compiler gives up on a frame, it would still enter those that the frame calls.
 _untraced = outside_graph(_eager_forward, "moekern can read these experts only when they are run")
 
 
-def _forward(module: Any, form: Form, *given: Tensor, as_operator: bool) -> Tensor:
+def _is_recorded() -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    return bool(torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
+
+
+def forward_as(module: Any, form: Form, *given: Tensor) -> Tensor:
     tensors = weights_of(module, form)
     x, ids = _input("hidden_states", given[0]), _input("top_k_index", given[1])
     weights = _input("top_k_weights", given[2]).float()
-    if form.scaled:
-        dtype, x = None, x if x.itemsize == 2 else x.bfloat16()  # it is quantised anyway
+    if form.encoding != "plain":
+        dtype, x = None, x if x.itemsize == 2 else x.bfloat16()  # as quantised weights need
     elif (dtype := _autocast_dtype(tensors[0])) is not None:
         x = x.to(dtype)
     elif x.dtype != tensors[0].dtype:
         rule = f"outside autocast they must be in {x.dtype}, as hidden_states is"
         raise unsupported(type(module).__name__, f"weights in {tensors[0].dtype}", rule)
     output: Tensor
-    if as_operator:
+    if _is_recorded():
         output = _experts_op(x, ids, weights, tensors, dtype, *form)
     elif _is_differentiated(x, weights, *tensors):
         output = _Differentiated.apply(form, dtype, ids, x, weights, *tensors)  # type: ignore[no-untyped-call]
@@ -100,7 +105,7 @@ def _is_differentiated(*sources: Tensor) -> bool:
 def _backward(form: Form, gradient: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]) -> Any:
     """`saved` has the ids and then the sources: x, the routes' weights and the experts' tensors."""
     ids, *sources = saved
-    wanted = [need and (index < 2 or not form.scaled) for index, need in enumerate(needed)]
+    wanted = [need and (index < 2 or form.encoding == "plain") for index, need in enumerate(needed)]
     found = iter(_gradients_op(gradient, ids, sources, wanted, *form) if any(wanted) else ())
     return [next(found) if is_wanted else None for is_wanted in wanted]
 
@@ -126,7 +131,7 @@ class _Differentiated(torch.autograd.Function):
 
 _FORM = (
     "str layout, bool transposed, bool biased, str function, float? limit, float alpha, "
-    "float up_offset, bool scaled"
+    "float up_offset, str encoding"
 )
 
 

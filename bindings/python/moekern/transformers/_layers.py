@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._context import Context, context_for
-from .._layer import Layer
+from .._layer import BorrowingLayer, Layer
 from ._banks import Form, bank_of, check_weights, copied, lie_ready, routed
 
 _MOST_LAYERS = 1024
@@ -17,10 +17,6 @@ _MOST_LAYERS = 1024
 _layers: dict[object, Layer] = {}
 _cpu_contexts: weakref.WeakValueDictionary[int, Context] = weakref.WeakValueDictionary()
 _in_use = threading.local()
-
-
-class BorrowingLayer(Layer):
-    _keeps_arrays = False
 
 
 def context_of(tensor: Tensor) -> Context:

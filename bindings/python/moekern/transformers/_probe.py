@@ -68,7 +68,7 @@ def _sample(form: Form) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
         tensors = [tensor.mT.contiguous() for tensor in tensors]
     if form.biased:
         tensors += [draw(_EXPERTS, rows), draw(_EXPERTS, _HIDDEN)]
-    if form.scaled:
+    if form.encoding == "fp8":
         tensors += [torch.ones(_EXPERTS, 1, 1)] * 2
     x = draw(_TOKENS, _HIDDEN) * 2.0 ** (torch.arange(_TOKENS)[:, None] % 22 - 7)
     ids = torch.rand(_TOKENS, _EXPERTS, generator=generator).argsort()[:, :_TOP_K].contiguous()
