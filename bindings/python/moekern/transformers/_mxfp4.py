@@ -94,7 +94,7 @@ def _wrap_choice(theirs: Any) -> Any:
         )
         if not (is_mxfp4 and is_ours) or getattr(given, "dequantize", False):
             return theirs(config, given, device_map, *arguments, **options)
-        config.quantization_config = Mxfp4Config.from_dict(stored)
+        config.quantization_config = Mxfp4Config(**stored)
         return _Quantizer(config.quantization_config, pre_quantized=True), config, device_map
 
     return choose
