@@ -108,15 +108,14 @@ class Library:
     def plan(self, batch: Batch) -> str:
         return self._layer.plan(batch.x, logits=batch.logits)
 
-    @staticmethod
-    def without_binding(call: Call, batch: Batch) -> Work:
+    def without_binding(self, call: Call, batch: Batch) -> Work:
         """The C call that `call` makes for `batch`, with its arguments ready; gives its status."""
-        with mock.patch("moekern._layer.call") as made:
+        with mock.patch.object(self._layer, "_launch") as made:
             call(batch)
-        name, layer, workspace, args, stream = made.call_args.args
+        layer, (workspace, args, stream) = self._layer._handle, made.call_args.args
         # Plain words cost ctypes less than structs do.
         words = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)
-        function = ctypes.cast(_library._functions()[name], words)
+        function = ctypes.cast(_library._functions()["layer_run"], words)
         return partial(function, layer.opaque, workspace.opaque, ctypes.byref(args), stream, None)
 
     def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -78,7 +78,7 @@ class Trial:
         if fault:
             result.failures.append(fault)
         if host:
-            result.host_us = host_us_per_call(Library.without_binding(call, self._batches[0]))
+            result.host_us = host_us_per_call(self._library.without_binding(call, self._batches[0]))
 
     def time_stages(self) -> None:
         stages = self._library.run_stages(self._batches)

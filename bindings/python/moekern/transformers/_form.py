@@ -29,14 +29,14 @@ _OTHER_FLAGS = {
     for name, parameter in inspect.signature(use_experts_implementation).parameters.items()
     if name not in ("experts_class", "experts_interface", *_FOLLOWED_FLAGS)
 }
-_MODES = ("training", "_is_expert_parallel", "activation_scheme")
-_SETTINGS = (*_FOLLOWED_FLAGS, *_OTHER_FLAGS, *LIMITS, *ALPHAS, *_MODES)
+_MODES = ("training", "_is_expert_parallel")
+_FP8_SETTINGS = ("activation_scheme", "limit_after_act", "gate_softcap", "up_softcap")
+_SETTINGS = (*_FOLLOWED_FLAGS, *_OTHER_FLAGS, *LIMITS, *ALPHAS, *_MODES, *_FP8_SETTINGS)
 _ABSENT = "absent"
 _UNSET = (_ABSENT,) * len(_SETTINGS)
 _SCALARS = (bool, int, float, str, type(None))
 
 _USUAL = frozenset([*vars(nn.Module()), *_SETTINGS, *SIZES, "config", "_is_hf_initialized"])
-_QUANTISERS_FLAGS = ("limit_after_act",)  # only for modules that take its place
 # From these, torch's pruning, weight norm and spectral norm make a weight before each call.
 _SOURCE_SUFFIXES = ("_orig", "_mask", "_g", "_u", "_v")
 
@@ -158,7 +158,7 @@ def _check_other_attributes(owner: str, module: Any, form: Form) -> None:
     """The probe has shown that eager code reads none. A flag or tensor is still no mere label."""
     for name in module.__dict__.keys() - _USUAL:
         value = module.__dict__[name]
-        if name.startswith("_") or name in form.names or name in _QUANTISERS_FLAGS:
+        if name.startswith("_") or name in form.names:
             continue
         if value is True:
             raise unsupported(owner, f"the flag {name}", UNUSED)

@@ -58,6 +58,7 @@ FORMS = {
     "powers of two": {"scale_fmt": "ue8m0"},
     "whole matrices": {"weight_block_size": None, "width": 48},
     "a clamp": {"settings": {"swiglu_limit": 1.5}},
+    "a clamp after SiLU": {"settings": {"swiglu_limit": 1.5, "limit_after_act": True}},
     "gpt-oss's form": {"settings": {"swiglu_limit": 1.5, "swiglu_alpha": 1.7}},
 }
 
@@ -121,7 +122,7 @@ REFUSED = {
     "child gate_up_proj_activation_scale": {"activation_scheme": "static"},
     r"block_size \(64, 64\)": {"weight_block_size": (64, 64)},
     "a width of 96": {"width": 96},
-    "weights in torch.int8": {"settings": {"expert_dtype": "fp4"}},
+    "weights in torch.int8": {"settings": {"expert_dtype": "fp4"}, "expert_dtype": "fp4"},
 }
 
 
