@@ -35,13 +35,13 @@ _QUANTIZATIONS = {
     "none": _abi.QUANTIZATION_NONE,
 }
 _MATRIX_SIZE = ctypes.sizeof(_abi.Matrix)
-_BLOCK = 128
+FP8_BLOCK = 128
 _E4M3_LARGEST = 448.0
 _SMALLEST_MAGNITUDE = 1e-10  # keeps the scale of an all-zero block above zero
 
 
 def scale_count(width: int) -> int:
-    return -(-width // _BLOCK)
+    return -(-width // FP8_BLOCK)
 
 
 def quantization_code(quantization: Quantization) -> int:
@@ -49,7 +49,7 @@ def quantization_code(quantization: Quantization) -> int:
 
 
 def block_offset(name: str, value: int) -> int:
-    return integer(name, value, 0, _BLOCK - 1)
+    return integer(name, value, 0, FP8_BLOCK - 1)
 
 
 def matrix(
@@ -173,8 +173,8 @@ def quantize_weights(
         # The last of the gate's and all after it then share their scales, and both readings agree.
         width = rows // 2
         is_width = rows % (2 * _abi.WIDTH_MULTIPLE) == 0
-        ambiguous = is_width and width % _BLOCK > _BLOCK // 2
-        _quantize_blocks(alias(w), values, scales, width // _BLOCK if ambiguous else None)
+        ambiguous = is_width and width % FP8_BLOCK > FP8_BLOCK // 2
+        _quantize_blocks(alias(w), values, scales, width // FP8_BLOCK if ambiguous else None)
     return values, scales
 
 
@@ -182,9 +182,9 @@ def _quantize_blocks(source: Any, values: Any, scales: Any, shared_from: int | N
     amax = library_of("w", source).amax
     experts, rows, columns = source.shape
     _, block_rows, block_columns = scales.shape
-    padded = empty(source, (block_rows * _BLOCK, block_columns * _BLOCK), "float32")
+    padded = empty(source, (block_rows * FP8_BLOCK, block_columns * FP8_BLOCK), "float32")
     padded[:] = 0
-    blocks = padded.reshape(block_rows, _BLOCK, block_columns, _BLOCK)
+    blocks = padded.reshape(block_rows, FP8_BLOCK, block_columns, FP8_BLOCK)
     for expert in range(experts):  # one at a time bounds the float32 copies
         padded[:rows, :columns] = source[expert]
         scales[expert] = amax(abs(blocks), (1, 3)).clip(min=_SMALLEST_MAGNITUDE) / _E4M3_LARGEST

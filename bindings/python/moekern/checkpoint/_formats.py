@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from .._errors import Error
-from .._weights import Quantization
+from .._weights import FP8_BLOCK, Quantization
 from . import _four_bit, _scales
 from ._matrices import WHOLE, Matrix, Part
 from ._quantizer import Quantizer, Scheme
 from ._stored import EXPONENT_DTYPES, INPUT_SCALE_NAMES, SCALE_NAMES, Stored, beside, spellings
 from ._tensors import PLAIN_DTYPES, Tensors
 
-_BLOCK = (128, 128)
+_BLOCK = (FP8_BLOCK, FP8_BLOCK)
 _SCALE_DTYPES = (*PLAIN_DTYPES, *EXPONENT_DTYPES)
 
 

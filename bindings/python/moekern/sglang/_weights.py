@@ -5,9 +5,10 @@ from typing import Any
 from .._activation import Activation
 from .._bank import Bank, Layout
 from .._errors import Error
+from .._weights import FP8_BLOCK
 
 _OTHER_FORMATS = ("mxfp8", "int8_w8a8", "int8_w8a16", "int4_w4a16")
-_FP8_BLOCK = [128, 128]
+_BLOCK_SHAPE = [FP8_BLOCK, FP8_BLOCK]
 
 
 def bank_of(config: Any, info: Any) -> Bank:
@@ -16,8 +17,8 @@ def bank_of(config: Any, info: Any) -> Bank:
             raise Error(f"their format is {name}; it must be 16 bits or fp8")
     blocks = info.block_shape if info.use_fp8_w8a8 else None
     for block in blocks, blocks and info.w2_block_shape:
-        if block is not None and list(block) != _FP8_BLOCK:
-            raise Error(f"their fp8 blocks are {list(block)}; they must be {_FP8_BLOCK}")
+        if block is not None and list(block) != _BLOCK_SHAPE:
+            raise Error(f"their fp8 blocks are {list(block)}; they must be {_BLOCK_SHAPE}")
     return Bank(
         info.w13_weight,
         info.w2_weight,

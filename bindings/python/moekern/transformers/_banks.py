@@ -16,7 +16,6 @@ from .._weights import repack
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _CUDA_ALIGNMENT = 16
 _RANKS = {"plain": (3, 3, 2, 2), "fp8": (3, 3, 3, 3), "mxfp4": (3, 2, 2, 2)}
-FP8_BLOCK = 128
 MX_GROUP = 32
 
 

@@ -17,7 +17,8 @@ from transformers.integrations.moe import use_experts_implementation
 from .._activation import Function
 from .._bank import Layout
 from .._errors import Error
-from ._banks import FP8_BLOCK, Form
+from .._weights import FP8_BLOCK
+from ._banks import Form
 from ._functions import FUNCTIONS, measured_function, stock_function
 from ._probe import ALPHAS, LIMITS, SIZES, probed_form
 from ._refusals import UNUSED, TracedRefusal, checked_tensor, is_method, unsupported

@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from .._packed import Packed
 from .._stages import align, gemm
-from .._weights import scale_count
-from ._banks import FP8_BLOCK, Form, as_packed
+from .._weights import FP8_BLOCK, scale_count
+from ._banks import Form, as_packed
 from ._functions import FUNCTIONS
 
 

@@ -6,8 +6,9 @@ from typing import Any
 from .. import _abi
 from .._context import Context
 from .._errors import Error
+from .._weights import FP8_BLOCK
 from ._four_bit import Bytewise, FourBit
-from ._storage import FP8_BLOCK, Fp8, Storage
+from ._storage import Fp8, Storage
 
 
 def _fp8(method: Any, context: Context) -> Storage:

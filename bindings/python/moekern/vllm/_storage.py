@@ -14,10 +14,9 @@ from vllm.model_executor.utils import replace_parameter
 
 from .._activation import Activation
 from .._bank import Bank, Layout
-from .._weights import Quantization
+from .._weights import FP8_BLOCK, Quantization
 
 PREFIXES = ("w13_", "w2_")
-FP8_BLOCK = 128
 # By vLLM's names, without the "_no_mul" of ungated ones.
 ACTIVATIONS = {
     "silu": Activation("silu"),
