@@ -281,10 +281,18 @@ typedef struct moekern_matrix {
    * and dtypes must stay but whose `data` may then be NULL. Rows of lossless
    * weights may be longer by a multiple of 16: see moekern_pack_measure. */
   moekern_tensor packed;
+  /* The activations that four-bit weights are packed for: 0 for half ones, or with
+   * MXFP4 and int4 MOEKERN_DTYPE_F8_E4M3. Later calls must give what moekern_pack
+   * had. Weights for e4m3 take no other activations. They are exact, but for a
+   * group of MXFP4 whose scale is under 2^-11 of the largest in its 128 columns, or
+   * under 2^-51 of the largest in its row: its values are rounded to that scale. */
+  int input_dtype;
+  int reserved; /* zero */
 } moekern_matrix;
 
-/* How activations meet scaled weights. All but NONE make them e4m3, by the rule
- * of moekern_quantize, which costs some 4% of error where NONE costs 0.4%.
+/* How activations meet scaled weights, and four-bit ones that are packed for e4m3.
+ * All but NONE make them e4m3, by the rule of moekern_quantize, which costs some 4%
+ * of error where NONE costs 0.4%. NONE is for scaled weights alone.
  * In a bank, down's input is quantised only if up's is. */
 enum {
   MOEKERN_QUANTIZATION_GROUPS = 0,       /* a scale for each 128 values of a row */
@@ -598,8 +606,8 @@ typedef struct moekern_token_routing {
  * fused [E, 2I, H] tensor, in either order or interleaved, is described as two
  * views of it, with strides.
  * Gate and up start at the same place in their blocks. Four-bit ones also agree
- * in block_cols, in their scales' dtype and in having zero points. A shard of
- * scaled weights cuts I alone: up's first_row is down's first_col. Unless both
+ * in block_cols, input_dtype, their scales' dtype and having zero points. A shard
+ * of scaled weights cuts I alone: up's first_row is down's first_col. Unless both
  * are scaled, a shard that cuts such a block is UNSUPPORTED. */
 typedef struct moekern_bank {
   size_t struct_size;
@@ -611,8 +619,9 @@ typedef struct moekern_bank {
    * [1] each. Where one is absent, scales are worked out as `quantization` says. */
   moekern_tensor input_scale;
   moekern_tensor down_input_scale;
-  /* MOEKERN_QUANTIZATION_*; zero unless some of the weights are scaled. It is for
-   * the input if up is scaled, and for down's input if down is scaled too. */
+  /* MOEKERN_QUANTIZATION_*; zero unless some of the weights are scaled or packed
+   * for e4m3. It is for the input if up is such, and for down's input if down is
+   * too. A down that is packed for e4m3 needs such an up. */
   int quantization;
   int reserved;             /* zero */
   const moekern_norm *norm; /* NULL, or a norm on down's output, before it is weighed */
@@ -877,7 +886,7 @@ typedef struct moekern_gemm_args {
   const moekern_matrix *up;           /* NULL, or like `matrix`, as in a bank */
   const moekern_alignment *alignment; /* read */
   /* [R / routes_per_row, K], wide: of the dtype of plain weights; else half, or
-   * with scaled weights e4m3. */
+   * with scaled weights e4m3. Weights that are packed for e4m3 take only that. */
   moekern_tensor input;
   moekern_tensor input_scales; /* f32 [its rows, ceil((first_col + K)/128) or 1] */
   /* Written: [R, N], wide, a row per route; f32 with f32 weights, else half.

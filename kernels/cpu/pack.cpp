@@ -5,6 +5,7 @@
 #include "kernels/formats/lossless_pack.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
 
@@ -21,11 +22,15 @@ constexpr auto kStoreWord = [](char *address, uint32_t word) {
 constexpr int kBandLines = 64;
 
 // `call` is a copy, which the compiler knows that no store changes.
-template <class Source>
+template <class Packer>
 [[gnu::flatten]] void pack_band(const PackCall call, int expert, int first_line, int end_line) {
+  std::array<Packer, kBandLines> packers;
+  for (int line = first_line; line < end_line; ++line) {
+    packers[line - first_line] = Packer(call, expert, line);
+  }
   for (int step = 0; step < ceil_div(call.packed.cols, packing::kStepCols); ++step) {
     for (int line = first_line; line < end_line; ++line) {
-      packing::pack_line<Source>(call, expert, line, step, kStoreWord);
+      packers[line - first_line].write(call, step, kStoreWord);
     }
   }
 }
@@ -84,8 +89,8 @@ void pack(const Machine &machine, const PackCall &call) {
   machine.pool.for_each_row(
       call.packed.experts * bands, int64_t{kBandLines} * call.packed.cols, [&](int index) {
         const int first = index % bands * kBandLines;
-        packing::visit_source(call.encoding, [&]<class Source>(Source) {
-          pack_band<Source>(call, index / bands, first, std::min(lines, first + kBandLines));
+        packing::visit_packer(call, [&]<class Packer>(Packer) {
+          pack_band<Packer>(call, index / bands, first, std::min(lines, first + kBandLines));
         });
       });
 }

@@ -17,6 +17,7 @@ enum class Layout : uint8_t {};
 
 namespace layouts {
 constexpr Layout kPlain{0};
+constexpr Layout kE4m3{3};
 } // namespace layouts
 
 // A layout, with the choices that it leaves to each matrix.
@@ -85,6 +86,7 @@ enum class Mainloop : uint8_t {
   plain,      // both are floats
   e4m3,       // both are e4m3, and sums are scaled block by block
   dequantize, // the weights are first turned into the activations' 16 bits
+  expand,     // four-bit weights are first turned into e4m3, and then go the way of those
 };
 
 constexpr ActivationType activations_of(Mainloop mainloop) {
@@ -93,6 +95,7 @@ constexpr ActivationType activations_of(Mainloop mainloop) {
   case Mainloop::dequantize:
     break;
   case Mainloop::e4m3:
+  case Mainloop::expand:
     return ActivationType::e4m3;
   }
   return ActivationType::floats;
@@ -103,7 +106,7 @@ constexpr Mainloop mainloop_of(Layout layout, ActivationType activations) {
   case ActivationType::floats:
     break;
   case ActivationType::e4m3:
-    return Mainloop::e4m3;
+    return layout == layouts::kE4m3 ? Mainloop::e4m3 : Mainloop::expand;
   }
   return layout == layouts::kPlain ? Mainloop::plain : Mainloop::dequantize;
 }

@@ -1,7 +1,7 @@
 // e2m1 weights: MXFP4 and NVFP4.
 #pragma once
 
-#include "kernels/formats/traits.h"
+#include "kernels/formats/expanded.h"
 
 #include <cmath>
 
@@ -105,7 +105,8 @@ struct EncodingTraits<MOEKERN_ENCODING_MXFP4> : packing::Fp4Reader<packing::mxfp
                                     .values = {DType::u8},
                                     .scales = {DType::u8, DType::e8m0},
                                     .inputs = {2},
-                                    .group = 32};
+                                    .group = 32,
+                                    .layout_for_e4m3 = layouts::kMxfp4ForE4m3};
 };
 
 template <>

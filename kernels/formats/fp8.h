@@ -5,10 +5,6 @@
 
 namespace moekern {
 
-namespace layouts {
-constexpr Layout kE4m3{3};
-} // namespace layouts
-
 template <> struct LayoutTraits<layouts::kE4m3> {
   static constexpr LayoutRow kRow{.name = "e4m3", .quantized = ActivationType::e4m3};
 

@@ -1,7 +1,7 @@
 // int4 weights with 16-bit scales: the encodings of compressed-tensors, GPTQ and AWQ.
 #pragma once
 
-#include "kernels/formats/traits.h"
+#include "kernels/formats/expanded.h"
 
 namespace moekern {
 
@@ -53,7 +53,8 @@ public:
             .inputs_first = kStorage.inputs_first,
             .group = kScaleBlock,
             .any_group = true,
-            .zero_points = true};
+            .zero_points = true,
+            .layout_for_e4m3 = layouts::kInt4ForE4m3};
   }
 
 private:

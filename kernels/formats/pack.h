@@ -1,6 +1,7 @@
 // Turns a checkpoint's four-bit weights into the layout of panels.h, on the CPU and the GPU alike.
 #pragma once
 
+#include "kernels/formats/mxfp4_raises.h"
 #include "kernels/formats/packing.h"
 
 namespace moekern::packing {
@@ -17,59 +18,125 @@ constexpr uint32_t lane_word(CodeOrder order, int lane, uint64_t upper_row, uint
   return word;
 }
 
-// Writes one line of a step, and its words of the record, by calls of store(address, word). Lines
-// are counted through all the panels of an expert.
-template <class Source, class Store>
-constexpr void pack_line(const PackCall &call, int expert, int line, int step, Store store) {
-  const Matrix &packed = call.packed;
-  const Format &format = packed.format;
-  const int panel = line / kLines;
-  const int row = line % kLines;
-  char *record = static_cast<char *>(const_cast<void *>(packed.data)) +
-                 expert * packed.expert_stride + panel * packed.row_stride +
-                 four_bit_offset(format, step);
-  const int record_size = has_record(format, step) ? record_bytes(format) : 0;
-  char *values = record + record_size + int64_t{row} * kLineBytes;
-  record += int64_t{row} * kWordBytes;
-
-  constexpr Layout kLayout = Source::kRow.layout;
-  constexpr CodeOrder kOrder = LayoutTraits<kLayout>::kRow.order;
-  uint64_t scales = 0; // the first field's word, then the second's
-  uint32_t zero_points = 0;
-  for (int slice = 0; slice < kSlices; ++slice) {
-    const int first = step * kStepCols + slice * kSliceCols;
-    const Slice upper = Source::read({call, expert, panel * kPanelRows + row}, first);
-    const Slice lower = Source::read({call, expert, panel * kPanelRows + row + kLines}, first);
-    for (int lane = 0; lane < kLanes / kLines; ++lane) {
-      store(values + int64_t{lane * kSlices + slice} * kWordBytes,
-            lane_word(kOrder, lane, upper.codes, lower.codes));
-    }
-    // Slices that share a scale write the same bits to the same place.
-    scales |= uint64_t{upper.scale | lower.scale << 16U}
-              << 8 * scale_offset<kLayout>(slice, kWordBytes);
-    zero_points |= pair_zero_points(upper.zero_point, lower.zero_point) << 8 * (slice / 2);
-  }
-  if (record_size == 0) {
-    return;
-  }
-  store(record, static_cast<uint32_t>(scales));
-  if (scale_fields(format) == 2) {
-    store(record + kFieldBytes, static_cast<uint32_t>(scales >> 32U));
-  }
-  if (format.zero_points) {
-    store(record + record_size - kFieldBytes, zero_points);
-  }
+// Likewise of a group that is packed for e4m3, from the codes of one row's two slices.
+constexpr uint32_t group_word(CodeOrder order, int lane, uint64_t first, uint64_t second) {
+  return expanded_word(order, first >> 16 * lane & 0xFFFFU, second >> 16 * lane & 0xFFFFU);
 }
 
-// Calls `visit` with the traits of a four-bit encoding, which pack_line takes as its Source.
-template <int kIndex = 0, class Visit> constexpr void visit_source(Encoding encoding, Visit visit) {
-  if constexpr (kIndex < kEncodings) {
-    if constexpr (is_four_bit(EncodingTraits<kIndex>::kRow.layout)) {
-      if (encoding == Encoding{kIndex}) {
-        return visit(EncodingTraits<kIndex>());
+// One step of one row, as its encoding reads it. It is like RaisedStep, but needs no exponent.
+template <class Source> class StoredStep {
+public:
+  static constexpr int row_exponent(const SourceRow & /*source*/) { return 0; }
+
+  constexpr StoredStep(const SourceRow &source, int /*step*/, int /*row_exponent*/)
+      : source_(source) {}
+
+  constexpr Slice read(int first) const { return Source::read(source_, first); }
+
+private:
+  SourceRow source_;
+};
+
+// Packs one line of an expert, along all of K. Lines are counted through all its panels.
+template <class Source, Layout kLayout> class LinePacker {
+public:
+  constexpr LinePacker() = default;
+  constexpr LinePacker(const PackCall &call, int expert, int line)
+      : expert_(expert), line_(line), upper_exponent_(Step::row_exponent(row(call, 0))),
+        lower_exponent_(Step::row_exponent(row(call, 1))) {}
+
+  // Writes its part of a step and of the record, by calls of store(address, word).
+  template <class Store> constexpr void write(const PackCall &call, int step, Store store) const {
+    const Matrix &packed = call.packed;
+    const Format &format = packed.format;
+    char *record = static_cast<char *>(const_cast<void *>(packed.data)) +
+                   expert_ * packed.expert_stride + line_ / kLines * packed.row_stride +
+                   four_bit_offset(format, step);
+    const int record_size = has_record(format, step) ? record_bytes(format) : 0;
+    char *values = record + record_size + int64_t{line_ % kLines} * kLineBytes;
+    record += int64_t{line_ % kLines} * kWordBytes;
+
+    const Step upper_step(row(call, 0), step, upper_exponent_);
+    const Step lower_step(row(call, 1), step, lower_exponent_);
+    uint64_t scales = 0; // the first field's word, then the second's
+    uint32_t zero_points = 0;
+    const auto read = [&](int slice) {
+      const Slice upper = upper_step.read(step * kStepCols + slice * kSliceCols);
+      const Slice lower = lower_step.read(step * kStepCols + slice * kSliceCols);
+      // Slices that share a scale write the same bits to the same place.
+      scales |= uint64_t{upper.scale | lower.scale << 16U}
+                << 8 * scale_offset<kLayout>(slice, kWordBytes);
+      zero_points |= pair_zero_points(upper.zero_point, lower.zero_point) << 8 * (slice / 2);
+      return Codes{upper.codes, lower.codes};
+    };
+    for (int group = 0; group < kStepGroups; ++group) {
+      const Codes first = read(2 * group);
+      write_group(first, read(2 * group + 1), values + int64_t{2 * group} * kWordBytes, store);
+    }
+    if (record_size == 0) {
+      return;
+    }
+    store(record, static_cast<uint32_t>(scales));
+    if (scale_fields(format) == 2) {
+      store(record + kFieldBytes, static_cast<uint32_t>(scales >> 32U));
+    }
+    if (format.zero_points) {
+      store(record + record_size - kFieldBytes, zero_points);
+    }
+  }
+
+private:
+  using Step =
+      std::conditional_t<kLayout == layouts::kMxfp4ForE4m3, RaisedStep, StoredStep<Source>>;
+
+  struct Codes { // of a slice
+    uint64_t upper, lower;
+  };
+
+  constexpr SourceRow row(const PackCall &call, int half) const {
+    return {call, expert_, line_ / kLines * kPanelRows + line_ % kLines + half * kLines};
+  }
+
+  // The two words that each lane has for 32 columns.
+  template <class Store>
+  static constexpr void write_group(Codes first, Codes second, char *words, Store store) {
+    constexpr CodeOrder kOrder = LayoutTraits<kLayout>::kRow.order;
+    for (int lane = 0; lane < kLanes / kLines; ++lane) {
+      char *own = words + int64_t{lane * kSlices} * kWordBytes;
+      if constexpr (is_expanded(kLayout)) {
+        store(own, group_word(kOrder, lane, first.upper, second.upper));
+        store(own + kWordBytes, group_word(kOrder, lane, first.lower, second.lower));
+      } else {
+        store(own, lane_word(kOrder, lane, first.upper, first.lower));
+        store(own + kWordBytes, lane_word(kOrder, lane, second.upper, second.lower));
       }
     }
-    visit_source<kIndex + 1>(encoding, visit);
+  }
+
+  int expert_ = 0;
+  int line_ = 0;
+  int upper_exponent_ = 0;
+  int lower_exponent_ = 0;
+};
+
+// Calls `visit` with a LinePacker of the type that a four-bit matrix needs.
+template <int kIndex = 0, class Visit>
+constexpr void visit_packer(const PackCall &call, Visit visit) {
+  if constexpr (kIndex < kEncodings) {
+    using Source = EncodingTraits<kIndex>;
+    constexpr Layout kLayout = Source::kRow.layout;
+    constexpr Layout kForE4m3 = Source::kRow.layout_for_e4m3;
+    if constexpr (is_expanded(kForE4m3)) {
+      if (call.encoding == Encoding{kIndex} && call.packed.format.layout == kForE4m3) {
+        return visit(LinePacker<Source, kForE4m3>());
+      }
+    }
+    if constexpr (is_four_bit(kLayout)) {
+      if (call.encoding == Encoding{kIndex}) {
+        return visit(LinePacker<Source, kLayout>());
+      }
+    }
+    visit_packer<kIndex + 1>(call, visit);
   }
 }
 

@@ -2,6 +2,7 @@
 // Both are numbered from 0 with no gaps, and the order of their numbers means nothing.
 #pragma once
 
+#include "kernels/formats/expanded.h"
 #include "kernels/formats/fp4.h"
 #include "kernels/formats/fp8.h"
 #include "kernels/formats/int4.h"
@@ -64,6 +65,13 @@ constexpr bool is_packed(Layout layout) {
 constexpr bool is_four_bit(Layout layout) {
   constexpr uint32_t kFourBit = layouts_where([](const LayoutRow &row) { return row.bits == 4; });
   return is_among(layout, kFourBit);
+}
+
+// Whether it is packed for e4m3 activations, and so takes no others.
+constexpr bool is_expanded(Layout layout) {
+  constexpr uint32_t kExpanded = layouts_where(
+      [](const LayoutRow &row) { return row.packed() && row.quantized == ActivationType::e4m3; });
+  return is_among(layout, kExpanded);
 }
 
 } // namespace moekern

@@ -24,6 +24,7 @@ struct LayoutRow {
 // A specialisation has the layout's kRow, and tells the CPU what its weights are:
 //   four-bit    kLevels, the number that each code stands for. Scales of one byte also have
 //               scale(byte). Those of two are bf16 or f16, and kZeroPoint is for want of others.
+//               Those of expanded.h have nothing more: the CPU has a reader for each.
 //   not packed  widen<Isa>(row, channel, part): vector `part` of the 16 values from `channel` on,
 //               before the matrix's scales.
 template <Layout kLayout> struct LayoutTraits;
@@ -52,6 +53,7 @@ struct EncodingRow {
   bool any_group = false;    // block_cols and first_col may say otherwise
   bool zero_points = false;  // it may have them
   bool global_scales = false;
+  Layout layout_for_e4m3 = layouts::kPlain; // if it can be packed for such activations
 };
 
 // A specialisation has the encoding's kRow. If that is four-bit, read(source, first) gives the

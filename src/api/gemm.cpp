@@ -23,6 +23,10 @@ GemmCall read_call(TensorChecker &checker, const moekern_gemm_args *source) {
   call.input = checker.rows(args.input, kArgs / "input", input_dtypes(matrix, plain),
                             {0, kRoutes.high / call.routes_per_row, "routes / routes_per_row"},
                             exactly(matrix.cols, "the matrix's input count"), kReadWide);
+  if (is_expanded(matrix.format.layout) && call.input.dtype != DType::e4m3) {
+    refuse({kArgs / "input" / "dtype", " is ", args.input.dtype, " (", call.input.dtype,
+            "), but must be e4m3, which ", kArgs / "matrix", " is packed for"});
+  }
   checker.check_supported(matrix, kArgs / "matrix", type_of(call.input));
   std::tie(call.input_scales, call.input_scale) = read_scaling(
       checker, args.input_scales, kArgs / "input_scales", args.input_scale, kArgs / "input_scale",

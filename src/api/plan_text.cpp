@@ -11,6 +11,8 @@ std::string name_of(Mainloop mainloop) {
     return "e4m3";
   case Mainloop::dequantize:
     return "dequantize";
+  case Mainloop::expand:
+    return "expand";
   }
   return "plain";
 }

@@ -43,16 +43,32 @@ ActivationFormat read_input_format(TensorChecker &checker, const Matrix &matrix,
   return format;
 }
 
+// Weights that are packed for e4m3 take nothing else.
+void check_expanded(const Bank &bank, const Name &name, Quantization way, bool up_may_quantize) {
+  const bool down = is_expanded(bank.down.format.layout);
+  if (down && !up_may_quantize) {
+    refuse({name / "down" / "input_dtype", " is ", input_dtype_of(bank.down),
+            " (e4m3), but must be 0 unless up is scaled or packed for e4m3: down's input is "
+            "quantised only if up's is"});
+  }
+  if (way == Quantization::none && (down || is_expanded(bank.up.format.layout))) {
+    refuse({name / "quantization", " is ", static_cast<int>(way), " (NONE), but must quantise, as ",
+            name / (down ? "down" : "up"), " is packed for e4m3 activations"});
+  }
+}
+
 void read_input_formats(TensorChecker &checker, const moekern_bank &given, const Name &name,
                         Bank &bank) {
   const auto may_quantize = [](const Matrix &matrix) {
     return row_of(matrix.format.layout).quantized != ActivationType::floats;
   };
   if (!may_quantize(bank.up) && !may_quantize(bank.down)) {
-    check_zero(given.quantization, name / "quantization", "unless the weights are scaled");
+    check_zero(given.quantization, name / "quantization",
+               "unless the weights are scaled or packed for e4m3");
   }
   const Quantization way =
       read_quantization(given.quantization, name / "quantization", Quantization::none);
+  check_expanded(bank, name, way, may_quantize(bank.up));
   bank.input = read_input_format(checker, bank.up, name / "up", way, given.input_scale,
                                  name / "input_scale");
   // Down's input is quantised in the epilogue of a GEMM whose own is, a tile at a time.

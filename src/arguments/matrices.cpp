@@ -104,6 +104,7 @@ Weights read_in_place(TensorChecker &checker, const moekern_matrix &given, const
                 .format = {row.layout}};
   check_absent(given.zero_points, name / "zero_points", "unless the weights are four-bit");
   check_absent(given.packed, name / "packed", "unless the weights are four-bit or lossless");
+  check_zero(given.input_dtype, name / "input_dtype", "unless the weights are four-bit");
   if (!row.scales.empty()) {
     read_scales(checker, given, name, rule, row.scales, matrix);
   } else {
@@ -229,6 +230,10 @@ Weights read_up(TensorChecker &checker, const moekern_matrix *source, const Name
             gate.group});
   }
   const Format &format = up.matrix.format;
+  if (format.layout != gate.matrix.format.layout) {
+    refuse({name / "input_dtype", " is ", input_dtype_of(up.matrix), ", but must be the gate's, ",
+            input_dtype_of(gate.matrix)});
+  }
   if (format.f16_scales != gate.matrix.format.f16_scales) {
     refuse({name / "scales" / "dtype", " is ", format.f16_scales ? DType::f16 : DType::bf16,
             ", but must be that of the gate's scales"});

@@ -56,7 +56,12 @@ constexpr DTypes activation_dtypes(const Matrix &weights) {
   return weights.dtype == DType::f32 ? DTypes{DType::f32} : kHalfTypes;
 }
 
-// Those, and what its activations are if they are quantised.
+// As moekern_matrix has it.
+constexpr int input_dtype_of(const Matrix &weights) {
+  return is_expanded(weights.format.layout) ? MOEKERN_DTYPE_F8_E4M3 : MOEKERN_DTYPE_NONE;
+}
+
+// `floats`, and what its activations are if they are quantised.
 constexpr DTypes input_dtypes(const Matrix &weights, DTypes floats) {
   const DType quantized = dtype_of(row_of(weights.format.layout).quantized, DType::none);
   return quantized == DType::none ? floats : floats.with(quantized);

@@ -48,6 +48,26 @@ bool is_coarse(const PackCall &call, int groups) {
                          (groups == 2 || call.group % kScaleBlock == 0));
 }
 
+Layout read_layout(const moekern_matrix &given, const Name &name, const EncodingRow &row) {
+  const Name field = name / "input_dtype";
+  if (!is_four_bit(row.layout)) {
+    check_zero(given.input_dtype, field, "unless the weights are four-bit");
+  }
+  if (given.input_dtype == MOEKERN_DTYPE_NONE) {
+    return row.layout;
+  }
+  if (given.input_dtype != MOEKERN_DTYPE_F8_E4M3) {
+    refuse({field, " is ", given.input_dtype, ", but must be 0, for half activations, or ",
+            MOEKERN_DTYPE_F8_E4M3, " (e4m3)"});
+  }
+  if (!is_expanded(row.layout_for_e4m3)) {
+    fail(MOEKERN_STATUS_UNSUPPORTED,
+         {field, " is ", given.input_dtype, " (e4m3), but this release runs MOEKERN_ENCODING_",
+          row.name, " only with half activations"});
+  }
+  return row.layout_for_e4m3;
+}
+
 void check_packed_shape(const moekern_tensor &packed, const Name &name, int rank,
                         const Matrix &matrix) {
   check_present(
@@ -80,6 +100,7 @@ PackCall read_source(TensorChecker &checker, const moekern_matrix &given, const 
   PackCall call;
   call.encoding = static_cast<Encoding>(given.encoding);
   const EncodingRow &row = row_of(call.encoding);
+  const Layout layout = read_layout(given, name, row);
   const bool outputs_first = !row.inputs_first;
   const Stacking stacking = stacking_of(given, rule);
   use.half = row.layout == layouts::kLossless;
@@ -107,7 +128,7 @@ PackCall read_source(TensorChecker &checker, const moekern_matrix &given, const 
   }
   if (row.scales.empty()) {
     check_unscaled(given, name);
-    matrix.format = {row.layout};
+    matrix.format = {layout};
     return call;
   }
 
@@ -125,7 +146,7 @@ PackCall read_source(TensorChecker &checker, const moekern_matrix &given, const 
         table_of(read(given.zero_points, "zero_points", row.values, experts,
                       exactly(matrix.rows / kPerWord, "an eighth of the outputs,"), groups));
   }
-  matrix.format = {.layout = row.layout,
+  matrix.format = {.layout = layout,
                    .coarse = row.any_group && is_coarse(call, group_count),
                    .zero_points = call.zero_points.present(),
                    .f16_scales = call.scales.dtype == DType::f16};

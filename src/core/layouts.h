@@ -12,7 +12,7 @@ namespace moekern {
 template <class Visit> auto visit_fields(moekern_matrix &value, const Visit &visit) {
   return visit(value.values, value.scales, value.block_rows, value.block_cols, value.encoding,
                value.contents, value.bias, value.first_row, value.first_col, value.zero_points,
-               value.global_scales, value.packed);
+               value.global_scales, value.packed, value.input_dtype, value.reserved);
 }
 
 template <class Visit> auto visit_fields(moekern_activation &value, const Visit &visit) {

@@ -221,6 +221,8 @@ class Matrix(Structure):
         ("zero_points", Tensor),
         ("global_scales", Tensor),
         ("packed", Tensor),
+        ("input_dtype", c_int),
+        ("reserved", c_int),
     )
 
 

@@ -110,22 +110,33 @@ void dequantize_by_byte(const Source &source, T *micropanel) {
       });
 }
 
+struct Int4Group {
+  float scale;
+  int zero_point;
+};
+
+// `record` is a line's word of the first field.
+static inline Int4Group read_int4_group(const Format &format, const uint8_t *record, int half,
+                                        int field) {
+  using namespace packing;
+  uint16_t bits = 0;
+  std::memcpy(&bits, &record[field * kFieldBytes + 2 * half], sizeof bits);
+  const uint32_t zero_point =
+      format.zero_points
+          ? int4_codes(record[scale_fields(format) * kFieldBytes + 2 * half + field], half)
+          : LayoutTraits<layouts::kInt4>::kZeroPoint;
+  return {format.f16_scales ? widen(F16{bits}) : widen(Bf16{bits}), static_cast<int>(zero_point)};
+}
+
 template <class Isa, Layout kLayout, class T>
 void dequantize_by_group(const Source &source, T *micropanel) {
-  using namespace packing;
   using Traits = LayoutTraits<kLayout>;
   static_assert(Traits::kRow.scale_cols == 32);
   const Format format = source.matrix.format;
-  const int fields = scale_fields(format);
   alignas(64) std::array<std::array<Palette<T>, 2>, 2> palettes{}; // by row, and by 32 columns
   const auto read_palette = [&](const uint8_t *record, int half, int field) {
-    uint16_t bits = 0;
-    std::memcpy(&bits, &record[field * kFieldBytes + 2 * half], sizeof bits);
-    const float scale = format.f16_scales ? widen(F16{bits}) : widen(Bf16{bits});
-    const uint8_t zero_point =
-        format.zero_points ? int4_codes(record[fields * kFieldBytes + 2 * half + field], half)
-                           : Traits::kZeroPoint;
-    return make_palette<Isa, T>(Traits::kLevels, zero_point, scale);
+    const auto [scale, zero_point] = read_int4_group(format, record, half, field);
+    return make_palette<Isa, T>(Traits::kLevels, static_cast<float>(zero_point), scale);
   };
   const auto read = [&](const uint8_t *record) {
     for (int half = 0; half < 2; ++half) {

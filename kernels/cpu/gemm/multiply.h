@@ -24,14 +24,15 @@ constexpr RowScales kUnitScales = [] {
   return ones;
 }();
 
-// T is the format of the weights, or of what they are dequantised to.
-template <class Isa, class T> class Multiplication {
+// T is the format of the weights, or of what they are dequantised to. Expanded weights are floats,
+// which Weight then says, and T is that of the inputs alone.
+template <class Isa, class T, class Weight> class Multiplication {
 public:
   Multiplication(const GemmCall &call, const Task &task, const TaskMemory &memory,
-                 Dequantize<T> dequantize)
+                 Dequantize<Weight> dequantize)
       : call_(call), task_(task), memory_(memory), dequantize_(dequantize),
         micropanels_(task.micropanels()),
-        own_micropanel_(reinterpret_cast<T *>(memory.own_micropanel)) {}
+        own_micropanel_(reinterpret_cast<Weight *>(memory.own_micropanel)) {}
 
   void run() {
     for (int row = 0; row < task_.rows; ++row) {
@@ -54,7 +55,10 @@ public:
   }
 
 private:
+  static constexpr bool kExpands = !std::is_same_v<T, Weight>;
+
   int input_row(int row) const { return task_.routes[row] / call_.routes_per_row; }
+  int input_scale_stride() const { return call_.input_scales.cols > 1 ? 1 : 0; }
   float *sums(int row) const { return memory_.sums + int64_t{row} * kSumStride; }
   int channels_from(int channel) const { return std::min(kMicropanelDepth, end_ - channel); }
   int depth_from(int channel) const { return (channels_from(channel) + kStep - 1) & -kStep; }
@@ -156,7 +160,8 @@ private:
     }
     for_each_input_step<T>([](const T *step, float *destination) {
       // The inputs make up for the gain of both operands, which is exact.
-      constexpr float kFactor = kScaled<T> ? 1.0F / (Isa::kE4m3Gain * Isa::kE4m3Gain) : 1.0F;
+      constexpr float kFactor =
+          1.0F / ((kScaled<T> ? Isa::kE4m3Gain : 1.0F) * (kScaled<Weight> ? Isa::kE4m3Gain : 1.0F));
       widen_step<Isa>(step, destination, kFactor);
     });
   }
@@ -191,7 +196,8 @@ private:
     const int together = task_.packed ? kPanelMicropanels : 1;
     Tile tile{};
     tile.input_scales = input_scales_.data();
-    tile.weight_scales = task_.packed ? nullptr : segment_scales(matrix);
+    tile.input_scale_stride = input_scale_stride();
+    tile.weight_scales = task_.packed && !kExpands ? nullptr : segment_scales(matrix);
     tile.fetcher.data = reinterpret_cast<const char *>(own_micropanel_); // dequantising fetches
     for (int first = 0; first < micropanels_; first += together) {
       for (int channel = begin_; channel < end_; channel += kMicropanelDepth) {
@@ -201,23 +207,30 @@ private:
         for (int index = first; index < first + together; ++index) {
           dequantize_(source_at(matrix, index, channel, tile), own_micropanel_);
           tile.sums = matrix_sums + ptrdiff_t{index} * kMicropanelRows;
-          multiply_micropanel<Isa>(StoredMicropanel<T>{own_micropanel_, kMicropanelDepth}, tile,
-                                   task_.rows, memory_.micropanel);
+          multiply_micropanel<Isa, kExpands>(
+              StoredMicropanel<Weight>{own_micropanel_, kMicropanelDepth}, tile, task_.rows,
+              memory_.micropanel);
         }
       }
     }
   }
 
   void multiply_span(const Matrix &matrix, const Matrix *next_matrix, float *matrix_sums) {
-    if constexpr (sizeof(T) == 2) {
-      if (dequantize_ != nullptr) {
+    if constexpr (kExpands || sizeof(T) == 2) {
+      if (kExpands || dequantize_ != nullptr) {
         return multiply_dequantized_span(matrix, matrix_sums);
       }
     }
+    if constexpr (!kExpands) {
+      multiply_stored_span(matrix, next_matrix, matrix_sums);
+    }
+  }
+
+  void multiply_stored_span(const Matrix &matrix, const Matrix *next_matrix, float *matrix_sums) {
     const int whole_micropanels = task_.columns - (kMicropanelRows - 1) * micropanels_;
     Tile tile{};
     tile.input_scales = input_scales_.data();
-    tile.input_scale_stride = call_.input_scales.cols > 1 ? 1 : 0;
+    tile.input_scale_stride = input_scale_stride();
     tile.weight_scales = kScaled<T> ? segment_scales(matrix) : nullptr;
     for (int index = 0; index < micropanels_; ++index) {
       StoredMicropanel<T> micropanel = micropanel_at(matrix, index);
@@ -234,8 +247,9 @@ private:
         tile.depth = depth_from(channel);
         tile.first_channel = matrix.first_col + channel;
         const bool whole = index < whole_micropanels && channels_from(channel) == tile.depth;
-        multiply_micropanel<Isa>(whole ? micropanel : padded(micropanel, index, channel), tile,
-                                 task_.rows, memory_.micropanel);
+        multiply_micropanel<Isa, kScaled<T>>(whole ? micropanel
+                                                   : padded(micropanel, index, channel),
+                                             tile, task_.rows, memory_.micropanel);
         micropanel.data += kMicropanelDepth;
         tile.fetcher.data += kMicropanelDepth * sizeof(T);
         tile.inputs += ptrdiff_t{kMicropanelDepth} * task_.rows;
@@ -246,9 +260,9 @@ private:
   const GemmCall &call_;
   Task task_;
   TaskMemory memory_;
-  Dequantize<T> dequantize_; // null if the weights are T already
+  Dequantize<Weight> dequantize_; // null if the weights are T already
   int micropanels_;
-  T *own_micropanel_;
+  Weight *own_micropanel_;
   std::array<const float *, kTaskRows> input_scales_{};
   RowScales segment_scales_;
   int begin_ = 0; // the span of channels whose inputs are widened
@@ -256,11 +270,11 @@ private:
 };
 
 // Out of line, so that all layouts share one copy.
-template <class Isa, class T>
+template <class Isa, class T, class Weight = T>
 [[gnu::noinline, gnu::flatten]] void multiply_as(const GemmCall &call, const Task &task,
                                                  const TaskMemory &memory,
-                                                 Dequantize<T> dequantize = nullptr) {
-  Multiplication<Isa, T>(call, task, memory, dequantize).run();
+                                                 Dequantize<Weight> dequantize = nullptr) {
+  Multiplication<Isa, T, Weight>(call, task, memory, dequantize).run();
 }
 
 } // namespace moekern::cpu

@@ -1,6 +1,7 @@
 // The pairs of weights and activations that the CPU runs, for one instruction set.
 #pragma once
 
+#include "kernels/cpu/gemm/expand.h"
 #include "kernels/cpu/gemm/lossless.h"
 #include "kernels/cpu/gemm/multiply.h"
 
@@ -24,14 +25,27 @@ void multiply_e4m3(const GemmCall &call, const Task &task, const TaskMemory &mem
   multiply_as<Isa, E4m3>(call, task, memory);
 }
 
-// Every layout runs with unquantised activations, by what its traits say.
+template <class Isa, Layout kLayout>
+void multiply_expanded(const GemmCall &call, const Task &task, const TaskMemory &memory) {
+  multiply_as<Isa, E4m3, float>(call, task, memory, expand<Isa, kLayout>);
+}
+
+// A layout runs with unquantised activations by what its traits say, unless it is packed for
+// others.
 template <class Isa> consteval Kernels kernels_for(const char *name) {
   MultiplyTable table{};
   const auto entry = [&](Layout weights, ActivationType activations) -> Multiply & {
     return table[static_cast<size_t>(weights)][static_cast<size_t>(activations)];
   };
+  const auto add = [&]<Layout kLayout>() {
+    if constexpr (is_expanded(kLayout)) {
+      entry(kLayout, ActivationType::e4m3) = multiply_expanded<Isa, kLayout>;
+    } else {
+      entry(kLayout, ActivationType::floats) = multiply_floats<Isa, kLayout>;
+    }
+  };
   [&]<uint8_t... kIndex>(std::integer_sequence<uint8_t, kIndex...>) {
-    ((entry(Layout{kIndex}, ActivationType::floats) = multiply_floats<Isa, Layout{kIndex}>), ...);
+    (add.template operator()<Layout{kIndex}>(), ...);
   }
   (std::make_integer_sequence<uint8_t, kLayouts>());
   entry(layouts::kE4m3, ActivationType::e4m3) = multiply_e4m3<Isa>;

@@ -168,13 +168,13 @@ void multiply_rows(const Micropanel &micropanel, Tile tile, int rows) {
 
 // Multiplies a micropanel by all the input rows. A few read it where it lies; more share a widened
 // copy. Out of line, so that the tiles have the registers to themselves.
-template <class Isa, class T>
+template <class Isa, bool Scaled, class T>
 [[gnu::noinline, gnu::flatten]] void multiply_micropanel(StoredMicropanel<T> stored,
                                                          const Tile &tile, int rows,
                                                          float *micropanel_memory) {
   constexpr int kFewRows = std::is_same_v<T, float> ? 3 * kTileRows : kTileRows;
   if (rows <= kFewRows) {
-    multiply_rows<Isa, kScaled<T>>(stored, tile, rows);
+    multiply_rows<Isa, Scaled>(stored, tile, rows);
     return;
   }
   Widened widened{micropanel_memory, kMicropanelRows};
@@ -185,7 +185,7 @@ template <class Isa, class T>
     stored.advance();
     widened.advance();
   }
-  multiply_rows<Isa, kScaled<T>>(Widened{micropanel_memory, kMicropanelRows}, tile, rows);
+  multiply_rows<Isa, Scaled>(Widened{micropanel_memory, kMicropanelRows}, tile, rows);
 }
 
 } // namespace moekern::cpu

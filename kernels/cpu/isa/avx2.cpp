@@ -105,6 +105,11 @@ struct Avx2 {
     }
   }
 
+  static StepBytes select(const StepBytes &table, const StepBytes &codes) {
+    return std::bit_cast<StepBytes>(
+        _mm_shuffle_epi8(std::bit_cast<__m128i>(table), std::bit_cast<__m128i>(codes)));
+  }
+
   // Given the intrinsic, GCC reorders a tile until its sums spill, which halves the speed.
   static Vector multiply_add(Vector a, Vector b, Vector c) {
     asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));

@@ -77,6 +77,13 @@ struct Portable {
     }
   }
 
+  static StepBytes select(const StepBytes &table, StepBytes codes) {
+    for (uint8_t &code : codes) {
+      code = table[code];
+    }
+    return codes;
+  }
+
   static Vector multiply_add(Vector a, Vector b, Vector c) { return a * b + c; }
 
   static Quad add_lanes(const std::array<Vector, kMicropanelRows> &vectors) {

@@ -36,7 +36,7 @@ class KernelSet {
 public:
   virtual ~KernelSet() = default;
   virtual std::string name() const = 0;
-  // By default, the pairs that the three mainloops take.
+  // By default, the pairs that all mainloops but expand take.
   virtual bool runs(Layout weights, ActivationType activations) const {
     switch (mainloop_of(weights, activations)) {
     case Mainloop::plain:
@@ -45,6 +45,8 @@ public:
       return weights == layouts::kE4m3;
     case Mainloop::dequantize:
       return has_dequantizer(weights);
+    case Mainloop::expand:
+      return false;
     }
     return true;
   }

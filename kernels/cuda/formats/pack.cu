@@ -24,9 +24,10 @@ __global__ void __launch_bounds__(kThreads) pack(const __grid_constant__ PackCal
     return;
   }
   const int steps = ceil_div(call.packed.cols, packing::kStepCols);
-  packing::visit_source(call.encoding, [&]<class Source>(Source) {
+  packing::visit_packer(call, [&]<class Packer>(Packer) {
+    const Packer packer(call, expert, line);
     for (int step = threadIdx.x / kLinesOfBlock; step < steps; step += kStepsAtOnce) {
-      packing::pack_line<Source>(call, expert, line, step, StoreWord());
+      packer.write(call, step, StoreWord());
     }
   });
 }

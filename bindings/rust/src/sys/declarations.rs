@@ -149,6 +149,8 @@ structure!(moekern_matrix {
     pub zero_points: moekern_tensor,
     pub global_scales: moekern_tensor,
     pub packed: moekern_tensor,
+    pub input_dtype: c_int,
+    pub reserved: c_int,
 });
 
 structure!(moekern_activation {

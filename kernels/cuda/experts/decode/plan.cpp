@@ -149,7 +149,8 @@ Load largest_load(const LayerShape &shape, int tokens, int top_k) {
 }
 
 std::optional<Plan> plan_decode(const LayerShape &shape, const Batch &batch, const Room &room) {
-  if (batch.from_exchange || shape.experts > kMostExperts || room.sms <= kMostBanks ||
+  if (batch.from_exchange || shape.expands() || shape.experts > kMostExperts ||
+      room.sms <= kMostBanks ||
       largest_load(shape, batch.tokens, batch.top_k).routes < batch.routes()) {
     return std::nullopt;
   }

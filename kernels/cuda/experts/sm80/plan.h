@@ -52,6 +52,7 @@ constexpr bool dequantizes(WeightKind kind) {
 constexpr WeightKind kind_of(const Pass &pass, bool f16) {
   switch (pass.mainloop) {
   case Mainloop::plain:
+  case Mainloop::expand: // which KernelSet::runs refuses
     break;
   case Mainloop::e4m3:
     return WeightKind::e4m3;

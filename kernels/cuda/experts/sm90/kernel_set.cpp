@@ -29,7 +29,7 @@ public:
       const BankShape &shape = layer.shape.banks[index];
       if (shape.runs_only(Mainloop::dequantize)) {
         decode_maps_[part] = make_dequant_tensor_maps(device, bank);
-      } else if (shape.runs_only(shape.mainloops[kGateUp])) {
+      } else if (shape.runs_only(Mainloop::plain) || shape.runs_only(Mainloop::e4m3)) {
         decode_maps_[part] = make_fused_tensor_maps(device, bank);
       }
       decode_banks_[part] = {weights_of(bank), Activator(bank.activation), bank.input.quantization,
