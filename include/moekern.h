@@ -879,7 +879,8 @@ moekern_status moekern_quantize(moekern_context context, const moekern_quantize_
 enum { MOEKERN_WEIGHT_BEFORE_BIAS = 0, MOEKERN_WEIGHT_AFTER_BIAS = 1 };
 
 /* An e4m3 tensor comes with either its `*_scales` or a static `*_scale`. Its
- * groups of 128 end where the matrix's blocks do, so a shard's first is short. */
+ * groups of 128 end where the matrix's blocks do, so a shard's first is short.
+ * With four-bit weights they start at its first column, whatever first_col is. */
 typedef struct moekern_gemm_args {
   size_t struct_size;
   const moekern_matrix *matrix;       /* [E, N, K]; the gate if `up` is given */

@@ -32,6 +32,7 @@ suite = executable(
   'exchange/steps_test.cpp',
   'exchange/team.cpp',
   'exchange/trip.cpp',
+  'formats/expanded_test.cpp',
   'formats/gemm_test.cpp',
   'formats/layer_test.cpp',
   'formats/lossless_test.cpp',

@@ -38,6 +38,12 @@ constexpr ExpertStyle with_down(ExpertStyle style, const ExpertStyle &down) {
   return style;
 }
 
+constexpr ExpertStyle for_e4m3(ExpertStyle style, int quantization = kByGroups) {
+  style.coding.for_e4m3 = true;
+  style.coding.quantization = quantization;
+  return style;
+}
+
 constexpr ExpertStyle kAwqStyle = int4(kAwq, kF16, 128, kZeroPoints);
 constexpr ExpertStyle kLosslessStyle{.coding = {kLossless}}; // in bf16 alone
 
@@ -95,7 +101,31 @@ inline const Styles kQuantizedFp8Styles{
     {"fp8 cut at 112, by powers of two", cut(fp8(kByPowers, Scaling::blocks, kE8m0), 112)},
 };
 
-// One of each layout and type of activations.
+// Four-bit weights that are packed for e4m3 activations: one for each kind of loop, and the rest.
+inline const Styles kExpandedLayoutStyles{
+    {"mxfp4 for e4m3", for_e4m3(mxfp4())},
+    {"int4 for e4m3, 128, bf16 scales", for_e4m3(int4(kInt4, kBf16, 128, kSymmetric))},
+    {"awq for e4m3, 128, f16 scales, zero points", for_e4m3(kAwqStyle)},
+    {"int4 for e4m3, 32, bf16 scales", for_e4m3(int4(kInt4, kBf16, 32, kSymmetric))},
+};
+
+inline const Styles kOtherExpandedStyles{
+    {"mxfp4 for e4m3 by tokens, u8 scales", for_e4m3(mxfp4(kU8), kByTokens)},
+    {"mxfp4 for e4m3 by powers of two", for_e4m3(mxfp4(), kByPowers)},
+    {"int4 for e4m3 by tokens, whole rows, bf16 scales, zero points",
+     for_e4m3(int4(kInt4, kBf16, kWhole, kZeroPoints), kByTokens)},
+    {"gptq for e4m3, whole rows, f16 scales", for_e4m3(int4(kGptq, kF16, kWhole, kSymmetric))},
+    {"gptq for e4m3, 64, f16 scales, zero points", for_e4m3(int4(kGptq, kF16, 64, kZeroPoints))},
+    {"gptq v2 for e4m3 by powers of two, 96, bf16 scales, zero points",
+     for_e4m3(int4(kGptqV2, kBf16, 96, kZeroPoints), kByPowers)},
+    {"awq for e4m3 by tokens, 32, f16 scales, zero points",
+     for_e4m3(int4(kAwq, kF16, 32, kZeroPoints), kByTokens)},
+    {"int4 for e4m3, 128 cut at 64 and 32",
+     for_e4m3(cut(int4(kInt4, kBf16, 128, kZeroPoints), 64, 32))},
+    {"gptq for e4m3, 256 cut at 128", for_e4m3(cut(int4(kGptq, kF16, 256, kZeroPoints), 128, 128))},
+};
+
+// One of each layout and type of activations, but for those above.
 inline const Styles kLayoutStyles{
     {"plain", {}},
     {"fp8", fp8(kByGroups)},

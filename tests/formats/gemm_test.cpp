@@ -1,6 +1,6 @@
 // moekern_gemm with each format of weights.
 #include "codings.h"
-#include "support/oracle.h"
+#include "reads_back.h"
 #include "support/suite.h"
 
 #include <cmath>
@@ -167,6 +167,20 @@ TEST_ON_EVERY_BACKEND(quantized, "gemm takes each scaling of fp8", "[gemm][forma
   check_styles(device, kQuantizedFp8Styles);
 }
 
+TEST_ON_EVERY_BACKEND(expanded, "gemm takes four-bit weights with e4m3 activations",
+                      "[gemm][formats][four-bit-e4m3]") {
+  check_styles(device, kExpandedLayoutStyles);
+  check_styles(device, kOtherExpandedStyles);
+}
+
+TEST_ON_EVERY_BACKEND(expanded_bounds, "gemm stays within weights that are packed for e4m3",
+                      "[gemm][formats][memcheck][four-bit-e4m3]") {
+  for (size_t index = 0; index < kExpandedLayoutStyles.size(); ++index) {
+    check_case(device, kExpandedLayoutStyles[index], {80, 144, {3, 0, 131}},
+               index % 2 == 0 ? kBf16 : kF16, 2 * index);
+  }
+}
+
 TEST_ON_EVERY_BACKEND(shards, "gemm takes matrices cut on both sides", "[gemm][formats]") {
   check_styles(device, kCutInt4Styles);
   check_styles(device, {{"fp8 cut at 48 and 80", cut(fp8(kByGroups), 48, 80)},
@@ -216,33 +230,6 @@ TEST_ON_EVERY_BACKEND(bounds, "gemm stays within the tensors of each format",
   }
 }
 
-// A token for each column, with a 1 there, reads the weights out one by one.
-Verdict reads_back(const Device &device, const Experts &experts, double slack, double share = 0) {
-  const Weights &weights = experts.up;
-  const size_t tokens = weights.cols;
-  Activations input(Table(weights.operand, tokens, tokens, Values(tokens * tokens)));
-  for (size_t token = 0; token < tokens; ++token) {
-    input.values.set(token, token, 1);
-  }
-  Activations output(weights.operand, tokens, weights.rows);
-  gemm(device, Bank(device, experts).up, nullptr, {}, Table(kI32, tokens, 1, Values(tokens)), input,
-       output);
-  WrongCells wrong;
-  for (size_t token = 0; token < tokens; ++token) {
-    const Values want = oracle::multiply(weights, 0, input.values.row(token));
-    const Values got = output.values.row(token);
-    for (size_t row = 0; row < weights.rows; ++row) {
-      const double allowed = share > 0 ? slack + share * std::abs(want[row]) : slack;
-      if (std::isnan(want[row])
-              ? !std::isnan(got[row])
-              : got[row] != want[row] && !(std::abs(got[row] - want[row]) <= allowed)) {
-        wrong.add(token, row, got[row], want[row]);
-      }
-    }
-  }
-  return wrong.verdict("weights (rows are inputs, and columns outputs)");
-}
-
 // Output n has the byte n as one of its scales, or as the top of one, and all codes in each group.
 TEST_ON_EVERY_BACKEND(every_scale, "every four-bit code meets every scale", "[gemm][formats]") {
   const Styles styles{{"mxfp4", mxfp4()},
@@ -274,16 +261,16 @@ TEST_ON_EVERY_BACKEND(every_scale, "every four-bit code meets every scale", "[ge
 
 // Hopper converts its sums from one such scale to the next, so zero, tiny, huge and NaN ones each
 // come first, last, in between and twice running. One rounding to bf16 is all that may show.
-TEST_ON_EVERY_BACKEND(scales_in_turn, "f16 scales of whole blocks may follow each other freely",
-                      "[gemm][formats]") {
+void check_scales_in_turn(const Device &device, bool packed_for_e4m3) {
   constexpr size_t kGroups = 3;
   const Values scales{0, -0.0, 0x1p-24, -0x1.8p-15, 0.0123, 65504, INFINITY, NAN};
   const size_t rows = scales.size() * scales.size() * scales.size();
   for (const bool zero_points : {kSymmetric, kZeroPoints}) {
     CAPTURE(zero_points);
     Random random("scales in turn");
-    Experts experts(random, {0, 1, 0, kGroups * kGroup, rows}, kBf16,
-                    int4(kGptqV2, kF16, kGroup, zero_points));
+    ExpertStyle style = int4(kGptqV2, kF16, kGroup, zero_points);
+    style.coding.for_e4m3 = packed_for_e4m3;
+    Experts experts(random, {0, 1, 0, kGroups * kGroup, rows}, kBf16, style);
     for (size_t row = 0; row < rows; ++row) {
       for (size_t group = 0, rest = row; group < kGroups; ++group, rest /= scales.size()) {
         experts.up.scales.set(row, group, scales[rest % scales.size()]);
@@ -292,6 +279,16 @@ TEST_ON_EVERY_BACKEND(scales_in_turn, "f16 scales of whole blocks may follow eac
     experts.up.forget_rounding();
     CHECK(reads_back(device, experts, 0, 0x1p-8));
   }
+}
+
+TEST_ON_EVERY_BACKEND(scales_in_turn, "f16 scales of whole blocks may follow each other freely",
+                      "[gemm][formats]") {
+  check_scales_in_turn(device, false);
+}
+
+TEST_ON_EVERY_BACKEND(expanded_in_turn, "f16 scales for e4m3 may follow each other freely",
+                      "[gemm][formats][four-bit-e4m3]") {
+  check_scales_in_turn(device, true);
 }
 
 // Output n has the byte n as one of its values.

@@ -378,6 +378,114 @@ TEST_ON_EVERY_BACKEND(mixed, "the layer mixes formats", "[recipe][formats]") {
   check_options(device, kMixed, {kTall, kDecode});
 }
 
+TEST_ON_EVERY_BACKEND(expanded, "the layer runs four-bit weights with e4m3 activations",
+                      "[recipe][formats][four-bit-e4m3]") {
+  check_styles(device, kExpandedLayoutStyles, {kTall, kDecode, kLongInput, kLongWidth});
+  check_styles(device, kOtherExpandedStyles, {kTall, kLongInput, kDecode});
+}
+
+constexpr ExpertStyle kMxfp4ForE4m3 = for_e4m3(mxfp4());
+constexpr ExpertStyle kAwqForE4m3 = for_e4m3(kAwqStyle);
+constexpr ExpertStyle kInt4ForE4m3 = for_e4m3(kInt4Style);
+
+const std::vector<LayerRecipe> kExpandedOptions{
+    {"gpt-oss for e4m3",
+     4,
+     kRouter | kRouterBias,
+     kCounted,
+     {{with(kMxfp4ForE4m3, kGptOss, kBf16), Layout::interleaved}}},
+    {"awq, biases, weighted",
+     2,
+     kInputWeighting | kByIds | kPadded,
+     {},
+     {{with(kAwqForE4m3, kGptOss, kF32)}}},
+    {"mxfp4, static scales", 2, 0, kCounted, {{with_static_scales(kMxfp4ForE4m3)}}},
+    {"int4, static scales, top-1, a shared expert",
+     1,
+     kInputWeighting,
+     kTopSigmoid,
+     {{with_static_scales(kInt4ForE4m3)}},
+     BankRecipe{with_static_scales(kAwqForE4m3)}},
+    {"mxfp4, top-1", 1, kExpertMap, kTopSigmoid, {{kMxfp4ForE4m3}}},
+    {"e4m3 input by groups", 3, kFp8Input, {}, {{kMxfp4ForE4m3}}, BankRecipe{fp8(kByGroups)}},
+    {"e4m3 input by tokens", 2, kFp8Input | kTokenScales | kPadded, {}, {{kAwqForE4m3}}},
+    {"ungated, identity experts",
+     5,
+     kIdentityExperts | kByIds,
+     {},
+     {{ungated(kMxfp4ForE4m3), Layout::separate}}},
+};
+
+TEST_ON_EVERY_BACKEND(expanded_options, "weights for e4m3 take the layer's options",
+                      "[recipe][formats][four-bit-e4m3]") {
+  check_options(device, kExpandedOptions, {kTall, kDecode});
+}
+
+TEST_ON_EVERY_BACKEND(expanded_beside, "weights for e4m3 run beside banks of other formats",
+                      "[recipe][formats][four-bit-e4m3]") {
+  const std::vector<LayerRecipe> recipes{
+      {"a shared expert in fp8",
+       6,
+       kRouter,
+       kCounted,
+       {{with(for_e4m3(mxfp4(), kByPowers), {.limit = 4})}},
+       BankRecipe{fp8(kByPowers, Scaling::blocks, kE8m0)}},
+      {"a plain shared expert",
+       8,
+       kSharedGate,
+       kCounted,
+       {{kInt4ForE4m3}},
+       BankRecipe{.blocks = 2}},
+      {"a shared expert for half activations", 2, 0, {}, {{kAwqForE4m3}}, BankRecipe{kAwqStyle}},
+      {"plain, and a shared expert for e4m3", 2, kPadded, {}, {{}}, BankRecipe{kMxfp4ForE4m3}},
+      {"fp8, and a shared expert for e4m3", 2, 0, {}, {{fp8(kByGroups)}}, BankRecipe{kAwqForE4m3}},
+      {"three banks for e4m3", 3, kByIds, {}, {{kMxfp4ForE4m3}, {kAwqForE4m3}, {kInt4ForE4m3}}},
+      {"every mainloop",
+       3,
+       kSharedGate | kByIds,
+       {},
+       {{kMxfp4ForE4m3}, {}, {fp8(kByGroups)}},
+       BankRecipe{kAwqStyle}},
+  };
+  check_options(device, recipes, {kTall, kDecode});
+}
+
+TEST_ON_EVERY_BACKEND(expanded_down, "weights for e4m3 pair with another format in one bank",
+                      "[recipe][formats][four-bit-e4m3]") {
+  const ExpertStyle after_fp8 = with_down(fp8(kByGroups), kAwqForE4m3);
+  const ExpertStyle before_fp8 = with_down(kMxfp4ForE4m3, fp8(kByGroups));
+  check_styles(device,
+               {{"mxfp4, then int4", with_down(kMxfp4ForE4m3, kInt4ForE4m3)},
+                {"mxfp4, then fp8", before_fp8},
+                {"fp8, then awq", after_fp8},
+                {"awq, then plain", with_down(kAwqForE4m3, {})},
+                {"mxfp4, then mxfp4 for half activations", with_down(kMxfp4ForE4m3, mxfp4())}},
+               {kTall, kDecode});
+  check_options(device,
+                {{"every order of mainloops",
+                  3,
+                  kByIds,
+                  {},
+                  {{after_fp8}, {before_fp8}, {with_down({}, kAwqStyle)}},
+                  BankRecipe{with_down(mxfp4(), {})}}},
+                {kTall, kDecode});
+}
+
+TEST_ON_EVERY_BACKEND(expanded_bounds, "the layer stays within weights that are packed for e4m3",
+                      "[recipe][formats][memcheck][four-bit-e4m3]") {
+  check(device, kExpandedOptions.front(), kTiny, kBf16);
+  check(device, {"awq", 2, kByIds, {}, {{kAwqForE4m3}}}, kTiny, kF16);
+  check(device, {"int4", 1, 0, kCounted, {{kInt4ForE4m3}}}, kTiny, kBf16);
+}
+
+TEST_ON_EVERY_BACKEND(expanded_replays, "a graph replays weights that are packed for e4m3",
+                      "[recipe][formats][streams][four-bit-e4m3]") {
+  for (const size_t tokens : device.is_cuda() ? Indices{1, 7, 200} : Indices{3}) {
+    CAPTURE(tokens);
+    check_replays(device, kExpandedOptions.front(), {tokens, 6, 128, 64, 0}, kBf16);
+  }
+}
+
 // On Hopper, the dequantising decode kernel runs these counts of tokens (with e4m3, up to 4), and
 // the grouped GEMM the whole batch. An expert with more than 8 routes is visited again.
 TEST_ON_EVERY_BACKEND(few, "dequantised weights take any ids for a few tokens, on any SMs",
@@ -514,14 +622,7 @@ TEST_ON_EVERY_BACKEND(repeats, "int4 gives the same bits in every run",
   }
 }
 
-TEST_ON_EVERY_BACKEND(neighbours, "no format lets a loud or NaN neighbour change a bit",
-                      "[invariance][formats][faults]") {
-  const Styles styles{{"fp8", fp8(kByGroups)},
-                      {"fp8 by tokens", kPerChannel},
-                      {"fp8 by powers of two, cut", cut(fp8(kByPowers), 48)},
-                      {"widened fp8, cut", cut(fp8(kUnquantized), 48)},
-                      {"mxfp4", mxfp4()},
-                      {"awq", kAwqStyle}};
+void check_neighbours(const Device &device, const Styles &styles) {
   for (const auto &[name, style] : styles) {
     DYNAMIC_SECTION(name) {
       Random random(name);
@@ -539,6 +640,21 @@ TEST_ON_EVERY_BACKEND(neighbours, "no format lets a loud or NaN neighbour change
       }
     }
   }
+}
+
+TEST_ON_EVERY_BACKEND(neighbours, "no format lets a loud or NaN neighbour change a bit",
+                      "[invariance][formats][faults]") {
+  check_neighbours(device, {{"fp8", fp8(kByGroups)},
+                            {"fp8 by tokens", kPerChannel},
+                            {"fp8 by powers of two, cut", cut(fp8(kByPowers), 48)},
+                            {"widened fp8, cut", cut(fp8(kUnquantized), 48)},
+                            {"mxfp4", mxfp4()},
+                            {"awq", kAwqStyle}});
+}
+
+TEST_ON_EVERY_BACKEND(expanded_neighbours, "weights for e4m3 let no neighbour change a bit",
+                      "[invariance][formats][faults][four-bit-e4m3]") {
+  check_neighbours(device, kExpandedLayoutStyles);
 }
 
 } // namespace

@@ -112,6 +112,11 @@ struct Args {
     owned.down = make(encoding, kHidden, kWidth);
   }
   void use(int encoding) { fill(first, encoding); }
+  // Packed for e4m3 activations, which takes as many bytes.
+  void use_for_e4m3(int encoding) {
+    use(encoding);
+    first.gate.input_dtype = first.up.input_dtype = first.down.input_dtype = kE4m3;
+  }
   void add_bank(int encoding) {
     options.bank_count = 2;
     fill(second, encoding);
@@ -371,6 +376,48 @@ const std::vector<Change<Args>> kFourBitFaults{
      "overlaps args.up.global_scales"},
 };
 
+const std::vector<Change<Args>> kExpandedFaults{
+    {size, CHANGE(a.load(kMxfp4); a.source.input_dtype = kBf16),
+     "matrix.input_dtype is 2, but must be 0, for half activations, or 4 (e4m3"},
+    {pack, CHANGE(a.load(kAwq); a.source.input_dtype = -1), "matrix.input_dtype is -1"},
+    {pack, CHANGE(a.load(kAwq); a.source.reserved = 1), "matrix.reserved is 1"},
+    {size, CHANGE(a.load(kNvfp4); a.source.input_dtype = kE4m3),
+     "input_dtype is 4 (e4m3), but this release runs MOEKERN_ENCODING_NVFP4 only", kUnsupported},
+    {size, CHANGE(a.load(kLossless); a.source.input_dtype = kE4m3),
+     "input_dtype is 4, but must be zero unless the weights are four"},
+    {plan, CHANGE(a.first.down.input_dtype = kE4m3), "down.input_dtype is 4, but must be zero"},
+    {plan, CHANGE(a.use(kPlain); a.first.gate.input_dtype = kE4m3), "gate.input_dtype is 4"},
+    {linear, CHANGE(a.dense.input_dtype = kE4m3), "matrix.input_dtype is 4"},
+    {plan, CHANGE(a.use_for_e4m3(kInt4); a.first.up.input_dtype = 0),
+     "up.input_dtype is 0, but must be the gate's"},
+    {gemm, CHANGE(a.use(kMxfp4); a.first.up.input_dtype = kE4m3),
+     "up.input_dtype is 4, but must be the gate's"},
+    {plan, CHANGE(a.use(kMxfp4); a.first.down.input_dtype = kE4m3),
+     "down.input_dtype is 4 (e4m3), but must be 0 unless up is scaled or packed"},
+    {plan,
+     CHANGE(a.use_for_e4m3(kMxfp4); a.first.gate = a.first.up = a.make(kPlain, kWidth, kHidden)),
+     "down.input_dtype is 4"},
+    {plan,
+     CHANGE(a.use_for_e4m3(kGptq); a.first.down.input_dtype = 0; a.first.bank.quantization = 3),
+     "quantization is 3 (NONE), but must quantise, as options.banks[0].up is packed"},
+    {plan,
+     CHANGE(a.first.down = a.make(kMxfp4, kHidden, kWidth); a.first.down.input_dtype = kE4m3;
+            a.first.bank.quantization = 3),
+     "as options.banks[0].down is packed"},
+    {gemm, CHANGE(a.use_for_e4m3(kMxfp4)),
+     "args.input.dtype is 3 (f16), but must be e4m3, which args.matrix is packed"},
+};
+
+const std::vector<Change<Args>> kExpandedVariants{
+    {pack, CHANGE(a.load(kGptq); a.source.input_dtype = kE4m3), "the size of weights for half"},
+    {run, CHANGE(a.use_for_e4m3(kMxfp4); a.use_e4m3(1)), "e4m3 input"},
+    {gemm, CHANGE(a.use_for_e4m3(kAwq); a.write_e4m3()), "e4m3 output"},
+    {gemm,
+     CHANGE(a.use_for_e4m3(kInt4); a.first.gate.struct_size = a.first.up.struct_size =
+                                       offsetof(moekern_matrix, input_dtype)),
+     "a matrix that ends before input_dtype takes half activations"},
+};
+
 const std::vector<Change<Args>> kLosslessFaults{
     {size, CHANGE(a.load(kLossless); a.source.values.dtype = kF16),
      "values.dtype is 3 (f16), but must be bf16"},
@@ -460,6 +507,13 @@ TEST_ON_EVERY_BACKEND(format_faults, "bad formats are refused", "[abi]") {
     check_refused(arena, *faults);
   }
   check_accepted(arena, kVariants);
+}
+
+TEST_ON_EVERY_BACKEND(expanded_faults, "what contradicts packing for e4m3 is refused",
+                      "[abi][four-bit-e4m3]") {
+  Arena arena(device);
+  check_refused(arena, kExpandedFaults);
+  check_accepted(arena, kExpandedVariants);
 }
 
 TEST_ON_EVERY_BACKEND(pack_sizes, "packing takes little more than the checkpoint", "[abi]") {

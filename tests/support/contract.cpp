@@ -110,7 +110,8 @@ Values Activations::dequantized(size_t row) const {
 Activations draw_activations(Random &random, const Weights &matrix, size_t rows,
                              const Table &static_scale, int quantization) {
   const int dtype = matrix.operand;
-  Activations drawn(dtype, rows, matrix.cols, static_scale, quantization, matrix.first_col);
+  const size_t first_col = matrix.is_four_bit() ? 0 : matrix.first_col;
+  Activations drawn(dtype, rows, matrix.cols, static_scale, quantization, first_col);
   drawn.values = normal_table(random, dtype, rows, matrix.cols, dtype == kE4m3 ? 100 : kLoud);
   if (drawn.scales.present()) {
     drawn.scales = scale_table(random, rows, drawn.scales.cols, kLoud / 100);

@@ -91,7 +91,7 @@ Storage storage_of(int format, const ExpertStyle &style, ScaleBlock if_mixed, bo
                          : coding.quantization != MOEKERN_QUANTIZATION_NONE);
   return {.encoding = scaled ? MOEKERN_ENCODING_SCALED : coding.encoding,
           .dtype = scaled ? kE4m3 : kU8,
-          .operand = quantizes ? kE4m3 : activation_dtype(format),
+          .operand = quantizes || coding.for_e4m3 ? kE4m3 : activation_dtype(format),
           .block = block_of(style, coding, if_mixed),
           .scale_dtype = coding.scale_dtype,
           .has_zero_points = coding.zero_points,

@@ -84,6 +84,7 @@ struct Coding {
   bool zero_points = false;
   GlobalScales globals = GlobalScales::none;
   size_t first_channel = 0, first_input = 0; // where a shard starts in its blocks, along I and H
+  bool for_e4m3 = false;                     // of four-bit weights
 };
 
 // Inputs this large reach the limits of an activation, and now and then those of a static scale.

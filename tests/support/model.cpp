@@ -83,6 +83,7 @@ moekern_matrix describe_blocks(const Weights &weights, bool padded) {
     return padded ? (block == kWhole ? side : block) : (usual ? 0 : block);
   };
   matrix.encoding = weights.encoding;
+  matrix.input_dtype = weights.is_four_bit() && weights.operand == kE4m3 ? kE4m3 : 0;
   if (weights.scales.present()) {
     matrix.block_rows = weights.is_four_bit() ? 0 : spell(weights.block.rows, weights.rows);
     matrix.block_cols = spell(weights.block.cols, weights.cols);

@@ -194,7 +194,7 @@ const float *Weights::rounded(size_t expert, size_t row) const {
 }
 
 std::shared_ptr<const Weights::Pool> Weights::round_to_operand(bool with_factors) const {
-  if (dtype == operand) {
+  if (dtype == operand || operand == kE4m3) {
     return {};
   }
   const Values meanings = meanings_of_bytes(encoding);
