@@ -48,6 +48,7 @@ class Bank:
     Their activations become e4m3 with a scale for each 128 values ("groups"), with those rounded
     up ("power_of_two") or with one for each token ("tokens"), or stay as they are ("none").
     `input_scale` and `down_input_scale`, of one float32 each, make those scales static.
+    All but "none" also apply to four-bit weights that `pack` was given an `input_dtype` for.
 
     `norm` is applied to the output of each expert, before that is weighed.
     """

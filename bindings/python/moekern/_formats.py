@@ -17,13 +17,14 @@ class Format:
     block: tuple[int, int] = (128, 128)  # the rows and columns of each scale
     zero_points: bool = False
     encoding: str = ""  # as moekern.pack names it, if the weights are packed
-    quantization: Literal["groups", "power_of_two", "tokens", "none"] = "groups"  # for eight bits
+    quantization: Literal["groups", "power_of_two", "tokens", "none"] = "groups"  # of e4m3 inputs
     activations: str = "bfloat16"
+    input_dtype: str | None = None  # that four-bit weights are packed for, if not 16 bits
 
     @property
     def precision(self) -> str:
         """Of the GEMMs' operands, which sets their ceiling and their error. f16 counts as bf16."""
-        if self.bits == 8 and self.quantization != "none":
+        if self.input_dtype or (self.bits == 8 and self.quantization != "none"):
             return "fp8"
         return "f32" if self.bits == 32 else "bf16"
 
@@ -62,13 +63,18 @@ FORMATS = {
     "gptq": Format(4, "float16", (1, 128), True, "gptq", activations="float16"),
     "awq": Format(4, "float16", (1, 128), True, "awq", activations="float16"),
     "awq-bf16": Format(4, "float16", (1, 128), True, "awq"),
+    "mxfp4-a8": Format(4, "e8m0", (1, 32), encoding="mxfp4", input_dtype="float8_e4m3fn"),
+    "int4-a8": Format(4, "bfloat16", (1, 128), encoding="int4", input_dtype="float8_e4m3fn"),
     "fp8-a16": Format(8, "float32", quantization="none"),
     "fp8": Format(8, "float32"),
     "fp8-channel": Format(8, "float32", (1, _WHOLE_ROW), quantization="tokens"),
     "fp8-ue8m0": Format(8, "e8m0", quantization="power_of_two"),
 }
-# The benchmarks leave out these two, which are variants of others.
+# The benchmarks leave out these, which are variants of others.
 ALL_FORMATS = FORMATS | {
     "fp8-tensor": Format(8, "float32", (_WHOLE_ROW, _WHOLE_ROW)),
     "gptq_v2": Format(4, "float16", (1, 128), True, "gptq_v2", activations="float16"),
+    "gptq-a8": Format(
+        4, "float16", (1, 32), True, "gptq", activations="float16", input_dtype="float8_e4m3fn"
+    ),
 }

@@ -29,6 +29,7 @@ Encoding = _abi.PackedEncodingName
 
 _ENCODINGS = _abi.PACKED_ENCODING_BY_NAME
 OUTPUTS_LAST = ("gptq", "gptq_v2", "awq")
+_INPUT_DTYPES = {None: _abi.DTYPE_NONE, "float8_e4m3fn": _abi.DTYPE_F8_E4M3}
 _STORED = ("values", "scales", "zero_points")
 _WORD = 8  # values in 32 bits
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
@@ -47,6 +48,7 @@ class _Format:
     group_size: int
     first_col: int
     has_global_scales: bool
+    input_dtype: str | None
     stored: tuple[tuple[str, int, int, int], ...]  # each array's name, dtype and one expert's shape
 
 
@@ -67,6 +69,11 @@ class Packed:
     @property
     def encoding(self) -> Encoding:
         return self._format.encoding
+
+    @property
+    def input_dtype(self) -> str | None:
+        """The activations that it is packed for: "float8_e4m3fn", or None for 16-bit ones."""
+        return self._format.input_dtype
 
     @property
     def nbytes(self) -> int:
@@ -134,7 +141,8 @@ class Packed:
         return Packed(first._format, data, global_scales, single=False)
 
     def __repr__(self) -> str:
-        return f"Packed({self.encoding}, {list(self.shape)})"
+        inputs = f", for {self.input_dtype}" if self.input_dtype else ""
+        return f"Packed({self.encoding}, {list(self.shape)}{inputs})"
 
     def __reduce__(self) -> NoReturn:
         raise Error("a Packed cannot be copied or pickled; keep the checkpoint, and pack again")
@@ -150,6 +158,7 @@ class Packed:
             encoding=_ENCODINGS[form.encoding],
             block_cols=form.group_size,
             first_col=form.first_col,
+            input_dtype=_INPUT_DTYPES[form.input_dtype],
             packed=view(name, self._data, 2, device),
             global_scales=optional_view(name, self._global_scales, 1, device),
             **{
@@ -170,6 +179,7 @@ def pack(
     group_size: int | None = None,
     first_col: int = 0,
     rows: slice | None = None,
+    input_dtype: object = None,
     out: Packed | None = None,
     context: Context | None = None,
 ) -> Packed:
@@ -189,6 +199,9 @@ def pack(
     `group_size` inputs (by default 128), and a shard may start at `first_col` within its first.
     `rows` picks among the N outputs, such as a half or every other row of a fused gate and up.
 
+    With `input_dtype="float8_e4m3fn"`, mxfp4 and the integer encodings are packed for e4m3
+    activations, and take no others. A Bank's `quantization` then acts as it does on fp8 weights.
+
     `out`, of the same shape and format, is overwritten and returned. Its layers and their graphs
     then run the new weights. Tensors on torch's "meta" device, with a `context`, give a result that
     has no memory, for `Layer.check` and `Packed.with_data`.
@@ -200,6 +213,7 @@ def pack(
     device = NOWHERE if device_of("values", values) is NOWHERE else context._device
     code = choice("encoding", encoding, _ENCODINGS)
     assert encoding is not None
+    input_name = checked_input_dtype(input_dtype)
     lossless = encoding == "lossless"
     rank = len(shape_of("values", values, 2, 3) if lossless else shape_of("scales", scales, 2, 3))
     given = zip(_STORED, (_joined_blocks(values, encoding, rank), scales, zero_points), strict=True)
@@ -221,6 +235,7 @@ def pack(
         if group_size is None
         else integer("group_size", group_size, 1, _abi.MAX_WIDTH),
         first_col=integer("first_col", first_col, 0, _abi.MAX_WIDTH),
+        input_dtype=_INPUT_DTYPES[input_name],
         **tensors,
     )
     size = query_size("pack_size", context._handle, matrix)
@@ -232,6 +247,7 @@ def pack(
         group_size=matrix.block_cols,
         first_col=matrix.first_col,
         has_global_scales=global_scales is not None,
+        input_dtype=input_name,
         stored=tuple((name, t.dtype, t.shape[1], t.shape[2]) for name, t in tensors.items()),
     )
     if out is None:
@@ -249,6 +265,10 @@ def pack(
     if out._global_scales is not global_scales:
         out._global_scales[...] = global_scales
     return out
+
+
+def checked_input_dtype(dtype: object) -> str | None:
+    return None if dtype is None else dtype_name("input_dtype", dtype, "float8_e4m3fn")
 
 
 def _check_destination(

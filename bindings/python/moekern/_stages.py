@@ -228,6 +228,7 @@ def gemm(
     e4m3 weights take a 16-bit `x`, or an e4m3 one with its `x_scale`; the result then has `dtype`,
     by default bfloat16. `first_row` and `first_col` are where a shard starts in its first block of
     scales. The groups of `x_scale` and of the output's scales end where those blocks do.
+    Four-bit weights take an e4m3 `x` if they are packed for it, and otherwise a 16-bit one.
     """
     context = context_for("x", x, context)
     device = context._device

@@ -85,7 +85,7 @@ def use_stages() -> None:
 
 def use_packing() -> None:
     values = ones(1, 16, 16, dtype="B")
-    moekern.pack(values, ones(1, 16, 1, dtype=E8M0), "mxfp4")
+    moekern.pack(values, ones(1, 16, 1, dtype=E8M0), "mxfp4", input_dtype=E4M3)
     nvfp4 = moekern.pack(values, ones(1, 16, 2, dtype=E4M3), "nvfp4", global_scales=ONE)
     moekern.gemm(X[:, :32], nvfp4, moekern.align(IDS[:, :1], 1, 16), 16)
     moekern.pack(ones(16, 16, dtype=BF16), encoding="lossless")

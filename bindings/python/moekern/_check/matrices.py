@@ -89,6 +89,8 @@ def random_matrix(form: Format, size: Size, random: Random, parts: int = 1) -> M
         stored = {"values": values}
     if form.encoding:
         stored["encoding"] = form.encoding
+    if form.input_dtype:
+        stored["input_dtype"] = form.input_dtype
     return Matrix(values, scales, stored, form.block, parts)
 
 
@@ -121,7 +123,8 @@ def _integers(
     scales, group = _cast(deviations / _INT4_RMS, form.scales), form.block[1]
     zeros, names = codes[..., ::group] * 0 + 8, ["values", "scales"]
     if form.zero_points or random.for_checks:
-        low, high = (0, 16) if random.for_checks else (6, 10)
+        # Far from the codes' mean they make weights of low rank, whose fp8 error scatters more.
+        low, high = (0, 16) if random.for_checks and not form.input_dtype else (6, 10)
         zeros, names = random.codes(low, high, scales.shape), [*names, "zero_points"]
     arrays = zip(names, lay_out(codes, scales, zeros), strict=False)
     stored = {name: array.ravel().reshape(array.shape) for name, array in arrays}  # contiguous

@@ -40,7 +40,7 @@ def read_floats(stored: Stored) -> Matrix:
     rows, groups = stored.found_counts(name)
     if rows == stored.shape[-2] and groups and inputs % groups == 0 and inputs > group * groups:
         raise stored.not_run(name, f"four-bit floats in groups of {inputs // groups}")
-    # Activations stay in 16 bits, whatever the quantiser meant them to be.
+    # Activations are 16-bit or dynamic e4m3, whatever the quantiser meant them to be.
     stored.skip(*INPUT_SCALE_NAMES, "input_global_scale", "input_amax")
     stored.skip("original_shape")
     if is_mx:

@@ -32,6 +32,7 @@ def load_layer(
     device: object = None,
     dtype: torch.dtype | None = None,
     quantization: Quantization | None = None,
+    input_dtype: object = None,
     lossless: bool = False,
     revision: str | None = None,
     expert_parallel: tuple[int, int] = (0, 1),
@@ -48,16 +49,19 @@ def load_layer(
     `source` is a folder, or else a name on the Hugging Face hub, at `revision`. `device` is by
     default that of `context`, or the CPU. `dtype` is that of the calls; by default it is that of
     the checkpoint's unquantised weights. `quantization` says how activations meet fp8 weights, as
-    for a Bank: "none" keeps them in 16 bits. `lossless` packs the experts' bf16 weights into about
+    for a Bank: "none" keeps them in 16 bits. With `input_dtype=torch.float8_e4m3fn`, MXFP4 and
+    int4 weights meet e4m3 activations too. `lossless` packs the experts' bf16 weights into about
     12 bits each, which changes no result. Each kind of parallelism is a pair (rank, ranks), and
     the outputs of all ranks sum to the whole layer's. Expert shards that are `exchanged` run with
     an Exchange instead, each on tokens of its own. `options` are further keywords of Layer, and
     replace the checkpoint's. docs/loading.md has the formats.
     """
-    target = Target(device, dtype, context, lossless)
+    target = Target(device, dtype, context, lossless, input_dtype)
     place = target.device
     if quantization is not None:
         quantization_code(quantization)
+    if quantization == "none" and target.input_dtype:
+        raise Error(f"quantization is 'none'; it must quantise, as input_dtype is {input_dtype}")
     shard = Shard(expert_parallel, tensor_parallel, exchanged)
     block = Checkpoint(Files(source, revision), family).block(layer, shard, target, quantization)
     model = block.model
@@ -114,8 +118,13 @@ def _bank(stored: StoredBank, formats: Formats, shard: Shard, target: Target) ->
             f"starts inside one, at channel {channels.start}; it must start at a multiple of 128",
             Status.UNSUPPORTED,
         )
-    stacks = target.stacks(ups)
-    [(down_values, down_scales, down_bias)] = target.stacks([down])
+    quantization = stored.quantization
+    if target.input_dtype and sides[0].is_four_bit:
+        quantization = formats.quantization or "groups"
+    # Down's input is quantised only if up's is.
+    input_dtype = None if quantization in (None, "none") else target.input_dtype
+    stacks = target.stacks(ups, input_dtype)
+    [(down_values, down_scales, down_bias)] = target.stacks([down], input_dtype)
     gated = len(ups) == 2
     parts: Any = zip(*stacks, strict=True) if gated else stacks[0]
     values, scales, bias = (None if gated and part[0] is None else part for part in parts)
@@ -135,7 +144,7 @@ def _bank(stored: StoredBank, formats: Formats, shard: Shard, target: Target) ->
         down_bias=down_bias,
         input_scale=input_scale,
         down_input_scale=down_input_scale,
-        quantization=stored.quantization or "groups",
+        quantization=quantization or "groups",
         first_channel=offsets.pop(),
         norm=read_norm(stored.norm, target),
     )

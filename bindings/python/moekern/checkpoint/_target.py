@@ -12,7 +12,7 @@ from .. import _abi
 from .._context import Context, checked_context
 from .._devices import parse_device
 from .._errors import Error, Status
-from .._packed import OUTPUTS_LAST, Encoding, Packed, pack
+from .._packed import OUTPUTS_LAST, Encoding, Packed, checked_input_dtype, pack
 from ._dequantize import dequantized
 from ._matrices import Matrix, Part
 from ._tensors import HALF_DTYPES
@@ -32,13 +32,19 @@ class Target:
     """Its arguments are checked before any weights are read."""
 
     def __init__(
-        self, device: object, dtype: torch.dtype | None, context: Context | None, lossless: bool
+        self,
+        device: object,
+        dtype: torch.dtype | None,
+        context: Context | None,
+        lossless: bool,
+        input_dtype: object = None,
     ) -> None:
         if dtype is not None and dtype not in HALF_DTYPES:
             raise Error(f"dtype is {dtype!r}; it must be torch.bfloat16 or torch.float16")
         if not isinstance(lossless, bool):
             raise Error(f"lossless is {lossless!r}; it must be True or False")
         self.device = _place(device, context)
+        self.input_dtype = checked_input_dtype(input_dtype)
         self._dtype = dtype
         self._context = context
         self._lossless = lossless
@@ -86,13 +92,14 @@ class Target:
             row.copy_(view)
         return result
 
-    def stacks(self, roles: Sequence[Sequence[Matrix]]) -> list[Stack]:
-        """Each of `roles` has a matrix for each expert, and all are alike."""
+    def stacks(self, roles: Sequence[Sequence[Matrix]], input_dtype: str | None) -> list[Stack]:
+        """Each of `roles` has a matrix for each expert, and all are alike. Four-bit ones are packed
+        for `input_dtype`."""
         symmetric = all(_is_symmetric(matrix) for role in roles for matrix in role)
         packs = self._lossless and roles[0][0].encoding == "plain"
         packed = self._packed_losslessly(roles) if packs else None
         return [
-            self._stack(role, symmetric, packed[n] if packed else None)
+            self._stack(role, symmetric, packed[n] if packed else None, input_dtype)
             for n, role in enumerate(roles)
         ]
 
@@ -114,7 +121,13 @@ class Target:
         gains = sum(stack.nbytes for stack in stacks) <= _MOST_LOSSLESS_SHARE * plain_bytes
         return stacks if gains else None
 
-    def _stack(self, matrices: Sequence[Matrix], symmetric: bool, packed: Packed | None) -> Stack:
+    def _stack(
+        self,
+        matrices: Sequence[Matrix],
+        symmetric: bool,
+        packed: Packed | None,
+        input_dtype: str | None,
+    ) -> Stack:
         first = matrices[0]
         is_plain = first.encoding == "plain"
 
@@ -126,14 +139,16 @@ class Target:
             return Stack(packed, None, bias)
         if first.is_four_bit:
             # Each is packed into its place, so that none is in memory twice.
-            stack = Packed.stack([self._packed(first, symmetric)] * len(matrices))
+            stack = Packed.stack([self._packed(first, symmetric, input_dtype)] * len(matrices))
             for expert, matrix in enumerate(matrices[1:], 1):
-                self._packed(matrix, symmetric, stack[expert : expert + 1])
+                self._packed(matrix, symmetric, input_dtype, stack[expert : expert + 1])
             return Stack(stack, None, bias)
         scales = gathered("scales") if first.encoding == "scaled" else None
         return Stack(gathered("values", follows_calls=is_plain), scales, bias)
 
-    def _packed(self, matrix: Matrix, symmetric: bool, out: Packed | None = None) -> Packed:
+    def _packed(
+        self, matrix: Matrix, symmetric: bool, input_dtype: str | None, out: Packed | None = None
+    ) -> Packed:
         """Symmetric weights leave their zero points out, so that no kernel has to load them."""
         encoding = cast(Encoding, matrix.encoding)
         arrays: dict[str, Any] = {}
@@ -145,6 +160,7 @@ class Target:
             encoding=encoding,
             group_size=min(matrix.parts["scales"].cell[1], _abi.MAX_WIDTH),
             first_col=matrix.offset,
+            input_dtype=input_dtype,
             out=out,
             context=self._context,
             **arrays,
