@@ -17,7 +17,9 @@ from .blocks import Block, Record, Run, free_cache_if_large
 from .models import GPU_FORMATS, WIDTH_MULTIPLE, Model
 
 # Those that checkpoints come in.
-DRAWN_FORMATS = tuple(name for name in GPU_FORMATS if name != "lossless")
+DRAWN_FORMATS = tuple(
+    name for name in GPU_FORMATS if name != "lossless" and not FORMATS[name].input_dtype
+)
 HIDDENS = (1024, 1536, 2048, 2304, 2560, 2688, 2880, 3072, 3584, 4096, 5120, 6144, 7168, 8192)
 WIDTHS = (128, 192, 256, 352, 384, 512, 704, 768, 1024, 1408, 1536, 1856, 2048, 2880, 4096, 8192)
 EXPERTS = (8, 16, 32, 40, 60, 64, 72, 96, 128, 160, 256, 384, 512, 768, 1024)

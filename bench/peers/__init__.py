@@ -19,6 +19,8 @@ MODULES = {
     "cpu": dict.fromkeys(("hf-eager", "hf-grouped_mm", "hf-batched_mm"), "transformers_cpu"),
 }
 FOUR_BIT_PEERS = tuple(_FOUR_BIT)
+# A peer takes their weights with its own kind of activations.
+FOUR_BIT_FORMATS = ("mxfp4", "int4", "mxfp4-a8", "int4-a8")
 
 
 def load_peers(device: str, choice: str | None) -> "Peers":

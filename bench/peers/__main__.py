@@ -12,7 +12,7 @@ SHAPES = (
     *(
         f"{sizes},{name}"
         for sizes in ("2048,768,128,8", "2880,2880,128,4")
-        for name in ("mxfp4", "int4")
+        for name in ("mxfp4", "int4", "mxfp4-a8", "int4-a8")
     ),
 )
 

@@ -22,12 +22,13 @@ from moekern.bench.workload import SCALE_BLOCK, Batch, Call, Matrix, Weights
 from torch import Tensor
 
 from ..kernels import SWIGLUS, sum_routes, swiglu_terms
+from . import FOUR_BIT_FORMATS
 from .sorted_rows import unpadded_sort
 
 _WEIGHTS: dict[str, dict[str, Any]] = {
-    "fp8": {"dtype": "float8e4m3", "group_size": SCALE_BLOCK, "group_size_n": SCALE_BLOCK},
-    "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
-    "int4": {"dtype": "uint4", "group_size": 32},
+    "fp8": {"dtype": "float8e4m3", "group_size_n": SCALE_BLOCK},
+    "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0"},
+    "int4": {"dtype": "uint4"},
 }
 _PER_TOKEN = 0
 _PAD_ROWS, _PAD_COLUMNS = 256, 128  # as vLLM pads for it
@@ -43,9 +44,10 @@ class _Scales:
         return inputs + ", weight scales per row" * self.each_row
 
 
-def _make_layer(matrix: Matrix, weight_format: str, scales: _Scales) -> Any:
+def _make_layer(matrix: Matrix, encoding: str, scales: _Scales) -> Any:
     experts, rows, columns = matrix.values.shape
-    config, weight_scales = dict(_WEIGHTS[weight_format]), matrix.stored["scales"]
+    config, weight_scales = dict(_WEIGHTS[encoding]), matrix.stored["scales"]
+    config["group_size"] = matrix.block[1]
     if scales.each_row:
         weight_scales = weight_scales.repeat_interleave(config.pop("group_size_n"), 1).bfloat16()
     inputs = None if scales.group is None else {"dtype": "float8e4m3", "group_size": scales.group}
@@ -68,7 +70,8 @@ def _make_layer(matrix: Matrix, weight_format: str, scales: _Scales) -> Any:
 
 
 def _convert(weights: Weights, scales: _Scales) -> list[Any]:
-    return [_make_layer(m, weights.shape.format, scales) for m in (weights.gate_up, weights.down)]
+    encoding = weights.shape.form.encoding or "fp8"
+    return [_make_layer(m, encoding, scales) for m in (weights.gate_up, weights.down)]
 
 
 def _expression(activation: str) -> str:
@@ -139,7 +142,8 @@ def _choices(shape: Shape, fp8_activations: bool) -> list[_Scales]:
     if not fp8_activations:
         return [_Scales()]
     # Only MXFP4's groups may differ from the activations'.
-    groups = [_PER_TOKEN, SCALE_BLOCK] if shape.format == "mxfp4" and whole_blocks else [_PER_TOKEN]
+    by_blocks = shape.form.encoding == "mxfp4" or shape.form.block[1] == SCALE_BLOCK
+    groups = [_PER_TOKEN, SCALE_BLOCK] if by_blocks and whole_blocks else [_PER_TOKEN]
     return [_Scales(group) for group in groups]
 
 
@@ -158,6 +162,6 @@ def load(name: str) -> Peer:
     peer = partial(Peer, activations=SWIGLUS, biases=True)
     description = f"Humming {humming.__version__}"
     if name == "humming":
-        return peer(description, partial(_prepare, False), tuple(_WEIGHTS))
+        return peer(description, partial(_prepare, False), ("fp8", *FOUR_BIT_FORMATS))
     description += ", with fp8 activations on four-bit weights, and so with fp8's error"
-    return peer(description, partial(_prepare, True), ("mxfp4", "int4"), precision="fp8")
+    return peer(description, partial(_prepare, True), FOUR_BIT_FORMATS, precision="fp8")

@@ -17,6 +17,7 @@ from moekern.bench.workload import Batch, Call, Matrix, Weights
 from torch import Tensor
 
 from ..kernels import SWIGLUS, make_operand, sum_routes
+from . import FOUR_BIT_FORMATS
 from .vllm_files import vllm_folder
 
 _TYPES = {"mxfp4": "float4_e2m1f", "int4": "uint4b8"}  # among vLLM's scalar types
@@ -50,7 +51,7 @@ def _padded(values: Tensor, parts: int, rows: int, columns: int) -> Tensor:
 @dataclass(frozen=True)
 class Tiled:
     codes: Tensor
-    scales: Tensor  # [E, K / 32, N]
+    scales: Tensor  # [E, groups, N]
     bias: Tensor | None
 
 
@@ -81,7 +82,7 @@ def _convert(weights: Weights) -> tuple[Tiled, Tiled]:
 
 
 def load_operator() -> tuple[Any, dict[str, int]]:
-    """The GEMM, and its number for each format."""
+    """The GEMM, and its number for each encoding."""
     torch.ops.load_library(vllm_folder() / "_moe_C.abi3.so")  # type: ignore[no-untyped-call]
     types = runpy.run_path(str(vllm_folder() / "scalar_type.py"))["scalar_types"]
     ids = {name: getattr(types, theirs).id for name, theirs in _TYPES.items()}
@@ -96,7 +97,8 @@ class Marlin:
 
     def prepare(self, library: Library, batches: Sequence[Batch]) -> Variants:
         shape = library.weights.shape
-        if shape.hidden % _LEAST_DEPTH or shape.width % shape.form.block[1]:
+        group = shape.form.block[1]
+        if shape.hidden % max(_LEAST_DEPTH, group) or shape.width % group:
             return {}
         set_up = partial(self._set_up, library)
         return {f"blocks of {size}": partial(set_up, size) for size in _BLOCK_SIZES}
@@ -127,7 +129,7 @@ class Marlin:
                 moe_block_size=block_size,
                 top_k=route_weights.numel() // len(rows),
                 mul_topk_weights=matrix is down,
-                b_type_id=self.type_ids[shape.format],
+                b_type_id=self.type_ids[shape.form.encoding],
                 size_m=len(rows),
                 size_n=matrix.scales.shape[2],
                 size_k=rows.shape[1],
@@ -154,4 +156,4 @@ class Marlin:
 def load(name: str) -> Peer:
     marlin = Marlin(*load_operator(), torch.cuda.get_device_properties().multi_processor_count)
     description = f"Marlin of vLLM {version('vllm')}, at the best of its block sizes"
-    return Peer(description, marlin.prepare, tuple(_TYPES), SWIGLUS, biases=True)
+    return Peer(description, marlin.prepare, FOUR_BIT_FORMATS, SWIGLUS, biases=True)

@@ -49,7 +49,9 @@ def test_layer_and_stages_pass_their_checks(bench, shape):
 def test_a_shape_takes_every_format(bench, name):
     status, (cell,) = bench(f"--shape 256,144,8,2,{name} --tokens 8 --stages --peers none")
     assert (status, cell.failures) == (0, [])
-    assert ("quantize" in cell.stages_us) == (name in ("fp8", "fp8-channel", "fp8-ue8m0"))
+    assert ("quantize" in cell.stages_us) == (
+        name in ("fp8", "fp8-channel", "fp8-ue8m0", "mxfp4-a8", "int4-a8")
+    )
 
 
 @pytest.mark.parametrize(
@@ -174,7 +176,8 @@ def test_bench_peers_has_its_own_default_shapes_on_a_gpu(monkeypatch, options, o
     monkeypatch.setattr(torch.cuda, "is_available", lambda: on_gpu)
     monkeypatch.setattr("moekern.bench.command.run", lambda given, _: given.shape == shapes)
     assert main(options.split(), EVERY_PEERS_SHAPES) == 0
-    assert {parse_shape(s).format for s in EVERY_PEERS_SHAPES} == {"bf16", "fp8", "mxfp4", "int4"}
+    formats = {parse_shape(s).format for s in EVERY_PEERS_SHAPES}
+    assert formats == {"bf16", "fp8", "mxfp4", "int4", "mxfp4-a8", "int4-a8"}
 
 
 def test_transformers_is_timed(bench):

@@ -128,6 +128,7 @@ def test_a_misread_format_fails_the_run_but_does_not_end_it(run, monkeypatch, na
         ("mxfp4", 4 + 8 / 32),
         ("nvfp4", 4 + 8 / 16),
         ("int4", 4 + 16 / 32),
+        ("int4-a8", 4 + 16 / 128),
         ("awq", 4 + (16 + 4) / 128),
         ("fp8", 8 + 32 / 128**2),
         ("fp8-channel", 8 + 32 * (2 * 768 + 2048) / (3 * 768 * 2048)),
