@@ -17,6 +17,7 @@ type Matrix struct {
 	ZeroPoints   Tensor
 	GlobalScales Tensor
 	Packed       Tensor
+	InputDType   DType
 }
 
 func (a *Matrix) c(c *call) *C.moekern_matrix {
@@ -37,6 +38,7 @@ func (a *Matrix) c(c *call) *C.moekern_matrix {
 		zero_points:   c.tensor("zero_points", a.ZeroPoints),
 		global_scales: c.tensor("global_scales", a.GlobalScales),
 		packed:        c.tensor("packed", a.Packed),
+		input_dtype:   C.int(a.InputDType),
 	})
 }
 

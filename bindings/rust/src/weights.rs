@@ -1,7 +1,7 @@
 use crate::lower::{Frame, Lower};
 use crate::{
-    ActivationFunction, Contents, Context, Encoding, Layout, NormWeights, Quantization, Result,
-    Stream, Tensor, TensorMut, sys,
+    ActivationFunction, Contents, Context, DType, Encoding, Layout, NormWeights, Quantization,
+    Result, Stream, Tensor, TensorMut, sys,
 };
 
 mirror! {
@@ -20,7 +20,9 @@ mirror! {
         zero_points: Tensor<'a>,
         global_scales: Tensor<'a>,
         packed: Tensor<'a>,
+        input_dtype: Option<DType>,
     }
+    with |_| { reserved: 0 }
 }
 
 impl<'a> From<Tensor<'a>> for Matrix<'a> {

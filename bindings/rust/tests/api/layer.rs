@@ -117,6 +117,45 @@ fn its_weights_are_packed_again_between_runs() -> Result<()> {
 }
 
 #[test]
+fn its_four_bit_weights_may_be_packed_for_e4m3() -> Result<()> {
+    let (context, ones, scales) = (cpu(), vec![0x22u8; H * H / 2], [127u8; H]);
+    let stored = Matrix {
+        values: Tensor::new(&ones, U8, &[1, H, H / 2])?,
+        scales: Tensor::new(&scales, F8E8M0, &[1, H, 1])?,
+        encoding: Encoding::Mxfp4,
+        input_dtype: Some(F8E4M3),
+        ..default()
+    };
+    let shape = [1, context.pack_size(&stored)?];
+    let mut rows = vec![0u8; shape[1]];
+    context.pack(
+        &stored,
+        TensorMut::new(&mut rows, U8, &shape)?,
+        Stream::BLOCKING,
+    )?;
+    let packed = Tensor::new(&rows, U8, &shape)?;
+    let matrix = Matrix { packed, ..stored };
+    let banks = vec![Bank {
+        up: matrix,
+        down: matrix,
+        quantization: Quantization::Tokens, // refused with weights for 16-bit activations
+        ..default()
+    }];
+    let layer = Layer::new(&context, LayerOptions { banks, ..default() })?;
+    let bf16 = |value: f32| (value.to_bits() >> 16) as u16;
+    let mut x = [bf16(1.0); H];
+    let args = LayerArgs {
+        output: TensorMut::new(&mut x, Bf16, &[1, H])?,
+        ids: Tensor::new(&[0i32], I32, &[1, 1])?,
+        weights: Tensor::new(&[1.0f32], F32, &[1, 1])?,
+        ..default()
+    };
+    layer.run_in_place(&mut workspace(&context, &layer)?, args, Stream::BLOCKING)?;
+    assert_eq!(x, [bf16(1024.0); H]);
+    Ok(())
+}
+
+#[test]
 fn it_runs_in_place() -> Result<()> {
     let (context, model) = (cpu(), Model::new());
     let (layer, mut y) = (model.layer(&context)?, model.x.clone());
