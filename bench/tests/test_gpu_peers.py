@@ -160,7 +160,9 @@ def marlin_gemm(a, c_or_none, b_q_weight, b_scales, b_bias_or_none, size_n, size
     codes = nibbles(b_q_weight)[:, k // 16, 8 * word + k % 2 * 4 + n % 16 // 8 * 2 + k % 16 // 8]
     place = n // 64 * 64 + n % 8 * 8 + n % 64 // 8
     place = place // 4 * 4 + place % 2 * 2 + place % 4 // 2 if e2m1 else place
-    weights = four_bit_values(codes, e2m1) * b_scales.float()[:, k // 32, place]
+    weights = (
+        four_bit_values(codes, e2m1) * b_scales.float()[:, k * b_scales.shape[1] // size_k, place]
+    )
     alignment = (more[key] for key in ("sorted_token_ids", "expert_ids", "num_tokens_past_padded"))
     for expert, ids in routes_by_block(*alignment, more["moe_block_size"], len(c_or_none)):
         rows = a[ids // more["top_k"]].float() @ weights[expert]
@@ -173,7 +175,12 @@ def marlin_gemm(a, c_or_none, b_q_weight, b_scales, b_bias_or_none, size_n, size
 
 
 @pytest.mark.parametrize(
-    "shape", [gpt_oss("mxfp4"), gpt_oss("int4"), Shape("", 256, 128, 4, 2, "int4")]
+    "shape",
+    [
+        gpt_oss("mxfp4"),
+        gpt_oss("int4"),
+        *(Shape("", 256, 128, 4, 2, f) for f in ("int4", "int4-a8")),
+    ],
 )
 def test_marlin_gets_tiled_and_padded_weights(shape):
     peer = marlin.Marlin(marlin_gemm, {"mxfp4": "e2m1", "int4": "offset"}, sms=1)

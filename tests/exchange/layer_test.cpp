@@ -1,4 +1,5 @@
 // A layer spread over ranks, against the same layer whole.
+#include "../formats/codings.h"
 #include "../support/mixture_call.h"
 #include "../support/option_names.h"
 #include "scenario.h"
@@ -236,6 +237,17 @@ TEST_ON_EVERY_TEAM(exact_layers, "exact mode gives the bits of one rank, under a
 
 TEST_CASE("cuda-portable ranks: exact mode gives the bits of one rank", "[cuda-portable][peer]") {
   check_on(exact_layers_scenario, {{Backend::cuda_portable, kPeerMemory, 2, true}});
+}
+
+TEST_WITH_TAGS_ON_EVERY_TEAM(expanded_layers, "weights for e4m3 give the bits of one rank",
+                             "[four-bit-e4m3]") {
+  const BankRecipe bank{for_e4m3(mxfp4())};
+  const Spread spread{{"mxfp4 for e4m3", 4, kRouter, {}, {bank}, bank}, Placement::shuffled};
+  Twins twins(rank, spread, kBf16);
+  const Exchange exchange(rank, twins.options(kCapacity, MOEKERN_EXCHANGE_EXACT, 0));
+  for (const size_t tokens : token_counts(rank)) {
+    twins.require_same_bits(exchange, twins.draw(tokens));
+  }
 }
 
 TEST_ON_EVERY_TEAM(lean_layers, "lean mode stays within the layer's bounds") {

@@ -109,6 +109,20 @@ TEST_CASE("Hopper's kernels change at the stated sizes") {
   CHECK(first_kernel(Mainloop::dequantize, layouts::kLossless, 256, 8) == Kernel::route);
 }
 
+TEST_CASE("no decode kernel takes a layer with weights for e4m3", "[four-bit-e4m3]") {
+  const BankShape expanded = bank_of(Mainloop::expand, layouts::kMxfp4ForE4m3, 256);
+  LayerShape beside{2048, 256, 0, {bank_of(Mainloop::e4m3, layouts::kE4m3, 256)}};
+  beside.banks[kSharedBank] = bank_of(Mainloop::expand, layouts::kInt4ForE4m3, 1);
+  for (const LayerShape &shape : {LayerShape{2048, 256, 0, {expanded}}, beside}) {
+    for (const bool hopper : {false, true}) {
+      for (const int tokens : {1, 2, 8, 16, 64}) {
+        CAPTURE(hopper, tokens);
+        CHECK(std::ranges::count(kernels_of(shape, {tokens, 4}, hopper), Kernel::sort) == 1);
+      }
+    }
+  }
+}
+
 TEST_CASE("a large router runs inside the launch, even where a special kernel would suit") {
   const auto kernels_at = [](int hidden, int tokens) {
     LayerShape shape{hidden, 256, 256, {bank_of(Mainloop::e4m3, layouts::kE4m3, 256)}};

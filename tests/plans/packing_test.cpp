@@ -1,10 +1,11 @@
-#include "kernels/formats/packing.h"
+#include "kernels/formats/pack.h"
 
 #include <catch2/catch_test_macros.hpp>
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <vector>
 
 namespace moekern::packing {
 namespace {
@@ -88,6 +89,56 @@ TEST_CASE("every NVFP4 code and scale byte give the weight, in bf16 and in f16")
       CHECK(same(bf16(small) * bf16(scale.byte << 4U | 0x7000U), wanted));
       CHECK(same(f16(small_f16(small)) * f16(scale.byte << 7U), wanted));
     }
+  }
+}
+
+// Byte b of the operand that a GPU makes of an MXFP4 word, for its first or its second codes.
+uint32_t expanded_byte(uint32_t word, uint32_t raise, bool second, int b) {
+  const uint64_t table = low_magnitudes(raise) | uint64_t{high_magnitudes(raise)} << 32U;
+  const uint32_t selector = magnitudes(word) >> ((second ? 16 : 0) + 4 * b) & 15U;
+  const uint32_t signs = second ? second_signs(word) : first_signs(word);
+  return (table >> 8 * selector | signs >> 8 * b) & 0xFFU;
+}
+
+TEST_CASE("every code for e4m3 comes back from its word, under any raise", "[four-bit-e4m3]") {
+  int wrong = 0;
+  for (uint32_t both = 0; both < 256; ++both) {
+    for (int place = 0; place < 8; ++place) {
+      const uint32_t own = both % 16;
+      const uint32_t codes = both / 16 * 0x11111111U ^ (both / 16 ^ own) << 4 * place;
+      const uint32_t int4 = expanded_word(CodeOrder::int4, codes & 0xFFFFU, codes >> 16U);
+      const uint32_t bytes = place < 4 ? first_codes(int4) : second_codes(int4);
+      wrong += (bytes >> 8 * (place % 4) & 0xFFU) == own ? 0 : 1;
+      const uint32_t fp4 = expanded_word(CodeOrder::fp4, codes & 0xFFFFU, codes >> 16U);
+      for (int raise = 0; raise <= kMostRaise; ++raise) {
+        const double value = e4m3(expanded_byte(fp4, raise, place >= 4, place % 4));
+        wrong += value == std::ldexp(e2m1(own), raise - kRaiseBias) ? 0 : 1;
+      }
+    }
+  }
+  CHECK(wrong == 0);
+}
+
+TEST_CASE("MXFP4's exponent is the row's wherever raises reach, and never far below it",
+          "[four-bit-e4m3]") {
+  constexpr int kBlocks = 6;
+  // The scale of 150 is that of a group of zeros.
+  constexpr std::array<uint8_t, size_t{4} * kBlocks> kScales{
+      119, 125, 120, 150, 130, 130, 130, 130, 118, 125, 120, 120,
+      70,  85,  79,  80,  120, 161, 120, 120, 121, 121, 121, 121};
+  constexpr std::array<uint32_t, kBlocks> kExponents{130, 130, 125, 90, kNanExponent, 130};
+  std::vector<uint8_t> values(kScales.size() * kGroupCols / 2, 0x77);
+  std::fill_n(values.begin() + 3 * kGroupCols / 2, kGroupCols / 2, 0x88);
+  const PackCall call{.values = {values.data(), DType::u8},
+                      .scales = {kScales.data(), DType::u8},
+                      .group = kGroupCols,
+                      .packed = {.cols = kBlocks * kScaleBlock}};
+  const SourceRow row{call, 0, 0};
+  for (int step = 0; step < 2 * kBlocks; ++step) {
+    CAPTURE(step);
+    const Slice slice = RaisedStep(row, step, RaisedStep::row_exponent(row)).read(step * kStepCols);
+    CHECK(exponent_of(slice.scale) == kExponents.at(step / 2));
+    CHECK(std::max(raise_of(slice.scale, 0), raise_of(slice.scale, 1)) <= kMostRaise);
   }
 }
 

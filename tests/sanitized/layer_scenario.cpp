@@ -12,7 +12,9 @@ struct Style {
   int quantization = 0;
   bool static_scale = false;
 
-  bool quantizes() const { return format.is_scaled() && quantization != MOEKERN_QUANTIZATION_NONE; }
+  bool quantizes() const {
+    return format.for_e4m3 || (format.is_scaled() && quantization != MOEKERN_QUANTIZATION_NONE);
+  }
 };
 
 class LayerScenario {
@@ -54,8 +56,9 @@ private:
 
   Style draw_style() {
     Style style{draw_format(choices_, dtype_)};
-    if (style.format.is_scaled()) {
-      style.quantization = choices_.up_to(MOEKERN_QUANTIZATION_NONE);
+    if (style.format.is_scaled() || style.format.for_e4m3) {
+      style.quantization = choices_.up_to(style.format.for_e4m3 ? MOEKERN_QUANTIZATION_TOKENS
+                                                                : MOEKERN_QUANTIZATION_NONE);
       style.static_scale = style.quantizes() && choices_.one_in(3);
     }
     return style;

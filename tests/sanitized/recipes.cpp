@@ -110,6 +110,8 @@ Format draw_format(Choices &choices, int dtype) {
     format.scales = format.encoding == MOEKERN_ENCODING_NVFP4 ? kE4m3 : choices.pick({kE8m0, kU8});
     format.block_cols = choices.flip() ? group_of(format) : 0;
   }
+  format.for_e4m3 =
+      format.is_four_bit() && format.encoding != MOEKERN_ENCODING_NVFP4 && choices.flip();
   return format;
 }
 
@@ -121,7 +123,8 @@ const moekern_matrix *draw_matrix(Scene &scene, const Format &format, const Matr
                         .encoding = format.encoding,
                         .contents = choices.up_to(MOEKERN_CONTENTS_SETTLED),
                         .first_row = shape.first_row,
-                        .first_col = shape.first_col};
+                        .first_col = shape.first_col,
+                        .input_dtype = format.for_e4m3 ? kE4m3 : 0};
   if (format.is_four_bit()) {
     draw_four_bit(stack, format, shape, matrix);
   } else {

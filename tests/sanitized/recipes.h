@@ -13,7 +13,8 @@ struct Format {
   size_t block_rows = 0;
   size_t block_cols = 0;
   bool zero_points = false;
-  size_t first = 0; // where a shard may start, along K or with scaled weights along N too
+  size_t first = 0;      // where a shard may start, along K or with scaled weights along N too
+  bool for_e4m3 = false; // of four-bit weights
 
   bool is_scaled() const { return encoding == MOEKERN_ENCODING_SCALED; }
   bool is_lossless() const { return encoding == MOEKERN_ENCODING_LOSSLESS; }

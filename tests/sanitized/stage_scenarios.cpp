@@ -116,7 +116,8 @@ void gemm_scenario(Scene &scene) {
   const MatrixShape shape{choices.experts(), choices.width(), choices.width(),
                           format.is_scaled() && choices.flip() ? format.first : 0, format.first};
   const size_t tokens = choices.tokens(), top_k = choices.top_k(), routes = tokens * top_k;
-  const bool gated = choices.flip(), quantized = format.is_scaled() && !choices.one_in(4);
+  const bool gated = choices.flip();
+  const bool quantized = format.for_e4m3 || (format.is_scaled() && !choices.one_in(4));
   moekern_gemm_args args{.matrix = draw_matrix(scene, format, shape),
                          .up = gated ? draw_matrix(scene, format, shape) : nullptr,
                          .input = scene.tensor(quantized ? kE4m3 : dtype, {tokens, shape.cols}),
@@ -129,7 +130,8 @@ void gemm_scenario(Scene &scene) {
     args.weight_order = choices.up_to(MOEKERN_WEIGHT_AFTER_BIAS);
   }
   if (quantized) {
-    draw_gemm_scales(scene, args, shape);
+    draw_gemm_scales(scene, args,
+                     format.for_e4m3 ? MatrixShape{shape.experts, shape.rows, shape.cols} : shape);
   }
   if (choices.one_in(3)) {
     const moekern_tensor ids = scene.tensor(kI32, {tokens, top_k}, ids_below(shape.experts));
