@@ -5,6 +5,7 @@ Its own kernel activates, quantises and scatters. Each kernel is compiled on fir
 """
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -31,6 +32,7 @@ _WEIGHTS: dict[str, dict[str, Any]] = {
     "int4": {"dtype": "uint4"},
 }
 _PER_TOKEN = 0
+_LEAST_GROUP = 32
 _PAD_ROWS, _PAD_COLUMNS = 256, 128  # as vLLM pads for it
 
 
@@ -47,7 +49,11 @@ class _Scales:
 def _make_layer(matrix: Matrix, encoding: str, scales: _Scales) -> Any:
     experts, rows, columns = matrix.values.shape
     config, weight_scales = dict(_WEIGHTS[encoding]), matrix.stored["scales"]
-    config["group_size"] = matrix.block[1]
+    # It takes no short last group, so such rows get smaller groups with repeated scales.
+    config["group_size"] = group = math.gcd(matrix.block[1], columns)
+    if group < matrix.block[1]:
+        repeated = weight_scales.repeat_interleave(matrix.block[1] // group, 2)
+        weight_scales = repeated[..., : columns // group].contiguous()
     if scales.each_row:
         weight_scales = weight_scales.repeat_interleave(config.pop("group_size_n"), 1).bfloat16()
     inputs = None if scales.group is None else {"dtype": "float8e4m3", "group_size": scales.group}
@@ -137,7 +143,7 @@ def _choices(shape: Shape, fp8_activations: bool) -> list[_Scales]:
     whole_blocks = shape.hidden % SCALE_BLOCK == 0 and shape.width % SCALE_BLOCK == 0
     if shape.format == "fp8":
         return [_Scales(SCALE_BLOCK), _Scales(SCALE_BLOCK, each_row=True)] if whole_blocks else []
-    if shape.hidden % shape.form.block[1] or shape.width % shape.form.block[1]:
+    if shape.hidden % _LEAST_GROUP or shape.width % _LEAST_GROUP:
         return []
     if not fp8_activations:
         return [_Scales()]

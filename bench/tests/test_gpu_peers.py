@@ -366,7 +366,7 @@ def humming_on_a_mock_h100(monkeypatch):
         ("humming-a8", replace(gpt_oss("mxfp4"), hidden=256, width=128), 5),
         ("humming-a8", gpt_oss("mxfp4-a8"), 2),
         ("humming-a8", replace(gpt_oss("int4-a8"), hidden=256, width=128), 5),
-        ("humming-a8", gpt_oss("int4-a8"), 0),
+        ("humming-a8", gpt_oss("int4-a8"), 2),
         ("humming", replace(gpt_oss("int4-a8"), hidden=256, width=128), 2),
     ],
 )
