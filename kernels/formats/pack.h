@@ -71,7 +71,7 @@ public:
     };
     for (int group = 0; group < kStepGroups; ++group) {
       const Codes first = read(2 * group);
-      write_group(first, read(2 * group + 1), values + int64_t{2 * group} * kWordBytes, store);
+      write_group(first, read(2 * group + 1), values + int64_t{group} * 2 * kWordBytes, store);
     }
     if (record_size == 0) {
       return;
@@ -102,7 +102,7 @@ private:
   static constexpr void write_group(Codes first, Codes second, char *words, Store store) {
     constexpr CodeOrder kOrder = LayoutTraits<kLayout>::kRow.order;
     for (int lane = 0; lane < kLanes / kLines; ++lane) {
-      char *own = words + int64_t{lane * kSlices} * kWordBytes;
+      char *own = words + int64_t{lane} * kSlices * kWordBytes;
       if constexpr (is_expanded(kLayout)) {
         store(own, group_word(kOrder, lane, first.upper, second.upper));
         store(own + kWordBytes, group_word(kOrder, lane, first.lower, second.lower));
