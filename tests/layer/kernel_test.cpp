@@ -97,14 +97,16 @@ void run_stages(const Device &device) {
   const Table rows = normal_table(random, kBf16, 3, 1040);
   CHECK(obeys_quantize(rows, quantize(device, rows, {}, false, kByTokens)));
 
-  // Routing in registers with a recipe, in shared memory, and there with many types.
+  // Routing in registers with a recipe, in shared memory, there with many types, and in parts of
+  // warps.
   const std::vector<moekern_expert_range> types(9, {2, 6});
-  for (const auto &[experts, recipe] : {std::pair{size_t{8}, Recipe{.replicas = 2, .load = true}},
-                                        {640, kDeepSeekV3},
-                                        {8, {.type_ranges = types}}}) {
-    const Shape shape{5, experts, 4};
+  for (const auto &[shape, recipe] :
+       {std::pair{Shape{5, 8, 4}, Recipe{.replicas = 2, .load = true}},
+        {{5, 640, 4}, kDeepSeekV3},
+        {{5, 8, 4}, {.type_ranges = types}},
+        {{515, 3, 1}, {}}}) {
     const Router router = make_router(random, shape, recipe);
-    const Table logits = normal_table(random, kF32, shape.tokens, experts);
+    const Table logits = normal_table(random, kF32, shape.tokens, shape.experts);
     const TokenRouting tokens = make_token_routing(random, shape, recipe);
     const Routed routed = route(device, router, logits, tokens);
     CHECK(obeys_route(router, logits, routed.ids, routed.weights, tokens));
@@ -176,6 +178,7 @@ TEST_ON_EVERY_BACKEND(every_build, "every build of every kernel runs", "[memchec
                                 "repack",
                                 "route_few_experts",
                                 "route_many_experts",
+                                "route_many_tokens",
                                 "sort_few_routes",
                                 "sort_routes",
                                 "split",

@@ -80,6 +80,22 @@ TEST_CASE("a router's lanes hold the longest range of any type") {
   CHECK_FALSE(plan_for().in_registers());
 }
 
+TEST_CASE("tokens share a warp only in large batches, where each has lanes for its choices") {
+  const auto sharing = [](int tokens, int experts, const Routing &routing) {
+    const Rows logits{nullptr, DType::f32, tokens, experts, experts};
+    return tokens_per_warp(make_route_job({routing, logits}, plan_router(routing, experts)));
+  };
+  CHECK(sharing(16384, 8, {.top_k = 2}) == 16);
+  CHECK(sharing(16384, 9, {.top_k = 2}) == 8);
+  CHECK(sharing(16384, 8, {.top_k = 5}) == 4);
+  CHECK(sharing(16384, 128, {.top_k = 8}) == 4);
+  CHECK(sharing(64, 8, {.top_k = 2}) == 1);
+  CHECK(sharing(16384, 129, {.top_k = 8}) == 1);
+  CHECK(sharing(16384, 128, {.top_k = 9}) == 1);
+  CHECK(sharing(16384, 8, {.top_k = 2, .groups = 2}) == 1);
+  CHECK(sharing(16384, 8, {.top_k = 2, .logit_scale = 2.0F}) == 1);
+}
+
 void check_sort(int routes, int cells) {
   CAPTURE(routes, cells);
   const SortPlan plan = plan_sort(routes, cells);

@@ -325,6 +325,44 @@ TEST_ON_EVERY_BACKEND(small, "route follows its recipe", "[route][memcheck]") {
   check_cases(device, kSmallCases);
 }
 
+// In a large batch, the GPU gives a token with up to 128 experts only part of a warp.
+TEST_ON_EVERY_BACKEND(shared_warps, "route gives a token the same bits in a large batch",
+                      "[route][memcheck]") {
+  constexpr size_t kDistinct = 48;
+  constexpr size_t kMany = 12291;
+  const std::vector<Recipe> recipes{{},
+                                    {.renormalize = kRaw},
+                                    {.bias_deviation = 0.05},
+                                    {.score = kSigmoid, .bias_deviation = 0.1, .scale = 2.5F}};
+  Random random("shared warps");
+  Indices rows = random.permutation(kMany);
+  std::ranges::transform(rows, rows.begin(), [](size_t row) { return row % kDistinct; });
+  for (const auto &[experts, top_k] : {std::pair<size_t, size_t>{1, 1},
+                                       {8, 2},
+                                       {31, 4},
+                                       {32, 7},
+                                       {60, 4},
+                                       {90, 6},
+                                       {101, 8},
+                                       {128, 1}}) {
+    for (size_t index = 0; index < 3 * recipes.size(); ++index) {
+      CAPTURE(experts, top_k, index);
+      const Case test{"",
+                      {kDistinct, experts, top_k},
+                      recipes[index / 3],
+                      std::array{Logits::normal, Logits::tied, Logits::wild}.at(index % 3)};
+      const Router router = make_router(random, test.shape, test.recipe);
+      const Table logits =
+          make_logits(random, test, std::array{kF32, kBf16, kF16}.at((index + index / 3) % 3));
+      const Routed few = route(device, router, logits);
+      REQUIRE(obeys_route(router, logits, few.ids, few.weights));
+      const Routed many = route(device, router, logits.select(rows), {}, {kI32, index % 2 == 1});
+      CHECK(same_bits("ids", many.ids, few.ids.select(rows)));
+      CHECK(same_bits("weights", many.weights, few.weights.select(rows)));
+    }
+  }
+}
+
 TEST_ON_EVERY_BACKEND(large, "route takes large batches", "[route]") {
   check_cases(device, kLargeCases);
 }

@@ -31,9 +31,10 @@ template <int kLanes> __device__ float largest_over_lanes(float magnitude) {
   return magnitude;
 }
 
-__device__ inline float warp_sum(float value) {
+// Of each kLanes neighbouring lanes.
+template <int kLanes = kWarpSize> __device__ float warp_sum(float value) {
 #pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+  for (int distance = 1; distance < kLanes; distance *= 2) {
     value = __fadd_rn(value, __shfl_xor_sync(kAllLanes, value, distance));
   }
   return value;

@@ -1,12 +1,16 @@
 // One warp's way from a token's logits to its ids and weights, around the ranking that either
 // router does. Lane j has the token's j-th choice. Without kRecipes the plan must have no recipe.
+// Then, if it has no more choices than kLanes, a token may have just so many lanes of the warp.
 #pragma once
 
 #include "kernels/cuda/route/scores.cuh"
 
 namespace moekern::cuda {
 
-template <bool kRecipes = true> class Choices {
+template <bool kRecipes = true, int kLanes = kWarpSize> class Choices {
+  static_assert(kLanes == kWarpSize || !kRecipes);
+  using Lanes = TokenLanes<kLanes>;
+
 public:
   __device__ Choices(const RouteJob &job, int token)
       : Choices(job, token, job.logits, job.ranked) {}
@@ -29,7 +33,7 @@ public:
     }
   }
 
-  __device__ bool has_slot() const { return lane_index() < routing_.top_k; }
+  __device__ bool has_slot() const { return Lanes::own() < routing_.top_k; }
 
   __device__ int id() const {
     return has_recipe() && routing_.replica_slots.present() && has_expert()
@@ -52,11 +56,11 @@ public:
   __device__ void store(int chosen, float weight) const {
     if (has_slot()) {
       if (job_.ids.dtype == DType::i64) {
-        job_.ids.row<int64_t>(token_)[lane_index()] = chosen;
+        job_.ids.row<int64_t>(token_)[Lanes::own()] = chosen;
       } else {
-        job_.ids.row<int32_t>(token_)[lane_index()] = chosen;
+        job_.ids.row<int32_t>(token_)[Lanes::own()] = chosen;
       }
-      job_.weights.row<float>(token_)[lane_index()] = weight;
+      job_.weights.row<float>(token_)[Lanes::own()] = weight;
     }
     record(weight);
   }
@@ -154,7 +158,7 @@ private:
 
   template <bool kByRecipe> __device__ float normalize(float score) const {
     if (routing_.renormalize != Renormalize::off) {
-      const float sum = warp_sum(score);
+      const float sum = Lanes::sum(score);
       const float divisor = kByRecipe && routing_.renormalize == Renormalize::floored
                                 ? fmaxf(sum, routing_.renormalize_epsilon)
                                 : __fadd_rn(sum, routing_.renormalize_epsilon);

@@ -1,19 +1,26 @@
 // One warp chooses one token's experts. Each lane keeps a run of keys in registers, so the lowest
 // lane wins a tie, and a group is a few neighbouring lanes.
+//
+// With no groups, a token may have only kLanes of the warp. Each then stands for several lanes, and
+// adds their runs, of exactly kRun, in the same order.
 #pragma once
 
 #include "kernels/cuda/route/choices.cuh"
 
 namespace moekern::cuda {
 
-template <int kKeys, bool kRecipes> class RegisterRouter {
+template <int kKeys, bool kRecipes, int kLanes = kWarpSize, int kRun = kKeys> class RegisterRouter {
+  using Lanes = TokenLanes<kLanes>;
+  static constexpr int kRuns = kKeys / kRun; // of a lane
+
 public:
   __device__ RegisterRouter(Scores &scores, const Contest &contest)
       : routing_(scores.routing), scores_(scores), lanes_per_group_(1 << scores.plan.lane_shift),
-        group_(lane_index() >> scores.plan.lane_shift) {
-    const int offset = (lane_index() & (lanes_per_group_ - 1)) * scores.plan.run;
+        group_(Lanes::own() >> scores.plan.lane_shift) {
+    const int run = kRuns == 1 ? scores.plan.run : kKeys;
+    const int offset = (Lanes::own() & (lanes_per_group_ - 1)) * run;
     first_ = (kRecipes ? contest.first : 0) + group_ * contest.group_size + offset;
-    count_ = group_ < routing_.groups ? min(contest.group_size - offset, scores.plan.run) : 0;
+    count_ = group_ < routing_.groups ? min(contest.group_size - offset, run) : 0;
   }
 
   // Lane j gets the j-th choice.
@@ -36,24 +43,64 @@ public:
     for (int i = 0; i < kKeys; ++i) {
       keys_[i] = i < count_ ? to_key(values[i]) : kExcluded;
     }
-    if (routing_.top_groups < routing_.groups) {
+    if (kRuns == 1 && routing_.top_groups < routing_.groups) {
       exclude_groups();
     }
     return select();
   }
 
 private:
+  // Returns whether it could. It pays where a warp reads several rows.
+  template <class T> __device__ bool load_by_fours(const T *row, T (&loaded)[kKeys]) const {
+    if constexpr (kRuns > 1) {
+      struct alignas(4 * sizeof(T)) Four {
+        T values[4];
+      };
+      static_assert(kKeys % 4 == 0);
+      if (count_ % 4 == 0 && reinterpret_cast<uintptr_t>(row) % sizeof(Four) == 0) {
+#pragma unroll
+        for (int first = 0; first < kKeys; first += 4) {
+          const Four four =
+              first < count_ ? *reinterpret_cast<const Four *>(row + first_ + first) : Four{};
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            loaded[first + i] = four.values[i];
+          }
+        }
+        return true;
+      }
+    }
+    return false;
+  }
+
   template <class T> __device__ void load(const T *row, float (&values)[kKeys]) const {
     T loaded[kKeys] = {};
+    if (!load_by_fours(row, loaded)) {
 #pragma unroll
-    for (int i = 0; i < kKeys; ++i) {
-      if (i < count_) {
-        loaded[i] = row[first_ + i];
+      for (int i = 0; i < kKeys; ++i) {
+        if (i < count_) {
+          loaded[i] = row[first_ + i];
+        }
       }
     }
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
       values[i] = loaded[i];
+    }
+  }
+
+  // The runs' sums are added in pairs, as those of lanes are.
+  template <int kCount> __device__ float sum_runs(const float *logits) const {
+    if constexpr (kCount > 1) {
+      return __fadd_rn(sum_runs<kCount / 2>(logits),
+                       sum_runs<kCount / 2>(logits + kCount / 2 * kRun));
+    } else {
+      float sum = 0.0F;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        sum = __fadd_rn(sum, scores_.softmax(logits[i]));
+      }
+      return sum;
     }
   }
 
@@ -63,13 +110,8 @@ private:
     for (const float logit : logits) {
       largest = fmaxf(largest, logit);
     }
-    scores_.largest_logit = from_key(__reduce_max_sync(kAllLanes, to_key(largest)));
-    float sum = 0.0F;
-#pragma unroll
-    for (const float logit : logits) {
-      sum = __fadd_rn(sum, scores_.softmax(logit));
-    }
-    scores_.inverse_sum = approximate_reciprocal(warp_sum(sum));
+    scores_.largest_logit = from_key(Lanes::largest(to_key(largest)));
+    scores_.inverse_sum = approximate_reciprocal(Lanes::sum(sum_runs<kRuns>(logits)));
   }
 
   __device__ void turn_into_keys(float (&logits)[kKeys], const float (&biases)[kKeys]) {
@@ -130,19 +172,19 @@ private:
       for (const uint32_t key : keys_) {
         best = max(best, key);
       }
-      const uint32_t winning = __reduce_max_sync(kAllLanes, best);
+      const uint32_t winning = Lanes::largest(best);
       int index = kKeys - 1;
 #pragma unroll
       for (int i = kKeys - 2; i >= 0; --i) {
         index = keys_[i] == best ? i : index;
       }
-      const int expert = __reduce_min_sync(kAllLanes, best == winning ? first_ + index : INT_MAX);
+      const int expert = Lanes::least(best == winning ? first_ + index : INT_MAX);
       const int taken = expert - first_;
 #pragma unroll
       for (int i = 0; i < kKeys; ++i) {
         keys_[i] = i == taken ? kExcluded : keys_[i];
       }
-      chosen = lane_index() == slot ? expert : chosen;
+      chosen = Lanes::own() == slot ? expert : chosen;
       largest = max(largest, winning);
     }
     if (!scores_.plan.needs_sum) {

@@ -5,6 +5,8 @@
 namespace moekern::cuda {
 namespace {
 
+constexpr int kLanes = 32;
+
 bool has_recipe(const Routing &routing) {
   return (routing.score != Score::softmax && routing.score != Score::sigmoid) ||
          routing.renormalize == Renormalize::floored || routing.higher_wins_ties ||
@@ -15,13 +17,23 @@ bool has_recipe(const Routing &routing) {
 
 } // namespace
 
+int tokens_per_warp(const RouteJob &job) {
+  // With fewer, the time is that of one warp, which sharing lengthens.
+  const int fewest_tokens = job.plan.run == 1 ? 512 : 12288;
+  if (job.logits.rows < fewest_tokens || job.plan.has_recipe || job.routing.groups > 1) {
+    return 1;
+  }
+  const auto *share =
+      std::ranges::find_if(kWarpShares, [&](const WarpShare &each) { return each.suits(job); });
+  return share == kWarpShares.end() ? 1 : kLanes / share->lanes;
+}
+
 Contest contest_of(const Routing &routing, int experts, int type) {
   const ExpertRange range = routing.types > 0 ? routing.range_of(type) : ExpertRange{0, experts};
   return {static_cast<uint16_t>(range.first), static_cast<uint16_t>(range.count / routing.groups)};
 }
 
 RouterPlan plan_router(const Routing &routing, int experts) {
-  constexpr int kLanes = 32;
   RouterPlan plan;
   plan.scores_are_keys = routing.bias != nullptr || routing.groups > 1;
   plan.needs_sum =

@@ -35,6 +35,24 @@ struct RouteJob : RouteCall {
   RouterPlan plan;
 };
 
+// A token's part of a warp that routes several. The first that suits is taken.
+struct WarpShare {
+  int lanes;
+  int keys; // of a lane
+  int run;  // as in RouterPlan
+
+  constexpr bool suits(const RouteJob &job) const {
+    return job.plan.run == run && job.logits.cols <= lanes * keys && job.routing.top_k <= lanes;
+  }
+};
+
+inline constexpr std::array kWarpShares = {WarpShare{2, 4, 1},  WarpShare{4, 8, 1},
+                                           WarpShare{8, 4, 1},  WarpShare{8, 8, 2},
+                                           WarpShare{8, 12, 3}, WarpShare{8, 16, 4}};
+
+// Of routing in a launch of its own.
+int tokens_per_warp(const RouteJob &job);
+
 Contest contest_of(const Routing &routing, int experts, int type);
 
 RouterPlan plan_router(const Routing &routing, int experts);

@@ -1,4 +1,4 @@
-// Routing on its own: a warp takes a token.
+// Routing on its own: a warp takes a token, or in a large batch with few experts, several.
 #include "kernels/cuda/route/in_registers.cuh"
 #include "kernels/cuda/route/in_shared.cuh"
 #include "kernels/cuda/route/route.h"
@@ -21,13 +21,13 @@ struct ManyTypesJob : RouteJob {
   Contest contests[MOEKERN_MAX_EXPERTS];
 };
 
-// Returns this warp's token, once the kernel may start.
+// Returns the warp's number in the grid, once the kernel may start.
 __device__ int begin(const RouteJob &job) {
   allow_next_kernel();
-  const int token = static_cast<int>(blockIdx.x) * kWarps + warp_index();
+  const int warp = static_cast<int>(blockIdx.x) * kWarps + warp_index();
   warm_up(job);
   wait_for_previous_kernel();
-  return token;
+  return warp;
 }
 
 template <bool kRecipes>
@@ -36,6 +36,32 @@ __global__ void __launch_bounds__(kWarps *kWarpSize)
   if (const int token = begin(job); token < job.logits.rows) {
     route_in_registers<kRecipes>(job, token);
   }
+}
+
+template <int kIndex = 0> __device__ void route_sharing_warp(const RouteJob &job, int warp) {
+  constexpr WarpShare kShare = kWarpShares[kIndex];
+  constexpr int kTokens = kWarpSize / kShare.lanes;
+  if constexpr (kIndex + 1 < kWarpShares.size()) {
+    if (!kShare.suits(job)) {
+      return route_sharing_warp<kIndex + 1>(job, warp);
+    }
+  }
+  // Lanes past the last token route that again, but store nothing.
+  const int own = warp * kTokens + lane_index() / kShare.lanes;
+  const int token = min(own, job.logits.rows - 1);
+  Choices<false, kShare.lanes> choices(job, token);
+  choices.choose(job.plan.contests, [&](Scores &scores, const Contest &contest) {
+    return RegisterRouter<kShare.keys, false, kShare.lanes, kShare.run>(scores, contest)
+        .choose(job.ranked, token);
+  });
+  if (const float weight = choices.weigh(); own == token) {
+    choices.store(choices.id(), weight);
+  }
+}
+
+__global__ void __launch_bounds__(kWarps *kWarpSize)
+    route_many_tokens(const __grid_constant__ RouteJob job) {
+  route_sharing_warp(job, begin(job));
 }
 
 __device__ const Contest *contests_of(const RouteJob &job) { return job.plan.contests; }
@@ -60,13 +86,19 @@ __global__ void __launch_bounds__(kWarps *kWarpSize)
 void load_route_kernels(Kernels &kernels) {
   kernels.load(route_few_experts<false>);
   kernels.load(route_few_experts<true>);
+  kernels.load(route_many_tokens);
   kernels.load(route_many_experts<RouteJob>, shared_bytes(MOEKERN_MAX_EXPERTS, kernels));
   kernels.load(route_many_experts<ManyTypesJob>, shared_bytes(MOEKERN_MAX_EXPERTS, kernels));
 }
 
 void launch_route(const RouteJob &job, const Stream &stream) {
   const int warps = warps_for(stream.kernels.architecture());
-  Grid grid{.blocks = ceil_div(job.logits.rows, warps), .threads = warps * kWarpSize};
+  const int tokens = tokens_per_warp(job);
+  Grid grid{.blocks = ceil_div(job.logits.rows, warps * tokens), .threads = warps * kWarpSize};
+  if (tokens > 1) {
+    launch(route_many_tokens, grid, stream, job);
+    return;
+  }
   if (job.plan.in_registers()) {
     launch(job.plan.has_recipe ? route_few_experts<true> : route_few_experts<false>, grid, stream,
            job);

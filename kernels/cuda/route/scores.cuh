@@ -43,6 +43,36 @@ __device__ inline float load_logit(const Rows &logits, int token, int expert) {
   return logit;
 }
 
+// The kLanes neighbouring lanes that route one token. The whole warp calls these.
+template <int kLanes> struct TokenLanes {
+  __device__ static int own() { return lane_index() % kLanes; }
+
+  __device__ static uint32_t largest(uint32_t key) {
+    if constexpr (kLanes == kWarpSize) {
+      return __reduce_max_sync(kAllLanes, key);
+    } else {
+      return merge(key, [](uint32_t a, uint32_t b) { return max(a, b); });
+    }
+  }
+  __device__ static int least(int index) {
+    if constexpr (kLanes == kWarpSize) {
+      return __reduce_min_sync(kAllLanes, index);
+    } else {
+      return merge(index, [](int a, int b) { return min(a, b); });
+    }
+  }
+  __device__ static float sum(float value) { return warp_sum<kLanes>(value); }
+
+private:
+  template <class T, class Merge> __device__ static T merge(T value, Merge of_two) {
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      value = of_two(value, __shfl_xor_sync(kAllLanes, value, distance));
+    }
+    return value;
+  }
+};
+
 // The two largest keys of a group.
 struct TopTwo {
   uint32_t first = kExcluded;

@@ -194,7 +194,6 @@ __global__ void __launch_bounds__(kSortThreads, 2)
   }
   // Blocks past the last part only help with padding.
   const int first = min(static_cast<int>(blockIdx.x) * params.plan.part, params.routes);
-  const int end = min(first + params.plan.part, params.routes);
   const int span = first / params.plan.span;
   warm_up<kSortThreads>(params);
   __syncthreads();
@@ -204,6 +203,8 @@ __global__ void __launch_bounds__(kSortThreads, 2)
     return;
   }
 
+  // Held through the routing, this would spill.
+  const int end = min(opaque(first) + params.plan.part, params.routes);
   const int first_expert = params.expert_of<kRecipes>(first + thread_index(), end);
   if (params.plan.spans > 1) {
     publish_spans<kRecipes>(params, before);
