@@ -305,7 +305,7 @@ TEST_ALONE(lone_layers, "a layer keeps its bits, and its bounds when lean") {
 }
 
 TEST_ON_EVERY_TEAM(large_batch, "a batch of several chunks keeps its bits") {
-  const size_t tokens = rank.device.is_cuda() ? 17000 : 2100;
+  const size_t tokens = rank.device.is_cuda() ? 21000 : 2100;
   Twins twins(rank, kSpreads[0], kE4m3, 16);
   const Batch batch = twins.draw(rank.index == 1 ? tokens : 30);
   for (const int counts : {MOEKERN_COUNTS_FIXED, MOEKERN_COUNTS_EXACT}) {

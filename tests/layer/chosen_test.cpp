@@ -99,7 +99,7 @@ TEST_ON_EVERY_BACKEND(any_plan, "a layer returns the routes that it chose", "[la
 }
 
 TEST_ON_EVERY_BACKEND(chunks, "a batch of several chunks returns all its routes", "[layer]") {
-  const size_t tokens = device.is_cuda() ? 16390 : 2100;
+  const size_t tokens = device.is_cuda() ? 20490 : 2100;
   for (const size_t top_k : {1, 2}) {
     check_chosen(device, {"chunks", top_k, kRouter, {.renormalize = kRaw}}, {tokens, 1, 16, 16, 0},
                  {tokens});

@@ -40,7 +40,7 @@ const std::vector<Case> kLargeCases{
     {"a row per token, long K", {2100, 2, 2, 1104, 656}, Ladder::dense},
     {"few experts", {16'500, 6, 2, 400, 272}, Ladder::dense, {}, kF16},
     {"many experts", {16'500, 384, 6, 272, 144}, Ladder::dense, kDeepSeekV3},
-    {"three chunks, narrow", {33'000, 24, 3, 32, 32}, Ladder::dense},
+    {"three chunks, narrow", {41'000, 24, 3, 32, 32}, Ladder::dense},
     {"top-1, whole scale blocks", {600, 40, 1, 1152, 384}, Ladder::dense, kBiasedSigmoid},
     {"top-1", {8300, 16, 1, 144, 16}, Ladder::dense, {.score = MOEKERN_SCORE_SIGMOID}},
 };

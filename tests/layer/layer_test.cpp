@@ -60,7 +60,7 @@ const std::vector<Case> kSmallCases{
     {"one launch, one id 32 times", {1, 3, 32, 256, 128}, Load::single},
     {"top-1", {700, 5, 1, 400, 48}, kLogits, kBiased, Layout::up_first, kF32, true},
     {"every tile height", {2950, 36, 2, 144, 144}, Load::staircase},
-    {"two chunks", {16'400, 5, 2, 16, 16}, Load::wild, {}, Layout::gate_first, kI32, true},
+    {"two chunks", {20'500, 5, 2, 16, 16}, Load::wild, {}, Layout::gate_first, kI32, true},
 };
 
 const std::vector<Case> kLargeCases{

@@ -258,9 +258,16 @@ constexpr Plan kMostExperts{"144 experts",
                             2};
 constexpr Plan kTwoChunks{"two chunks",
                           [](size_t, bool cuda) {
-                            return Geometry{(cuda ? size_t{16384} : 2048) + 150, 1, 32, 16, 32};
+                            return Geometry{(cuda ? size_t{20480} : 2048) + 150, 1, 32, 16, 32};
                           },
                           40};
+
+// A GPU's largest chunk has more tiles of the shared expert than the sort has threads for them.
+constexpr Plan kLargestChunk{"the largest chunk",
+                             [](size_t, bool) {
+                               return Geometry{20480, 1, 32, 16, 32};
+                             },
+                             40};
 
 // A CPU has one path for all of these.
 std::vector<Plan> plans_for(const Device &device) {
@@ -304,6 +311,9 @@ TEST_ON_EVERY_BACKEND(many_routes, "recipes hold with many routes a token", "[re
 
 TEST_ON_EVERY_BACKEND(chunks, "recipes hold past one chunk of tokens", "[recipe]") {
   check_recipes(device, kChunked, {kTwoChunks}, device.formats());
+  if (device.is_cuda()) {
+    check_recipes(device, {kChunked[1]}, {kLargestChunk}, {kBf16});
+  }
 }
 
 } // namespace

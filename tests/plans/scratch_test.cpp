@@ -12,12 +12,26 @@ namespace {
 constexpr int kTokensThatCount = 16'384;
 constexpr uintptr_t kLine = 128;
 
+auto bytes_of_chunk(const LayerShape &shape, int top_k) {
+  return [&shape, top_k](int tokens) {
+    ScratchCarver carver;
+    carve_routing(carver, shape, tokens, top_k);
+    carve_layer(carver, shape, tokens, top_k);
+    return carver.bytes_needed();
+  };
+}
+
 // What the layer asks for.
 size_t scratch_bytes(const LayerShape &shape, int tokens, int top_k) {
-  ScratchCarver carver;
-  carve_routing(carver, shape, std::min(tokens, kMostChunkTokens), top_k);
-  carve_layer(carver, shape, std::min(tokens, kMostChunkTokens), top_k);
-  return carver.bytes_needed();
+  return scratch_for_chunks(tokens, shape, top_k, bytes_of_chunk(shape, top_k));
+}
+
+int most_in_chunk(const LayerShape &shape, int tokens, int top_k) {
+  return largest_chunk(tokens, shape, top_k, bytes_of_chunk(shape, top_k));
+}
+
+int first_chunk(const LayerShape &shape, int tokens, int top_k) {
+  return next_chunk(tokens, most_in_chunk(shape, tokens, top_k), top_k, shape.experts);
 }
 
 // The length in bytes of the piece at each address. Banks may share one.
@@ -114,7 +128,7 @@ TEST_CASE("scratch pieces are aligned, disjoint and within what was asked for") 
   Draw draw;
   for_many_layers([&](const LayerShape &shape, int tokens, int top_k) {
     char *start = memory + (draw.below(sizeof(memory)) & ~15); // as aligned as the header asks
-    const int chunk = next_chunk(tokens, top_k, shape.experts);
+    const int chunk = first_chunk(shape, tokens, top_k);
     ScratchCarver carver(start);
     const RoutingScratch routing = carve_routing(carver, shape, chunk, top_k);
     const LayerScratch scratch = carve_layer(carver, shape, chunk, top_k);
@@ -143,21 +157,38 @@ TEST_CASE("scratch for a batch suffices for any smaller one") {
 }
 
 TEST_CASE("a large batch runs in the fewest chunks that scratch holds") {
-  STATIC_REQUIRE(kMostChunkTokens <= kTokensThatCount);
   for_many_layers([](const LayerShape &shape, int tokens, int top_k) {
+    const int most = most_in_chunk(shape, MOEKERN_MAX_TOKENS, top_k);
+    REQUIRE((most >= kTokensThatCount && most <= kMostChunkTokens));
     int chunks = 0;
     for (int left = tokens; left > 0; ++chunks) {
-      const int chunk = next_chunk(left, top_k, shape.experts);
+      const int chunk = first_chunk(shape, left, top_k);
       REQUIRE(chunk >= 1);
-      REQUIRE(chunk <= std::min(left, kMostChunkTokens));
+      REQUIRE(chunk <= std::min(left, most));
       left -= chunk;
     }
-    REQUIRE(chunks == ceil_div(tokens, kMostChunkTokens));
+    REQUIRE(chunks == ceil_div(tokens, most));
   });
 }
 
+TEST_CASE("a batch just past 16,384 tokens is one chunk") {
+  struct Model {
+    Mainloop mainloop;
+    int hidden, width, experts, top_k;
+  };
+  for (const auto [mainloop, hidden, width, experts, top_k] :
+       {Model{Mainloop::e4m3, 7168, 256, 256, 8}, Model{Mainloop::e4m3, 2048, 512, 256, 8},
+        Model{Mainloop::plain, 2048, 768, 128, 8}, Model{Mainloop::plain, 4096, 14336, 8, 2}}) {
+    CAPTURE(hidden, width);
+    const LayerShape shape{hidden, experts, 0, {BankShape{{mainloop, mainloop}, experts, width}}};
+    for (const int tokens : {16'385, 16'479, 18'000}) {
+      CHECK(first_chunk(shape, tokens, top_k) == tokens);
+    }
+  }
+}
+
 TEST_CASE("a token past a whole chunk does not make all weights be read twice") {
-  REQUIRE(next_chunk(kMostChunkTokens + 1, 8, 128) == kMostChunkTokens);
+  REQUIRE(next_chunk(kMostChunkTokens + 1, kMostChunkTokens, 8, 128) == kMostChunkTokens);
 }
 
 void check_budget(const LayerShape &shape, int tokens, int top_k) {

@@ -134,5 +134,28 @@ TEST_CASE("the last coord of the largest GEMM does not overflow") {
   CHECK(last.column == kColumns - 1);
 }
 
+TEST_CASE("128 threads list the shared expert's tiles for the largest chunk") {
+  constexpr int kShared = tiles_for(kMostChunkTokens);
+  std::array<Tile, kShared> tiles{};
+  std::array<int, kShared> finished{};
+  finished.fill(1);
+  std::array<int, kMostBanks + 1> bounds{};
+  std::array<int, TileQueue::kMostLaunches> next_work{};
+  const TileQueue queue{.tiles = tiles.end(),
+                        .finished = finished.end(),
+                        .bounds = bounds.data(),
+                        .next_work = next_work.data(),
+                        .shared_routes = kMostChunkTokens};
+  for (int thread = 0; thread < 128; ++thread) {
+    queue.open<true>(thread);
+  }
+  CHECK(bounds[0] == -kShared);
+  for (int index = 0; index < kShared; ++index) {
+    REQUIRE(tiles.at(index).first == index / 2 * 2 * kTileRoutes);
+    REQUIRE(tiles.at(index).count == 2 * kTileRoutes);
+    REQUIRE(finished.at(index) == 0);
+  }
+}
+
 } // namespace
 } // namespace moekern::cuda

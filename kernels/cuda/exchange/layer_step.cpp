@@ -69,9 +69,7 @@ private:
     Rows shared;
   };
 
-  int chunk_of(int rows) const {
-    return next_chunk(rows, link_.shape.top_k, spec_.meaning.experts);
-  }
+  int chunk_of(int rows) const { return layer_.first_chunk(rows, link_.shape.top_k); }
 
   SendJob send_job() const {
     const LayerCall &call = own_.call;
@@ -169,7 +167,8 @@ private:
 
 size_t layer_step_bytes(const CudaLayer &layer, const ExchangeShape &shape, int tokens) {
   const LayerSetup &setup = layer.setup();
-  const int rows = std::min(std::max(shape.ranks * shape.pair_records(), tokens), kMostChunkTokens);
+  const int rows =
+      layer.largest_chunk(std::max(shape.ranks * shape.pair_records(), tokens), shape.top_k);
   ScratchCarver carver;
   carve_routing(carver, setup.shape, tokens, shape.top_k);
   carve_copies(carver, setup, shape, {.dtype = shape.dtype, .rows = tokens});

@@ -119,14 +119,16 @@ struct TileQueue {
 
   // Writes what does not depend on the routing. Threads 0 to 127, at least, call it.
   template <bool kRecipes> constexpr void open(int thread) const {
+    constexpr int kOpeners = 128;
     const int shared_tiles = kRecipes ? tiles_for(shared_routes) : 0;
     if (thread < kMostLaunches) {
       next_work[thread] = 0;
       bounds[thread > 0 ? 1 : 0] = thread > 0 ? 0 : -shared_tiles;
     }
-    if (thread < shared_tiles) {
-      tiles[thread - shared_tiles] = make_tile(0, 0, shared_routes, thread);
-      finished[thread - shared_tiles] = 0;
+    for (int tile = thread; kRecipes && thread < kOpeners && tile < shared_tiles;
+         tile += kOpeners) {
+      tiles[tile - shared_tiles] = make_tile(0, 0, shared_routes, tile);
+      finished[tile - shared_tiles] = 0;
     }
   }
 

@@ -46,17 +46,29 @@ CudaLayer::CudaLayer(const Device &device, const Kernels &kernels, const KernelS
     : device_(device), kernels_(kernels), setup_(spec), experts_(set.prepare(setup_)),
       router_(plan_router(spec.routing, spec.logit_count)) {}
 
-size_t CudaLayer::scratch_bytes(int tokens, int top_k) const {
-  tokens = std::min(tokens, kMostChunkTokens);
+size_t CudaLayer::chunk_bytes(int tokens, int top_k) const {
   ScratchCarver carver;
   carve_routing(carver, setup_.shape, tokens, top_k);
   return experts_->scratch_bytes(carver, tokens, top_k);
 }
 
+int CudaLayer::largest_chunk(int tokens, int top_k) const {
+  return cuda::largest_chunk(tokens, setup_.shape, top_k,
+                             [&](int chunk) { return chunk_bytes(chunk, top_k); });
+}
+
+int CudaLayer::first_chunk(int tokens, int top_k) const {
+  return next_chunk(tokens, largest_chunk(tokens, top_k), top_k, setup_.shape.experts);
+}
+
+size_t CudaLayer::scratch_bytes(int tokens, int top_k) const {
+  return scratch_for_chunks(tokens, setup_.shape, top_k,
+                            [&](int chunk) { return chunk_bytes(chunk, top_k); });
+}
+
 LayerPlan CudaLayer::plan(const LayerCall &call) const {
   const Routing &routing = setup_.spec.routing;
-  const int tokens = next_chunk(call.input.rows, call.top_k(routing), setup_.shape.experts);
-  const LayerCall chunk = call.slice(0, tokens);
+  const LayerCall chunk = call.slice(0, first_chunk(call.input.rows, call.top_k(routing)));
   Batch batch = batch_of(chunk, routing);
   return plan(chunk, batch);
 }
@@ -89,7 +101,7 @@ void CudaLayer::run(const LayerCall &call, const Resources &resources) const {
   const int tokens = call.input.rows;
   const int top_k = call.top_k(setup_.spec.routing);
   for (int first = 0, count = 0; first < tokens; first += count) {
-    count = next_chunk(tokens - first, top_k, setup_.shape.experts);
+    count = first_chunk(tokens - first, top_k);
     Chunk chunk{.call = call.slice(first, count),
                 .carver = ScratchCarver(resources.scratch),
                 .counters = static_cast<Counters *>(resources.counters),

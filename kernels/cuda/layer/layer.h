@@ -19,10 +19,15 @@ public:
   // It leaves the experts' outputs in scratch.
   LayerScratch run_delivery(Chunk &chunk) const;
 
+  // Of a batch of `tokens`: the most that a chunk holds, and those that the first one takes.
+  int largest_chunk(int tokens, int top_k) const;
+  int first_chunk(int tokens, int top_k) const;
+
   const LayerSetup &setup() const { return setup_; }
   const Experts &experts() const { return *experts_; }
 
 private:
+  size_t chunk_bytes(int tokens, int top_k) const;
   LayerPlan plan(const Batch &batch) const;
   // If the routing gets a launch of its own, `batch` becomes what the later ones see.
   LayerPlan plan(const LayerCall &chunk, Batch &batch) const;

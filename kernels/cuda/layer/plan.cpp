@@ -29,15 +29,29 @@ int main_bank_of(const LayerSpec &spec, const LayerShape &shape) {
 
 } // namespace
 
-int next_chunk(int tokens, int top_k, int experts) {
+size_t scratch_budget(const LayerShape &shape, int top_k) {
+  constexpr size_t kFixedBytes = size_t{64} << 20;
+  const auto route_bytes = [&](const BankShape &bank) {
+    return bank.present() ? 2 * static_cast<size_t>(shape.hidden + bank.width) : 0;
+  };
+  size_t routed = 0;
+  for (int index = 0; index < kMostRoutedBanks; ++index) {
+    routed = std::max(routed, route_bytes(shape.banks[index]));
+  }
+  const int own_bytes = 2 * shape.hidden + shape.router_outputs * size_of(DType::f32);
+  return kBudgetedTokens * (top_k * routed + route_bytes(shape.banks[kSharedBank]) + own_bytes) +
+         kFixedBytes;
+}
+
+int next_chunk(int tokens, int most, int top_k, int experts) {
   constexpr int kRoutesThatReachAll = 3; // per expert: 95% of them are then active
-  const int excess = tokens - kMostChunkTokens;
+  const int excess = tokens - most;
   if (excess <= 0) {
     return tokens;
   }
   // A last chunk that reads all weights again hides that best behind half of the arithmetic.
-  const bool halves = excess <= kMostChunkTokens && excess * top_k >= kRoutesThatReachAll * experts;
-  return halves ? ceil_div(tokens, 2) : kMostChunkTokens;
+  const bool halves = excess <= most && excess * top_k >= kRoutesThatReachAll * experts;
+  return halves ? ceil_div(tokens, 2) : most;
 }
 
 LayerShape shape_of(const LayerSpec &spec) {

@@ -7,13 +7,6 @@
 
 namespace moekern::cuda {
 
-// Scratch stops growing here: a larger batch runs in chunks.
-constexpr int kMostChunkTokens = 16384;
-static_assert(tiles_for(kMostChunkTokens) <= 128, "see TileQueue::open");
-
-// How many of the `tokens` that are left to run next.
-int next_chunk(int tokens, int top_k, int experts);
-
 struct BankShape {
   std::array<Mainloop, kPasses> mainloops{};
   int experts = 0;
@@ -74,6 +67,38 @@ struct LayerShape {
 };
 
 LayerShape shape_of(const LayerSpec &spec);
+
+// A large batch runs in chunks, each of which reads the weights. Scratch has a budget for
+// kBudgetedTokens. Layers need less than that, so a chunk may be somewhat larger.
+constexpr int kBudgetedTokens = 16384;
+constexpr int kMostChunkTokens = kBudgetedTokens + kBudgetedTokens / 4;
+
+size_t scratch_budget(const LayerShape &shape, int top_k);
+
+// The most of `tokens` that one chunk holds. `scratch_for(tokens)` gives the bytes that a chunk
+// needs.
+template <class Bytes>
+int largest_chunk(int tokens, const LayerShape &shape, int top_k, Bytes scratch_for) {
+  int most = kBudgetedTokens;
+  for (int step = kMostChunkTokens - most; most < tokens && step >= kTileRoutes; step /= 2) {
+    if (most < kMostChunkTokens && scratch_for(most + step) <= scratch_budget(shape, top_k)) {
+      most += step;
+    }
+  }
+  return std::min(tokens, most);
+}
+
+// Enough for such a chunk, and never less for more tokens or a larger top_k.
+template <class Bytes>
+size_t scratch_for_chunks(int tokens, const LayerShape &shape, int top_k, Bytes scratch_for) {
+  const size_t wanted = scratch_for(std::min(tokens, kMostChunkTokens));
+  return tokens <= kBudgetedTokens ? wanted
+                                   : std::min(wanted, std::max(scratch_budget(shape, top_k),
+                                                               scratch_for(kBudgetedTokens)));
+}
+
+// How many of the `tokens` that are left to run next, if a chunk holds `most`.
+int next_chunk(int tokens, int most, int top_k, int experts);
 
 // What a plan goes by, of one chunk.
 struct Batch {
