@@ -1,5 +1,6 @@
 """Whole runs on the CPU, with tiny shapes."""
 
+import re
 import sys
 from dataclasses import replace
 from functools import partial
@@ -43,6 +44,20 @@ def test_layer_and_stages_pass_their_checks(bench, shape):
     assert status == 0
     stages = {"route", "align", "gate_up", "down", "combine"}
     assert set(cells[1].stages_us) == (stages | {"quantize"} if shape == "grouped" else stages)
+
+
+def test_a_sustained_time_is_of_the_second_half_of_its_run(bench, monkeypatch, capsys):
+    def slowing_down(calls, device):
+        for call in calls:
+            call()
+        return [0.25 if index < 4 else 0.5 for index in range(len(calls))]
+
+    monkeypatch.setattr(timing, "seconds_of_each", slowing_down)
+    options = "--shape 64,32,4,2,f32 --tokens 1 --peers none"
+    assert bench(options)[1][0].sustained_us is None
+    _, (cell,) = bench(f"{options} --sustained")
+    assert (cell.us, cell.sustained_us) == (0.25e6 / 16, 0.5e6 / 16)
+    assert re.search(r"sustained / burst +uniform +2\.00", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("name", FORMATS)

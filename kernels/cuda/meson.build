@@ -70,7 +70,7 @@ if with_sm90
   cuda_objects += compile_cuda.process(
     'experts/sm90/hopper_decode.cu',
     ['experts/sm90/gemm/gemm_dequant.cu', 'experts/sm90/gemm/gemm.cu'],
-    'experts/sm90/decode_fused/decode_fused.cu',
+    ['experts/sm90/gemm/gemm_expand.cu', 'experts/sm90/decode_fused/decode_fused.cu'],
     'experts/sm90/decode_dequant/decode_dequant.cu',
     extra_args: '-gencode=arch=compute_90a,code=sm_90a',
   )

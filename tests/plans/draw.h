@@ -52,9 +52,11 @@ public:
 private:
   int side(int multiple) { return multiple * size(MOEKERN_MAX_WIDTH / multiple); }
   BankShape bank(int most_experts, int width_multiple) {
-    constexpr std::array kMainloops{Mainloop::plain, Mainloop::dequantize, Mainloop::e4m3};
-    const Mainloop gate_up = kMainloops.at(below(3));
-    const Mainloop down = below(8) > 0 ? gate_up : kMainloops.at(below(2));
+    constexpr std::array kMainloops{Mainloop::plain, Mainloop::dequantize, Mainloop::e4m3,
+                                    Mainloop::expand};
+    const Mainloop gate_up = kMainloops.at(below(4));
+    const int kinds = activations_of(gate_up) == ActivationType::e4m3 ? 4 : 2;
+    const Mainloop down = below(4) > 0 ? gate_up : kMainloops.at(below(kinds));
     return {{gate_up, down}, size(most_experts), side(width_multiple)};
   }
 

@@ -6,20 +6,24 @@
 
 namespace moekern::cuda {
 
+// `slope` is times -log2(e).
+__device__ inline float times_sigmoid(float value, float slope) {
+  const float odds_against = approximate_exp2(__fmul_rn(value, slope));
+  return __fmul_rn(value, approximate_reciprocal(__fadd_rn(1.0F, odds_against)));
+}
+
 __device__ inline float Activator::smooth(float value) const {
-  value = min_or_nan(value, gate_limit);
   const float square = fminf(__fmul_rn(value, value), kLargestSquare);
   float slope = slopes[kTerms - 1];
 #pragma unroll
   for (int term = kTerms - 2; term >= 0; --term) {
     slope = __fmaf_rn(slope, square, slopes[term]);
   }
-  const float odds_against = approximate_exp2(__fmul_rn(value, slope));
-  return __fmul_rn(value, approximate_reciprocal(__fadd_rn(1.0F, odds_against)));
+  return times_sigmoid(value, slope);
 }
 
 __device__ inline float Activator::rectified(float value) const {
-  value = max_or_nan(min_or_nan(value, gate_limit), 0.0F);
+  value = max_or_nan(value, 0.0F);
   return __fmul_rn(value, squares ? value : 1.0F);
 }
 
@@ -28,6 +32,7 @@ __device__ inline float Activator::times_up(float value, float up) const {
 }
 
 __device__ inline float Activator::ungated(float value) const {
+  value = min_or_nan(value, gate_limit);
   return rectifies ? rectified(value) : smooth(value);
 }
 
@@ -88,8 +93,13 @@ __device__ void apply_recipe(const Activator activator, bool gated, float *value
       values[i] = step(values[i], ups[i]);
     }
   };
+  for_each([&](float value, float) { return min_or_nan(value, activator.gate_limit); });
   if (activator.rectifies) {
     for_each([&](float value, float) { return activator.rectified(value); });
+  } else if (kCount > 8 && activator.slopes[1] == 0.0F) { // a SiLU: the same bits, in half the code
+    for_each([&](float value, float) {
+      return times_sigmoid(value, activator.slopes[0]);
+    });
   } else {
     for_each([&](float value, float) { return activator.smooth(value); });
   }

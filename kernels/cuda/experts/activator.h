@@ -85,7 +85,7 @@ struct Activator {
   __device__ float gated(float gate, float up) const;
   // Comes before `gated`, if there are any.
   __device__ void apply_softcaps(float &gate, float &up) const;
-  // Their parts, for loops that branch once for many values.
+  // Their parts, for loops that branch once for many values. The first two follow gate_limit.
   __device__ float smooth(float value) const;
   __device__ float rectified(float value) const;
   __device__ float times_up(float value, float up) const;

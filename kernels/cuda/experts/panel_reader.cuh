@@ -58,14 +58,6 @@ public:
 private:
   static constexpr bool kConverts = std::is_same_v<Dequantizer, Int4Unscaled>;
 
-  template <int kCount>
-  __device__ static void multiply_rows(float (&sums)[kCount], float upper, float lower) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      sums[i] = __fmul_rn(sums[i], i / 2 % 2 == 0 ? upper : lower);
-    }
-  }
-
   bool has_record_ = false;
   typename Dequantizer::Scales scales_ = {};
   uint4 words_;

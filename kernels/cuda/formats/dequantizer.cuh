@@ -37,6 +37,15 @@ template <class Pair> __device__ __forceinline__ Fragment make_fragment(Pair pai
   return {{pair(0), pair(1), pair(2), pair(3)}};
 }
 
+// The sums of a fragment's two rows, in the order of an MMA's.
+template <int kCount>
+__device__ void multiply_rows(float (&sums)[kCount], float upper, float lower) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    sums[i] = __fmul_rn(sums[i], i / 2 % 2 == 0 ? upper : lower);
+  }
+}
+
 // The half of a field's word that is for the row of `pair`, twice over.
 __device__ inline uint32_t for_row(uint32_t word, int pair) {
   uint16_t halves[2]; // in this form it becomes a part of the instruction that uses it

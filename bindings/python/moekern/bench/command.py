@@ -50,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--loads", metavar="FILE[:KEY]", help="JSON list of expert loads, or an object of them")
     add("--stages", action="store_true", help="time the stage calls too")
+    add("--sustained", action="store_true", help="also time the layer for two seconds on end")
     add = parser.add_argument_group("where").add_argument
     add_device_arguments(add)
     add("--threads", type=int, default=0, help="CPU threads; default: all")

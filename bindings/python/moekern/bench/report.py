@@ -57,6 +57,8 @@ def cell_lines(cell: CellResult, baseline: Baseline) -> str:
         _text(cell.python_us, ".1f"),
         _text(cell.error, ".2e"),
     )
+    if cell.sustained_us:
+        line += f"  sustained {cell.sustained_us:.1f}"
     for column in ("best", "triton"):
         if speed_up := ratio(_recorded(baseline, cell, column), cell.passed_us):
             line += f"  {speed_up:.2f}x {column}"
@@ -110,6 +112,7 @@ def _metrics(cells: Sequence[CellResult], baseline: Baseline) -> list[_Metric]:
     peers = dict.fromkeys(name for cell in cells for name in cell.peers_us)
     return [
         _Metric("time / floor", lambda c: ratio(c.us, c.floor_us), higher_is_better=False),
+        _Metric("sustained / burst", lambda c: ratio(c.sustained_us, c.us), higher_is_better=False),
         over_recorded("best", lambda c: c.us),
         over_recorded("triton", lambda c: c.us),
         over_recorded("route", lambda c: c.stages_us.get("route")),
@@ -193,6 +196,7 @@ def markdown(results: Results, baseline: Baseline) -> str:
     parts = [
         "\n".join(f"- {line}" for line in describe_run(results)),
         *grid("Time in µs", lambda cell: cell.us, ".1f"),
+        *grid("Sustained time in µs", lambda cell: cell.sustained_us, ".1f"),
         *grid("Multiple of the floor", lambda cell: ratio(cell.us, cell.floor_us), ".2f"),
         *grid(f"Speed-up over the {peer}", speed_up, ".2f"),
         markdown_table(summary_rows(results, baseline)),

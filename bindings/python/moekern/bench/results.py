@@ -43,6 +43,7 @@ class CellResult:
     peer_failures: list[str] = field(default_factory=list)
     plan: str = ""  # the kernels that the layer ran
     peer_variants: dict[str, str] = field(default_factory=dict)  # each one's fastest
+    sustained_us: float | None = None  # under a load that goes on, where `us` is of short bursts
 
     @property
     def key(self) -> CellKey:

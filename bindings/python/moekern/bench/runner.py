@@ -117,6 +117,10 @@ class Trial:
             result.host_us = host_us_per_call(self._library.without_binding(call, self._batches[0]))
             result.python_us = host_us_per_call(partial(self._library.eagerly, self._batches[0]))
 
+    def time_sustained(self) -> None:
+        call, _ = self._library.layer(self.result.tokens)
+        self.result.sustained_us = self._replay(call).sustained_us()
+
     def time_stages(self) -> None:
         stages = self._library.run_stages(self._batches)
         if fault := self._reference.check()[1]:
@@ -168,7 +172,7 @@ class Runner(Setup):
     ) -> None:
         pdl = not arguments.no_pdl
         super().__init__(arguments, threads=arguments.threads, pdl=pdl, max_sms=arguments.max_sms)
-        self._stages, self._loads = arguments.stages, loads
+        self._stages, self._sustained, self._loads = arguments.stages, arguments.sustained, loads
         self._peers = load_peers(self.device.type) if load_peers else Peers()
         info = self.context.info
         note = f"moekern {'.'.join(map(str, moekern.version()))}, {info.kernels} kernels"
@@ -214,4 +218,6 @@ class Runner(Setup):
         except moekern.Error as error:
             trial.result.failures.append(str(error))
         trial.time_peers(self._peers)
+        if self._sustained and trial.result.passed_us:  # last, since it heats the device
+            trial.time_sustained()
         return trial.result

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from statistics import median
+from statistics import fmean, median
 from typing import Protocol
 
 import torch
@@ -17,6 +17,7 @@ _MIN_REPLAYS = {"cuda": 3, "cpu": 1}  # on the CPU, a replay of a peer can take 
 _MAX_REPLAYS = 25
 # A GPU is timed in short bursts, since its power limit lowers the clock in long ones.
 BURST_SECONDS = {"cuda": 0.015, "cpu": 1.0}
+SUSTAINED_SECONDS = 2.0
 _MAX_PAUSE_SECONDS = 0.2
 _HOST_CALLS = 51
 
@@ -120,6 +121,11 @@ class Replay:
             estimate = median(self._seconds(replays))
             medians.append(estimate)
         return min(medians) / len(self._calls) * 1e6
+
+    def sustained_us(self) -> float:
+        """The mean time of a call in the second half of one long run of replays."""
+        half = max(round(SUSTAINED_SECONDS / 2 / self.once()), 1)
+        return fmean(self._seconds(2 * half)[half:]) / len(self._calls) * 1e6
 
     def checked(self, checker: Checker) -> tuple[float, float | None, str | None]:
         """The time of a call, the outputs' error, and what is wrong with them, if anything."""

@@ -11,9 +11,9 @@ namespace {
 
 // A launch runs every pass of its mainloop whose input it or an earlier one makes.
 void plan_gemms(const LayerShape &shape, const Batch &batch, LayerPlan &plan) {
-  // The last is for a down that must wait for a gate/up of another kind. One of e4m3 never must.
-  constexpr std::array kOrder{Mainloop::dequantize, Mainloop::e4m3, Mainloop::plain,
-                              Mainloop::dequantize};
+  // Those that come twice do so for a down that must wait for a gate/up of another kind.
+  constexpr std::array kOrder{Mainloop::dequantize, Mainloop::expand, Mainloop::e4m3,
+                              Mainloop::expand,     Mainloop::plain,  Mainloop::dequantize};
   static_assert(kOrder.size() <= TileQueue::kMostLaunches);
   const BankSet banks = banks_to_run(shape, batch);
   std::array<BankSet, kPasses> left{banks, banks};
@@ -100,8 +100,8 @@ GemmPlan plan_gemm(Mainloop mainloop, int routes, int experts, int channels, int
   GemmPlan plan;
   // From here on enough experts have two tiles. Four-bit and widened weights are too few bytes to
   // share.
-  plan.paired = (mainloop != Mainloop::dequantize || lossless) && sms >= 2 &&
-                routes_per_expert >= kTileRoutes * 3 / 4;
+  plan.paired = (mainloop == Mainloop::plain || mainloop == Mainloop::e4m3 || lossless) &&
+                sms >= 2 && routes_per_expert >= kTileRoutes * 3 / 4;
   // In an L2 full of outputs, such weights would be evicted before their second half is read.
   plan.evict_first = int64_t{routes} * channels * size_of(DType::bf16) <= kUsableL2Bytes;
   const int64_t tiles = int64_t{most_tiles(std::max(routes, most_routes), experts)} * columns;

@@ -42,8 +42,9 @@ __device__ inline uint32_t address_in(int rank, const void *pointer) {
 }
 
 struct Barrier : cuda::Barrier {
-  __device__ void arrive_in(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, this))
+  template <int kCount = 1> __device__ void arrive_in(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0], %1;" ::"r"(address_in(rank, this)),
+                 "n"(kCount)
                  : "memory");
   }
   // Counts `bytes` once, and an arrival for each lane of the warp, which calls it. The last arrival

@@ -7,6 +7,9 @@
 namespace moekern::cuda::sm90 {
 
 constexpr DType kDequantized = DType::u8; // stands for all weights of Mainloop::dequantize
+constexpr DType kExpanded = DType::e8m0;  // and for those of Mainloop::expand
+
+constexpr bool has_e4m3_tokens(DType type) { return type == DType::e4m3 || type == kExpanded; }
 
 // Of a kernel's 16-bit values, where the call's are `f16` or not. Without recipes they never are.
 template <DType kType, bool kRecipes> __device__ Half half_for(bool f16) {

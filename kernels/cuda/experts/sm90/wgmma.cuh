@@ -54,8 +54,8 @@ template <int kPending> __device__ void wait_for_mmas() {
 // Keeps the compiler from moving uses of accumulators across a fence or a wait.
 template <int kCount> __device__ void pin(float (&sums)[kCount]) {
 #pragma unroll
-  for (float &sum : sums) {
-    asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < kCount; ++i) {
+    asm volatile("" : "+f"(sums[i])::"memory");
   }
 }
 
@@ -114,20 +114,22 @@ MOEKERN_DEFINE_MMA(96, 48)
 MOEKERN_DEFINE_MMA(128, 64)
 MOEKERN_DEFINE_MMA(256, 128)
 
-// These add the product of rows that are in registers, which must stay until the MMA is done.
-#define MOEKERN_PAIRS "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+// These take rows that are in registers, which must stay until the MMA is done.
+#define MOEKERN_HELD "r"(held[0]), "r"(held[1]), "r"(held[2]), "r"(held[3])
 #define MOEKERN_DEFINE_HELD_MMA(columns, count, rows)                                              \
-  template <bool kF16>                                                                             \
-  __device__ void mma_held(float (&d)[count], const uint32_t (&pairs)[4], uint64_t b) {            \
+  template <DType kType>                                                                           \
+  __device__ void mma_held(float (&d)[count], const uint32_t (&held)[4], uint64_t b, int add) {    \
     uint64_t a = 0;                                                                                \
-    int add = 1;                                                                                   \
-    if constexpr (kF16) {                                                                          \
-      MOEKERN_WGMMA("m64n" #columns "k16.f32.f16.f16", count, rows, ", 0", MOEKERN_PAIRS);         \
+    if constexpr (kType == DType::e4m3) {                                                          \
+      MOEKERN_WGMMA("m64n" #columns "k32.f32.e4m3.e4m3", count, rows, "", MOEKERN_HELD);           \
+    } else if constexpr (kType == DType::f16) {                                                    \
+      MOEKERN_WGMMA("m64n" #columns "k16.f32.f16.f16", count, rows, ", 0", MOEKERN_HELD);          \
     } else {                                                                                       \
-      MOEKERN_WGMMA("m64n" #columns "k16.f32.bf16.bf16", count, rows, ", 0", MOEKERN_PAIRS);       \
+      MOEKERN_WGMMA("m64n" #columns "k16.f32.bf16.bf16", count, rows, ", 0", MOEKERN_HELD);        \
     }                                                                                              \
   }
 
+MOEKERN_DEFINE_HELD_MMA(16, 8, "{%11, %12, %13, %14}")
 MOEKERN_DEFINE_HELD_MMA(32, 16, "{%19, %20, %21, %22}")
 MOEKERN_DEFINE_HELD_MMA(48, 24, "{%27, %28, %29, %30}")
 MOEKERN_DEFINE_HELD_MMA(64, 32, "{%35, %36, %37, %38}")

@@ -60,18 +60,19 @@ public:
   }
 
   template <int kCount> __device__ void adjust_narrow(float (&sums)[2][kCount]) const {
+    const auto has_factors = [&](int box) {
+      return kFactors && bank_.weights[matrix_of(work_, box)].factors.present();
+    };
+    if (pass_.weighing != Weighing::before_bias && !has_factors(0) && !has_factors(1)) {
+      return add_biases(sums);
+    }
+    RowTerms rows[4];
+    load_terms(rows, [&](int i) { return narrow_place(i); });
     float weights[ceil_div(2 * kCount, kWarpSize)];
 #pragma unroll
     for (int i = 0; i * kWarpSize < 2 * kCount; ++i) {
       weights[i] = weight_before_bias(i * kWarpSize + lane_);
     }
-    RowTerms rows[4];
-    load_terms(rows, [&](int i) {
-      const int group = warp_ / 4;
-      const int row = warp_ % 4 * 16 + i % 2 * 8 + lane_ / 4;
-      const bool down = work_.pass == kDown; // see multiply_narrow
-      return Place{down ? group : i / 2, (down ? i / 2 : group) * kMmaRows + row};
-    });
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
 #pragma unroll
@@ -123,6 +124,51 @@ private:
     int box;
     int row;
   };
+
+  // Of this thread's four weight rows. See multiply_narrow.
+  __device__ Place narrow_place(int i) const {
+    const int group = warp_ / 4;
+    const int row = warp_ % 4 * 16 + i % 2 * 8 + lane_ / 4;
+    const bool down = work_.pass == kDown;
+    return {down ? group : i / 2, (down ? i / 2 : group) * kMmaRows + row};
+  }
+
+  // The usual case of adjust_narrow. Its code runs once for each tile, so its length is its cost.
+  template <int kCount> __device__ void add_biases(float (&sums)[2][kCount]) const {
+    uint32_t bits[4] = {};
+    DType dtypes[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Place place = narrow_place(i);
+      const Table &bias = bank_.weights[matrix_of(work_, place.box)].bias;
+      const int row = box_row(work_, place.box) + place.row;
+      const int64_t index = bias.index(work_.expert, row - pass_.first_row);
+      const bool wanted = bias.present() && pass_.holds(row);
+      dtypes[i] = wanted ? bias.dtype : DType::none;
+      load_float_bits(bits[i], bias.data, dtypes[i], index);
+    }
+#pragma unroll
+    for (int row = 0; row < 4; ++row) {
+      const float half = half_of(dtypes[row]).low(bits[row]);
+      const float value = dtypes[row] == DType::f32 ? __uint_as_float(bits[row]) : half;
+      const float bias = dtypes[row] == DType::none ? kNoBias : value;
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i) {
+        float &sum = sums[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2];
+        sum = __fadd_rn(sum, bias);
+      }
+    }
+  }
+
+  // With no branch. For no dtype, `bits` stay as they are.
+  __device__ static void load_float_bits(uint32_t &bits, const void *data, DType dtype,
+                                         int64_t index) {
+    const int size = dtype == DType::f32 ? 4 : dtype == DType::none ? 0 : 2;
+    asm volatile("{\n.reg .pred two, four;\nsetp.eq.b32 two, %2, 2;\nsetp.eq.b32 four, %2, 4;\n"
+                 "@two ld.global.u16 %0, [%1];\n@four ld.global.b32 %0, [%1];\n}"
+                 : "+r"(bits)
+                 : "l"(static_cast<const char *>(data) + index * size), "r"(size));
+  }
 
   // All loads start before the first is waited for. Channels outside the matrix stay zero, and so
   // cannot sway a scale.

@@ -60,7 +60,7 @@ private:
           tokens += kShape.step_bytes();
         }
       }
-      reader_.release(slot);
+      reader_.release(slot, start + kShape.steps < steps_);
     }
   }
 
@@ -141,7 +141,6 @@ private:
     wait_for_mmas<0>();
     pin(sums[0]);
     pin(sums[1]);
-    reader_.release(last);
   }
 
   // Some slices are dequantised while the tensor cores have those before. The last are left to run.
@@ -163,8 +162,8 @@ private:
       begin_mmas();
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        mma_held<Dequantizer::kF16>(sums, fragments[i].pairs,
-                                    (columns + (first + i) * kMmaBytes).descriptor());
+        mma_held<Dequantizer::kF16 ? DType::f16 : DType::bf16>(
+            sums, fragments[i].pairs, (columns + (first + i) * kMmaBytes).descriptor(), 1);
       }
       commit_mmas();
       wait_for_mmas<1>();

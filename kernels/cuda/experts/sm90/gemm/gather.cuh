@@ -20,6 +20,7 @@ __device__ void gather_tile(const Params &params, GemmShared &shared, const Work
   const Activations &input = pass.input;
   // A shuffle keeps these in registers: ptxas would read them from constant memory at every use.
   const int steps = uniform(round_up(pass.steps, int{kShape.steps}));
+  const int padding = steps - pass.steps;
   const int count = uniform(work.count);
   int bytes_left = uniform(input.row_bytes) - static_cast<int>(thread % 8 * 16);
   const int width = kMayStartLate ? uniform(input.row_bytes - input.first_byte) : 0;
@@ -28,7 +29,7 @@ __device__ void gather_tile(const Params &params, GemmShared &shared, const Work
   find_rows<kRowsAtOnce>(params, input, work, thread / 8, rows);
   const float *token_scales[2];
   int scale_stride = 0;
-  if constexpr (kType == DType::e4m3) {
+  if constexpr (has_e4m3_tokens(kType)) {
     int scale_rows[2];
     find_rows<kGatherThreads>(params, input, work, thread, scale_rows);
     token_scales[0] = input.scale(max(scale_rows[0], 0), 0);
@@ -66,11 +67,15 @@ __device__ void gather_tile(const Params &params, GemmShared &shared, const Work
         copy_16_if(i < 2 || fewest < count, destination + i * kRowsAtOnce * kStepBytes,
                    sources[i] + offset, bytes);
       }
-      if constexpr (kType == DType::e4m3) {
+      if constexpr (has_e4m3_tokens(kType)) {
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
+        for (int i = 0; i < ceil_div(kShape.routes, kGatherThreads); ++i) {
           const int route = i * kGatherThreads + thread;
-          copy_4_if(route < count, &shared.scales[stage.slot()].tokens[route], token_scales[i]);
+          const int place = step % kShape.steps * kShape.routes + i * kGatherThreads +
+                            (kType == kExpanded ? scale_place(thread) : thread);
+          const bool inside = step % kShape.steps == 0 || left - step % kShape.steps > padding;
+          copy_4_if(route < count && inside, &shared.scales[stage.slot()].tokens[place],
+                    token_scales[i]);
           token_scales[i] += scale_stride;
         }
       }
@@ -118,7 +123,7 @@ __device__ void gather_tokens(const Params &params, GemmShared &shared, unsigned
       wait_for_copies();
       return;
     }
-    if constexpr (kHasRecipes<Params> && kType != DType::e4m3) {
+    if constexpr (kHasRecipes<Params> && !has_e4m3_tokens(kType)) {
       if (const Pass &pass = bank_of(params, work).passes[work.pass]; pass.weighs_outputs()) {
         gather_output_weights(params, pass, shared, work, cursor, thread);
       }
@@ -132,6 +137,12 @@ __device__ void gather_tokens(const Params &params, GemmShared &shared, unsigned
       }
       if (steps == kMiddlingStage.steps) {
         gather_tile<kType, kMiddlingStage>(params, shared, work, thread, stage);
+        continue;
+      }
+    }
+    if constexpr (kType == kExpanded) {
+      if (uniform(work.count) <= kLowExpandedStage.routes) {
+        gather_tile<kType, kLowExpandedStage>(params, shared, work, thread, stage);
         continue;
       }
     }

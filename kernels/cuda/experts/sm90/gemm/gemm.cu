@@ -13,12 +13,13 @@ template <class Params> auto kernel_for(Mainloop mainloop) {
 GemmKernel recipe_kernel_for(Mainloop mainloop, bool f16) {
   switch (mainloop) {
   case Mainloop::plain:
-  case Mainloop::expand: // which KernelSet::runs refuses
     break;
   case Mainloop::e4m3:
     return kernel_for<GemmParams>(mainloop);
   case Mainloop::dequantize:
     return dequant_gemm();
+  case Mainloop::expand:
+    return expand_gemm();
   }
   return f16 ? grouped_gemm<DType::f16, GemmParams> : kernel_for<GemmParams>(mainloop);
 }
@@ -32,6 +33,7 @@ void load_gemm_kernels(Kernels &kernels) {
   }
   kernels.load(recipe_kernel_for(Mainloop::plain, true), sizeof(GemmShared));
   kernels.load(dequant_gemm(), sizeof(GemmShared));
+  kernels.load(expand_gemm(), sizeof(GemmShared));
 }
 
 void launch_gemm(Mainloop mainloop, const GemmParams &params, const Stream &stream) {
@@ -39,7 +41,8 @@ void launch_gemm(Mainloop mainloop, const GemmParams &params, const Stream &stre
                   .threads = kGemmThreads,
                   .shared_bytes = sizeof(GemmShared),
                   .cluster = params.plan.paired ? 2 : 1};
-  if (mainloop == Mainloop::dequantize || has_recipe(params, params.banks[0])) {
+  if (mainloop == Mainloop::dequantize || mainloop == Mainloop::expand ||
+      has_recipe(params, params.banks[0])) {
     launch(recipe_kernel_for(mainloop, params.f16), grid, stream, params);
   } else {
     launch(kernel_for<SimpleGemmParams>(mainloop), grid, stream,

@@ -11,9 +11,12 @@ namespace moekern::cuda::sm90 {
 
 constexpr int kPieceRows = 64; // routes in one store
 
-// What 16 rows of dequantised weights take in shared memory for one step. Packed ones have room for
-// a record even where there is none.
+// What 16 rows of dequantised or expanded weights take in shared memory for one step of the GEMM.
+// Packed ones that are dequantised have room for a record even where there is none.
 constexpr int panel_step_bytes(const Format &format) {
+  if (is_expanded(format.layout)) {
+    return packing::four_bit_offset(format, kStepBytes / packing::kStepCols);
+  }
   return is_packed(format.layout) ? packing::record_bytes(format) + packing::value_bytes(format)
                                   : packing::kPanelRows * packing::kStepCols;
 }

@@ -3,17 +3,20 @@
 //
 // Tile    up to 128 routes of one expert by 256 weight rows, in steps of 128 bytes of K.
 //         Past 96 routes it is wide, with tokens as the MMA's rows; else narrow, with weights.
-//         Dequantised weights have narrow tiles only, and steps of 128 bytes of the tokens.
+//         Dequantised and expanded weights have narrow tiles only, and steps of 128 bytes of the
+//         tokens.
 // Warps   0-7 multiply and store; 8 draws tiles and loads weights by TMA; 9 prefetches, then
-//         publishes finished tiles; 10 and 11 gather token rows by cp.async.
+//         sends and publishes finished tiles; 10 and 11 gather token rows by cp.async.
 // Memory  4 stages of 48 KB and 32 KB for output: see GemmShared, which also counts arrivals.
 // Sums    ascending K. 16-bit products add inside the tensor core; e4m3 starts each step from
 //         zero and promotes it to fp32 with its scales.
 #pragma once
 
 #include "kernels/cuda/experts/sm90/gemm/dequantize.cuh"
+#include "kernels/cuda/experts/sm90/gemm/expand.cuh"
 #include "kernels/cuda/experts/sm90/gemm/gather.cuh"
 #include "kernels/cuda/experts/sm90/gemm/load.cuh"
+#include "kernels/cuda/experts/sm90/gemm/publish.cuh"
 #include "kernels/cuda/experts/sm90/gemm/store.cuh"
 #include "kernels/cuda/experts/sm90/prefetch.cuh"
 
@@ -22,39 +25,53 @@ namespace moekern::cuda::sm90 {
 constexpr int kGemmThreads = 3 * kWarpGroupSize;
 constexpr int kMostNarrowRoutes = 96;
 
+constexpr bool has_wide_tiles(DType type) { return type != kDequantized && type != kExpanded; }
+
 // Runs the narrowest tile that holds the work's routes.
 template <DType kType, int kRoutes = kRouteStep, class Params>
-__device__ __forceinline__ void run_tile(const Params &params, const Work &work, int warp,
-                                         StageReader &reader, TileWriter<kType, Params> &writer) {
+__device__ __forceinline__ void run_narrow(const Params &params, const Work &work, int warp,
+                                           StageReader &reader, TileWriter<kType, Params> &writer) {
+  constexpr int kMost = has_wide_tiles(kType) ? kMostNarrowRoutes : kTileRoutes;
   const Pass &pass = bank_of(params, work).passes[work.pass];
-  if constexpr (kType != kDequantized && kRoutes > kMostNarrowRoutes) {
-    float sums[kBoxRows] = {};
-    const int last_slot = multiply_wide<kType>(reader, pass.steps, sums);
-    if (work.pass == kDown) {
-      writer.write_wide_down(work, sums, reader.shared.stages[last_slot]);
-      reader.release_once_stored(last_slot);
-    } else {
-      reader.release(last_slot);
-      writer.write_wide_gate_up(work, sums);
-    }
-  } else if (kRoutes == kTileRoutes || work.count <= kRoutes) {
+  if (kRoutes == kMost || work.count <= kRoutes) {
     float sums[2][kRoutes / 2] = {};
     if constexpr (kType == kDequantized) {
       multiply_dequantized(reader, bank_of(params, work), work, params.f16, warp, sums);
+    } else if constexpr (kType == kExpanded) {
+      multiply_expanded(reader, pass, work.pass == kGateUp, warp, sums);
     } else {
       multiply_narrow<kType>(reader, work.pass == kGateUp, pass.steps, sums);
     }
-    writer.write_narrow(work, sums);
-  } else if constexpr (kRoutes < kTileRoutes) {
+    reader.release(reader.last_slot(), kRoutes <= kPieceRows || !borrows_stage(work));
+    writer.write_narrow(work, sums, reader.last_slot());
+  } else if constexpr (kRoutes < kMost) {
     constexpr int kNext = kRoutes < kMostNarrowRoutes ? kRoutes + kRouteStep : kTileRoutes;
-    run_tile<kType, kNext>(params, work, warp, reader, writer);
+    run_narrow<kType, kNext>(params, work, warp, reader, writer);
   }
+}
+
+template <DType kType, class Params>
+__device__ __forceinline__ void run_tile(const Params &params, const Work &work, int warp,
+                                         StageReader &reader, TileWriter<kType, Params> &writer) {
+  if constexpr (has_wide_tiles(kType)) {
+    if (work.count > kMostNarrowRoutes) {
+      float sums[kBoxRows] = {};
+      multiply_wide<kType>(reader, bank_of(params, work).passes[work.pass].steps, sums);
+      if (work.pass == kDown) {
+        writer.write_wide_down(work, sums, reader.last_slot());
+      } else {
+        reader.release(reader.last_slot());
+        writer.write_wide_gate_up(work, sums);
+      }
+      return;
+    }
+  }
+  run_narrow<kType>(params, work, warp, reader, writer);
 }
 
 template <DType kType, class Params>
 __device__ __forceinline__ void run_tiles(const Params &params, GemmShared &shared, int warp) {
   StageReader reader(shared, params.plan.paired, warp / 4);
-  TileWriter<kType, Params> writer(params, shared, warp);
   for (WorkCursor cursor;; cursor.advance()) {
     Work work = await_work(shared, cursor);
     work.pass = uniform(work.pass);
@@ -69,13 +86,19 @@ __device__ __forceinline__ void run_tiles(const Params &params, GemmShared &shar
         prefetch_terms(bank, work);
       }
     }
+    TileWriter<kType, Params> writer(params, shared, warp, cursor);
     run_tile<kType>(params, work, warp, reader, writer);
+    if (work.pass == kDown) {
+      writer.send_by_route(work, reader.last_slot());
+    }
     __syncwarp();
     if (opaque(threadIdx.x) % kWarpSize == 0) { // or the predicate would be held throughout
+      if (warp == 0) {
+        shared.last_slots[cursor.slot()] = reader.last_slot();
+      }
       shared.stored[cursor.slot()].arrive();
     }
   }
-  writer.finish();
 }
 
 __device__ inline void init_barriers(GemmShared &shared, bool paired, bool scaled) {
@@ -101,7 +124,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   const int warp = warp_index();
   const int lane = lane_index();
   if (warp == 0) {
-    init_barriers(shared, params.plan.paired, size_of(kType) == 1);
+    init_barriers(shared, params.plan.paired, kType == DType::e4m3 || kType == kDequantized);
   } else if (warp == 1 && lane < params.bank_count * kBankMatrices) {
     const int bank = lane / kBankMatrices;
     const int matrix = lane % kBankMatrices;
@@ -140,5 +163,6 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
 using GemmKernel = void (*)(GemmParams);
 
 GemmKernel dequant_gemm();
+GemmKernel expand_gemm();
 
 } // namespace moekern::cuda::sm90

@@ -16,7 +16,9 @@ public:
     TileScheduler<Params> scheduler(params_, shared_);
     for (Work work = scheduler.post_work(); work.pass != kNoMoreWork;
          work = scheduler.post_work()) {
-      if constexpr (kType != kDequantized) {
+      if constexpr (kType == kExpanded) {
+        load_expanded(work);
+      } else if constexpr (kType != kDequantized) {
         load_boxes(work);
       } else if (pass_of(work).format.layout == layouts::kLossless) {
         load_lossless(work);
@@ -134,6 +136,30 @@ private:
         load_box(to + kBytes, second_map, {column, panels[1], work.expert}, full, policy);
       }
       full.arrive();
+    }
+  }
+
+  __device__ void load_expanded(const Work &work) {
+    const int bytes = panel_step_bytes(pass_of(work).format);
+    const int stride = opaque(bytes / box_element_bytes(bytes));
+    const int box_bytes = opaque(kBoxPanels * bytes);
+    const int at_once = expand_stage(work.count).steps;
+    const uint64_t policy = cache_policy(work.reads_weights_once);
+    const CUtensorMap *maps[2] = {&map_of(work, 0), &map_of(work, 1)};
+    const int panels[2] = {first_row(work, 0) / packing::kPanelRows,
+                           first_row(work, 1) / packing::kPanelRows};
+#pragma unroll 1
+    for (int left = pass_of(work).steps, column = 0; left > 0; stage_.advance()) {
+      const int steps = min(left, at_once);
+      Barrier &full = begin_stage(steps * 2 * box_bytes);
+      char *to = shared_.stages[stage_.slot()].weights[0];
+#pragma unroll 1
+      for (const int end = left - steps; left > end; --left, column += stride) {
+#pragma unroll
+        for (int box = 0; box < 2; ++box, to += box_bytes) {
+          load_box(to, *maps[box], {column, panels[box], work.expert}, full, policy);
+        }
+      }
     }
   }
 

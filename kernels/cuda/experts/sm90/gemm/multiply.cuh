@@ -12,7 +12,6 @@ struct StageReader {
   GemmShared &shared;
   int group; // this warp's warp group, 0 or 1
   bool signals;
-  int lent = -1; // a stage that still holds output
   StageCursor cursor;
 
   __device__ StageReader(GemmShared &shared, bool paired, int group)
@@ -27,24 +26,15 @@ struct StageReader {
     return slot;
   }
 
-  __device__ void release(int slot) const {
+  __device__ void release(int slot, bool wanted = true) const {
     __syncwarp();
-    if (signals) {
+    if (signals && wanted) {
       shared.empty[slot].arrive_in(lane_index());
     }
   }
 
-  // Keeps a stage until TMA has read all but this warp's latest stores.
-  __device__ void release_once_stored(int slot) { lent = slot; }
-
-  // Every K loop calls this in its first step, as late as it can.
-  __device__ void return_lent() {
-    if (lent >= 0) {
-      wait_for_store_sources<1>();
-      release(lent);
-      lent = -1;
-    }
-  }
+  // A K loop does not release its last stage, which may have to hold output.
+  __device__ int last_slot() const { return StageCursor{cursor.count - 1}.slot(); }
 
   __device__ Operand weights(int slot, int box) const {
     return Operand(shared.stages) + slot * sizeof(Stage) + box * kBoxBytes;
@@ -54,25 +44,34 @@ struct StageReader {
 };
 
 // Wide tiles: a warp group multiplies 64 tokens by both boxes. sums[64 * box + i] is element i.
-// Returns the last stage's slot, which is not yet released.
+// The first step stands outside the loop, so that no MMA waits for sums to be cleared.
 template <DType kType>
-__device__ int multiply_wide(StageReader &reader, int steps, float (&sums)[kBoxRows]) {
-  int slot = 0;
+__device__ void multiply_wide(StageReader &reader, int steps, float (&sums)[kBoxRows]) {
+  int slot = reader.acquire();
+  Operand weights = reader.weights(slot, 0);
+  Operand tokens = reader.tokens(slot) + reader.own_rows();
+  const auto advance = [&] {
+    const int previous = slot;
+    slot = reader.acquire();
+    const int moved = (slot - previous) * int{sizeof(Stage) / 16};
+    weights = weights.advanced(moved);
+    tokens = tokens.advanced(moved);
+    return previous;
+  };
   if constexpr (kType != DType::e4m3) {
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      const int previous = slot;
-      slot = reader.acquire();
-      pin(sums);
+    const auto start = [&](bool adds) {
       begin_mmas();
-      multiply_step<kType>(sums, reader.tokens(slot) + reader.own_rows(), reader.weights(slot, 0),
-                           true);
+      multiply_step<kType>(sums, tokens, weights, adds);
       commit_mmas();
+    };
+    start(false);
+#pragma unroll 1
+    for (int left = steps - 1; left > 0; --left) {
+      const int previous = advance();
+      pin(sums);
+      start(true);
       wait_for_mmas<1>();
-      if (step > 0) {
-        reader.release(previous);
-      }
-      reader.return_lent();
+      reader.release(previous);
     }
     wait_for_mmas<0>();
     pin(sums);
@@ -80,50 +79,53 @@ __device__ int multiply_wide(StageReader &reader, int steps, float (&sums)[kBoxR
     constexpr int kCount = kBoxRows / 2;
     const unsigned token = opaque(threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / 4);
     float product[kCount] = {};
-    slot = reader.acquire();
-    Operand weights = reader.weights(slot, 0);
-    Operand tokens = reader.tokens(slot) + reader.own_rows();
+    float token_scales[2];
+    float weight_scales[2];
     const auto start = [&](int box) {
       pin(product);
       begin_mmas();
       multiply_step<kType>(product, tokens, weights + box * kBoxBytes, false);
       commit_mmas();
     };
-    const auto finish = [&](int box, const float(&token_scales)[2], float weight_scale) {
+    const auto read_scales = [&] {
+      const StageScales &scales = reader.shared.scales[slot];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        token_scales[i] = scales.tokens[token + 8 * i];
+        weight_scales[i] = scales.weights[i];
+      }
+    };
+    const auto finish = [&](int box) {
       wait_for_mmas<0>();
       pin(product);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         float &sum = sums[box * kCount + i];
-        sum = promote(sum, product[i], token_scales[i / 2 % 2], weight_scale);
+        sum = promote(sum, product[i], token_scales[i / 2 % 2], weight_scales[box]);
       }
     };
     // The other warp group covers for this one only as long as a promotion takes. So barriers and
     // scales are dealt with while this group's own MMAs run.
-    int previous = -1;
-#pragma unroll 1
-    for (int left = steps; left > 0; --left) {
-      start(0);
-      const StageScales &scales = reader.shared.scales[slot];
-      const float token_scales[2] = {scales.tokens[token], scales.tokens[token + 8]};
-      const float weight_scales[2] = {scales.weights[0], scales.weights[1]};
-      if (previous >= 0) {
-        reader.release(previous);
-      }
-      finish(0, token_scales, weight_scales[0]);
-      start(1);
-      previous = slot;
-      reader.return_lent();
-      if (left > 1) {
-        slot = reader.acquire();
-        const int moved = (slot - previous) * int{sizeof(Stage) / 16};
-        weights = weights.advanced(moved);
-        tokens = tokens.advanced(moved);
-      }
-      finish(1, token_scales, weight_scales[1]);
+    start(0);
+    read_scales();
+#pragma unroll
+    for (int i = kCount; i < 2 * kCount; ++i) {
+      asm volatile("mov.b32 %0, 0;" : "=f"(sums[i]));
     }
+    finish(0);
+#pragma unroll 1
+    for (int left = steps - 1; left > 0; --left) {
+      start(1);
+      const int previous = advance();
+      finish(1);
+      start(0);
+      read_scales();
+      reader.release(previous);
+      finish(0);
+    }
+    start(1);
+    finish(1);
   }
-  return slot;
 }
 
 // Narrow tiles swap the operands, so that no MMA is spent on absent tokens: a warp group multiplies
@@ -151,11 +153,10 @@ __device__ void multiply_narrow(StageReader &reader, bool gate_up, int steps,
       multiply(sums[0], 0);
       multiply(sums[1], 1);
       commit_mmas();
-      reader.return_lent();
       wait_for_mmas<0>();
       pin(sums[0]);
       pin(sums[1]);
-      reader.release(slot);
+      reader.release(slot, step + 1 < steps);
     } else {
       const StageScales &scales = reader.shared.scales[slot];
       float token_scales[kCount / 2];
@@ -179,7 +180,7 @@ __device__ void multiply_narrow(StageReader &reader, bool gate_up, int steps,
         commit_mmas();
         wait_for_mmas<0>();
         if (first + kAtOnce == 2) {
-          reader.release(slot);
+          reader.release(slot, step + 1 < steps);
         }
 #pragma unroll
         for (int box = first; box < first + kAtOnce; ++box) {
@@ -191,7 +192,6 @@ __device__ void multiply_narrow(StageReader &reader, bool gate_up, int steps,
           }
         }
       }
-      reader.return_lent();
     }
   }
 }

@@ -123,20 +123,4 @@ __device__ inline void await_activations(const GemmJob &params, const GemmBank &
   }
 }
 
-// Tells other CTAs of stored activations. The release takes a round trip to L2, which is why it is
-// not left to the MMA warps. Run by one thread.
-__device__ inline void publish_tiles(const GemmJob &params, GemmShared &shared) {
-  for (WorkCursor cursor;; cursor.advance()) {
-    const Work work = await_work(shared, cursor);
-    if (work.pass == kNoMoreWork) {
-      return;
-    }
-    shared.stored[cursor.slot()].wait(cursor.phase());
-    if (work.pass == kGateUp && work.count > 0) {
-      add_release(params.queue.finished + work.tile, 1);
-    }
-    shared.retired[cursor.slot()].arrive();
-  }
-}
-
 } // namespace moekern::cuda::sm90

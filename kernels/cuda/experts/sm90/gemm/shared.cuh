@@ -60,6 +60,7 @@ struct StageShape {
 constexpr int kBoxPanels = kBoxRows / packing::kPanelRows;
 constexpr StageShape kLowStage{kRouteStep, 4};
 constexpr StageShape kMiddlingStage{kTileRoutes / 2, 2};
+constexpr StageShape kLowExpandedStage{2 * kRouteStep, 2};
 
 constexpr bool fits(const StageShape &shape, const Format &format) {
   return shape.steps * 2 * kBoxPanels * panel_step_bytes(format) <= shape.tokens_offset();
@@ -67,6 +68,7 @@ constexpr bool fits(const StageShape &shape, const Format &format) {
 static_assert(fits(kLowStage, {.layout = layouts::kInt4, .zero_points = true}));
 static_assert(fits(kMiddlingStage, {layouts::kE4m3}));
 static_assert(fits(StageShape{}, {layouts::kLossless}));
+static_assert(fits(kLowExpandedStage, {.layout = layouts::kInt4ForE4m3, .zero_points = true}));
 
 constexpr StageShape dequant_stage(bool packed, bool lossless, int routes) {
   return lossless || routes > kMiddlingStage.routes ? StageShape{}
@@ -79,6 +81,17 @@ constexpr StageShape dequant_stage(const Format &format, int routes) {
   return dequant_stage(is_packed(format.layout), format.layout == layouts::kLossless, routes);
 }
 
+constexpr StageShape expand_stage(int routes) {
+  return routes <= kLowExpandedStage.routes
+             ? StageShape{kLowExpandedStage.routes, kLowExpandedStage.steps}
+             : StageShape{};
+}
+
+// With expanded weights, the four token scales that a lane needs of 16 routes lie side by side.
+constexpr unsigned scale_place(unsigned route) {
+  return route / 16 * 16 + route % 8 / 2 * 4 + route % 16 / 8 * 2 + route % 2;
+}
+
 struct alignas(16) StageScales {
   float tokens[kTileRoutes];
   float weights[2];
@@ -87,18 +100,24 @@ struct alignas(16) StageScales {
 struct alignas(1024) GemmShared {
   Stage stages[kStages];
   union {
-    char pieces[2][2][kPieceBytes];          // two for each warp group: output on its way
+    char pieces[2][2][kPieceBytes];          // two for each warp group or box: output on its way
     float activations[kPieceRows][kBoxRows]; // before they are quantised
   };
   StageScales scales[kStages];
   Work work[kWorkSlots];
-  int indices[kWorkSlots]; // from the first CTA of a pair to the second
-  Barrier full[kStages];   // the weight loader, with bytes and with scales; each gather thread
-  Barrier empty[kStages];  // each MMA warp of the CTA or the pair
+  int indices[kWorkSlots];    // from the first CTA of a pair to the second
+  int last_slots[kWorkSlots]; // of each work's stages, once it is stored
+  Barrier full[kStages];      // the weight loader, with bytes and with scales; each gather thread
+  Barrier empty[kStages];     // each MMA warp of the CTA or the pair
   Barrier index_sent[kWorkSlots]; // the second CTA's weight loader, with 4 bytes
   Barrier posted[kWorkSlots];     // the weight loader
   Barrier stored[kWorkSlots];     // each MMA warp
   Barrier retired[kWorkSlots];    // the publisher
+
+  // The two pieces of down's output for one box and 64 routes. See borrows_stage.
+  __device__ char *output_pieces(int half, int box, int last_slot) {
+    return half == 0 ? pieces[box][0] : stages[last_slot].weights[box];
+  }
 
   // Tokens of 16 bits have no scales. The weights of a work's outputs take their place.
   __device__ float *output_weights(const Work &work) { return scales[work.turn].tokens; }
@@ -111,6 +130,12 @@ using WorkCursor = Cursor<kWorkSlots>;
 __device__ inline const Work &await_work(GemmShared &shared, const WorkCursor &cursor) {
   shared.posted[cursor.slot()].wait(cursor.phase());
   return shared.work[cursor.slot()];
+}
+
+// An SM takes 2000 cycles to send a whole tile of down. With the tile's last stage to hold half of
+// it, the MMAs need not wait for that. The publisher then releases the stage.
+__device__ inline bool borrows_stage(const Work &work) {
+  return work.pass == kDown && work.count > kPieceRows;
 }
 
 // The first weight row of box 0 or 1.

@@ -1,6 +1,6 @@
-// The epilogues of the grouped GEMM. Output leaves in pieces of 64 routes by 128 bytes: a warp
-// group lays them out in shared memory, and TMA or each warp for its 16 rows sends them on. Only
-// down's tiles use TMA, and they come after all of gate/up's, which therefore never wait for it.
+// The epilogues of the grouped GEMM. Output leaves in pieces of 64 routes by 128 bytes, which the
+// warps lay out in shared memory. The publisher sends down's by TMA if its rows are in sorted
+// order. All else is sent by the warps, 16 rows each.
 #pragma once
 
 #include "kernels/cuda/experts/sm90/gemm/activate.cuh"
@@ -9,12 +9,10 @@ namespace moekern::cuda::sm90 {
 
 template <DType kType, class Params> class TileWriter {
 public:
-  __device__ TileWriter(const Params &params, GemmShared &shared, unsigned warp)
-      : params_(params), shared_(shared), warp_(warp) {}
+  __device__ TileWriter(const Params &params, GemmShared &shared, unsigned warp, WorkCursor cursor)
+      : params_(params), shared_(shared), warp_(warp), cursor_(cursor) {}
 
-  // An SM takes 2000 cycles to send a whole tile. With a spent stage to hold half of it, the MMAs
-  // need not wait for that.
-  __device__ void write_wide_down(const Work &work, float (&sums)[kBoxRows], Stage &spent) const {
+  __device__ void write_wide_down(const Work &work, float (&sums)[kBoxRows], int last_slot) const {
     if (adjusts(work)) {
       Adjuster<kQuantized>(params_, bank(work), work, warp_).adjust_wide(sums);
     }
@@ -22,13 +20,14 @@ public:
       Adjuster<kQuantized>(params_, bank(work), work, warp_)
           .weigh_wide(sums, gathered_weights(work));
     }
-    char *lent = spent.weights[group()];
-    wait_for_store_sources<0>();
-    sync_both_groups();
-    lay_out_wide(lent, sums);
-    send_down(work, lent, group() * kPieceRows, 0);
-    lay_out_wide(own_pieces(), sums + 2 * kPieceSums);
-    send_down(work, own_pieces(), group() * kPieceRows, 1);
+    if (group() == 0) {
+      await_pieces(); // first, or this group might arrive twice before the other has once
+      arrive_threads(kBorrowingBarrier, 2 * kWarpGroupSize);
+    } else {
+      sync_threads(kBorrowingBarrier, 2 * kWarpGroupSize);
+    }
+    lay_out_wide(shared_.output_pieces(group(), 0, last_slot), sums);
+    lay_out_wide(shared_.output_pieces(group(), 1, last_slot), sums + 2 * kPieceSums);
   }
 
   __device__ void write_wide_gate_up(const Work &work, float (&sums)[kBoxRows]) const {
@@ -51,7 +50,12 @@ public:
   }
 
   template <int kCount>
-  __device__ void write_narrow(const Work &work, float (&sums)[2][kCount]) const {
+  __device__ void write_narrow(Work work, float (&sums)[2][kCount], int last_slot) const {
+    if constexpr (kType == kDequantized) { // its K loops have no registers to hold these
+      const Work &posted = shared_.work[cursor_.slot()];
+      work.expert = posted.expert;
+      work.column = posted.column;
+    }
     if (adjusts(work)) {
       Adjuster<kQuantized>(params_, bank(work), work, warp_).adjust_narrow(sums);
     }
@@ -60,20 +64,30 @@ public:
         Adjuster<kQuantized>(params_, bank(work), work, warp_)
             .weigh_narrow(sums, gathered_weights(work));
       }
-      write_narrow_half<kDown>(work, 0, sums);
+      write_narrow_down(sums, last_slot);
       return;
     }
     activate_by_bank<kCount>(work, sums[0], sums[1], [&](int block) {
       if (quantizes(work)) {
         write_narrow_e4m3(work, block, sums[0]);
       } else {
-        write_narrow_half<kGateUp>(work, block, sums);
+        write_narrow_half(work, block, sums[0]);
       }
     });
   }
 
-  // Shared memory must outlast the stores that read it.
-  __device__ void finish() const { wait_for_store_sources<0>(); }
+  // Follows the others for down, and sends what the publisher cannot.
+  __device__ void send_by_route(const Work &work, int last_slot) const {
+    if (!bank(work).passes[kDown].output.row_of_route.present()) {
+      return;
+    }
+    sync_both_groups();
+#pragma unroll 1
+    for (int half = 0; half * kPieceRows < work.count; ++half) {
+      send<kDown, 2>(work, shared_.output_pieces(half, group(), last_slot), half * kPieceRows,
+                     (2 * shared_.work[cursor_.slot()].column + group()) * kBoxRows * 2);
+    }
+  }
 
 private:
   static constexpr bool kRecipes = kHasRecipes<Params>;
@@ -82,6 +96,7 @@ private:
   static constexpr int kPieceSums = kPieceChannels / 2;   // in a thread, either way round
   static constexpr int kWarpRows = kPieceRows / 4;
   static constexpr int kBothGroupsBarrier = 3;
+  static constexpr int kBorrowingBarrier = 4;
 
   // Opaque, or the addresses of every epilogue would hold registers during the K loops.
   __device__ static unsigned own_lane() { return opaque(threadIdx.x) % kWarpSize; }
@@ -102,10 +117,10 @@ private:
     return kRecipes && bank(work).passes[kDown].weighs_outputs();
   }
   __device__ const float *gathered_weights(const Work &work) const {
-    return kType != DType::e4m3 ? shared_.output_weights(work) : nullptr;
+    return !has_e4m3_tokens(kType) ? shared_.output_weights(work) : nullptr;
   }
   __device__ bool quantizes(const Work &work) const {
-    return kType == DType::e4m3 && activations(work).scales != nullptr;
+    return has_e4m3_tokens(kType) && activations(work).scales != nullptr;
   }
   __device__ ScaleRule scale_rule(const Work &work) const {
     const Activations &output = activations(work);
@@ -166,20 +181,10 @@ private:
     }
   }
 
-  // Sends the two pieces that hold box `box` for the routes from `first`. The warp group calls it.
-  __device__ void send_down(const Work &work, const char *pieces, int first, int box) const {
-    const int line = 2 * (2 * work.column + box);
-    const int routes = min(work.count - first, kPieceRows);
-    fence_async_shared();
-    sync_group();
-    if (bank(work).passes[kDown].output.row_of_route.present()) {
-      send<kDown, 2>(work, pieces, first, line * 128);
-    } else if (threadIdx.x % kWarpGroupSize == 0 && routes > 0) {
-      // See make_output_tensor_map.
-      const int end = (kRecipes ? bank(work).first_output_row : 0) + work.first + first + routes;
-      store_box(params_.down_output, {kPieceRows - routes, end, line}, pieces);
-    }
-    commit_stores();
+  // Until the work before has left them. Gate/up's tiles all come before down's, and need not wait.
+  __device__ void await_pieces() const {
+    const WorkCursor before{cursor_.count - 1};
+    shared_.retired[before.slot()].wait(before.phase());
   }
 
   // Writes this warp's rows of two pieces.
@@ -220,36 +225,50 @@ private:
     }
   }
 
-  template <int kPass, int kCount>
-  __device__ void write_narrow_half(const Work &work, int block,
-                                    const float (&sums)[2][kCount]) const {
-    constexpr int kBoxes = kPass == kDown ? 2 : 1;
+  // Writes this warp's channels of one piece, from the sums at `start`.
+  template <int kCount>
+  __device__ void lay_out_narrow(char *piece, const float (&sums)[kCount], int start) const {
     const unsigned lane = own_lane();
-    char *row = own_pieces() + swizzled(lane / 16 * 8 + lane % 8, warp_ % 4 * 2 + lane / 8 % 2);
+    char *row = piece + swizzled(lane / 16 * 8 + lane % 8, warp_ % 4 * 2 + lane / 8 % 2);
 #pragma unroll
-    for (int start = 0; start < kCount; start += kPieceSums) {
-      wait_for_store_sources<0>();
-      sync_group();
-#pragma unroll
-      for (int box = 0; box < kBoxes; ++box) {
-#pragma unroll
-        for (int i = 0; i < kPieceSums && start + i < kCount; i += 8) {
-          store_matrices<true>(row + box * kPieceBytes + 2 * i * 128,
-                               half().pack(sums[box] + start + i));
-        }
-      }
-      if constexpr (kPass == kDown) {
-        send_down(work, own_pieces(), 2 * start, group());
-      } else {
-        sync_group();
-        send<kGateUp, 1>(work, own_pieces(), 2 * start,
-                         (block * kBoxRows + group() * kPieceChannels) * 2);
-      }
+    for (int i = 0; i < kPieceSums && start + i < kCount; i += 8) {
+      store_matrices<true>(row + 2 * i * 128, half().pack(sums + start + i));
     }
   }
 
+  template <int kCount>
+  __device__ void write_narrow_down(const float (&sums)[2][kCount], int last_slot) const {
+    await_pieces();
+#pragma unroll
+    for (int start = 0; start < kCount; start += kPieceSums) {
+      if (start > 0) {
+        sync_both_groups();
+      }
+      char *pieces = shared_.output_pieces(start / kPieceSums, group(), last_slot);
+      lay_out_narrow(pieces, sums[0], start);
+      lay_out_narrow(pieces + kPieceBytes, sums[1], start);
+    }
+  }
+
+  template <int kCount>
+  __device__ void write_narrow_half(const Work &work, int block,
+                                    const float (&sums)[kCount]) const {
+    sync_group();
+#pragma unroll
+    for (int start = 0; start < kCount; start += kPieceSums) {
+      lay_out_narrow(own_pieces() + start / kPieceSums * kPieceBytes, sums, start);
+    }
+    sync_group();
+#pragma unroll 1
+    for (int half = 0; half < ceil_div(kCount, kPieceSums); ++half) {
+      send<kGateUp, 1>(work, own_pieces() + half * kPieceBytes, half * kPieceRows,
+                       (block * kBoxRows + group() * kPieceChannels) * 2);
+    }
+  }
+
+  // Swizzled so that neither an MMA's sums nor quantize_activations meet in a bank.
   __device__ float *activation(unsigned route, unsigned channel) const {
-    return &shared_.activations[route][channel ^ (route / 2 % 4 * 8)];
+    return &shared_.activations[route][channel ^ route % 8 * 4 ^ channel / 32 % 2 * 8];
   }
 
   // A route's 128 channels are spread over all eight warps, so they meet in shared memory first.
@@ -257,53 +276,59 @@ private:
   __device__ void write_narrow_e4m3(const Work &work, int block,
                                     const float (&sums)[kCount]) const {
     const unsigned lane = own_lane();
-    float *halves[2] = {activation(lane % 4 * 2, warp_ * 16 + lane / 4),
-                        activation(lane % 4 * 2, warp_ * 16 + lane / 4 + 8)};
-    sync_both_groups();
+    float *places[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      places[i] = activation(lane % 4 * 2 + i % 2, warp_ * 16 + i / 2 * 8 + lane / 4);
+    }
 #pragma unroll
     for (int start = 0; start < kCount; start += kPieceSums) {
+      sync_both_groups();
 #pragma unroll
       for (int i = 0; i < kPieceSums && start + i < kCount; ++i) {
-        halves[i / 2 % 2][(i / 4 * 8 + i % 2) * kBoxRows] = sums[start + i];
+        places[i % 4][i / 4 * 8 * kBoxRows] = sums[start + i];
       }
       sync_both_groups();
       quantize_activations(work, block, 2 * start);
-      sync_both_groups();
     }
+    sync_both_groups();
   }
 
-  // Eight lanes take a route.
+  // Four lanes take a route, and each has two runs of 16 channels.
   __device__ void quantize_activations(const Work &work, int block, int first) const {
+    if (first + warp_ * 8 >= work.count) {
+      return;
+    }
     const Activations &output = activations(work);
     const ScaleRule rule = scale_rule(work);
     const unsigned lane = own_lane();
-    const int routes = min(work.count - first, kPieceRows);
-#pragma unroll 1
-    for (int base = warp_ * 4; base < routes; base += kMmaWarps * 4) {
-      int row[1];
-      find_rows<1>(params_, output, work, first + base + lane / 8, row);
-      float4 values[4];
-      float largest = 0.0F;
+    const unsigned route = warp_ * 8 + lane / 4;
+    int row[1];
+    find_rows<1>(params_, output, work, first + route, row);
+    float4 values[2][4];
+    float largest[2] = {};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        values[i] = *reinterpret_cast<float4 *>(activation(base + lane / 8, lane % 8 * 4) + 32 * i);
-        largest = largest_magnitude(values[i], largest);
-      }
-      const Quantizer quantize(largest_over_lanes<8>(largest), rule);
-      const int byte = block * kBoxRows + lane % 8 * 4;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        store_if(row[0] >= 0 && holds(output, byte + 32 * i), output.row(row[0]) + byte + 32 * i,
-                 quantize(values[i]));
-      }
-      store_if(row[0] >= 0 && lane % 8 == 0 && !rule.is_static, output.scale(row[0], block),
-               __float_as_uint(quantize.scale));
+    for (int i = 0; i < 8; ++i) {
+      values[i / 4][i % 4] =
+          *reinterpret_cast<float4 *>(activation(route, lane % 4 * 16 + i % 4 * 4) + i / 4 * 64);
+      largest[i / 4] = largest_magnitude(values[i / 4][i % 4], largest[i / 4]);
     }
+    const Quantizer quantize(largest_over_lanes<4>(fmaxf(largest[0], largest[1])), rule);
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      const int byte = block * kBoxRows + run * 64 + lane % 4 * 16;
+      const float4(&own)[4] = values[run];
+      store_if(row[0] >= 0 && holds(output, byte), output.row(row[0]) + byte,
+               uint4{quantize(own[0]), quantize(own[1]), quantize(own[2]), quantize(own[3])});
+    }
+    store_if(row[0] >= 0 && lane % 4 == 0 && !rule.is_static, output.scale(row[0], block),
+             __float_as_uint(quantize.scale));
   }
 
   const Params &params_;
   GemmShared &shared_;
   unsigned warp_;
+  WorkCursor cursor_;
 };
 
 } // namespace moekern::cuda::sm90
