@@ -3,6 +3,7 @@
 
 #include <catch2/catch_message.hpp>
 #include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
 
 #include <set>
 
@@ -48,25 +49,45 @@ void check_division(const Shape &shape) {
   CHECK(shape.box_rows % (shape.row_warps * kGroup) == 0);
   CHECK(shape.routes % (shape.route_warps * kGroup) == 0);
   CHECK(kScaleBlock % shape.box_rows == 0); // so a box has one scale
-  CHECK(shape.routes + (shape.kind == WeightKind::e4m3 ? 2 : 0) <= shape.threads());
-  if (has_panels(shape.kind)) {
+  CHECK(std::max(shape.routes, shape.route_scales() + shape.box_scales()) <= shape.threads());
+  if (has_panels(shape.kind) || promotes(shape.kind)) {
     CHECK(shape.row_warps % 2 == 0); // so a warp's panels lie in one box
+  }
+  if (has_panels(shape.kind) && !promotes(shape.kind)) {
     CHECK((shape.span == 1 || shape.span % 2 == 0));
   } else {
     CHECK(shape.span == (shape.kind == WeightKind::widened ? 2 : 1));
+  }
+  if (shape.holds_weights) { // two panels, for two groups at a time
+    CHECK(shape.row_groups() % 2 == 0);
+    CHECK(shape.routes % (2 * shape.route_warps * kGroup) == 0);
+  }
+  if (shape.widens_tokens) {
+    CHECK(shape.route_warps == 1);
+    CHECK(rows_at_once % kGroup == 0);
+    CHECK(shape.routes_offset() + (widened_row(shape.routes - 1) + kGroup + 1) * kStepBytes ==
+          shape.scales_offset());
   }
 }
 
 TEST_CASE("every portable shape divides among its threads, and fits any GPU") {
   constexpr int kTargetBytes = 12; // static, for each route
+  const int architecture = GENERATE(80, 89, 90, 100, 120);
   for (const WeightKind kind : kWeightKinds) {
     for (int variant = 0; variant < kVariants; ++variant) {
-      CAPTURE(kind, variant);
-      const Shape shape = shape_of(kind, variant);
+      CAPTURE(architecture, kind, variant);
+      const Shape shape = shape_of(kind, variant, architecture);
       check_division(shape);
       CHECK(shape.stage_bytes() % kStepBytes == 0);
       CHECK(shape.shared_bytes(MOEKERN_MAX_WIDTH) + shape.routes * kTargetBytes <=
             kPortableSharedBytes);
+      CHECK_FALSE((shape.widens_tokens && multiplies_e4m3(architecture)));
+      if (shape.widens_tokens) {
+        CHECK(shape.threads() * shape.resident == 256); // two warps for each scheduler
+      }
+      // Plans do not know the architecture.
+      CHECK(shape.box_rows == shape_of(kind, variant).box_rows);
+      CHECK(shape.routes == shape_of(kind, variant).routes);
     }
   }
 }
@@ -78,8 +99,9 @@ TEST_CASE("a portable plan covers its channels, and spills only what it has room
     const LayerShape layer = draw.shape();
     const BankShape &bank = layer.banks[0];
     const WeightKind kind = kWeightKinds.at(draw.below(kWeightKinds.size()));
-    const bool finds_scales = kind == WeightKind::e4m3 && draw.below(2) == 0;
-    const int first_row = shape_of(kind, kThin).scaled() ? 16 * draw.below(kScaleBlock / 16) : 0;
+    const bool finds_scales = promotes(kind) && draw.below(2) == 0;
+    const int first_row =
+        shape_of(kind, kThin).box_scales() > 0 ? 16 * draw.below(kScaleBlock / 16) : 0;
     Pass pass = pass_of(first_row + bank.width, draw.below(2) == 0, finds_scales);
     pass.first_row = first_row;
     const Load load = load_of(draw.size(kMostChunkTokens * MOEKERN_MAX_TOP_K), bank.experts);
@@ -130,6 +152,20 @@ TEST_CASE("packed weights get a warp for each panel at one token, and hold more 
   CHECK(plan_for(64).variant == kThin);
   CHECK(plan_for(512).variant == kMiddling);
   CHECK(plan_for(4096).variant == kLargest);
+}
+
+TEST_CASE("four-bit weights for e4m3 get a kernel of their own at every size", "[four-bit-e4m3]") {
+  const auto plan_for = [](int tokens) {
+    Pass pass = pass_of(768, true, true);
+    pass.mainloop = Mainloop::expand;
+    return plan_pass(pass, kind_of(pass, false), load_of(8 * tokens, 128), kSms, false);
+  };
+  CHECK(plan_for(1).kind == WeightKind::expanded);
+  CHECK(plan_for(1).variant == kSliver);
+  CHECK(plan_for(64).variant == kThin);
+  CHECK(plan_for(64).spills);
+  CHECK(plan_for(512).variant == kLargest);
+  CHECK_FALSE(plan_for(512).spills);
 }
 
 } // namespace

@@ -36,17 +36,16 @@ class KernelSet {
 public:
   virtual ~KernelSet() = default;
   virtual std::string name() const = 0;
-  // By default, the pairs that all mainloops but expand take.
+  // By default, the pairs that the mainloops take.
   virtual bool runs(Layout weights, ActivationType activations) const {
     switch (mainloop_of(weights, activations)) {
     case Mainloop::plain:
+    case Mainloop::expand:
       break;
     case Mainloop::e4m3:
       return weights == layouts::kE4m3;
     case Mainloop::dequantize:
       return has_dequantizer(weights);
-    case Mainloop::expand:
-      return false;
     }
     return true;
   }

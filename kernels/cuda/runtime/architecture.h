@@ -27,6 +27,11 @@ constexpr int box_element_bytes(int box_bytes) { return box_bytes <= 1024 ? 4 : 
 // If not, every kernel keeps within kPortableSharedBytes.
 constexpr bool is_roomy(int architecture) { return architecture == kHopper; }
 
+// Whether an SM has room for twice kPortableSharedBytes.
+constexpr bool fits_two_portable_blocks(int architecture) {
+  return architecture >= kHopper && architecture < 120;
+}
+
 constexpr bool has_dependent_launch(int architecture) { return architecture >= kHopper; }
 
 constexpr bool converts_e4m3(int architecture) { return architecture >= 89; }

@@ -52,27 +52,35 @@ public:
 #pragma unroll
     for (int box = 0; box < 2; ++box) {
       const Weights &source = params.boxes[box];
-      rows_[box] = work.first_row(pass, box, kBoxRows) + own.row() - (kCuts ? pass.first_row : 0);
+      // Negative before a shard's start.
+      const int row =
+          work.first_row(pass, box, kBoxRows) + own.row() - (kCuts ? pass.first_row : 0);
+      const unsigned rows = pass.channels - (kCuts ? pass.first_row : 0);
       sources_[box] = source.data + work.expert * source.expert_stride +
-                      int64_t{rows_[box]} * source.row_stride +
+                      int64_t{row} * source.row_stride +
                       (own.byte() - (kCuts ? pass.first_col : 0));
+#pragma unroll
+      for (int i = 0; i < kCopies; ++i) {
+        present_ |= (static_cast<unsigned>(row + i * kRowsAtOnce) < rows) << (box * kCopies + i);
+      }
     }
   }
 
   __device__ void copy(char *stage, int fill, const Format &) const {
     const Pass &pass = params_.pass;
-    const unsigned rows =
-        fill * kSpan < pass.steps ? pass.channels - (kCuts ? pass.first_row : 0) : 0;
+    const unsigned present = fill * kSpan < pass.steps ? present_ : 0;
     const int bytes = bytes_at<kCuts>(pass.input, (fill * kStepBytes + own_.byte()) * kSpan);
 #pragma unroll
     for (int box = 0; box < 2; ++box) {
+      // Opaque, so that each copy takes one instruction for its address and one for its predicate.
+      const char *source = opaque(sources_[box] + static_cast<unsigned>(fill * kStepBytes));
 #pragma unroll
-      for (int row = 0; row < kBoxRows; row += kRowsAtOnce) {
-        copy_16_if(
-            static_cast<unsigned>(rows_[box] + row) < rows,
-            own_.place(stage) + (box * kBoxRows + row) * kStepBytes,
-            address_now(sources_[box] + fill * kStepBytes, row, params_.boxes[box].row_stride),
-            bytes);
+      for (int i = box * kCopies; i < (box + 1) * kCopies; ++i) {
+        if (i > box * kCopies) {
+          source = opaque(source + int64_t{params_.boxes[box].row_stride} * kRowsAtOnce);
+        }
+        copy_16_if(opaque(present & 1U << i) != 0, own_.place(stage) + i * kRowsAtOnce * kStepBytes,
+                   source, bytes);
       }
     }
   }
@@ -82,11 +90,12 @@ private:
   static constexpr int kSpan = shape_of(kKind, kVariant).span;
   static constexpr bool kCuts = shape_of(kKind, kVariant).scaled();
   static constexpr int kRowsAtOnce = shape_of(kKind, kVariant).threads() / kStepPieces;
+  static constexpr int kCopies = kBoxRows / kRowsAtOnce; // for each box
 
   const Params &params_;
   OwnPiece own_;
   const char *sources_[2];
-  int rows_[2]; // the thread's first in each matrix; negative before a shard's start
+  unsigned present_ = 0; // a bit for each copy, if its row exists
 };
 
 // The panels that a warp multiplies, which lie in one box.
@@ -110,11 +119,11 @@ template <WeightKind kKind, int kVariant> struct WarpPanels {
 
 // Four-bit weights. A warp copies the panels that it multiplies. Every step
 // gets the record that applies to it, so that a stage is laid out alike for all formats.
-template <int kVariant> class PanelLoader {
+template <WeightKind kKind, int kVariant> class PanelLoader {
 public:
   __device__ PanelLoader(const Params &params, const Work &work, const OwnPiece &own, int warp)
       : params_(params), lane_(own.thread % kWarpSize), first_slot_(warp * kPanels * kSpan) {
-    const WarpPanels<WeightKind::packed, kVariant> panels(params, work, warp);
+    const WarpPanels<kKind, kVariant> panels(params, work, warp);
     rows_left_ = params.pass.channels - panels.row;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
@@ -124,11 +133,11 @@ public:
 
   __device__ void copy(char *stage, int fill, const Format &format) const {
     using namespace packing;
-    constexpr int kRecordsOffset = shape_of(WeightKind::packed, kVariant).records_offset();
+    constexpr int kRecordsOffset = shape_of(kKind, kVariant).records_offset();
     constexpr int kRecordLanes = 8;
     static_assert(kSpan * kRecordLanes <= kWarpSize &&
                   kMostRecordBytes <= kRecordLanes * kPieceBytes);
-    const int steps_left = params_.pass.steps - fill * kSpan;
+    const int steps_left = steps() - fill * kSpan;
     // Offsets repeat from every even step.
     const int odd = fill & kSpan & 1;
     const unsigned start = four_bit_offset(format, 2) * (static_cast<unsigned>(fill) * kSpan / 2);
@@ -156,8 +165,14 @@ public:
   }
 
 private:
-  static constexpr int kPanels = shape_of(WeightKind::packed, kVariant).row_groups();
-  static constexpr int kSpan = shape_of(WeightKind::packed, kVariant).span;
+  static constexpr int kPanels = shape_of(kKind, kVariant).row_groups();
+  static constexpr int kSpan = shape_of(kKind, kVariant).panel_span();
+
+  __device__ int steps() const { // of a panel
+    return kKind == WeightKind::expanded
+               ? ceil_div<unsigned>(params_.pass.input.row_bytes, packing::kStepCols)
+               : params_.pass.steps;
+  }
 
   const Params &params_;
   int lane_;
@@ -214,7 +229,7 @@ private:
 
 template <WeightKind kKind, int kVariant>
 using WeightLoader =
-    std::conditional_t<kKind == WeightKind::packed, PanelLoader<kVariant>,
+    std::conditional_t<has_four_bits(kKind), PanelLoader<kKind, kVariant>,
                        std::conditional_t<kKind == WeightKind::lossless, LosslessLoader<kVariant>,
                                           RowLoader<kKind, kVariant>>>;
 
@@ -231,7 +246,7 @@ public:
       if constexpr (kRouteScales > 0) {
         find_rows<1>(params.job, input, work, static_cast<int>(own.thread), row);
       }
-      if (own_box() < 2 && !params.converts_scales) {
+      if (brings_box_scales() && !params.converts_scales) {
         const Weights &weights = params.boxes[own_box()];
         scales_ = static_cast<const float *>(weights.scales.data) + first_box_scale();
         scale_stride_ = weights.scale_col_stride;
@@ -252,18 +267,35 @@ public:
       const char *source = address_now(input.data + byte, rows_[i], input.stride);
 #pragma unroll
       for (int step = 0; step < kShape.span; ++step) {
-
         copy_16_if(exists && rows_[i] >= 0,
-                   own_.place(stage) + kShape.routes_offset(step) + i * kRowsAtOnce * kStepBytes,
+                   shared_address(stage) + own_place() + kShape.routes_offset(step) +
+                       i * kCopyBytes,
                    source + step * kStepBytes, bytes_at<kScaled>(input, byte + step * kStepBytes));
       }
     }
     if constexpr (kScaled) {
       float *scale = reinterpret_cast<float *>(stage + kShape.scales_offset()) + own_.thread;
-      copy_4_if(exists && scales_ != nullptr, scale, scales_ + int64_t{fill} * scale_stride_);
-      if (params_.converts_scales && exists && own_box() < 2) {
+      copy_4_if(exists && scales_ != nullptr, scale,
+                address_now(reinterpret_cast<const char *>(scales_), fill * sizeof(float),
+                            scale_stride_));
+      if (params_.converts_scales && exists && brings_box_scales()) {
         *scale = converted_scale(fill);
       }
+    }
+  }
+
+  // Turns the pieces that this thread has copied into f16. The first pair of each word stays in the
+  // piece's place, and the second goes eight rows further on.
+  __device__ void widen(char *stage) const {
+    constexpr int kOffset = shape_of(kKind, kVariant).routes_offset();
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      auto *piece = reinterpret_cast<uint4 *>(stage + own_place() + kOffset + i * kCopyBytes);
+      const uint4 words = *piece;
+      const uint2 pairs[] = {widen_e4m3_small(words.x), widen_e4m3_small(words.y),
+                             widen_e4m3_small(words.z), widen_e4m3_small(words.w)};
+      piece[0] = {pairs[0].x, pairs[1].x, pairs[2].x, pairs[3].x};
+      piece[kGroup * kStepPieces] = {pairs[0].y, pairs[1].y, pairs[2].y, pairs[3].y};
     }
   }
 
@@ -272,9 +304,16 @@ private:
   static constexpr int kRouteScales = shape_of(kKind, kVariant).route_scales();
   static constexpr int kRowsAtOnce = shape_of(kKind, kVariant).threads() / kStepPieces;
   static constexpr int kCopies = shape_of(kKind, kVariant).routes / kRowsAtOnce;
+  static constexpr bool kWidens = shape_of(kKind, kVariant).widens_tokens;
+  static constexpr int kCopyBytes = (kWidens ? 2 : 1) * kRowsAtOnce * kStepBytes;
 
-  // The box whose scales this thread brings, if it is below 2.
+  __device__ int own_place() const {
+    return swizzled(kWidens ? widened_row(own_.row()) : own_.row(), own_.thread % kStepPieces);
+  }
+
+  // The threads after those with routes bring the scales of a box each.
   __device__ unsigned own_box() const { return opaque(own_.thread) - kRouteScales; }
+  __device__ bool brings_box_scales() const { return !has_panels(kKind) && own_box() < 2; }
 
   __device__ int64_t first_box_scale() const {
     constexpr int kBoxRows = shape_of(kKind, kVariant).box_rows;

@@ -1,8 +1,9 @@
 // A warp's sums in the portable GEMM: the one place that says which k meets which slot of an MMA.
 //
 // An MMA's upper eight rows are a group of box 0, and its lower eight the same group of box 1; with
-// packed weights, its rows are a panel. Its columns are a group of routes. Warps take runs of rows,
-// and groups of routes in turn, so that a tile that is not full spares them all alike.
+// packed weights or e4m3 activations, its rows are a panel. Its columns are a group of routes.
+// Warps take runs of rows, and groups of routes in turn, so that a tile that is not full spares
+// them all alike.
 #pragma once
 
 #include "kernels/cuda/common/arithmetic.cuh"
@@ -27,17 +28,19 @@ public:
       for (int step = 0; step < kSpan; ++step) {
         add_dequantized<Operands>(stage, format, overflow, step);
       }
+    } else if constexpr (kHoldsWeights) {
+      add_promoted<Operands, kRouteGroups>(stage, format);
     } else {
-      add_step<Operands>(stage);
+      add_step<Operands>(stage, format);
     }
   }
 
   // To sums[route * sums_stride + box * box_rows + row].
   __device__ void store(float *sums, float make_up) const {
     constexpr int kStride = shape_of(kKind, kVariant).sums_stride();
-    constexpr int kLower = has_panels(kKind) ? kGroup : kBoxRows;
+    constexpr int kLower = kInPanels ? kGroup : kBoxRows;
     float *own = sums + own_route() * kStride + first_row_ + lane_ / 4;
-    for_each<kRouteGroups>([&](int rows, int group, int i) {
+    for_each<kRowGroups, kRouteGroups>([&](int rows, int group, int i) {
       const float sum = values_[rows][group][i];
       own[(group * kRouteStride + i % 2) * kStride + i / 2 * kLower + rows * kRowPitch] =
           kKind == WeightKind::packed ? __fmul_rn(sum, make_up) : sum;
@@ -49,54 +52,41 @@ private:
   static constexpr int kRoutes = shape_of(kKind, kVariant).routes;
   static constexpr int kRowWarps = shape_of(kKind, kVariant).row_warps;
   static constexpr int kRouteStride = shape_of(kKind, kVariant).route_warps * kGroup;
-  static constexpr int kRowPitch = has_panels(kKind) ? packing::kPanelRows : kGroup;
+  static constexpr bool kHoldsWeights = shape_of(kKind, kVariant).holds_weights;
+  static constexpr bool kInPanels = has_panels(kKind) || promotes(kKind);
+  static constexpr int kRowPitch = kInPanels ? packing::kPanelRows : kGroup;
   static constexpr int kRowGroups = shape_of(kKind, kVariant).row_groups();
   static constexpr int kRouteGroups = kRoutes / kRouteStride;
-  using Values = float[kRowGroups][kRouteGroups][4];
 
   // A lane's sums of an MMA are for this route and the next, in its upper and then its lower row.
   __device__ int own_route() const { return first_route_ + lane_ % 4 * 2; }
 
-  template <int kUsed, class Visit> __device__ __forceinline__ static void for_each(Visit visit) {
+  template <int kRows, int kGroups, class Visit>
+  __device__ __forceinline__ static void for_each(Visit visit) {
 #pragma unroll
-    for (int i = 0; i < kUsed * kRowGroups * 4; ++i) {
-      visit(i / 4 % kRowGroups, i / 4 / kRowGroups, i % 4);
+    for (int i = 0; i < kGroups * kRows * 4; ++i) {
+      visit(i / 4 % kRows, i / 4 / kRows, i % 4);
     }
   }
 
   // For no more groups than it takes.
-  template <class Operands, int kUsed = 0>
-  __device__ __forceinline__ void add_step(const char *stage) {
-    constexpr int kNext = kUsed + (kRouteGroups > 2 ? 2 : 1);
-    if constexpr (kNext == kRouteGroups) {
-      add_groups<Operands, kNext>(stage);
-    } else if (routes_ <= kNext * kRouteStride) {
-      add_groups<Operands, kNext>(stage);
+  template <class Operands, int kFewer = 0>
+  __device__ __forceinline__ void add_step(const char *stage, const Format &format) {
+    constexpr int kUsed = kFewer + (kRouteGroups > 2 ? 2 : 1);
+    if constexpr (kUsed < kRouteGroups) {
+      if (routes_ > kUsed * kRouteStride) {
+        return add_step<Operands, kUsed>(stage, format);
+      }
+    }
+    if constexpr (promotes(kKind)) {
+      add_promoted<Operands, kUsed>(stage, format);
     } else {
-      add_step<Operands, kNext>(stage);
+      add_plain<Operands, kUsed>(stage);
     }
   }
 
   template <class Operands, int kUsed>
-  __device__ __forceinline__ void add_groups(const char *stage) {
-    if constexpr (kKind == WeightKind::e4m3) {
-      constexpr int kOffset = shape_of(kKind, kVariant).scales_offset();
-      const float *scales = reinterpret_cast<const float *>(stage + kOffset);
-      Values products = {};
-      multiply<Operands, kUsed>(stage, products);
-      for_each<kUsed>([&](int rows, int group, int i) {
-        float &total = values_[rows][group][i];
-        total = promote(total, products[rows][group][i],
-                        scales[own_route() + group * kRouteStride + i % 2],
-                        scales[kRoutes + i / 2] * Operands::kMakeUp);
-      });
-    } else {
-      multiply<Operands, kUsed>(stage, values_);
-    }
-  }
-
-  template <class Operands, int kUsed>
-  __device__ __forceinline__ void multiply(const char *stage, Values &into) const {
+  __device__ __forceinline__ void add_plain(const char *stage) {
     const int row = lane_ % kGroup;
     const int matrix = lane_ / kGroup;
     const uint32_t weights = shared_address(stage) +
@@ -105,7 +95,7 @@ private:
     const uint32_t tokens = own_tokens(stage, 0);
     uint4 token_words[kUsed]; // of two slices
 #pragma unroll
-    for (int slice = 0; slice < kStepPieces / 2; ++slice) {
+    for (int slice = 0; slice < kStepSlices; ++slice) {
       typename Operands::Operand columns[kUsed];
 #pragma unroll
       for (int group = 0; group < kUsed; ++group) {
@@ -118,9 +108,80 @@ private:
         const auto lower = Operands::weights({words.y, words.w});
 #pragma unroll
         for (int group = 0; group < kUsed; ++group) {
-          Operands::multiply(into[rows][group], upper, lower, columns[group]);
+          Operands::multiply(values_[rows][group], upper, lower, columns[group]);
         }
       }
+    }
+  }
+
+  // A step of some panels, as the MMAs take it.
+  template <class Panel, int kPanels> struct HeldWeights {
+    Panel panels[kPanels];
+    E4m3Operands::Operand halves[kStepSlices][kPanels][2];
+  };
+
+  template <class Operands, int kUsed>
+  __device__ __forceinline__ void add_promoted(const char *stage, const Format &format) {
+    using Panel = E4m3Panel<Operands, kVariant>;
+    // A scale for each slice takes the registers of a second panel.
+    constexpr int kPanels = !kHoldsWeights ? kRowGroups : Panel::kSlices > 1 ? 2 : 1;
+    constexpr int kGroups = kHoldsWeights ? 2 : kUsed;
+#pragma unroll
+    for (int panel = 0; panel < kRowGroups; panel += kPanels) {
+      HeldWeights<Panel, kPanels> weights;
+#pragma unroll
+      for (int group = 0; group < kUsed; group += kGroups) {
+        // The first test never fails, but without it ptxas keeps those products until the last.
+        if (kHoldsWeights && group * kRouteStride >= opaque(routes_)) {
+          break;
+        }
+#pragma unroll
+        for (int i = 0; i < kPanels && group == 0; ++i) {
+          weights.panels[i] = Panel(stage, format, first_row_, panel + i, lane_);
+        }
+        add_products<kGroups>(stage, weights, panel, group);
+      }
+    }
+  }
+
+  // The first groups' MMAs hide the reading of the weights.
+  template <int kGroups, class Panel, int kPanels>
+  __device__ __forceinline__ void add_products(const char *stage,
+                                               HeldWeights<Panel, kPanels> &weights,
+                                               int first_panel, int first_group) {
+    constexpr int kOffset = shape_of(kKind, kVariant).scales_offset();
+    const float *scales = reinterpret_cast<const float *>(stage + kOffset) + own_route();
+    uint4 token_words[kGroups];
+#pragma unroll
+    for (int start = 0; start < kStepSlices; start += Panel::kSlices) {
+      float products[kPanels][kGroups][4] = {};
+#pragma unroll
+      for (int slice = start; slice < start + Panel::kSlices; ++slice) {
+        E4m3Operands::Operand columns[kGroups];
+#pragma unroll
+        for (int i = 0; i < kGroups; ++i) {
+          columns[i] = read_e4m3_tokens(stage, first_group + i, slice, token_words[i]);
+        }
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel) {
+          auto &[upper, lower] = weights.halves[slice][panel];
+          if (first_group == 0) {
+            const auto [words] = weights.panels[panel].read(slice);
+            upper = E4m3Operands::weights({words[0], words[2]});
+            lower = E4m3Operands::weights({words[1], words[3]});
+          }
+#pragma unroll
+          for (int i = 0; i < kGroups; ++i) {
+            E4m3Operands::multiply(products[panel][i], upper, lower, columns[i]);
+          }
+        }
+      }
+      for_each<kPanels, kGroups>([&](int panel, int group, int i) {
+        float &total = values_[first_panel + panel][first_group + group][i];
+        total = promote(total, products[panel][group][i],
+                        scales[(first_group + group) * kRouteStride + i % 2],
+                        weights.panels[panel].scale(start, i / 2));
+      });
     }
   }
 
@@ -182,7 +243,19 @@ private:
     return {words.x, words.y};
   }
 
-  Values values_ = {};
+  __device__ __forceinline__ E4m3Operands::Operand read_e4m3_tokens(const char *stage, int group,
+                                                                    int slice, uint4 &words) const {
+    constexpr Shape kShape = shape_of(kKind, kVariant);
+    if constexpr (kShape.widens_tokens) {
+      const int offset = kShape.routes_offset() + widened_row(group * kGroup) * kStepBytes;
+      const auto [pairs] = read_slice(shared_address(stage) + offset, slice, lane_);
+      return {{pairs[0], pairs[1]}, {pairs[2], pairs[3]}};
+    } else {
+      return E4m3Operands::tokens(read_tokens(own_tokens(stage, 0), group, slice, words));
+    }
+  }
+
+  float values_[kRowGroups][kRouteGroups][4] = {};
   int first_row_;
   int first_route_;
   int routes_;

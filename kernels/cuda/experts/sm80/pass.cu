@@ -11,6 +11,8 @@ Kernel kernel_for(WeightKind kind, int variant) {
     return kernel_of<WeightKind::f16>(variant);
   case WeightKind::e4m3:
     return kernel_of<WeightKind::e4m3>(variant);
+  case WeightKind::expanded:
+    return kernel_of<WeightKind::expanded>(variant);
   case WeightKind::widened:
   case WeightKind::packed:
   case WeightKind::lossless:
@@ -25,7 +27,7 @@ void load_gemm_kernels(Kernels &kernels) {
   for (const WeightKind kind : kWeightKinds) {
     for (int variant = 0; variant < kVariants; ++variant) {
       if (has_variant(kind, variant)) {
-        const Shape shape = shape_of(kind, variant);
+        const Shape shape = shape_of(kind, variant, kernels.architecture());
         kernels.load(kernel_for(kind, variant), shape.shared_bytes(shape.stages * shape.span));
       }
     }
@@ -34,7 +36,7 @@ void load_gemm_kernels(Kernels &kernels) {
 
 void launch_pass(const Params &params, const Stream &stream) {
   const Plan &plan = params.plan;
-  const Shape shape = shape_of(plan.kind, plan.variant);
+  const Shape shape = shape_of(plan.kind, plan.variant, stream.kernels.architecture());
   launch(kernel_for(plan.kind, plan.variant),
          {.blocks = plan.blocks,
           .threads = shape.threads(),

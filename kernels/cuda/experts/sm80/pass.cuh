@@ -2,9 +2,11 @@
 //
 // Tile    see plan.h. Weights are the MMA's rows, and routes its columns.
 // Warps   all copy, multiply and store, with a barrier for each stage.
-// Memory  a ring of stages, whose place the sums take at the end.
+// Memory  a ring of stages, whose place the sums take at the end. In a shape that widens tokens,
+//         each thread does so with its own copies, before the barrier.
 // Sums    ascending K. Values of 16 bits, dequantised ones too, add inside the tensor core. e4m3
-//         starts each step from zero and promotes it to fp32 with its scales.
+//         starts each step from zero and promotes it to fp32 with its scales. So do expanded
+//         weights, but those with a scale for each 32 columns do it for each slice.
 #pragma once
 
 #include "kernels/cuda/experts/sm80/multiply.cuh"
@@ -30,6 +32,8 @@ template <WeightKind kKind, class Visit>
 __device__ __forceinline__ void choose_operands(const Params &params, Visit visit) {
   if constexpr (kKind == WeightKind::e4m3) {
     visit(E4m3Operands());
+  } else if constexpr (kKind == WeightKind::expanded) {
+    visit_expander(params.pass.format, visit);
   } else if constexpr (kKind == WeightKind::lossless) {
     visit(Lossless());
   } else if constexpr (!dequantizes(kKind)) {
@@ -84,6 +88,9 @@ __device__ __forceinline__ void run_turn(const Params &params, const Work &work,
 #pragma unroll 1
     for (int next = kStages - 1; next < fills + kStages - 1; ++next) {
       wait_for_commits<kStages - 2>();
+      if constexpr (shape_of(kKind, kVariant).widens_tokens) {
+        tokens.widen(ring + stage);
+      }
       __syncthreads(); // everyone's part of this stage has landed, and nobody reads the last one
       // A deep ring can afford to copy late, in the shadow of the MMAs.
       constexpr bool kCopiesLate = kStages > 4;
@@ -152,7 +159,7 @@ __global__ void __launch_bounds__(shape_of(kKind, kVariant).threads(),
           {work.expert, work.first + done, min(work.count - done, kRoutes), work.first_channel},
           warp, stages, targets);
     }
-    if (kKind == WeightKind::e4m3 && kShape.box_rows < kScaleBlock && params.plan.spills) {
+    if (promotes(kKind) && kShape.box_rows < kScaleBlock && params.plan.spills) {
       quantize_if_last(params, work, coord.tile, channels);
     }
   }

@@ -15,6 +15,7 @@ namespace moekern::cuda::sm80 {
 constexpr int kGroup = 8;       // rows or routes in one matrix of ldmatrix
 constexpr int kPieceBytes = 16; // of one copy
 constexpr int kStepPieces = kStepBytes / kPieceBytes;
+constexpr int kStepSlices = kStepPieces / 2; // an MMA takes one
 
 // Where piece `piece` of row `row` lies in a stage. Eight rows of one piece fill all banks.
 constexpr int swizzled(int row, int piece) {
@@ -28,34 +29,46 @@ constexpr uint32_t at_slice(uint32_t address, int slice) {
   return address ^ slice * 2 * kPieceBytes;
 }
 
+// Where tokens are widened, each group of routes has 16 rows.
+constexpr int widened_row(int route) { return route + (route & -kGroup); }
+
 // What a stage holds of the weights. The last three are dequantised to 16 bits in registers.
 enum class WeightKind {
   bf16,     // 128 bytes of each row
   f16,      // the same
   e4m3,     // the same, and its scales follow those of the routes
-  widened,  // the same, for activations of 16 bits
+  expanded, // as `packed`, for activations of e4m3
+  widened,  // as `e4m3`, for activations of 16 bits
   packed,   // the values of each panel's steps, and then a record for each of those
   lossless, // each panel's steps, as they lie in memory
 };
-inline constexpr std::array kWeightKinds = {WeightKind::bf16,   WeightKind::f16,
-                                            WeightKind::e4m3,   WeightKind::widened,
-                                            WeightKind::packed, WeightKind::lossless};
+inline constexpr std::array kWeightKinds = {
+    WeightKind::bf16,    WeightKind::f16,    WeightKind::e4m3,    WeightKind::expanded,
+    WeightKind::widened, WeightKind::packed, WeightKind::lossless};
 
-constexpr bool has_panels(WeightKind kind) {
-  return kind == WeightKind::packed || kind == WeightKind::lossless;
+constexpr bool has_four_bits(WeightKind kind) {
+  return kind == WeightKind::packed || kind == WeightKind::expanded;
 }
 
-constexpr bool dequantizes(WeightKind kind) {
-  return kind == WeightKind::widened || has_panels(kind);
+constexpr bool has_panels(WeightKind kind) {
+  return has_four_bits(kind) || kind == WeightKind::lossless;
+}
+
+constexpr bool dequantizes(WeightKind kind) { return kind >= WeightKind::widened; }
+
+// Whether the activations are e4m3, and so the products are promoted.
+constexpr bool promotes(WeightKind kind) {
+  return kind == WeightKind::e4m3 || kind == WeightKind::expanded;
 }
 
 constexpr WeightKind kind_of(const Pass &pass, bool f16) {
   switch (pass.mainloop) {
   case Mainloop::plain:
-  case Mainloop::expand: // which KernelSet::runs refuses
     break;
   case Mainloop::e4m3:
     return WeightKind::e4m3;
+  case Mainloop::expand:
+    return WeightKind::expanded;
   case Mainloop::dequantize:
     return is_four_bit(pass.format.layout) ? WeightKind::packed
            : is_packed(pass.format.layout) ? WeightKind::lossless
@@ -73,15 +86,22 @@ struct Shape {
   int stages;
   int resident; // blocks that an SM must have registers for
   int span = 1; // steps in a stage: 1, or an even number
+  // For a warp that lacks the registers for a product beside each sum. It holds a step of a few
+  // panels, and takes that to a few groups of routes at a time.
+  bool holds_weights = false;
+  // The block turns its e4m3 tokens into f16 where they land, so that not every warp has to.
+  bool widens_tokens = false;
 
   constexpr int threads() const { return row_warps * route_warps * 32; }
   constexpr int channels(bool gated) const { return gated ? box_rows : 2 * box_rows; }
   constexpr int row_groups() const { return box_rows / row_warps / kGroup; } // MMAs down a warp
-  constexpr bool scaled() const { return kind == WeightKind::e4m3 || kind == WeightKind::widened; }
-  constexpr int route_scales() const { return kind == WeightKind::e4m3 ? routes : 0; }
+  constexpr bool scaled() const { return promotes(kind) || kind == WeightKind::widened; }
+  constexpr int route_scales() const { return promotes(kind) ? routes : 0; }
+  constexpr int box_scales() const { return scaled() && !has_panels(kind) ? 2 : 0; }
 
-  // Packed weights have a slot for each step of each panel.
-  constexpr int slots() const { return 2 * box_rows / packing::kPanelRows * span; }
+  // Packed weights have a slot for each step of each panel. A step of e4m3 activations takes two.
+  constexpr int panel_span() const { return kind == WeightKind::expanded ? 2 * span : span; }
+  constexpr int slots() const { return 2 * box_rows / packing::kPanelRows * panel_span(); }
   constexpr int records_offset() const { return slots() * packing::kValueBytes; }
   constexpr int routes_offset(int step = 0) const {
     const int slot_bytes = kind == WeightKind::lossless
@@ -91,9 +111,9 @@ struct Shape {
                              : 2 * box_rows * kStepBytes) +
            step * routes * kStepBytes;
   }
-  constexpr int scales_offset() const { return routes_offset(span); }
+  constexpr int scales_offset() const { return routes_offset(widens_tokens ? 2 : span); }
   constexpr int stage_bytes() const {
-    return scales_offset() + (scaled() ? round_up((route_scales() + 2) * 4, kStepBytes) : 0);
+    return scales_offset() + round_up((route_scales() + box_scales()) * 4, kStepBytes);
   }
 
   // The sums take the stages' place, and after them each row's factor and bias. This many floats
@@ -111,6 +131,9 @@ enum Variant : int { kSliver, kThin, kLow, kMiddling, kLargest, kVariants };
 
 // There are fewer of the kernels that hold a loop for each format.
 constexpr bool has_variant(WeightKind kind, int variant) {
+  if (kind == WeightKind::expanded) { // its largest has as few routes as a middling one
+    return variant != kLow && variant != kMiddling;
+  }
   return variant != kLow || !dequantizes(kind) || kind == WeightKind::lossless;
 }
 
@@ -146,7 +169,26 @@ constexpr Shape lossless_shape_of(int variant) {
   }
 }
 
-constexpr Shape shape_of(WeightKind kind, int variant) {
+// It holds a whole scale block of gated channels. Unless it is multiplied as it lies, one warp
+// takes a weight to all routes.
+constexpr Shape largest_promoting_shape(WeightKind kind, int architecture) {
+  const bool widens = !multiplies_e4m3(architecture);
+  if (kind == WeightKind::e4m3 && !widens) {
+    return {kind, kScaleBlock, 64, 4, 2, 2, 1};
+  }
+  const int resident = fits_two_portable_blocks(architecture) ? 2 : 1;
+  return {kind, kScaleBlock, 64, 8 / resident, 1, widens ? 2 : 3, resident, 1, true, widens};
+}
+
+// Rows and routes are the same for every architecture, so plans need not name theirs.
+constexpr Shape shape_of(WeightKind kind, int variant, int architecture = kArchitecture) {
+  if (promotes(kind) && variant == kLargest) {
+    return largest_promoting_shape(kind, architecture);
+  }
+  if (kind == WeightKind::expanded) {
+    return variant == kSliver ? Shape{kind, 16, 8, 2, 1, 10, 8}
+                              : Shape{kind, 64, 16, 4, 1, 5, 3, 1, true};
+  }
   if (kind == WeightKind::lossless) {
     return lossless_shape_of(variant);
   }
@@ -162,9 +204,8 @@ constexpr Shape shape_of(WeightKind kind, int variant) {
     return {kind, 64, 32, 4, 1, 4, 3};
   case kMiddling:
     return {kind, 64, 64, 2, 2, 4, 2};
-  default: // with e4m3 it holds a whole scale block of gated channels
-    return kind == WeightKind::e4m3 ? Shape{kind, kScaleBlock, 64, 4, 2, 2, 1}
-                                    : Shape{kind, 64, 128, 2, 2, 3, 2};
+  default:
+    return {kind, 64, 128, 2, 2, 3, 2};
   }
 }
 

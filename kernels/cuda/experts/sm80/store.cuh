@@ -106,7 +106,7 @@ private:
   static constexpr int kThreads = shape_of(kKind, kVariant).threads();
 
   __device__ bool quantizes() const {
-    return kKind == WeightKind::e4m3 && params_.pass.output.scales != nullptr;
+    return promotes(kKind) && params_.pass.output.scales != nullptr;
   }
 
   __device__ void read(const float *sums, float weight, const RowTerms *terms, Run &values) const {

@@ -159,11 +159,6 @@ public:
 
   std::string name() const override { return "sm_90a"; }
 
-  bool runs(Layout weights, ActivationType activations) const override {
-    return mainloop_of(weights, activations) == Mainloop::expand ||
-           KernelSet::runs(weights, activations);
-  }
-
   std::unique_ptr<Experts> prepare(const LayerSetup &layer) const override {
     return std::make_unique<HopperExperts>(device_, layer);
   }
