@@ -123,6 +123,26 @@ TEST_CASE("no decode kernel takes a layer with weights for e4m3", "[four-bit-e4m
   }
 }
 
+TEST_CASE("a shared expert with a mainloop of its own is launched first") {
+  const auto first_gemm = [](Mainloop routed_down, const Batch &batch) {
+    LayerShape shape{2048, 256, 0, {bank_of(Mainloop::dequantize, layouts::kInt4, 256)}};
+    shape.banks[0].mainloops[kDown] = routed_down;
+    shape.banks[kSharedBank] = bank_of(Mainloop::plain, layouts::kPlain, 1);
+    LayerPlan plan;
+    sm90::plan_experts(shape, batch, 132, plan);
+    return std::pair{std::ranges::find(plan, Kernel::gemm, &Launch::kernel)->passes[kGateUp],
+                     sm90::launches_shared_alone(shape, batch)};
+  };
+  CHECK(first_gemm(Mainloop::dequantize, {2048, 8}) == std::pair{only(kSharedBank), true});
+  CHECK(first_gemm(Mainloop::plain, {2048, 8}) == std::pair{only(0), false});
+  // An exchange may bring no routes, or have no tokens of its own.
+  CHECK(first_gemm(Mainloop::dequantize, {.top_k = 8, .shared_tokens = 9, .from_exchange = true}) ==
+        std::pair{only(kSharedBank), false});
+  CHECK(first_gemm(Mainloop::dequantize,
+                   {.tokens = 9, .top_k = 8, .shared_tokens = 0, .from_exchange = true}) ==
+        std::pair{only(0), false});
+}
+
 TEST_CASE("a large router runs inside the launch, even where a special kernel would suit") {
   const auto kernels_at = [](int hidden, int tokens) {
     LayerShape shape{hidden, 256, 256, {bank_of(Mainloop::e4m3, layouts::kE4m3, 256)}};

@@ -110,10 +110,14 @@ struct WeightGuess {
   int runs = 0;
 };
 
+// Of two launches that need nothing of each other, and so may run side by side.
+enum class Overlap : uint8_t { none, first, second };
+
 struct GemmPlan {
   int blocks = 0;
   bool paired = false;      // CTAs run in clusters of two that share weights
   bool evict_first = false; // weights that are read once make way in L2 for the outputs
+  Overlap overlap = Overlap::none;
 };
 
 // What a launch has for all its banks. `bank_count`, `plan` and `guess` are Hopper's alone.

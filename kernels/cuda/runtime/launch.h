@@ -27,6 +27,7 @@ public:
         pdl_(pdl && has_dependent_launch(architecture)) {}
 
   int architecture() const { return architecture_; }
+  bool pdl() const { return pdl_; }
 
   template <class Params> void load(void (*kernel)(Params), size_t most_shared_bytes = 0) {
     load(reinterpret_cast<const void *>(kernel), most_shared_bytes);

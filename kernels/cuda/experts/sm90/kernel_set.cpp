@@ -135,7 +135,14 @@ private:
     }
     params.plan = plan_gemm(launch.mainloop, batch.likely_routes, shape.experts, shape.hidden,
                             columns, sms_, std::max(params.routes, batch.shared_tokens), lossless);
-    if (earlier == 0 && guesses_weights(batch.likely_routes, shape.experts)) {
+    if (earlier < 2 && chunk.stream.kernels.pdl() && !device_.spares_sms() &&
+        launches_shared_alone(shape, batch)) {
+      params.plan.overlap = earlier == 0 ? Overlap::first : Overlap::second;
+    }
+    if (params.plan.overlap == Overlap::first) { // more blocks would only wait for gate/up
+      const int tiles = tiles_for(batch.shared_tokens) * params.banks[0].passes[kGateUp].columns;
+      params.plan.blocks = std::min(params.plan.blocks, round_up(tiles, 2));
+    } else if (earlier == 0 && guesses_weights(batch.likely_routes, shape.experts)) {
       params.guess = down_guess_;
     }
     launch_gemm(launch.mainloop, params, chunk.stream);

@@ -17,6 +17,11 @@ void plan_gemms(const LayerShape &shape, const Batch &batch, LayerPlan &plan) {
   static_assert(kOrder.size() <= TileQueue::kMostLaunches);
   const BankSet banks = banks_to_run(shape, batch);
   std::array<BankSet, kPasses> left{banks, banks};
+  if (launches_shared_alone(shape, batch)) {
+    constexpr BankSet kShared = only(kSharedBank);
+    plan.push_back({Kernel::gemm, shape.banks[kSharedBank].mainloops[kGateUp], {kShared, kShared}});
+    left.fill(banks ^ kShared);
+  }
   for (const Mainloop mainloop : kOrder) {
     Launch gemm{Kernel::gemm, mainloop};
     for (const int pass : {kGateUp, kDown}) {
@@ -92,6 +97,18 @@ void plan_experts(const LayerShape &shape, const Batch &batch, int sms, LayerPla
     plan_gemms(shape, batch, plan);
     plan_combining(shape, batch, plan);
   }
+}
+
+bool launches_shared_alone(const LayerShape &shape, const Batch &batch) {
+  const BankSet banks = banks_to_run(shape, batch);
+  const Mainloop mainloop = shape.banks[kSharedBank].mainloops[kGateUp];
+  for (int index = 0; index < kSharedBank; ++index) {
+    if (holds(banks, index) && std::ranges::count(shape.banks[index].mainloops, mainloop) > 0) {
+      return false;
+    }
+  }
+  return holds(banks, 0) && holds(banks, kSharedBank) &&
+         shape.banks[kSharedBank].runs_only(mainloop);
 }
 
 GemmPlan plan_gemm(Mainloop mainloop, int routes, int experts, int channels, int columns, int sms,

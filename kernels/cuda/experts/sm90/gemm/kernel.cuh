@@ -137,7 +137,15 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   if (warp == kMmaWarps + 1) {
     prefetch_guess(params.guess, shared.posted[0]);
   }
-  wait_for_previous_kernel();
+  const Overlap overlap = kHasRecipes<Params> ? params.plan.overlap : Overlap::none;
+  if (overlap == Overlap::second) {
+    __threadfence(); // the first has waited for all that this one reads
+  } else {
+    wait_for_previous_kernel();
+  }
+  if (overlap == Overlap::first) {
+    allow_next_kernel();
+  }
 
   if (warp < kMmaWarps) {
     grow_registers<216>();
@@ -152,6 +160,9 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
       publish_tiles(params, shared);
     }
     __syncwarp();
+  }
+  if (kHasRecipes<Params> && params.plan.overlap == Overlap::second) {
+    wait_for_previous_kernel(); // so that the next kernel's wait covers both
   }
   // Only now, or the next kernel would sit on the SMs that max_sms keeps free.
   allow_next_kernel();
