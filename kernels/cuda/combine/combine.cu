@@ -94,9 +94,13 @@ __global__ void __launch_bounds__(kWarpsOf<Params> *kWarpSize, 16 / kWarpsOf<Par
   const float shared_weight =
       kRecipes && params.shared_weights.present() ? *params.shared_weights.row<float>(token) : 1.0F;
 
+  const unsigned present_slots = __ballot_sync(kAllLanes, own_row != 0);
   float sums[8] = {};
 #pragma unroll 1
   for (int base = 0; base < top_k; base += kInFlight) {
+    if ((present_slots >> base) % (1U << kInFlight) == 0) { // as most are, on an expert rank
+      continue;
+    }
     const uint16_t *rows[kInFlight];
     bool present[kInFlight];
     uint4 loaded[kInFlight];
