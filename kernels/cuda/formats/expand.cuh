@@ -35,8 +35,8 @@ struct Mxfp4Expander {
   }
 
   __device__ static Fragment expand(uint32_t upper, uint32_t lower, Scales scales, int group) {
-    const uint2 rows[2] = {expand_row(upper, scales, group),
-                           expand_row(lower, scales >> 16, group)};
+    const uint2 rows[2] = {expand_row(upper, scales, group, 0),
+                           expand_row(lower, scales, group, 1)};
     return {{rows[0].x, rows[1].x, rows[0].y, rows[1].y}};
   }
 
@@ -58,13 +58,16 @@ struct Mxfp4Expander {
   }
 
 private:
-  __device__ static uint2 expand_row(uint32_t word, uint32_t scales, int group) {
-    const uint32_t raise = packing::raise_of(scales, group);
+  // The pipe for bitwise operations is the limit, so shifts are done as products.
+  __device__ static uint2 expand_row(uint32_t word, Scales scales, int group, int half) {
+    constexpr uint32_t kF16Ones = 0x3C003C00; // magnitudes are finite as f16
+    const uint32_t raise = __dp4a(scales >> 4 * group & 0x000F000FU, 1U << 16 * half, 0U);
     const uint32_t low = packing::low_magnitudes(raise);
     const uint32_t high = packing::high_magnitudes(raise);
-    const uint32_t magnitudes = packing::magnitudes(word);
-    return {mask_and_set(word, kByteSigns, select_bytes(low, high, magnitudes)),
-            mask_and_set(word << 4, kByteSigns, select_bytes(low, high, magnitudes >> 16))};
+    const uint32_t first = packing::magnitudes(word);
+    const uint32_t second = multiply_pairs<true>(for_row(first, 1), whole(kF16Ones));
+    return {mask_and_set(word, kByteSigns, select_bytes(low, high, first)),
+            mask_and_set(word * whole(16), kByteSigns, select_bytes(low, high, second))};
   }
 };
 
@@ -99,7 +102,8 @@ template <bool kCoarse> struct Int4Expander {
     return make_fragment([&](int i) {
       const uint32_t word = i % 2 == 0 ? upper : lower;
       const uint32_t codes = i < 2 ? packing::first_codes(word) : packing::second_codes(word);
-      const uint32_t signs = zero_points[i % 2] + ~kByteSigns - codes;
+      // A byte's top bit says that its code is below the zero point. A product spares the ALU.
+      const uint32_t signs = codes * whole(~0U) + opaque(zero_points[i % 2] + ~kByteSigns);
       return mask_and_set(signs, kByteSigns, __vabsdiffu4(codes, zero_points[i % 2]));
     });
   }
