@@ -114,10 +114,12 @@ private:
     }
   }
 
-  // A step of some panels, as the MMAs take it.
-  template <class Panel, int kPanels> struct HeldWeights {
+  // A step of some panels and a slice of some groups of routes, as the MMAs take them.
+  template <class Panel, int kPanels, int kGroups> struct Held {
     Panel panels[kPanels];
     E4m3Operands::Operand halves[kStepSlices][kPanels][2];
+    E4m3Operands::Operand columns[kGroups];
+    uint4 token_words[kGroups];
   };
 
   template <class Operands, int kUsed>
@@ -128,7 +130,7 @@ private:
     constexpr int kGroups = kHoldsWeights ? 2 : kUsed;
 #pragma unroll
     for (int panel = 0; panel < kRowGroups; panel += kPanels) {
-      HeldWeights<Panel, kPanels> weights;
+      Held<Panel, kPanels, kGroups> held;
 #pragma unroll
       for (int group = 0; group < kUsed; group += kGroups) {
         // The first test never fails, but without it ptxas keeps those products until the last.
@@ -137,50 +139,57 @@ private:
         }
 #pragma unroll
         for (int i = 0; i < kPanels && group == 0; ++i) {
-          weights.panels[i] = Panel(stage, format, first_row_, panel + i, lane_);
+          held.panels[i] = Panel(stage, format, first_row_, panel + i, lane_);
         }
-        add_products<kGroups>(stage, weights, panel, group);
+        add_products(stage, held, panel, group, group + kGroups < kUsed);
       }
     }
   }
 
-  // The first groups' MMAs hide the reading of the weights.
-  template <int kGroups, class Panel, int kPanels>
+  // The first groups' MMAs hide the reading of the weights. With `more`, the promotion hides that
+  // of the next groups' first slice.
+  template <class Panel, int kPanels, int kGroups>
   __device__ __forceinline__ void add_products(const char *stage,
-                                               HeldWeights<Panel, kPanels> &weights,
-                                               int first_panel, int first_group) {
+                                               Held<Panel, kPanels, kGroups> &held, int first_panel,
+                                               int first_group, bool more) {
     constexpr int kOffset = shape_of(kKind, kVariant).scales_offset();
     const float *scales = reinterpret_cast<const float *>(stage + kOffset) + own_route();
-    uint4 token_words[kGroups];
+    const auto read_columns = [&](int first, int slice) {
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) {
+        held.columns[i] = read_e4m3_tokens(stage, first + i, slice, held.token_words[i]);
+      }
+    };
 #pragma unroll
     for (int start = 0; start < kStepSlices; start += Panel::kSlices) {
       float products[kPanels][kGroups][4] = {};
 #pragma unroll
       for (int slice = start; slice < start + Panel::kSlices; ++slice) {
-        E4m3Operands::Operand columns[kGroups];
-#pragma unroll
-        for (int i = 0; i < kGroups; ++i) {
-          columns[i] = read_e4m3_tokens(stage, first_group + i, slice, token_words[i]);
+        if (slice > 0 || first_group == 0) {
+          read_columns(first_group, slice);
         }
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel) {
-          auto &[upper, lower] = weights.halves[slice][panel];
+          auto &[upper, lower] = held.halves[slice][panel];
           if (first_group == 0) {
-            const auto [words] = weights.panels[panel].read(slice);
+            const auto [words] = held.panels[panel].read(slice);
             upper = E4m3Operands::weights({words[0], words[2]});
             lower = E4m3Operands::weights({words[1], words[3]});
           }
 #pragma unroll
           for (int i = 0; i < kGroups; ++i) {
-            E4m3Operands::multiply(products[panel][i], upper, lower, columns[i]);
+            E4m3Operands::multiply(products[panel][i], upper, lower, held.columns[i]);
           }
         }
+      }
+      if (more && start + Panel::kSlices == kStepSlices) {
+        read_columns(first_group + kGroups, 0);
       }
       for_each<kPanels, kGroups>([&](int panel, int group, int i) {
         float &total = values_[first_panel + panel][first_group + group][i];
         total = promote(total, products[panel][group][i],
                         scales[(first_group + group) * kRouteStride + i % 2],
-                        weights.panels[panel].scale(start, i / 2));
+                        held.panels[panel].scale(start, i / 2));
       });
     }
   }

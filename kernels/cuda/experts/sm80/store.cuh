@@ -74,6 +74,11 @@ public:
 
   __device__ void write(const float *sums, const RowTerms *terms, const Target *targets) const {
     constexpr int kStride = shape_of(kKind, kVariant).sums_stride();
+    if constexpr (shape_of(kKind, kVariant).routes > 2 * kGroup) {
+      if (only_rounds()) {
+        return write_rounded(sums, targets);
+      }
+    }
     const RowTerms *own[] = {terms + offset_, terms + offset_ % kBoxRows + kBoxRows};
     // Shapes with many routes have the registers to hold these, and the rounds to gain by it.
     RowTerms held[2][kRun];
@@ -109,10 +114,49 @@ private:
     return promotes(kKind) && params_.pass.output.scales != nullptr;
   }
 
+  __device__ Half half() const {
+    return {kKind == WeightKind::f16 || (kKind != WeightKind::bf16 && params_.job.f16)};
+  }
+
+  // As down does in most layers.
+  __device__ bool only_rounds() const {
+    const Pass &pass = params_.pass;
+    return !params_.activates && !pass.adjusts && !pass.weighs_outputs() && !combines(params_) &&
+           !quantizes();
+  }
+
+  // With no branches, the loads of several routes overlap.
+  __device__ void write_rounded(const float *sums, const Target *targets) const {
+    constexpr int kStride = shape_of(kKind, kVariant).sums_stride();
+    constexpr int kLanes = 2 * kBoxRows / kRun;
+    constexpr int kRoutesAtOnce = 4 * kThreads / kLanes;
+    static_assert(shape_of(kKind, kVariant).routes % kRoutesAtOnce == 0);
+#pragma unroll 1
+    for (int first = static_cast<int>(own_thread() / kLanes); first < count_;
+         first += kRoutesAtOnce) {
+#pragma unroll
+      for (int i = 0; i < kRoutesAtOnce; i += kThreads / kLanes) {
+        const int row = targets[first + i].row;
+        Run values;
+        read_run(sums + (first + i) * kStride + offset_, values);
+        store_if(first + i < count_ && row >= 0 && params_.pass.holds(channel_),
+                 params_.pass.output.row(row) + channel_ * 2, half().pack(values));
+      }
+    }
+  }
+
+  __device__ static void read_run(const float *sums, Run &values) {
+    const auto *aligned =
+        static_cast<const float *>(__builtin_assume_aligned(sums, sizeof(float4)));
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      values[i] = aligned[i];
+    }
+  }
+
   __device__ void read(const float *sums, float weight, const RowTerms *terms, Run &values) const {
-    const float4 low = *reinterpret_cast<const float4 *>(sums);
-    const float4 high = *reinterpret_cast<const float4 *>(sums + 4);
-    const Run raw = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    Run raw;
+    read_run(sums, raw);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       values[i] = params_.pass.adjusts ? terms[i].adjust(raw[i], weight) : raw[i];
@@ -153,12 +197,11 @@ private:
       }
       return;
     }
-    const Half half{kKind == WeightKind::f16 || (kKind != WeightKind::bf16 && params_.job.f16)};
-    uint4 packed = half.pack(values);
+    uint4 packed = half().pack(values);
     if (combines(params_)) {
       Run combined = {};
-      add_row(combined, target.combine_weight, packed, half);
-      packed = half.pack(combined);
+      add_row(combined, target.combine_weight, packed, half());
+      packed = half().pack(combined);
     }
     store_if(wanted, params_.pass.output.row(target.row) + channel_ * 2, packed);
   }
