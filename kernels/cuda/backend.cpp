@@ -189,7 +189,7 @@ public:
 
   void linear(const LinearCall &call, void *stream) override {
     const Device::Scope scope(device_);
-    launch_linear(call, info().workers, on(stream));
+    set_->run_linear(call, info().workers, on(stream));
   }
 
   void repack(const RepackCall &call, void *stream) override {

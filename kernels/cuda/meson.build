@@ -72,6 +72,7 @@ if with_sm90
     ['experts/sm90/gemm/gemm_dequant.cu', 'experts/sm90/gemm/gemm.cu'],
     ['experts/sm90/gemm/gemm_expand.cu', 'experts/sm90/decode_fused/decode_fused.cu'],
     'experts/sm90/decode_dequant/decode_dequant.cu',
+    'experts/sm90/linear/dense_gemm.cu',
     extra_args: '-gencode=arch=compute_90a,code=sm_90a',
   )
 endif
@@ -83,6 +84,7 @@ cuda_plan_sources = files(
   'experts/sm80/plan.cpp',
   'experts/sm90/decode_dequant/plan.cpp',
   'experts/sm90/decode_fused/plan.cpp',
+  'experts/sm90/linear/plan.cpp',
   'experts/sm90/plan.cpp',
   'layer/plan.cpp',
   'layer/scratch.cpp',

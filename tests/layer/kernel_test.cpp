@@ -138,12 +138,15 @@ void run_dense_tiles(const Device &device) {
     int contents = MOEKERN_CONTENTS_IN_ORDER;
   };
   constexpr int kSettled = MOEKERN_CONTENTS_SETTLED;
-  // Three that are staged, four split, one gathered and three tiled. f32 by f16 is tiled only in
-  // the last.
+  // Three that are staged, four split, one joint, one gathered and three tiled. f32 by f16 is tiled
+  // only in the last of those. Hopper takes wgmma for some, and the last five reach its other
+  // tiles.
   const std::vector<Case> cases{
       {3, 7, 320, kSettled}, {3, 15, 320, kSettled}, {3, 31, 320, kSettled}, {3, 7, 336},
-      {3, 15, 336},          {15, 31, 336},          {31, 31, 336},          {3, 7, 335},
-      {63, 63, 336},         {63, 127, 336},         {127, 127, 336},        {63, 63, 64}};
+      {3, 15, 336},          {15, 31, 336},          {31, 31, 336},          {3, 4, 336},
+      {3, 7, 335},           {63, 63, 336},          {63, 127, 336},         {127, 127, 336},
+      {63, 63, 64},          {63, 31, 1360},         {127, 63, 1360},        {127, 95, 1360},
+      {127, 127, 1360},      {127, 190, 1360}};
   const Device one_sm = with_sms(device, 1);
   for (const auto &[weights, input] :
        {std::pair{kBf16, kBf16}, {kF16, kF16}, {kE4m3, kBf16}, {kF32, kBf16}, {kF32, kF16}}) {
@@ -190,15 +193,19 @@ TEST_ON_EVERY_BACKEND(every_build, "every build of every kernel runs", "[memchec
     kernels.insert("staged");
   }
   if (device.kernels() == "sm_90a") {
-    kernels.insert({"decode_dequant", "decode_fused", "grouped_gemm"});
+    kernels.insert({"decode_dequant", "decode_fused", "dense_gemm", "grouped_gemm"});
   } else {
     kernels.insert("multiply_pass");
   }
   CHECK(launches.all == kernels);
   for (const std::string &build : launches.missed()) {
-    // The exchange's builds of combine, and those that only Hopper launches.
+    // The exchange's builds of combine, and those that Hopper alone launches, or has others for.
     CAPTURE(build);
-    CHECK((build.find("ReplyParams") != std::string::npos ||
+    const bool has_wgmma = kernels.contains("dense_gemm") &&
+                           build.find("tiled<") != std::string::npos &&
+                           build.find("Operands)3") == std::string::npos &&
+                           build.find("Operands)4") == std::string::npos; // f32 weights
+    CHECK((build.find("ReplyParams") != std::string::npos || has_wgmma ||
            (!kernels.contains("staged") && build.find("staged") != std::string::npos)));
   }
 }

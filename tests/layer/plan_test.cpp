@@ -69,11 +69,9 @@ const std::vector<Case> kCases{
 };
 
 // A plan's word for each kernel that has another name.
-const std::map<std::string, std::string> kWords{{"grouped_gemm", "gemm"},
-                                                {"multiply_pass", "gemm"},
-                                                {"sort_few_routes", "sort"},
-                                                {"split", "router"},
-                                                {"staged", "router"}};
+const std::map<std::string, std::string> kWords{
+    {"grouped_gemm", "gemm"}, {"multiply_pass", "gemm"}, {"sort_few_routes", "sort"},
+    {"split", "router"},      {"staged", "router"},      {"dense_gemm", "router"}};
 
 std::multiset<std::string> words_of(const std::string &plan) {
   std::multiset<std::string> words;

@@ -1,7 +1,9 @@
 #include "draw.h"
-#include "kernels/cuda/linear/plan.h"
+#include "kernels/cuda/experts/sm90/linear/plan.h"
 
 #include <catch2/catch_test_macros.hpp>
+
+#include <set>
 
 namespace moekern::cuda::linear {
 namespace {
@@ -59,13 +61,16 @@ TEST_CASE("A dense GEMM's tiles fit their kernel and cover the output once") {
     const LinearCall call = shape.call();
     const Plan plan = plan_call(call, sms);
     const Variant &variant = kVariants.at(plan.variant);
-    REQUIRE(plan.channels * (shape.gated ? 2 : 1) <= variant.rows);
+    const int rows = plan.channels * (shape.gated ? 2 : 1);
+    REQUIRE(rows + (variant.algorithm == Algorithm::joint ? plan.tokens : 0) <= variant.rows);
     REQUIRE(plan.tokens <= variant.tokens);
     REQUIRE(variant.takes(operands_of(call)));
     if (variant.algorithm == Algorithm::staged) {
-      REQUIRE((shape.settled && plan.row_bytes % kKtileBytes == 0));
+      REQUIRE((shape.settled || in_halves(operands_of(call))));
+      REQUIRE(plan.row_bytes % kKtileBytes == 0);
       REQUIRE(plan.staged_pitch >= shape.depth * size_of(shape.weights));
-      REQUIRE(plan.staged_pitch * plan.channels * (shape.gated ? 2 : 1) <= plan.staged_bytes);
+      REQUIRE(plan.token_pitch >= (in_halves(operands_of(call)) ? plan.row_bytes : 0));
+      REQUIRE(plan.staged_pitch * rows + plan.token_pitch * plan.tokens <= plan.staged_bytes);
       REQUIRE(plan.staged_bytes <= kMostStagedBytes);
     }
 
@@ -84,6 +89,71 @@ TEST_CASE("A dense GEMM's tiles fit their kernel and cover the output once") {
       REQUIRE((is_last || next.first_token == tile.first_token + (ends_row ? tile.tokens : 0)));
     }
   }
+}
+
+TEST_CASE("On wgmma, tiles cover the output once, in the segments of the other kernels") {
+  Draw draw;
+  for (int round = 0; round < kDraws / 4; ++round) {
+    const DType type = round % 2 == 0 ? DType::bf16 : DType::e4m3;
+    const Shape shape{type, 32 + draw.size(5000), draw.size(3000), 16 * draw.size(1000),
+                      draw.below(2) == 0};
+    CAPTURE(type, shape.tokens, shape.channels, shape.depth, shape.gated);
+    const LinearCall call = shape.call();
+    const sm90::LinearPlan plan =
+        sm90::plan_linear(call, draw.size(kSms), Plan{}.cycles).value_or(sm90::LinearPlan{});
+    const sm90::LinearCluster &cluster = plan.cluster;
+    const sm90::LinearVariant &variant = sm90::kLinearVariants.at(plan.variant);
+    REQUIRE(plan.segment_steps * sm90::linear_step_bytes(type) ==
+            plan_call(call, kSms).segment_bytes);
+    REQUIRE(plan.block_segments * cluster.splits * plan.segment_steps >= plan.steps);
+    REQUIRE(variant.takes(type));
+    REQUIRE(plan.blocks % cluster.size() == 0);
+    REQUIRE((cluster.splits == 1 || (plan.blocks == plan.works() && variant.can_split())));
+    REQUIRE(plan.stages >= 2);
+    const int parts = cluster.splits == 1 ? 0 : plan.segments * variant.tokens * variant.rows;
+    REQUIRE(plan.stages * variant.stage_bytes(type) + parts * 4 / cluster.splits +
+                sm90::kLinearRingAlignment <=
+            plan.shared_bytes);
+    REQUIRE(plan.shared_bytes * plan.resident <= sm90::kLinearSharedBytes);
+    std::set<std::pair<int, int>> corners;
+    int64_t outputs = 0;
+    bool shares = true;
+    for (int work = 0; work < plan.works(); ++work) {
+      const Tile tile = plan.tile(work, call.output);
+      const Tile first = plan.tile(work / cluster.size() * cluster.size(), call.output);
+      shares &= tile.first_channel == first.first_channel + work % cluster.width * plan.channels &&
+                tile.first_token == first.first_token;
+      if (corners.emplace(tile.first_channel / plan.channels, tile.first_token / plan.tokens)
+              .second) {
+        outputs += int64_t{tile.channels} * tile.tokens;
+      }
+    }
+    REQUIRE(shares);
+    REQUIRE(std::ssize(corners) == int64_t{plan.columns} * cluster.width * plan.rows);
+    REQUIRE(outputs == int64_t{shape.tokens} * shape.channels);
+  }
+}
+
+TEST_CASE("wgmma takes many tokens of aligned operands, but not f32 weights") {
+  const auto takes = [](const Shape &shape) {
+    return sm90::plan_linear(shape.call(), kSms, plan_call(shape.call(), kSms).cycles).has_value();
+  };
+  CHECK(takes({DType::bf16, 4096, 256, 7168}));
+  CHECK(takes({DType::f16, 4096, 1024, 5120, true}));
+  CHECK(!takes({DType::bf16, 8, 256, 7168}));
+  CHECK(!takes({DType::bf16, 4096, 256, 7164}));
+  CHECK(!takes({DType::f32, 4096, 256, 7168}));
+  CHECK(takes({DType::e4m3, 4096, 256, 7168}));
+  CHECK(!takes({DType::e4m3, 16, 256, 7168}));
+}
+
+TEST_CASE("On wgmma, a router splits its few tiles, and shares the tokens of its many") {
+  const auto cluster_of = [](int tokens) {
+    const LinearCall call = Shape{DType::bf16, tokens, 256, 7168}.call();
+    return sm90::plan_linear(call, kSms, Plan{}.cycles).value_or(sm90::LinearPlan{}).cluster;
+  };
+  CHECK(cluster_of(64).splits == 8);
+  CHECK(cluster_of(16384).width == 2);
 }
 
 TEST_CASE("A dense GEMM's segments depend on K and the dtype alone") {

@@ -93,7 +93,7 @@ void check_settled(const Device &device, const Case &test) {
   const Dense dense(random, test.outputs, test.inputs, test.style);
   const PlacedDense in_order(device, dense);
   const PlacedDense settled(device, dense, {.up = kWide, .contents = MOEKERN_CONTENTS_SETTLED});
-  for (const size_t tokens : {1, 3, 8, 9}) {
+  for (const size_t tokens : {1, 3, 8, 9, 30, 150}) {
     const DenseBatch batch = dense.batch(random, tokens);
     CHECK(same_bits(text(tokens, " tokens"), settled.run(batch), in_order.run(batch)));
   }
@@ -193,6 +193,40 @@ TEST_ON_EVERY_BACKEND(ladder, "linear gives the same bits in tiles of every size
         const size_t outputs = !device.is_cuda() ? 13 : gated ? 261 : 517;
         check_sizes(device, {"ladder", outputs, 528, style}, 10,
                     {1, 17, 33, 65, 129, 300, 513, 1025, 2049});
+      }
+    }
+  }
+}
+
+// On Hopper these reach wgmma's tiles, alone and in clusters.
+TEST_CASE("cuda: linear gives a token the same bits on wgmma", "[cuda][linear][memcheck]") {
+  const Device &device = device_or_skip(Backend::cuda);
+  const std::vector<Case> cases{
+      {"a narrow router", 8, 4096},
+      {"a router with a bias", 130, 2888, {.bias = kBf16}},
+      {"a wide router", 384, 3584},
+      {"an odd width", 257, 2056, {.output = kBf16}},
+      {"to f16", 1000, 2560, {.weights = kF16, .output = kF16, .bias = kF32, .input = kF16}},
+      {"an fp8 router", 72, 2896, {kE4m3}},
+      {"wide fp8", 1000, 1360, {.weights = kE4m3, .output = kBf16, .scale_dtype = kF16}},
+      {"gated fp8", 328, 2304, {.weights = kE4m3, .output = kE4m3, .gated = true}},
+      {"gated", 700, 2304, {.output = kBf16, .gated = true, .positions = {11, 100, 0.1F}}}};
+  for (const Case &test : cases) {
+    DYNAMIC_SECTION(test.name) {
+      check_sizes(device, test, 7, {1, 100, 257, 600, 1100, 2100, 4100, 8400});
+    }
+  }
+}
+
+// On Hopper, blocks split the few tiles of the smaller batch, and take whole ones of the larger.
+TEST_CASE("cuda: linear has every option on wgmma", "[cuda][linear]") {
+  const Device &device = device_or_skip(Backend::cuda);
+  for (const auto &[name, style] : kStyles) {
+    for (const int format : {kBf16, kE4m3}) {
+      Case test{name, format == kBf16 ? size_t{40} : 37, 1040, style};
+      DYNAMIC_SECTION(name << ", " << name_of(format)) {
+        test.style.weights = format;
+        check_sizes(device, test, 8, {500, 4300});
       }
     }
   }

@@ -122,6 +122,15 @@ __device__ inline uint4 load_matrices(uint32_t row) {
   return words;
 }
 
+// The same, if the whole warp wants it. Else `words` stay as they are.
+__device__ inline void load_matrices_if(bool wanted, uint4 &words, uint32_t row) {
+  asm volatile("{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %5, 0;\n"
+               "@wanted ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];\n}"
+               : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+               : "r"(row), "r"(int{wanted})
+               : "memory");
+}
+
 // Likewise, for the first 16 lanes' rows.
 __device__ inline uint2 load_two_matrices(uint32_t row) {
   uint2 words;

@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/formats/formats.h"
 #include "kernels/cuda/layer/chunk.h"
+#include "kernels/cuda/linear/linear.h"
 #include "kernels/cuda/runtime/device.h"
 #include "kernels/formats/table.h"
 
@@ -55,6 +56,16 @@ public:
   virtual size_t scratch_bytes(ScratchCarver carver, const GemmCall &call) const = 0;
   virtual void run(const GemmStage &stage, ScratchCarver carver, Counters *counters,
                    const Stream &stream) const = 0;
+  // The dense GEMM. `usual` is the plan for the kernels that every GPU has.
+  virtual void run_planned(const LinearCall &call, const linear::Plan &usual,
+                           const Stream &stream) const {
+    launch_linear(call, usual, stream);
+  }
+
+  void run_linear(const LinearCall &call, int sms, const Stream &stream) const {
+    run_planned(call, linear::plan_call(call, sms, is_roomy(stream.kernels.architecture())),
+                stream);
+  }
 };
 
 // Each loads its kernels. The result refers to `device`.

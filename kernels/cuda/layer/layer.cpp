@@ -2,7 +2,6 @@
 
 #include "kernels/cuda/combine/combine.h"
 #include "kernels/cuda/combine/norm.h"
-#include "kernels/cuda/linear/linear.h"
 #include "kernels/cuda/sort/sort.h"
 
 #include <algorithm>
@@ -43,7 +42,7 @@ LayerScratch carve_for(const LayerPlan &plan, const LayerShape &shape, Chunk &ch
 
 CudaLayer::CudaLayer(const Device &device, const Kernels &kernels, const KernelSet &set,
                      const LayerSpec &spec)
-    : device_(device), kernels_(kernels), setup_(spec), experts_(set.prepare(setup_)),
+    : device_(device), kernels_(kernels), set_(set), setup_(spec), experts_(set.prepare(setup_)),
       router_(plan_router(spec.routing, spec.logit_count)) {}
 
 size_t CudaLayer::chunk_bytes(int tokens, int top_k) const {
@@ -191,10 +190,10 @@ ExpertIds CudaLayer::meaning_in(const Chunk &chunk) const {
 // These are out of line, or their parameters would stay on the stack while the GEMMs are launched.
 
 [[gnu::noinline]] void CudaLayer::router(const Chunk &chunk) const {
-  launch_linear({.matrix = setup_.spec.router,
-                 .input = chunk.call.router_input,
-                 .output = chunk.route.logits},
-                device_.info().workers, chunk.stream);
+  set_.run_linear({.matrix = setup_.spec.router,
+                   .input = chunk.call.router_input,
+                   .output = chunk.route.logits},
+                  device_.info().workers, chunk.stream);
 }
 
 [[gnu::noinline]] void CudaLayer::sort(const Launch &launch, const Chunk &chunk,

@@ -41,6 +41,7 @@ private:
 
   const Device &device_;
   const Kernels &kernels_;
+  const KernelSet &set_;
   LayerSetup setup_;
   std::unique_ptr<Experts> experts_;
   RouterPlan router_;

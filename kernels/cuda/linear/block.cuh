@@ -16,6 +16,10 @@ struct Params : LinearCall {
   Plan plan;
 };
 
+__device__ inline float position_factor(const PositionScaling &scaling, int token) {
+  return __fmaf_rn(scaling.scale, logf(periods_begun(scaling, token)), 1.0F);
+}
+
 // The block's rows of weights are its channels of `matrix`, and then those of `up`.
 class Block {
 public:
@@ -101,7 +105,7 @@ public:
     const bool works = row < tile_.channels && first_token < tile_.tokens;
     wait_for_copies();
     if (has_position()) {
-      factors.of_token[threadIdx.x] = position_factor(factors.positions[threadIdx.x]);
+      factors.of_token[threadIdx.x] = factor_at(factors.positions[threadIdx.x]);
     }
     __syncthreads();
     if (!works) {
@@ -174,10 +178,10 @@ private:
     return params_.scaling.positions.present() && static_cast<int>(threadIdx.x) < tile_.tokens;
   }
 
-  __device__ float position_factor(int64_t &position) const {
+  __device__ float factor_at(int64_t &position) const {
     PositionScaling scaling = params_.scaling;
     scaling.positions.data = &position;
-    return __fmaf_rn(scaling.scale, logf(periods_begun(scaling, 0)), 1.0F);
+    return position_factor(scaling, 0);
   }
 
   __device__ static void prefetch_pieces(const char *row, int bytes) {

@@ -71,14 +71,6 @@ void load_linear_kernels(Kernels &kernels) {
   }
 }
 
-void launch_linear(const LinearCall &call, int sms, const Stream &stream) {
-  if (call.output.rows > 0) {
-    LinearCall planned = call;
-    planned.matrix.settled &= is_roomy(stream.kernels.architecture()); // or it cannot be staged
-    launch_linear(call, linear::plan_call(planned, sms), stream);
-  }
-}
-
 void launch_linear(const LinearCall &call, const linear::Plan &plan, const Stream &stream) {
   const linear::Kernel kernel = linear::kernels_for(linear::operands_of(call)).at(plan.variant);
   linear::Params params{call, Activator(call.activation), plan};

@@ -7,7 +7,6 @@
 namespace moekern::cuda {
 
 void load_linear_kernels(Kernels &kernels);
-void launch_linear(const LinearCall &call, int sms, const Stream &stream);
 void launch_linear(const LinearCall &call, const linear::Plan &plan, const Stream &stream);
 
 } // namespace moekern::cuda

@@ -1,8 +1,10 @@
 // A warp's product over one K tile: the one place that says which k meets which slot of an
 // MMA.
 //
-// Rows of weights and tokens come in groups of eight. Lane l holds piece l % 4 of the K tile, from
-// row l / 4 of each group, and each MMA takes the next four values of every piece.
+// Rows of weights and tokens come in groups of eight. Lane l holds 16 bytes of the K tile, from row
+// l / 4 of each group, and each MMA takes the next four values of those. They are piece l % 4, or
+// for operands in_halves a quarter of each half. Hopper's MMAs do not heed the order of their 16
+// products, so those then have the bits of wgmma.
 #pragma once
 
 #include "kernels/cuda/common/arithmetic.cuh"
@@ -21,6 +23,29 @@ constexpr int weight_pieces(Operands operands) {
 
 __device__ inline int row_in_group() { return lane_index() / kKtilePieces; }
 __device__ inline int piece_in_ktile() { return lane_index() % kKtilePieces; }
+
+// The lane's values, if each lane has loaded its piece. That is faster than two loads of 8 bytes.
+template <Operands kOperands> __device__ uint4 own_values(const uint4 &piece) {
+  if constexpr (in_halves(kOperands)) {
+    const uint32_t z = __shfl_xor_sync(kAllLanes, piece.z, 2);
+    const uint32_t w = __shfl_xor_sync(kAllLanes, piece.w, 2);
+    return piece_in_ktile() < 2 ? uint4{piece.x, piece.y, z, w} : uint4{z, w, piece.x, piece.y};
+  } else {
+    return piece;
+  }
+}
+
+// Rows in shared memory for load_matrices are an odd number of K tiles apart, and their bytes'
+// places are xored with this. Eight rows then take all banks. Padding by a piece would slow the
+// copies.
+__device__ inline int row_swizzle(int row) { return row / 2 % kKtilePieces * kPieceBytes; }
+
+// What the lane gives load_matrices for the first K tile of the group that starts at row `first`.
+// Lanes past the last of `count` rows read that again, into sums that nobody uses.
+__device__ inline uint32_t swizzled_group(uint32_t rows, int pitch, int first, int count) {
+  const int row = min(first + lane_index() % kGroup, count - 1);
+  return rows + row * pitch + (lane_index() / kGroup * kPieceBytes ^ row_swizzle(row));
+}
 
 // Values 4 * step and the next three of a piece, as 16 bits each.
 template <Operands kOperands> __device__ uint2 operand(const uint4 &piece, int step) {
@@ -60,7 +85,11 @@ template <Operands kOperands, int kRowGroups, int kTokenGroups> struct Ktile {
   // For f32, each call gives the next term.
   __device__ uint2 take_weights(int group, int step) {
     if (group >= kRowGroups) {
-      return {};
+      uint2 unused{};
+      if constexpr (in_halves(kOperands)) {
+        asm volatile("" : "=r"(unused.x), "=r"(unused.y)); // any registers, with no move
+      }
+      return unused;
     }
     if constexpr (weights_of(kOperands) == DType::f32) {
       uint4 &rest = weights[group][step];

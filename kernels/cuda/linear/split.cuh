@@ -17,14 +17,18 @@ template <Operands kOperands, int kIndex> struct Split {
   static constexpr int kSegmentSums = kTokens * sums_stride(kRows);
   static constexpr size_t kSharedBytes = kMostSegments * kSegmentSums * sizeof(float);
   static constexpr bool kGathers = kVariant.algorithm == Algorithm::gathered;
+  static constexpr bool kJoins = kVariant.algorithm == Algorithm::joint;
   // Small tiles leave half of the SM to the next launch, so that its prefetch overlaps this one.
   static constexpr int kResident = kTokenGroups == 1 ? 2 : 1;
-  // What is left for loads beside the sums, the addresses and the splitting of f32.
+  // What is left for loads beside the sums, the addresses, and splitting f32 or shuffling.
   static constexpr int kLoadRegisters = kResident == 1
                                             ? 80 - kRows * kTokens / kWarpSize
-                                            : (weights_of(kOperands) == DType::f32 ? 36 : 40);
+                                            : (weights_of(kOperands) == DType::f32      ? 36
+                                               : in_halves(kOperands) && kRowGroups > 1 ? 32
+                                                                                        : 40);
   static constexpr int kKtileRegisters =
-      sizeof(Ktile<kOperands, kRowGroups, kTokenGroups>) / sizeof(uint32_t);
+      (kJoins ? kPieceBytes : sizeof(Ktile<kOperands, kRowGroups, kTokenGroups>)) /
+      sizeof(uint32_t);
   static constexpr int kInFlight = kGathers ? 1 : kLoadRegisters / kKtileRegisters;
 };
 
@@ -76,7 +80,12 @@ __global__ void __launch_bounds__(kSplitThreads, Split<kOperands, kIndex>::kResi
   for (int group = 0; group < Shape::kTokenGroups; ++group) {
     tokens[group] = block.token<kOperands>(group * kGroup + row_in_group()) + begin + lane_byte;
   }
-  const int rows_left = block.rows() - row_in_group();
+  // Joined, the tokens follow the rows, and that one group is both operands of each MMA.
+  const int first_column = Shape::kJoins ? block.rows() : 0;
+  if (Shape::kJoins && row_in_group() >= first_column) {
+    weights[0] = block.token<kOperands>(row_in_group() - first_column) + begin + lane_byte;
+  }
+  const int rows_left = block.rows() + (Shape::kJoins ? block.tokens() : 0) - row_in_group();
   const int tokens_left = block.tokens() - row_in_group();
   int left = min(params.plan.segment_bytes, params.plan.row_bytes - begin);
   warm_up(params);
@@ -100,7 +109,7 @@ __global__ void __launch_bounds__(kSplitThreads, Split<kOperands, kIndex>::kResi
             Shape::kGathers ? bytes * kPieces - skipped : bytes);
       }
 #pragma unroll
-      for (int group = 0; group < Shape::kTokenGroups; ++group) {
+      for (int group = 0; group < (Shape::kJoins ? 0 : Shape::kTokenGroups); ++group) {
         ktiles[i].tokens[group] = load_piece<Shape::kGathers, kWeightBytes / kPieces>(
             group * kGroup < tokens_left, tokens[group] + offset, bytes);
       }
@@ -108,8 +117,21 @@ __global__ void __launch_bounds__(kSplitThreads, Split<kOperands, kIndex>::kResi
     __syncwarp(); // keeps every load ahead of the first MMA
 #pragma unroll
     for (int i = 0; i < Shape::kInFlight; ++i) {
-      if (i * kKtileBytes < left) {
-        sums.add(ktiles[i]);
+      // This branch also keeps ptxas from putting loads off until after the first shuffles.
+      if (Shape::kJoins && i % 2 == 0 && static_cast<int>(whole(i * kKtileBytes)) >= left) {
+        break;
+      }
+      auto &ktile = ktiles[i];
+#pragma unroll
+      for (auto &pieces : ktile.weights) {
+        pieces[0] = own_values<kOperands>(pieces[0]);
+      }
+#pragma unroll
+      for (uint4 &piece : ktile.tokens) {
+        piece = Shape::kJoins ? ktile.weights[0][0] : own_values<kOperands>(piece);
+      }
+      if (Shape::kJoins || i * kKtileBytes < left) {
+        sums.add(ktile);
       }
     }
 #pragma unroll
@@ -122,7 +144,8 @@ __global__ void __launch_bounds__(kSplitThreads, Split<kOperands, kIndex>::kResi
     }
   }
   sums.store(segment_sums + segment * Shape::kSegmentSums, sums_stride(Shape::kRows));
-  block.finish<Shape::kRows, Shape::kTokens, kMostSegments, kSplitThreads>(segment_sums);
+  block.finish<Shape::kRows, Shape::kTokens, kMostSegments, kSplitThreads>(
+      segment_sums + first_column * sums_stride(Shape::kRows));
 }
 
 } // namespace moekern::cuda::linear

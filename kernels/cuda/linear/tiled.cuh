@@ -15,7 +15,7 @@ constexpr int kStepBytes = kStageKtiles * kKtileBytes;
 constexpr int kRingBytes = 96 * 1024; // unless that is less than four stages, and there is room
 
 // The weights or the tokens of a stage, with kPieces pieces for each piece of a token.
-template <int kRows, int kPieces> class Panel {
+template <int kRows, int kPieces, bool kInHalves> class Panel {
 public:
   static constexpr int kRowPieces = kStageKtiles * kKtilePieces * kPieces;
   static constexpr int kSize = kRows * kRowPieces;
@@ -42,10 +42,16 @@ public:
 
   // The lane's pieces of a K tile, from the group of rows that starts at `first_row`.
   __device__ static void read(const uint4 *panel, int first_row, int ktile, uint4 *pieces) {
+    const uint4 *group = panel + first_row * kRowPieces;
+    if constexpr (kInHalves) {
+      const int piece = ktile * kKtilePieces + lane_index() / kGroup;
+      *pieces = load_matrices(shared_address(group + place(lane_index() % kGroup, piece)));
+    } else {
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      const int piece = (ktile * kKtilePieces + piece_in_ktile()) * kPieces + i;
-      pieces[i] = panel[first_row * kRowPieces + place(row_in_group(), piece)];
+      for (int i = 0; i < kPieces; ++i) {
+        const int piece = (ktile * kKtilePieces + piece_in_ktile()) * kPieces + i;
+        pieces[i] = group[place(row_in_group(), piece)];
+      }
     }
   }
 
@@ -56,9 +62,10 @@ private:
   __device__ static int own_row() { return threadIdx.x / kRowPieces; }
   __device__ static int own_piece() { return threadIdx.x % kRowPieces; }
 
-  // Eight lanes read two rows at once, so odd rows take the banks that even ones leave.
+  // Eight lanes read from two rows at once, or from eight. Each takes banks that the others leave.
   __device__ static int place(int row, int piece) {
-    return row * kRowPieces + (piece ^ ((row & 1) * (kPieces == 1 ? kKtilePieces : 1)));
+    const int swizzle = kInHalves ? row % kGroup : (row & 1) * (kPieces == 1 ? kKtilePieces : 1);
+    return row * kRowPieces + (piece ^ swizzle);
   }
 
   const char *sources_[kCopies];
@@ -75,8 +82,8 @@ template <Operands kOperands, int kIndex, bool kRoomy = is_roomy(kArchitecture)>
   static constexpr int kAhead = kRowGroups * kTokenGroups <= 16 ? kStageKtiles : 1;
   static constexpr int kResident = kRowGroups * kTokenGroups <= 8 ? 2 : 1;
 
-  using Weights = Panel<kRows, weight_pieces(kOperands)>;
-  using Tokens = Panel<kTokens, 1>;
+  using Weights = Panel<kRows, weight_pieces(kOperands), in_halves(kOperands)>;
+  using Tokens = Panel<kTokens, 1, in_halves(kOperands)>;
   static constexpr int kStageSize = Weights::kSize + Tokens::kSize;
   static constexpr int kStages = std::max(kRingBytes / (kStageSize * kPieceBytes), kRoomy ? 4 : 2);
   static constexpr size_t kSharedBytes = kStages * kStageSize * kPieceBytes;

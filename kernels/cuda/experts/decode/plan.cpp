@@ -119,7 +119,7 @@ RouterTiles plan_router_tiles(const LayerShape &shape, const Batch &batch, const
       std::min(ceil_div(shape.logits, std::max(plan.shares / token_tiles, 1)), kRouterRows);
   tiles.row_tiles = ceil_div(shape.logits, tiles.rows);
   tiles.count = tiles.row_tiles * token_tiles;
-  tiles.segment_bytes = linear::segment_bytes(shape.router_inputs * 2);
+  tiles.segment_bytes = linear::segment_bytes(shape.router_inputs * 2, shape.router_value_bytes);
   // An odd number of K tiles apart, two rows take all banks.
   const int widening = shape.router_value_bytes / 2;
   const int room =

@@ -72,6 +72,9 @@ private:
   using Sums = linear::Sums<kRouterRows / kGroup, 1>;
   static constexpr int kSumsStride = linear::sums_stride(kRouterRows);
 
+  // Few rows and tokens fit in one group, which then is both operands of each MMA.
+  __device__ bool in_one_group() const { return !router_.f32_weights && rows_ + tokens_ <= kGroup; }
+
   __device__ float own_bias(int cell) const {
     return load_value_or(kNoBias, router_.bias, 0, first_row_ + min(cell % kRouterRows, rows_ - 1));
   }
@@ -80,32 +83,52 @@ private:
   __device__ void publish(bool wanted, int cell, const float *sums, int stride, float bias) const {
     const int row = cell % kRouterRows;
     const int token = cell / kRouterRows;
+    const int column = (token + (in_one_group() ? rows_ : 0)) % kGroup;
     float sum = 0.0F;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      sum = __fadd_rn(sum, sums[part * stride + token * kSumsStride + row]);
+      sum = __fadd_rn(sum, sums[part * stride + column * kSumsStride + row]);
     }
     publish_if(wanted && row < rows_ && token < tokens_,
                job_.counters->logits + (first_token_ + token) * router_.outputs + first_row_ + row,
                ~__float_as_uint(__fadd_rn(sum, bias)));
   }
 
-  // `bytes` from `begin` of each row, with zeros past its end.
+  // `bytes` from `begin` of each row, with zeros past its end, to the staged rows from `place` on.
   __device__ void copy_rows(const ByteRows &rows, int first, int count, int begin, int bytes,
-                            uint32_t staging) const {
+                            uint32_t staging, int place) const {
+    const int swizzled_bits = router_.f32_weights ? 0 : ~0;
 #pragma unroll 1
     for (int base = 0; base < bytes; base += 2 * kRun) {
       const int byte = base + lane_index() * 16;
       const char *source = rows.data + first * rows.stride + begin + byte;
-      uint32_t to = staging + byte;
+      uint32_t to = staging + place * tiles_.pitch;
 #pragma unroll 1
-      for (int row = 0; row < count; ++row, source += rows.stride, to += tiles_.pitch) {
+      for (int row = place; row < place + count; ++row, source += rows.stride, to += tiles_.pitch) {
+        const uint32_t own = to + (byte ^ (linear::row_swizzle(row) & swizzled_bits));
 #pragma unroll
         for (int run = 0; run < 2 * kRun; run += kRun) {
-          copy_16_if(byte + run < bytes, to + run, source + run,
+          copy_16_if(byte + run < bytes, own + run, source + run,
                      begin + byte + run < rows.bytes ? 16 : 0);
         }
       }
+    }
+  }
+
+  template <linear::Operands kOperands>
+  requires(linear::in_halves(kOperands)) __device__
+      void add_chunk(Sums &sums, const char *staging, int bytes) const {
+    const auto group = [&](int first) {
+      return linear::swizzled_group(shared_address(staging), tiles_.pitch, first, rows_ + tokens_);
+    };
+    const uint32_t upper = group(0), lower = group(kGroup), tokens = group(rows_);
+    linear::Ktile<kOperands, 2, 1> ktile{};
+#pragma unroll 1
+    for (int byte = 0; byte < bytes; byte += linear::kKtileBytes) {
+      ktile.tokens[0] = ktile.weights[0][0] = load_matrices(upper + byte);
+      load_matrices_if(rows_ > kGroup, ktile.weights[1][0], lower + byte);
+      load_matrices_if(!in_one_group(), ktile.tokens[0], tokens + byte);
+      sums.add(ktile);
     }
   }
 
@@ -143,8 +166,8 @@ private:
     for (int begin = segment * tiles_.segment_bytes; begin < end; begin += tiles_.chunk_bytes) {
       const int bytes = min(tiles_.chunk_bytes, end - begin);
       const uint32_t to = shared_address(staging);
-      copy_rows(router_.weights, first_row_, rows_, begin << wide, bytes << wide, to);
-      copy_rows(router_.input, first_token_, tokens_, begin, bytes, to + rows_ * tiles_.pitch);
+      copy_rows(router_.weights, first_row_, rows_, begin << wide, bytes << wide, to, 0);
+      copy_rows(router_.input, first_token_, tokens_, begin, bytes, to, rows_);
       wait_for_copies();
       __syncwarp();
       if (!wide) {

@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/experts/decode/decode.h"
 #include "kernels/cuda/experts/sm90/decode_dequant/decode_dequant.h"
+#include "kernels/cuda/experts/sm90/linear/linear.h"
 #include "kernels/cuda/experts/sm90/plan.h"
 #include "kernels/cuda/experts/sm90/tensor_maps.h"
 
@@ -184,6 +185,15 @@ public:
     launch_gemm(pass.mainloop, params, stream);
   }
 
+  void run_planned(const LinearCall &call, const linear::Plan &usual,
+                   const Stream &stream) const override {
+    if (const auto plan = plan_linear(call, device_.info().workers, usual.cycles)) {
+      launch_linear(call, *plan, device_, stream);
+    } else {
+      KernelSet::run_planned(call, usual, stream);
+    }
+  }
+
 private:
   const Device &device_;
 };
@@ -192,6 +202,7 @@ private:
 
 std::unique_ptr<KernelSet> load_kernel_set(const Device &device, Kernels &kernels) {
   load_gemm_kernels(kernels);
+  sm90::load_linear_kernels(kernels);
   load_decode_fused_kernels(kernels);
   load_decode_dequant_kernel(kernels);
   kernels.load(decode_build(), kMostSharedBytes);

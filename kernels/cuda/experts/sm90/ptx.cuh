@@ -32,6 +32,11 @@ __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
 
+// The same, without making earlier writes visible, which would wait for them all.
+__device__ inline void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
+
 // The same shared-memory object in CTA `rank` of the cluster.
 __device__ inline uint32_t address_in(int rank, const void *pointer) {
   uint32_t address;
@@ -39,6 +44,22 @@ __device__ inline uint32_t address_in(int rank, const void *pointer) {
       : "=r"(address)
       : "r"(shared_address(pointer)), "r"(rank));
   return address;
+}
+
+// In both of these, addresses are from address_in.
+__device__ inline void arrive_in_cluster_if(bool wanted, uint32_t address) {
+  asm volatile("{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n"
+               "@wanted mbarrier.arrive.shared::cluster.b64 _, [%1];\n}" ::"r"(int{wanted}),
+               "r"(address)
+               : "memory");
+}
+
+// Counts 16 bytes on `barrier`, which is in the same CTA.
+__device__ inline void send_to(uint32_t address, const float4 &values, uint32_t barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], "
+               "{%1, %2, %3, %4}, [%5];" ::"r"(address),
+               "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(barrier)
+               : "memory");
 }
 
 struct Barrier : cuda::Barrier {

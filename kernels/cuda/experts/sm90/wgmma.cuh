@@ -71,10 +71,12 @@ template <int kCount> __device__ void pin(float (&sums)[kCount]) {
 #define MOEKERN_NAMES_64 MOEKERN_NAMES_48 \
   ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62" \
   ", %63, %64, %65, %66"
-#define MOEKERN_NAMES_128 MOEKERN_NAMES_64 \
+#define MOEKERN_NAMES_96 MOEKERN_NAMES_64 \
   ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78" \
   ", %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90" \
-  ", %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102" \
+  ", %91, %92, %93, %94, %95, %96, %97, %98"
+#define MOEKERN_NAMES_128 MOEKERN_NAMES_96 \
+  ", %99, %100, %101, %102" \
   ", %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114" \
   ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126" \
   ", %127, %128, %129, %130"
@@ -86,6 +88,7 @@ template <int kCount> __device__ void pin(float (&sums)[kCount]) {
 #define MOEKERN_SUMS_40(i) MOEKERN_SUMS_32(i), MOEKERN_SUMS_8((i) + 32)
 #define MOEKERN_SUMS_48(i) MOEKERN_SUMS_32(i), MOEKERN_SUMS_16((i) + 32)
 #define MOEKERN_SUMS_64(i) MOEKERN_SUMS_32(i), MOEKERN_SUMS_32((i) + 32)
+#define MOEKERN_SUMS_96(i) MOEKERN_SUMS_64(i), MOEKERN_SUMS_32((i) + 64)
 #define MOEKERN_SUMS_128(i) MOEKERN_SUMS_64(i), MOEKERN_SUMS_64((i) + 64)
 
 #define MOEKERN_WGMMA(shape, count, rows, options, ...)                                            \
@@ -112,6 +115,7 @@ MOEKERN_DEFINE_MMA(64, 32)
 MOEKERN_DEFINE_MMA(80, 40)
 MOEKERN_DEFINE_MMA(96, 48)
 MOEKERN_DEFINE_MMA(128, 64)
+MOEKERN_DEFINE_MMA(192, 96)
 MOEKERN_DEFINE_MMA(256, 128)
 
 // These take rows that are in registers, which must stay until the MMA is done.
