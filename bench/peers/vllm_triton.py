@@ -1,11 +1,12 @@
 # mypy: disable-error-code="import-untyped, import-not-found"
-"""vLLM's Triton fused_moe kernel, with the tiles that vLLM would choose. Written for vLLM 0.20.
+"""vLLM's Triton fused_moe kernel, with vLLM's tiles and a few others. Written for vLLM 0.20.
 
 Only its kernel file and tuning tables are read, so vLLM's other needs do not have to be installed.
 """
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +16,7 @@ import triton
 import triton.language as tl
 from moekern.bench.grid import Shape
 from moekern.bench.library import Library
-from moekern.bench.runner import Peer
+from moekern.bench.runner import Peer, Variants
 from moekern.bench.workload import SCALE_BLOCK, Batch, Call, Matrix
 from torch import Tensor
 
@@ -34,6 +35,10 @@ _FUNCTIONS = {
 _UNSPECIALISED = ["EM", "num_valid_tokens", "stride_asm", "stride_bse", "stride_bsn"]
 # Up to this share of the experts in use, vLLM gives each route a block and does not align.
 _SPARSE_SHARE = 0.25
+# Tiles of routes by channels to try, since vLLM has no table for many shapes.
+_LOW_TILES = ((16, 64), (16, 128), (32, 128))
+_TALL_TILES = ((64, 128), (128, 128), (128, 256))
+_MANY_ROUTES = 32  # for each expert
 
 
 def load_functions(device_name: str) -> SimpleNamespace:
@@ -54,6 +59,23 @@ def load_functions(device_name: str) -> SimpleNamespace:
     return SimpleNamespace(**names)
 
 
+def _other_tiles(shape: Shape, tokens: int) -> dict[str, dict[str, int]]:
+    many = tokens * shape.top_k >= _MANY_ROUTES * shape.experts
+    fp8 = shape.format == "fp8"
+    return {
+        f"tiles of {routes} by {channels}": {
+            "BLOCK_SIZE_M": routes,
+            "BLOCK_SIZE_N": channels,
+            "BLOCK_SIZE_K": 64 if many and not fp8 else SCALE_BLOCK,
+            "GROUP_SIZE_M": 16 if many else 1,
+            "num_warps": 8 if routes > 64 else 4,
+            "num_stages": 4,
+        }
+        for routes, channels in (_TALL_TILES if many else _LOW_TILES)
+        if not fp8 or channels <= SCALE_BLOCK  # its registers hold no more, with promotion
+    }
+
+
 class FusedMoe:
     def __init__(self, device_name: str) -> None:
         self._vllm = load_functions(device_name)
@@ -69,13 +91,17 @@ class FusedMoe:
         table = json.loads(file.read_text())
         return table[min(filter(str.isdecimal, table), key=lambda key: abs(int(key) - tokens))]
 
-    def prepare(self, library: Library, batches: Sequence[Batch]) -> Call | None:
-        weights, shape, x = library.weights, library.weights.shape, batches[0].x
-        fp8 = shape.format == "fp8"
-        if fp8 and shape.width % SCALE_BLOCK:
+    def prepare(self, library: Library, batches: Sequence[Batch]) -> Variants | None:
+        shape, x = library.weights.shape, batches[0].x
+        blocks = [SCALE_BLOCK, SCALE_BLOCK] if shape.format == "fp8" else None
+        if blocks and shape.width % SCALE_BLOCK:
             return None  # its scale blocks would straddle gate and up
-        blocks = [SCALE_BLOCK, SCALE_BLOCK] if fp8 else None
-        tiles = self._tiles(shape, len(x), blocks)
+        choices = {"vLLM's tiles": self._tiles(shape, len(x), blocks)} | _other_tiles(shape, len(x))
+        set_up = partial(self._set_up, library, x, blocks)
+        return {name: partial(set_up, tiles) for name, tiles in choices.items()}
+
+    def _set_up(self, library: Library, x: Tensor, blocks: list[int] | None, tiles: Any) -> Call:
+        weights, shape, fp8 = library.weights, library.weights.shape, blocks is not None
         block_size, routes = tiles["BLOCK_SIZE_M"], len(x) * shape.top_k
         sparse = routes <= _SPARSE_SHARE * shape.experts
         sparse_count = x.new_full((1,), routes * block_size, dtype=torch.int32)
@@ -125,6 +151,6 @@ def load(name: str) -> Peer:
     kernel = FusedMoe(torch.cuda.get_device_name())
     return Peer(
         f"the fused_moe kernel of vLLM {version('vllm')} on Triton {triton.__version__}, "
-        "with the tiles of vLLM's table for this card, or else its default ones",
+        "at the best of vLLM's tiles for this card and up to three others",
         kernel.prepare,
     )

@@ -72,10 +72,16 @@ def test_grouped_mm():
 
 @pytest.mark.usefixtures("runnable_vllm")
 @pytest.mark.parametrize("weight_format", ["bf16", "fp8"])
-@pytest.mark.parametrize("tokens", [1, 5])
-def test_vllm_kernel(weight_format, tokens):
+@pytest.mark.parametrize(("experts", "tokens"), [(8, 1), (8, 5), (2, 32)])
+def test_vllm_kernel(weight_format, experts, tokens):
     prepare = vllm_triton.FusedMoe("no card").prepare
-    assert fault_of(prepare, Shape("", 256, 128, 8, 2, weight_format), tokens) is None
+    shape = Shape("", 256, 128, experts, 2, weight_format)
+    for index in range(3 if weight_format == "fp8" and tokens == 32 else 4):
+
+        def configuration(*cell, index=index):
+            return list(prepare(*cell).values())[index]()
+
+        assert fault_of(configuration, shape, tokens) is None
 
 
 def test_deepgemm_gets_sorted_rows_and_column_major_scales(monkeypatch):
