@@ -53,6 +53,7 @@ const std::vector<std::pair<LayerRecipe, int>> kMainloops{
     {{"fp8 with a recipe", 2, kByIds | kInputWeighting, {}, {kStatic}, kBiased}, kE4m3},
     {{"fp8 with a shared expert", 2, 0, {}, {{}}, BankRecipe{}}, kE4m3},
     {{"mxfp4", 2, 0, {}, {{mxfp4()}}}, kBf16},
+    {{"mxfp4 for e4m3", 2, 0, {}, {{for_e4m3(mxfp4())}}}, kBf16},
     {{"lossless", 2, 0, {}, {{kLosslessStyle}}}, kBf16},
     {{"widened fp8", 2, kIdentityExperts, {}, {{fp8(kUnquantized)}}}, kF16}};
 
