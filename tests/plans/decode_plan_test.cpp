@@ -11,6 +11,7 @@ namespace moekern::cuda::decode {
 namespace {
 
 LayerShape draw_shape(Draw &draw) {
+  draw.expands = false;
   constexpr std::array kDequantized{Format{layouts::kMxfp4},
                                     Format{layouts::kNvfp4},
                                     Format{layouts::kInt4, false, true},

@@ -14,6 +14,8 @@ constexpr int kMostRoutes = MOEKERN_MAX_TOKENS * MOEKERN_MAX_TOP_K;
 
 class Draw {
 public:
+  bool expands = true; // whether banks may have that mainloop, which no decode kernel takes
+
   int below(int limit) { return static_cast<int>(engine_() % limit); }
 
   // From 1 to `most`. Every order of magnitude is as likely, and so is `most` itself.
@@ -54,9 +56,9 @@ private:
   BankShape bank(int most_experts, int width_multiple) {
     constexpr std::array kMainloops{Mainloop::plain, Mainloop::dequantize, Mainloop::e4m3,
                                     Mainloop::expand};
-    const Mainloop gate_up = kMainloops.at(below(4));
-    const int kinds = activations_of(gate_up) == ActivationType::e4m3 ? 4 : 2;
-    const Mainloop down = below(4) > 0 ? gate_up : kMainloops.at(below(kinds));
+    const Mainloop gate_up = kMainloops.at(below(expands ? 4 : 3));
+    const int kinds = expands && activations_of(gate_up) == ActivationType::e4m3 ? 4 : 2;
+    const Mainloop down = below(expands ? 4 : 8) > 0 ? gate_up : kMainloops.at(below(kinds));
     return {{gate_up, down}, size(most_experts), side(width_multiple)};
   }
 

@@ -67,7 +67,8 @@ void add_bank(Pieces &pieces, const LayerScratch &scratch, const LayerShape &sha
     pieces.add_rows(own.input_scales, DType::f32, tokens, ceil_div(shape.hidden, kScaleBlock),
                     borrows);
   }
-  const bool scaled = bank.mainloops[kDown] == Mainloop::e4m3;
+  const bool scaled =
+      bank.mainloops[kDown] == Mainloop::e4m3 || bank.mainloops[kDown] == Mainloop::expand;
   if (scaled) {
     pieces.add_rows(own.activation_scales, DType::f32,
                     ceil_div(bank.first_channel + bank.width, kScaleBlock), routes, routed);

@@ -97,9 +97,7 @@ __device__ void apply_recipe(const Activator activator, bool gated, float *value
   if (activator.rectifies) {
     for_each([&](float value, float) { return activator.rectified(value); });
   } else if (kCount > 8 && activator.slopes[1] == 0.0F) { // a SiLU: the same bits, in half the code
-    for_each([&](float value, float) {
-      return times_sigmoid(value, activator.slopes[0]);
-    });
+    for_each([&](float value, float) { return times_sigmoid(value, activator.slopes[0]); });
   } else {
     for_each([&](float value, float) { return activator.smooth(value); });
   }
