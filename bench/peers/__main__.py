@@ -5,6 +5,7 @@ import sys
 from moekern.bench.grid import GPU_SHAPES
 
 from ..__main__ import main
+from . import FOUR_BIT_FORMATS
 
 # The grid, then four-bit layers of the sizes of Qwen3-30B and gpt-oss-120b.
 SHAPES = (
@@ -12,7 +13,7 @@ SHAPES = (
     *(
         f"{sizes},{name}"
         for sizes in ("2048,768,128,8", "2880,2880,128,4")
-        for name in ("mxfp4", "int4", "mxfp4-a8", "int4-a8")
+        for name in FOUR_BIT_FORMATS
     ),
 )
 

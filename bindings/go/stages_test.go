@@ -127,12 +127,21 @@ func TestQuantize(t *testing.T) {
 }
 
 func TestPackedWeights(t *testing.T) {
+	checkPackedWeights(t, DTypeNone, "sort, gemm(dequantize: gate_up), gemm(dequantize: down), combine")
+}
+
+func TestFourBitWeightsArePackedForE4M3(t *testing.T) {
+	checkPackedWeights(t, DTypeF8E4M3, "sort, quantize, gemm(expand: gate_up), gemm(expand: down), combine")
+}
+
+func checkPackedWeights(t *testing.T, input DType, plan string) {
 	const side = 32
 	ctx := cpu(t)
 	ones := Matrix{
-		Encoding: EncodingMXFP4,
-		Values:   Host(bytes.Repeat([]byte{0x22}, side*side/2)).Tensor(DTypeU8, 1, side, side/2),
-		Scales:   Host(bytes.Repeat([]byte{127}, side)).Tensor(DTypeF8E8M0, 1, side, 1),
+		Encoding:   EncodingMXFP4,
+		Values:     Host(bytes.Repeat([]byte{0x22}, side*side/2)).Tensor(DTypeU8, 1, side, side/2),
+		Scales:     Host(bytes.Repeat([]byte{127}, side)).Tensor(DTypeF8E8M0, 1, side, 1),
+		InputDType: input,
 	}
 	size := must(ctx.PackSize(ones))
 	ones.Packed = Host(make([]byte, size)).Tensor(DTypeU8, 1, size)
@@ -144,7 +153,7 @@ func TestPackedWeights(t *testing.T) {
 	row := Host(values[:]).Tensor(DTypeBF16, 1, side)
 	w := workspace(t, ctx, must(layer.ScratchSize(BatchLimits{Tokens: 1, TopK: 1})))
 	args := LayerArgs{Input: row, Output: row, IDs: i32([]int32{0}, 1, 1), Weights: f32([]float32{1}, 1, 1)}
-	equal(t, []string{must(layer.Plan(args))}, []string{"sort, gemm(dequantize: gate_up), gemm(dequantize: down), combine"})
+	equal(t, []string{must(layer.Plan(args))}, []string{plan})
 	check(layer.Run(w, args, Stream{}))
 	equal(t, values[:2], []uint16{0x4200, 0x4200}) // 32
 
@@ -154,28 +163,6 @@ func TestPackedWeights(t *testing.T) {
 	values = [side]uint16{0x3F80}
 	check(layer.Run(w, args, Stream{}))
 	equal(t, values[:2], []uint16{0x4300, 0x4300}) // 128
-}
-
-func TestFourBitWeightsArePackedForE4M3(t *testing.T) {
-	const side = 32
-	ctx := cpu(t)
-	ones := Matrix{
-		Encoding:   EncodingMXFP4,
-		Values:     Host(bytes.Repeat([]byte{0x22}, side*side/2)).Tensor(DTypeU8, 1, side, side/2),
-		Scales:     Host(bytes.Repeat([]byte{127}, side)).Tensor(DTypeF8E8M0, 1, side, 1),
-		InputDType: DTypeF8E4M3,
-	}
-	size := must(ctx.PackSize(ones))
-	ones.Packed = Host(make([]byte, size)).Tensor(DTypeU8, 1, size)
-	check(ctx.Pack(ones, Stream{}))
-	layer := owned(t, must(ctx.NewLayer(LayerOptions{Banks: []Bank{{Up: &ones, Down: &ones, Activation: &Activation{Function: ActivationReLU}}}})))
-	values := [side]uint16{0x3F80} // 1, and zeros
-	row := Host(values[:]).Tensor(DTypeBF16, 1, side)
-	w := workspace(t, ctx, must(layer.ScratchSize(BatchLimits{Tokens: 1, TopK: 1})))
-	args := LayerArgs{Input: row, Output: row, IDs: i32([]int32{0}, 1, 1), Weights: f32([]float32{1}, 1, 1)}
-	equal(t, []string{must(layer.Plan(args))}, []string{"sort, quantize, gemm(expand: gate_up), gemm(expand: down), combine"})
-	check(layer.Run(w, args, Stream{}))
-	equal(t, values[:2], []uint16{0x4200, 0x4200}) // 32
 }
 
 func TestLosslessWeightsAreMeasured(t *testing.T) {

@@ -83,7 +83,6 @@ void spread_scales(Random &random, Weights &weights, const Indices &block_drops,
   weights.assign(codes);
 }
 
-// Output n has the byte n as one of its scales, or as the top of one, and all codes in each group.
 // One rounding to bf16 is all that may show of int4, and nothing of MXFP4.
 TEST_ON_EVERY_BACKEND(every_scale, "every code that is packed for e4m3 meets every scale",
                       "[gemm][formats][four-bit-e4m3]") {
@@ -97,16 +96,7 @@ TEST_ON_EVERY_BACKEND(every_scale, "every code that is packed for e4m3 meets eve
       Random random("every scale");
       Experts experts(random, {0, 1, 0, 208, 256}, kBf16, for_e4m3(style));
       Weights &weights = experts.up;
-      Table codes(kU8, weights.rows, weights.cols);
-      const size_t size = size_of(weights.scales.dtype);
-      for (size_t row = 0; row < weights.rows; ++row) {
-        weights.scales.raw(row)[row % weights.scales.cols * size + size - 1] =
-            static_cast<uint8_t>(row);
-        for (size_t col = 0; col < weights.cols; ++col) {
-          codes.raw(row)[col] = static_cast<uint8_t>((row / 3 + 5 * col) % 16);
-        }
-      }
-      weights.assign(codes);
+      fill_with_every_scale(weights);
       const Bank bank(device, experts);
       if (weights.is_int4()) {
         CHECK(reads_back(device, bank.up, weights, kTooSmall, 0x1p-8));

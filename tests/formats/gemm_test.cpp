@@ -230,7 +230,6 @@ TEST_ON_EVERY_BACKEND(bounds, "gemm stays within the tensors of each format",
   }
 }
 
-// Output n has the byte n as one of its scales, or as the top of one, and all codes in each group.
 TEST_ON_EVERY_BACKEND(every_scale, "every four-bit code meets every scale", "[gemm][formats]") {
   const Styles styles{{"mxfp4", mxfp4()},
                       {"nvfp4", nvfp4(GlobalScales::none)},
@@ -241,17 +240,7 @@ TEST_ON_EVERY_BACKEND(every_scale, "every four-bit code meets every scale", "[ge
       DYNAMIC_SECTION(name << " in " << name_of(half)) {
         Random random("every scale");
         Experts experts(random, {0, 1, 0, 80, 256}, half, style);
-        Weights &weights = experts.up;
-        Table codes(kU8, weights.rows, weights.cols);
-        const size_t size = size_of(weights.scales.dtype);
-        for (size_t row = 0; row < weights.rows; ++row) {
-          weights.scales.raw(row)[row % weights.scales.cols * size + size - 1] =
-              static_cast<uint8_t>(row);
-          for (size_t col = 0; col < weights.cols; ++col) {
-            codes.raw(row)[col] = static_cast<uint8_t>((row / 3 + 5 * col) % 16);
-          }
-        }
-        weights.assign(codes);
+        fill_with_every_scale(experts.up);
         // Only where a scale is too small for f16, or far too small to matter, may digits be lost.
         CHECK(reads_back(device, experts, half == kF16 ? 0x1p-21 : 0x1p-94));
       }

@@ -1,4 +1,4 @@
-// Reads a matrix's weights out of moekern_gemm, one by one.
+// Reads a matrix's weights out of moekern_gemm, one by one, and makes weights to read.
 #pragma once
 
 #include "support/oracle.h"
@@ -7,6 +7,20 @@
 #include <cmath>
 
 namespace test {
+
+// Output n has the byte n as one of its scales, or as the top of one, and all codes in each group.
+inline void fill_with_every_scale(Weights &weights) {
+  Table codes(kU8, weights.rows, weights.cols);
+  const size_t size = size_of(weights.scales.dtype);
+  for (size_t row = 0; row < weights.rows; ++row) {
+    weights.scales.raw(row)[row % weights.scales.cols * size + size - 1] =
+        static_cast<uint8_t>(row);
+    for (size_t col = 0; col < weights.cols; ++col) {
+      codes.raw(row)[col] = static_cast<uint8_t>((row / 3 + 5 * col) % 16);
+    }
+  }
+  weights.assign(codes);
+}
 
 // There is a token for each column, with a 1 there. `matrix` has one expert, which should stand for
 // `weights`.

@@ -73,6 +73,23 @@ fn it_returns_the_routes_that_it_chose() -> Result<()> {
     Ok(())
 }
 
+fn bf16(value: f32) -> u16 {
+    (value.to_bits() >> 16) as u16
+}
+
+/// What expert 0 makes of a token of ones, in bf16.
+fn run_on_ones(context: &Context, layer: &Layer) -> Result<[u16; H]> {
+    let mut x = [bf16(1.0); H];
+    let args = LayerArgs {
+        output: TensorMut::new(&mut x, Bf16, &[1, H])?,
+        ids: Tensor::new(&[0i32], I32, &[1, 1])?,
+        weights: Tensor::new(&[1.0f32], F32, &[1, 1])?,
+        ..default()
+    };
+    layer.run_in_place(&mut workspace(context, layer)?, args, Stream::BLOCKING)?;
+    Ok(x)
+}
+
 #[test]
 fn its_weights_are_packed_again_between_runs() -> Result<()> {
     let (context, ones) = (cpu(), vec![0x22u8; H * H / 2]);
@@ -93,7 +110,6 @@ fn its_weights_are_packed_again_between_runs() -> Result<()> {
         ..default()
     }];
     let layer = Layer::new(&context, LayerOptions { banks, ..default() })?;
-    let bf16 = |value: f32| (value.to_bits() >> 16) as u16;
     for (scale, expected) in [([127u8; H], 1024.0), ([128; H], 4096.0)] {
         let stored = Matrix {
             values: Tensor::new(&ones, U8, &[1, H, H / 2])?,
@@ -103,15 +119,7 @@ fn its_weights_are_packed_again_between_runs() -> Result<()> {
         // SAFETY: as above.
         let packed = unsafe { TensorMut::from_raw(rows.address(), U8, &shape) }?;
         context.pack(&stored, packed, Stream::BLOCKING)?;
-        let mut x = [bf16(1.0); H];
-        let args = LayerArgs {
-            output: TensorMut::new(&mut x, Bf16, &[1, H])?,
-            ids: Tensor::new(&[0i32], I32, &[1, 1])?,
-            weights: Tensor::new(&[1.0f32], F32, &[1, 1])?,
-            ..default()
-        };
-        layer.run_in_place(&mut workspace(&context, &layer)?, args, Stream::BLOCKING)?;
-        assert_eq!(x, [bf16(expected); H]);
+        assert_eq!(run_on_ones(&context, &layer)?, [bf16(expected); H]);
     }
     Ok(())
 }
@@ -142,16 +150,7 @@ fn its_four_bit_weights_may_be_packed_for_e4m3() -> Result<()> {
         ..default()
     }];
     let layer = Layer::new(&context, LayerOptions { banks, ..default() })?;
-    let bf16 = |value: f32| (value.to_bits() >> 16) as u16;
-    let mut x = [bf16(1.0); H];
-    let args = LayerArgs {
-        output: TensorMut::new(&mut x, Bf16, &[1, H])?,
-        ids: Tensor::new(&[0i32], I32, &[1, 1])?,
-        weights: Tensor::new(&[1.0f32], F32, &[1, 1])?,
-        ..default()
-    };
-    layer.run_in_place(&mut workspace(&context, &layer)?, args, Stream::BLOCKING)?;
-    assert_eq!(x, [bf16(1024.0); H]);
+    assert_eq!(run_on_ones(&context, &layer)?, [bf16(1024.0); H]);
     Ok(())
 }
 
