@@ -4,6 +4,7 @@ from ._activation import Activation
 from ._align import align_batched, align_batched_lengths, align_lengths
 from ._balance import rebalance
 from ._bank import Bank
+from ._blocks import Blocks
 from ._buffers import DeviceArray
 from ._context import Context, ContextInfo
 from ._errors import Error, Status
@@ -22,6 +23,7 @@ from ._workspace import Workspace
 __all__ = [
     "Activation",
     "Bank",
+    "Blocks",
     "Context",
     "ContextInfo",
     "DeviceArray",

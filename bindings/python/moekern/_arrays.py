@@ -34,6 +34,7 @@ _DTYPES = {
     "bfloat16": _abi.DTYPE_BF16,
     "float16": _abi.DTYPE_F16,
     "float8_e4m3fn": _abi.DTYPE_F8_E4M3,
+    "int8": _abi.DTYPE_I8,
     "int32": _abi.DTYPE_I32,
     "int64": _abi.DTYPE_I64,
     "uint32": _abi.DTYPE_U32,

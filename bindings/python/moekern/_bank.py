@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 from . import _abi
 from ._activation import ActivationLike, describe_activation
 from ._arrays import Array, alias, extended_view, shape_of
+from ._blocks import Blocks
 from ._devices import Device
 from ._errors import Error, choice
 from ._library import sized
@@ -20,6 +21,7 @@ from ._weights import (
     matrix,
     quantization_code,
     scale_count,
+    weights_shape,
 )
 
 GateUp = Array | tuple[Array, Array]
@@ -39,7 +41,8 @@ class Bank:
     tuple of gate and up, each [E, I, H]. If "ungated", it is up alone. Its scale and its bias are
     laid out as it is. For one expert, all arrays may leave E out.
 
-    Four-bit and lossless weights are each a `Packed`, so gated ones come as a tuple.
+    Four-bit and lossless weights are each a `Packed`, so gated ones come as a tuple. GGUF, int8
+    and MXFP8 weights are `Blocks`, fused or not, which hold their scales.
 
     float8_e4m3fn weights have float or e8m0 scales: one for each 128 x 128 block, with gate and up
     in blocks of their own; one for each channel, [E, N, 1]; or one for each matrix: [E], or for
@@ -74,8 +77,7 @@ def describe_bank(bank: Bank, device: Device) -> "ctypes._Pointer[_abi.Bank]":
     first: list[Any] = [bank.gate_up, bank.gate_up_scale, bank.gate_up_bias]
     down: list[Any] = [bank.down, bank.down_scale, bank.down_bias]
     channel = block_offset("first_channel", bank.first_channel)
-    shape = bank.down.shape if isinstance(bank.down, Packed) else shape_of("down", bank.down, 2, 3)
-    if len(shape) == 2:
+    if len(weights_shape("down", bank.down, 2, 3)) == 2:
         first = list(map(_with_experts, _GATE_UP_NAMES, first))
         down = list(map(_with_experts, _DOWN_NAMES, down))
     if isinstance(bank.gate_up, tuple):
@@ -111,8 +113,8 @@ def _with_experts(name: str, part: Any) -> Any:
         return tuple(_with_experts(name, each) for each in part)
     if part is None or isinstance(part, Packed):
         return part
-    shape_of(name, part, 0, 1, 2)
-    return alias(part)[None]
+    weights_shape(name, part, 0, 1, 2)
+    return (part if isinstance(part, Blocks) else alias(part))[None]
 
 
 def _checked_pair(name: str, part: Any) -> tuple[Any, Any]:
@@ -126,7 +128,7 @@ def _checked_pair(name: str, part: Any) -> tuple[Any, Any]:
 def _split(layout: Layout, channel: int, values: Any, scales: Any, bias: Any) -> list[Any]:
     """The values, scales and bias of the gate, and those of up."""
     interleaved = layout == "interleaved"
-    shape_of("gate_up", values, 3)
+    weights_shape("gate_up", values, 3)
     if bias is not None:
         shape_of("gate_up_bias", bias, 2)
     pairs = (

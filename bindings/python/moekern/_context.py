@@ -10,7 +10,7 @@ from . import _abi
 from ._arrays import device_of, learn_dtype
 from ._buffers import DeviceArray
 from ._devices import CPU, NOWHERE, Device, parse_device
-from ._errors import INT_MAX, Error, integer
+from ._errors import INT_MAX, Error, choice, integer
 from ._library import Owner, call, free_dropped, sized
 
 
@@ -21,7 +21,7 @@ class ContextInfo:
     sm_version: int  # 90 for Hopper; 0 on the CPU
     workers: int  # threads or SMs in use
     name: str
-    kernels: str  # such as "sm_90a", "portable_sm_80", "avx2" or "portable"
+    kernels: str  # such as "sm_90a", "portable_sm_80", "amx", "avx2", "neon" or "portable"
 
 
 class Context(Owner):
@@ -29,7 +29,8 @@ class Context(Owner):
 
     `device` is "cpu", "cuda" (torch's current device), "cuda:N" or a torch.device. `threads`
     concerns the CPU, `pdl` and `max_sms` a GPU; a count of 0 means all there are. `portable` forces
-    the kernels that any processor, or any GPU from sm_80 on, can run.
+    the kernels that any processor, or any GPU from sm_80 on, can run. So does `kernels="portable"`,
+    while "avx2" and "avx512" give the CPU's best that go no further than that instruction set.
     """
 
     def __init__(
@@ -39,12 +40,15 @@ class Context(Owner):
         pdl: bool = True,
         max_sms: int = 0,
         portable: bool = False,
+        kernels: _abi.KernelsName = "best",
     ) -> None:
+        if portable and kernels not in ("best", "portable"):
+            raise Error(f"kernels is {kernels!r}; it must be 'portable', as portable is True")
         place = parse_device(device)
         options = sized(
             _abi.ContextOptions,
             backend=_abi.BACKEND_CPU if place is CPU else _abi.BACKEND_CUDA,
-            kernels=_abi.KERNELS_PORTABLE if portable else _abi.KERNELS_BEST,
+            kernels=choice("kernels", "portable" if portable else kernels, _abi.KERNELS_BY_NAME),
             threads=integer("threads", threads, 0, _abi.MAX_THREADS),
             device=max(place.ordinal, 0),
             pdl=_abi.PDL_ON if pdl else _abi.PDL_OFF,

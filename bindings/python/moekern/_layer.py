@@ -23,6 +23,7 @@ from ._arrays import (
     view_bytes,
 )
 from ._bank import Bank, GateUp, GateUpWeights, describe_bank
+from ._blocks import Blocks
 from ._buffers import DeviceArray
 from ._context import Context, context_for
 from ._devices import NOWHERE, is_traced
@@ -362,7 +363,7 @@ def _kept(values: Iterable[Any]) -> list[Any]:
     for value in values:
         if isinstance(value, tuple | list):
             found += _kept(value)
-        elif isinstance(value, Bank | Norm | Latent):
+        elif isinstance(value, Bank | Blocks | Norm | Latent):
             found += _kept(vars(value).values())
         elif isinstance(value, Packed):
             found += _kept([value._data, value._global_scales])
@@ -380,6 +381,8 @@ def _experts_and_hidden(bank: Bank) -> tuple[int, int]:
 
 def _first_array(weights: object) -> object:
     first = weights[0] if isinstance(weights, tuple) and weights else weights
+    if isinstance(first, Blocks):
+        return first._values
     return first._data if isinstance(first, Packed) else first
 
 

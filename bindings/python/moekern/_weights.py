@@ -19,6 +19,7 @@ from ._arrays import (
     shape_of,
     view,
 )
+from ._blocks import Blocks
 from ._context import Context, checked_context, context_for
 from ._devices import NOWHERE, Device
 from ._errors import Error, choice, integer
@@ -26,7 +27,7 @@ from ._foreign import takes_dlpack
 from ._library import call, sized
 from ._packed import Packed
 
-Weights = Array | Packed
+Weights = Array | Packed | Blocks
 Quantization = Literal["groups", "power_of_two", "tokens", "none"]
 
 _QUANTIZATIONS = {
@@ -53,6 +54,16 @@ def block_offset(name: str, value: int) -> int:
     return integer(name, value, 0, FP8_BLOCK - 1)
 
 
+def weights_shape(name: str, weights: Any, *ranks: int) -> tuple[int, ...]:
+    """Like `shape_of`, for weights of any kind."""
+    if not isinstance(weights, Packed | Blocks):
+        return shape_of(name, weights, *ranks)
+    if len(shape := weights.shape) not in ranks:
+        allowed = " or ".join(map(str, ranks))
+        raise Error(f"{name} has shape {list(shape)}; it must have {allowed} dimensions")
+    return shape
+
+
 def matrix(
     names: tuple[str, str, str],
     values: Any,
@@ -70,12 +81,19 @@ def matrix(
             found = "where its shard starts" if scales is None else scale_name
             raise Error(f"{name} is a Packed; {found} must be given to pack, and not here")
         result = values._describe(name, device)
+    elif isinstance(values, Blocks):
+        if scales is not None:
+            raise Error(f"{name} is a Blocks; {scale_name} must be given to that, and not here")
+        if first_row or first_col:
+            raise Error(f"{name} is a Blocks; its shard must start where a block does")
+        result = values._describe(name, device)
     else:
         tensor = view(name, values, rank, device)
         if (tensor.dtype == _abi.DTYPE_F8_E4M3) != (scales is not None):
             raise Error(
                 f"{name} has dtype {values.dtype}; {scale_name} must be given "
-                "with float8_e4m3fn weights, and only with them. Four-bit ones go through pack"
+                "with float8_e4m3fn weights, and only with them. Four-bit ones go through pack, "
+                "and int8 and GGUF ones into Blocks"
             )
         result = _abi.Matrix(_MATRIX_SIZE, tensor)
     if is_shard := first_row or first_col:
@@ -113,7 +131,7 @@ def halves(name: str, fused: Any, interleaved: bool = False) -> tuple[Any, Any]:
     rows, odd = divmod(fused.shape[1], 2)
     if odd:
         raise Error(f"{name} has shape {list(fused.shape)}; it must have as many up as gate rows")
-    fused = alias(fused)
+    fused = fused if isinstance(fused, Blocks) else alias(fused)
     return (fused[:, ::2], fused[:, 1::2]) if interleaved else (fused[:, :rows], fused[:, rows:])
 
 

@@ -10,7 +10,7 @@ import ml_dtypes
 import moekern
 import numpy as np
 import pytest
-from moekern import _abi, _layer, _library
+from moekern import _abi, _blocks, _layer, _library
 
 BF16, E4M3, E8M0 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu
 T, E, K, H = 2, 4, 2, 128
@@ -42,6 +42,7 @@ def use_contexts() -> None:
     context = moekern.Context(threads=1, portable=True)
     assert context.info.workers == 1
     context.upload(ONE), context.synchronize()
+    moekern.Context(threads=1, kernels="avx2"), moekern.Context(threads=1, kernels="avx512")
     with pytest.raises(moekern.Error):
         moekern.Context("cuda:999", pdl=False, max_sms=1)
 
@@ -92,6 +93,19 @@ def use_packing() -> None:
     for encoding in _abi.PACKED_ENCODING_BY_NAME:
         with pytest.raises(moekern.Error):  # f32 arrays suit none, but the library must be asked
             moekern.pack(ones(1, 1, 1), ones(1, 1, 1), encoding, zero_points=ones(1, 1, 1))
+
+
+def use_blocks() -> None:
+    x, blocks = ones(T, 256, dtype=BF16), (moekern.align(IDS[:, :1], 1, 16), 16)
+    for weights in (
+        moekern.Blocks(ones(16, 256, dtype="b"), "int8", ones(16, 2), input_dtype="int8"),
+        moekern.Blocks(ones(16, 256, dtype=E4M3), "mxfp8", ones(16, 8, dtype=E8M0)),
+        *(
+            moekern.Blocks(ones(16, 256 // count * size, dtype="B"), encoding)
+            for encoding, (count, size) in _blocks.GGUF_BLOCKS.items()
+        ),
+    ):
+        moekern.gemm(x, weights, *blocks)
 
 
 def use_layers() -> None:
@@ -195,7 +209,8 @@ def watching() -> Iterator[Seen]:
 @pytest.fixture(scope="module")
 def seen() -> Seen:
     with watching() as seen:
-        use_contexts(), use_routing(), use_stages(), use_packing(), use_layers(), use_exchanges()
+        use_contexts(), use_routing(), use_stages(), use_packing(), use_blocks()
+        use_layers(), use_exchanges()
     return seen
 
 
