@@ -15,7 +15,7 @@ LOCK = ROOT / "requirements.txt"
 PINS = dict(re.findall(r"^(\S+)==(\S+)", LOCK.read_text(), re.MULTILINE))
 # Other versions of these give other verdicts. Of the other packages, any version will do.
 EXACT = {"mypy", "ruff", "torch", "transformers"}
-BINDING_PACKAGES = ("numpy", "ml_dtypes", "torch", "transformers", "safetensors")
+BINDING_PACKAGES = ("numpy", "ml_dtypes", "torch", "transformers", "safetensors", "gguf")
 BENCH_PACKAGES = (*BINDING_PACKAGES, "matplotlib")
 TEST_PACKAGES = (*BENCH_PACKAGES, "pytest", "accelerate", "peft")
 
