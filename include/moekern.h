@@ -174,7 +174,8 @@ enum {
   MOEKERN_DTYPE_I64 = 6,
   MOEKERN_DTYPE_U32 = 7,
   MOEKERN_DTYPE_U8 = 8,
-  MOEKERN_DTYPE_F8_E8M0 = 9 /* 2^(byte - 127), and 255 is NaN; also called ue8m0 */
+  MOEKERN_DTYPE_F8_E8M0 = 9, /* 2^(byte - 127), and 255 is NaN; also called ue8m0 */
+  MOEKERN_DTYPE_I8 = 10
 };
 
 #define MOEKERN_MAX_RANK 4 /* part of a layout, so it never rises */
@@ -238,7 +239,31 @@ enum {
   /* bf16 `values` [N, K] are the weights, which moekern_pack stores in about 12
    * bits each. Whatever they are, results have the bits that PLAIN gives. The
    * call's half dtype must be bf16. */
-  MOEKERN_ENCODING_LOSSLESS = 8
+  MOEKERN_ENCODING_LOSSLESS = 8,
+
+  /* The rest run on the CPU alone, and are UNSUPPORTED on CUDA. */
+
+  /* value * scales[n][group], with values [N, K] that are i8, or u8 and then 128
+   * too large, and float scales [N, G]. K is a multiple of 32. block_cols is a
+   * multiple of 32 or, for a scale per channel, at least K; 0 means 128. */
+  MOEKERN_ENCODING_INT8 = 9,
+  /* The same with e4m3 values, and e8m0 or u8 scales. block_cols is 32 or 0. */
+  MOEKERN_ENCODING_MXFP8 = 10,
+  /* GGUF's types. `values` are u8 [N, K / C * B]: each row as the file has it, in
+   * blocks of C weights in B bytes, which hold their own scales. */
+  MOEKERN_ENCODING_GGUF_Q4_0 = 11,   /* 32 in 18 */
+  MOEKERN_ENCODING_GGUF_Q4_1 = 12,   /* 32 in 20 */
+  MOEKERN_ENCODING_GGUF_Q5_0 = 13,   /* 32 in 22 */
+  MOEKERN_ENCODING_GGUF_Q5_1 = 14,   /* 32 in 24 */
+  MOEKERN_ENCODING_GGUF_Q8_0 = 15,   /* 32 in 34 */
+  MOEKERN_ENCODING_GGUF_Q2_K = 16,   /* 256 in 84 */
+  MOEKERN_ENCODING_GGUF_Q3_K = 17,   /* 256 in 110 */
+  MOEKERN_ENCODING_GGUF_Q4_K = 18,   /* 256 in 144 */
+  MOEKERN_ENCODING_GGUF_Q5_K = 19,   /* 256 in 176 */
+  MOEKERN_ENCODING_GGUF_Q6_K = 20,   /* 256 in 210 */
+  MOEKERN_ENCODING_GGUF_IQ4_NL = 21, /* 32 in 18 */
+  MOEKERN_ENCODING_GGUF_IQ4_XS = 22, /* 256 in 136 */
+  MOEKERN_ENCODING_GGUF_MXFP4 = 23   /* 32 in 17 */
 };
 
 enum {
@@ -248,14 +273,17 @@ enum {
   MOEKERN_CONTENTS_SETTLED = 1
 };
 
-/* One weight matrix per expert, N outputs by K inputs. Plain and scaled weights
- * are used where they lie; four-bit and lossless ones go through moekern_pack
- * first. If E is 1, all tensors may leave that dimension out together. What an
- * encoding does not use is absent or zero. Other block shapes are UNSUPPORTED.
+/* One weight matrix per expert, N outputs by K inputs. Four-bit weights, which
+ * are those from MXFP4 to AWQ, and lossless ones go through moekern_pack first.
+ * All others are used where they lie. If E is 1, all tensors may leave that
+ * dimension out together. What an encoding does not use is absent or zero. Other
+ * block shapes are UNSUPPORTED.
  *
- * Scaled or four-bit weights that meet half activations are worked out as the
- * kernel runs, and may be rounded to that dtype. Scales per channel and global
- * scales are always kept out of that: they multiply the sums, in fp32. */
+ * Quantised weights that meet half activations are worked out as the kernel runs,
+ * and may be rounded to that dtype. Scaled weights' scales per channel and global
+ * scales are always kept out of that: they multiply the sums, in fp32. The CPU
+ * keeps INT8 and GGUF weights exact, and rounds each 128 activations of a row to
+ * steps of about 2^-15 of their largest. If one is not finite, all count as NaN. */
 typedef struct moekern_matrix {
   size_t struct_size;
   moekern_tensor values; /* wide, unless they are packed */
@@ -285,7 +313,11 @@ typedef struct moekern_matrix {
    * MXFP4 and int4 MOEKERN_DTYPE_F8_E4M3. Later calls must give what moekern_pack
    * had. Weights for e4m3 take no other activations. They are exact, but for a
    * group of MXFP4 whose scale is under 2^-11 of the largest in its 128 columns, or
-   * under 2^-51 of the largest in its row: its values are rounded to that scale. */
+   * under 2^-51 of the largest in its row: its values are rounded to that scale.
+   *
+   * With INT8 and GGUF weights it is 0 or MOEKERN_DTYPE_I8. Activations are half
+   * either way, but with I8 the GEMM rounds each 128 of a row to steps of 1/127 of
+   * their largest. That is faster, and costs 1 to 2% of error. */
   int input_dtype;
   int reserved; /* zero */
 } moekern_matrix;
@@ -358,7 +390,12 @@ enum {
   MOEKERN_KERNELS_BEST = 0,
   /* CPU: plain C++, whatever the processor offers. CUDA: the kernels that
    * every GPU from sm_80 on can run, even on Hopper, which has faster ones. */
-  MOEKERN_KERNELS_PORTABLE = 1
+  MOEKERN_KERNELS_PORTABLE = 1,
+  /* CPU: the best that go no further than this instruction set. CUDA: as BEST.
+   * BEST asks Linux for AMX where there is one. The whole process is then refused
+   * signal stacks too small for its registers, which take 8 KB. */
+  MOEKERN_KERNELS_AVX2 = 2,
+  MOEKERN_KERNELS_AVX512 = 3
 };
 
 /* Programmatic dependent launch lets a kernel start while the one before it in
@@ -417,8 +454,9 @@ typedef struct moekern_context_info {
   int sm_version;     /* CUDA: the GPU's, such as 90 for Hopper; CPU: 0 */
   int workers;        /* threads or SMs in use */
   char name[128];     /* the device, for people to read */
-  /* CPU: "avx2" or "portable". CUDA: "sm_90a", or "portable_sm_" and the
-   * architecture that the code was built for, such as "portable_sm_80". */
+  /* CPU: "amx", "avx512", "avx2", "neon" or "portable". CUDA: "sm_90a", or
+   * "portable_sm_" and the architecture that the code was built for, such as
+   * "portable_sm_80". */
   char kernels[32];
 } moekern_context_info;
 

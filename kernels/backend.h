@@ -10,7 +10,7 @@
 namespace moekern {
 
 struct BackendOptions {
-  bool portable = false;
+  int kernels = MOEKERN_KERNELS_BEST;
   int threads = 0;    // 0: one per usable processor
   std::string name{}; // of the processor
   int device = 0;

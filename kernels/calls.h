@@ -20,17 +20,19 @@ struct Matrix {
   int64_t expert_stride = 0; // in elements, and never zero
   int64_t row_stride = 0;
   Format format{};
-  // Float or e8m0, with a row for each kScaleBlock rows. Only e4m3 values have them, and not if
-  // their scales are per channel: those are `factors`.
+  // Float or e8m0. Scaled weights have a row of them for each kScaleBlock rows, unless their scales
+  // are per channel: those are `factors`. int8 and MXFP8 have one for each row and `group` columns.
   Table scales{};
   int scale_col_stride = 0; // 1, or 0 if one scale serves all columns
   int first_row = 0;        // within the first block of `scales`; multiples of 16
   int first_col = 0;
   int overflow_entries = 0; // that each expert of lossless weights has room for
   // A row's result is (sum * factor) * route weight + bias.
-  Table factors{};      // float or e8m0
-  Table bias{};         // float
-  bool settled = false; // as MOEKERN_CONTENTS_SETTLED
+  Table factors{};               // float or e8m0
+  Table bias{};                  // float
+  bool settled = false;          // as MOEKERN_CONTENTS_SETTLED
+  bool eight_bit_inputs = false; // of integer blocks
+  int group = 0;
 
   constexpr bool present() const { return dtype != DType::none; }
 };

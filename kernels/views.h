@@ -9,7 +9,7 @@
 
 namespace moekern {
 
-// u32 arrives as i32.
+// u32 arrives as i32, and i8 as u8.
 enum class DType : int {
   none = MOEKERN_DTYPE_NONE,
   f32 = MOEKERN_DTYPE_F32,
@@ -47,6 +47,7 @@ private:
 };
 
 constexpr auto kU32 = static_cast<DType>(MOEKERN_DTYPE_U32);
+constexpr auto kI8 = static_cast<DType>(MOEKERN_DTYPE_I8);
 constexpr DTypes kHalfTypes{DType::bf16, DType::f16};
 constexpr DTypes kFloatTypes = kHalfTypes.with(DType::f32);
 constexpr DTypes kIdTypes{DType::i32, kU32, DType::i64};

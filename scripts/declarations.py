@@ -37,7 +37,7 @@ ENUMS = {
 }
 # Go keeps the capitals of these words. Others get one capital.
 GO_WORDS = "AWQ BF16 CPU CUDA DType EPLB GELU GPTQ IDs MXFP4 NCCL NVFP4 OK PDL ReLU ReLU2 SiLU"
-GO_WORDS += " SparseMixer"
+GO_WORDS += " SparseMixer AVX2 AVX512 GGUF IQ4 MXFP8 NL XS"
 RUST_TYPES = {"int": "c_int", "char": "c_char", "void": "c_void", "size_t": "usize", "float": "f32"}
 
 
@@ -71,7 +71,8 @@ def python(header: Header) -> Iterator[str]:
     yield f"from ctypes import CFUNCTYPE, POINTER, Structure, {scalars}"
     yield "from typing import Any, Literal\n"
     yield from (f"{_short(name)} = {value}" for name, value in header.constants.items())
-    packed = {k: v for k, v in header.enums["ENCODING"].items() if k not in ("PLAIN", "SCALED")}
+    encodings = header.enums["ENCODING"]
+    packed = {k: v for k, v in encodings.items() if encodings["SCALED"] < v < encodings["INT8"]}
     for prefix, members in (header.enums | {"PACKED_ENCODING": packed}).items():
         choices = {name.lower(): value for name, value in members.items()}
         yield f"\n{camel(prefix)}Name = Literal{json.dumps(list(choices))}"

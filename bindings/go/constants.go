@@ -56,21 +56,37 @@ const (
 	DTypeU32    DType = C.MOEKERN_DTYPE_U32
 	DTypeU8     DType = C.MOEKERN_DTYPE_U8
 	DTypeF8E8M0 DType = C.MOEKERN_DTYPE_F8_E8M0
+	DTypeI8     DType = C.MOEKERN_DTYPE_I8
 )
 
 // Encoding says how a matrix's tensors give its weights.
 type Encoding int32
 
 const (
-	EncodingPlain    Encoding = C.MOEKERN_ENCODING_PLAIN
-	EncodingScaled   Encoding = C.MOEKERN_ENCODING_SCALED
-	EncodingMXFP4    Encoding = C.MOEKERN_ENCODING_MXFP4
-	EncodingNVFP4    Encoding = C.MOEKERN_ENCODING_NVFP4
-	EncodingInt4     Encoding = C.MOEKERN_ENCODING_INT4
-	EncodingGPTQ     Encoding = C.MOEKERN_ENCODING_GPTQ
-	EncodingGPTQV2   Encoding = C.MOEKERN_ENCODING_GPTQ_V2
-	EncodingAWQ      Encoding = C.MOEKERN_ENCODING_AWQ
-	EncodingLossless Encoding = C.MOEKERN_ENCODING_LOSSLESS
+	EncodingPlain     Encoding = C.MOEKERN_ENCODING_PLAIN
+	EncodingScaled    Encoding = C.MOEKERN_ENCODING_SCALED
+	EncodingMXFP4     Encoding = C.MOEKERN_ENCODING_MXFP4
+	EncodingNVFP4     Encoding = C.MOEKERN_ENCODING_NVFP4
+	EncodingInt4      Encoding = C.MOEKERN_ENCODING_INT4
+	EncodingGPTQ      Encoding = C.MOEKERN_ENCODING_GPTQ
+	EncodingGPTQV2    Encoding = C.MOEKERN_ENCODING_GPTQ_V2
+	EncodingAWQ       Encoding = C.MOEKERN_ENCODING_AWQ
+	EncodingLossless  Encoding = C.MOEKERN_ENCODING_LOSSLESS
+	EncodingInt8      Encoding = C.MOEKERN_ENCODING_INT8
+	EncodingMXFP8     Encoding = C.MOEKERN_ENCODING_MXFP8
+	EncodingGGUFQ4_0  Encoding = C.MOEKERN_ENCODING_GGUF_Q4_0
+	EncodingGGUFQ4_1  Encoding = C.MOEKERN_ENCODING_GGUF_Q4_1
+	EncodingGGUFQ5_0  Encoding = C.MOEKERN_ENCODING_GGUF_Q5_0
+	EncodingGGUFQ5_1  Encoding = C.MOEKERN_ENCODING_GGUF_Q5_1
+	EncodingGGUFQ8_0  Encoding = C.MOEKERN_ENCODING_GGUF_Q8_0
+	EncodingGGUFQ2K   Encoding = C.MOEKERN_ENCODING_GGUF_Q2_K
+	EncodingGGUFQ3K   Encoding = C.MOEKERN_ENCODING_GGUF_Q3_K
+	EncodingGGUFQ4K   Encoding = C.MOEKERN_ENCODING_GGUF_Q4_K
+	EncodingGGUFQ5K   Encoding = C.MOEKERN_ENCODING_GGUF_Q5_K
+	EncodingGGUFQ6K   Encoding = C.MOEKERN_ENCODING_GGUF_Q6_K
+	EncodingGGUFIQ4NL Encoding = C.MOEKERN_ENCODING_GGUF_IQ4_NL
+	EncodingGGUFIQ4XS Encoding = C.MOEKERN_ENCODING_GGUF_IQ4_XS
+	EncodingGGUFMXFP4 Encoding = C.MOEKERN_ENCODING_GGUF_MXFP4
 )
 
 // Contents says whether earlier work may still write a matrix.
@@ -126,6 +142,8 @@ type Kernels int32
 const (
 	KernelsBest     Kernels = C.MOEKERN_KERNELS_BEST
 	KernelsPortable Kernels = C.MOEKERN_KERNELS_PORTABLE
+	KernelsAVX2     Kernels = C.MOEKERN_KERNELS_AVX2
+	KernelsAVX512   Kernels = C.MOEKERN_KERNELS_AVX512
 )
 
 // PDL switches programmatic dependent launch.

@@ -86,7 +86,7 @@ func (d DType) Size() int {
 		return 4
 	case DTypeBF16, DTypeF16:
 		return 2
-	case DTypeF8E4M3, DTypeF8E8M0, DTypeU8:
+	case DTypeF8E4M3, DTypeF8E8M0, DTypeI8, DTypeU8:
 		return 1
 	}
 	return 0

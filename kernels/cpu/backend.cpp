@@ -11,20 +11,10 @@
 namespace moekern::cpu {
 namespace {
 
-const Kernels &best_kernels() {
-#ifdef __x86_64__
-  // Every processor with these two has F16C, which older compilers cannot ask about.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    return kAvx2Kernels;
-  }
-#endif
-  return kPortableKernels;
-}
-
 class CpuBackend final : public Backend {
 public:
   explicit CpuBackend(const BackendOptions &options)
-      : machine_{options.portable ? kPortableKernels : best_kernels(), Pool(options.threads)},
+      : machine_{choose_kernels(options.kernels), Pool(options.threads)},
         info_{.backend = MOEKERN_BACKEND_CPU,
               .workers = machine_.pool.threads(),
               .name = options.name,

@@ -4,6 +4,7 @@
 #include "kernels/calls.h"
 #include "kernels/formats/packing.h"
 
+#include <algorithm>
 #include <cstdint>
 
 namespace moekern::cpu {
@@ -23,6 +24,26 @@ constexpr int kWidenedInputs = kTaskRows * kMicropanelDepth;
 constexpr int kSumStride = 2 * kTaskColumns + 16;
 constexpr size_t kOwnMicropanelBytes = sizeof(float) * kMicropanelRows * kMicropanelDepth;
 
+// Integer blocks are multiplied in chunks of columns, with groups of at least 16.
+constexpr int kChunkCols = 256;
+constexpr int kChunkGroups = kChunkCols / 16;
+
+// A chunk of one input row, as integers.
+struct alignas(32) InputChunk {
+  std::array<int8_t, kChunkCols> codes;
+  // Each group's sum times minus the weights' zero, or if they have minimums its bits as a float.
+  std::array<int32_t, kChunkGroups> sums;
+  std::array<float, kChunkCols / kScaleBlock> scales;
+};
+
+// The rows of integers that stand for one of inputs.
+constexpr int integer_terms(const Matrix &matrix) { return matrix.eight_bit_inputs ? 1 : 2; }
+
+// The kernels for integer blocks, and those of AMX, keep all of a task's inputs in a form of their
+// own, with room for a multiple of kKeptRows. Tasks have fewer rows if that keeps them in L2.
+constexpr int kKeptRows = 16;
+constexpr size_t kKeptInputBytes = 1 << 20;
+
 // One thread's scratch memory.
 struct TaskMemory {
   float *inputs = nullptr;             // rows * K, or input_limit if that is less
@@ -30,6 +51,8 @@ struct TaskMemory {
   std::byte *own_micropanel = nullptr; // kOwnMicropanelBytes, to pad or dequantise in
   float *sums = nullptr;               // rows * kSumStride
   int input_limit = kWidenedInputs;    // at least rows * kMicropanelDepth
+  std::byte *kept_inputs = nullptr;    // as Kernels::kept_row_bytes() says
+  std::byte *dequantized = nullptr;    // as Kernels::dequantized_bytes() says
 };
 
 struct Task {
@@ -39,25 +62,14 @@ struct Task {
   int first_column = 0;
   int columns = 0;
   const PositionScaling *scaling = nullptr; // by route
-  bool packed = false;
-
-  constexpr int micropanels() const { return ceil_div(columns, kMicropanelRows); }
-  // The columns are one band, or if packed a band for each panel. Micropanel p of a band holds its
-  // columns p, p + band_micropanels() and so on, and its sums lie side by side.
-  constexpr int band_micropanels() const { return packed ? kPanelMicropanels : micropanels(); }
-
-  // Calls visit(column, the place of its sum), also for the columns that pad the last micropanels.
-  template <class Visit> void for_each_place(const Visit &visit) const {
-    const int apart = band_micropanels();
-    for (int band = 0; band < columns; band += apart * kMicropanelRows) {
-      for (int index = 0; index < apart; ++index) {
-        for (int n = 0; n < kMicropanelRows; ++n) {
-          visit(band + n * apart + index, band + index * kMicropanelRows + n);
-        }
-      }
-    }
-  }
+  bool repeats_routes = false; // those of the thread's last task, whose inputs it has kept
 };
+
+static inline void clear_sums(const GemmCall &call, const Task &task, float *sums) {
+  for (ptrdiff_t row = 0; row < task.rows; ++row) {
+    std::fill_n(sums + row * kSumStride, call.up.present() ? 2 * kTaskColumns : kTaskColumns, 0.0F);
+  }
+}
 
 // Leaves a task's sums in its memory. Plain and e4m3 weights may have what only linear() brings:
 // any N and K, and mixed float dtypes.
@@ -68,6 +80,9 @@ using MultiplyTable = std::array<std::array<Multiply, kActivationTypes>, kLayout
 
 // Those of one instruction set.
 struct Kernels {
+  constexpr Multiply &entry(Layout weights, ActivationType activations) {
+    return multiply[static_cast<size_t>(weights)][static_cast<size_t>(activations)];
+  }
   constexpr Multiply multiply_for(Layout weights, ActivationType activations) const {
     return multiply[static_cast<size_t>(weights)][static_cast<size_t>(activations)];
   }
@@ -76,7 +91,26 @@ struct Kernels {
     finish(call, task, memory.sums);
   }
 
+  // 0 if it keeps none. This and the next hold for either half dtype.
+  constexpr size_t kept_row_bytes(const Matrix &matrix) const {
+    if (row_of(matrix.format.layout).blocks.present()) {
+      return sizeof(InputChunk) * integer_terms(matrix) * ceil_div(matrix.cols, kChunkCols);
+    }
+    return takes_tiles(matrix) ? sizeof(uint16_t) * round_up(matrix.cols, 32) : 0;
+  }
+  constexpr size_t dequantized_bytes(const Matrix &matrix) const {
+    return takes_tiles(matrix) && matrix.format.layout != layouts::kPlain
+               ? sizeof(uint16_t) * 2 * kKeptRows * round_up(matrix.cols, kMicropanelDepth)
+               : 0;
+  }
+  constexpr bool takes_tiles(const Matrix &matrix) const {
+    const Layout layout = matrix.format.layout;
+    return has_tiles && !row_of(layout).blocks.present() && !is_expanded(layout) &&
+           (layout != layouts::kPlain || matrix.dtype == DType::bf16);
+  }
+
   const char *name;
+  bool has_tiles; // AMX's, which multiply bf16
   MultiplyTable multiply;
   void (*finish)(const GemmCall &call, const Task &task, float *sums);
   void (*quantize_row)(const QuantizeCall &call, int row);
@@ -84,6 +118,14 @@ struct Kernels {
 };
 
 extern const Kernels kPortableKernels;
-extern const Kernels kAvx2Kernels; // on x86-64 only; needs AVX2, FMA and F16C
+// These exist on x86-64 alone, and each needs more than the one before.
+extern const Kernels kAvx2Kernels;   // AVX2, FMA and F16C
+extern const Kernels kAvx512Kernels; // AVX-512 F, BW, DQ, VL and VNNI
+extern const Kernels kAmxKernels;    // AMX for bf16 and int8, and Linux's leave
+// On aarch64 alone.
+extern const Kernels kNeonKernels; // dot products
+
+// The best that this processor runs, within a MOEKERN_KERNELS_*.
+const Kernels &choose_kernels(int wanted);
 
 } // namespace moekern::cpu

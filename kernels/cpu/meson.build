@@ -17,6 +17,24 @@ if host_machine.cpu_family() == 'x86_64'
     cpp_args: cpu_arguments + ['-mavx2', '-mfma', '-mf16c'],
     kwargs: cpu_library_options,
   )
+  cpu_instruction_sets += static_library(
+    'moekern_cpu_avx512',
+    'isa/avx512.cpp',
+    cpp_args: [
+      cpu_arguments,
+      ['-mfma', '-mf16c', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mavx512vnni'],
+      '-Wno-uninitialized', # GCC 12's own intrinsics set these off
+      meson.get_compiler('cpp').get_supported_arguments('-Wno-maybe-uninitialized'),
+    ],
+    kwargs: cpu_library_options,
+  )
+elif host_machine.cpu_family() == 'aarch64'
+  cpu_instruction_sets += static_library(
+    'moekern_cpu_neon',
+    'isa/neon.cpp',
+    cpp_args: cpu_arguments + ['-march=armv8.2-a+dotprod'],
+    kwargs: cpu_library_options,
+  )
 endif
 
 cpu_backend_dep = declare_dependency(
@@ -32,6 +50,7 @@ cpu_backend_dep = declare_dependency(
     'norm.cpp',
     'pack.cpp',
     'pool.cpp',
+    'isa/choice.cpp',
     'isa/portable.cpp',
     'repack.cpp',
     'route.cpp',

@@ -41,7 +41,7 @@ Bank bank_of(const GemmCall &call) {
 std::unique_ptr<KernelSet> load_kernel_set(const Device &device, const BackendOptions &options,
                                            Kernels &kernels) {
   if constexpr (MOEKERN_WITH_SM90) {
-    if (device.architecture() == kHopper && !options.portable) {
+    if (device.architecture() == kHopper && options.kernels != MOEKERN_KERNELS_PORTABLE) {
       return sm90::load_kernel_set(device, kernels);
     }
   }

@@ -23,9 +23,9 @@ constexpr Layout kE4m3{3};
 // A layout, with the choices that it leaves to each matrix.
 struct Format {
   Layout layout = layouts::kPlain;
-  bool coarse = false; // no group of scales ends within 128 columns
-  bool zero_points = false;
-  bool f16_scales = false; // else those of two bytes are bf16
+  bool coarse = false;      // no group of scales ends within 128 columns
+  bool zero_points = false; // with int8: the values are unsigned
+  bool f16_scales = false;  // else those of two bytes are bf16
 
   constexpr bool operator==(const Format &) const = default;
 };

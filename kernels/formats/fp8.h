@@ -1,4 +1,4 @@
-// e4m3 weights, with scales by block, by channel or for the whole matrix.
+// e4m3 weights, with scales by block, by channel or for the whole matrix; and MXFP8.
 #pragma once
 
 #include "kernels/formats/traits.h"
@@ -18,6 +18,22 @@ template <> struct EncodingTraits<MOEKERN_ENCODING_SCALED> {
                                     .layout = layouts::kE4m3,
                                     .values = {DType::e4m3},
                                     .scales = kFloatTypes.with(DType::e8m0)};
+};
+
+namespace layouts {
+constexpr Layout kMxfp8{9};
+} // namespace layouts
+
+template <> struct LayoutTraits<layouts::kMxfp8> : LayoutTraits<layouts::kE4m3> {
+  static constexpr LayoutRow kRow{.name = "mxfp8", .scale_cols = 32};
+};
+
+template <> struct EncodingTraits<MOEKERN_ENCODING_MXFP8> {
+  static constexpr EncodingRow kRow{.name = "MXFP8",
+                                    .layout = layouts::kMxfp8,
+                                    .values = {DType::e4m3},
+                                    .scales = {DType::u8, DType::e8m0},
+                                    .group = 32};
 };
 
 } // namespace moekern

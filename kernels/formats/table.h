@@ -5,7 +5,9 @@
 #include "kernels/formats/expanded.h"
 #include "kernels/formats/fp4.h"
 #include "kernels/formats/fp8.h"
+#include "kernels/formats/gguf.h"
 #include "kernels/formats/int4.h"
+#include "kernels/formats/integer_blocks.h"
 #include "kernels/formats/lossless.h"
 #include "kernels/formats/plain.h"
 

@@ -6,6 +6,18 @@
 
 namespace moekern {
 
+// A weight is scale * (code - zero) + minimum, with a scale and a minimum for each group.
+struct IntegerBlocks {
+  int cols = 0;
+  int bytes = 0;
+  int group = 32;
+  int largest = 0; // of the codes
+  int zero = 0;    // 0 if there are minimums
+  bool minimums = false;
+
+  constexpr bool present() const { return cols > 0; }
+};
+
 struct LayoutRow {
   const char *name;
   // What its activations become if a bank quantises them; `floats` if none may.
@@ -13,10 +25,11 @@ struct LayoutRow {
   // A packed layout has the panels of panels.h, with so many bits for each weight. Any other is
   // read where the checkpoint has it, and leaves this zero.
   int bits = 0;
-  // With four bits, there is a scale of `scale_bytes` for each `scale_cols` columns.
+  // Each row has a scale for each `scale_cols` columns, which in panels takes `scale_bytes`.
   int scale_cols = 0;
   int scale_bytes = 0;
   packing::CodeOrder order = packing::CodeOrder::int4;
+  IntegerBlocks blocks{};
 
   constexpr bool packed() const { return bits > 0; }
 };
@@ -25,7 +38,8 @@ struct LayoutRow {
 //   four-bit    kLevels, the number that each code stands for. Scales of one byte also have
 //               scale(byte). Those of two are bf16 or f16, and kZeroPoint is for want of others.
 //               Those of expanded.h have nothing more: the CPU has a reader for each.
-//   not packed  widen<Isa>(row, channel, part): vector `part` of the 16 values from `channel` on,
+//   blocks      decode(block), as integer_blocks.h describes.
+//   others      widen<Isa>(row, channel, part): vector `part` of the 16 values from `channel` on,
 //               before the matrix's scales.
 template <Layout kLayout> struct LayoutTraits;
 
@@ -46,11 +60,11 @@ struct EncodingRow {
   DTypes values;
   DTypes scales{}; // empty if it has none apart from its values
   Density inputs{};
-  // The rest is for four-bit encodings.
+  // The rest is for encodings whose rows have scales of their own.
   Density outputs{};
   bool inputs_first = false; // its tensors are [K, N]
   int group = 0;             // the columns of a scale, if block_cols is 0
-  bool any_group = false;    // block_cols and first_col may say otherwise
+  bool any_group = false;    // block_cols may say otherwise, and if it is packed first_col too
   bool zero_points = false;  // it may have them
   bool global_scales = false;
   Layout layout_for_e4m3 = layouts::kPlain; // if it can be packed for such activations

@@ -15,7 +15,7 @@ constexpr Name kOptions = "options";
 
 std::unique_ptr<Backend> open_cpu(const moekern_context_options &options) {
   return make_cpu_backend(
-      {.portable = options.kernels == MOEKERN_KERNELS_PORTABLE,
+      {.kernels = options.kernels,
        .threads = check_count(options.threads, kOptions / "threads",
                               {0, MOEKERN_MAX_THREADS, "0 means one per processor"}),
        .name = processor_name()});
@@ -29,7 +29,7 @@ void check_cuda_fields(const moekern_context_options &options) {
 
 std::unique_ptr<Backend> open_cuda([[maybe_unused]] const moekern_context_options &options) {
 #ifdef MOEKERN_WITH_CUDA
-  return make_cuda_backend({.portable = options.kernels == MOEKERN_KERNELS_PORTABLE,
+  return make_cuda_backend({.kernels = options.kernels,
                             .device = options.device,
                             .pdl = options.pdl == MOEKERN_PDL_ON,
                             .max_sms = std::max(options.max_sms, 0)});
@@ -57,7 +57,7 @@ std::unique_ptr<Backend> open_best(const moekern_context_options &options) {
 }
 
 std::unique_ptr<Backend> open_backend(const moekern_context_options &options) {
-  check_enum(options.kernels, kOptions / "kernels", MOEKERN_KERNELS_PORTABLE, "MOEKERN_KERNELS_*");
+  check_enum(options.kernels, kOptions / "kernels", MOEKERN_KERNELS_AVX512, "MOEKERN_KERNELS_*");
   switch (check_enum(options.backend, kOptions / "backend", MOEKERN_BACKEND_CUDA,
                      "MOEKERN_BACKEND_*")) {
   case MOEKERN_BACKEND_CPU:

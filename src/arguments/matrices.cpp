@@ -3,6 +3,8 @@
 #include "src/arguments/packed.h"
 #include "src/core/structs.h"
 
+#include <algorithm>
+
 namespace moekern {
 namespace {
 
@@ -76,6 +78,33 @@ void read_scales(TensorChecker &checker, const moekern_matrix &given, const Name
   matrix.first_col = cols.first;
 }
 
+void read_row_scales(TensorChecker &checker, const moekern_matrix &given, const Name &name,
+                     const MatrixRule &rule, const EncodingRow &row, Matrix &matrix) {
+  const char *reason = "with int8 or MXFP8 weights";
+  check_zero(given.block_rows, name / "block_rows", reason);
+  check_zero(given.first_row, name / "first_row", reason);
+  check_zero(given.first_col, name / "first_col", reason);
+  matrix.group = read_groups(given, name, row, matrix.cols).group;
+  matrix.scales = table_of(checker.stack(
+      given.scales, name / "scales", row.scales, stacking_of(given, rule),
+      {exactly(matrix.experts, "the values' expert count"),
+       exactly(matrix.rows, "the values' output count"),
+       exactly(ceil_div(matrix.cols, matrix.group), "the count of groups of block_cols,")},
+      kRead));
+}
+
+bool takes_eight_bits(const moekern_matrix &given, const Name &name, Layout layout) {
+  const Name field = name / "input_dtype";
+  if (!row_of(layout).blocks.present()) {
+    check_zero(given.input_dtype, field, "unless the weights are four-bit, int8 or GGUF's");
+  }
+  if (given.input_dtype != MOEKERN_DTYPE_NONE && given.input_dtype != MOEKERN_DTYPE_I8) {
+    refuse({field, " is ", given.input_dtype, ", but with int8 or GGUF weights must be 0 or ",
+            MOEKERN_DTYPE_I8, " (i8)"});
+  }
+  return given.input_dtype == MOEKERN_DTYPE_I8;
+}
+
 // Weights that are used where they lie.
 Weights read_in_place(TensorChecker &checker, const moekern_matrix &given, const Name &name,
                       const MatrixRule &rule, Encoding encoding) {
@@ -92,7 +121,9 @@ Weights read_in_place(TensorChecker &checker, const moekern_matrix &given, const
       given.values, name / "values", row.layout == layouts::kPlain ? rule.floats : row.values,
       stacking_of(given, rule),
       {rule.experts, rule.rows, row.inputs == Density{} ? rule.cols : kAnyLength},
-      rule.linear ? kReadHalf : kReadWide);
+      rule.linear               ? kReadHalf
+      : row.inputs == Density{} ? kReadWide
+                                : kRead);
   Matrix matrix{.data = values.data,
                 .dtype = values.dtype,
                 .experts = values.shape[0],
@@ -104,13 +135,18 @@ Weights read_in_place(TensorChecker &checker, const moekern_matrix &given, const
                 .format = {row.layout}};
   check_absent(given.zero_points, name / "zero_points", "unless the weights are four-bit");
   check_absent(given.packed, name / "packed", "unless the weights are four-bit or lossless");
-  check_zero(given.input_dtype, name / "input_dtype", "unless the weights are four-bit");
-  if (!row.scales.empty()) {
+  matrix.eight_bit_inputs = takes_eight_bits(given, name, row.layout);
+  matrix.format.zero_points =
+      row.layout == layouts::kInt8 && given.values.dtype == MOEKERN_DTYPE_U8;
+  if (row.group != 0) {
+    read_row_scales(checker, given, name, rule, row, matrix);
+  } else if (!row.scales.empty()) {
     read_scales(checker, given, name, rule, row.scales, matrix);
   } else {
     check_unscaled(given, name);
   }
-  return {.matrix = matrix, .encoding = encoding, .first_col = matrix.first_col};
+  return {
+      .matrix = matrix, .encoding = encoding, .group = matrix.group, .first_col = matrix.first_col};
 }
 
 void check_allowed(const moekern_matrix &given, const Name &name, const MatrixRule &rule,
@@ -169,6 +205,37 @@ int count_channels(const moekern_tensor &values, const Name &name, int dim, Dens
             " channels in this encoding, but their count must ", rule.rule()});
   }
   return static_cast<int>(channels);
+}
+
+Groups read_groups(const moekern_matrix &given, const Name &name, const EncodingRow &row,
+                   int cols) {
+  if (!row.any_group) {
+    check_zero(given.first_col, name / "first_col", "with an encoding whose groups are fixed");
+    if (given.block_cols != 0 && std::cmp_not_equal(given.block_cols, row.group)) {
+      fail(MOEKERN_STATUS_UNSUPPORTED,
+           {name / "block_cols", " is ", given.block_cols,
+            ", but this release runs this encoding only with groups of ", row.group});
+    }
+    return {row.group};
+  }
+  constexpr int kMultiple = 32; // of a group, and of where a shard starts in one
+  constexpr size_t kWidest = MOEKERN_MAX_WIDTH;
+  // No column lies as far as this from the start of its first group.
+  const int group =
+      given.block_cols == 0 ? row.group : static_cast<int>(std::min(2 * kWidest, given.block_cols));
+  const size_t bound = std::min<size_t>(group, kWidest);
+  if (given.first_col % kMultiple != 0 || given.first_col >= bound) {
+    refuse({name / "first_col", " is ", given.first_col, ", but must be a multiple of ", kMultiple,
+            " below ", bound, ", within the first group"});
+  }
+  const auto first_col = static_cast<int>(given.first_col);
+  if (group % kMultiple != 0 && group < first_col + cols) {
+    fail(MOEKERN_STATUS_UNSUPPORTED,
+         {name / "block_cols", " is ", given.block_cols, ", but this release runs only ",
+          row_of(row.layout).name, " groups of a multiple of ", kMultiple,
+          " columns, or of at least first_col + K, ", first_col + cols});
+  }
+  return {group, first_col};
 }
 
 void check_unscaled(const moekern_matrix &given, const Name &name) {
@@ -230,7 +297,7 @@ Weights read_up(TensorChecker &checker, const moekern_matrix *source, const Name
             gate.group});
   }
   const Format &format = up.matrix.format;
-  if (format.layout != gate.matrix.format.layout) {
+  if (input_dtype_of(up.matrix) != input_dtype_of(gate.matrix)) {
     refuse({name / "input_dtype", " is ", input_dtype_of(up.matrix), ", but must be the gate's, ",
             input_dtype_of(gate.matrix)});
   }
@@ -238,7 +305,7 @@ Weights read_up(TensorChecker &checker, const moekern_matrix *source, const Name
     refuse({name / "scales" / "dtype", " is ", format.f16_scales ? DType::f16 : DType::bf16,
             ", but must be that of the gate's scales"});
   }
-  if (format.zero_points != gate.matrix.format.zero_points) {
+  if (is_packed(format.layout) && format.zero_points != gate.matrix.format.zero_points) {
     refuse({name / "zero_points", format.zero_points ? " is given" : " is absent",
             ", but gate and up must both have zero points, or neither"});
   }

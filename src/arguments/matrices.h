@@ -31,13 +31,21 @@ constexpr Stacking stacking_of(const moekern_matrix &given, const MatrixRule &ru
 struct Weights {
   Matrix matrix;
   Encoding encoding{};
-  int group = 0; // of packed weights
+  int group = 0; // if its rows have scales of their own
   int first_col = 0;
 };
 
 // The channels along `dim` of a tensor of values.
 int count_channels(const moekern_tensor &values, const Name &name, int dim, Density density,
                    const Range &rule);
+
+// Column c of a row has the scale (first_col + c) / group.
+struct Groups {
+  int group = 0;
+  int first_col = 0;
+};
+
+Groups read_groups(const moekern_matrix &given, const Name &name, const EncodingRow &row, int cols);
 
 // Refuses scales, and the fields that describe them.
 void check_unscaled(const moekern_matrix &given, const Name &name);
@@ -58,6 +66,9 @@ constexpr DTypes activation_dtypes(const Matrix &weights) {
 
 // As moekern_matrix has it.
 constexpr int input_dtype_of(const Matrix &weights) {
+  if (weights.eight_bit_inputs) {
+    return MOEKERN_DTYPE_I8;
+  }
   return is_expanded(weights.format.layout) ? MOEKERN_DTYPE_F8_E4M3 : MOEKERN_DTYPE_NONE;
 }
 

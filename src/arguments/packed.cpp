@@ -2,45 +2,10 @@
 
 #include "kernels/formats/packing.h"
 
-#include <algorithm>
-
 namespace moekern {
 namespace {
 
-constexpr int kGroupMultiple = 32; // of int4's groups, and of where a shard starts in one
 constexpr int kPerWord = 8;
-
-void read_fixed_groups(const moekern_matrix &given, const Name &name, const EncodingRow &row,
-                       PackCall &call) {
-  check_zero(given.first_col, name / "first_col", "with an encoding whose groups are fixed");
-  if (given.block_cols != 0 && std::cmp_not_equal(given.block_cols, row.group)) {
-    fail(MOEKERN_STATUS_UNSUPPORTED,
-         {name / "block_cols", " is ", given.block_cols,
-          ", but this release runs this encoding only with groups of ", row.group});
-  }
-  call.group = row.group;
-}
-
-void read_any_groups(const moekern_matrix &given, const Name &name, const EncodingRow &row,
-                     PackCall &call) {
-  constexpr size_t kWidest = MOEKERN_MAX_WIDTH;
-  // No column lies as far as this from the start of its first group.
-  const size_t group = std::min(2 * kWidest, given.block_cols);
-  call.group = group == 0 ? row.group : static_cast<int>(group);
-  const size_t bound = std::min<size_t>(call.group, kWidest);
-  if (given.first_col % kGroupMultiple != 0 || given.first_col >= bound) {
-    refuse({name / "first_col", " is ", given.first_col, ", but must be a multiple of ",
-            kGroupMultiple, " below ", bound, ", within the first group"});
-  }
-  call.first_col = static_cast<int>(given.first_col);
-  const int end = call.first_col + call.packed.cols;
-  if (call.group % kGroupMultiple != 0 && call.group < end) {
-    fail(MOEKERN_STATUS_UNSUPPORTED,
-         {name / "block_cols", " is ", given.block_cols,
-          ", but this release runs only int4 groups of a multiple of ", kGroupMultiple,
-          " columns, or of at least first_col + K, ", end});
-  }
-}
 
 // Whether every group that ends inside the matrix does so at a multiple of 128 columns.
 bool is_coarse(const PackCall &call, int groups) {
@@ -134,7 +99,9 @@ PackCall read_source(TensorChecker &checker, const moekern_matrix &given, const 
 
   check_zero(given.block_rows, name / "block_rows", "with four-bit weights");
   check_zero(given.first_row, name / "first_row", "with four-bit weights");
-  (row.any_group ? read_any_groups : read_fixed_groups)(given, name, row, call);
+  const auto [group, first_col] = read_groups(given, name, row, matrix.cols);
+  call.group = group;
+  call.first_col = first_col;
   const int group_count = ceil_div(call.first_col + matrix.cols, call.group);
 
   const Range experts = exactly(matrix.experts, "the values' expert count");

@@ -26,8 +26,8 @@ Phrase::Phrase(float number) {
 }
 
 Phrase::Phrase(DType dtype) {
-  static constexpr std::array kNames{"none", "f32", "bf16", "f16", "e4m3",
-                                     "i32",  "i64", "u32",  "u8",  "e8m0"};
+  static constexpr std::array kNames{"none", "f32", "bf16", "f16",  "e4m3", "i32",
+                                     "i64",  "u32", "u8",   "e8m0", "i8"};
   const auto index = static_cast<size_t>(dtype);
   text = index < kNames.size() ? kNames[index] : "unknown";
 }

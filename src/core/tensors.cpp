@@ -10,7 +10,8 @@ namespace {
 constexpr int kStrideAlignment = 16; // bytes, for strides that the library chooses
 
 DType dtype_of(const moekern_tensor &view) {
-  return view.dtype == MOEKERN_DTYPE_U32 ? DType::i32 : static_cast<DType>(view.dtype);
+  const auto dtype = static_cast<DType>(view.dtype);
+  return dtype == kU32 ? DType::i32 : dtype == kI8 ? DType::u8 : dtype;
 }
 
 // The stride of a dimension of size one, given that of a dense array of what follows it.

@@ -25,7 +25,7 @@ constexpr Use kWrite{Access::write, false};
 constexpr Use kWriteWide{Access::write, true};
 
 // A checked tensor of rank one to three. No stride is zero, and that of a dimension of size one is
-// a multiple of 16 bytes, whatever the caller gave. u32 has become i32.
+// a multiple of 16 bytes, whatever the caller gave. u32 has become i32, and i8 u8.
 struct Tensor {
   void *data = nullptr;
   DType dtype = DType::none;

@@ -25,6 +25,7 @@ enums! {
         U32 = MOEKERN_DTYPE_U32,
         U8 = MOEKERN_DTYPE_U8,
         F8E8M0 = MOEKERN_DTYPE_F8_E8M0,
+        I8 = MOEKERN_DTYPE_I8,
     }
     /// Encoding says how a matrix's tensors give its weights.
     #[derive(Default)]
@@ -38,6 +39,21 @@ enums! {
         GptqV2 = MOEKERN_ENCODING_GPTQ_V2,
         Awq = MOEKERN_ENCODING_AWQ,
         Lossless = MOEKERN_ENCODING_LOSSLESS,
+        Int8 = MOEKERN_ENCODING_INT8,
+        Mxfp8 = MOEKERN_ENCODING_MXFP8,
+        GgufQ4_0 = MOEKERN_ENCODING_GGUF_Q4_0,
+        GgufQ4_1 = MOEKERN_ENCODING_GGUF_Q4_1,
+        GgufQ5_0 = MOEKERN_ENCODING_GGUF_Q5_0,
+        GgufQ5_1 = MOEKERN_ENCODING_GGUF_Q5_1,
+        GgufQ8_0 = MOEKERN_ENCODING_GGUF_Q8_0,
+        GgufQ2K = MOEKERN_ENCODING_GGUF_Q2_K,
+        GgufQ3K = MOEKERN_ENCODING_GGUF_Q3_K,
+        GgufQ4K = MOEKERN_ENCODING_GGUF_Q4_K,
+        GgufQ5K = MOEKERN_ENCODING_GGUF_Q5_K,
+        GgufQ6K = MOEKERN_ENCODING_GGUF_Q6_K,
+        GgufIq4Nl = MOEKERN_ENCODING_GGUF_IQ4_NL,
+        GgufIq4Xs = MOEKERN_ENCODING_GGUF_IQ4_XS,
+        GgufMxfp4 = MOEKERN_ENCODING_GGUF_MXFP4,
     }
     /// Contents says whether earlier work may still write a matrix.
     #[derive(Default)]
@@ -81,6 +97,8 @@ enums! {
     Kernels {
         #[default] Best = MOEKERN_KERNELS_BEST,
         Portable = MOEKERN_KERNELS_PORTABLE,
+        Avx2 = MOEKERN_KERNELS_AVX2,
+        Avx512 = MOEKERN_KERNELS_AVX512,
     }
     /// PDL switches programmatic dependent launch.
     #[derive(Default)]

@@ -58,3 +58,7 @@ struct Misuse;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/rust.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/ggml.md")]
+struct GgmlManual;

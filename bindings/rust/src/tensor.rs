@@ -7,7 +7,7 @@ impl DType {
     /// The bytes of one element.
     pub const fn size(self) -> usize {
         match self {
-            Self::F8E4M3 | Self::F8E8M0 | Self::U8 => 1,
+            Self::F8E4M3 | Self::F8E8M0 | Self::I8 | Self::U8 => 1,
             Self::Bf16 | Self::F16 => 2,
             Self::F32 | Self::I32 | Self::U32 => 4,
             Self::I64 => 8,

@@ -50,11 +50,36 @@ struct Source {
   const uint8_t *data;   // its first row, or if packed its first step, which has a record
   ptrdiff_t stride;      // between its rows, in bytes
   int first_row;         // if packed, it has this row of the panel and those 4, 8 and 12 further on
+  int64_t first_scale;   // MXFP8: the index of its first row's first scale
+  int64_t scale_stride;  // MXFP8: between its rows
   int channel;           // where it starts in its rows
   const uint8_t *expert; // where its matrix starts
   const Matrix &matrix;
   const Tile &tile; // gives its depth and the matrix's scales
 };
+
+// That of the task's `column`. If packed, that is among the first four of a panel, and its rows are
+// four `apart`. `tile` is set for the micropanel that starts at `channel`.
+static inline Source source_at(const Matrix &matrix, const Task &task, int column, int apart,
+                               int channel, const Tile &tile) {
+  using namespace packing;
+  const int row = task.first_column + column;
+  const auto *expert =
+      static_cast<const uint8_t *>(matrix.data) + task.expert * matrix.expert_stride;
+  const ptrdiff_t offset =
+      is_packed(matrix.format.layout)
+          ? row / kPanelRows * matrix.row_stride + step_offset(matrix.format, channel / kStepCols)
+          : row * matrix.row_stride;
+  return {expert + offset,
+          apart * matrix.row_stride,
+          row % kPanelRows,
+          matrix.scales.index(task.expert, row),
+          apart * matrix.scales.row_stride,
+          channel,
+          expert,
+          matrix,
+          tile};
+}
 
 // It may write up to the end of the last step.
 template <class T> using Dequantize = void (*)(const Source &source, T *micropanel);
@@ -154,10 +179,16 @@ template <class Isa, Layout kLayout, class T>
 void dequantize_rows(const Source source, T *micropanel) {
   const Tile tile = source.tile;
   for (int done = 0; done < tile.depth; done += kStep) {
-    const float scale =
-        narrow<float>(tile.weight_scales[(tile.first_channel + done) / kScaleBlock]);
     const int channel = source.channel + done;
     for (ptrdiff_t n = 0; n < kMicropanelRows; ++n) {
+      constexpr int kGroup = LayoutTraits<kLayout>::kRow.scale_cols;
+      float scale = 0;
+      if constexpr (kGroup != 0) {
+        const int64_t index = source.first_scale + n * source.scale_stride + channel / kGroup;
+        scale = narrow<float>(widen(static_cast<const E8m0 *>(source.matrix.scales.data)[index]));
+      } else {
+        scale = narrow<float>(tile.weight_scales[(tile.first_channel + done) / kScaleBlock]);
+      }
       const uint8_t *row = source.data + n * source.stride;
       __builtin_prefetch(row + channel + kMicropanelDepth, 0, 2);
       Step<Isa> weights;

@@ -35,14 +35,11 @@ static void apply_table(const Table &table, const Task &task, float *sums, Opera
     return;
   }
   TaskRow values{};
-  task.for_each_place([&](int column, int place) {
-    if (column < task.columns) {
-      values[place] = value_at(table, table.index(task.expert, task.first_column + column));
-    }
-  });
-  const int count = task.micropanels() * kMicropanelRows;
+  for (int column = 0; column < task.columns; ++column) {
+    values[column] = value_at(table, table.index(task.expert, task.first_column + column));
+  }
   for (int row = 0; row < task.rows; ++row, sums += kSumStride) {
-    std::transform(sums, sums + count, values.begin(), sums, operation);
+    std::transform(sums, sums + task.columns, values.begin(), sums, operation);
   }
 }
 
@@ -56,7 +53,7 @@ static inline void weigh_routes(const GemmCall &call, const Task &task, float *s
   const Rows &weights = call.route_weights;
   for (ptrdiff_t row = 0; weights.present() && row < task.rows; ++row) {
     const int route = task.routes[row];
-    scale_all(sums + row * kSumStride, task.micropanels() * kMicropanelRows,
+    scale_all(sums + row * kSumStride, task.columns,
               weights.row<const float>(route / weights.cols)[route % weights.cols]);
   }
 }
@@ -64,11 +61,10 @@ static inline void weigh_routes(const GemmCall &call, const Task &task, float *s
 // The steps between one matrix's products and the activation.
 static inline void scale_and_bias(const GemmCall &call, const Matrix &matrix, const Task &task,
                                   float *sums) {
-  const int count = task.micropanels() * kMicropanelRows;
   if (scales_whole_sums(call, matrix)) {
     const float scale = *call.input_scale * scale_of(matrix, task, 0);
     for (ptrdiff_t row = 0; row < task.rows; ++row) {
-      scale_all(sums + row * kSumStride, count, scale);
+      scale_all(sums + row * kSumStride, task.columns, scale);
     }
   }
   apply_table(matrix.factors, task, sums, std::multiplies<>());
@@ -105,17 +101,14 @@ static inline void store_row(const GemmCall &call, const Task &task, int route,
     scale_and_bias(call, call.up, task, sums + kTaskColumns);
   }
   for (ptrdiff_t row = 0; row < task.rows; ++row) {
-    float *by_micropanel = sums + row * kSumStride;
-    activate(call.activation, by_micropanel,
-             call.up.present() ? by_micropanel + kTaskColumns : nullptr,
-             task.micropanels() * kMicropanelRows);
-    TaskRow by_column;
-    task.for_each_place([&](int column, int place) { by_column[column] = by_micropanel[place]; });
+    float *values = sums + row * kSumStride;
+    activate(call.activation, values, call.up.present() ? values + kTaskColumns : nullptr,
+             task.columns);
     if (const PositionScaling *scaling = task.scaling) {
-      scale_all(by_column.data(), std::min(task.columns, scaling->columns - task.first_column),
+      scale_all(values, std::min(task.columns, scaling->columns - task.first_column),
                 1.0F + scaling->scale * std::log(periods_begun(*scaling, task.routes[row])));
     }
-    store_row(call, task, task.routes[row], by_column.data());
+    store_row(call, task, task.routes[row], values);
   }
 }
 

@@ -1,19 +1,24 @@
 // Cuts a grouped GEMM into tasks and shares them among the threads.
 //
-// Tasks are numbered by group of routes, then by columns. A thread draws a number from a counter
-// and walks the alignment up to that task, so no list of tasks is ever built.
+// Tasks are numbered by group of routes, then by columns. A thread draws some numbers from a
+// counter and walks the alignment up to those tasks, so no list of tasks is ever built.
 #include "kernels/arithmetic.h"
 #include "kernels/cpu/stages.h"
 
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <utility>
 
 namespace moekern::cpu {
 namespace {
 
 // Scratch memory is sized by this, so it must hold even if an alignment repeats its routes.
-int largest_group(int routes) { return std::min(routes, kTaskRows); }
+int largest_group(const Kernels &kernels, const GemmCall &call) {
+  const size_t row_bytes = std::max<size_t>(kernels.kept_row_bytes(call.matrix), 1);
+  const auto fitting = static_cast<int>(kKeptInputBytes / row_bytes / kKeptRows * kKeptRows);
+  return std::min(call.output.rows, std::clamp(fitting, kKeptRows, kTaskRows));
+}
 
 // Tasks end where the blocks of scales do.
 int column_blocks(const Matrix &matrix) {
@@ -21,11 +26,11 @@ int column_blocks(const Matrix &matrix) {
 }
 
 // Walks an alignment that may hold anything, and yields its valid routes in groups of one expert.
-// An expert with more than kTaskRows routes gets groups of nearly equal size.
+// An expert with more than `most_rows` routes gets groups of nearly equal size.
 class GroupWalk {
 public:
-  GroupWalk(const Alignment &alignment, ExpertRange experts, int routes)
-      : alignment_(alignment), experts_(experts), route_count_(routes),
+  GroupWalk(const Alignment &alignment, ExpertRange experts, int routes, int most_rows)
+      : alignment_(alignment), experts_(experts), route_count_(routes), most_rows_(most_rows),
         end_(std::clamp(*alignment.padded_count, 0, alignment.sorted_length)) {}
 
   // Moves to the next group; false if there is none.
@@ -36,7 +41,7 @@ public:
       }
       enter_next_run();
     }
-    const int groups_left = ceil_div(routes_left_, largest_group(route_count_));
+    const int groups_left = ceil_div(routes_left_, most_rows_);
     const int wanted = ceil_div(routes_left_, groups_left);
     for (rows_ = 0; rows_ < wanted; ++cell_) {
       if (is_route(alignment_.sorted_ids[cell_])) {
@@ -47,7 +52,7 @@ public:
     return true;
   }
 
-  Task task(const Matrix &matrix, int block) const {
+  Task task(const Matrix &matrix, int block, bool repeats_routes) const {
     const int origin = block * kTaskColumns - matrix.first_row;
     const int first = std::max(origin, 0);
     return {.expert = expert_ - experts_.first,
@@ -55,7 +60,7 @@ public:
             .rows = rows_,
             .first_column = first,
             .columns = std::min(origin + kTaskColumns, matrix.rows) - first,
-            .packed = is_packed(matrix.format.layout)};
+            .repeats_routes = repeats_routes};
   }
 
 private:
@@ -80,6 +85,7 @@ private:
   Alignment alignment_;
   ExpertRange experts_;
   int route_count_;
+  int most_rows_;
   int end_;
   int cell_ = 0;
   int run_end_ = 0;
@@ -99,45 +105,84 @@ int slots_for(const Machine &machine, const GemmCall &call) {
                                               machine.pool.threads()));
 }
 
-TaskMemory take_task_memory(const GemmCall &call, Scratch &scratch) {
-  const size_t rows = largest_group(call.output.rows);
-  return {.inputs = scratch.take<float>(std::min<size_t>(rows * call.matrix.cols, kWidenedInputs)),
+TaskMemory take_task_memory(const Kernels &kernels, const GemmCall &call, Scratch &scratch) {
+  const size_t rows = largest_group(kernels, call);
+  const size_t widened = std::min<size_t>(rows * call.matrix.cols, kWidenedInputs);
+  const size_t kept = round_up<size_t>(rows, kKeptRows) * kernels.kept_row_bytes(call.matrix);
+  auto *inputs = scratch.take<std::byte>(std::max(widened * sizeof(float), kept)); // of either form
+  return {.inputs = reinterpret_cast<float *>(inputs),
           .micropanel = scratch.take<float>(size_t{kMicropanelRows} *
                                             std::min(call.matrix.cols, kMicropanelDepth)),
           .own_micropanel = scratch.take<std::byte>(kOwnMicropanelBytes),
-          .sums = scratch.take<float>(rows * kSumStride)};
+          .sums = scratch.take<float>(rows * kSumStride),
+          .kept_inputs = inputs,
+          .dequantized = scratch.take<std::byte>(kernels.dequantized_bytes(call.matrix))};
 }
 
-TaskMemory memory_of_slot(const GemmCall &call, Scratch scratch, int slot) {
+TaskMemory memory_of_slot(const Kernels &kernels, const GemmCall &call, Scratch scratch, int slot) {
   for (int earlier = 0; earlier < slot; ++earlier) {
-    take_task_memory(call, scratch);
+    take_task_memory(kernels, call, scratch);
   }
-  return take_task_memory(call, scratch);
+  return take_task_memory(kernels, call, scratch);
 }
+
+// Hands out runs of tasks of one group, which share their inputs and read their weights as one
+// stream. Runs get shorter towards the end, so that the threads finish together.
+class TaskSupply {
+public:
+  TaskSupply(GroupWalk walk, int tasks_per_group, int slots)
+      : tasks_per_group_(tasks_per_group), slots_(slots) {
+    while (walk.advance()) {
+      end_ += tasks_per_group;
+    }
+  }
+
+  // The first task and the end of a run, which is empty when there are no more.
+  std::pair<int64_t, int64_t> draw() {
+    int64_t first = next_;
+    int64_t end = 0;
+    do {
+      const int64_t share = std::clamp<int64_t>((end_ - first) / (int64_t{2} * slots_), 1,
+                                                tasks_per_group_ - first % tasks_per_group_);
+      end = std::min(first + share, end_);
+    } while (!next_.compare_exchange_weak(first, end));
+    return {first, end};
+  }
+
+private:
+  int tasks_per_group_;
+  int slots_;
+  int64_t end_ = 0;
+  std::atomic<int64_t> next_ = 0;
+};
 
 } // namespace
 
 void reserve_gemm_memory(const Machine &machine, const GemmCall &call, Scratch &scratch) {
   for (int slot = slots_for(machine, call); slot > 0; --slot) {
-    take_task_memory(call, scratch);
+    take_task_memory(machine.kernels, call, scratch);
   }
 }
 
 void gemm(const Machine &machine, const GemmCall &call, Scratch scratch, int first_expert) {
   const int tasks_per_group = column_blocks(call.matrix);
-  std::atomic<int64_t> next_task = 0;
-  machine.pool.run(slots_for(machine, call), [&](int slot) {
-    const TaskMemory memory = memory_of_slot(call, scratch, slot);
-    GroupWalk walk(call.alignment, {first_expert, call.matrix.experts}, call.output.rows);
-    for (int64_t groups_entered = 0;;) {
-      const int64_t task = next_task++;
-      for (; groups_entered <= task / tasks_per_group; ++groups_entered) {
-        if (!walk.advance()) {
-          return;
+  const int slots = slots_for(machine, call);
+  const GroupWalk start(call.alignment, {first_expert, call.matrix.experts}, call.output.rows,
+                        largest_group(machine.kernels, call));
+  TaskSupply supply(start, tasks_per_group, slots);
+  machine.pool.run(slots, [&](int slot) {
+    const TaskMemory memory = memory_of_slot(machine.kernels, call, scratch, slot);
+    GroupWalk walk = start;
+    int64_t groups_entered = 0;
+    for (auto run = supply.draw(); run.first < run.second; run = supply.draw()) {
+      for (int64_t task = run.first; task < run.second; ++task) {
+        const bool repeats_routes = groups_entered > task / tasks_per_group;
+        for (; groups_entered <= task / tasks_per_group; ++groups_entered) {
+          walk.advance();
         }
+        const auto block = static_cast<int>(task % tasks_per_group);
+        machine.kernels.run(call, walk.task(call.matrix, block, repeats_routes), memory);
       }
-      const auto block = static_cast<int>(task % tasks_per_group);
-      machine.kernels.run(call, walk.task(call.matrix, block), memory);
     }
   });
 }

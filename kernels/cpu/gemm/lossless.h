@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/gemm/dequantize.h"
+#include "kernels/cpu/shuffles.h"
 
 namespace moekern::cpu {
 
@@ -68,7 +69,7 @@ private:
     }
 #pragma GCC unroll 4
     for (ptrdiff_t part = 0; part < 4; ++part) {
-      const std::array<Vector, 4> runs = transposed(pairs[part]);
+      const std::array<Vector, 4> runs = transposed_quads(pairs[part]);
 #pragma GCC unroll 4
       for (ptrdiff_t run = 0; run < 4; ++run) {
         const ptrdiff_t slice = part % 2 * 2 + run / 2;
@@ -87,23 +88,6 @@ private:
       packing::mend(bytes, lane, slots, overflow, load<packing::Words>);
       return std::bit_cast<Lane>(bytes);
     });
-  }
-
-  // The elements of one half of both vectors in turn.
-  template <size_t kHalf, class T> static T interleave(T a, T b) {
-    constexpr size_t kCount = sizeof a / sizeof a[0];
-    return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-      return __builtin_shufflevector(a, b,
-                                     ((kHalf * kCount + kIndex) / 2 + kIndex % 2 * kCount)...);
-    }
-    (std::make_index_sequence<kCount>());
-  }
-
-  static std::array<Vector, 4> transposed(const std::array<Vector, 4> &rows) {
-    const Vector even[] = {interleave<0>(rows[0], rows[2]), interleave<1>(rows[0], rows[2])};
-    const Vector odd[] = {interleave<0>(rows[1], rows[3]), interleave<1>(rows[1], rows[3])};
-    return {interleave<0>(even[0], odd[0]), interleave<1>(even[0], odd[0]),
-            interleave<0>(even[1], odd[1]), interleave<1>(even[1], odd[1])};
   }
 };
 

@@ -24,6 +24,21 @@ constexpr RowScales kUnitScales = [] {
   return ones;
 }();
 
+// The factor of each segment from column `begin` to `end`, less the scales that belong to an input
+// row. They may be written to `scales`.
+static inline const float *segment_scales(const GemmCall &call, const Matrix &matrix,
+                                          const Task &task, int begin, int end, RowScales &scales) {
+  if (scales_whole_sums(call, matrix) || matrix.group != 0) {
+    return kUnitScales.data();
+  }
+  const float input_scale = call.input_scale != nullptr ? *call.input_scale : 1.0F;
+  const int blocks = ceil_div(matrix.first_col + end, kScaleBlock);
+  for (int block = (matrix.first_col + begin) / kScaleBlock; block < blocks; ++block) {
+    scales[block] = input_scale * scale_of(matrix, task, block);
+  }
+  return scales.data();
+}
+
 // T is the format of the weights, or of what they are dequantised to. Expanded weights are floats,
 // which Weight then says, and T is that of the inputs alone.
 template <class Isa, class T, class Weight> class Multiplication {
@@ -31,12 +46,13 @@ public:
   Multiplication(const GemmCall &call, const Task &task, const TaskMemory &memory,
                  Dequantize<Weight> dequantize)
       : call_(call), task_(task), memory_(memory), dequantize_(dequantize),
-        micropanels_(task.micropanels()),
+        packed_(is_packed(call.matrix.format.layout)),
+        micropanels_(ceil_div(task.columns, kMicropanelRows)),
         own_micropanel_(reinterpret_cast<Weight *>(memory.own_micropanel)) {}
 
   void run() {
+    clear_sums(call_, task_, memory_.sums);
     for (int row = 0; row < task_.rows; ++row) {
-      std::fill_n(sums(row), call_.up.present() ? 2 * kTaskColumns : kTaskColumns, 0.0F);
       if constexpr (kScaled<T>) {
         input_scales_[row] = call_.input_scale != nullptr
                                  ? kUnitScales.data()
@@ -50,6 +66,12 @@ public:
       multiply_span(call_.matrix, call_.up.present() ? &call_.up : nullptr, sums(0));
       if (call_.up.present()) {
         multiply_span(call_.up, nullptr, sums(0) + kTaskColumns);
+      }
+    }
+    for (int row = 0; row < task_.rows; ++row) {
+      put_in_order(sums(row));
+      if (call_.up.present()) {
+        put_in_order(sums(row) + kTaskColumns);
       }
     }
   }
@@ -77,24 +99,21 @@ private:
             micropanels_ * matrix.row_stride};
   }
 
-  // `tile` is set for the micropanel that starts at `channel`.
-  Source source_at(const Matrix &matrix, int index, int channel, const Tile &tile) const {
-    const ptrdiff_t size = size_of(matrix.dtype);
-    const ptrdiff_t stride = matrix.row_stride * size;
-    const auto *expert =
-        static_cast<const uint8_t *>(matrix.data) + task_.expert * matrix.expert_stride * size;
-    const int panel = task_.first_column / packing::kPanelRows + index / kPanelMicropanels;
-    const ptrdiff_t offset =
-        task_.packed
-            ? panel * stride + packing::step_offset(matrix.format, channel / packing::kStepCols)
-            : (task_.first_column + index) * stride;
-    return {expert + offset,
-            micropanels_ * stride,
-            index % kPanelMicropanels,
-            channel,
-            expert,
-            matrix,
-            tile};
+  // The columns are one band, or if packed a band for each panel. Micropanel p of a band holds its
+  // columns p, p + band_micropanels() and so on, and its sums lie side by side.
+  int band_micropanels() const { return packed_ ? kPanelMicropanels : micropanels_; }
+
+  void put_in_order(float *row_sums) const {
+    TaskRow by_micropanel;
+    std::copy_n(row_sums, kTaskColumns, by_micropanel.begin());
+    const int apart = band_micropanels();
+    for (int band = 0; band < task_.columns; band += apart * kMicropanelRows) {
+      for (int index = 0; index < apart; ++index) {
+        for (int n = 0; n < kMicropanelRows; ++n) {
+          row_sums[band + n * apart + index] = by_micropanel[band + index * kMicropanelRows + n];
+        }
+      }
+    }
   }
 
   // A copy of a micropanel that N or K cuts short.
@@ -166,17 +185,8 @@ private:
     });
   }
 
-  // The factor of each segment of the span, less the scales that belong to an input row.
-  const float *segment_scales(const Matrix &matrix) {
-    if (scales_whole_sums(call_, matrix)) {
-      return kUnitScales.data();
-    }
-    const float input_scale = call_.input_scale != nullptr ? *call_.input_scale : 1.0F;
-    const int end = ceil_div(matrix.first_col + end_, kScaleBlock);
-    for (int block = (matrix.first_col + begin_) / kScaleBlock; block < end; ++block) {
-      segment_scales_[block] = input_scale * scale_of(matrix, task_, block);
-    }
-    return segment_scales_.data();
+  const float *span_scales(const Matrix &matrix) {
+    return segment_scales(call_, matrix, task_, begin_, end_, segment_scales_);
   }
 
   // One tile of rows waits for memory, and is fastest with a short lead on its own micropanel. More
@@ -193,11 +203,11 @@ private:
 
   // The micropanels of a panel take turns, so that it is read as one stream.
   void multiply_dequantized_span(const Matrix &matrix, float *matrix_sums) {
-    const int together = task_.packed ? kPanelMicropanels : 1;
+    const int together = packed_ ? kPanelMicropanels : 1;
     Tile tile{};
     tile.input_scales = input_scales_.data();
     tile.input_scale_stride = input_scale_stride();
-    tile.weight_scales = task_.packed && !kExpands ? nullptr : segment_scales(matrix);
+    tile.weight_scales = packed_ && !kExpands ? nullptr : span_scales(matrix);
     tile.fetcher.data = reinterpret_cast<const char *>(own_micropanel_); // dequantising fetches
     for (int first = 0; first < micropanels_; first += together) {
       for (int channel = begin_; channel < end_; channel += kMicropanelDepth) {
@@ -205,7 +215,9 @@ private:
         tile.depth = channels_from(channel);
         tile.first_channel = matrix.first_col + channel;
         for (int index = first; index < first + together; ++index) {
-          dequantize_(source_at(matrix, index, channel, tile), own_micropanel_);
+          const int column = packed_ ? first * kMicropanelRows + index - first : index;
+          dequantize_(source_at(matrix, task_, column, band_micropanels(), channel, tile),
+                      own_micropanel_);
           tile.sums = matrix_sums + ptrdiff_t{index} * kMicropanelRows;
           multiply_micropanel<Isa, kExpands>(
               StoredMicropanel<Weight>{own_micropanel_, kMicropanelDepth}, tile, task_.rows,
@@ -231,7 +243,7 @@ private:
     Tile tile{};
     tile.input_scales = input_scales_.data();
     tile.input_scale_stride = input_scale_stride();
-    tile.weight_scales = kScaled<T> ? segment_scales(matrix) : nullptr;
+    tile.weight_scales = kScaled<T> ? span_scales(matrix) : nullptr;
     for (int index = 0; index < micropanels_; ++index) {
       StoredMicropanel<T> micropanel = micropanel_at(matrix, index);
       StoredMicropanel<T> upcoming = micropanel;
@@ -261,6 +273,7 @@ private:
   Task task_;
   TaskMemory memory_;
   Dequantize<Weight> dequantize_; // null if the weights are T already
+  bool packed_;
   int micropanels_;
   Weight *own_micropanel_;
   std::array<const float *, kTaskRows> input_scales_{};

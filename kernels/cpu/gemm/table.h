@@ -2,21 +2,31 @@
 #pragma once
 
 #include "kernels/cpu/gemm/expand.h"
+#include "kernels/cpu/gemm/integer_blocks.h"
 #include "kernels/cpu/gemm/lossless.h"
 #include "kernels/cpu/gemm/multiply.h"
 
 namespace moekern::cpu {
 
+// Null for plain weights.
+template <class Isa, Layout kLayout, class T> constexpr Dequantize<T> dequantizer_of() {
+  if constexpr (kLayout == layouts::kPlain) {
+    return nullptr;
+  } else if constexpr (kLayout == layouts::kLossless) {
+    return restore_lossless<Isa>;
+  } else {
+    return dequantize<Isa, kLayout, T>;
+  }
+}
+
 template <class Isa, Layout kLayout>
 void multiply_floats(const GemmCall &call, const Task &task, const TaskMemory &memory) {
   if constexpr (kLayout == layouts::kPlain) {
     visit_float(call.matrix.dtype, [&]<class T>(T) { multiply_as<Isa, T>(call, task, memory); });
-  } else if constexpr (kLayout == layouts::kLossless) {
-    multiply_as<Isa, Bf16>(call, task, memory, restore_lossless<Isa>);
-  } else if (call.input.dtype == DType::bf16) {
-    multiply_as<Isa, Bf16>(call, task, memory, dequantize<Isa, kLayout, Bf16>);
-  } else {
-    multiply_as<Isa, F16>(call, task, memory, dequantize<Isa, kLayout, F16>);
+  } else if (kLayout == layouts::kLossless || call.input.dtype == DType::bf16) {
+    multiply_as<Isa, Bf16>(call, task, memory, dequantizer_of<Isa, kLayout, Bf16>());
+  } else if constexpr (kLayout != layouts::kLossless) {
+    multiply_as<Isa, F16>(call, task, memory, dequantizer_of<Isa, kLayout, F16>());
   }
 }
 
@@ -30,26 +40,29 @@ void multiply_expanded(const GemmCall &call, const Task &task, const TaskMemory 
   multiply_as<Isa, E4m3, float>(call, task, memory, expand<Isa, kLayout>);
 }
 
+// Calls visit<layout>() for each.
+template <class Visit> constexpr void for_each_layout(Visit visit) {
+  [&]<uint8_t... kIndex>(std::integer_sequence<uint8_t, kIndex...>) {
+    (visit.template operator()<Layout{kIndex}>(), ...);
+  }
+  (std::make_integer_sequence<uint8_t, kLayouts>());
+}
+
 // A layout runs with unquantised activations by what its traits say, unless it is packed for
 // others.
 template <class Isa> consteval Kernels kernels_for(const char *name) {
-  MultiplyTable table{};
-  const auto entry = [&](Layout weights, ActivationType activations) -> Multiply & {
-    return table[static_cast<size_t>(weights)][static_cast<size_t>(activations)];
-  };
-  const auto add = [&]<Layout kLayout>() {
+  Kernels kernels{name, false, {}, finish_task, quantize_row, combine_token};
+  for_each_layout([&]<Layout kLayout>() {
     if constexpr (is_expanded(kLayout)) {
-      entry(kLayout, ActivationType::e4m3) = multiply_expanded<Isa, kLayout>;
+      kernels.entry(kLayout, ActivationType::e4m3) = multiply_expanded<Isa, kLayout>;
+    } else if constexpr (LayoutTraits<kLayout>::kRow.blocks.present()) {
+      kernels.entry(kLayout, ActivationType::floats) = multiply_integer_blocks<Isa, kLayout>;
     } else {
-      entry(kLayout, ActivationType::floats) = multiply_floats<Isa, kLayout>;
+      kernels.entry(kLayout, ActivationType::floats) = multiply_floats<Isa, kLayout>;
     }
-  };
-  [&]<uint8_t... kIndex>(std::integer_sequence<uint8_t, kIndex...>) {
-    (add.template operator()<Layout{kIndex}>(), ...);
-  }
-  (std::make_integer_sequence<uint8_t, kLayouts>());
-  entry(layouts::kE4m3, ActivationType::e4m3) = multiply_e4m3<Isa>;
-  return {name, table, finish_task, quantize_row, combine_token};
+  });
+  kernels.entry(layouts::kE4m3, ActivationType::e4m3) = multiply_e4m3<Isa>;
+  return kernels;
 }
 
 } // namespace moekern::cpu

@@ -1,17 +1,17 @@
 // The kernels for AVX2, FMA and F16C. Only this file is compiled for them. Its entry points are
 // flattened, so it leaves the linker no inline function that other files might end up calling.
 #include "kernels/cpu/gemm/table.h"
-
-#include <immintrin.h>
+#include "kernels/cpu/isa/x86.h"
 
 namespace moekern::cpu {
 namespace {
 
-struct Avx2 {
+struct Avx2 : X86<Avx2> {
   using Vector [[gnu::vector_size(32)]] = float;
   using Words [[gnu::vector_size(32)]] = uint32_t;
+  using Integers [[gnu::vector_size(32)]] = int32_t;
+  using Bytes [[gnu::vector_size(32)]] = uint8_t;
   static constexpr int kLanes = 8;
-  static constexpr float kE4m3Gain = 0x1p-8F;
 
   static Vector load(const float *step, int part) {
     return _mm256_loadu_ps(step + ptrdiff_t{part} * kLanes);
@@ -28,19 +28,10 @@ struct Avx2 {
     return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i *>(step) + part));
   }
 
-  // In the place of an f16's fields, those of an e4m3 give 2^-8 of its value, subnormals too.
   static Vector load(const E4m3 *step, int part) {
-    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i *>(step));
-    const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(bytes), 7);
-    // Bit 14 now repeats the sign, and must be set for NaN alone. Only NaN carries into it.
-    const __m256i carried = _mm256_add_epi16(shifted, _mm256_set1_epi16(0x80));
-    const __m256i halves = shifted ^ (carried & _mm256_set1_epi16(0x4000));
+    const __m256i halves = as_halves(step);
     return _mm256_cvtph_ps(part == 0 ? _mm256_castsi256_si128(halves)
                                      : _mm256_extracti128_si256(halves, 1));
-  }
-
-  static Vector widen_e4m3(const uint8_t *step, int part) {
-    return load(reinterpret_cast<const E4m3 *>(step), part) * (1.0F / kE4m3Gain);
   }
 
   static void store(const std::array<Vector, 2> &values, Bf16 *step) {
@@ -59,57 +50,6 @@ struct Avx2 {
     }
   }
 
-  // In each half of a vector.
-  static __m256i even_bytes_first(__m256i bytes) {
-    const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
-    return _mm256_shuffle_epi8(bytes, _mm256_set_m128i(order, order));
-  }
-
-  // The low bytes of all weights, then the high ones: two tables that a shuffle can look up.
-  static void arrange(void *palette) {
-    auto *bytes = static_cast<__m256i *>(palette);
-    _mm256_storeu_si256(
-        bytes, _mm256_permute4x64_epi64(even_bytes_first(_mm256_loadu_si256(bytes)), 0xD8));
-  }
-
-  // Each half of a vector works on one slice.
-  template <bool Fp4, class PaletteOf, class T>
-  static void look_up(const uint8_t *line, const PaletteOf &palette_of,
-                      const std::array<T *, 2> &rows) {
-    const auto load_halves = [](const void *low, const void *high, int index) {
-      return _mm256_loadu2_m128i(static_cast<const __m128i *>(high) + index,
-                                 static_cast<const __m128i *>(low) + index);
-    };
-    const __m256i by_slice = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
-    const __m256 even_lanes = _mm256_castsi256_ps(load_halves(line, line + 32, 0));
-    const __m256 odd_lanes = _mm256_castsi256_ps(load_halves(line, line + 32, 1));
-#pragma GCC unroll 2
-    for (int slice = 0; slice < packing::kSlices; slice += 2) {
-      const __m256 mixed = slice == 0 ? _mm256_shuffle_ps(even_lanes, odd_lanes, 0x44)
-                                      : _mm256_shuffle_ps(even_lanes, odd_lanes, 0xEE);
-      const auto words = std::bit_cast<Words>(_mm256_permutevar8x32_ps(mixed, by_slice));
-      // This puts the codes in the order of their columns.
-      const auto both_rows = std::bit_cast<Words>(
-          even_bytes_first(std::bit_cast<__m256i>(Fp4 ? fp4_as_int4(words) : words)));
-#pragma GCC unroll 2
-      for (int half = 0; half < 2; ++half) {
-        const auto codes = std::bit_cast<__m256i>(both_rows >> 4 * half & 0x0F0F0F0FU);
-        const T *first = palette_of(half, slice);
-        const T *second = palette_of(half, slice + 1);
-        const __m256i low = _mm256_shuffle_epi8(load_halves(first, second, 0), codes);
-        const __m256i high = _mm256_shuffle_epi8(load_halves(first, second, 1), codes);
-        auto *weights = reinterpret_cast<__m128i *>(rows[half] + ptrdiff_t{slice} * kStep);
-        _mm256_storeu2_m128i(weights + 2, weights, _mm256_unpacklo_epi8(low, high));
-        _mm256_storeu2_m128i(weights + 3, weights + 1, _mm256_unpackhi_epi8(low, high));
-      }
-    }
-  }
-
-  static StepBytes select(const StepBytes &table, const StepBytes &codes) {
-    return std::bit_cast<StepBytes>(
-        _mm_shuffle_epi8(std::bit_cast<__m128i>(table), std::bit_cast<__m128i>(codes)));
-  }
-
   // Given the intrinsic, GCC reorders a tile until its sums spill, which halves the speed.
   static Vector multiply_add(Vector a, Vector b, Vector c) {
     asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
@@ -125,6 +65,62 @@ struct Avx2 {
   // What _mm256_hadd_ps gives, without the microcode that AMD's processors run for it.
   static Vector add_pairs(Vector a, Vector b) {
     return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
+  }
+
+  static std::array<Words, 4> transposed(const uint8_t *rows, ptrdiff_t stride) {
+    const auto halves = [&](ptrdiff_t row) {
+      return _mm256_set_m128i(load_bytes(rows + (row + 4) * stride),
+                              load_bytes(rows + row * stride));
+    };
+    const __m256i low[] = {_mm256_unpacklo_epi32(halves(0), halves(1)),
+                           _mm256_unpacklo_epi32(halves(2), halves(3))};
+    const __m256i high[] = {_mm256_unpackhi_epi32(halves(0), halves(1)),
+                            _mm256_unpackhi_epi32(halves(2), halves(3))};
+    return {std::bit_cast<Words>(_mm256_unpacklo_epi64(low[0], low[1])),
+            std::bit_cast<Words>(_mm256_unpackhi_epi64(low[0], low[1])),
+            std::bit_cast<Words>(_mm256_unpacklo_epi64(high[0], high[1])),
+            std::bit_cast<Words>(_mm256_unpackhi_epi64(high[0], high[1]))};
+  }
+
+  static Vector widen_low_halves(Words words) {
+    const auto halves = std::bit_cast<__m256i>(words & 0xFFFFU);
+    return _mm256_cvtph_ps(
+        _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+  }
+
+  static Words select_each(const CodeTable &table, Words codes) {
+    return std::bit_cast<Words>(_mm256_shuffle_epi8(
+        _mm256_broadcastsi128_si256(load_bytes(table.data())), std::bit_cast<__m256i>(codes)));
+  }
+
+  // Products are added in 16 bits for as long as they fit. Those of whole bytes fit only if the
+  // codes are signed, and hand their signs to the inputs.
+  static constexpr int dot_limit(int largest) {
+    return largest < 64 ? std::max<int>(std::bit_ceil<unsigned>(largest), 16) : 128;
+  }
+  template <int kLimit> static constexpr bool kSignedCodes = kLimit == 128;
+
+  template <int kLimit, size_t kWords>
+  static Integers dot(Integers sums, const std::array<Words, kWords> &codes, const int8_t *inputs) {
+    constexpr size_t kRun = std::min<size_t>(128 / kLimit, kWords);
+    __m256i pairs{};
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kWords; ++i) {
+      int32_t four = 0;
+      std::memcpy(&four, inputs + 4 * i, sizeof four);
+      const __m256i values = _mm256_set1_epi32(four);
+      const auto weights = std::bit_cast<__m256i>(codes[i]);
+      const __m256i products =
+          kSignedCodes<kLimit>
+              ? _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(values, weights))
+              : _mm256_maddubs_epi16(weights, values);
+      pairs = i % kRun == 0 ? products : _mm256_add_epi16(pairs, products);
+      asm("" : "+x"(pairs)); // or GCC takes all products first, and spills them
+      if ((i + 1) % kRun == 0) {
+        sums += std::bit_cast<Integers>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+      }
+    }
+    return sums;
   }
 };
 

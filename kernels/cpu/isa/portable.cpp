@@ -1,98 +1,10 @@
-// The kernels for any processor. The compiler maps vectors of four floats to what it has.
-#include "kernels/cpu/gemm/table.h"
+// The kernels for any processor.
+#include "kernels/cpu/isa/quads.h"
 
 namespace moekern::cpu {
 namespace {
 
-constexpr auto kE4m3Values = [] {
-  std::array<float, 256> values{};
-  for (size_t code = 0; code < values.size(); ++code) {
-    values[code] = widen(static_cast<E4m3>(code));
-  }
-  return values;
-}();
-
-struct Portable {
-  using Vector = Quad;
-  using Words [[gnu::vector_size(16)]] = uint32_t;
-  static constexpr int kLanes = 4;
-  static constexpr float kE4m3Gain = 1.0F;
-
-  static Vector load(const float *step, int part) {
-    Vector values;
-    std::memcpy(&values, step + ptrdiff_t{part} * kLanes, sizeof values);
-    return values;
-  }
-
-  // Of each eight elements, those in the low halves of 32-bit words, then those in the high ones.
-  static Words top_halves(const void *step, int part) {
-    Words pairs;
-    std::memcpy(&pairs, static_cast<const char *>(step) + part / 2 * sizeof pairs, sizeof pairs);
-    return part % 2 == 0 ? pairs << 16U : pairs & 0xFFFF0000U;
-  }
-
-  static Vector load(const Bf16 *step, int part) {
-    return std::bit_cast<Vector>(top_halves(step, part));
-  }
-
-  static Vector load(const F16 *step, int part) {
-    return widen_f16<Vector>(top_halves(step, part));
-  }
-
-  static Vector load(const E4m3 *step, int part) {
-    const auto value = [&](int lane) {
-      return kE4m3Values[static_cast<size_t>(step[part * kLanes + lane])];
-    };
-    return Vector{value(0), value(1), value(2), value(3)};
-  }
-
-  static Vector widen_e4m3(const uint8_t *step, int part) {
-    return load(reinterpret_cast<const E4m3 *>(step), part);
-  }
-
-  template <class T> static void store(const std::array<Vector, kStep / kLanes> &values, T *step) {
-    narrow_all(std::bit_cast<std::array<float, kStep>>(values).data(), kStep, step);
-  }
-
-  static void arrange(void * /*palette*/) {}
-
-  template <bool Fp4, class PaletteOf, class T>
-  static void look_up(const uint8_t *line, const PaletteOf &palette_of,
-                      const std::array<T *, 2> &rows) {
-    std::array<Words, packing::kLanes / packing::kLines> lanes;
-    std::memcpy(lanes.data(), line, sizeof lanes);
-    for (Words &words : lanes) {
-      words = Fp4 ? fp4_as_int4(words) : words;
-    }
-    for (int slice = 0; slice < packing::kSlices; ++slice) {
-      const std::array palettes{palette_of(0, slice), palette_of(1, slice)};
-      for (int lane = 0; lane < static_cast<int>(lanes.size()); ++lane) {
-        for (int pair = 0; pair < 4; ++pair) {
-          const uint32_t codes = packing::int4_codes(lanes[lane][slice], pair);
-          T *weights = rows[pair % 2] + slice * kStep + packing::col_of(lane, pair);
-          weights[0] = palettes[pair % 2][codes & 15U];
-          weights[1] = palettes[pair % 2][codes >> 16U];
-        }
-      }
-    }
-  }
-
-  static StepBytes select(const StepBytes &table, StepBytes codes) {
-    for (uint8_t &code : codes) {
-      code = table[code];
-    }
-    return codes;
-  }
-
-  static Vector multiply_add(Vector a, Vector b, Vector c) { return a * b + c; }
-
-  static Quad add_lanes(const std::array<Vector, kMicropanelRows> &vectors) {
-    const auto lane = [&](int index) {
-      return Quad{vectors[0][index], vectors[1][index], vectors[2][index], vectors[3][index]};
-    };
-    return (lane(0) + lane(1)) + (lane(2) + lane(3));
-  }
-};
+struct Portable : Quads<Portable> {};
 
 } // namespace
 
