@@ -23,6 +23,7 @@ def main(argv: Sequence[str] | None = None, gpu_shapes: Sequence[str] = ()) -> i
         description=f"{command.DESCRIPTION} A figure such as 1.20x is a speed-up: the other's time "
         "over moekern's.",
         epilog="`./dev bench peers` installs the GPU's peers first, and adds four-bit shapes. "
+        "`./dev bench cpu` times GGUF weights beside ggml. "
         "`./dev bench blocks` and `sweep` time whole blocks. `linear`, `recipes`, "
         "`formats`, `lossless`, `balance` and `exchange` measure other parts. In vLLM's "
         "environment, `python -m bench.vllm_layer` and `bench.vllm_engine` time its plugin.",

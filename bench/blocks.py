@@ -199,7 +199,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         models = _chosen_models(options)
     except ValueError as error:
         options.refuse(str(error))
-    portable = options.new_context(portable=True) if options.arguments.with_portable else None
+    portable = options.new_context(kernels="portable") if options.arguments.with_portable else None
     record = Record(options)
     print(*(f"{model.name}: {model}" for model in models), "", sep="\n")
     titles = ["tokens", "time", "floor", "/floor", "above"]

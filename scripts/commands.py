@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from scripts import build, fetch, lint, python, sanitized, sass, suites
+from scripts import build, fetch, ggml, lint, python, sanitized, sass, suites
 from scripts.shell import REQUIRE_GPU, ROOT, Stop, prepend, say, succeeds
 
 BENCH_MODULES = (
     "peers",
+    "cpu",
     "blocks",
     "sweep",
     "linear",
@@ -67,8 +68,11 @@ def run_python(packages: Sequence[str], *arguments: str) -> bool:
 
 def run_bench(module: str, options: Sequence[str]) -> bool:
     """Only `peers` installs the GPU's peers. The others that time them use what it has left."""
+    helps = bool({"-h", "--help"} & set(options))
+    if module == "bench.cpu" and not helps and ggml.is_wanted(options):
+        ggml.expose()
     if module in ("bench", "bench.formats", "bench.peers"):
-        installs = module == "bench.peers" and not {"-h", "--help"} & set(options)
+        installs = module == "bench.peers" and not helps
         if installs and not build.gpu_architecture():
             say("found no GPU, so its peers are not installed")
             installs = False

@@ -18,16 +18,18 @@ MODULES = {
     },
     "cpu": dict.fromkeys(("hf-eager", "hf-grouped_mm", "hf-batched_mm"), "transformers_cpu"),
 }
+# Those of `./dev bench cpu`, which take turns with copies of the weights.
+ROTATING_MODULES = {"ggml": "ggml", "torch": "torch_cpu"}
 FOUR_BIT_PEERS = tuple(_FOUR_BIT)
 # A peer takes their weights with its own kind of activations.
 FOUR_BIT_FORMATS = ("mxfp4", "int4", "mxfp4-a8", "int4-a8")
 
 
-def load_peers(device: str, choice: str | None) -> "Peers":
-    """`choice` is none, a list with commas, or None for all."""
+def load_peers(device: str, choice: str | None, modules: dict[str, str] | None = None) -> "Peers":
+    """`choice` is none, a list with commas, or None for all of `modules` or the device's."""
     from moekern.bench.runner import Peers  # needs torch, which the names do not
 
-    modules, peers = MODULES[device], Peers()
+    modules, peers = modules or MODULES[device], Peers()
     if choice == "none":
         return peers
     names = choice.split(",") if choice else list(modules)

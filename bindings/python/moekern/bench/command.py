@@ -25,9 +25,10 @@ def add_device_arguments(add: Callable[..., object]) -> None:
     add("--device", choices=["cuda", "cpu"], help="default: cuda if there is a GPU")
     add(
         "--kernels",
-        choices=["best", "portable"],
+        choices=list(_abi.KERNELS_BY_NAME),
         default="best",
-        help="portable: those for any GPU from sm_80 on, or for any processor",
+        help="portable: those for any GPU from sm_80 on, or for any processor; "
+        "avx2, avx512: the CPU's best that go no further",
     )
 
 

@@ -74,9 +74,23 @@ def copy_bank(bank: moekern.Bank) -> moekern.Bank:
     return moekern.Bank(**{name: copy(part) for name, part in vars(bank).items()})
 
 
+def bare_call(layer: moekern.Layer, work: Work) -> Work:
+    """The C call that `work` makes on `layer`, with its arguments ready; gives its status."""
+    with mock.patch.object(layer, "_launch") as made:
+        work()
+    workspace, args, stream = made.call_args.args
+    # Plain words cost ctypes less than structs do.
+    words = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)
+    function = ctypes.cast(_library._functions()["layer_run"], words)
+    return partial(function, layer._handle.opaque, workspace.opaque, args, stream, None)
+
+
 class Library:
-    def __init__(self, weights: Weights, context: moekern.Context) -> None:
+    def __init__(
+        self, weights: Weights, context: moekern.Context, copies: Sequence[Weights] = ()
+    ) -> None:
         self.weights = weights
+        self.copies = [weights, *copies]  # by a batch's `copy`
         self._context = context
         self._routing = weights.shape.routing
         self._routing.update(bias=weights.bias, context=context)
@@ -84,9 +98,18 @@ class Library:
 
     def converted(self, convert: Callable[..., _Result], *options: Hashable) -> _Result:
         """`convert(weights, *options)`, made once: the weights in a peer's own layout."""
+        return self._once(convert, self.weights, options)
+
+    def converted_copies(self, convert: Callable[..., _Result], *options: Hashable) -> _Result:
+        """`convert(copies, *options)`, made once."""
+        return self._once(convert, self.copies, options)
+
+    def _once(
+        self, convert: Callable[..., _Result], source: object, options: Sequence[Hashable]
+    ) -> _Result:
         key = convert, *options
         if key not in self._converted:
-            self._converted[key] = convert(self.weights, *options)
+            self._converted[key] = convert(source, *options)
         result: _Result = self._converted[key]
         return result
 
@@ -118,14 +141,7 @@ class Library:
         return self._layer.plan(batch.x, logits=batch.logits)
 
     def without_binding(self, call: Call, batch: Batch) -> Work:
-        """The C call that `call` makes for `batch`, with its arguments ready; gives its status."""
-        with mock.patch.object(self._layer, "_launch") as made:
-            call(batch)
-        layer, (workspace, args, stream) = self._layer._handle, made.call_args.args
-        # Plain words cost ctypes less than structs do.
-        words = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)
-        function = ctypes.cast(_library._functions()["layer_run"], words)
-        return partial(function, layer.opaque, workspace.opaque, args, stream, None)
+        return bare_call(self._layer, partial(call, batch))
 
     def eagerly(self, batch: Batch) -> None:
         """The call as most programs make it, with neither `out` nor a workspace."""

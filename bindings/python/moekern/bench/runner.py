@@ -78,8 +78,7 @@ class Setup:
 
     def __init__(self, arguments: Namespace, **options: Any) -> None:
         self.device = timing_device(arguments.device)
-        portable = arguments.kernels == "portable"
-        self.new_context = partial(moekern.Context, self.device, portable=portable)
+        self.new_context = partial(moekern.Context, self.device, kernels=arguments.kernels)
         self.context = self.new_context(**options)
 
     def measure_ceilings(self) -> Ceilings | None:

@@ -46,7 +46,7 @@ class Options(Setup):
         self.formats: Sequence[str] = getattr(arguments, "formats", None) or formats
         try:
             self.tokens = parse_counts(arguments.tokens) if tokens else []
-            super().__init__(arguments)
+            super().__init__(arguments, threads=getattr(arguments, "threads", 0))
         except (ValueError, Error) as error:
             parser.error(str(error))
         info = self.context.info

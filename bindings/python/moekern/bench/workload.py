@@ -35,6 +35,7 @@ class Batch:
     out: Tensor
     types: Tensor | None = None
     router_input: Tensor | None = None  # if the router does not read x
+    copy: int = 0  # of the weights, where calls take turns with several
 
 
 Call = Callable[[Batch], object]  # writes the layer's output to `out`
