@@ -91,7 +91,7 @@ struct Kernels {
     finish(call, task, memory.sums);
   }
 
-  // 0 if it keeps none. This and the next hold for either half dtype.
+  // 0 if it keeps none. This and the next suffice for either half dtype.
   constexpr size_t kept_row_bytes(const Matrix &matrix) const {
     if (row_of(matrix.format.layout).blocks.present()) {
       return sizeof(InputChunk) * integer_terms(matrix) * ceil_div(matrix.cols, kChunkCols);
@@ -105,7 +105,7 @@ struct Kernels {
   }
   constexpr bool takes_tiles(const Matrix &matrix) const {
     const Layout layout = matrix.format.layout;
-    return has_tiles && !row_of(layout).blocks.present() && !is_expanded(layout) &&
+    return has_tiles && !matrix.eight_bit_inputs && !is_expanded(layout) &&
            (layout != layouts::kPlain || matrix.dtype == DType::bf16);
   }
 

@@ -12,6 +12,7 @@ template <class Isa> class RowFetcher {
 public:
   static constexpr int kLineBytes = 64;
 
+  RowFetcher() = default;
   // It starts so many rows after `row`.
   RowFetcher(const void *row, ptrdiff_t stride, ptrdiff_t row_bytes, int rows_ahead)
       : next_(reinterpret_cast<uintptr_t>(row) + rows_ahead * stride), stride_(stride),
@@ -31,10 +32,10 @@ public:
   }
 
 private:
-  uintptr_t next_;
-  ptrdiff_t stride_;
-  ptrdiff_t row_bytes_;
-  uintptr_t row_end_;
+  uintptr_t next_ = 0;
+  ptrdiff_t stride_ = 0;
+  ptrdiff_t row_bytes_ = 0;
+  uintptr_t row_end_ = 0;
 };
 
 } // namespace moekern::cpu

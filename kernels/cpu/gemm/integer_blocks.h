@@ -14,12 +14,13 @@
 //   select_each(table, words)  the table's entry for each byte
 //   dot_limit(largest)         the bound on codes that dot() is to be built for
 //   kSignedCodes<limit>        whether dot() takes codes less their zero
-//   dot<limit>(sums, codes, inputs)
-//                              adds the products of some Words of codes with as many inputs
+//   dot<limit, words>(sums, codes, inputs)
+//                              adds the products of up to kDotWords<limit> Words of codes
 #pragma once
 
 #include "kernels/cpu/gemm/fetch.h"
 #include "kernels/cpu/gemm/integer_inputs.h"
+#include "kernels/cpu/vectors.h"
 
 #include <cstring>
 
@@ -48,6 +49,16 @@ struct PanelSource {
            first_row * matrix.row_stride;
   }
 };
+
+template <class Isa>
+RowFetcher<Isa> fetcher_for(const PanelSource &source, const IntegerBlocks &blocks, int rows_ahead) {
+  const Matrix &matrix = source.matrix;
+  return {source.row(), matrix.row_stride, ptrdiff_t{matrix.cols} / blocks.cols * blocks.bytes,
+          rows_ahead};
+}
+
+template <class Isa>
+using DecodeChunk = void (*)(const PanelSource &, RowFetcher<Isa> &, DecodedChunk<Isa> &);
 
 // The `block` of formats/integer_blocks.h.
 template <class Isa, Layout kLayout> class BlockDecoder {
@@ -134,7 +145,7 @@ template <class Isa, int kGroup, bool kMinimums, int kLimit> struct IntegerTile 
   using Integers = typename Isa::Integers;
 
   // `dots` are of the codes less their zero.
-  static Vector add_group(Vector sums, Integers dots, const DecodedChunk<Isa> &chunk, int group,
+  static Vector add_group(Vector sums, Integers dots, const DecodedChunk<Isa> &chunk, ptrdiff_t group,
                           const InputChunk &input) {
     sums = Isa::multiply_add(__builtin_convertvector(dots, Vector), chunk.scales[group], sums);
     if constexpr (kMinimums) {
@@ -152,25 +163,40 @@ template <class Isa, int kGroup, bool kMinimums, int kLimit> struct IntegerTile 
     std::memcpy(address, &sums, sizeof sums);
   }
 
+  // The rows take turns, so that no dot product waits for the one before it.
+  template <int kRows>
+  static std::array<Integers, kRows> dots_of(const typename Isa::Words *codes,
+                                             const InputChunk *inputs, ptrdiff_t group) {
+    constexpr bool kOffset = !kMinimums && !Isa::template kSignedCodes<kLimit>;
+    constexpr int kWords = std::min(Isa::template kDotWords<kLimit>, kGroup / 4);
+    const int8_t *values = opaque(&inputs->codes[group * kGroup]);
+    std::array<Integers, kRows> dots;
+#pragma GCC unroll 4
+    for (int row = 0; row < kRows; ++row) {
+      dots[row] = Integers{} + (kOffset ? inputs[row].sums[group] : 0);
+    }
+#pragma GCC unroll 8
+    for (ptrdiff_t word = 0; word < kGroup / 4; word += kWords) {
+#pragma GCC unroll 4
+      for (size_t row = 0; row < kRows; ++row) {
+        dots[row] = Isa::template dot<kLimit, kWords>(dots[row], codes + word,
+                                                      values + row * sizeof(InputChunk) + 4 * word);
+      }
+    }
+    return dots;
+  }
+
   template <int kRows>
   static void multiply_rows(const DecodedChunk<Isa> &chunk, const ChunkRows &rows, int first_row) {
-    constexpr bool kOffset = !kMinimums && !Isa::template kSignedCodes<kLimit>;
     const InputChunk *inputs = rows.inputs + first_row;
     for (int first = 0; first < rows.cols; first += kScaleBlock) {
       std::array<Vector, kRows> sums{};
       const ptrdiff_t end = std::min(first + kScaleBlock, rows.cols) / kGroup;
       for (ptrdiff_t group = first / kGroup; group < end; ++group) {
-        std::array<typename Isa::Words, kGroup / 4> codes;
-#pragma GCC unroll 8
-        for (size_t i = 0; i < codes.size(); ++i) {
-          codes[i] = chunk.codes[group * codes.size() + i];
-        }
+        const auto dots = dots_of<kRows>(opaque(&chunk.codes[group * (kGroup / 4)]), inputs, group);
 #pragma GCC unroll 4
         for (int row = 0; row < kRows; ++row) {
-          const Integers start = Integers{} + (kOffset ? inputs[row].sums[group] : 0);
-          const Integers dots =
-              Isa::template dot<kLimit>(start, codes, &inputs[row].codes[group * kGroup]);
-          sums[row] = add_group(sums[row], dots, chunk, static_cast<int>(group), inputs[row]);
+          sums[row] = add_group(sums[row], dots[row], chunk, group, inputs[row]);
         }
       }
 #pragma GCC unroll 4
@@ -200,7 +226,7 @@ template <class Isa, int kGroup, bool kMinimums, int kLimit> struct IntegerTile 
 // What sets one layout's multiplication apart.
 template <class Isa> struct IntegerKernels {
   IntegerBlocks blocks;
-  void (*decode)(const PanelSource &, RowFetcher<Isa> &, DecodedChunk<Isa> &);
+  DecodeChunk<Isa> decode;
   void (*multiply)(DecodedChunk<Isa> &, ChunkRows);
 };
 
@@ -222,9 +248,7 @@ template <class Isa>
     const Matrix &matrix = half == 0 ? call.matrix : call.up;
     for (int column = 0; column < task.columns; column += Isa::kLanes) {
       PanelSource source{matrix, task.expert, task.first_column + column, 0, 0};
-      RowFetcher<Isa> fetcher(source.row(), matrix.row_stride,
-                              ptrdiff_t{cols} / kernels.blocks.cols * kernels.blocks.bytes,
-                              Isa::kLanes);
+      RowFetcher<Isa> fetcher = fetcher_for<Isa>(source, kernels.blocks, Isa::kLanes);
       ChunkRows rows{inputs,
                      count,
                      terms,

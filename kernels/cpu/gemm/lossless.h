@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/gemm/dequantize.h"
-#include "kernels/cpu/shuffles.h"
+#include "kernels/cpu/vectors.h"
 
 namespace moekern::cpu {
 

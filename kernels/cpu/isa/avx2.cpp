@@ -99,13 +99,13 @@ struct Avx2 : X86<Avx2> {
     return largest < 64 ? std::max<int>(std::bit_ceil<unsigned>(largest), 16) : 128;
   }
   template <int kLimit> static constexpr bool kSignedCodes = kLimit == 128;
+  template <int kLimit> static constexpr int kDotWords = 128 / kLimit;
 
-  template <int kLimit, size_t kWords>
-  static Integers dot(Integers sums, const std::array<Words, kWords> &codes, const int8_t *inputs) {
-    constexpr size_t kRun = std::min<size_t>(128 / kLimit, kWords);
+  template <int kLimit, int kWords>
+  static Integers dot(Integers sums, const Words *codes, const int8_t *inputs) {
     __m256i pairs{};
 #pragma GCC unroll 8
-    for (size_t i = 0; i < kWords; ++i) {
+    for (ptrdiff_t i = 0; i < kWords; ++i) {
       int32_t four = 0;
       std::memcpy(&four, inputs + 4 * i, sizeof four);
       const __m256i values = _mm256_set1_epi32(four);
@@ -114,12 +114,10 @@ struct Avx2 : X86<Avx2> {
           kSignedCodes<kLimit>
               ? _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(values, weights))
               : _mm256_maddubs_epi16(weights, values);
-      pairs = i % kRun == 0 ? products : _mm256_add_epi16(pairs, products);
-      asm("" : "+x"(pairs)); // or GCC takes all products first, and spills them
-      if ((i + 1) % kRun == 0) {
-        sums += std::bit_cast<Integers>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-      }
+      pairs = _mm256_add_epi16(pairs, products);
     }
+    sums += std::bit_cast<Integers>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    asm("" : "+x"(sums)); // or GCC takes all products first, and spills them
     return sums;
   }
 };

@@ -64,7 +64,7 @@ struct Avx512 : X86<Avx512> {
   static std::array<Words, 4> transposed(const uint8_t *rows, ptrdiff_t stride) {
     const auto quarters = [&](ptrdiff_t first) {
       const auto row = [&](ptrdiff_t quarter) {
-        return load_bytes(rows + (first + 4 * quarter) * stride);
+        return load_bytes(opaque(rows + first * stride) + quarter * (4 * stride));
       };
       __m512i vector = _mm512_castsi128_si512(row(0));
       vector = _mm512_inserti32x4(vector, row(1), 1);
@@ -101,41 +101,71 @@ struct Avx512 : X86<Avx512> {
         _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_bytes(table.data())), bits(codes)));
   }
 
+  // The bytes of each word that `from` names, at the `places` whose bits are set, among `others`.
+  static Words move_bytes(Words words, uint32_t from, uint64_t places, Words others) {
+    const Words order = Words{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101U + from;
+    return std::bit_cast<Words>(_mm512_mask_shuffle_epi8(bits(others), places * 0x1111111111111111,
+                                                         bits(words), bits(order)));
+  }
+
+  static Vector byte(Words words, int index) {
+    return _mm512_cvtepi32_ps(bits(move_bytes(words, index, 1, Words{})));
+  }
+
+  static Vector byte_plus_128(Words words, int index) {
+    const Words floats = Words{} + std::bit_cast<uint32_t>(128.0F);
+    return std::bit_cast<Vector>(move_bytes(words, index << 16U, 4, floats));
+  }
+
+  static Words bf16_pairs(Vector low, Vector high) {
+    const auto rounded = [](Vector values) { return std::bit_cast<Words>(values) + 0x8000U; };
+    return move_bytes(rounded(low), 0x0302, 3, rounded(high));
+  }
+
   static constexpr int dot_limit(int /*largest*/) { return 255; }
   template <int kLimit> static constexpr bool kSignedCodes = false;
+  template <int kLimit> static constexpr int kDotWords = 1;
 
   // GCC would not fold the broadcast into the instruction.
-  template <int kLimit, size_t kWords>
-  static Integers dot(Integers sums, const std::array<Words, kWords> &codes, const int8_t *inputs) {
-#pragma GCC unroll 8
-    for (size_t i = 0; i < kWords; ++i) {
-      asm("vpdpbusd %2%{1to16%}, %1, %0"
-          : "+v"(sums)
-          : "v"(codes[i]), "m"(*reinterpret_cast<const int8_t(*)[4]>(inputs + 4 * i)));
-    }
+  template <int kLimit, int kWords>
+  static Integers dot(Integers sums, const Words *codes, const int8_t *inputs) {
+    asm("vpdpbusd %2%{1to16%}, %1, %0"
+        : "+v"(sums)
+        : "v"(*codes), "m"(*reinterpret_cast<const std::array<int8_t, 4> *>(inputs)));
     return sums;
   }
 };
+
+template <class Weights> using OnTiles = TileMultiplication<Avx512, Weights>;
 
 // The dense GEMM keeps no inputs, and stays with the vectors.
 template <Layout kLayout>
 [[gnu::flatten]] void multiply_on_tiles(const GemmCall &call, const Task &task,
                                         const TaskMemory &memory) {
-  if (call.input.dtype != DType::bf16 || memory.kept_inputs == nullptr) {
-    return multiply_floats<Avx512, kLayout>(call, task, memory);
+  const bool in_bf16 = call.input.dtype == DType::bf16 && memory.kept_inputs != nullptr;
+  constexpr IntegerBlocks kBlocks = LayoutTraits<kLayout>::kRow.blocks;
+  if constexpr (kBlocks.present()) {
+    if (!in_bf16 || call.matrix.eight_bit_inputs) {
+      return multiply_integer_tiles<Avx512, kLayout>(call, task, memory);
+    }
+    const DecodeChunk<Avx512> decode = BlockDecoder<Avx512, kLayout>::decode;
+    OnTiles<BlockWeights<Avx512>>::run(call, task, memory, kBlocks, decode);
+  } else if (!in_bf16) {
+    multiply_floats<Avx512, kLayout>(call, task, memory);
+  } else if constexpr (kLayout == layouts::kPlain) {
+    OnTiles<PlainWeights<Avx512>>::run(call, task, memory);
+  } else {
+    OnTiles<DequantizedWeights<Avx512>>::run(call, task, memory,
+                                             dequantizer_of<Avx512, kLayout, Bf16>());
   }
-  TileMultiplication<Avx512>::run(call, task, memory, dequantizer_of<Avx512, kLayout, Bf16>());
 }
 
 consteval Kernels amx_kernels() {
   Kernels kernels = kernels_for<Avx512>("amx");
   kernels.has_tiles = true;
   for_each_layout([&]<Layout kLayout>() {
-    Multiply &entry = kernels.entry(kLayout, ActivationType::floats);
-    if constexpr (LayoutTraits<kLayout>::kRow.blocks.present()) {
-      entry = multiply_integer_tiles<Avx512, kLayout>;
-    } else if constexpr (!is_expanded(kLayout)) {
-      entry = multiply_on_tiles<kLayout>;
+    if constexpr (!is_expanded(kLayout)) {
+      kernels.entry(kLayout, ActivationType::floats) = multiply_on_tiles<kLayout>;
     }
   });
   return kernels;

@@ -24,16 +24,15 @@ struct Neon : Quads<Neon> {
     return std::bit_cast<StepBytes>(vqtbl1q_u8(vld1q_u8(table.data()), vld1q_u8(codes.data())));
   }
 
-  template <int kLimit, size_t kWords>
-  static Integers dot(Integers sums, const std::array<Words, kWords> &codes, const int8_t *inputs) {
-    for (size_t i = 0; i < kWords; i += 4) {
-      const int8x16_t values = vld1q_s8(inputs + 4 * i);
-      sums = vdotq_laneq_s32(sums, vreinterpretq_s8_u32(codes[i]), values, 0);
-      sums = vdotq_laneq_s32(sums, vreinterpretq_s8_u32(codes[i + 1]), values, 1);
-      sums = vdotq_laneq_s32(sums, vreinterpretq_s8_u32(codes[i + 2]), values, 2);
-      sums = vdotq_laneq_s32(sums, vreinterpretq_s8_u32(codes[i + 3]), values, 3);
-    }
-    return sums;
+  template <int kLimit> static constexpr int kDotWords = 4;
+
+  template <int kLimit, int kWords>
+  static Integers dot(Integers sums, const Words *codes, const int8_t *inputs) {
+    const int8x16_t values = vld1q_s8(inputs);
+    sums = vdotq_laneq_s32(sums, vreinterpretq_s8_u32(codes[0]), values, 0);
+    sums = vdotq_laneq_s32(sums, vreinterpretq_s8_u32(codes[1]), values, 1);
+    sums = vdotq_laneq_s32(sums, vreinterpretq_s8_u32(codes[2]), values, 2);
+    return vdotq_laneq_s32(sums, vreinterpretq_s8_u32(codes[3]), values, 3);
   }
 };
 

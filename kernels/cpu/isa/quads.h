@@ -113,22 +113,20 @@ template <class Isa> struct Quads {
 
   static constexpr int dot_limit(int /*largest*/) { return 255; }
   template <int kLimit> static constexpr bool kSignedCodes = true;
+  template <int kLimit> static constexpr int kDotWords = 1;
 
   // Two products fit in 16 bits, since no input is -128.
-  template <int kLimit, size_t kWords>
-  static Integers dot(Integers sums, const std::array<Words, kWords> &codes, const int8_t *inputs) {
+  template <int kLimit, int kWords>
+  static Integers dot(Integers sums, const Words *codes, const int8_t *inputs) {
     using Shorts [[gnu::vector_size(16)]] = int16_t;
     const auto odd = [](Words bytes) { return std::bit_cast<Shorts>(bytes) >> 8; };
-    for (size_t i = 0; i < kWords; ++i) {
-      uint32_t four = 0;
-      std::memcpy(&four, inputs + 4 * i, sizeof four);
-      const Words values = Words{} + four;
-      const auto pairs = std::bit_cast<Words>(odd(codes[i]) * odd(values) +
-                                              odd(codes[i] << 8U) * odd(values << 8U));
-      sums +=
-          (std::bit_cast<Integers>(pairs) >> 16) + (std::bit_cast<Integers>(pairs << 16U) >> 16);
-    }
-    return sums;
+    uint32_t four = 0;
+    std::memcpy(&four, inputs, sizeof four);
+    const Words values = Words{} + four;
+    const auto pairs =
+        std::bit_cast<Words>(odd(*codes) * odd(values) + odd(*codes << 8U) * odd(values << 8U));
+    return sums + (std::bit_cast<Integers>(pairs) >> 16) +
+           (std::bit_cast<Integers>(pairs << 16U) >> 16);
   }
 };
 

@@ -1,4 +1,4 @@
-// Shuffles of the compiler's own vectors. Static, like the functions of rowwise.h.
+// Helpers for loops over the compiler's own vectors. Static, like the functions of rowwise.h.
 #pragma once
 
 #include <array>
@@ -6,6 +6,13 @@
 #include <utility>
 
 namespace moekern::cpu {
+
+// Hides where a pointer comes from. GCC then reaches what lies near it by offsets, where it would
+// keep a register for each address and spill them.
+template <class T> static T *opaque(T *pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
 
 // The elements of one half of both vectors in turn.
 template <size_t kHalf, class T> static T interleave(T a, T b) {

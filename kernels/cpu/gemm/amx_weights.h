@@ -1,0 +1,214 @@
+// The ways in which weights reach AMX's tiles as bf16, 32 rows at a time. Each class supplies:
+//   kInLanes             whether a tile has a row of weights in each word of its rows, or in each row
+//   kDepth               the columns that prepare() works out, a multiple of a tile's
+//   start(matrix, column, rows)
+//   prepare(col)         before the first use of the columns from `col` on
+//   load<tile>(row, col) loads the 16 rows from `row` on
+//   row_at(index)        which of those lies at this place
+#pragma once
+
+#include "kernels/cpu/gemm/amx.h"
+#include "kernels/cpu/gemm/integer_blocks.h"
+#include "kernels/cpu/gemm/multiply.h"
+
+namespace moekern::cpu {
+
+constexpr int kTileSide = amx::kTileRows;
+constexpr int kTileCols = amx::kTileBytes / sizeof(Bf16);
+
+// A tile's row. K may end half way through it.
+template <class Isa> typename Isa::Words padded_step(const Bf16 *values, int cols_left) {
+  typename Isa::Words words{};
+  if (cols_left >= kTileCols) {
+    std::memcpy(&words, values, sizeof words);
+  } else {
+    std::memcpy(&words, values, sizeof words / 2);
+  }
+  return words;
+}
+
+template <class Isa, int kTile>
+void load_rows(const Bf16 *rows, ptrdiff_t stride, int cols_left, const TaskMemory &memory) {
+  if (cols_left >= kTileCols) [[likely]] {
+    return amx::load<kTile>(rows, stride * ptrdiff_t{sizeof(Bf16)});
+  }
+  auto *padded = reinterpret_cast<typename Isa::Words *>(memory.own_micropanel);
+  for (int row = 0; row < kTileSide; ++row) {
+    padded[row] = padded_step<Isa>(rows + row * stride, cols_left);
+  }
+  amx::load<kTile>(padded);
+}
+
+// Where the dequantised columns from `col` on go. If no more routes will need them, the next ones
+// take their place, which is in L1.
+static inline Bf16 *dequantized_at(const Task &task, const TaskMemory &memory, ptrdiff_t col) {
+  return reinterpret_cast<Bf16 *>(memory.dequantized) +
+         (task.rows > 2 * kTileSide ? col * 2 * kTileSide : 0);
+}
+
+// Read where they lie.
+template <class Isa> class PlainWeights {
+public:
+  static constexpr bool kInLanes = false;
+  static constexpr int kDepth = MOEKERN_MAX_WIDTH;
+
+  PlainWeights(const GemmCall & /*call*/, const Task &task, const TaskMemory &memory)
+      : task_(task), memory_(memory),
+        fetched_bytes_(ceil_div(kTileSide, ceil_div(task.rows, 2 * kTileSide)) * amx::kTileBytes) {}
+
+  void start(const Matrix &matrix, int column, int /*rows*/) {
+    stride_ = matrix.row_stride;
+    cols_ = matrix.cols;
+    data_ = static_cast<const Bf16 *>(matrix.data) + task_.expert * matrix.expert_stride +
+            (task_.first_column + column) * stride_;
+    constexpr ptrdiff_t kSize = sizeof(Bf16);
+    fetcher_ = {data_, stride_ * kSize, cols_ * kSize, 2 * kTileSide};
+  }
+
+  void prepare(int /*col*/) {}
+
+  // Between them, the loads for all routes fetch the next rows.
+  template <int kTile> void load(int row, int col) {
+    load_rows<Isa, kTile>(data_ + row * stride_ + col, stride_, cols_ - col, memory_);
+    fetcher_.fetch(fetched_bytes_);
+  }
+
+  static constexpr int row_at(int index) { return index; }
+
+private:
+  const Task &task_;
+  const TaskMemory &memory_;
+  int fetched_bytes_;
+  const Bf16 *data_ = nullptr;
+  ptrdiff_t stride_ = 0;
+  int cols_ = 0;
+  RowFetcher<Isa> fetcher_;
+};
+
+// Worked out by dequantize.h, in micropanels.
+template <class Isa> class DequantizedWeights {
+public:
+  static constexpr bool kInLanes = false;
+  static constexpr int kDepth = kMicropanelDepth;
+
+  DequantizedWeights(const GemmCall &call, const Task &task, const TaskMemory &memory,
+                     Dequantize<Bf16> dequantize)
+      : call_(call), task_(task), memory_(memory), dequantize_(dequantize) {}
+
+  void start(const Matrix &matrix, int column, int rows) {
+    matrix_ = &matrix;
+    column_ = column;
+    rows_ = rows;
+    tile_.weight_scales = segment_scales(call_, matrix, task_, 0, matrix.cols, scales_);
+  }
+
+  void prepare(int col) {
+    tile_.depth = std::min(kDepth, matrix_->cols - col);
+    tile_.first_channel = matrix_->first_col + col;
+    for (int row = 0; row < rows_; row += kMicropanelRows) {
+      const int column = column_ + row / kTileSide * kTileSide + row_at(row % kTileSide);
+      dequantize_(source_at(*matrix_, task_, column, kPanelMicropanels, col, tile_),
+                  dequantized_at(task_, memory_, col) + ptrdiff_t{row} * kDepth);
+    }
+  }
+
+  template <int kTile> void load(ptrdiff_t row, int col) {
+    const Bf16 *rows = dequantized_at(task_, memory_, col & -kDepth) + row * kDepth;
+    load_rows<Isa, kTile>(rows + (col & (kDepth - 1)), kDepth, matrix_->cols - col, memory_);
+  }
+
+  static constexpr int row_at(int index) { return index % 4 * 4 + index / 4; }
+
+private:
+  const GemmCall &call_;
+  const Task &task_;
+  const TaskMemory &memory_;
+  Dequantize<Bf16> dequantize_;
+  const Matrix *matrix_ = nullptr;
+  int column_ = 0;
+  int rows_ = 0;
+  Tile tile_{};
+  RowScales scales_;
+};
+
+// Decoded by integer_blocks.h, and rounded to bf16. Beyond what that lists, `Isa` supplies:
+//   byte(words, index)           of each lane, as a float
+//   byte_plus_128(words, index)  the same, for bytes below 128
+//   bf16_pairs(low, high)        both rounded, with ties away from zero
+template <class Isa> class BlockWeights {
+public:
+  static constexpr bool kInLanes = true;
+  static constexpr int kDepth = kChunkCols;
+
+  BlockWeights(const GemmCall & /*call*/, const Task &task, const TaskMemory &memory, const IntegerBlocks &blocks,
+               DecodeChunk<Isa> decode)
+      : task_(task), memory_(memory), blocks_(blocks), decode_(decode) {}
+
+  void start(const Matrix &matrix, int column, int rows) {
+    matrix_ = &matrix;
+    first_row_ = task_.first_column + column;
+    rows_ = rows;
+    fetcher_ = fetcher_for<Isa>({matrix, task_.expert, first_row_, 0, 0}, blocks_, 2 * kTileSide);
+  }
+
+  void prepare(int col) {
+    auto &chunk = *reinterpret_cast<DecodedChunk<Isa> *>(memory_.own_micropanel);
+    const int cols = std::min(kDepth, matrix_->cols - col);
+    for (int row = 0; row < rows_; row += kTileSide) {
+      decode_({*matrix_, task_.expert, first_row_ + row, col, cols}, fetcher_, chunk);
+      auto *pairs = reinterpret_cast<Words *>(at(row, col));
+      blocks_.largest < 128 ? dequantize<true>(chunk, cols, pairs)
+                            : dequantize<false>(chunk, cols, pairs);
+    }
+  }
+
+  template <int kTile> void load(int row, int col) { amx::load<kTile>(at(row, col)); }
+
+  static constexpr int row_at(int index) { return index; }
+
+private:
+  using Words = typename Isa::Words;
+  using Vector = typename Isa::Vector;
+
+  Bf16 *at(ptrdiff_t row, int col) const {
+    return dequantized_at(task_, memory_, col & -kDepth) + row * kDepth +
+           ptrdiff_t{col & (kDepth - 1)} * kTileSide;
+  }
+
+  // A code of seven bits becomes a float that is 128 too large in one instruction.
+  template <bool kSmall>
+  void dequantize(const DecodedChunk<Isa> &chunk, int cols, Words *pairs) const {
+    const auto zero = static_cast<float>(blocks_.zero + (kSmall ? 128 : 0));
+    const int group_words = blocks_.group / 4;
+    const bool minimums = blocks_.minimums;
+    const Words *codes = chunk.codes.data();
+    for (int group = 0; group * group_words < cols / 4; ++group) {
+      const Vector scale = chunk.scales[group];
+      const Vector offset =
+          Isa::multiply_add(scale, Vector{} - zero, minimums ? chunk.minimums[group] : Vector{});
+      for (const Words *end = codes + group_words; codes != end;) {
+#pragma GCC unroll 4
+        for (int word = 0; word < 4; ++word) {
+          const Words four = *codes++;
+          const auto weights = [&](int byte) {
+            const Vector code = kSmall ? Isa::byte_plus_128(four, byte) : Isa::byte(four, byte);
+            return Isa::multiply_add(code, scale, offset);
+          };
+          *pairs++ = Isa::bf16_pairs(weights(0), weights(1));
+          *pairs++ = Isa::bf16_pairs(weights(2), weights(3));
+        }
+      }
+    }
+  }
+
+  const Task &task_;
+  const TaskMemory &memory_;
+  IntegerBlocks blocks_;
+  DecodeChunk<Isa> decode_;
+  const Matrix *matrix_ = nullptr;
+  int first_row_ = 0;
+  int rows_ = 0;
+  RowFetcher<Isa> fetcher_;
+};
+
+} // namespace moekern::cpu
