@@ -403,6 +403,13 @@ enum {
  * built for an architecture before it, it is always off. */
 enum { MOEKERN_PDL_ON = 0, MOEKERN_PDL_OFF = 1 };
 
+/* ON keeps each of a CPU context's own threads to one processor: every core before
+ * any has a second thread, and the NUMA nodes in turn. The creator's first processor
+ * is left for the caller, whose affinity never changes. On several nodes, a thread
+ * first takes the experts whose weights lie on its own, as move_pages reports them.
+ * No memory is moved, and results are the same either way. */
+enum { MOEKERN_PINNING_OFF = 0, MOEKERN_PINNING_ON = 1 };
+
 typedef struct moekern_library_info {
   size_t struct_size; /* set by the caller: no more bytes than this are written */
   int backends;       /* has the bit 1 << b for each MOEKERN_BACKEND_* b in this build */
@@ -430,9 +437,11 @@ typedef struct moekern_context_options {
    * quota, or as many as will start. They may run on any of those, even if the
    * caller is pinned. A given number keeps to the caller's if those are enough. */
   int threads;
-  int device;  /* CUDA: the device's ordinal */
-  int pdl;     /* CUDA: MOEKERN_PDL_* */
-  int max_sms; /* CUDA: the expert GEMMs use at most this many SMs; 0 means all */
+  int device;   /* CUDA: the device's ordinal */
+  int pdl;      /* CUDA: MOEKERN_PDL_* */
+  int max_sms;  /* CUDA: the expert GEMMs use at most this many SMs; 0 means all */
+  int pinning;  /* CPU: MOEKERN_PINNING_* */
+  int reserved; /* zero */
 } moekern_context_options;
 
 /* Creates a context; `options` may be NULL. A CPU context starts its threads.
@@ -691,8 +700,8 @@ enum {
 typedef struct moekern_layer_options {
   size_t struct_size;
   /* Banks have the same H. Either all their weights are f32, or none. Plain half
-   * weights, a half router and shared_gate have one dtype, which is the calls'
-   * unless the weights are f32. */
+   * weights, a half router and shared_gate have one dtype, which is that of the
+   * calls unless they are f32. */
   const moekern_bank *const *banks;
   size_t bank_count;              /* 1 to MOEKERN_MAX_BANKS */
   const moekern_routing *routing; /* NULL if every call brings its ids */
@@ -700,8 +709,8 @@ typedef struct moekern_layer_options {
   const moekern_matrix *router;
   /* NULL, or a bank of one expert that every token goes through. */
   const moekern_bank *shared;
-  /* [H], wide, of the output's dtype, or absent. The shared expert's weight is
-   * sigmoid(x . shared_gate) in place of 1. */
+  /* [H], wide, f32 with f32 weights and else half, or absent. The shared expert's
+   * weight is sigmoid(x . shared_gate) in place of 1. */
   moekern_tensor shared_gate;
   /* i32 [global ids], or absent: this layer's id for each. An entry that is none
    * of its ids, such as -1, and an id outside the map mean no expert. */
@@ -749,8 +758,8 @@ typedef struct moekern_layer_args {
    * would quantise it and there is no shared_gate, identity expert or latent. Its
    * scales are then `input_scales`, or else each bank's input_scale. */
   moekern_tensor input;
-  /* [T, H], wide; f32 with f32 weights, else half. It may be the very same view
-   * as `input` or `router_input`. */
+  /* [T, H], wide; f32 with f32 weights, else half or, on the CPU, f32. It may be
+   * the very same view as `input` or `router_input`. */
   moekern_tensor output;
   moekern_tensor logits;  /* float [T, E]; needs the layer's routing */
   moekern_tensor ids;     /* index [T, k]; an id may repeat within a token */
@@ -784,7 +793,14 @@ typedef struct moekern_layer_args {
  * before it is weighed, the second gemm applies the weights (WEIGHT_AFTER_BIAS),
  * the shared expert's too, and combine gets 1 in their place, unless a bank has
  * a norm. Norms are no stage. The workspace belongs to the layer's context.
- * Statuses, with an exchange: CAPACITY_EXCEEDED, PEER_FAILED. */
+ *
+ * With f32 output and other weights, the experts still work in the layer's half
+ * dtype, or in bf16 if it has no half tensor. They read the input rounded to that,
+ * which is also the dtype of latent rows and of an exchange. The router,
+ * shared_gate, identity experts and a latent's projection read it as it is, and
+ * the output is not rounded.
+ * Statuses: UNSUPPORTED (f32 on CUDA); with an exchange, CAPACITY_EXCEEDED and
+ * PEER_FAILED. */
 moekern_status moekern_layer_run(moekern_layer layer, moekern_workspace workspace,
                                  const moekern_layer_args *args, void *stream,
                                  moekern_error *error);

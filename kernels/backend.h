@@ -11,7 +11,8 @@ namespace moekern {
 
 struct BackendOptions {
   int kernels = MOEKERN_KERNELS_BEST;
-  int threads = 0;    // 0: one per usable processor
+  int threads = 0; // 0: one per usable processor
+  bool pinned = false;
   std::string name{}; // of the processor
   int device = 0;
   bool pdl = true;

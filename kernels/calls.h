@@ -183,6 +183,7 @@ struct GemmCall {
   Quantization quantization = Quantization::groups; // of `output_scales`; or power_of_two
 };
 
+// In a layer on the CPU, `output` and `identity_input` may be f32 although the rest is half.
 struct CombineCall {
   Rows input, weights, ids, output;
   ExpertIds meaning{}; // used with `ids`
@@ -288,19 +289,23 @@ struct LayerSpec {
   std::array<Bank, kMostRoutedBanks> banks{};
   int bank_count = 0;
   Bank shared{};
-  const void *shared_gate = nullptr; // [hidden], of the output's dtype
+  const void *shared_gate = nullptr; // [hidden], of `dtype`
   Matrix router{};
   Routing routing{};
   int logit_count = 0; // the routing's E
   ExpertIds meaning{}; // its `experts` are those of all banks
   bool weighs_input = false;
-  DType dtype = DType::none; // of every call's output; none if that may be bf16 or f16
+  DType dtype = DType::none; // that the experts work in; none if that may be bf16 or f16
   int ranks = 1;
   int outer_hidden = 0; // the callers' H, if the banks work in a latent space
 
   // What ids mean to an exchange.
   constexpr ExpertIds meaning_on_all_ranks() const {
     return {meaning.experts * ranks, meaning.identity_experts, meaning.map, meaning.map_length};
+  }
+  // What the experts work in when a call has this output. Only an f32 one can differ from it.
+  constexpr DType working_dtype(DType output) const {
+    return dtype != DType::none ? dtype : output == DType::f32 ? DType::bf16 : output;
   }
   constexpr bool normalizes() const {
     return std::ranges::any_of(banks, &Norm::present, &Bank::norm) || shared.norm.present();

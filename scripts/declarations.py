@@ -21,6 +21,7 @@ ENUMS = {
     "BACKEND": "Backend is the kind of device.",
     "KERNELS": "Kernels chooses among a back end's kernels.",
     "PDL": "PDL switches programmatic dependent launch.",
+    "PINNING": "Pinning says whether a CPU context's threads keep to one processor each.",
     "SCORE": "Score turns logits into scores.",
     "GROUP_RANK": "GroupRank says how groups of experts compete.",
     "RENORMALIZE": "Renormalize says what divides the winners' scores.",

@@ -40,6 +40,7 @@ suite = executable(
   'formats/refusal_test.cpp',
   'layer/chosen_test.cpp',
   'layer/decode_test.cpp',
+  'layer/f32_test.cpp',
   'layer/fault_test.cpp',
   'layer/invariance_test.cpp',
   'layer/kernel_test.cpp',
@@ -107,8 +108,8 @@ endforeach
 
 host_tests = executable(
   'moekern_host_tests',
-  ['abi/host_test.cpp', '../kernels/host/processors.cpp'],
-  dependencies: catch2_dep,
+  ['abi/homes_test.cpp', 'abi/host_test.cpp'],
+  dependencies: [catch2_dep, cpu_backend_dep],
   include_directories: project_includes,
 )
 test('host-parts', catch2, args: [reports / 'host-parts.xml', host_tests])

@@ -154,6 +154,14 @@ const (
 	PDLOff PDL = C.MOEKERN_PDL_OFF
 )
 
+// Pinning says whether a CPU context's threads keep to one processor each.
+type Pinning int32
+
+const (
+	PinningOff Pinning = C.MOEKERN_PINNING_OFF
+	PinningOn  Pinning = C.MOEKERN_PINNING_ON
+)
+
 // Score turns logits into scores.
 type Score int32
 

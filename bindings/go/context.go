@@ -22,6 +22,7 @@ type ContextOptions struct {
 	Device  int
 	PDL     PDL
 	MaxSMs  int
+	Pinning Pinning
 }
 
 func (a *ContextOptions) c(c *call) *C.moekern_context_options {
@@ -33,6 +34,7 @@ func (a *ContextOptions) c(c *call) *C.moekern_context_options {
 		device:      c.int("device", a.Device),
 		pdl:         C.int(a.PDL),
 		max_sms:     c.int("max_sms", a.MaxSMs),
+		pinning:     C.int(a.Pinning),
 	})
 }
 

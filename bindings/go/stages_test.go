@@ -2,6 +2,9 @@ package moekern_test
 
 import (
 	"bytes"
+	"os"
+	"path/filepath"
+	"regexp"
 	"testing"
 
 	. "moekern"
@@ -13,6 +16,17 @@ func TestVersionAndDescription(t *testing.T) {
 	if LibraryVersion() != Version || info.Backend != BackendCPU || info.Workers != 3 || info.Kernels != "portable" {
 		t.Errorf("version %d, %+v", LibraryVersion(), info)
 	}
+}
+
+func TestAPinnedContextKeepsItsWorkerToOneProcessor(t *testing.T) {
+	owned(t, must(NewContext(ContextOptions{Backend: BackendCPU, Threads: 2, Pinning: PinningOn})))
+	pinned := regexp.MustCompile(`Cpus_allowed_list:\s+\d+\n`)
+	for _, path := range must(filepath.Glob("/proc/self/task/*/status")) {
+		if status, err := os.ReadFile(path); err == nil && pinned.Match(status) {
+			return
+		}
+	}
+	t.Error("no thread is pinned")
 }
 
 func TestTheLibraryDescribesItself(t *testing.T) {

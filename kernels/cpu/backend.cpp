@@ -14,7 +14,7 @@ namespace {
 class CpuBackend final : public Backend {
 public:
   explicit CpuBackend(const BackendOptions &options)
-      : machine_{choose_kernels(options.kernels), Pool(options.threads)},
+      : machine_{choose_kernels(options.kernels), Pool(options.threads, options.pinned)},
         info_{.backend = MOEKERN_BACKEND_CPU,
               .workers = machine_.pool.threads(),
               .name = options.name,

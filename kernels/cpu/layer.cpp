@@ -1,6 +1,8 @@
 // The layer: the stages in turn, on one chunk of tokens at a time.
 #include "kernels/cpu/layer.h"
 
+#include "kernels/cpu/rowwise.h"
+
 #include <algorithm>
 #include <numeric>
 #include <span>
@@ -10,6 +12,7 @@ namespace {
 
 // What the stages of one chunk hand on, in scratch memory.
 struct Intermediates {
+  Rows rounded_input; // room for an f32 one; absent if the experts work in f32
   Rows logits, ids, weights;
   Alignment routes;
   Rows route_outputs;
@@ -84,8 +87,7 @@ public:
     tokens = std::min(tokens, kChunkTokens);
     Scratch rest;
     // f16 takes the room that bf16 does.
-    const DType dtype = spec_.banks[0].up.dtype == DType::f32 ? DType::f32 : DType::bf16;
-    const Intermediates chunk = lay_out(tokens, top_k, dtype, rest);
+    const Intermediates chunk = lay_out(tokens, top_k, spec_.working_dtype(DType::bf16), rest);
     // What follows the intermediates serves the alignment, and then each bank in turn.
     Scratch for_align = rest;
     take_align_memory(spec_.meaning.experts, for_align);
@@ -137,8 +139,13 @@ private:
     return {spec_.banks.data(), static_cast<size_t>(spec_.bank_count)};
   }
 
-  Intermediates lay_out(int tokens, int top_k, DType output, Scratch &scratch) const {
+  DType dtype_for(const LayerCall &call) const { return spec_.working_dtype(call.output.dtype); }
+
+  Intermediates lay_out(int tokens, int top_k, DType dtype, Scratch &scratch) const {
     Intermediates chunk;
+    if (dtype != DType::f32) {
+      chunk.rounded_input = scratch.take_rows(dtype, tokens, spec_.hidden());
+    }
     if (spec_.router.present()) {
       chunk.logits = scratch.take_rows(DType::f32, tokens, spec_.logit_count);
     }
@@ -146,10 +153,10 @@ private:
     chunk.weights = scratch.take_rows(DType::f32, tokens, top_k);
     // Tasks take any number of rows, so the blocks need no padding.
     chunk.routes = take_alignment(tokens * top_k, 1, scratch);
-    chunk.route_outputs = scratch.take_rows(output, tokens * top_k, spec_.hidden());
+    chunk.route_outputs = scratch.take_rows(dtype, tokens * top_k, spec_.hidden());
     if (spec_.shared.present()) {
       chunk.tokens = take_alignment(tokens, kChunkTokens, scratch);
-      chunk.shared_outputs = scratch.take_rows(output, tokens, spec_.hidden());
+      chunk.shared_outputs = scratch.take_rows(dtype, tokens, spec_.hidden());
     }
     if (spec_.shared_gate != nullptr) {
       chunk.shared_weights = scratch.take_rows(DType::f32, tokens, 1);
@@ -161,7 +168,7 @@ private:
   }
 
   Intermediates lay_out(const LayerCall &call, Scratch &scratch) const {
-    return lay_out(call.input.rows, call.top_k(spec_.routing), call.output.dtype, scratch);
+    return lay_out(call.input.rows, call.top_k(spec_.routing), dtype_for(call), scratch);
   }
 
   size_t bytes_with_bank(const Bank &bank, int tokens, int routes_per_token, const Rows &outputs,
@@ -214,13 +221,14 @@ private:
             .meaning = spec_.meaning_on_all_ranks(),
             .identity_input = call.input,
             .shared = chunk.shared_outputs,
-            .shared_weights = spec_.down_weighs(call.output.dtype) ? Rows{} : chunk.shared_weights,
-            .weighs = spec_.combine_weighs(call.output.dtype)};
+            .shared_weights = spec_.down_weighs(dtype_for(call)) ? Rows{} : chunk.shared_weights,
+            .weighs = spec_.combine_weighs(dtype_for(call))};
   }
 
   Rows run_routes(const LayerCall &call, const ExpertIds &meaning, Scratch rest) const override {
     const Intermediates chunk = lay_out(call, rest);
     align({call.ids, meaning, chunk.routes}, rest);
+    const Rows input = rounded(machine_, call.input, chunk.rounded_input);
     int first_expert = 0;
     for (const Bank &bank : routed_banks()) {
       Scratch scratch = rest;
@@ -228,10 +236,10 @@ private:
                                      chunk.route_outputs, scratch);
       if (spec_.weighs_input) {
         calls.gate_up.route_weights = call.weights;
-      } else if (spec_.down_weighs(call.output.dtype)) {
+      } else if (spec_.down_weighs(dtype_for(call))) {
         calls.down.route_weights = call.weights;
       }
-      run_bank(call, bank, calls, first_expert, scratch);
+      run_bank(input, call.input_scales, bank, calls, first_expert, scratch);
       if (bank.norm.present()) {
         normalize(machine_, {bank.norm, chunk.route_outputs, call.ids, meaning, first_expert,
                              bank.up.experts});
@@ -248,23 +256,24 @@ private:
     *chunk.tokens.padded_count = tokens;
     BankCalls calls =
         lay_out_bank(spec_.shared, chunk.tokens, tokens, 1, chunk.shared_outputs, scratch);
-    if (spec_.down_weighs(call.output.dtype)) {
+    if (spec_.down_weighs(dtype_for(call))) {
       calls.down.route_weights = chunk.shared_weights;
     }
-    run_bank(call, spec_.shared, calls, 0, scratch);
+    run_bank(rounded(machine_, call.input, chunk.rounded_input), call.input_scales, spec_.shared,
+             calls, 0, scratch);
     if (spec_.shared.norm.present()) {
       normalize(machine_, {spec_.shared.norm, chunk.shared_outputs});
     }
   }
 
-  void run_bank(const LayerCall &call, const Bank &bank, BankCalls calls, int first_expert,
-                Scratch scratch) const {
+  void run_bank(const Rows &input, const Rows &input_scales, const Bank &bank, BankCalls calls,
+                int first_expert, Scratch scratch) const {
     GemmCall &gate_up = calls.gate_up;
-    if (type_of(call.input) == bank.input.type) {
-      gate_up.input = call.input;
-      gate_up.input_scales = call.input_scales;
+    if (type_of(input) == bank.input.type) {
+      gate_up.input = input;
+      gate_up.input_scales = input_scales;
     } else {
-      quantize(machine_, {call.input, gate_up.input, gate_up.input_scales, bank.input.static_scale,
+      quantize(machine_, {input, gate_up.input, gate_up.input_scales, bank.input.static_scale,
                           bank.input.quantization});
     }
     gemm(machine_, gate_up, scratch, first_expert);
@@ -274,7 +283,7 @@ private:
   void weigh_shared_expert(const Rows &input, const Intermediates &chunk) const {
     const Rows &weights = chunk.shared_weights;
     const Matrix gate{.data = spec_.shared_gate,
-                      .dtype = input.dtype,
+                      .dtype = spec_.dtype,
                       .experts = 1,
                       .rows = 1,
                       .cols = input.cols,
@@ -293,6 +302,18 @@ private:
 };
 
 } // namespace
+
+Rows rounded(const Machine &machine, const Rows &input, const Rows &room) {
+  if (input.dtype != DType::f32 || !room.present()) {
+    return input;
+  }
+  visit_float(room.dtype, [&]<class T>(T) {
+    machine.pool.for_each_row(input.rows, input.cols, [&](int row) {
+      narrow_all(input.row<const float>(row), input.cols, room.row<T>(row));
+    });
+  });
+  return room;
+}
 
 std::unique_ptr<LayerRunner> make_layer(const Machine &machine, const LayerSpec &spec) {
   return std::make_unique<Layer>(machine, spec);

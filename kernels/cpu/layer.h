@@ -9,6 +9,10 @@ namespace moekern::cpu {
 // an expert has a few dozen rows.
 constexpr int kChunkTokens = 2048;
 
+// What experts read: `input` itself, or if that is f32 and `room` is present, its values rounded
+// into that.
+Rows rounded(const Machine &machine, const Rows &input, const Rows &room);
+
 // Each part takes one chunk, and leaves its results in the layer's scratch memory. Those of
 // different parts do not overlap if the chunks are of one size.
 class LayerParts : public LayerRunner {

@@ -54,6 +54,7 @@ cpu_backend_dep = declare_dependency(
     'isa/portable.cpp',
     'repack.cpp',
     'route.cpp',
+    '../host/nodes.cpp',
     '../host/processors.cpp',
     cpp_args: cpu_arguments,
     link_with: cpu_instruction_sets,

@@ -2,12 +2,14 @@
 
 #include "kernels/failure.h"
 #include "kernels/float_environment.h"
+#include "kernels/host/nodes.h"
 #include "kernels/host/processors.h"
 #include "kernels/host/threads.h"
 
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <span>
 #include <string>
 #include <system_error>
 #include <unistd.h>
@@ -20,6 +22,33 @@ namespace {
 cpu_set_t processors_for(int threads) {
   const cpu_set_t own = own_processors();
   return threads > 0 && threads <= CPU_COUNT(&own) ? own : process_processors();
+}
+
+// The first is left for the caller: it is one of its own, which matters if it is pinned itself.
+std::vector<Seat> seats_beside_caller(const cpu_set_t &processors) {
+  const cpu_set_t own = own_processors();
+  int first = 0;
+  while (first + 1 < CPU_SETSIZE && !CPU_ISSET(first, &own)) {
+    ++first;
+  }
+  return seats_of(processors, first);
+}
+
+cpu_set_t processors_at(const Seat &seat) {
+  cpu_set_t one{};
+  CPU_SET(seat.processor, &one);
+  return one;
+}
+
+// Those of the first `count` seats, each once.
+std::vector<int> nodes_of(const std::vector<Seat> &seats, int count) {
+  std::vector<int> nodes;
+  for (const Seat &seat : std::span(seats).first(std::min<size_t>(count, seats.size()))) {
+    if (seat.node != kUnknownNode && std::ranges::count(nodes, seat.node) == 0) {
+      nodes.push_back(seat.node);
+    }
+  }
+  return nodes;
 }
 
 // Locks `mutex` once `ready()` holds, or regardless after about as long as waking from sleep takes.
@@ -140,15 +169,16 @@ private:
   std::vector<std::thread> workers_;
 };
 
-Pool::Pool(int threads) : process_(getpid()) {
+Pool::Pool(int threads, bool pinned) : process_(getpid()) {
   const cpu_set_t processors = processors_for(threads);
   const int wanted =
       threads > 0 ? threads
                   : std::min({CPU_COUNT(&processors), processor_quota(), MOEKERN_MAX_THREADS});
+  const std::vector<Seat> seats = pinned ? seats_beside_caller(processors) : std::vector<Seat>{};
   team_ = std::make_unique<Team>(wanted - 1);
   try {
     for (; threads_ < wanted; ++threads_) {
-      team_->add_worker(processors);
+      team_->add_worker(pinned ? processors_at(seats[threads_ % seats.size()]) : processors);
     }
   } catch (const std::system_error &error) {
     if (threads > 0) {
@@ -158,6 +188,7 @@ Pool::Pool(int threads) : process_(getpid()) {
                         error.what());
     }
   }
+  nodes_ = nodes_of(seats, threads_);
 }
 
 Pool::~Pool() {

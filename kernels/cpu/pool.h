@@ -6,6 +6,7 @@
 #include <memory>
 #include <sys/types.h>
 #include <variant>
+#include <vector>
 
 namespace moekern::cpu {
 
@@ -14,8 +15,9 @@ namespace moekern::cpu {
 // default floating-point environment. In the child of a fork, callers work alone.
 class Pool {
 public:
-  // `threads` counts the caller; 0 means one per usable processor, or as many as will start.
-  explicit Pool(int threads);
+  // `threads` counts the caller; 0 means one per usable processor, or as many as will start. If
+  // `pinned`, each worker keeps to one processor, and one is left for the caller.
+  explicit Pool(int threads, bool pinned = false);
   ~Pool();
   Pool(const Pool &) = delete;
   Pool &operator=(const Pool &) = delete;
@@ -23,6 +25,8 @@ public:
   Pool &operator=(Pool &&) = delete;
 
   int threads() const { return threads_; }
+  // The NUMA nodes of those processors; none unless it is pinned.
+  const std::vector<int> &nodes() const { return nodes_; }
 
   // Calls body(0) here, and body(slot) on idle workers, with distinct slots below `slots`. Only
   // slot 0 is sure to be taken, so the calls must draw their work from a common supply.
@@ -70,6 +74,7 @@ private:
   void run(int slots, Function function, const void *body) const;
 
   int threads_ = 1;
+  std::vector<int> nodes_;
   pid_t process_;
   std::unique_ptr<Team> team_;
 };

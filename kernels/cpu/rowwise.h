@@ -63,35 +63,43 @@ template <class T> static void quantize_row_of(const QuantizeCall &call, int row
   visit_float(call.input.dtype, [&]<class T>(T) { quantize_row_of<T>(call, row); });
 }
 
-template <class T> static void combine_token_of(const CombineCall &call, int token) {
+// T is the format of the experts' rows, and Outer that of the caller's.
+template <class T, class Outer> static void combine_token_of(const CombineCall &call, int token) {
   constexpr int kPiece = 1024;
   const int top_k = call.weights.cols;
   for (int first = 0; first < call.output.cols; first += kPiece) {
     const int count = std::min(kPiece, call.output.cols - first);
     std::array<float, kPiece> sums{};
-    const auto add = [&](float weight, const T *row) {
+    const auto add = [&](float weight, const auto *row) {
       for (int i = 0; i < count; ++i) {
         sums[i] += weight * widen(row[first + i]);
       }
     };
     for (int slot = 0; slot < top_k; ++slot) {
       const int expert = call.ids.present() ? call.meaning.resolve(call.ids.index(token, slot)) : 0;
-      if (expert != kNoExpert) {
-        add(call.weighs_term(expert) ? call.weights.row<float>(token)[slot] : 1.0F,
-            expert == kIdentityExpert ? call.identity_input.row<const T>(token)
-                                      : call.input.row<const T>(int64_t{token} * top_k + slot));
+      const float weight = call.weighs_term(expert) ? call.weights.row<float>(token)[slot] : 1.0F;
+      if (expert == kIdentityExpert) {
+        add(weight, call.identity_input.row<const Outer>(token));
+      } else if (expert != kNoExpert) {
+        add(weight, call.input.row<const T>(int64_t{token} * top_k + slot));
       }
     }
     if (call.shared.present()) {
       add(call.shared_weights.present() ? *call.shared_weights.row<float>(token) : 1.0F,
           call.shared.row<const T>(token));
     }
-    narrow_all(sums.data(), count, call.output.row<T>(token) + first);
+    narrow_all(sums.data(), count, call.output.row<Outer>(token) + first);
   }
 }
 
 [[gnu::flatten]] static inline void combine_token(const CombineCall &call, int token) {
-  visit_float(call.input.dtype, [&]<class T>(T) { combine_token_of<T>(call, token); });
+  visit_float(call.input.dtype, [&]<class T>(T) {
+    if (call.output.dtype == DType::f32) {
+      combine_token_of<T, float>(call, token);
+    } else {
+      combine_token_of<T, T>(call, token);
+    }
+  });
 }
 
 } // namespace moekern::cpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/backend.h"
+#include "kernels/cpu/gemm/homes.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/pool.h"
 #include "kernels/scratch.h"
@@ -18,6 +19,7 @@ using Scratch = BasicScratch<64>; // pieces start on cache lines
 struct Machine {
   const Kernels &kernels;
   Pool pool;
+  Homes homes{pool.nodes()};
 };
 
 inline float sigmoid(float x) { return 1.0F / (1.0F + std::exp(-x)); }

@@ -18,6 +18,8 @@ std::unique_ptr<Backend> open_cpu(const moekern_context_options &options) {
       {.kernels = options.kernels,
        .threads = check_count(options.threads, kOptions / "threads",
                               {0, MOEKERN_MAX_THREADS, "0 means one per processor"}),
+       .pinned = check_enum(options.pinning, kOptions / "pinning", MOEKERN_PINNING_ON,
+                            "MOEKERN_PINNING_*") == MOEKERN_PINNING_ON,
        .name = processor_name()});
 }
 

@@ -34,7 +34,7 @@ Latent::Latent(Backend &backend, const LatentSpec &spec, DType dtype)
 
 Latent::Work Latent::lay_out(int tokens, DType dtype, Scratch &scratch) const {
   Work work;
-  work.latent = scratch.take_rows(dtype, tokens, spec_.input.rows);
+  work.latent = scratch.take_rows(dtype == DType::f32 ? dtype_ : dtype, tokens, spec_.input.rows);
   if (shared_) {
     work.projected = scratch.take_rows(dtype, tokens, spec_.output.rows);
     work.ones = scratch.take_rows(DType::f32, tokens, 1);
@@ -47,7 +47,7 @@ size_t Latent::scratch_bytes(int tokens, size_t routed) const {
     return routed;
   }
   Scratch scratch;
-  lay_out(tokens, dtype_, scratch);
+  lay_out(tokens, backend_.info().runs_f32 ? DType::f32 : dtype_, scratch);
   return scratch.bytes_needed() + std::max(routed, shared_ ? shared_->scratch_bytes(tokens, 1) : 0);
 }
 

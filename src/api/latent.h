@@ -29,11 +29,12 @@ public:
 private:
   using Scratch = BasicScratch<256>;
 
+  // `dtype` is that of the caller's output.
   Work lay_out(int tokens, DType dtype, Scratch &scratch) const;
 
   Backend &backend_;
   LatentSpec spec_;
-  DType dtype_;
+  DType dtype_;                         // of the latent rows, if the caller's are f32
   std::unique_ptr<LayerRunner> shared_; // a layer of that one expert, or null
 };
 

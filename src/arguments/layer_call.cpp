@@ -66,14 +66,33 @@ Rows read_e4m3_scales(TensorChecker &checker, const LayerSpec &spec, const moeke
                            group_count_or_one(scales, 0, input.cols), kRead);
 }
 
+// The checker sees to it that half tensors agree.
+void check_both_or_neither_f32(const moekern_layer_args &args) {
+  const auto input = static_cast<DType>(args.input.dtype);
+  const auto output = static_cast<DType>(args.output.dtype);
+  if (input != DType::e4m3 && (input == DType::f32) != (output == DType::f32)) {
+    refuse({kInput / "dtype", " is ", args.input.dtype, " (", input, "), but must be ", output,
+            ", as that of ", kOutput, " is"});
+  }
+}
+
 void read_input_and_output(TensorChecker &checker, const LayerSpec &spec,
                            const moekern_layer_args &args, LayerCall &call) {
-  const DTypes plain = spec.dtype == DType::none ? kHalfTypes : DTypes{spec.dtype};
+  DTypes plain = spec.dtype == DType::none ? kHalfTypes : DTypes{spec.dtype};
+  // A refusal suggests f32 to no other caller, since a GPU lacks it.
+  if (args.input.dtype == MOEKERN_DTYPE_F32 || args.output.dtype == MOEKERN_DTYPE_F32) {
+    plain = plain.with(DType::f32);
+  }
+  const DTypes inputs = input_dtypes(spec.banks[0].up, plain);
+  check_dtype(args.input, kInput, inputs);
+  check_dtype(args.output, kOutput, plain);
+  check_both_or_neither_f32(args);
+  checker.check_supported(args.output, kOutput);
   const Range hidden = exactly(spec.outer_hidden != 0 ? spec.outer_hidden : spec.hidden(),
                                "the layer's hidden size");
   const Access access = access_beside(args.input, args.output);
-  call.input = checker.rows(args.input, kInput, input_dtypes(spec.banks[0].up, plain), kTokens,
-                            hidden, {.access = access, .wide = true});
+  call.input =
+      checker.rows(args.input, kInput, inputs, kTokens, hidden, {.access = access, .wide = true});
   if (call.input.dtype == DType::e4m3) {
     call.input_scales = read_e4m3_scales(checker, spec, args.input_scales, call.input);
   } else {

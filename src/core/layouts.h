@@ -30,7 +30,8 @@ template <class Visit> auto visit_fields(moekern_library_info &value, const Visi
 }
 
 template <class Visit> auto visit_fields(moekern_context_options &value, const Visit &visit) {
-  return visit(value.backend, value.kernels, value.threads, value.device, value.pdl, value.max_sms);
+  return visit(value.backend, value.kernels, value.threads, value.device, value.pdl, value.max_sms,
+               value.pinning, value.reserved);
 }
 
 template <class Visit> auto visit_fields(moekern_context_info &value, const Visit &visit) {

@@ -30,7 +30,9 @@ int scales_of_quantized_input(const LayerSpec &spec, const Name &name) {
 
 void check_formats(const ExchangeShape &shape, const LayerSpec &spec, const LayerCall &call,
                    const Name &name) {
-  check_same(name, "dtype", shape.dtype, call.output.dtype, "that of args.output");
+  const DType dtype = spec.working_dtype(call.output.dtype);
+  check_same(name, "dtype", shape.dtype, dtype,
+             dtype == call.output.dtype ? "that of args.output" : "which the experts work in");
   if (call.input.dtype == DType::e4m3) {
     check_same(name, "payload", shape.payload, DType::e4m3, "the dtype of args.input");
     check_same(name, "payload_scales", shape.payload_scales, call.input_scales.cols,

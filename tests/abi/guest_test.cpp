@@ -60,15 +60,23 @@ int status_of_child(const std::function<bool()> &holds) {
   return status;
 }
 
-// Of each other thread of this process.
-std::vector<int> processor_counts() {
-  std::vector<int> counts;
+std::vector<cpu_set_t> other_threads_processors() {
+  std::vector<cpu_set_t> sets;
   for (const auto &task : std::filesystem::directory_iterator("/proc/self/task")) {
     cpu_set_t set;
     const pid_t thread = std::stoi(task.path().filename());
     if (thread != gettid() && sched_getaffinity(thread, sizeof set, &set) == 0) {
-      counts.push_back(CPU_COUNT(&set));
+      sets.push_back(set);
     }
+  }
+  return sets;
+}
+
+// Of each other thread of this process.
+std::vector<int> processor_counts() {
+  std::vector<int> counts;
+  for (const cpu_set_t &set : other_threads_processors()) {
+    counts.push_back(CPU_COUNT(&set));
   }
   return counts;
 }
@@ -221,6 +229,29 @@ TEST_CASE("a pinned caller's context has the processors of the process", "[host]
                    sched_getaffinity(0, sizeof one, &one) == 0 && CPU_COUNT(&one) == 1;
           }) == 0);
   }
+}
+
+TEST_CASE("pinned workers have a processor each, and the caller keeps its own", "[host][guest]") {
+  cpu_set_t before;
+  sched_getaffinity(0, sizeof before, &before);
+  if (CPU_COUNT(&before) < 2) {
+    SKIP("this thread has one processor");
+  }
+  CHECK(status_of_child([&] {
+          moekern_context_options options = on_cpu(CPU_COUNT(&before));
+          options.pinning = MOEKERN_PINNING_ON;
+          const Device device(options);
+          Scene scene(device, 300, kBf16);
+          scene.enqueue();
+          cpu_set_t taken{};
+          for (const cpu_set_t &set : other_threads_processors()) {
+            CPU_OR(&taken, &taken, &set);
+          }
+          cpu_set_t after;
+          sched_getaffinity(0, sizeof after, &after);
+          return scene.finish() && processor_counts() == std::vector(options.threads - 1, 1) &&
+                 CPU_COUNT(&taken) == options.threads - 1 && CPU_EQUAL(&before, &after);
+        }) == 0);
 }
 
 TEST_ON_EVERY_BACKEND(rebinds, "a workspace can be given other memory", "[abi]") {

@@ -50,6 +50,10 @@ struct Args {
     run.input_scales = arena.in(kF32, {kTokens, 2});
     add_router_input();
   }
+  void use_f32() {
+    run.input = arena.in(kF32, {kTokens, kHidden});
+    run.output = arena.out(kF32, {kTokens, kHidden});
+  }
   void use_narrow_router() {
     router = arena.matrix(kF32, {6, 7});
     router.bias = arena.in(kF32, {6});
@@ -238,11 +242,13 @@ const std::vector<Change<Args>> kCpuFaults{
      "down.values.dtype is 1"},
     {plan, CHANGE(a.second.remake(a.arena, kF32, 2, kHidden)), "banks[1].gate.values.dtype is 1"},
     {plan, CHANGE(a.first.remake(a.arena, kF32, 1, kHidden)), "banks[1].gate.encoding is 1"},
+    {run, CHANGE(a.use_f32(); a.add_router_input()), "router_input.dtype is 2"},
 };
 
 const std::vector<Change<Args>> kCudaFaults{
     {plan, CHANGE(a.add_shared_gate(); shift(a.options.shared_gate.data, 2)),
      "shared_gate.data is 0x"},
+    {run, CHANGE(a.use_f32()), "args.output.dtype is 1 (f32), but the", kUnsupported},
 };
 
 const std::vector<Change<Args>> kVariants{

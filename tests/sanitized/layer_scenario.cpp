@@ -178,12 +178,14 @@ private:
   moekern_exchange exchange() const { return rank_ ? rank_->handle() : moekern_exchange{}; }
 
   moekern_layer_args draw_args(size_t tokens) {
+    // With f32 the experts may work in bf16, which an exchange of f16 would not carry.
+    const int dtype = !(rank_ && dtype_ == kF16) && choices_.one_in(4) ? kF32 : dtype_;
     moekern_layer_args args{
-        .input = scene_.tensor(takes_e4m3_ ? kE4m3 : dtype_, {tokens, hidden_}),
+        .input = scene_.tensor(takes_e4m3_ ? kE4m3 : dtype, {tokens, hidden_}),
         .input_scales = tensor_if(scene_, takes_e4m3_ && scales_ != 0, kF32, {tokens, scales_}),
         .exchange = exchange()};
     args.output =
-        !takes_e4m3_ && choices_.one_in(4) ? args.input : scene_.tensor(dtype_, {tokens, hidden_});
+        !takes_e4m3_ && choices_.one_in(4) ? args.input : scene_.tensor(dtype, {tokens, hidden_});
     if (!routed_ || choices_.one_in(8)) {
       args.ids = scene_.tensor(choices_.index(), {tokens, top_k_}, ids_below(ids_));
       args.weights = scene_.tensor(kF32, {tokens, top_k_});
@@ -199,7 +201,7 @@ private:
     } else if (router_inputs_ == hidden_ && choices_.one_in(4)) {
       args.router_input = args.output;
     } else if (router_inputs_ != hidden_ || takes_e4m3_) {
-      args.router_input = scene_.tensor(dtype_, {tokens, router_inputs_});
+      args.router_input = scene_.tensor(dtype, {tokens, router_inputs_});
     }
     return args;
   }

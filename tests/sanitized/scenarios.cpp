@@ -9,7 +9,9 @@ void make_context(Scene &scene) {
   Choices &choices = scene.choices;
   const moekern_context_options options{.backend = choices.up_to(MOEKERN_BACKEND_CPU),
                                         .kernels = choices.up_to(MOEKERN_KERNELS_PORTABLE),
-                                        .threads = static_cast<int>(choices.size(1, {2, 3}, 0))};
+                                        .threads = static_cast<int>(choices.size(1, {2, 3}, 0)),
+                                        .pinning = choices.one_in(16) ? MOEKERN_PINNING_ON
+                                                                      : MOEKERN_PINNING_OFF};
   auto *context = scene.output<moekern_context>();
   const bool made = scene.call(ENTRY(context_create), scene.describe(options), context);
   scene.context = made ? *context : moekern_context{};

@@ -90,6 +90,8 @@ KERNELS_AVX2 = 2
 KERNELS_AVX512 = 3
 PDL_ON = 0
 PDL_OFF = 1
+PINNING_OFF = 0
+PINNING_ON = 1
 SCORE_SOFTMAX = 0
 SCORE_SIGMOID = 1
 SCORE_SQRT_SOFTPLUS = 2
@@ -152,6 +154,9 @@ KERNELS_BY_NAME = {"best": 0, "portable": 1, "avx2": 2, "avx512": 3}
 
 PdlName = Literal["on", "off"]
 PDL_BY_NAME = {"on": 0, "off": 1}
+
+PinningName = Literal["off", "on"]
+PINNING_BY_NAME = {"off": 0, "on": 1}
 
 ScoreName = Literal["softmax", "sigmoid", "sqrt_softplus", "sparsemixer", "given"]
 SCORE_BY_NAME = {"softmax": 0, "sigmoid": 1, "sqrt_softplus": 2, "sparsemixer": 3, "given": 4}
@@ -285,6 +290,8 @@ class ContextOptions(Structure):
         ("device", c_int),
         ("pdl", c_int),
         ("max_sms", c_int),
+        ("pinning", c_int),
+        ("reserved", c_int),
     )
 
 

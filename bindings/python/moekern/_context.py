@@ -31,6 +31,8 @@ class Context(Owner):
     concerns the CPU, `pdl` and `max_sms` a GPU; a count of 0 means all there are. `portable` forces
     the kernels that any processor, or any GPU from sm_80 on, can run. So does `kernels="portable"`,
     while "avx2" and "avx512" give the CPU's best that go no further than that instruction set.
+    `pinned` keeps each of the CPU's workers to one processor, and gives it first the experts that
+    lie on its NUMA node.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class Context(Owner):
         max_sms: int = 0,
         portable: bool = False,
         kernels: _abi.KernelsName = "best",
+        pinned: bool = False,
     ) -> None:
         if portable and kernels not in ("best", "portable"):
             raise Error(f"kernels is {kernels!r}; it must be 'portable', as portable is True")
@@ -53,6 +56,7 @@ class Context(Owner):
             device=max(place.ordinal, 0),
             pdl=_abi.PDL_ON if pdl else _abi.PDL_OFF,
             max_sms=integer("max_sms", max_sms, 0, INT_MAX),
+            pinning=_abi.PINNING_ON if pinned else _abi.PINNING_OFF,
         )
         super().__init__("context", place, options)
         self._kept: set[object] = set()  # the workspaces of eager calls

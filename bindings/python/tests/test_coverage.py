@@ -39,7 +39,7 @@ FP8 = ones(E, 2 * H, H, dtype=E4M3), ones(E, H, H, dtype=E4M3), ones(E), ones(E)
 
 def use_contexts() -> None:
     moekern.version(), moekern.library_info()
-    context = moekern.Context(threads=1, portable=True)
+    context = moekern.Context(threads=1, portable=True, pinned=True)
     assert context.info.workers == 1
     context.upload(ONE), context.synchronize()
     moekern.Context(threads=1, kernels="avx2"), moekern.Context(threads=1, kernels="avx512")

@@ -6,6 +6,7 @@ import weakref
 import moekern
 import numpy as np
 import pytest
+from array_kinds import NumpyArrays
 from cases import EXPERTS, HIDDEN, TOP_K, batch, experts, normal
 from moekern._check import oracle
 from moekern._check.oracle import same_bits
@@ -60,6 +61,23 @@ def test_a_spread_layer_has_the_bits_of_the_whole(arrays, tokens, encoding, opti
     assert all(same_bits(*pair) for pair in spread.results(arrays))
     layer = spread.layers[0]
     assert (layer.experts, layer.top_k, layer.hidden) == SIZES[:3]
+
+
+@pytest.mark.parametrize(("encoding", "payload"), [("bf16", None), ("fp8", None), ("fp8", FP8)])
+def test_float32_tokens_travel_rounded(encoding, payload):
+    team, parts, share = Team(NumpyArrays(), 2), experts(encoding), EXPERTS // 2
+    exchanges = team.exchanges(*SIZES, payload=payload)
+    shared = moekern.Bank(*(part[0] for part in experts()[:2]))
+    options = {"top_k": TOP_K, "identity_experts": 2, "shared": shared}
+    x, logits = (normal((2, CAPACITY, side), 5, dtype="f") for side in (HIDDEN, EXPERTS + 2))
+
+    def step(rank):
+        own = [p if p is None else p[rank * share : (rank + 1) * share] for p in parts]
+        layer = moekern.Layer(*own, **options, ranks=2, context=team.contexts[rank])
+        return layer(x[rank], logits=logits[rank], exchange=exchanges[rank])
+
+    for rank, y in enumerate(team.run(step)):
+        assert same_bits(y, moekern.Layer(*parts, **options)(x[rank], logits=logits[rank]))
 
 
 def test_lean_mode_rounds_once_more(arrays):

@@ -30,6 +30,15 @@ def run_program(text, **environment):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.parametrize("pinned", [False, True])
+def test_only_a_pinned_context_keeps_its_worker_to_one_processor(pinned):
+    own, before = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
+    context = moekern.Context(threads=2, pinned=pinned)
+    (worker,) = set(os.listdir("/proc/self/task")) - before
+    assert len(os.sched_getaffinity(int(worker))) == (1 if pinned else len(own))
+    assert os.sched_getaffinity(0) == own and context.info.workers == 2
+
+
 @pytest.mark.parametrize("exception", [KeyboardInterrupt, SystemExit])
 def test_a_signal_that_comes_while_the_library_works_comes_out_of_the_step(exception):
     def handler(*_):

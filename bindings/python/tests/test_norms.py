@@ -78,7 +78,7 @@ def exact(model, x, ids, weights):
     """In float64, with the roundings that the header names."""
 
     def rounded(values):
-        return wide(values.astype(x.dtype))
+        return wide(values.astype(model["router"].dtype))
 
     def normalized(rows, norm, expert=0):
         if norm is None:
@@ -89,7 +89,7 @@ def exact(model, x, ids, weights):
         return rounded(rows * factors / np.sqrt((measured**2).mean(-1)[:, None] + norm.epsilon))
 
     def through(bank, expert, rows):
-        gate, up = np.split(rows @ wide(bank.gate_up[expert]).T, 2, axis=1)
+        gate, up = np.split(rounded(rows) @ wide(bank.gate_up[expert]).T, 2, axis=1)
         rows = rounded(rounded(oracle.silu(gate) * up) @ wide(bank.down[expert]).T)
         return normalized(rows, bank.norm, expert)
 
@@ -131,6 +131,21 @@ def test_the_result_is_right_and_the_same_in_any_batch(tensors, name, dtype, por
         assert same_bits(tensors.get(layer(part)), y[:count]), count
         layer(part, ids=ids[:count], weights=weights[:count], out=part)
         assert same_bits(tensors.get(part), y[:count]), count
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("name", MODELS)
+def test_float32_tokens_give_an_unrounded_result(name, dtype):
+    model, hidden = make(name, dtype)
+    layer, x = Layer(**model), normal((20, hidden), 11, dtype="f")
+    ids, weights = (np.zeros((20, layer.top_k), kind) for kind in "if")
+    y = layer(x, chosen_ids=ids, chosen_weights=weights)
+    assert y.dtype == np.float32
+    assert layer.top_k == 1 or (y != y.astype(dtype)).mean() > 0.5  # one route has the weight 1
+    assert oracle.error(y, exact(model, x, ids, weights)) < oracle.BATCH_BOUND["bf16"]
+    for count in (1, 7):
+        part = x[:count].copy()
+        assert same_bits(layer(part, out=part), y[:count]), count
 
 
 @pytest.mark.parametrize("format", ["fp8", "mxfp4"])

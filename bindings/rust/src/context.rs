@@ -1,6 +1,6 @@
 use crate::error::text;
 use crate::lower::{Frame, Lower, Space};
-use crate::{Backend, Error, Kernels, Pdl, Result, Status, sys};
+use crate::{Backend, Error, Kernels, Pdl, Pinning, Result, Status, sys};
 use std::{ffi::c_void, ptr, sync::Arc, thread};
 
 /// Where one call's work goes, and whether the call waits for it.
@@ -37,7 +37,9 @@ mirror! {
         device: usize,
         pdl: Pdl,
         max_sms: usize,
+        pinning: Pinning,
     }
+    with |_| { reserved: 0 }
 }
 
 /// See `moekern_library_info` in the header.

@@ -106,6 +106,12 @@ enums! {
         #[default] On = MOEKERN_PDL_ON,
         Off = MOEKERN_PDL_OFF,
     }
+    /// Pinning says whether a CPU context's threads keep to one processor each.
+    #[derive(Default)]
+    Pinning {
+        #[default] Off = MOEKERN_PINNING_OFF,
+        On = MOEKERN_PINNING_ON,
+    }
     /// Score turns logits into scores.
     #[derive(Default)]
     Score {

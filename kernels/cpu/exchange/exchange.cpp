@@ -16,6 +16,7 @@ template <class Body> void for_each_chunk(int rows, const Body &body) {
 // What a layer's step keeps in scratch memory, before that of the layer's parts.
 struct StepScratch {
   Rows ids, weights;    // of all the rank's tokens
+  Rows rounded_input;   // likewise, room for an f32 one; absent if rows travel in f32
   Rows payload, scales; // likewise, if they travel as e4m3
   Rows partial_sums;    // of one chunk of records, in lean mode
 };
@@ -105,6 +106,9 @@ private:
     StepScratch own;
     own.ids = scratch.take_rows(DType::i32, tokens, shape_.top_k);
     own.weights = scratch.take_rows(DType::f32, tokens, shape_.top_k);
+    if (shape_.dtype != DType::f32) {
+      own.rounded_input = scratch.take_rows(shape_.dtype, tokens, shape_.hidden);
+    }
     if (shape_.payload == DType::e4m3) {
       own.payload = scratch.take_rows(DType::e4m3, tokens, shape_.hidden);
     }
@@ -134,13 +138,13 @@ private:
   }
 
   Outgoing outgoing(const LayerSpec &spec, const LayerCall &call, const StepScratch &own) const {
-    Outgoing tokens{call.input, call.input_scales, call.ids, call.weights,
-                    spec.meaning_on_all_ranks()};
+    const Rows input = rounded(machine_, call.input, own.rounded_input);
+    Outgoing tokens{input, call.input_scales, call.ids, call.weights, spec.meaning_on_all_ranks()};
     tokens.static_scale = static_scale_of(shape_, spec);
-    if (call.input.dtype != shape_.payload) {
+    if (input.dtype != shape_.payload) {
       const Bank &bank = spec.banks[0];
-      quantize(machine_, {call.input, own.payload, own.scales, bank.input.static_scale,
-                          bank.input.quantization});
+      quantize(machine_,
+               {input, own.payload, own.scales, bank.input.static_scale, bank.input.quantization});
       tokens.payload = own.payload;
       tokens.scales = own.scales;
     }

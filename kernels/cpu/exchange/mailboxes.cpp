@@ -222,7 +222,7 @@ void Post::add_replies(const CombineCall &call, int first_token) const {
       const Term term =
           term_of(shape_, call, token, slot, reply_of_route_[(first_token + token) * top_k + slot]);
       sources[slot] = term.source;
-      ids[slot] = term.source == kNoExpert ? kNoExpert : 0;
+      ids[slot] = term.source == kNoExpert ? kNoExpert : term.source == kIdentityExpert ? 1 : 0;
       weights[slot] = term.weight;
     }
     std::array<float, kGathered> gathered;
@@ -235,16 +235,16 @@ void Post::add_replies(const CombineCall &call, int first_token) const {
       };
       const Rows input{gathered.data(), shape_.dtype, top_k, width, width};
       for (int slot = 0; slot < top_k; ++slot) {
-        if (const int source = sources[slot]; source != kNoExpert) {
-          copy_row(input, slot,
-                   source >= 0 ? piece(replies, source) : piece(call.identity_input, token), 0);
+        if (const int source = sources[slot]; source >= 0) {
+          copy_row(input, slot, piece(replies, source), 0);
         }
       }
       machine_.kernels.combine_token({.input = input,
                                       .weights = {weights.data(), DType::f32, 1, top_k, top_k},
                                       .ids = {ids.data(), DType::i32, 1, top_k, top_k},
                                       .output = piece(call.output, token),
-                                      .meaning = {.experts = 1},
+                                      .meaning = {.experts = 1, .identity_experts = 1},
+                                      .identity_input = piece(call.identity_input, token),
                                       .shared = piece(call.shared, token),
                                       .shared_weights = call.shared_weights.slice(token, 1)},
                                      0);

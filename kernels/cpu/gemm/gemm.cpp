@@ -1,7 +1,8 @@
 // Cuts a grouped GEMM into tasks and shares them among the threads.
 //
 // Tasks are numbered by group of routes, then by columns. A thread draws some numbers from a
-// counter and walks the alignment up to those tasks, so no list of tasks is ever built.
+// counter and walks the alignment up to those tasks, so no list of tasks is ever built. Each home
+// (see homes.h) has its own numbers and counter.
 #include "kernels/arithmetic.h"
 #include "kernels/cpu/stages.h"
 
@@ -33,6 +34,17 @@ public:
       : alignment_(alignment), experts_(experts), route_count_(routes), most_rows_(most_rows),
         end_(std::clamp(*alignment.padded_count, 0, alignment.sorted_length)) {}
 
+  // The same walk, over the experts that `homes` gives this home; over all if that is null.
+  GroupWalk at_home(const uint8_t *homes, int home) const {
+    GroupWalk walk = *this;
+    walk.homes_ = homes;
+    walk.home_ = home;
+    return walk;
+  }
+
+  // Of the present group, in the matrix.
+  int expert() const { return expert_ - experts_.first; }
+
   // Moves to the next group; false if there is none.
   bool advance() {
     while (routes_left_ == 0) {
@@ -55,7 +67,7 @@ public:
   Task task(const Matrix &matrix, int block, bool repeats_routes) const {
     const int origin = block * kTaskColumns - matrix.first_row;
     const int first = std::max(origin, 0);
-    return {.expert = expert_ - experts_.first,
+    return {.expert = expert(),
             .routes = routes_.data(),
             .rows = rows_,
             .first_column = first,
@@ -75,7 +87,8 @@ private:
       ++block;
     } while (block * alignment_.block_size < end_ && alignment_.block_experts[block] == expert_);
     run_end_ = static_cast<int>(std::min<int64_t>(end_, block * alignment_.block_size));
-    if (is_expert(int64_t{expert_} - experts_.first, experts_.count)) {
+    if (is_expert(int64_t{expert_} - experts_.first, experts_.count) &&
+        (homes_ == nullptr || homes_[expert()] == home_)) {
       routes_left_ = static_cast<int>(
           std::count_if(alignment_.sorted_ids + cell_, alignment_.sorted_ids + run_end_,
                         [this](int32_t route) { return is_route(route); }));
@@ -87,6 +100,8 @@ private:
   int route_count_;
   int most_rows_;
   int end_;
+  const uint8_t *homes_ = nullptr;
+  int home_ = 0;
   int cell_ = 0;
   int run_end_ = 0;
   int routes_left_ = 0; // in this run
@@ -126,12 +141,28 @@ TaskMemory memory_of_slot(const Kernels &kernels, const GemmCall &call, Scratch 
   return take_task_memory(kernels, call, scratch);
 }
 
+// Room for each expert's home, or null if there is only one.
+uint8_t *take_homes(const Machine &machine, const GemmCall &call, Scratch &scratch) {
+  return machine.homes.count() > 1 ? scratch.take<uint8_t>(call.matrix.experts) : nullptr;
+}
+
+// Only experts that have routes are looked up.
+void find_homes(const Machine &machine, const Matrix &matrix, GroupWalk walk, uint8_t *homes) {
+  std::fill_n(homes, matrix.experts, 0);
+  for (int last = kNoExpert; walk.advance(); last = walk.expert()) {
+    if (walk.expert() != last) {
+      homes[walk.expert()] = machine.homes.of_expert(matrix, walk.expert());
+    }
+  }
+}
+
 // Hands out runs of tasks of one group, which share their inputs and read their weights as one
 // stream. Runs get shorter towards the end, so that the threads finish together.
 class TaskSupply {
 public:
-  TaskSupply(GroupWalk walk, int tasks_per_group, int slots)
-      : tasks_per_group_(tasks_per_group), slots_(slots) {
+  void fill(GroupWalk walk, int tasks_per_group, int slots) {
+    tasks_per_group_ = tasks_per_group;
+    slots_ = slots;
     while (walk.advance()) {
       end_ += tasks_per_group;
     }
@@ -150,15 +181,33 @@ public:
   }
 
 private:
-  int tasks_per_group_;
-  int slots_;
+  int tasks_per_group_ = 1;
+  int slots_ = 1;
   int64_t end_ = 0;
   std::atomic<int64_t> next_ = 0;
 };
 
+// Until the supply, which was filled from the same walk, has no more.
+void run_tasks(const Kernels &kernels, const GemmCall &call, TaskSupply &supply, GroupWalk walk,
+               const TaskMemory &memory) {
+  const int tasks_per_group = column_blocks(call.matrix);
+  int64_t groups_entered = 0;
+  for (auto run = supply.draw(); run.first < run.second; run = supply.draw()) {
+    for (int64_t task = run.first; task < run.second; ++task) {
+      const bool repeats_routes = groups_entered > task / tasks_per_group;
+      for (; groups_entered <= task / tasks_per_group; ++groups_entered) {
+        walk.advance();
+      }
+      const auto block = static_cast<int>(task % tasks_per_group);
+      kernels.run(call, walk.task(call.matrix, block, repeats_routes), memory);
+    }
+  }
+}
+
 } // namespace
 
 void reserve_gemm_memory(const Machine &machine, const GemmCall &call, Scratch &scratch) {
+  take_homes(machine, call, scratch);
   for (int slot = slots_for(machine, call); slot > 0; --slot) {
     take_task_memory(machine.kernels, call, scratch);
   }
@@ -169,20 +218,21 @@ void gemm(const Machine &machine, const GemmCall &call, Scratch scratch, int fir
   const int slots = slots_for(machine, call);
   const GroupWalk start(call.alignment, {first_expert, call.matrix.experts}, call.output.rows,
                         largest_group(machine.kernels, call));
-  TaskSupply supply(start, tasks_per_group, slots);
+  uint8_t *homes = take_homes(machine, call, scratch);
+  if (homes != nullptr) {
+    find_homes(machine, call.matrix, start, homes);
+  }
+  const int home_count = machine.homes.count();
+  std::array<TaskSupply, Homes::kMost> supplies;
+  for (int home = 0; home < home_count; ++home) {
+    supplies[home].fill(start.at_home(homes, home), tasks_per_group, slots);
+  }
   machine.pool.run(slots, [&](int slot) {
     const TaskMemory memory = memory_of_slot(machine.kernels, call, scratch, slot);
-    GroupWalk walk = start;
-    int64_t groups_entered = 0;
-    for (auto run = supply.draw(); run.first < run.second; run = supply.draw()) {
-      for (int64_t task = run.first; task < run.second; ++task) {
-        const bool repeats_routes = groups_entered > task / tasks_per_group;
-        for (; groups_entered <= task / tasks_per_group; ++groups_entered) {
-          walk.advance();
-        }
-        const auto block = static_cast<int>(task % tasks_per_group);
-        machine.kernels.run(call, walk.task(call.matrix, block, repeats_routes), memory);
-      }
+    const int own = machine.homes.of_this_thread();
+    for (int turn = 0; turn < home_count; ++turn) {
+      const int home = (own + turn) % home_count;
+      run_tasks(machine.kernels, call, supplies[home], start.at_home(homes, home), memory);
     }
   });
 }

@@ -85,6 +85,8 @@ pub const MOEKERN_KERNELS_AVX2: c_int = 2;
 pub const MOEKERN_KERNELS_AVX512: c_int = 3;
 pub const MOEKERN_PDL_ON: c_int = 0;
 pub const MOEKERN_PDL_OFF: c_int = 1;
+pub const MOEKERN_PINNING_OFF: c_int = 0;
+pub const MOEKERN_PINNING_ON: c_int = 1;
 pub const MOEKERN_SCORE_SOFTMAX: c_int = 0;
 pub const MOEKERN_SCORE_SIGMOID: c_int = 1;
 pub const MOEKERN_SCORE_SQRT_SOFTPLUS: c_int = 2;
@@ -205,6 +207,8 @@ structure!(moekern_context_options {
     pub device: c_int,
     pub pdl: c_int,
     pub max_sms: c_int,
+    pub pinning: c_int,
+    pub reserved: c_int,
 });
 
 structure!(moekern_context_info {

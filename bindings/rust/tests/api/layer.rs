@@ -257,6 +257,26 @@ fn a_count_is_not_truncated_to_an_int() {
 }
 
 #[test]
+fn a_pinned_context_keeps_its_worker_to_one_processor() -> Result<()> {
+    let is_pinned = |thread: std::path::PathBuf| {
+        let status = std::fs::read_to_string(thread.join("status")).unwrap_or_default();
+        let mut lists = status
+            .lines()
+            .filter_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+        lists.any(|list| !list.contains(['-', ',']))
+    };
+    let _context = Context::new(ContextOptions {
+        backend: Backend::Cpu,
+        threads: 2,
+        pinning: Pinning::On,
+        ..default()
+    })?;
+    let mut threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+    assert!(threads.any(|thread| is_pinned(thread.path())));
+    Ok(())
+}
+
+#[test]
 fn threads_add_to_one_load_which_the_layer_lends_out() -> Result<()> {
     let (context, model, mut counters) = (cpu(), Model::new(), [0i32; E]);
     let routing = Routing {
