@@ -17,6 +17,11 @@ COMMON = "-std=c++20 -w -gline-tables-only -ffp-contract=off -fpch-instantiate-t
 ADDRESS = "-O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 COVERAGE = "-fsanitize-coverage=inline-8bit-counters,pc-table"
 THREAD = "-O0 -fsanitize=thread"
+INSTRUCTION_SETS = {
+    "avx2.cpp": "-mavx2 -mfma -mf16c",
+    "avx512.cpp": "-mfma -mf16c -mavx512bw -mavx512dq -mavx512vl -mavx512vnni",
+    "neon.cpp": "-march=armv8.2-a+dotprod",
+}
 # Short allocation stacks and a small quarantine keep a run cheap.
 ASAN_OPTIONS = "malloc_context_size=2:quarantine_size_mb=4:detect_stack_use_after_return=0"
 # A loop that turns more often is slower and seldom new, so counters are off. So is the search for
@@ -26,7 +31,8 @@ FUZZER_OPTIONS = """-max_len=512 -len_control=0 -use_counters=0 -entropic_scale_
 
 RULES = f"""
 rule compile
-  command = {CLANG} {COMMON} $flags -I$root -I$root/include -MD -MF $out.d -c $in -o $out
+  command = {CLANG} {COMMON} $flags -iquote $root/tests/software_amx -I$root -I$root/include $
+    -MD -MF $out.d -c $in -o $out
   depfile = $out.d
   deps = gcc
   description = Instrumenting $out
@@ -39,9 +45,8 @@ rule link
 def _library() -> list[Path]:
     folders = ("src", "kernels/cpu", "kernels/host")
     sources = sorted(path for folder in folders for path in (ROOT / folder).rglob("*.cpp"))
-    avx2 = ROOT / "kernels/cpu/isa/avx2.cpp"
-    sources.remove(avx2)
-    return [*sources, avx2] if os.uname().machine == "x86_64" else sources
+    foreign = {"neon.cpp"} if os.uname().machine == "x86_64" else {"avx2.cpp", "avx512.cpp"}
+    return [source for source in sources if source.name not in foreign]
 
 
 def _ninja_file() -> str:
@@ -53,9 +58,7 @@ def _ninja_file() -> str:
 
     def objects(header: str, flags: str, sources: Iterable[Path]) -> list[str]:
         def one(source: Path) -> str:
-            own = f"-include-pch {header}"
-            if source.name == "avx2.cpp":
-                own = "-mavx2 -mfma -mf16c"
+            own = INSTRUCTION_SETS.get(source.name, f"-include-pch {header}")
             name = source.relative_to(ROOT)
             return build(
                 f"{header}.p/{name}.o", "compile", f"$root/{name} | {header}", f"{flags} {own}"

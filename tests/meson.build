@@ -66,6 +66,7 @@ suite = executable(
   'support/allocation.cpp',
   'support/contract.cpp',
   'support/device.cpp',
+  'support/gguf.cpp',
   'support/inputs.cpp',
   'support/launches.cpp',
   'support/linear_call.cpp',
@@ -102,6 +103,18 @@ foreach tag : ['host', 'cpu', 'portable', 'cuda', 'cuda-portable', 'exchange']
     # The tests poison memory themselves, and one relies on gigabytes of it staying untouched.
     env: {'MALLOC_PERTURB_': '0'},
     suite: tag,
+    timeout: 1800,
+  )
+endforeach
+
+# The CPU's best kernels hide these, which are skipped unless the processor has better ones.
+foreach name, kernels : {'avx2': '2', 'avx512': '3'}
+  test(
+    name,
+    catch2,
+    args: [reports / f'@name@.xml', suite, '[cpu][gemm],[cpu][linear],[cpu][formats]'],
+    env: {'MALLOC_PERTURB_': '0', 'MOEKERN_TEST_CPU_KERNELS': kernels},
+    suite: 'cpu',
     timeout: 1800,
   )
 endforeach

@@ -1,5 +1,6 @@
 #include "kernels/host/nodes.h"
 
+#include <array>
 #include <cstdlib>
 #include <dirent.h>
 #include <fstream>
@@ -38,13 +39,15 @@ int core_in(const fs::path &folder, int processor) {
 std::vector<Seat> seats_of(const cpu_set_t &processors, int first, const fs::path &root) {
   std::map<int, int> seats_of_core;
   std::map<std::pair<int, int>, int> seats_of_node; // by node, and by place within the core
-  std::multimap<std::pair<int, int>, Seat> ordered; // by place within the core, then the node
+  std::map<int, int> turn_of_node;
+  std::map<std::array<int, 3>, Seat> ordered; // by place within the core and the node, and by turn
   for (int step = 0; step < CPU_SETSIZE; ++step) {
     if (const int processor = (first + step) % CPU_SETSIZE; CPU_ISSET(processor, &processors)) {
       const fs::path folder = root / ("sys/devices/system/cpu/cpu" + std::to_string(processor));
       const int node = node_in(folder);
       const int in_core = seats_of_core[core_in(folder, processor)]++;
-      ordered.insert({{in_core, seats_of_node[{node, in_core}]++}, {processor, node}});
+      const int turn = turn_of_node.try_emplace(node, step).first->second;
+      ordered[{in_core, seats_of_node[{node, in_core}]++, turn}] = {processor, node};
     }
   }
   std::vector<Seat> seats;

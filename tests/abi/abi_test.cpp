@@ -78,14 +78,14 @@ TEST_CASE("bad context options are refused", "[host][abi]") {
     CHECK(context.opaque == 77);
   };
   refuses(Backend::cpu, &Options::backend, 3, "backend is 3");
-  refuses(Backend::cpu, &Options::kernels, 2, "kernels is 2");
+  refuses(Backend::cpu, &Options::kernels, 4, "kernels is 4");
   refuses(Backend::cpu, &Options::threads, -1, "threads is -1");
   refuses(Backend::cpu, &Options::threads, MOEKERN_MAX_THREADS + 1, "threads is 1025");
   refuses(Backend::cpu, &Options::pinning, 2, "pinning is 2");
   refuses(Backend::cpu, &Options::reserved, 1, "reserved is 1");
   refuses(Backend::cuda, &Options::pdl, 2, "pdl is 2");
   refuses(Backend::cuda, &Options::max_sms, -1, "max_sms is -1");
-  refuses(Backend::cuda, &Options::kernels, 2, "kernels is 2");
+  refuses(Backend::cuda, &Options::kernels, 4, "kernels is 4");
   refuses(Backend::cuda, &Options::device, 9999, "", MOEKERN_STATUS_UNAVAILABLE);
 }
 

@@ -55,8 +55,8 @@ std::string seats_on(const std::vector<Processor> &machine, const std::vector<in
   std::string text;
   for (const Seat &seat :
        with_root(files, [&](const fs::path &root) { return seats_of(processors, first, root); })) {
-    text += (text.empty() ? "" : " ") + std::to_string(seat.processor) + "@" +
-            std::to_string(seat.node);
+    text += text.empty() ? "" : " ";
+    text += std::to_string(seat.processor) + "@" + std::to_string(seat.node);
   }
   return text;
 }

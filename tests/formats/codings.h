@@ -21,6 +21,22 @@ constexpr ExpertStyle int4(int encoding, int scale_dtype, size_t group, bool zer
   return {.coding = {encoding, scale_dtype, kByGroups, group, zero_points}};
 }
 
+constexpr ExpertStyle int8(int dtype, int scale_dtype, size_t group) {
+  return {.coding = {.encoding = MOEKERN_ENCODING_INT8,
+                     .scale_dtype = scale_dtype,
+                     .group = group,
+                     .is_signed = dtype == kI8}};
+}
+
+constexpr ExpertStyle gguf(int encoding) {
+  return {.coding = {.encoding = encoding, .group = kWhole}};
+}
+
+constexpr ExpertStyle with_eight_bit_inputs(ExpertStyle style) {
+  style.coding.eight_bit_inputs = true;
+  return style;
+}
+
 constexpr ExpertStyle fp8(int quantization, Scaling scaling = Scaling::blocks,
                           int scale_dtype = kF32) {
   return {.scaling = scaling, .coding = {kScaled, scale_dtype, quantization}};
@@ -124,6 +140,19 @@ inline const Styles kOtherExpandedStyles{
      for_e4m3(cut(int4(kInt4, kBf16, 128, kZeroPoints), 64, 32))},
     {"gptq for e4m3, 256 cut at 128", for_e4m3(cut(int4(kGptq, kF16, 256, kZeroPoints), 128, 128))},
 };
+
+// These and the next run on the CPU alone.
+inline const Styles kMxfp8Styles{{"mxfp8", {.coding = {MOEKERN_ENCODING_MXFP8, kE8m0}}}};
+
+inline const Styles kIntegerBlockStyles = [] {
+  Styles styles{{"int8, f32 scales per channel", int8(kI8, kF32, kWhole)},
+                {"int8, 96, bf16 scales", int8(kI8, kBf16, 96)},
+                {"unsigned int8, 128, f16 scales", int8(kU8, kF16, 128)}};
+  for (const GgufType &type : gguf_types()) {
+    styles.push_back({type.name, gguf(type.encoding)});
+  }
+  return styles;
+}();
 
 // One of each layout and type of activations, but for those above.
 inline const Styles kLayoutStyles{

@@ -115,8 +115,9 @@ void check_case(const Device &device, const NamedStyle &named, const Case &test,
                 size_t turn) {
   const bool adjusts = turn % 3 == 2;
   DYNAMIC_SECTION(named.name << " in " << name_of(half) << ", H " << test.hidden << ", I "
-                             << test.width << (adjusts ? ", biases" : "")
-                             << (turn % 2 == 1 ? ", padded" : "")) {
+                             << test.width
+                             << (named.style.coding.eight_bit_inputs ? ", 8-bit inputs" : "")
+                             << (adjusts ? ", biases" : "") << (turn % 2 == 1 ? ", padded" : "")) {
     CAPTURE(test.routes);
     ExpertStyle style = named.style;
     if (adjusts) {
@@ -187,6 +188,40 @@ TEST_ON_EVERY_BACKEND(shards, "gemm takes matrices cut on both sides", "[gemm][f
                         {"fp8 cut at 112 and 16, by tokens", cut(fp8(kByTokens), 112, 16)},
                         {"widened fp8 cut at 16 and 96", cut(fp8(kUnquantized), 16, 96)},
                         {"widened fp8 cut at 80 and 48", cut(fp8(kUnquantized), 80, 48)}});
+}
+
+TEST_ON_THE_CPU(mxfp8, "gemm takes MXFP8", "[gemm][formats]") {
+  check_styles(device, kMxfp8Styles);
+}
+
+// Heights for each kernel's leftover rows, and rows that end inside a chunk or span if they can.
+// Every tensor ends at an unmapped page.
+TEST_ON_THE_CPU(integer_blocks, "gemm takes int8 and GGUF weights", "[gemm][formats][blocks]") {
+  const Device fenced(device.options, Allocation::fenced);
+  size_t turn = 0;
+  for (const auto &[name, style] : kIntegerBlockStyles) {
+    const GgufType *type = gguf_type(style.coding.encoding);
+    const bool long_blocks = type != nullptr && type->cols == 256;
+    const Case heights{
+        long_blocks ? 256U : 96U, long_blocks ? 256U : 32U, {1, 0, 3, 7, 12, 40, 101}};
+    const Case lengths{long_blocks ? 768U : 672U, long_blocks ? 256U : 160U, {2, 17}};
+    for (const ExpertStyle &inputs : {style, with_eight_bit_inputs(style)}) {
+      check_case(fenced, {name, inputs}, heights, kBf16, turn++);
+      check_case(fenced, {name, inputs}, lengths, turn / 3 % 2 == 0 ? kBf16 : kF16, turn);
+    }
+    ++turn;
+  }
+}
+
+TEST_ON_THE_CPU(every_weight, "every int8 and GGUF weight is read", "[gemm][formats][blocks]") {
+  for (const auto &[name, style] : kIntegerBlockStyles) {
+    DYNAMIC_SECTION(name) {
+      Random random(name);
+      const Experts experts(random, {0, 1, 0, 256, 256}, kF16, style);
+      // A weight may be the small difference of two large terms, and is rounded to f16.
+      CHECK(reads_back(device, experts, 0x1p-22, 0x1.1p-11));
+    }
+  }
 }
 
 TEST_ON_EVERY_BACKEND(plain, "gemm takes f16", "[gemm][formats]") {

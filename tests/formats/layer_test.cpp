@@ -165,6 +165,55 @@ TEST_ON_EVERY_BACKEND(lossless, "the layer runs lossless weights", "[recipe][for
   check_recipes(device, {recipes.front()}, {kLongInput, kLongWidth}, {kBf16});
 }
 
+constexpr Plan kWholeBlocks{"whole blocks",
+                            [](size_t, bool) {
+                              return Geometry{44, 1, 256, 256, 0};
+                            },
+                            2};
+
+TEST_ON_THE_CPU(blocks, "the layer runs int8, MXFP8 and GGUF weights",
+                "[recipe][formats][blocks]") {
+  constexpr ExpertStyle kQ4K = gguf(MOEKERN_ENCODING_GGUF_Q4_K);
+  constexpr ExpertStyle kQ6K = gguf(MOEKERN_ENCODING_GGUF_Q6_K);
+  constexpr ExpertStyle kQ80 = gguf(MOEKERN_ENCODING_GGUF_Q8_0);
+  const std::vector<LayerRecipe> recipes{
+      {"Q4_K_M",
+       2,
+       kRouter | kSharedGate,
+       kCounted,
+       {{with_down(kQ4K, kQ6K), Layout::separate}},
+       BankRecipe{kQ80}},
+      {"Q4_K_M with 8-bit inputs",
+       2,
+       kPadded,
+       {},
+       {{with_down(with_eight_bit_inputs(kQ4K), with_eight_bit_inputs(kQ6K))}},
+       BankRecipe{with_eight_bit_inputs(kQ80)}},
+      {"gpt-oss as GGUF has it",
+       4,
+       kByIds,
+       {},
+       {{with(gguf(MOEKERN_ENCODING_GGUF_MXFP4), kGptOss, kF32), Layout::interleaved}}},
+      {"ungated int8, weighted",
+       1,
+       kInputWeighting,
+       kTopSigmoid,
+       {{ungated(int8(kI8, kF32, kWhole))}}},
+      {"beside other formats",
+       3,
+       kExpertMap,
+       {},
+       {{with_down(kMxfp8Styles[0].style, kQ80)},
+        {with_down(fp8(kByGroups), kQ4K)},
+        {with_down(kQ6K, mxfp4())}},
+       BankRecipe{}},
+      {"mxfp8", 2, 0, {}, {{kMxfp8Styles[0].style}}},
+  };
+  for (size_t index = 0; index < recipes.size(); ++index) {
+    check(device, recipes[index], kWholeBlocks, index == 2 || index == 3 ? kF16 : kBf16);
+  }
+}
+
 TEST_CASE("the tables of cases have every encoding that the library knows", "[host][formats]") {
   int encoding = 0;
   for (;; ++encoding) {
@@ -182,10 +231,11 @@ TEST_CASE("the tables of cases have every encoding that the library knows", "[ho
       });
     };
     const Styles lossless{{"lossless", kLosslessStyle}};
-    REQUIRE(std::ranges::any_of(std::array{&kLayoutStyles, &kFp4Styles, &kInt4Styles, &lossless},
+    REQUIRE(std::ranges::any_of(std::array{&kLayoutStyles, &kFp4Styles, &kInt4Styles, &lossless,
+                                           &kMxfp8Styles, &kIntegerBlockStyles},
                                 has_it));
   }
-  CHECK(encoding > MOEKERN_ENCODING_LOSSLESS);
+  CHECK(encoding > MOEKERN_ENCODING_GGUF_MXFP4);
 }
 
 TEST_ON_EVERY_BACKEND(own_down, "down may have another format than gate and up",
@@ -622,11 +672,11 @@ TEST_ON_EVERY_BACKEND(repeats, "int4 gives the same bits in every run",
   }
 }
 
-void check_neighbours(const Device &device, const Styles &styles) {
+void check_neighbours(const Device &device, const Styles &styles,
+                      const Shape &shape = {24, 3, 2, 208, 80}) {
   for (const auto &[name, style] : styles) {
     DYNAMIC_SECTION(name) {
       Random random(name);
-      const Shape shape{24, 3, 2, 208, 80};
       const SimpleLayer model(device, Experts(random, shape, kBf16, style));
       Batch batch = batch_with_ids(random, shape, kBf16, Load::same);
       const Table alone = model.layer.run(batch.select({1}));
@@ -655,6 +705,15 @@ TEST_ON_EVERY_BACKEND(neighbours, "no format lets a loud or NaN neighbour change
 TEST_ON_EVERY_BACKEND(expanded_neighbours, "weights for e4m3 let no neighbour change a bit",
                       "[invariance][formats][faults][four-bit-e4m3]") {
   check_neighbours(device, kExpandedLayoutStyles);
+}
+
+TEST_ON_THE_CPU(block_neighbours, "int8 and GGUF weights let no neighbour change a bit",
+                "[invariance][formats][faults][blocks]") {
+  const ExpertStyle style = gguf(MOEKERN_ENCODING_GGUF_Q4_1);
+  check_neighbours(
+      device,
+      {{"Q4_1", style}, {"8-bit inputs", with_eight_bit_inputs(style)}, kIntegerBlockStyles[0]},
+      {24, 3, 2, 224, 96});
 }
 
 } // namespace

@@ -16,6 +16,9 @@ constexpr size_t kWidth = 96;
 constexpr int kPlain = MOEKERN_ENCODING_PLAIN;
 constexpr int kMxfp4 = MOEKERN_ENCODING_MXFP4;
 constexpr int kNvfp4 = MOEKERN_ENCODING_NVFP4;
+constexpr int kInt8 = MOEKERN_ENCODING_INT8;
+constexpr int kMxfp8 = MOEKERN_ENCODING_MXFP8;
+constexpr int kQ80 = MOEKERN_ENCODING_GGUF_Q8_0;
 
 // A matrix to pack, with the header's shapes and no memory. `group` is only for int4's encodings.
 moekern_matrix describe(int encoding, size_t n, size_t k, size_t group = 128, size_t first = 0) {
@@ -106,6 +109,22 @@ struct Args {
       matrix.scales = arena.in(kF32, {kExperts, blocks_of(n, 128), blocks_of(k, 128)});
     }
     return matrix;
+  }
+  // Q8_0, int8 in groups of 128, or MXFP8.
+  void use_in_place(int encoding) {
+    use(kPlain);
+    for (moekern_matrix *matrix : {&first.gate, &first.up, &first.down}) {
+      size_t *shape = matrix->values.shape;
+      matrix->encoding = encoding;
+      matrix->values.dtype = encoding == kQ80 ? kU8 : encoding == kInt8 ? kI8 : kE4m3;
+      if (encoding == kQ80) {
+        shape[2] = shape[2] / 32 * 34;
+      } else {
+        matrix->scales =
+            arena.in(encoding == kInt8 ? kF16 : kE8m0,
+                     {kExperts, shape[1], blocks_of(shape[2], encoding == kInt8 ? 128 : 32)});
+      }
+    }
   }
   void fill(OwnedBank &owned, int encoding) {
     owned.gate = owned.up = make(encoding, kWidth, kHidden);
@@ -295,7 +314,7 @@ const std::vector<Change<Args>> kScalingFaults{
 
 const std::vector<Change<Args>> kFourBitFaults{
     {size, CHANGE(a.source = a.first.up), "encoding is 1, but must be a four-bit"},
-    {size, CHANGE(a.load(kAwq); a.source.encoding = 9), "encoding is 9"},
+    {size, CHANGE(a.load(kAwq); a.source.encoding = 99), "encoding is 99"},
     {size, CHANGE(a.load(kMxfp4); a.context = {}), "null handle", MOEKERN_STATUS_INVALID_HANDLE},
     {size, CHANGE(a.load(kMxfp4); a.source.values.dtype = kI32), "values.dtype is 5"},
     {size, CHANGE(a.load(kInt4); a.source.values.dtype = kI64), "values.dtype is 6"},
@@ -463,9 +482,50 @@ const std::vector<Change<Args>> kCpuFaults{
     {pack, CHANGE(a.load(kMxfp4); a.stream = &a), "stream is 0x"},
     {plan, CHANGE(a.add_bank(kMxfp4); a.first.remake(a.arena, kF32, 1, kHidden)),
      "gate.encoding is 2"},
+
+    {size, CHANGE(a.use_in_place(kQ80); a.source = a.first.up),
+     "encoding is 15, but must be a four-bit"},
+    {plan, CHANGE(a.use_in_place(kQ80); a.first.gate.values.dtype = kI8),
+     "gate.values.dtype is 10 (i8)"},
+    {plan, CHANGE(a.use_in_place(kQ80); a.first.gate.values.shape[2] = kHidden),
+     "gate.values.shape[2] is 256"},
+    {plan, CHANGE(a.use_in_place(kQ80); a.first.down.encoding = MOEKERN_ENCODING_GGUF_Q4_K),
+     "down.values.shape[2] is 102"},
+    {plan, CHANGE(a.use_in_place(kQ80); a.first.down.values.shape[2] = 68),
+     "down.values.shape[2] is 68"},
+    {plan,
+     CHANGE(a.use_in_place(kQ80); a.first.up.encoding = MOEKERN_ENCODING_GGUF_MXFP4;
+            a.first.up.values.shape[2] /= 2),
+     "up.encoding is 23"},
+    {plan, CHANGE(a.use_in_place(kQ80); a.first.up.scales = a.scalar()), "up.scales is given"},
+    {plan, CHANGE(a.use_in_place(kQ80); a.first.up.block_cols = 32), "up.block_cols is 32"},
+    {plan, CHANGE(a.use_in_place(kQ80); a.first.down.input_dtype = kE4m3), "down.input_dtype is 4"},
+    {gemm, CHANGE(a.use_in_place(kQ80); a.first.up.input_dtype = kI8),
+     "up.input_dtype is 10, but must be the gate's"},
+    {gemm, CHANGE(a.use_in_place(kQ80); a.use_e4m3()), "input.dtype is 4"},
+    {linear, CHANGE(a.use_in_place(kQ80); a.linear.matrix = &a.first.up), "matrix.encoding is 15",
+     kUnsupported},
+    {plan, CHANGE(a.use_in_place(kInt8); a.first.gate.values.shape[2] = 48),
+     "gate.values.shape[2] is 48"},
+    {plan, CHANGE(a.use_in_place(kInt8); a.first.gate.scales = {}), "gate.scales.dtype is 0"},
+    {plan, CHANGE(a.use_in_place(kInt8); a.first.gate.block_cols = 64),
+     "gate.scales.shape[2] is 2"},
+    {plan, CHANGE(a.use_in_place(kInt8); a.first.gate.block_cols = 48), "gate.block_cols is 48",
+     kUnsupported},
+    {plan, CHANGE(a.use_in_place(kInt8); a.first.down.first_col = 32), "down.first_col is 32"},
+    {plan, CHANGE(a.use_in_place(kInt8); a.first.up.zero_points = a.scalar()),
+     "up.zero_points is given"},
+    {plan, CHANGE(a.use_in_place(kMxfp8); a.first.up.scales.dtype = kF32), "up.scales.dtype is 1"},
+    {plan, CHANGE(a.use_in_place(kMxfp8); a.first.gate.block_cols = 128), "gate.block_cols is 128",
+     kUnsupported},
+    {plan, CHANGE(a.use_in_place(kMxfp8); a.first.gate.input_dtype = kI8),
+     "gate.input_dtype is 10"},
 };
 
 const std::vector<Change<Args>> kCudaFaults{
+    {plan, CHANGE(a.use_in_place(kQ80)), "GGUF_Q8_0", kUnsupported},
+    {gemm, CHANGE(a.use_in_place(kInt8)), "int8", kUnsupported},
+    {plan, CHANGE(a.use_in_place(kMxfp8)), "mxfp8", kUnsupported},
     {pack, CHANGE(a.load(kMxfp4); shift(a.source.packed.data, 8)), "packed.data is 0x"},
     {plan, CHANGE(a.use(kInt4); set_strides(a.first.up.packed, (1 << 15) + 8)),
      "packed.strides[0] is 32776"},

@@ -48,7 +48,7 @@ void check_f32(const Device &device, const LayerRecipe &recipe, int format,
   CHECK(windows.verdict());
 }
 
-void check_all(const Device &device) {
+TEST_ON_THE_CPU(f32_tokens, "f32 tokens are rounded for the experts alone", "[recipe]") {
   const BankRecipe plain{};
   for (const int format : {kBf16, kF16, kE4m3}) {
     check_f32(device, {"a router", 2, kRouter | kIdentityExperts, {}, {plain}, plain}, format);
@@ -59,17 +59,10 @@ void check_all(const Device &device) {
   check_f32(device, {"e4m3 input", 2, kFp8Input}, kE4m3);
   check_f32(device, {"two formats", 2, 0, {}, {plain, {.other_format = true}}}, kBf16);
   check_f32(device, {"no half tensor", 2, kRouter | kF32Router, {}, {{mxfp4()}}}, kBf16);
+  check_f32(device, {"int8", 2, 0, {}, {{int8(kI8, kF32, kWhole)}}}, kBf16, {20, 1, 160, 128, 0});
   check_f32(device, {"lossless", 2, 0, {}, {{kLosslessStyle}}}, kBf16);
   check_f32(device, {"two chunks", 2, kRouter | kIdentityExperts, {}, {plain}, plain}, kBf16,
             kPastAChunk);
-}
-
-TEST_CASE("cpu: f32 tokens are rounded for the experts alone", "[cpu][recipe]") {
-  check_all(device_or_skip(Backend::cpu));
-}
-
-TEST_CASE("portable: f32 tokens are rounded for the experts alone", "[portable][recipe]") {
-  check_all(device_or_skip(Backend::portable));
 }
 
 } // namespace

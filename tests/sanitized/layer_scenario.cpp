@@ -87,9 +87,10 @@ private:
   const moekern_bank *draw_bank(size_t experts, size_t hidden) {
     const bool alike = banks_drawn_++ == 0 || choices_.flip();
     all_alike_ &= alike;
-    const Style style = alike ? style_ : draw_style();
+    const Style other = alike ? style_ : draw_style();
+    const Style &style = other.format.fit(hidden) == hidden ? other : style_;
     const Format &format = style.format;
-    const size_t width = choices_.width();
+    const size_t width = format.fit(choices_.width());
     const MatrixShape up{experts, width, hidden, format.is_scaled() ? format.first : 0};
     const bool gated = !choices_.one_in(3);
     return scene_.describe(moekern_bank{
@@ -223,9 +224,9 @@ private:
   int dtype_ = choices_.real();
   Style style_ = draw_style(); // of the first bank
   size_t ranks_ = choices_.one_in(16) ? 2 : 1;
-  size_t hidden_ = choices_.width();
+  size_t hidden_ = style_.format.fit(choices_.width());
   bool latent_ = choices_.one_in(8);
-  size_t routed_hidden_ = latent_ ? choices_.width() : hidden_;
+  size_t routed_hidden_ = latent_ ? style_.format.fit(choices_.width()) : hidden_;
   size_t tokens_ = choices_.tokens();
   size_t top_k_ = choices_.top_k();
   bool routed_ = choices_.flip();

@@ -54,7 +54,7 @@ std::byte *reservation() {
 }
 
 size_t size_of(int dtype) {
-  constexpr std::array<size_t, 10> kSizes{0, 4, 2, 2, 1, 4, 8, 4, 1, 1};
+  constexpr std::array<size_t, 11> kSizes{0, 4, 2, 2, 1, 4, 8, 4, 1, 1, 1};
   return static_cast<size_t>(dtype) < kSizes.size() ? kSizes[dtype] : 0;
 }
 

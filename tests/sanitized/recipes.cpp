@@ -1,5 +1,7 @@
 #include "recipes.h"
 
+#include <array>
+
 namespace sanitized {
 namespace {
 
@@ -16,10 +18,33 @@ void draw_scaled(Choices &choices, Format &format) {
   }
 }
 
+// int8, MXFP8 or one of GGUF's types.
+void draw_in_place(Choices &choices, Format &format) {
+  constexpr std::array<size_t, 15> kBlockBytes{32,  1,   18,  20,  22, 24,  34, 84,
+                                               110, 144, 176, 210, 18, 136, 17};
+  const size_t index = choices.below(kBlockBytes.size());
+  format.encoding = MOEKERN_ENCODING_INT8 + static_cast<int>(index);
+  if (format.encoding == MOEKERN_ENCODING_MXFP8) {
+    format.dtype = kE4m3;
+    format.scales = choices.pick({kE8m0, kU8});
+    return;
+  }
+  format.dtype = kU8;
+  format.stored_bytes = kBlockBytes[index];
+  format.stored_cols = format.stored_bytes > 34 ? 256 : 32;
+  format.eight_bit_inputs = choices.flip();
+  if (format.encoding == MOEKERN_ENCODING_INT8) {
+    format.dtype = choices.pick({kI8, kU8});
+    format.scales = choices.real();
+    format.block_cols = choices.pick<size_t>({0, 32, 96, kWhole});
+  }
+}
+
 size_t group_of(const Format &format) {
-  const size_t usual = format.encoding == MOEKERN_ENCODING_MXFP4   ? 32
-                       : format.encoding == MOEKERN_ENCODING_NVFP4 ? 16
-                                                                   : kScaleBlock;
+  const size_t usual =
+      format.encoding == MOEKERN_ENCODING_MXFP4 || format.encoding == MOEKERN_ENCODING_MXFP8 ? 32
+      : format.encoding == MOEKERN_ENCODING_NVFP4                                            ? 16
+                                                  : kScaleBlock;
   return format.block_cols != 0 ? format.block_cols : usual;
 }
 
@@ -95,6 +120,10 @@ Format draw_format(Choices &choices, int dtype) {
   if (dtype == kF32) {
     return format;
   }
+  if (choices.one_in(8)) {
+    draw_in_place(choices, format);
+    return format;
+  }
   const int last = dtype == kBf16 ? MOEKERN_ENCODING_LOSSLESS : MOEKERN_ENCODING_AWQ;
   format.encoding = choices.up_to(choices.flip() ? last : MOEKERN_ENCODING_SCALED);
   if (format.is_scaled()) {
@@ -124,11 +153,14 @@ const moekern_matrix *draw_matrix(Scene &scene, const Format &format, const Matr
                         .contents = choices.up_to(MOEKERN_CONTENTS_SETTLED),
                         .first_row = shape.first_row,
                         .first_col = shape.first_col,
-                        .input_dtype = format.for_e4m3 ? kE4m3 : 0};
+                        .input_dtype = format.for_e4m3           ? kE4m3
+                                       : format.eight_bit_inputs ? kI8
+                                                                 : 0};
   if (format.is_four_bit()) {
     draw_four_bit(stack, format, shape, matrix);
   } else {
-    matrix.values = stack(format.dtype, shape.rows, shape.cols);
+    matrix.values =
+        stack(format.dtype, shape.rows, shape.cols / format.stored_cols * format.stored_bytes);
   }
   if (format.is_four_bit() || format.is_lossless()) {
     pack(scene, stack, shape.experts, matrix);
@@ -139,6 +171,8 @@ const moekern_matrix *draw_matrix(Scene &scene, const Format &format, const Matr
     };
     matrix.scales = stack(format.scales, blocks(shape.first_row + shape.rows, format.block_rows),
                           blocks(shape.first_col + shape.cols, format.block_cols));
+  } else if (!format.is_four_bit() && format.scales != MOEKERN_DTYPE_NONE) {
+    matrix.scales = stack(format.scales, shape.rows, ceil_div(shape.cols, group_of(format)));
   }
   if (choices.one_in(4)) {
     const int dtype = choices.real();

@@ -15,10 +15,16 @@ struct Format {
   bool zero_points = false;
   size_t first = 0;      // where a shard may start, along K or with scaled weights along N too
   bool for_e4m3 = false; // of four-bit weights
+  bool eight_bit_inputs = false;
+  size_t stored_cols = 1, stored_bytes = 1; // of a block of int8 or GGUF weights
 
   bool is_scaled() const { return encoding == MOEKERN_ENCODING_SCALED; }
   bool is_lossless() const { return encoding == MOEKERN_ENCODING_LOSSLESS; }
-  bool is_four_bit() const { return encoding > MOEKERN_ENCODING_SCALED && !is_lossless(); }
+  bool is_four_bit() const {
+    return encoding > MOEKERN_ENCODING_SCALED && encoding <= MOEKERN_ENCODING_AWQ;
+  }
+  // The next K that it can have.
+  size_t fit(size_t cols) const { return ceil_div(cols, stored_cols) * stored_cols; }
 };
 
 struct MatrixShape {

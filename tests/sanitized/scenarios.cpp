@@ -8,7 +8,7 @@ namespace {
 void make_context(Scene &scene) {
   Choices &choices = scene.choices;
   const moekern_context_options options{.backend = choices.up_to(MOEKERN_BACKEND_CPU),
-                                        .kernels = choices.up_to(MOEKERN_KERNELS_PORTABLE),
+                                        .kernels = choices.up_to(MOEKERN_KERNELS_AVX512),
                                         .threads = static_cast<int>(choices.size(1, {2, 3}, 0)),
                                         .pinning = choices.one_in(16) ? MOEKERN_PINNING_ON
                                                                       : MOEKERN_PINNING_OFF};

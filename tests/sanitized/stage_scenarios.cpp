@@ -113,7 +113,7 @@ void gemm_scenario(Scene &scene) {
   Choices &choices = scene.choices;
   const int dtype = choices.real();
   const Format format = draw_format(choices, dtype);
-  const MatrixShape shape{choices.experts(), choices.width(), choices.width(),
+  const MatrixShape shape{choices.experts(), choices.width(), format.fit(choices.width()),
                           format.is_scaled() && choices.flip() ? format.first : 0, format.first};
   const size_t tokens = choices.tokens(), top_k = choices.top_k(), routes = tokens * top_k;
   const bool gated = choices.flip();

@@ -20,7 +20,8 @@ constexpr Bounds kF16CombineBounds{.row = 0.0005, .batch = 0.0005};
 constexpr Bounds kHalfLayerBounds{.row = 0.008, .batch = 0.0045};
 constexpr Bounds kFp8LayerBounds{.row = 0.07, .batch = 0.047};
 constexpr Bounds kFp8HiddenBounds{.row = 0.04, .batch = 0.032}; // only down's input is rounded
-constexpr size_t kWidthForRowBound = 512;                       // narrower experts scatter more
+constexpr Bounds kEightBitBounds{.row = 0.025, .batch = 0.02};
+constexpr size_t kWidthForRowBound = 512; // narrower experts scatter more
 constexpr size_t kTokensForBatchBound = 16;
 constexpr double kSmallestMagnitude = 1e-10;
 
@@ -215,7 +216,8 @@ Verdict obeys_combine(const Terms &terms, const Table &got) {
 Bounds layer_bounds(int format, size_t width, size_t tokens, OracleInput input) {
   Bounds bounds = kF32Bounds;
   if (format != kF32) {
-    bounds = format != kE4m3               ? kHalfLayerBounds
+    bounds = format == kI8                 ? kEightBitBounds
+             : format != kE4m3             ? kHalfLayerBounds
              : input == OracleInput::exact ? kFp8LayerBounds
                                            : kFp8HiddenBounds;
     const bool narrow = width < kWidthForRowBound;

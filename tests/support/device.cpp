@@ -66,6 +66,9 @@ moekern_context_options options_for(Backend backend) {
   options.backend = is_cuda(backend) ? MOEKERN_BACKEND_CUDA : MOEKERN_BACKEND_CPU;
   const bool portable = backend == Backend::portable || backend == Backend::cuda_portable;
   options.kernels = portable ? MOEKERN_KERNELS_PORTABLE : MOEKERN_KERNELS_BEST;
+  if (backend == Backend::cpu) {
+    options.kernels = static_cast<int>(setting("MOEKERN_TEST_CPU_KERNELS", MOEKERN_KERNELS_BEST));
+  }
   return options;
 }
 

@@ -68,6 +68,7 @@ ScaleBlock block_of(const ExpertStyle &style, const Coding &coding, ScaleBlock i
            : style.scaling == Scaling::channels ? ScaleBlock{1, kWhole}
                                                 : ScaleBlock{};
   case MOEKERN_ENCODING_MXFP4:
+  case MOEKERN_ENCODING_MXFP8:
     return {1, 32};
   case MOEKERN_ENCODING_NVFP4:
     return {1, 16};
@@ -90,7 +91,9 @@ Storage storage_of(int format, const ExpertStyle &style, ScaleBlock if_mixed, bo
       scaled && (is_down ? storage_of(format, style, if_mixed, false).operand == kE4m3
                          : coding.quantization != MOEKERN_QUANTIZATION_NONE);
   return {.encoding = scaled ? MOEKERN_ENCODING_SCALED : coding.encoding,
-          .dtype = scaled ? kE4m3 : kU8,
+          .dtype = scaled || coding.encoding == MOEKERN_ENCODING_MXFP8 ? kE4m3
+                   : coding.is_signed                                  ? kI8
+                                                                       : kU8,
           .operand = quantizes || coding.for_e4m3 ? kE4m3 : activation_dtype(format),
           .block = block_of(style, coding, if_mixed),
           .scale_dtype = coding.scale_dtype,
@@ -99,7 +102,8 @@ Storage storage_of(int format, const ExpertStyle &style, ScaleBlock if_mixed, bo
           .first_row = !scaled   ? 0
                        : is_down ? coding.first_input
                                  : coding.first_channel,
-          .first_col = is_down ? coding.first_channel : coding.first_input};
+          .first_col = is_down ? coding.first_channel : coding.first_input,
+          .eight_bit_inputs = coding.eight_bit_inputs};
 }
 
 } // namespace

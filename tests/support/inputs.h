@@ -80,11 +80,13 @@ struct Coding {
   int encoding = MOEKERN_ENCODING_PLAIN;
   int scale_dtype = kF32;
   int quantization = MOEKERN_QUANTIZATION_GROUPS;
-  size_t group = kGroup; // of int4
+  size_t group = kGroup; // of int4 and int8
   bool zero_points = false;
   GlobalScales globals = GlobalScales::none;
   size_t first_channel = 0, first_input = 0; // where a shard starts in its blocks, along I and H
   bool for_e4m3 = false;                     // of four-bit weights
+  bool eight_bit_inputs = false;             // of int8 and GGUF weights
+  bool is_signed = false;                    // of int8 weights
 };
 
 // Inputs this large reach the limits of an activation, and now and then those of a static scale.

@@ -200,6 +200,7 @@ Verdict Mixture::obeyed_by(const Batch &batch, const Table &got) const {
   size_t narrowest = SIZE_MAX;
   const auto consider = [&](const Experts &bank) {
     coarsest = bank.quantizes() ? kE4m3 : coarsest;
+    coarsest = bank.down.eight_bit_inputs && coarsest != kE4m3 ? kI8 : coarsest;
     narrowest = std::min(narrowest, bank.up.rows);
   };
   std::ranges::for_each(banks, consider);

@@ -83,9 +83,12 @@ moekern_matrix describe_blocks(const Weights &weights, bool padded) {
     return padded ? (block == kWhole ? side : block) : (usual ? 0 : block);
   };
   matrix.encoding = weights.encoding;
-  matrix.input_dtype = weights.is_four_bit() && weights.operand == kE4m3 ? kE4m3 : 0;
+  matrix.input_dtype = weights.is_four_bit() && weights.operand == kE4m3 ? kE4m3
+                       : weights.eight_bit_inputs                        ? kI8
+                                                                         : 0;
   if (weights.scales.present()) {
-    matrix.block_rows = weights.is_four_bit() ? 0 : spell(weights.block.rows, weights.rows);
+    matrix.block_rows =
+        weights.encoding == MOEKERN_ENCODING_SCALED ? spell(weights.block.rows, weights.rows) : 0;
     matrix.block_cols = spell(weights.block.cols, weights.cols);
     matrix.first_row = weights.first_row;
     matrix.first_col = weights.first_col;
@@ -100,6 +103,7 @@ void store_together(const Device &device, std::deque<Placed> &storage, std::dequ
                     const std::vector<Destination> &matrices, bool interleaved, bool padded) {
   const bool four_bit = matrices.front().first->is_four_bit();
   const bool packed = matrices.front().first->is_packed();
+  const bool wide = !packed && !matrices.front().first->is_in_integer_blocks();
   std::deque<Checkpoint> checkpoints;
   std::vector<Plane> values;
   std::vector<Plane> scales;
@@ -115,7 +119,8 @@ void store_together(const Device &device, std::deque<Placed> &storage, std::dequ
       add_plane(zero_points, tensors.zero_points, weights.experts, matrix.zero_points);
       matrix.global_scales = store_vector(device, storage, weights.global_scales);
     } else {
-      values.push_back({weights.dtype, weights.experts, weights.rows, weights.cols,
+      values.push_back({weights.dtype, weights.experts, weights.rows,
+                        weights.bytes_of(weights.cols) / size_of(weights.dtype),
                         [&weights](size_t expert, size_t row) { return weights.raw(expert, row); },
                         &matrix.values});
       add_plane(scales, weights.scales, weights.experts, matrix.scales);
@@ -132,7 +137,7 @@ void store_together(const Device &device, std::deque<Placed> &storage, std::dequ
     }
   }
   for (const std::vector<Plane> *planes : {&values, &scales, &zero_points, &biases}) {
-    const Padding padding = planes == &values && !packed ? Padding::wide : Padding::narrow;
+    const Padding padding = planes == &values && wide ? Padding::wide : Padding::narrow;
     if (!planes->empty()) {
       store(device, packed && planes != &biases ? sources : storage, *planes, interleaved,
             padded ? padding : Padding::none);

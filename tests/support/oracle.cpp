@@ -21,6 +21,20 @@ double dot(const float *left, const double *right, size_t length) {
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
+// In fp32, since half values often lie on a tie between two steps.
+Values in_eight_bits(Values values) {
+  for (const Group &group : groups_of(values.size(), kGroup)) {
+    const std::span span(&values[group.first], &values[group.last - 1] + 1);
+    const auto magnitude = [](double value) { return std::abs(value); };
+    const auto largest = static_cast<float>(magnitude(std::ranges::max(span, {}, magnitude)));
+    for (double &value : span) {
+      const double steps = std::nearbyint(static_cast<float>(value) * (127 / largest));
+      value = largest > 0 ? steps * largest / 127 : 0;
+    }
+  }
+  return values;
+}
+
 } // namespace
 
 std::vector<Indices> routes_by_expert(const Table &ids, size_t experts) {
@@ -95,7 +109,8 @@ Values quantize(Values values, const Table &scale, int quantization) {
   return values;
 }
 
-Values multiply(const Weights &matrix, size_t expert, const Values &input, double weight) {
+Values multiply(const Weights &matrix, size_t expert, const Values &given, double weight) {
+  const Values input = matrix.eight_bit_inputs ? in_eight_bits(given) : given;
   Values output = matrix.bias.present() ? matrix.bias.row(expert) : Values(matrix.rows);
   const std::vector<Group> groups = matrix.groups();
   Values input_sums; // for zero points
@@ -106,8 +121,9 @@ Values multiply(const Weights &matrix, size_t expert, const Values &input, doubl
     const float *unscaled = matrix.unscaled(expert, row);
     double sum = 0;
     for (const auto &[index, first, last] : groups) {
-      const double offset =
-          matrix.is_int4() ? matrix.zero_point(expert, row, index) * input_sums[index] : 0;
+      const double offset = matrix.is_int4() || matrix.encoding == MOEKERN_ENCODING_INT8
+                                ? matrix.zero_point(expert, row, index) * input_sums[index]
+                                : 0;
       sum += matrix.scale(expert, row, index) *
              (dot(unscaled + first, &input[first], last - first) - offset);
     }

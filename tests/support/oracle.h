@@ -38,7 +38,7 @@ Values saturate(Values values, const Table &scale);
 Values quantize(Values values, const Table &scale, int quantization);
 
 // With the bias. `weight` multiplies the products alone.
-Values multiply(const Weights &matrix, size_t expert, const Values &input, double weight = 1);
+Values multiply(const Weights &matrix, size_t expert, const Values &given, double weight = 1);
 
 double activate(const Activation &activation, double up);
 double activate(const Activation &activation, double gate, double up);

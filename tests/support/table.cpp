@@ -106,6 +106,8 @@ void decode(int dtype, const uint8_t *cells, std::span<double> values) {
     return decode_e8m0(cells, values);
   case kU8:
     return convert<uint8_t>(cells, values);
+  case kI8:
+    return convert<int8_t>(cells, values);
   case kF32:
     return convert<float>(cells, values);
   case kI32:
@@ -127,13 +129,13 @@ std::vector<Group> groups_of(size_t cols, size_t block, size_t offset) {
 }
 
 size_t size_of(int dtype) {
-  static constexpr std::array<size_t, 10> kSizes{0, 4, 2, 2, 1, 4, 8, 4, 1, 1};
+  static constexpr std::array<size_t, 11> kSizes{0, 4, 2, 2, 1, 4, 8, 4, 1, 1, 1};
   return kSizes.at(static_cast<size_t>(dtype));
 }
 
 const char *name_of(int dtype) {
-  static constexpr std::array kNames{"none", "f32", "bf16", "f16", "fp8",
-                                     "i32",  "i64", "u32",  "u8",  "e8m0"};
+  static constexpr std::array kNames{"none", "f32", "bf16", "f16",  "fp8", "i32",
+                                     "i64",  "u32", "u8",   "e8m0", "i8"};
   return kNames.at(static_cast<size_t>(dtype));
 }
 
@@ -143,6 +145,11 @@ uint8_t poison_of(int dtype) {
 
 double e4m3_step(double value) {
   return std::ldexp(1.0, kE4m3Format.exponent_of(value) - kE4m3Format.fraction_bits);
+}
+
+double e2m1(size_t code) {
+  constexpr std::array<double, 8> kMagnitudes{0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  return (code % 16 < 8 ? 1 : -1) * kMagnitudes[code % 8];
 }
 
 Table::Table(int element, size_t row_count, size_t col_count)

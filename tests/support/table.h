@@ -20,6 +20,7 @@ constexpr int kI32 = MOEKERN_DTYPE_I32;
 constexpr int kI64 = MOEKERN_DTYPE_I64;
 constexpr int kU32 = MOEKERN_DTYPE_U32; // read and written as the bits of an i32
 constexpr int kU8 = MOEKERN_DTYPE_U8;
+constexpr int kI8 = MOEKERN_DTYPE_I8;
 constexpr int kE8m0 = MOEKERN_DTYPE_F8_E8M0;
 
 constexpr size_t kGroup = 128;               // channels that share an fp8 scale
@@ -54,6 +55,9 @@ uint8_t poison_of(int dtype);
 
 // The distance between neighbouring e4m3 numbers around `value`.
 double e4m3_step(double value);
+
+// Of the low four bits.
+double e2m1(size_t code);
 
 // A dense matrix. A default one is absent, and a new one is all poison.
 struct Table {

@@ -16,34 +16,32 @@ constexpr size_t kWindows = 32768;
 constexpr double kE4m3Deviation = 100; // puts the largest of a block near 448, as checkpoints do
 constexpr double kE2m1Deviation = 2.9;
 constexpr double kInt4Deviation = 5.5;
+constexpr double kInt8Deviation = 74;
 constexpr double kNvfp4Scale = 64; // typical of a block, under a global scale
 constexpr size_t kDistinctScales = 97;
 constexpr double kFourBitScaleLimit = 0x1p34;
-constexpr std::array<double, 8> kE2m1{0, 0.5, 1, 1.5, 2, 3, 4, 6};
 constexpr std::array<size_t, 8> kAwqOrder{0, 2, 4, 6, 1, 3, 5, 7};
 
 bool is_fp4(int encoding) {
   return encoding == MOEKERN_ENCODING_MXFP4 || encoding == MOEKERN_ENCODING_NVFP4;
 }
 
-double e2m1(size_t code) { return (code % 16 < 8 ? 1 : -1) * kE2m1[code % 8]; }
-
-Table nibble_table(Random &random, size_t rows, size_t cols) {
-  Table table(kU8, rows, cols);
-  std::ranges::generate(table.bytes, [&] { return static_cast<uint8_t>(random.bits() % 16); });
+Table code_table(Random &random, size_t rows, size_t cols, size_t codes = 16, int dtype = kU8) {
+  Table table(dtype, rows, cols);
+  std::ranges::generate(table.bytes, [&] { return static_cast<uint8_t>(random.below(codes)); });
   return table;
 }
 
 // What each byte means, where an int4 code has its zero point in the high half.
-Values meanings_of_bytes(int encoding) {
+Values meanings_of_bytes(const Storage &storage) {
   Table bytes(kE4m3, 1, 256);
   for (size_t byte = 0; byte < bytes.cols; ++byte) {
     bytes.bytes[byte] = static_cast<uint8_t>(byte);
   }
   Values meanings = bytes.values();
-  for (int byte = 0; byte < 256 && encoding != MOEKERN_ENCODING_SCALED; ++byte) {
+  for (int byte = 0; byte < 256 && storage.is_four_bit(); ++byte) {
     const int difference = byte % 16 - byte / 16;
-    meanings[byte] = is_fp4(encoding) ? e2m1(byte) : difference;
+    meanings[byte] = is_fp4(storage.encoding) ? e2m1(byte) : difference;
   }
   return meanings;
 }
@@ -98,7 +96,8 @@ Table transposed(const Table &table, size_t experts) {
 Weights::Pool::Pool(Table table, int encoding) : stored(std::move(table)) {
   decoded.reserve(stored.rows * stored.cols);
   for (size_t row = 0; row < stored.rows; ++row) {
-    Values values = stored.row(row);
+    const GgufType *type = gguf_type(encoding);
+    Values values = type != nullptr ? weights_of(*type, stored.raw(row)) : stored.row(row);
     if (is_fp4(encoding)) {
       std::ranges::transform(stored.raw(row), values.begin(), e2m1);
     }
@@ -114,14 +113,18 @@ Weights::Weights(Random &random, const Storage &storage, size_t expert_count, si
     seeds_.push_back(seed + expert * rows);
   }
   const double deviation = 1 / std::sqrt(static_cast<double>(cols));
-  const bool scaled = dtype == kE4m3;
-  pool_ = std::make_shared<Pool>(is_four_bit() ? nibble_table(random, 1, kWindows + cols)
-                                               : normal_table(random, dtype, 1, kWindows + cols,
-                                                              scaled ? kE4m3Deviation : deviation),
+  const bool is_int8 = encoding == MOEKERN_ENCODING_INT8;
+  const bool scaled = dtype == kE4m3 || is_int8;
+  const double unscaled = is_int8 ? kInt8Deviation : scaled ? kE4m3Deviation : deviation;
+  const size_t length = kWindows + cols;
+  pool_ = std::make_shared<Pool>(gguf() != nullptr ? draw_blocks(random, *gguf(), length, deviation)
+                                 : is_four_bit()   ? code_table(random, 1, length)
+                                 : is_int8         ? code_table(random, 1, length, 256, dtype)
+                                           : normal_table(random, dtype, 1, length, unscaled),
                                  encoding);
   if (scaled) {
     scales = converted(
-        scale_table(random, experts * row_blocks(), groups().size(), deviation / kE4m3Deviation),
+        scale_table(random, experts * row_blocks(), groups().size(), deviation / unscaled),
         scale_dtype);
   } else if (is_four_bit()) {
     draw_four_bit_scales(random, deviation);
@@ -149,7 +152,7 @@ void Weights::draw_four_bit_scales(Random &random, double deviation) {
   scales = table_from(random, converted(distinct, is_mxfp4 ? kE8m0 : scale_dtype), experts * rows,
                       groups().size());
   if (has_zero_points) {
-    zero_points = nibble_table(random, scales.rows, scales.cols);
+    zero_points = code_table(random, scales.rows, scales.cols);
   }
 }
 
@@ -158,12 +161,17 @@ size_t Weights::scale_row(size_t expert, size_t row) const {
 }
 
 size_t Weights::window(size_t expert, size_t row) const {
-  return pool_->stored.rows == 1 ? Random(seeds_[expert] + row).below(kWindows)
+  const size_t step = gguf() != nullptr ? gguf()->cols : 1;
+  return pool_->stored.rows == 1 ? Random(seeds_[expert] + row).below(kWindows) / step * step
                                  : (expert * rows + row) * cols;
 }
 
 std::span<const uint8_t> Weights::raw(size_t expert, size_t row) const {
-  return {&pool_->stored.bytes[window(expert, row) * size_of(dtype)], cols * size_of(dtype)};
+  return {&pool_->stored.bytes[bytes_of(window(expert, row))], bytes_of(cols)};
+}
+
+size_t Weights::bytes_of(size_t weights) const {
+  return gguf() != nullptr ? weights / gguf()->cols * gguf()->bytes : weights * size_of(dtype);
 }
 
 const float *Weights::unscaled(size_t expert, size_t row) const {
@@ -171,6 +179,9 @@ const float *Weights::unscaled(size_t expert, size_t row) const {
 }
 
 double Weights::zero_point(size_t expert, size_t row, size_t group) const {
+  if (encoding == MOEKERN_ENCODING_INT8) {
+    return dtype == kU8 ? 128 : 0;
+  }
   return zero_points.present() ? zero_points.raw(expert * rows + row)[group] : is_int4() ? 8 : 0;
 }
 
@@ -179,8 +190,7 @@ double Weights::scale(size_t expert, size_t row, size_t group) const {
     return 1;
   }
   const double value = scales.at(scale_row(expert, row), group);
-  return encoding >= MOEKERN_ENCODING_MXFP4 && std::abs(value) >= kFourBitScaleLimit ? std::nan("")
-                                                                                     : value;
+  return is_four_bit() && std::abs(value) >= kFourBitScaleLimit ? std::nan("") : value;
 }
 
 double Weights::factor(size_t expert, size_t row) const {
@@ -194,10 +204,10 @@ const float *Weights::rounded(size_t expert, size_t row) const {
 }
 
 std::shared_ptr<const Weights::Pool> Weights::round_to_operand(bool with_factors) const {
-  if (dtype == operand || operand == kE4m3) {
+  if (dtype == operand || operand == kE4m3 || is_in_integer_blocks()) {
     return {};
   }
-  const Values meanings = meanings_of_bytes(encoding);
+  const Values meanings = meanings_of_bytes(*this);
   // Rounding is slow and scales repeat, so each one's products are rounded once.
   std::unordered_map<uint64_t, Table> products;
   const auto products_of = [&](double multiplier) -> const Table & {
@@ -241,11 +251,28 @@ void Weights::suit(std::string_view kernels) {
       std::ranges::all_of(groups(), starts_a_block)) {
     forget_rounding();
   }
+  if (kernels == "amx" && is_in_integer_blocks() && operand == kBf16 && !eight_bit_inputs) {
+    constexpr double kAwayFromTies = 1 + 0x1p-30;
+    Table values(kBf16, experts * rows, cols);
+    for (size_t line = 0; line < values.rows; ++line) {
+      const size_t expert = line / rows;
+      const size_t row = line % rows;
+      const float *codes = unscaled(expert, row);
+      for (const auto &[index, first, last] : groups()) {
+        const double zero = zero_point(expert, row, index);
+        const double step = scale(expert, row, index) * kAwayFromTies;
+        for (size_t col = first; col < last; ++col) {
+          values.set(line, col, (codes[col] - zero) * step);
+        }
+      }
+    }
+    rounded_ = std::make_shared<Pool>(std::move(values), MOEKERN_ENCODING_PLAIN);
+  }
 }
 
 bool Weights::has_plain_twin() const {
-  return is_lossless() ||
-         (rounded_ && globals != GlobalScales::any && (!is_per_channel() || scale_dtype == kE8m0));
+  return is_lossless() || (rounded_ && !is_in_integer_blocks() && globals != GlobalScales::any &&
+                           (!is_per_channel() || scale_dtype == kE8m0));
 }
 
 Weights Weights::plain_twin() const {

@@ -1,14 +1,12 @@
 // Seeded weights in every encoding, and what they stand for.
 #pragma once
 
-#include "table.h"
+#include "gguf.h"
 
 #include <memory>
 #include <string_view>
 
 namespace test {
-
-class Random;
 
 // The weights that share a scale.
 struct ScaleBlock {
@@ -26,8 +24,15 @@ struct Storage {
   bool has_zero_points = false;
   GlobalScales globals = GlobalScales::none;
   size_t first_row = 0, first_col = 0;
+  bool eight_bit_inputs = false; // of integer blocks
 
-  bool is_four_bit() const { return dtype == kU8; }
+  const GgufType *gguf() const { return gguf_type(encoding); }
+  bool is_in_integer_blocks() const {
+    return encoding == MOEKERN_ENCODING_INT8 || gguf() != nullptr;
+  }
+  bool is_four_bit() const {
+    return encoding >= MOEKERN_ENCODING_MXFP4 && encoding <= MOEKERN_ENCODING_AWQ;
+  }
   bool is_lossless() const { return encoding == MOEKERN_ENCODING_LOSSLESS; }
   bool is_packed() const { return is_four_bit() || is_lossless(); }
   bool is_int4() const {
@@ -54,6 +59,7 @@ public:
   size_t row_blocks() const { return blocks_of(first_row + rows, block.rows); }
 
   std::span<const uint8_t> raw(size_t expert, size_t row) const;
+  size_t bytes_of(size_t weights) const;
   const float *unscaled(size_t expert, size_t row) const;
   double zero_point(size_t expert, size_t row, size_t group) const;
   double scale(size_t expert, size_t row, size_t group) const;
@@ -65,7 +71,7 @@ public:
   void assign(Table values);
   // From now on the weights stand for their exact values.
   void forget_rounding() { rounded_.reset(); }
-  // Calls that where these kernels multiply exact weights: see docs/numerics.md.
+  // From now on they are exact or rounded as these kernels have them: see docs/numerics.md.
   void suit(std::string_view kernels);
 
   // Whether plain weights can stand for them: they are lossless, or rounded with factors that are

@@ -2,8 +2,11 @@
 #pragma once
 
 #include <array>
+#include <cpuid.h>
 #include <cstddef>
 #include <cstdint>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 namespace moekern::cpu::amx {
 
@@ -14,6 +17,19 @@ struct Shape {
   int rows = kTileRows;
   int bytes = kTileBytes;
 };
+
+// Whether this process may use them. Linux refuses if a thread's signal stack is too small for
+// them.
+inline bool obtain() {
+  constexpr unsigned kBf16TilesAndInt8 = 1U << 22U | 1U << 24U | 1U << 25U;
+  constexpr int kRequestPermission = 0x1023; // ARCH_REQ_XCOMP_PERM
+  constexpr int kTileData = 18;
+  unsigned other = 0;
+  unsigned features = 0;
+  return __get_cpuid_count(7, 0, &other, &other, &other, &features) != 0 &&
+         (features & kBf16TilesAndInt8) == kBf16TilesAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
 
 // Shapes the tiles while it lives. Afterwards the thread has no state of theirs to save.
 class Tiles {

@@ -14,8 +14,9 @@ namespace moekern::cpu {
 template <class Isa, class Weights> class TileMultiplication {
 public:
   template <class... Arguments>
-  [[gnu::noinline, gnu::flatten]] static void
-  run(const GemmCall &call, const Task &task, const TaskMemory &memory, const Arguments &...others) {
+  [[gnu::noinline, gnu::flatten]] static void run(const GemmCall &call, const Task &task,
+                                                  const TaskMemory &memory,
+                                                  const Arguments &...others) {
     const TileMultiplication self(call, task, memory);
     if (!task.repeats_routes) {
       self.keep_inputs();
@@ -27,7 +28,8 @@ public:
         const int rows = std::min(2 * kTileSide, task.columns - column);
         weights.start(half == 0 ? call.matrix : call.up, column, rows);
         for (int route = 0; route < task.rows; route += 2 * kTileSide) {
-          self.multiply(weights, rows > kTileSide, route, memory.sums + half * kTaskColumns + column);
+          self.multiply(weights, rows > kTileSide, route,
+                        memory.sums + half * kTaskColumns + column);
         }
       }
     }

@@ -1,6 +1,6 @@
 // The ways in which weights reach AMX's tiles as bf16, 32 rows at a time. Each class supplies:
-//   kInLanes             whether a tile has a row of weights in each word of its rows, or in each row
-//   kDepth               the columns that prepare() works out, a multiple of a tile's
+//   kInLanes             whether a tile has a row of weights in each word of its rows, or in each
+//   row kDepth               the columns that prepare() works out, a multiple of a tile's
 //   start(matrix, column, rows)
 //   prepare(col)         before the first use of the columns from `col` on
 //   load<tile>(row, col) loads the 16 rows from `row` on
@@ -140,8 +140,8 @@ public:
   static constexpr bool kInLanes = true;
   static constexpr int kDepth = kChunkCols;
 
-  BlockWeights(const GemmCall & /*call*/, const Task &task, const TaskMemory &memory, const IntegerBlocks &blocks,
-               DecodeChunk<Isa> decode)
+  BlockWeights(const GemmCall & /*call*/, const Task &task, const TaskMemory &memory,
+               const IntegerBlocks &blocks, DecodeChunk<Isa> decode)
       : task_(task), memory_(memory), blocks_(blocks), decode_(decode) {}
 
   void start(const Matrix &matrix, int column, int rows) {

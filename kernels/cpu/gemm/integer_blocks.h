@@ -51,7 +51,8 @@ struct PanelSource {
 };
 
 template <class Isa>
-RowFetcher<Isa> fetcher_for(const PanelSource &source, const IntegerBlocks &blocks, int rows_ahead) {
+RowFetcher<Isa> fetcher_for(const PanelSource &source, const IntegerBlocks &blocks,
+                            int rows_ahead) {
   const Matrix &matrix = source.matrix;
   return {source.row(), matrix.row_stride, ptrdiff_t{matrix.cols} / blocks.cols * blocks.bytes,
           rows_ahead};
@@ -145,8 +146,8 @@ template <class Isa, int kGroup, bool kMinimums, int kLimit> struct IntegerTile 
   using Integers = typename Isa::Integers;
 
   // `dots` are of the codes less their zero.
-  static Vector add_group(Vector sums, Integers dots, const DecodedChunk<Isa> &chunk, ptrdiff_t group,
-                          const InputChunk &input) {
+  static Vector add_group(Vector sums, Integers dots, const DecodedChunk<Isa> &chunk,
+                          ptrdiff_t group, const InputChunk &input) {
     sums = Isa::multiply_add(__builtin_convertvector(dots, Vector), chunk.scales[group], sums);
     if constexpr (kMinimums) {
       const Vector total = std::bit_cast<float>(input.sums[group]) - Vector{};

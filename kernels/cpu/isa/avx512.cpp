@@ -103,7 +103,8 @@ struct Avx512 : X86<Avx512> {
 
   // The bytes of each word that `from` names, at the `places` whose bits are set, among `others`.
   static Words move_bytes(Words words, uint32_t from, uint64_t places, Words others) {
-    const Words order = Words{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101U + from;
+    const Words order =
+        Words{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101U + from;
     return std::bit_cast<Words>(_mm512_mask_shuffle_epi8(bits(others), places * 0x1111111111111111,
                                                          bits(words), bits(order)));
   }

@@ -2,9 +2,7 @@
 #include "kernels/cpu/kernels.h"
 
 #ifdef __x86_64__
-#include <cpuid.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+#include "kernels/cpu/gemm/amx.h"
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
@@ -22,18 +20,6 @@ bool has_avx512() {
          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
 }
 
-// Linux refuses if a thread has a signal stack that is too small for the tiles.
-bool obtain_amx() {
-  constexpr unsigned kBf16TilesAndInt8 = 1U << 22U | 1U << 24U | 1U << 25U;
-  constexpr int kRequestPermission = 0x1023; // ARCH_REQ_XCOMP_PERM
-  constexpr int kTileData = 18;
-  unsigned other = 0;
-  unsigned features = 0;
-  return __get_cpuid_count(7, 0, &other, &other, &other, &features) != 0 &&
-         (features & kBf16TilesAndInt8) == kBf16TilesAndInt8 &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-}
-
 const Kernels &best_within(int wanted) {
   if (!has_avx2()) {
     return kPortableKernels;
@@ -41,7 +27,7 @@ const Kernels &best_within(int wanted) {
   if (wanted == MOEKERN_KERNELS_AVX2 || !has_avx512()) {
     return kAvx2Kernels;
   }
-  return wanted == MOEKERN_KERNELS_AVX512 || !obtain_amx() ? kAvx512Kernels : kAmxKernels;
+  return wanted == MOEKERN_KERNELS_AVX512 || !amx::obtain() ? kAvx512Kernels : kAmxKernels;
 }
 
 #elif defined(__aarch64__)
