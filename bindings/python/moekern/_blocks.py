@@ -3,6 +3,9 @@
 import copy
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from . import _abi
 from ._arrays import Array, alias, dtype_name, optional_view, shape_of, view
 from ._devices import Device
@@ -27,6 +30,14 @@ GGUF_BLOCKS = {
     "gguf_mxfp4": (32, 17),
 }
 ENCODINGS = {name: _abi.ENCODING_BY_NAME[name] for name in ("int8", "mxfp8", *GGUF_BLOCKS)}
+
+
+def dequantize_gguf(values: NDArray[np.uint8], encoding: str) -> NDArray[np.float32]:
+    """The weights of rows of blocks, as the gguf package works them out."""
+    import gguf
+
+    kind = gguf.GGMLQuantizationType[encoding.removeprefix("gguf_").upper()]
+    return gguf.dequantize(values, kind)
 
 
 class Blocks:

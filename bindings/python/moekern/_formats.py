@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from ._blocks import ENCODINGS, GGUF_BLOCKS
+
 _WHOLE_ROW = 1 << 16
 _SCALE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "e4m3": 1, "e8m0": 1}
 
@@ -16,31 +18,41 @@ class Format:
     scales: str = ""  # their dtype
     block: tuple[int, int] = (128, 128)  # the rows and columns of each scale
     zero_points: bool = False
-    encoding: str = ""  # as moekern.pack names it, if the weights are packed
+    encoding: str = ""  # as moekern.pack or moekern.Blocks names it, if either takes the weights
     quantization: Literal["groups", "power_of_two", "tokens", "none"] = "groups"  # of e4m3 inputs
     activations: str = "bfloat16"
-    input_dtype: str | None = None  # that four-bit weights are packed for, if not 16 bits
+    input_dtype: str | None = None  # that the weights meet, if not 16 bits
+
+    @property
+    def is_blocks(self) -> bool:
+        return self.encoding in ENCODINGS
 
     @property
     def precision(self) -> str:
         """Of the GEMMs' operands, which sets their ceiling and their error. f16 counts as bf16."""
+        if self.is_blocks:
+            return self.input_dtype or "bf16"
         if self.input_dtype or (self.bits == 8 and self.quantization != "none"):
             return "fp8"
         return "f32" if self.bits == 32 else "bf16"
 
     @property
     def backends(self) -> tuple[str, ...]:
-        return ("cpu",) if self.bits == 32 else ("cpu", "cuda")
+        return ("cpu",) if self.bits == 32 or self.is_blocks else ("cpu", "cuda")
 
     def __str__(self) -> str:
+        meets = self.input_dtype or self.activations
+        if self.encoding in GGUF_BLOCKS:
+            return "blocks of {} weights in {} bytes; ".format(*GGUF_BLOCKS[self.encoding]) + meets
         if not self.scales:
             return self.activations + ", packed without loss" * bool(self.encoding)
         rows, columns = self.block
         whole = "tensor" if rows == _WHOLE_ROW else "channel"
         cover = whole if columns == _WHOLE_ROW else f"{rows} x {columns}"
         values = "e4m3" if self.bits == 8 else "e2m1" if "fp4" in self.encoding else "int4"
+        values = "int8" if self.encoding == "int8" else values
         extra = " and zero points" if self.zero_points else ""
-        meets = f"e4m3 ({self.quantization})" if self.precision == "fp8" else self.activations
+        meets = f"e4m3 ({self.quantization})" if self.precision == "fp8" else meets
         return f"{values} with {self.scales} scales{extra} per {cover}; {meets}"
 
     def scale_counts(self, rows: int, columns: int) -> tuple[int, int]:
@@ -70,11 +82,21 @@ FORMATS = {
     "fp8-channel": Format(8, "float32", (1, _WHOLE_ROW), quantization="tokens"),
     "fp8-ue8m0": Format(8, "e8m0", quantization="power_of_two"),
 }
-# The benchmarks leave out these, which are variants of others.
+# The benchmarks' grid leaves out these, which are variants of others or run on the CPU alone.
 ALL_FORMATS = FORMATS | {
     "fp8-tensor": Format(8, "float32", (_WHOLE_ROW, _WHOLE_ROW)),
     "gptq_v2": Format(4, "float16", (1, 128), True, "gptq_v2", activations="float16"),
     "gptq-a8": Format(
         4, "float16", (1, 32), True, "gptq", activations="float16", input_dtype="float8_e4m3fn"
     ),
+    "mxfp8": Format(8, "e8m0", (1, 32), encoding="mxfp8"),
+    "int8": Format(8, "bfloat16", (1, 128), encoding="int8"),
+    "int8-a8": Format(8, "float32", (1, _WHOLE_ROW), encoding="int8", input_dtype="int8"),
+    **{
+        name.replace("_", "-", 1) + suffix: Format(
+            8 * size // weights, block=(1, weights), encoding=name, input_dtype=input_dtype
+        )
+        for name, (weights, size) in GGUF_BLOCKS.items()
+        for suffix, input_dtype in (("", None), ("-a8", "int8"))
+    },
 }

@@ -15,10 +15,10 @@ def run(_: argparse.Namespace) -> bool:
     library = library_info()
     for title, text in _lines(library):
         print(f"{title:<12} {text}")
-    print(f"\n{'format':<12} {'back ends':<10} weights and activations")
+    print(f"\n{'format':<14} {'back ends':<10} weights and activations")
     for name, form in ALL_FORMATS.items():
         backends = " ".join(each for each in form.backends if each in library.backends)
-        print(f"{name:<12} {backends:<10} {form}")
+        print(f"{name:<14} {backends:<10} {form}")
     return True
 
 

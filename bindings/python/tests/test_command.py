@@ -7,7 +7,7 @@ import sys
 import moekern
 import numpy as np
 import pytest
-from moekern import _abi
+from moekern import _abi, _blocks
 from moekern.__main__ import main
 from moekern._check import cases, command
 from moekern._formats import ALL_FORMATS
@@ -34,13 +34,23 @@ def test_info_lists_each_device_and_every_encoding(run):
     assert status == 0 and moekern.Context().info.name in out
     assert sum(title.startswith("cuda:") for title in titles) == moekern.library_info().gpus
     assert titles[-len(ALL_FORMATS) :] == list(ALL_FORMATS)
-    assert {form.encoding for form in ALL_FORMATS.values()} == {"", *_ENCODINGS}
+    assert {form.encoding for form in ALL_FORMATS.values()} == {"", *_ENCODINGS, *_blocks.ENCODINGS}
 
 
 @pytest.mark.cuda
 def test_check_passes_on_the_gpu(run):
     status, out, _ = run("check --device cuda --format mxfp4 --format fp8")
     assert status == 0 and re.search(r"mxfp4 +cuda:0 +portable_sm_.* ok", out), out
+
+
+def test_check_leaves_out_gguf_without_its_package(run, monkeypatch):
+    monkeypatch.setitem(command._TOKENS, "cpu", 3)
+    line = "check --device cpu --format gguf-q4_k --format int8-a8"
+    status, out, _ = run(line)
+    assert status == 0 and re.search(r"\ngguf-q4_k +cpu +portable .* ok\nint8-a8 .* ok", out), out
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    status, out, _ = run(line)
+    assert status == 0 and "GGUF's types are not checked" in out and "gguf-q4_k" not in out
 
 
 def scaled(y):

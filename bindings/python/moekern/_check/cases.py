@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._bank import Bank
+from .._blocks import GGUF_BLOCKS, Blocks
 from .._context import Context
 from .._formats import Format
 from .._layer import Layer
@@ -23,10 +24,12 @@ class Case:
     def __init__(self, form: Format, tokens: int) -> None:
         self._form = form
         random = Random(0)
-        sides = (WIDTH, HIDDEN), (WIDTH, HIDDEN), (HIDDEN, WIDTH)
+        unit = GGUF_BLOCKS.get(form.encoding, (1, 1))[0]  # GGUF's blocks are always whole
+        hidden, width = (side + -side % unit for side in (HIDDEN, WIDTH))
+        sides = (width, hidden), (width, hidden), (hidden, width)
         self._matrices = [random_matrix(form, (EXPERTS, *each), random) for each in sides]
-        rows = random.normal(1, (tokens, HIDDEN + EXPERTS), "float32")
-        self.x, self.logits = rows[:, :HIDDEN].astype(form.activations), rows[:, HIDDEN:].copy()
+        rows = random.normal(1, (tokens, hidden + EXPERTS), "float32")
+        self.x, self.logits = rows[:, :hidden].astype(form.activations), rows[:, hidden:].copy()
 
     @functools.cached_property
     def exact(self) -> Any:
@@ -51,6 +54,8 @@ class Case:
                 name: context.upload(value) if isinstance(value, np.ndarray) else value
                 for name, value in matrix.stored.items()
             }
+            if self._form.is_blocks:
+                return Blocks(**arrays), None
             if self._form.encoding:
                 return pack(**arrays, context=context), None
             return arrays["values"], arrays.get("scales")

@@ -1,8 +1,11 @@
 """Runs each format on each set of kernels here, and prints a verdict for each."""
 
 import argparse
+import importlib.util
 import itertools
 
+from .. import _abi
+from .._blocks import GGUF_BLOCKS
 from .._context import Context
 from .._errors import Error
 from .._formats import ALL_FORMATS
@@ -11,13 +14,15 @@ from . import oracle
 from .cases import Case
 
 DESCRIPTION = (
-    "Runs a layer in each format on each device, with its best and its portable kernels. Compares "
-    "it with fp64 arithmetic, and smaller batches with it bit for bit. Exits with 1 on a failure."
+    "Runs a layer in each format on each device, with each set of kernels that it can run. "
+    "Compares it with fp64 arithmetic, and smaller batches with it bit for bit. Exits with 1 on a "
+    "failure."
 )
 # Kernels and tiles change with the size of the batch, and on a GPU up to larger ones.
 _TOKENS = {"cpu": 96, "cuda": 1024}
 _SMALLER_BATCHES = (1, 3, 8, 16, 17, 40, 130, 520)
-_ROW = "{:<12} {:<7} {:<15} {:>8} {:>7} {:>10} {:>7}  {:<10} {}"
+_KERNELS: tuple[_abi.KernelsName, ...] = ("best", "avx512", "avx2", "portable")
+_ROW = "{:<14} {:<7} {:<15} {:>8} {:>7} {:>10} {:>7}  {:<10} {}"
 _TITLES = "format,device,kernels,error %,bound,worst row,bound,same bits,verdict"
 
 
@@ -41,20 +46,25 @@ def run(arguments: argparse.Namespace) -> bool:
     verdicts = []
     for device in arguments.device or ["cpu", *(f"cuda:{n}" for n in range(library.gpus))]:
         try:
-            both = {c.info.kernels: c for c in (Context(device, portable=p) for p in (False, True))}
+            sets = {c.info.kernels: c for c in (Context(device, kernels=k) for k in _KERNELS)}
         except Error as error:
             if arguments.device:
                 raise
             print(f"{device}: FAILED: {error}")
             verdicts.append(False)
             continue
-        contexts += both.values()
+        contexts += sets.values()
         print(f"{contexts[-1].device}: {contexts[-1].info.name}")
     if not arguments.device and not library.gpus:
         reason = "CUDA reaches none" if "cuda" in library.backends else "this build has no CUDA"
         print(f"No GPU is checked: {reason}.")
+    names = arguments.format or list(ALL_FORMATS)
+    in_gguf = [name for name in names if ALL_FORMATS[name].encoding in GGUF_BLOCKS]
+    if in_gguf and not importlib.util.find_spec("gguf"):
+        print("GGUF's types are not checked: their reference, the gguf package, is not installed.")
+        names = [name for name in names if name not in in_gguf]
     print("\n" + _ROW.format(*_TITLES.split(",")))
-    for name in arguments.format or ALL_FORMATS:
+    for name in names:
         for backend, same in itertools.groupby(contexts, lambda context: context.info.backend):
             if backend in ALL_FORMATS[name].backends:
                 case = Case(ALL_FORMATS[name], _TOKENS[backend])

@@ -11,7 +11,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from .._arrays import library_of
+from .._blocks import GGUF_BLOCKS, dequantize_gguf
 from .._formats import Format
+from .gguf_blocks import random_blocks
 
 _Array = TypeVar("_Array")
 _Made = tuple[Any, Any, dict[str, Any]]  # a Matrix's values, scales and stored
@@ -21,6 +23,7 @@ _E4M3_DEVIATION = 64.0  # puts the largest e4m3 value at seven deviations
 # Root mean squares of uniform codes' values.
 _FP4_RMS = 2.93
 _INT4_RMS = 4.7
+_INT8_RMS = 73.9
 _FP4_AS_E4M3 = 2.0**-6  # how much smaller e2m1's bits read in the middle of an e4m3
 _NVFP4_SCALE = 200.0  # quantisers use the top of e4m3's range
 
@@ -50,7 +53,7 @@ class Matrix(Generic[_Array]):
 
     values: _Array  # [E, N, K]; four-bit ones take a byte each
     scales: _Array | None  # f32
-    stored: dict[str, Any]  # a checkpoint's values and scales, or the arguments of `pack`
+    stored: dict[str, Any]  # a checkpoint's values and scales, or arguments of `pack` or `Blocks`
     block: tuple[int, int]  # the rows and columns of each scale
     parts: int  # matrices stacked along N, each with scale blocks of its own
     bias: _Array | None = None  # [E, N]
@@ -74,7 +77,17 @@ def random_matrix(form: Format, size: Size, random: Random, parts: int = 1) -> M
     row_blocks, column_blocks = form.scale_counts(rows, columns)
     # Scales differ widely, so that using the wrong one fails a check.
     factors = partial(random.uniform, 0.5, 1.5, (experts, parts * row_blocks, column_blocks))
-    if form.bits == 4:
+    stored: dict[str, Any]
+    if form.encoding in GGUF_BLOCKS:  # in NumPy only
+        codes = random.codes(0, 256, (*size[:2], column_blocks, GGUF_BLOCKS[form.encoding][1]))
+        stored = {"values": random_blocks(form.encoding, codes, factors() * deviation)}
+        values, scales = dequantize_gguf(stored["values"], form.encoding), None
+    elif form.encoding == "int8":
+        values = _view(random.codes(0, 256, size), "int8")
+        kept = _cast(factors() * (deviation / _INT8_RMS), form.scales)
+        scales = _cast(kept, "float32")
+        stored = {"values": values, "scales": kept, "group_size": form.block[1]}
+    elif form.bits == 4:
         make = ENCODINGS[form.encoding]
         values, scales, stored = make(
             form, random.codes(0, 16, size), factors() * deviation, random

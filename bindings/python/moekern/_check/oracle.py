@@ -16,8 +16,14 @@ E4M3 = ml_dtypes.float8_e4m3fn
 E8M0 = ml_dtypes.float8_e8m0fnu
 
 # Power-of-two scales can exceed the bound for fp8, so their input is rounded for the oracle too.
-BATCH_BOUND = {"f32": 1e-5, "bf16": 0.0045, "fp8": 0.047, "fp8 on rounded input": 0.032}
-ROW_BOUND = {"f32": 2e-5, "bf16": 0.008, "fp8": 0.07, "fp8 on rounded input": 0.04}
+BATCH_BOUND = {
+    "f32": 1e-5,
+    "bf16": 0.0045,
+    "int8": 0.02,
+    "fp8": 0.047,
+    "fp8 on rounded input": 0.032,
+}
+ROW_BOUND = {"f32": 2e-5, "bf16": 0.008, "int8": 0.03, "fp8": 0.07, "fp8 on rounded input": 0.04}
 ROW_BOUND_MIN_WIDTH = 512  # the rows of narrower experts scatter more
 GEMM_BOUND = 0.005
 F32_BOUND = BATCH_BOUND["f32"]

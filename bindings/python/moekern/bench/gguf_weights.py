@@ -6,35 +6,20 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 import moekern
 
+from .._blocks import GGUF_BLOCKS
+from .._check.gguf_blocks import random_blocks
 from .._formats import FORMATS, Format
 from .grid import Shape
 from .workload import Matrix, Weights
 
-# Where a block has its scale, and the multiple of it in the next two bytes that centres the codes.
-_SCALES = {
-    "q4_0": (0, 0.0),
-    "q4_1": (0, -7.5),
-    "q5_0": (0, 0.0),
-    "q5_1": (0, -15.5),
-    "q8_0": (0, 0.0),
-    "q2_k": (80, 1.5),
-    "q3_k": (108, 0.0),
-    "q4_k": (0, 7.5),
-    "q5_k": (0, 15.5),
-    "q6_k": (208, 0.0),
-    "iq4_nl": (0, 0.0),
-    "iq4_xs": (0, 0.0),
-    "mxfp4": (0, 0.0),
-}
 # The type of gate and up, and that of down.
 GGUF_FORMATS = {
     "q4_k_m": ("q4_k", "q6_k"),
     "q5_k_m": ("q5_k", "q6_k"),
-    **{name: (name, name) for name in _SCALES},
+    **{name: (name, name) for name in (each.removeprefix("gguf_") for each in GGUF_BLOCKS)},
 }
 _DISTINCT_BLOCKS = 65521  # a prime, so that rows and experts differ
 
@@ -76,27 +61,17 @@ class GgufMatrix(Matrix):
         return torch.from_numpy(np.concatenate(parts, -2).astype(dtype, copy=False))
 
 
-def _set_scales(blocks: NDArray[np.uint8], name: str, scales: NDArray[Any]) -> None:
-    place, centre = _SCALES[name]
-    if name == "mxfp4":
-        blocks[:, place] = np.log2(scales).round() + 127
-        return
-    halves = np.outer(scales, [1, centre] if centre else [1]).astype(np.float16).view(np.uint8)
-    blocks[:, place : place + halves.shape[1]] = halves
-
-
 def _random_matrix(name: str, size: tuple[int, int, int, int], seed: int) -> GgufMatrix:
     """Weights that keep the variance of their input. `size` is [parts, E, N, K]."""
     random, kind, (parts, *_, columns) = np.random.default_rng(seed), ggml_type(name), size
     weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    blocks = random.integers(0, 256, (_DISTINCT_BLOCKS, block_bytes), np.uint8)
-    _set_scales(blocks[:256], name, np.ones(256))
-    scale = columns**-0.5 / gguf.dequantize(blocks[:256], kind).std()
+    codes = random.integers(0, 256, (_DISTINCT_BLOCKS, block_bytes), np.uint8)
     # Scales differ widely, so that using the wrong one fails a check.
-    _set_scales(blocks, name, scale * random.uniform(0.5, 1.5, len(blocks)))
+    deviations = columns**-0.5 * random.uniform(0.5, 1.5, len(codes))
+    blocks = random_blocks(f"gguf_{name}", codes, deviations)
     values = torch.empty(*size[:-1], _row_bytes(name, columns), dtype=torch.uint8)
     for piece in torch.split(values.view(-1), blocks.size):
-        piece.copy_(torch.from_numpy(blocks).view(-1)[: len(piece)])
+        piece.copy_(torch.from_numpy(blocks)[: len(piece)])
     return GgufMatrix(values, None, {"type": name}, (1, weights), parts)
 
 

@@ -1,0 +1,196 @@
+"""Blocks: GGUF's types against the gguf package's dequantisers, and int8 and MXFP8."""
+
+import functools
+import gc
+import weakref
+
+import moekern
+import numpy as np
+import pytest
+from array_kinds import NumpyArrays, TorchArrays, put_all
+from moekern import Blocks, Error
+from moekern._blocks import ENCODINGS, GGUF_BLOCKS
+from moekern._check import oracle
+from moekern._check.matrices import Random, random_matrix
+from moekern._check.oracle import BF16, F16, same_bits
+from moekern._formats import ALL_FORMATS
+
+gguf = pytest.importorskip("gguf")
+
+EXPERTS, TOP_K, HIDDEN, WIDTH, TOKENS = 3, 2, 256, 512, 21
+FORMATS = [name for name, form in ALL_FORMATS.items() if form.is_blocks]
+KERNELS = ("best", "avx512", "avx2", "portable")
+
+
+@functools.cache
+def weights(name, rows, columns, seed=0):
+    """The arguments of Blocks, and the exact weights."""
+    matrix = random_matrix(ALL_FORMATS[name], (EXPERTS, rows, columns), Random(seed))
+    matrix.stored["values"].flags.writeable = False
+    return matrix.stored, matrix.dequantize(slice(None), "float64")
+
+
+def fused(name, down_name=None):
+    return weights(name, 2 * WIDTH, HIDDEN), weights(down_name or name, HIDDEN, WIDTH, 1)
+
+
+def batch(dtype=BF16):
+    random = Random(2)
+    return random.normal(1, (TOKENS, HIDDEN), dtype), random.normal(1, (TOKENS, EXPERTS), "f")
+
+
+def exact_layer(x, logits, gate_up, down):
+    return oracle.layer(x, *np.split(gate_up, 2, axis=1), down, *oracle.route(logits, TOP_K))
+
+
+@pytest.fixture(scope="module")
+def contexts():
+    """One for each set of kernels that this processor runs."""
+    made = (moekern.Context(threads=1, kernels=kernels) for kernels in KERNELS)
+    return list({context.info.kernels: context for context in made}.values())
+
+
+def test_the_formats_are_the_headers_and_their_sizes_the_packages():
+    assert {ALL_FORMATS[name].encoding for name in FORMATS} == ENCODINGS.keys()
+    assert GGUF_BLOCKS.keys() == {n for n in moekern._abi.ENCODING_BY_NAME if "gguf" in n}
+    for name, sizes in GGUF_BLOCKS.items():
+        assert gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name[5:].upper()]] == sizes
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_gemm_reads_every_weight(name, contexts):
+    """Rows of the identity lose nothing to rounding, even in 8 bits."""
+    stored, exact = weights(name, 48, WIDTH)
+    x, ids = np.eye(WIDTH, dtype=BF16), np.full((WIDTH, 1), EXPERTS - 1, "i")
+    for context in contexts:
+        alignment = moekern.align(ids, EXPERTS, 16)
+        found = moekern.gemm(x, Blocks(**stored), alignment, 16, context=context)
+        # Half a step of bf16, and what fp32 leaves where an offset cancels a product.
+        limit = 2**-8 * abs(exact[-1].T) + 1e-4 * abs(exact[-1]).max()
+        assert (abs(oracle.wide(found) - exact[-1].T) <= limit).all(), context.info.kernels
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_layer_is_within_its_bounds(name, contexts):
+    (gate_up, exact_gate_up), (down, exact_down) = fused(name)
+    (x, logits), precision = batch(), ALL_FORMATS[name].precision
+    exact = exact_layer(x, logits, exact_gate_up, exact_down)
+    for context in contexts:
+        layer = moekern.Layer(Blocks(**gate_up), Blocks(**down), top_k=TOP_K, context=context)
+        y = layer(x, logits=logits)
+        assert oracle.error(y, exact) <= oracle.BATCH_BOUND[precision]
+        assert oracle.error(y, exact, axis=1).max() <= oracle.ROW_BOUND[precision]
+        assert same_bits(layer(x[5:6], logits=logits[5:6]), y[5:6])
+    if precision == "int8":  # the option has reached the library
+        assert oracle.error(y, exact) > oracle.BATCH_BOUND["bf16"]
+
+
+@pytest.mark.parametrize("kind", ["numpy", "torch"])
+@pytest.mark.parametrize("name", ["gguf-q4_k", "int8"])
+def test_layouts_and_biases_of_a_fused_matrix(name, kind):
+    arrays = NumpyArrays() if kind == "numpy" else TorchArrays("cpu")
+    gate_up, down = (Blocks(**put_all(arrays, each[0])) for each in fused(name, "gguf-q6_k"))
+    (x, logits), bias = map(arrays.put, batch()), Random(3).normal(1, (EXPERTS, 2 * WIDTH), "f")
+    bias = arrays.put(bias)
+
+    def output(*arguments, **options):
+        layer = moekern.Layer(moekern.Bank(*arguments, **options), top_k=TOP_K)
+        return arrays.get(layer(x, logits=logits))
+
+    layouts = {
+        "gate_first": (slice(WIDTH), slice(WIDTH, None)),
+        "up_first": (slice(WIDTH, None), slice(WIDTH)),
+        "interleaved": (slice(0, None, 2), slice(1, None, 2)),
+    }
+    for layout, rows in layouts.items():
+        pair, biases = (tuple(each[:, part] for part in rows) for each in (gate_up, bias))
+        expected = output(pair, down, gate_up_bias=biases)
+        assert same_bits(output(gate_up, down, layout=layout, gate_up_bias=bias), expected)
+    assert not same_bits(output(pair, down), expected)
+
+
+def test_each_matrix_may_have_its_own_format():
+    (gate_up, exact_gate_up), (down, exact_down) = fused("gguf-q5_k", "f16")
+    (first, exact_first), (second, exact_second) = fused("int8", "gguf-q8_0")
+    shared = moekern.Bank(Blocks(**first)[1], Blocks(**second)[1])
+    layer = moekern.Layer(Blocks(**gate_up), down["values"], top_k=TOP_K, shared=shared)
+    x, logits = batch(F16)
+    routes = np.ones((TOKENS, 1), "i"), np.ones((TOKENS, 1))
+    exact = oracle.layer(x, *np.split(exact_first, 2, axis=1), exact_second, *routes)
+    exact += exact_layer(x, logits, exact_gate_up, exact_down)
+    assert oracle.error(layer(x, logits=logits), exact) <= oracle.BATCH_BOUND["bf16"] / 4
+
+
+def test_unsigned_int8_and_a_scale_for_each_channel():
+    stored, _ = weights("int8-a8", 16, HIDDEN)
+    alignment = moekern.align(np.zeros((TOKENS, 1), "i"), EXPERTS, 16)
+    unsigned = Blocks(
+        stored["values"].view("B") ^ 128, "int8", stored["scales"], input_dtype="int8"
+    )
+    found, expected = (
+        moekern.gemm(batch()[0], each, alignment, 16) for each in (unsigned, Blocks(**stored))
+    )
+    assert same_bits(found, expected) and found.any()
+
+
+def test_a_layer_reads_a_mapped_file_and_keeps_it(tmp_path):
+    (gate_up, _), (down, _) = fused("gguf-q4_0")
+    x, logits = batch()
+    expected = moekern.Layer(Blocks(**gate_up), Blocks(**down), top_k=TOP_K)(x, logits=logits)
+    np.save(path := tmp_path / "down.npy", down["values"])
+    mapped = np.load(path, mmap_mode="r")
+    layer = moekern.Layer(Blocks(**gate_up), Blocks(mapped, "gguf_q4_0"), top_k=TOP_K)
+    alive = weakref.ref(mapped.base)
+    del mapped
+    gc.collect()
+    assert alive() is not None and same_bits(layer(x, logits=logits), expected)
+    np.load(path, mmap_mode="r+")[...] = 0
+    assert not layer(x, logits=logits).any()
+
+
+def test_what_blocks_say_of_themselves():
+    blocks = Blocks(**weights("gguf-q4_k-a8", 48, WIDTH)[0])
+    assert repr(blocks[1:, ::3]) == "Blocks(gguf_q4_k, [2, 16, 512], for int8)"
+    assert (blocks[0].shape, blocks.nbytes, blocks.scales) == ((48, WIDTH), 3 * 48 * 288, None)
+    assert np.shares_memory(blocks[2].values, blocks.values)
+
+
+BYTES, SIGNED, SCALES = np.zeros((2, 32, 288), "B"), np.zeros((2, 32, 64), "b"), np.ones((2, 32, 2))
+Q4 = Blocks(BYTES, "gguf_q4_k")
+REFUSALS = {
+    "encoding is 'q4_k'; it must be 'int8' or": lambda: Blocks(BYTES, "q4_k"),
+    "whole blocks of 210 bytes": lambda: Blocks(BYTES, "gguf_q6_k"),
+    "the dtype of values .* must be uint8": lambda: Blocks(SIGNED, "gguf_q4_0"),
+    "scales is given": lambda: Blocks(BYTES, "gguf_q4_0", SCALES),
+    "group_size is given": lambda: Blocks(BYTES, "gguf_q4_0", group_size=32),
+    "scales has type NoneType": lambda: Blocks(SIGNED, "int8"),
+    "a row for each of values": lambda: Blocks(SIGNED, "int8", SCALES[:, :16]),
+    "input_dtype is 'int4'": lambda: Blocks(BYTES, "gguf_q4_0", input_dtype="int4"),
+    "experts or of whole rows": lambda: Q4[:, :, :144],
+    r"the index is \[0\]": lambda: Q4[[0]],
+    "down is a Blocks; down_scale must be given to that": lambda: moekern.Layer(
+        (Q4, Q4), Q4, None, SCALES
+    ),
+    "must start where a block does": lambda: moekern.Layer(Q4, Q4, first_channel=16),
+    "kernels is 'amx'": lambda: moekern.Context(kernels="amx"),
+    "as portable is True": lambda: moekern.Context(portable=True, kernels="avx2"),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_refused(message):
+    with pytest.raises(Error, match=message):
+        REFUSALS[message]()
+
+
+def test_kernels_go_no_further_than_asked():
+    names = [moekern.Context(threads=1, kernels=kernels).info.kernels for kernels in KERNELS]
+    assert names[1] != "amx" and names[2] not in ("amx", "avx512") and names[3] == "portable"
+
+
+@pytest.mark.cuda
+def test_a_gpu_refuses_them(gpu):
+    gate_up, down = (Blocks(**put_all(gpu, each[0])) for each in fused("gguf-q8_0"))
+    with pytest.raises(Error) as refusal:
+        moekern.Layer(gate_up, down)
+    assert refusal.value.status == moekern.Status.UNSUPPORTED
