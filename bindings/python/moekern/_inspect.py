@@ -10,7 +10,7 @@ from ._errors import Error, Status
 
 DESCRIPTION = (
     "Prints whether each layer of a checkpoint runs, with its recipe, its formats and its tensors' "
-    "names. It reads only the configs and the headers of the safetensors files."
+    "names. It reads only the configs and the headers of the safetensors or GGUF files."
 )
 _TITLE_WIDTH = 20
 # For the fields that say how a tensor differs from what the library takes.
@@ -22,11 +22,13 @@ _REMARKS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a folder, or a name on the Hugging Face hub")
+    parser.add_argument("model", help="a folder, a GGUF file, or a name on the Hugging Face hub")
     parser.add_argument("--json", action="store_true", help="print JSON, for programs")
     parser.add_argument("--layer", type=int, help="describe only this layer")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
-    parser.add_argument("--family", help="a model_type with the same MoE block as this model's")
+    parser.add_argument(
+        "--family", help="a model_type or GGUF architecture with the same MoE block"
+    )
     parser.add_argument(
         "--dtype", choices=("bfloat16", "float16"), help="convert unquantised weights to this"
     )
@@ -51,7 +53,7 @@ def _lines(model: dict[str, Any]) -> Iterator[str]:
         number, text = layer["layer"], "\n".join(_layer_lines(layer))
         if number >= model["decoder_layers"]:
             text = f" (multi-token predictor){text}"
-        alike.setdefault(re.sub(rf"\b(layers|blocks)\.{number}\.", r"\1.N.", text), []).append(
+        alike.setdefault(re.sub(rf"\b(layers|blocks|blk)\.{number}\.", r"\1.N.", text), []).append(
             number
         )
     for text, numbers in alike.items():

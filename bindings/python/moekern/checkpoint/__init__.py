@@ -1,4 +1,4 @@
-"""Builds a Layer from a checkpoint's files. It needs torch and safetensors, not transformers."""
+"""Builds a Layer from a checkpoint's files. It needs torch, safetensors and gguf."""
 
 from ._load import load_layer
 

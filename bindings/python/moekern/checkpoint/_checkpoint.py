@@ -3,6 +3,7 @@
 `load_layer` makes a Layer of it, and `moekern inspect` describes it.
 """
 
+import abc
 import dataclasses
 import itertools
 import re
@@ -22,33 +23,51 @@ from ._quantizer import Quantizer
 from ._routers import StoredRouting, find_routing
 from ._shards import Shard
 from ._target import Target
-from ._tensors import Tensors, by_layer
+from ._tensors import Places, Tensors, by_layer
 
 _PREDICTORS_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredBlock:
-    model: Model
-    formats: Formats
+    tensors: Tensors
+    hidden: int  # of the layer's input and output
+    experts: int  # in each bank, over all ranks
     routing: StoredRouting | None
     routed: list[StoredBank]
     shared: StoredBank | None
     shared_gate: Matrix | None
     latent: StoredLatent | None
+    _: dataclasses.KW_ONLY
+    banks: int = 1  # of experts that compete
+    routed_shared: int = 0  # the experts of a further bank, which every token chooses
+    identity_experts: int = 0
+    averaged: bool = False  # the shared expert's weight is a half
+
+    def admit_to(self, target: Target, *others: Matrix | None) -> None:
+        """Its banks, `others` that have a say in the calls' dtype, its latent and its routers."""
+        for bank in filter(None, [*self.routed, self.shared]):
+            for role, mixed in zip((bank.ups[0], bank.down), bank.mixed, strict=True):
+                if not mixed:
+                    target.check_device(role[0])
+            for role in (*bank.ups, bank.down):
+                for matrix in role:
+                    target.admit(matrix)
+        latent = (self.latent.input, self.latent.output) if self.latent else ()
+        for matrix in filter(None, (*others, *latent)):
+            target.admit(matrix)
+        for router in self.routing.routers if self.routing else ():
+            target.admit_router(router)
 
 
-class Checkpoint:
-    def __init__(self, files: Files, family: str | None) -> None:
-        self.config = config = Config(files.config, 0, family)
-        self.decoder_layers = layer_count(config)
-        self._files = files
-        self._last_quantizer: tuple[list[object], Quantizer] | None = None
-        self._places, predictors = by_layer(files, self.decoder_layers)
-        stated = [count(key, config.get(key) or 0, 0, INT_MAX) for key in _PREDICTORS_KEYS]
-        # transformers saves the config's count of predictor layers, but not their tensors.
-        saved = max(self._places, default=0) + 1 - self.decoder_layers
-        self.layers = self.decoder_layers + max(predictors, min(max(stated), saved))
+class Layers(abc.ABC):
+    """A checkpoint of either kind: safetensors or GGUF."""
+
+    family: str
+    decoder_layers: int
+    layers: int  # with the multi-token predictor's
+    _places: dict[int, Places]
+    _described_by: str
 
     def saved_layers(self) -> list[int]:
         """Those that have tensors, and the first that should have but has none."""
@@ -59,17 +78,36 @@ class Checkpoint:
         if not 0 <= (layer := integer("layer", layer, -INT_MAX, INT_MAX)) < self.layers:
             others = " or the multi-token predictor's" * (self.layers > self.decoder_layers)
             raise Error(
-                f"layer is {layer}; it must be from 0 to {self.layers - 1}, one of config.json's "
-                f"decoder layers{others}"
+                f"layer is {layer}; it must be from 0 to {self.layers - 1}, one of "
+                f"{self._described_by}'s decoder layers{others}"
             )
         return layer
 
+    @abc.abstractmethod
     def block(
         self, layer: int, shard: Shard, target: Target, quantization: Quantization | None = None
     ) -> StoredBlock:
         """What `shard` holds of it. Its weights are admitted to `target`."""
+
+
+class Checkpoint(Layers):
+    def __init__(self, files: Files, family: str | None) -> None:
+        config = Config(files.config, 0, family)
+        self.family, self._described_by = config.model_type, files.described_by
+        self.decoder_layers = layer_count(config)
+        self._files = files
+        self._last_quantizer: tuple[list[object], Quantizer] | None = None
+        self._places, predictors = by_layer(files, self.decoder_layers)
+        stated = [count(key, config.get(key) or 0, 0, INT_MAX) for key in _PREDICTORS_KEYS]
+        # transformers saves the config's count of predictor layers, but not their tensors.
+        saved = max(self._places, default=0) + 1 - self.decoder_layers
+        self.layers = self.decoder_layers + max(predictors, min(max(stated), saved))
+
+    def block(
+        self, layer: int, shard: Shard, target: Target, quantization: Quantization | None = None
+    ) -> StoredBlock:
         layer = self.check_layer(layer)
-        model = Model(self._files.config, layer, self.config.model_type)
+        model = Model(self._files.config, layer, self.family)
         tensors = Tensors(self._files, layer, self._places.get(layer, {}))
         block = find_block(tensors)
         check_keys(model)
@@ -80,18 +118,25 @@ class Checkpoint:
         routed = reader.routed()
         shared, gate = _find_shared(reader)
         latent = find_latent(formats, model, block, shard)
-        for bank in filter(None, [*routed, shared]):
-            for role in (*bank.ups, bank.down):
-                for matrix in role:
-                    target.admit(matrix)
-        for matrix in filter(None, [gate, *((latent.input, latent.output) if latent else ())]):
-            target.admit(matrix)
-        for router in routing.routers if routing else ():
-            target.admit_router(router)
+        found = StoredBlock(
+            tensors,
+            model.latent if model.has_callers_latent else model.hidden,
+            model.experts,
+            routing,
+            routed,
+            shared,
+            gate,
+            latent,
+            banks=len(model.widths),
+            routed_shared=model.routed_shared,
+            identity_experts=model.identity_experts,
+            averaged=model.averaged,
+        )
+        found.admit_to(target, gate)
         for module in model.family.callers_modules:
             tensors.skip(re.escape(f"{block}{module}."))
         tensors.refuse_unread(scope_of(block))
-        return StoredBlock(model, formats, routing, routed, shared, gate, latent)
+        return found
 
     def _quantizer(self, config: Config) -> Quantizer:
         """Its configs may list every module, so they are read once unless a layer has its own."""

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._blocks import GGUF_BLOCKS, dequantize_gguf
 from .._packed import _AWQ_ORDER, _GPTQ_OFFSET
 from .._weights import spread
 from ._matrices import Matrix, Part
@@ -16,7 +17,11 @@ def dequantized(matrix: Matrix) -> Tensor:
     parts, encoding = matrix.parts, matrix.encoding
     if encoding == "plain":
         return parts["values"].data
-    if encoding == "scaled":
+    if encoding in GGUF_BLOCKS:
+        return torch.from_numpy(dequantize_gguf(parts["values"].data.flatten(1).numpy(), encoding))
+    if encoding == "int8" and parts["values"].data.dtype == torch.int32:
+        weights = parts["values"].data.contiguous().view(torch.uint8).float() - 128
+    elif encoding in ("scaled", "int8", "mxfp8"):
         weights = parts["values"].data.float()
     elif encoding in ("mxfp4", "nvfp4"):
         codes = _nibbles(parts["values"], encoding, 1)

@@ -17,37 +17,42 @@ from .._routing import describe_routing
 from . import _scales
 from ._banks import StoredBank
 from ._blocks import DenseLayerError
-from ._checkpoint import Checkpoint, StoredBlock
-from ._headers import DTYPES, Headers
+from ._checkpoint import Checkpoint, Layers, StoredBlock
+from ._gguf_checkpoint import GgufCheckpoint
+from ._gguf_files import is_gguf
+from ._headers import Headers
 from ._matrices import Matrix
 from ._norms import StoredLatent, StoredNorm
 from ._routers import StoredRouting
 from ._shards import Shard
 from ._target import Target
-from ._tensors import Tensors
+from ._tensors import DTYPE_NAMES, Tensors
 
 Description = dict[str, Any]
 
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
 
 
 def describe(
     source: str, revision: str | None, family: str | None, dtype: str | None, layer: int | None
 ) -> Description:
-    checkpoint = Checkpoint(Headers(source, revision), family)
+    checkpoint = (
+        GgufCheckpoint(source, revision, family)
+        if is_gguf(source)
+        else Checkpoint(Headers(source, revision), family)
+    )
     if layer is not None:
         checkpoint.check_layer(layer)
     calls = getattr(torch, dtype) if dtype else None
     numbers = checkpoint.saved_layers() if layer is None else [layer]
     return {
-        "family": checkpoint.config.model_type,
+        "family": checkpoint.family,
         "decoder_layers": checkpoint.decoder_layers,
         "layers": [{"layer": n} | _layer(checkpoint, n, calls) for n in numbers],
     }
 
 
-def _layer(checkpoint: Checkpoint, layer: int, dtype: torch.dtype | None) -> Description:
+def _layer(checkpoint: Layers, layer: int, dtype: torch.dtype | None) -> Description:
     target = Target("cpu", dtype, None, lossless=False)
     try:
         block = checkpoint.block(layer, Shard((0, 1), (0, 1), exchanged=False), target)
@@ -56,11 +61,13 @@ def _layer(checkpoint: Checkpoint, layer: int, dtype: torch.dtype | None) -> Des
         return {"status": "dense"}
     except Error as refusal:
         return {"status": "refused", "reason": str(refusal)}
+    # A shared gate and latent projections become bf16 if nothing else sets a dtype.
+    dtype = target.dtype or (torch.bfloat16 if block.shared_gate or block.latent else None)
     return {
         "status": "runs",
-        "prefix": block.formats.tensors.prefix,
-        "hidden": block.model.latent if block.model.has_callers_latent else block.model.hidden,
-        "dtype": target.dtype and _DTYPE_NAMES[target.dtype],
+        "prefix": block.tensors.prefix,
+        "hidden": block.hidden,
+        "dtype": dtype and DTYPE_NAMES[dtype],
         "call": _call(block),
         "options": options,
     }
@@ -80,27 +87,27 @@ def _call(block: StoredBlock) -> list[str]:
 
 def _options(block: StoredBlock) -> Description:
     """moekern_layer_options."""
-    model, tensors = block.model, block.formats.tensors
+    tensors = block.tensors
     found: Description = {}
     if routing := block.routing:
         found["routing"] = _routing(routing, tensors)
         found["router"] = [_matrix(each, tensors, True) for each in routing.routers]
         if name := routing.names.get("router_bias"):
             found["router"][0]["bias"] = _tensor(name, tensors)
-    firsts = [n * model.experts for n in range(len(model.widths))]
-    firsts += [0] * bool(model.routed_shared)  # whose tensors are their own
+    firsts = [n * block.experts for n in range(block.banks)]
+    firsts += [0] * bool(block.routed_shared)  # whose tensors are their own
     found["banks"] = [_bank(*each, tensors) for each in zip(block.routed, firsts, strict=True)]
     if block.shared:
         found["shared"] = _bank(block.shared, 0, tensors)
     if block.shared_gate:
         found["shared_gate"] = _matrix(block.shared_gate, tensors, True)
-    elif model.averaged:
+    elif block.averaged:
         found["shared_gate"] = {"fill": 0}
     if block.latent:
-        found["latent"] = {"hidden": model.latent} | _latent(block.latent, tensors)
-    weighting = model.routing.get("weighting", "output")
+        found["latent"] = {"hidden": block.latent.hidden} | _latent(block.latent, tensors)
+    weighting = routing.options.get("weighting", "output") if routing else "output"
     return found | {
-        "identity_experts": model.identity_experts,
+        "identity_experts": block.identity_experts,
         "weighting": f"MOEKERN_WEIGHTING_{weighting.upper()}",
     }
 
@@ -187,7 +194,7 @@ def _matrix(matrix: Matrix, tensors: Tensors, dense: bool) -> Description:
     found: Description = {"encoding": f"MOEKERN_ENCODING_{matrix.encoding.upper()}"}
     if scales := matrix.parts.get("scales"):
         rows, columns = (min(size, _abi.MAX_WIDTH) for size in scales.cell)
-        found |= {"block_rows": 0 if matrix.is_four_bit else rows, "block_cols": columns}
+        found |= {"block_rows": rows if matrix.encoding == "scaled" else 0, "block_cols": columns}
     if dense and matrix.encoding != "plain":
         found["dequantize"] = True
     if matrix.transposed:
@@ -203,7 +210,5 @@ def _matrix(matrix: Matrix, tensors: Tensors, dense: bool) -> Description:
 
 
 def _tensor(name: str, tensors: Tensors) -> Description:
-    dtype, shape = _DTYPE_NAMES[tensors.dtype(name)], list(tensors.shape(name))
-    if dtype == "F4":
-        shape[-1] *= 2
-    return {"name": _EXPERT.sub("{e}", name), "dtype": dtype, "shape": shape}
+    dtype, shape = tensors.stored_as(name)
+    return {"name": _EXPERT.sub("{e}", name), "dtype": dtype, "shape": list(shape)}

@@ -17,6 +17,7 @@ INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _ADAPTER_CONFIG = "adapter_config.json"
+_SOURCES = "a folder, a hub name or a file whose name ends in .gguf"
 _WEIGHTS = (".safetensors", ".bin", ".gguf", ".pt", ".pth", ".npz")
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -29,10 +30,11 @@ class Files:
     """A file is fetched and opened only when a tensor in it is asked for."""
 
     has_values = True
+    described_by = CONFIG
 
     def __init__(self, source: str | os.PathLike[str], revision: str | None) -> None:
         if not isinstance(source, str | os.PathLike) or source == "":
-            raise Error(f"source is {source!r}; it must be a folder or a hub name")
+            raise Error(f"source is {source!r}; it must be {_SOURCES}")
         self._source = os.fspath(source)
         self._folder = Path(os.path.expanduser(self._source))
         self._on_hub = isinstance(source, str) and not os.path.lexists(self._folder)
@@ -40,8 +42,8 @@ class Files:
         self._opened: dict[str, Any] = {}
         self._names: dict[str, list[str]] = {}  # in each opened file, sorted
         if not (self._on_hub or self._folder.is_dir()):
-            _refuse_dangling(self._folder)
-            raise Error(f"source is {self._source!r}; it must be a folder or a hub name")
+            refuse_dangling(self._folder)
+            raise Error(f"source is {self._source!r}; it must be {_SOURCES}")
         if revision is not None and not self._on_hub:
             raise Error(f"revision is {revision!r}; a folder, as {self._source} is, has none")
         path = self._path(CONFIG)
@@ -123,14 +125,14 @@ class Files:
         try:
             return safe_open(path, "pt")
         except (SafetensorError, OSError) as reason:
-            raise _unreadable(path, "safetensors", reason) from reason
+            raise unreadable(path, "safetensors", reason) from reason
 
     def _path(self, file: str) -> Path:
         if self._on_hub:
             return self._download(file)
         if (path := self._folder / file).is_file():
             return path
-        _refuse_dangling(path)
+        refuse_dangling(path)
         raise MissingFileError(f"{self._source} has no file {file}{self._others(file)}")
 
     def _others(self, missing: str) -> str:
@@ -150,7 +152,7 @@ class Files:
             raise kind(message) from reason
 
 
-def _refuse_dangling(path: Path) -> None:
+def refuse_dangling(path: Path) -> None:
     if path.is_symlink() and not path.exists():
         raise Error(
             f"{path} is a dangling link to {path.readlink()}; copy a cached model with its links "
@@ -158,7 +160,7 @@ def _refuse_dangling(path: Path) -> None:
         )
 
 
-def _unreadable(path: Path, form: str, reason: Exception) -> Error:
+def unreadable(path: Path, form: str, reason: Exception) -> Error:
     try:
         with path.open("rb") as file:
             start = file.read(len(_LFS_POINTER))
@@ -180,7 +182,7 @@ def _read_object(path: Path) -> dict[str, Any]:
         # From bytes, so that it takes a BOM and UTF-16.
         value = json.loads(path.read_bytes(), parse_float=_number)
     except (OSError, ValueError) as reason:
-        raise _unreadable(path, "JSON", reason) from reason
+        raise unreadable(path, "JSON", reason) from reason
     if not isinstance(value, dict):
         raise Error(
             f"{path} holds a value of type {type(value).__name__}; it must hold a JSON object"

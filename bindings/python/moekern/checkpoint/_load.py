@@ -5,23 +5,24 @@ from typing import Any
 
 import torch
 
-from .. import _abi
 from .._bank import Bank
 from .._context import Context
 from .._errors import Error, Status
 from .._families import Arguments
 from .._layer import Layer
 from .._weights import Quantization, quantization_code
+from . import _scales
 from ._banks import StoredBank
 from ._checkpoint import Checkpoint, StoredBlock
 from ._dequantize import dequantized
 from ._files import Files
-from ._formats import Formats
-from ._four_bit import GROUP_MULTIPLE
+from ._gguf_checkpoint import GgufCheckpoint
+from ._gguf_files import is_gguf
 from ._norms import read_latent, read_norm
 from ._routers import read_routing
 from ._shards import Shard
 from ._target import Target
+from ._tensors import Tensors
 
 
 def load_layer(
@@ -44,17 +45,20 @@ def load_layer(
     """The MoE block of decoder layer `layer`, with its router and its shared expert.
 
     A multi-token predictor's layers follow the decoder's. `family` names a model_type whose block
-    this one is, in place of the config's.
+    this one is, in place of the config's, or for a GGUF file an architecture.
 
-    `source` is a folder, or else a name on the Hugging Face hub, at `revision`. `device` is by
-    default that of `context`, or the CPU. `dtype` is that of the calls; by default it is that of
-    the checkpoint's unquantised weights. `quantization` says how activations meet fp8 weights, as
-    for a Bank: "none" keeps them in 16 bits. With `input_dtype=torch.float8_e4m3fn`, MXFP4 and
-    int4 weights meet e4m3 activations too. `lossless` packs the experts' bf16 weights into about
-    12 bits each, which changes no result. Each kind of parallelism is a pair (rank, ranks), and
-    the outputs of all ranks sum to the whole layer's. Expert shards that are `exchanged` run with
-    an Exchange instead, each on tokens of its own. `options` are further keywords of Layer, and
-    replace the checkpoint's. docs/loading.md has the formats.
+    `source` is a folder, a GGUF file or any of its splits, or else a name on the Hugging Face hub,
+    at `revision`. On the CPU a GGUF file's experts stay mapped, so the file must not change.
+
+    `device` is by default that of `context`, or the CPU. `dtype` is that of the calls; by default
+    it is that of the checkpoint's unquantised weights. `quantization` says how activations meet fp8
+    weights, as for a Bank: "none" keeps them in 16 bits. With `input_dtype=torch.float8_e4m3fn`,
+    MXFP4 and int4 weights meet e4m3 activations too, and with "int8", GGUF and int8 weights meet
+    8-bit ones. `lossless` packs the experts' bf16 weights into about 12 bits each, which changes no
+    result. Each kind of parallelism is a pair (rank, ranks), and the outputs of all ranks sum to
+    the whole layer's. Expert shards that are `exchanged` run with an Exchange instead, each on
+    tokens of its own. `options` are further keywords of Layer, and replace the checkpoint's.
+    docs/loading.md has the formats.
     """
     target = Target(device, dtype, context, lossless, input_dtype)
     place = target.device
@@ -63,14 +67,18 @@ def load_layer(
     if quantization == "none" and target.input_dtype:
         raise Error(f"quantization is 'none'; it must quantise, as input_dtype is {input_dtype}")
     shard = Shard(expert_parallel, tensor_parallel, exchanged)
-    block = Checkpoint(Files(source, revision), family).block(layer, shard, target, quantization)
-    model = block.model
+    checkpoint = (
+        GgufCheckpoint(source, revision, family)
+        if is_gguf(source)
+        else Checkpoint(Files(source, revision), family)
+    )
+    block = checkpoint.block(layer, shard, target, quantization)
     expert_map = shard.expert_map(
-        len(model.widths), model.experts, model.routed_shared, model.identity_experts
+        block.banks, block.experts, block.routed_shared, block.identity_experts
     )
     if expert_map and "expert_map" in options:
         raise Error("expert_map is given; this shard needs its own")
-    arguments = _arguments(block, shard, target)
+    arguments = _arguments(block, shard, target, quantization)
     if expert_map:
         arguments["expert_map"] = torch.tensor(expert_map, dtype=torch.int32, device=place)
     if place != "cpu":
@@ -78,13 +86,17 @@ def load_layer(
     return Layer(**arguments | options, context=context)
 
 
-def _arguments(block: StoredBlock, shard: Shard, target: Target) -> Arguments:
-    model, formats = block.model, block.formats
-    arguments = read_routing(block.routing, formats.tensors) if block.routing else {}
+def _arguments(
+    block: StoredBlock, shard: Shard, target: Target, quantization: Quantization | None
+) -> Arguments:
+    def bank(stored: StoredBank) -> Bank:
+        return _bank(stored, block.tensors, shard, target, quantization)
+
+    arguments = read_routing(block.routing, block.tensors) if block.routing else {}
     if block.shared_gate:
         arguments["shared_gate"] = dequantized(block.shared_gate)[0]
-    elif block.shared and model.averaged:
-        arguments["shared_gate"] = torch.zeros(model.hidden)  # whose sigmoid is a half
+    elif block.shared and block.averaged:
+        arguments["shared_gate"] = torch.zeros(block.hidden)  # whose sigmoid is a half
     for key, value in arguments.items():
         if key == "shared_gate":
             arguments[key] = target.stacked([value.to(target.dtype or torch.bfloat16)])[0]
@@ -93,22 +105,25 @@ def _arguments(block: StoredBlock, shard: Shard, target: Target) -> Arguments:
             follows = key == "router" and value.dtype != torch.float32
             arguments[key] = target.stacked([value], follows)[0]
     return arguments | {
-        "gate_up": [_bank(bank, formats, shard, target) for bank in block.routed],
-        "shared": block.shared and _bank(block.shared, formats, shard, target),
+        "gate_up": list(map(bank, block.routed)),
+        "shared": block.shared and bank(block.shared),
         "latent": block.latent and read_latent(block.latent, target),
         "ranks": shard.exchange_ranks,
-        "identity_experts": model.identity_experts if shard.has_identity else 0,
+        "identity_experts": block.identity_experts if shard.has_identity else 0,
     }
 
 
-def _bank(stored: StoredBank, formats: Formats, shard: Shard, target: Target) -> Bank:
+def _bank(
+    stored: StoredBank, tensors: Tensors, shard: Shard, target: Target, asked: Quantization | None
+) -> Bank:
     whole_ups, [whole_down] = (
         [list(map(target.plain, role)) for role in roles] if mixed else roles
         for roles, mixed in zip((stored.ups, [stored.down]), stored.mixed, strict=True)
     )
     sides = whole_ups[0][0], whole_down[0]
-    in_groups = any(side.is_four_bit and side.encoding != "nvfp4" for side in sides)
-    channels = shard.channels(stored.width, GROUP_MULTIPLE if in_groups else _abi.WIDTH_MULTIPLE)
+    # Blocks are cut between any two rows.
+    unit = max(side.column_unit for side in sides[sides[0].is_blocks :])
+    channels = shard.channels(stored.width, unit)
     ups = [[matrix.rows(channels) for matrix in role] for role in whole_ups]
     down = [matrix.columns(channels) for matrix in whole_down]
     offsets = {0 if side.is_four_bit else side.offset for side in (ups[0][0], down[0])}
@@ -120,7 +135,7 @@ def _bank(stored: StoredBank, formats: Formats, shard: Shard, target: Target) ->
         )
     quantization = stored.quantization
     if target.input_dtype and sides[0].is_four_bit:
-        quantization = formats.quantization or "groups"
+        quantization = asked or "groups"
     # Down's input is quantised only if up's is.
     input_dtype = None if quantization in (None, "none") else target.input_dtype
     stacks = target.stacks(ups, input_dtype)
@@ -130,8 +145,10 @@ def _bank(stored: StoredBank, formats: Formats, shard: Shard, target: Target) ->
     values, scales, bias = (None if gated and part[0] is None else part for part in parts)
     assert values is not None
     input_scale, down_input_scale = (
-        None if scale is None else scale.to(target.device)
-        for scale in map(formats.common_scale, (stored.input_scales, stored.down_input_scales))
+        None
+        if (scale := _scales.common(map(tensors.read, names))) is None
+        else scale.to(target.device)
+        for names in (stored.input_scales, stored.down_input_scales)
     )
     return Bank(
         values,

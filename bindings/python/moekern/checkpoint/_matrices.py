@@ -2,16 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Literal
 
 from torch import Tensor
 
 from .. import _abi
+from .._blocks import ENCODINGS as BLOCKS_ENCODINGS
 from .._errors import Error, Status
-from .._packed import Encoding
 from .._weights import Quantization
 
 WHOLE = 2 * _abi.MAX_WIDTH  # no side is longer, fused or not
+GROUP_MULTIPLE = 32  # of integer groups, and the MX formats' own
 Cell = tuple[int, int]
 
 
@@ -23,7 +23,8 @@ def cell_counts(shape: Sequence[int], cell: Cell) -> tuple[int, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """A tensor, turned so that outputs come before inputs. That of fused experts starts with E."""
+    """A tensor, turned so that outputs come before inputs. That of fused experts starts with E.
+    GGUF's quantised values have one more dimension, for the bytes of a block."""
 
     name: str  # empty if no tensor holds it
     data: Tensor
@@ -43,12 +44,13 @@ class Part:
 
 @dataclasses.dataclass(frozen=True)
 class Matrix:
-    encoding: Literal["plain", "scaled"] | Encoding
+    encoding: str  # the header's name for it, in lower case
     parts: dict[str, Part]  # values, and any of scales, zero_points, global_scales and bias
     quantization: Quantization = "groups"  # of the activations, if the weights are scaled
     offset: int = 0  # where a shard starts within its first block or group of scales
     transposed: bool = False  # the file has inputs and outputs the other way from its encoding
     fused_rows: range | None = None  # its outputs among those of a fused gate and up
+    stays_mapped: bool = False  # on the CPU, the layer reads its values in the file
 
     @property
     def name(self) -> str:
@@ -56,7 +58,21 @@ class Matrix:
 
     @property
     def is_four_bit(self) -> bool:
-        return self.encoding not in ("plain", "scaled")
+        return self.encoding not in ("plain", "scaled") and not self.is_blocks
+
+    @property
+    def is_blocks(self) -> bool:
+        """Whether the layer takes it as a Blocks."""
+        return self.encoding in BLOCKS_ENCODINGS
+
+    @property
+    def column_unit(self) -> int:
+        """A shard of its inputs starts at a multiple of this."""
+        if self.is_blocks:
+            size = self.parts.get("scales", self.parts["values"]).cell[1]
+            return GROUP_MULTIPLE if size == WHOLE else size
+        in_groups = self.is_four_bit and self.encoding != "nvfp4"
+        return GROUP_MULTIPLE if in_groups else _abi.WIDTH_MULTIPLE
 
     @property
     def form(self) -> str:
@@ -64,7 +80,8 @@ class Matrix:
         said: list[str] = [self.encoding]
         for key, part in self.parts.items():
             shape = f" of shape {list(part.data.shape)}" if key == "scales" else ""
-            said.append(key + shape + (f" in {part.data.dtype}" if self.is_four_bit else ""))
+            is_kept = self.is_four_bit or self.is_blocks
+            said.append(key + shape + (f" in {part.data.dtype}" if is_kept else ""))
         return ", ".join(said).replace("torch.", "")
 
     def expert(self, index: int) -> "Matrix":

@@ -24,6 +24,7 @@ class StoredNorm:
 
 @dataclasses.dataclass(frozen=True)
 class StoredLatent:
+    hidden: int  # of the routed experts
     input: Matrix
     output: Matrix
     input_norm: StoredNorm | None
@@ -56,7 +57,7 @@ def find_latent(formats: Formats, model: Model, block: str, shard: Shard) -> Sto
         shard.check_whole(tensors.prefix + after.name, is_of_sum=True)
     into = formats.dense(formats.require(block + modules.input), (width, model.hidden))
     out_of = formats.dense(formats.require(block + modules.output), (model.hidden, width))
-    return StoredLatent(into, out_of, before, after)
+    return StoredLatent(width, into, out_of, before, after)
 
 
 def read_norm(stored: StoredNorm | None, target: Target) -> Norm | None:

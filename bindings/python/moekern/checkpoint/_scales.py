@@ -1,5 +1,7 @@
 """The values that each kind of scale may have. Each function gives what the layer takes."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -17,13 +19,26 @@ def dividing(name: str, stored: Tensor) -> Tensor:
     return 1 / _within(name, stored, _FLOAT.tiny, _FLOAT.max, "finite and positive")
 
 
-def is_calibrated(scale: float) -> bool:
+def common(stored: Iterable[Tensor]) -> Tensor | None:
+    """A bank's static scale. No one scale suits experts whose own differ, so theirs are dynamic."""
+    values = {value for each in stored for value in each.flatten().tolist()}
+    if len(values) != 1 or not _is_calibrated(value := values.pop()):
+        return None
+    return torch.tensor([value], dtype=torch.float32)
+
+
+def _is_calibrated(scale: float) -> bool:
     """Of a static input scale. Quantisers leave 1, 0 or NaN where no token reached an expert."""
     return _FLOAT.tiny <= scale <= _FLOAT.max and scale != 1
 
 
 def four_bit(name: str, stored: Tensor) -> Tensor:
     _within(name, stored, -_LARGEST_FOUR_BIT, _LARGEST_FOUR_BIT, "below 2^34 in magnitude")
+    return stored
+
+
+def finite(name: str, stored: Tensor) -> Tensor:
+    _within(name, stored, -_FLOAT.max, _FLOAT.max, "finite")
     return stored
 
 

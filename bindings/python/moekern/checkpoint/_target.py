@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from .. import _abi
+from .._arrays import dtype_name
+from .._blocks import GGUF_BLOCKS, Blocks
 from .._context import Context, checked_context
 from .._devices import parse_device
 from .._errors import Error, Status
-from .._packed import OUTPUTS_LAST, Encoding, Packed, checked_input_dtype, pack
+from .._packed import OUTPUTS_LAST, Encoding, Packed, pack
 from ._dequantize import dequantized
 from ._matrices import Matrix, Part
 from ._tensors import HALF_DTYPES
@@ -20,10 +22,11 @@ from ._zero_points import symmetric_word
 
 # Lossless weights that would need more than this share of their plain size stay plain.
 _MOST_LOSSLESS_SHARE = 0.85
+_INPUT_DTYPES = ("float8_e4m3fn", "int8")
 
 
 class Stack(NamedTuple):
-    values: Tensor | Packed
+    values: Tensor | Packed | Blocks
     scales: Tensor | None
     bias: Tensor | None
 
@@ -44,7 +47,9 @@ class Target:
         if not isinstance(lossless, bool):
             raise Error(f"lossless is {lossless!r}; it must be True or False")
         self.device = _place(device, context)
-        self.input_dtype = checked_input_dtype(input_dtype)
+        self.input_dtype = (
+            None if input_dtype is None else dtype_name("input_dtype", input_dtype, *_INPUT_DTYPES)
+        )
         self._dtype = dtype
         self._context = context
         self._lossless = lossless
@@ -71,6 +76,12 @@ class Target:
                 raise Error(f"{name} is {form}, but {holder} is {other}; {remedy}")
         self._forms.setdefault(form, name)
 
+    def check_device(self, matrix: Matrix) -> None:
+        """For a matrix that keeps its encoding."""
+        if matrix.is_blocks and self.device != "cpu":
+            found = f"{matrix.name} is {matrix.encoding}, which runs only on the CPU"
+            raise Error(f"{found}; the device is {self.device}", Status.UNSUPPORTED)
+
     def admit_router(self, matrix: Matrix) -> None:
         """A float32 router suits any calls, and any router suits float32 calls. A quantised one
         becomes float32."""
@@ -82,7 +93,8 @@ class Target:
         """An uncut matrix with its weights worked out, on the host."""
         values = Part(matrix.name, dequantized(matrix).to(self.dtype or torch.bfloat16), (1, 1))
         bias = {key: part for key, part in matrix.parts.items() if key == "bias"}
-        return dataclasses.replace(matrix, encoding="plain", parts={"values": values} | bias)
+        parts = {"values": values} | bias
+        return dataclasses.replace(matrix, encoding="plain", parts=parts, stays_mapped=False)
 
     def stacked(self, views: Sequence[Tensor], follows_calls: bool = False) -> Tensor:
         """Copies one view at a time, so that the host never holds what is meant for a GPU."""
@@ -129,10 +141,9 @@ class Target:
         input_dtype: str | None,
     ) -> Stack:
         first = matrices[0]
-        is_plain = first.encoding == "plain"
 
-        def gathered(key: str, follows_calls: bool = False) -> Tensor:
-            return self.stacked([matrix.parts[key].read() for matrix in matrices], follows_calls)
+        def gathered(key: str) -> Tensor:
+            return self.stacked([matrix.parts[key].read() for matrix in matrices])
 
         bias = gathered("bias")[..., 0] if "bias" in first.parts else None
         if packed is not None:
@@ -143,8 +154,34 @@ class Target:
             for expert, matrix in enumerate(matrices[1:], 1):
                 self._packed(matrix, symmetric, input_dtype, stack[expert : expert + 1])
             return Stack(stack, None, bias)
-        scales = gathered("scales") if first.encoding == "scaled" else None
-        return Stack(gathered("values", follows_calls=is_plain), scales, bias)
+        values = self._values(matrices)
+        scales = gathered("scales") if "scales" in first.parts else None
+        if first.is_blocks:
+            return Stack(self._blocks(first, values, scales), None, bias)
+        return Stack(values, scales, bias)
+
+    def _values(self, matrices: Sequence[Matrix]) -> Tensor:
+        """Those that stay mapped are experts of one tensor, in turn."""
+        views = [matrix.parts["values"].read() for matrix in matrices]
+        first, is_plain = views[0], matrices[0].encoding == "plain"
+        is_converted = is_plain and self._dtype not in (None, first.dtype)
+        if not matrices[0].stays_mapped or is_converted or self.device != "cpu":
+            return self.stacked(views, follows_calls=is_plain)
+        if len(views) == 1:
+            return first[None]
+        step = int(views[1].storage_offset() - first.storage_offset())
+        return first.as_strided((len(views), *first.shape), (step, *first.stride()))
+
+    def _blocks(self, first: Matrix, values: Tensor, scales: Tensor | None) -> Blocks:
+        if first.encoding in GGUF_BLOCKS:
+            return Blocks(values.flatten(2), first.encoding, input_dtype=self.input_dtype)
+        return Blocks(
+            values.view(torch.uint8) if values.dtype == torch.int32 else values,
+            first.encoding,
+            scales,
+            group_size=min(first.parts["scales"].cell[1], _abi.MAX_WIDTH),
+            input_dtype="int8" if first.encoding == self.input_dtype == "int8" else None,
+        )
 
     def _packed(
         self, matrix: Matrix, symmetric: bool, input_dtype: str | None, out: Packed | None = None

@@ -1,17 +1,20 @@
 """The tensors of one decoder layer, by their names within it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from .._errors import Error, Status
 from ._files import INDEX, Files
+from ._headers import DTYPES
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 PLAIN_DTYPES = (*HALF_DTYPES, torch.float32)
 INDEX_DTYPES = (torch.int64, torch.int32)
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 Places = dict[str, dict[str, str]]  # a layer's prefixes, and the file of each name after them
 
@@ -38,10 +41,21 @@ def by_layer(files: Files, decoder_layers: int) -> tuple[dict[int, Places], int]
     return layers, predictors
 
 
+class Source(Protocol):
+    """What Tensors needs of a checkpoint's files."""
+
+    has_values: bool
+    described_by: str  # what gives the sizes, in messages
+
+    def tensor(self, name: str, file: str) -> Tensor: ...
+
+    def opened_tensors(self, prefix: str) -> Iterator[tuple[str, str]]: ...
+
+
 class Tensors:
     """Keeps track of which tensors are accounted for, so that none is silently left out."""
 
-    def __init__(self, files: Files, layer: int, places: Places) -> None:
+    def __init__(self, files: Source, layer: int, places: Places) -> None:
         if not places:
             raise Error(f"the checkpoint has no tensor named like model.layers.{layer}.*")
         if len(places) > 1:
@@ -77,6 +91,11 @@ class Tensors:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._view(name).shape)
 
+    def stored_as(self, name: str) -> tuple[str, tuple[int, ...]]:
+        """Its dtype and shape, as the file's header has them."""
+        dtype, shape = DTYPE_NAMES[self.dtype(name)], self.shape(name)
+        return dtype, (*shape[:-1], 2 * shape[-1]) if dtype == "F4" else shape
+
     def read(
         self,
         name: str,
@@ -98,7 +117,7 @@ class Tensors:
 
     def wrong_shape(self, name: str, shape: Sequence[int]) -> Error:
         found = f"{self.prefix}{name} has shape {list(self.shape(name))}"
-        return Error(f"{found}; by config.json it must be {list(shape)}")
+        return Error(f"{found}; by {self._files.described_by} it must be {list(shape)}")
 
     def skip(self, pattern: str) -> None:
         self.skip_names(self.matching(pattern))
@@ -122,7 +141,7 @@ class Tensors:
         if unread := self._unread.intersection(self.matching(pattern)):
             raise Error(
                 f"the checkpoint has a tensor {self.prefix}{min(unread)}; "
-                "the layer that config.json describes has no place for it"
+                f"the layer that {self._files.described_by} describes has no place for it"
             )
 
     def _view(self, name: str) -> Tensor:
