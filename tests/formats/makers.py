@@ -90,6 +90,10 @@ def modelopt(weights, algorithm):
         saved = {"weight_scale": scale.reshape(len(weight), -1)}
         return packed, saved, {"scale": scale, "block_sizes": {-1: 32}}
 
+    def mxfp8(weight):
+        packed, scale = kinds.MXFP8QTensor.quantize(weight)
+        return packed, {"weight_scale": scale}, {"scale": scale}
+
     def fp8(weight):
         blocks = {-1: 128, -2: 128} if algorithm == "FP8_PB_WO" else None
         axis = 0 if algorithm == "FP8_PER_CHANNEL_PER_TOKEN" else None
@@ -100,7 +104,8 @@ def modelopt(weights, algorithm):
         return packed, saved, {"scale": scale, "block_sizes": blocks}
 
     def quantize(weight):
-        packed, saved, scales = {"NVFP4": nvfp4, "MXFP4": mxfp4}.get(algorithm, fp8)(weight)
+        make = {"NVFP4": nvfp4, "MXFP4": mxfp4, "MXFP8": mxfp8}.get(algorithm, fp8)
+        packed, saved, scales = make(weight)
         return saved | {"weight": packed._quantized_data}, packed.dequantize(
             torch.float32, **scales
         )
@@ -109,14 +114,14 @@ def modelopt(weights, algorithm):
     return each_module(weights, convert({"quantization": {"quant_algo": algorithm}}), quantize)
 
 
-def on_a_grid(weight, group, zero_points):
+def on_a_grid(weight, group, zero_points, bits=4):
     """For makers that pack what a calibration found: an f16 Linear, its scales and zero points."""
     generator = torch.Generator().manual_seed(int(weight.view(torch.int16).sum()) % 2**31)
     group_of = torch.arange(weight.shape[1]) // (group if group > 0 else weight.shape[1])
     shape = (len(weight), int(group_of[-1]) + 1)
-    scales = ((1 + torch.rand(shape, generator=generator)) / 128).half()
-    zeros = zero_points(torch.randint(16, shape, generator=generator)).half()
-    codes = torch.randint(16, weight.shape, generator=generator)
+    scales = ((1 + torch.rand(shape, generator=generator)) / 2 ** (bits + 3)).half()
+    zeros = zero_points(torch.randint(16, shape, generator=generator)).half() * 2 ** (bits - 4)
+    codes = torch.randint(2**bits, weight.shape, generator=generator)
     return linear((codes - zeros[:, group_of]) * scales[:, group_of]), scales, zeros, group_of.int()
 
 
@@ -133,15 +138,16 @@ def zero_only_last(zeros):
     return torch.where(torch.arange(len(zeros))[:, None] % 8 == 7, zeros % 2 * 15, zeros.clamp(1))
 
 
-def gptqmodel(weights, layout, zero_points, group=128):
+def gptqmodel(weights, layout, zero_points, group=128, bits=4):
     kind = module("gptqmodel.nn_modules.qlinear.torch").TorchLinear
-    settings = {"bits": 4, "group_size": group, "sym": zero_points is symmetric, "desc_act": False}
+    settings = {"bits": bits, "group_size": group, "sym": zero_points is symmetric}
+    settings["desc_act"] = False
     configs = module("gptqmodel.quantization.config")
     config = configs.QuantizeConfig(**settings, format=configs.FORMAT(layout))
 
     def quantize(weight):
         packed = kind(**settings, in_features=weight.shape[1], out_features=len(weight))
-        packed.pack_original(*on_a_grid(weight, group, zero_points))
+        packed.pack_original(*on_a_grid(weight, group, zero_points, bits))
         exact = module("gptqmodel.nn_modules.qlinear").PackableQuantLinear.dequantize_weight(packed)
         if layout == "gptq":
             with torch.inference_mode():

@@ -46,6 +46,7 @@ def test_compressed_tensors_presets():
         "W4A16_NVFP4",
         "MXFP4",
         "W4A16_MXFP4",
+        "MXFP8",
     ],
 )
 def test_modelopt_alone_and_mixed(algorithm):

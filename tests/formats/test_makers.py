@@ -59,7 +59,16 @@ FP8 = {
     "transformers-fp8": case(makers.transformers_fp8, "float", quantization="groups"),
     "transformers-ue8m0": case(makers.transformers_fp8, "ue8m0", quantization="power_of_two"),
 }
-CASES = FOUR_BIT | FP8
+BLOCKS = {
+    "compressed-w8a16": compressed("W8A16"),
+    "compressed-w8a16-channel": compressed("W8A16", strategy="channel", group_size=None),
+    "compressed-w8a8": compressed("W8A8"),
+    "compressed-mxfp8": compressed("MXFP8"),
+    "modelopt-mxfp8": modelopt("MXFP8"),
+    "gptqmodel-int8": gptqmodel("gptq", symmetric, bits=8),
+    "gptqmodel-v2-int8": gptqmodel("gptq_v2", symmetric, 64, bits=8),
+}
+CASES = FOUR_BIT | FP8 | BLOCKS
 DAMAGED = {"autogptq-zero-anywhere": auto_gptq(asymmetric, 128)}
 
 
@@ -145,7 +154,7 @@ def test_load(name, saved):
         assert torch.equal(y, load_layer(made.exact_folder, LAYER, dtype=made.dtype)(made.x))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", FOUR_BIT | FP8)
 def test_shards_that_cut_blocks_and_groups(name, saved):
     made = saved(name)
     options = {"dtype": F16, "quantization": "none"}

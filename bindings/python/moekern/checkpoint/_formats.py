@@ -4,11 +4,10 @@ import dataclasses
 import re
 
 import torch
-from torch import Tensor
 
 from .._errors import Error
 from .._weights import FP8_BLOCK, Quantization
-from . import _four_bit, _scales
+from . import _eight_bit, _four_bit, _scales
 from ._matrices import WHOLE, Matrix, Part
 from ._quantizer import Quantizer, Scheme
 from ._stored import EXPONENT_DTYPES, INPUT_SCALE_NAMES, SCALE_NAMES, Stored, beside, spellings
@@ -48,7 +47,9 @@ class Formats:
         """`shape` is that of the weights, [N, K] or [E, N, K], even if the file is `transposed`."""
         stored = Stored(self.tensors, self.quantizer, name, shape, transposed)
         dtype = self.tensors.dtype(name)
-        if name.endswith(".qweight"):
+        if _eight_bit.holds_integers(stored):
+            matrix = _eight_bit.read_integers(stored)
+        elif name.endswith(".qweight"):
             matrix = _four_bit.read_qweight(stored)
         elif dtype in _four_bit.BYTE_DTYPES:
             matrix = _four_bit.read_floats(stored)
@@ -84,21 +85,17 @@ class Formats:
                 raise tensors.wrong_shape(name, [experts])
         return found
 
-    def common_scale(self, names: list[str]) -> Tensor | None:
-        """A bank has one. No one scale suits experts whose own differ, so theirs are dynamic."""
-        values = {value for name in names for value in self.tensors.read(name).flatten().tolist()}
-        if len(values) != 1 or not _scales.is_calibrated(value := values.pop()):
-            return None
-        return torch.tensor([value], dtype=torch.float32)
-
     def _bank_scheme(self, name: str) -> Scheme:
         """A bank's inputs are quantised alike, so its first expert speaks for all ranks."""
         first = re.sub(r"experts\.\d+", "experts.0", name)
         return self.quantizer.scheme(self.tensors.prefix + first, 8, "float")
 
     def _fp8(self, stored: Stored, values: Part) -> Matrix:
-        scales = _fp8_scales(stored, stored.scheme(8, "float"))
+        scheme = stored.scheme(8, "float")
         stored.skip_zeros("weight_zero_point", "input_zero_point")
+        if _eight_bit.holds_mxfp8(stored, scheme):
+            return _eight_bit.read_mxfp8(stored, values)
+        scales = _fp8_scales(stored, scheme)
         stored.skip("input_scale_ub")
         usual: Quantization = "tokens" if scales.cell[0] == 1 else "groups"
         if scales.data.dtype in EXPONENT_DTYPES:

@@ -4,16 +4,15 @@ import dataclasses
 
 import torch
 
-from .._errors import Error
 from .._packed import Encoding
 from . import _scales, _zero_points
-from ._matrices import WHOLE, Matrix, Part
+from ._integers import check_stated, check_stated_shape, read_scales
+from ._matrices import GROUP_MULTIPLE, Matrix, Part
 from ._quantizer import Scheme
 from ._stored import EXPONENT_DTYPES, INPUT_SCALE_NAMES, SCALE_NAMES, Stored
-from ._tensors import HALF_DTYPES, INDEX_DTYPES, PLAIN_DTYPES
+from ._tensors import HALF_DTYPES, PLAIN_DTYPES
 
 BYTE_DTYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
-GROUP_MULTIPLE = 32  # of integer groups, and MXFP4's own
 _NVFP4_GROUP = 16
 _WORDS = (torch.int32,)
 
@@ -23,8 +22,6 @@ def read_floats(stored: Stored) -> Matrix:
     tensors = stored.tensors
     if stored.find("weight.absmax"):
         raise stored.not_run(stored.name, "bitsandbytes' four bits")
-    if stored.found_counts(stored.name) == stored.shape[-2:]:
-        raise stored.not_run(stored.name, "eight-bit integers")
     in_blocks = stored.name.endswith("_blocks")  # gpt-oss's, which are never transposed
     stored = dataclasses.replace(stored, transposed=stored.transposed and not in_blocks)
     name = stored.require(*SCALE_NAMES, "scales")
@@ -32,7 +29,7 @@ def read_floats(stored: Stored) -> Matrix:
     if not is_mx and tensors.dtype(name) != torch.float8_e4m3fn:
         raise stored.not_run(stored.name, f"bytes with scales in {tensors.dtype(name)}")
     stored.scheme(4, "float")  # refuses what the configs say of it, if that is not run
-    _check_stated(stored, "kind", "float", "four-bit floats")
+    check_stated(stored, "kind", "float", "four-bit floats")
     group, inputs = GROUP_MULTIPLE if is_mx else _NVFP4_GROUP, stored.shape[-1]
     blocks = [(*stored.shape[:-1], inputs // group, group // 2)] if inputs % group == 0 else []
     values = stored.part(stored.name, BYTE_DTYPES, (1, 2), also=blocks)
@@ -55,11 +52,7 @@ def read_floats(stored: Stored) -> Matrix:
 
 
 def read_compressed_integers(stored: Stored) -> Matrix:
-    if name := stored.find("weight_shape"):
-        found = stored.tensors.read(name, INDEX_DTYPES, [(len(stored.shape),)])
-        wanted = list(stored.counts((1, 1)))
-        if stored.tensors.has_values and (sides := found.tolist()) != wanted:
-            raise Error(f"{stored.tensors.prefix}{name} is {sides}; by config.json it is {wanted}")
+    check_stated_shape(stored)
     scheme = stored.scheme(4, "int")
     parts = _integers(stored, scheme, "int4", "weight_scale", "weight_g_idx")
     name = stored.find(word := "weight_zero_point")
@@ -94,49 +87,7 @@ def _integers(
         raise stored.not_run(stored.name, f"{bits}-bit integers")
     cell = (1, _zero_points.IN_WORD) if axis else (_zero_points.IN_WORD, 1)
     values = stored.part(stored.name, _WORDS, cell)
-    _check_stated(stored, "bits", 4, "four-bit integers")
-    _check_stated(stored, "kind", "int", "four-bit integers")
-    name = stored.require(scales)
-    group = _group_size(stored, scheme, name)
-    found = None
-    if order_name := stored.find(order):
-        found = stored.tensors.read(order_name, INDEX_DTYPES, [sides[1:]])
-    said_reordered = scheme["reordered"] and group < sides[1]
-    form = "reordered groups, as desc_act or actorder make them"
-    if found is not None and not stored.tensors.has_values:
-        if said_reordered:
-            raise stored.not_run(stored.require(order), form)
-    elif found is not None and not (encoding == "int4" and (found == -1).all()):  # -1 is unset
-        if not (found == torch.arange(sides[1]) // group).all():
-            raise stored.not_run(stored.require(order), form)
-    elif said_reordered:
-        raise Error(f"{scheme.facts['reordered']}, but no {order} gives the order of {values.name}")
-    part = stored.part(name, HALF_DTYPES, (1, group), _scales.four_bit)
+    check_stated(stored, "bits", 4, "four-bit integers")
+    check_stated(stored, "kind", "int", "four-bit integers")
+    part = read_scales(stored, scheme, scales, order, HALF_DTYPES, _scales.four_bit)
     return {"values": values, "scales": part}
-
-
-def _check_stated(stored: Stored, fact: str, meaning: object, form: str) -> None:
-    """Any module's config will do, since targets need not be the names that were saved."""
-    if (stated := stored.quantizer.stated(fact)) and meaning not in stated:
-        name = stored.tensors.prefix + stored.name
-        raise Error(f"{next(iter(stated.values()))}, but {name} is stored as {form}")
-
-
-def _group_size(stored: Stored, scheme: Scheme, name: str) -> int:
-    """The scales' shape does not settle it, since the last group may be short."""
-    inputs, (rows, groups) = stored.shape[-1], stored.found_counts(name)
-    stated = sorted(stored.quantizer.stated("group_size"))
-    fitting = [size for size in stated if -(-inputs // size) == groups]
-    if groups == 1 and (fitting or not stated):
-        return WHOLE
-    if scheme["group_size"] in fitting:
-        fitting = [scheme["group_size"]]
-    if len(fitting) != 1 or rows != stored.shape[-2]:
-        raise Error(
-            f"{stored.tensors.prefix}{name} has shape {list(stored.tensors.shape(name))}; for "
-            f"{stored.shape[-2]} outputs and {inputs} inputs it must fit one group_size of the "
-            f"config's, which are {[-1 if size == WHOLE else size for size in stated]}"
-        )
-    if fitting[0] % GROUP_MULTIPLE:
-        raise stored.not_run(name, f"groups of {fitting[0]}, no multiple of {GROUP_MULTIPLE}")
-    return int(fitting[0])

@@ -97,7 +97,7 @@ _LAYOUT = Fact(
     "layout",
     _among(
         "gptq(_v2)?|gemm|fp8|(float8_)?e4m3(fn)?|dense|mixed-precision"
-        "|(float|naive|pack|nvfp4-pack|mxfp4-pack)-quantized"
+        "|(float|int|naive|pack|nvfp4-pack|mxfp4-pack|mxfp8)-quantized"
     ),
 )
 _AUTOROUND_LAYOUTS: dict[str, object] = {
@@ -121,7 +121,7 @@ _SYMMETRIC = Fact("symmetric", _flag)
 _ROUNDS_INPUTS = Fact("rounds_inputs", bool)
 _ROUNDS_OUTPUTS = Fact("rounds_outputs", lambda value: NOT_RUN if value else None)
 _ROTATION = Refused("a rotation of the activations")
-_ALGORITHMS = "fp8(_per_channel_per_token|_pb_wo|_block_scales)?|(w4a(8|16)_)?(nv|mx)fp4"
+_ALGORITHMS = "fp8(_per_channel_per_token|_pb_wo|_block_scales)?|(w4a(8|16)_)?(nv|mx)fp4|mxfp8"
 _ALGORITHM = (
     Fact("algorithm", _among(f"({_ALGORITHMS})(_awq|_fp8|_mxfp8)?|mixed_precision")),
     Fact("kind", _means({".*fp[48].*": "float"}, None)),

@@ -214,7 +214,8 @@ NOT_RUN = {
     "dtype float8_e5m2": ({"weight": torch.zeros(WIDTH, HIDDEN).to(torch.float8_e5m2)}, {}),
     "weight_scale_inv has dtype int32": ({"weight_scale_inv": torch.ones(2, 3).int()}, {}),
     r"blocks of \[64, 64\]": ({}, {"weight_block_size": [64, 64]}),
-    r"blocks of \[1, 32\]": ({"weight_scale_inv": torch.ones(WIDTH, HIDDEN // 32).byte()}, {}),
+    r"blocks of \[1, 32\]": ({"weight_scale_inv": torch.ones(WIDTH, HIDDEN // 32)}, {}),
+    r"blocks of \[1, 64\]": ({"weight_scale_inv": torch.ones(WIDTH, HIDDEN // 64).byte()}, {}),
     "weight .* eight-bit integers": ({"weight": torch.zeros(WIDTH, HIDDEN).char()}, {}),
     "R4.apply.0.location 'input'; .* a transform of the activations": ({}, ROTATED),
 }

@@ -157,7 +157,7 @@ SHUFFLED = (torch.arange(HIDDEN) % (HIDDEN // GROUP)).int()
 NOT_RUN = {
     "g_idx .* reordered groups": ("gptq", {"g_idx": SHUFFLED}, {}),
     "weight_g_idx .* reordered groups": ("int4", {"weight_g_idx": SHUFFLED}, {}),
-    "qweight .* 8-bit integers .*'gptq'": ("gptq", {"qweight": words(HIDDEN // 4, WIDTH)}, {}),
+    "qweight .* 8-bit integers .*'awq'": ("awq", {"qweight": words(HIDDEN, WIDTH // 4)}, {}),
     "qweight .* 3-bit integers": ("gptq", {"qweight": words(HIDDEN * 3 // 32, WIDTH)}, {}),
     "weight_packed .* 2-bit": ("int4", {"weight_packed": words(WIDTH, HIDDEN // 16)}, {}),
     "qweight has dtype int16": ("gptq", {"qweight": words(HIDDEN // 4, WIDTH).short()}, {}),

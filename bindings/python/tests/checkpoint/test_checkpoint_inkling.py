@@ -3,6 +3,7 @@
 import four_bit
 import moekern
 import pytest
+from moekern._check import oracle
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -63,16 +64,26 @@ def test_nvfp4_experts_beside_plain_shared_ones(tensors, tmp_path):
     assert torch.equal(found(x), expected(x))
 
 
-@pytest.mark.parametrize("form", [r"fp8 in blocks of \[1, 32\]", "Inkling-2's NVFP4"])
-def test_inkling_2s_formats_are_refused(form, tmp_path):
+def test_fused_and_interleaved_mxfp8_experts(tmp_path):
+    stored, exact = plain(), plain()
+    for name in (f"{BLOCK}experts.{role}" for role in SHAPES):
+        stored[name] = (stored[name] * 64).to(torch.float8_e4m3fn)
+        powers = torch.randint(-7, -4, stored[name][..., ::32].shape)
+        stored[f"{name}_scale"] = (powers + 127).byte()
+        exact[name] = (stored[name].float() * powers.exp2().repeat_interleave(32, -1)).bfloat16()
+    found, expected = (
+        load_layer(write(tmp_path / name, CONFIG, each), LAYER)(tokens(HIDDEN)).double().numpy()
+        for name, each in {"stored": stored, "exact": exact}.items()
+    )
+    assert oracle.error(found, expected) <= oracle.BATCH_BOUND["bf16"]
+
+
+def test_inkling_2s_nvfp4_is_refused(tmp_path):
     rows, name = (EXPERTS, 2 * WIDTH), f"{BLOCK}experts.w13_weight"
-    stored = plain() | {name: torch.zeros(*rows, HIDDEN, dtype=torch.float8_e4m3fn)}
-    stored[f"{name}_scale"] = torch.zeros(*rows, HIDDEN // 32, dtype=torch.uint8)
-    if "NVFP4" in form:
-        stored[name] = torch.zeros(*rows, HIDDEN // 2, dtype=torch.uint8)
-        stored[f"{name}_scale"] = torch.zeros(*rows, HIDDEN // 16, dtype=torch.float8_e4m3fn)
-        stored[f"{name}_outer_scale_denominator"] = torch.ones(1)
-    with pytest.raises(moekern.Error, match=form) as refusal:
+    stored = plain() | {name: torch.zeros(*rows, HIDDEN // 2, dtype=torch.uint8)}
+    stored[f"{name}_scale"] = torch.zeros(*rows, HIDDEN // 16, dtype=torch.float8_e4m3fn)
+    stored[f"{name}_outer_scale_denominator"] = torch.ones(1)
+    with pytest.raises(moekern.Error, match="Inkling-2's NVFP4") as refusal:
         load_layer(write(tmp_path, CONFIG, stored), LAYER)
     assert refusal.value.status == moekern.Status.UNSUPPORTED
 
