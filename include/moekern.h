@@ -281,9 +281,9 @@ enum {
  *
  * Quantised weights that meet half activations are worked out as the kernel runs,
  * and may be rounded to that dtype. Scaled weights' scales per channel and global
- * scales are always kept out of that: they multiply the sums, in fp32. The CPU
- * keeps INT8 and GGUF weights exact, and rounds each 128 activations of a row to
- * steps of about 2^-15 of their largest. If one is not finite, all count as NaN. */
+ * scales are always kept out of that: they multiply the sums, in fp32. With INT8
+ * and GGUF weights the CPU may instead round each 128 activations of a row to steps
+ * of about 2^-15 of their largest, and if one is not finite count all as NaN. */
 typedef struct moekern_matrix {
   size_t struct_size;
   moekern_tensor values; /* wide, unless they are packed */
@@ -463,9 +463,9 @@ typedef struct moekern_context_info {
   int sm_version;     /* CUDA: the GPU's, such as 90 for Hopper; CPU: 0 */
   int workers;        /* threads or SMs in use */
   char name[128];     /* the device, for people to read */
-  /* CPU: "amx", "avx512", "avx2", "neon" or "portable". CUDA: "sm_90a", or
-   * "portable_sm_" and the architecture that the code was built for, such as
-   * "portable_sm_80". */
+  /* CPU: "amx", "avx512_bf16", "avx512", "avx2", "neon" or "portable". CUDA:
+   * "sm_90a", or "portable_sm_" and the architecture that the code was built for,
+   * such as "portable_sm_80". */
   char kernels[32];
 } moekern_context_info;
 

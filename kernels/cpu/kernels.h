@@ -118,10 +118,11 @@ struct Kernels {
 };
 
 extern const Kernels kPortableKernels;
-// These exist on x86-64 alone, and each needs more than the one before.
-extern const Kernels kAvx2Kernels;   // AVX2, FMA and F16C
-extern const Kernels kAvx512Kernels; // AVX-512 F, BW, DQ, VL and VNNI
-extern const Kernels kAmxKernels;    // AMX for bf16 and int8, and Linux's leave
+// These exist on x86-64 alone.
+extern const Kernels kAvx2Kernels;       // AVX2, FMA and F16C
+extern const Kernels kAvx512Kernels;     // AVX-512 F, BW, DQ, VL and VNNI
+extern const Kernels kAvx512Bf16Kernels; // those and BF16
+extern const Kernels kAmxKernels;        // those and AMX for bf16 and int8, with Linux's leave
 // On aarch64 alone.
 extern const Kernels kNeonKernels; // dot products
 

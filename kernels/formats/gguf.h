@@ -28,6 +28,7 @@ namespace gguf {
 template <class Block, class Finish>
 void decode_nibbles(Block &block, int offset, int first_col, Finish finish) {
   const auto words = block.words(offset);
+  MOEKERN_UNROLL
   for (int i = 0; i < 8; ++i) {
     block.set_codes(first_col + 4 * i, finish(bits_of_bytes(words[i % 4], i / 4 * 4, 4), 4 * i));
   }
@@ -78,14 +79,18 @@ template <int kBits> struct SuperBlock {
                                                                          << 4U;
       return block.number(byte_of(group < 4 ? bits_of_bytes(first, 0, 6) : last, group % 4));
     };
+    MOEKERN_UNROLL
     for (int group = 0; group < 8; ++group) {
       block.set_scale(group, block.half(head[0]) * factor(0, group));
       block.set_minimum(group, -block.half(head[0] >> 16U) * factor(1, group));
     }
+    MOEKERN_UNROLL
     for (int col = 0; col < 32; col += 16) {
       const auto fifth_bits = block.words(16 + col);
+      MOEKERN_UNROLL
       for (int group = 0; group < 8; group += 2) {
         const auto words = block.words(kNibbles + 16 * group + col);
+        MOEKERN_UNROLL
         for (int i = 0; i < 8; ++i) {
           const auto low = bits_of_bytes(words[i % 4], i / 4 * 4, 4);
           const auto high = bits_of_bytes(fifth_bits[i % 4], group + i / 4, 1);
@@ -100,10 +105,13 @@ template <int kBits> struct SuperBlock {
 // Q2_K and Q3_K keep two bits of 256 columns in 64 bytes, each 32 of which hold 128 columns. Q3_K's
 // third bits come first.
 template <int kBits, class Block> void decode_bit_pairs(Block &block, int offset) {
+  MOEKERN_UNROLL
   for (int col = 0; col < 32; col += 16) {
     const auto third_bits = block.words(col);
+    MOEKERN_UNROLL
     for (int first = 0; first < 8; first += 4) {
       const auto words = block.words(offset + 8 * first + col);
+      MOEKERN_UNROLL
       for (int i = 0; i < 16; ++i) {
         const auto low = bits_of_bytes(words[i % 4], i / 4 * 2, 2);
         const auto high = bits_of_bytes(third_bits[i % 4], first + i / 4, 1);
@@ -160,8 +168,10 @@ template <> struct LayoutTraits<layouts::kQ80> {
 
   template <class Block> static void decode(Block &block) {
     block.set_scale(0, block.half(block.words(0)[0]));
+    MOEKERN_UNROLL
     for (int col = 0; col < 32; col += 16) {
       const auto words = block.words(2 + col);
+      MOEKERN_UNROLL
       for (int i = 0; i < 4; ++i) {
         block.set_codes(col + 4 * i, words[i] ^ 0x80808080U);
       }
@@ -177,6 +187,7 @@ template <> struct LayoutTraits<layouts::kQ2K> {
   template <class Block> static void decode(Block &block) {
     const auto factors = block.words(0);
     const auto halves = block.words(68)[3];
+    MOEKERN_UNROLL
     for (int group = 0; group < 16; ++group) {
       const auto both = byte_of(factors[group / 4], group % 4);
       block.set_scale(group, block.half(halves) * block.number(both & 15U));
@@ -194,6 +205,7 @@ template <> struct LayoutTraits<layouts::kQ3K> {
   template <class Block> static void decode(Block &block) {
     const auto factors = block.words(92);
     const auto scale = block.half(block.words(94)[3] >> 16U);
+    MOEKERN_UNROLL
     for (int group = 0; group < 16; ++group) {
       const auto four = bits_of_bytes(factors[1 + group / 4 % 2], group / 8 * 4, 4) |
                         bits_of_bytes(factors[3], group / 4 * 2, 2) << 4U;
@@ -211,16 +223,20 @@ template <> struct LayoutTraits<layouts::kQ6K> {
   template <class Block> static void decode(Block &block) {
     const auto factors = block.words(192);
     const auto scale = block.half(block.words(194)[3] >> 16U);
+    MOEKERN_UNROLL
     for (int group = 0; group < 16; ++group) {
       const auto factor = byte_of(factors[group / 4] ^ 0x80808080U, group % 4) - 128U;
       block.set_scale(group, scale * block.number(factor));
     }
+    MOEKERN_UNROLL
     for (int part = 0; part < 4; ++part) {
       const int half = part / 2;
       const int col = part % 2 * 16;
       const auto pairs = block.words(128 + 32 * half + col);
+      MOEKERN_UNROLL
       for (int run = 0; run < 2; ++run) {
         const auto words = block.words(64 * half + 32 * run + col);
+        MOEKERN_UNROLL
         for (int i = 0; i < 8; ++i) {
           const int quarter = run + i / 4 * 2;
           block.set_codes(128 * half + 32 * quarter + col + i % 4 * 4,
@@ -250,6 +266,7 @@ template <> struct LayoutTraits<layouts::kIq4Xs> {
 
   template <class Block> static void decode(Block &block) {
     const auto head = block.words(0);
+    MOEKERN_UNROLL
     for (int group = 0; group < 8; ++group) {
       const auto factor = (head[1] >> 4 * group & 15U) | (head[0] >> (16 + 2 * group) & 3U) << 4U;
       block.set_scale(group, block.half(head[0]) * block.number(factor - 32U));

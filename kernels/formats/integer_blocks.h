@@ -13,6 +13,13 @@
 
 #include "kernels/formats/traits.h"
 
+// Unrolled, a decoder's codes and scales can stay in registers.
+#ifdef __CUDACC__
+#define MOEKERN_UNROLL _Pragma("unroll")
+#else
+#define MOEKERN_UNROLL _Pragma("GCC unroll 16")
+#endif
+
 namespace moekern {
 
 using CodeTable = std::array<uint8_t, 16>;
@@ -42,8 +49,10 @@ template <> struct LayoutTraits<layouts::kInt8> {
 
   template <class Block> static void decode(Block &block) {
     block.set_scale(0, block.given_scale());
+    MOEKERN_UNROLL
     for (int col = 0; col < 32; col += 16) {
       const auto words = block.words(col);
+      MOEKERN_UNROLL
       for (int i = 0; i < 4; ++i) {
         block.set_codes(col + 4 * i, words[i] ^ block.sign_bits());
       }

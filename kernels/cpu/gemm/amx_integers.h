@@ -50,7 +50,8 @@ template <class Isa, int kGroup, bool kMinimums> struct IntegerTiles {
       }
 #pragma GCC unroll 16
       for (int row = 0; row < amx::kTileRows; ++row) {
-        sums[row] = Vectors::add_group(sums[row], dots[group % 2][row], chunk, group, inputs[row]);
+        sums[row] = Vectors::add_group(sums[row], dots[group % 2][row], chunk.scales[group],
+                                       chunk.minimums[group], inputs[row].sums[group]);
       }
       if ((group + 1) % kSpanGroups == 0 || group + 1 == groups) {
 #pragma GCC unroll 16
@@ -88,7 +89,7 @@ template <class Isa, Layout kLayout>
   using Tiles = IntegerTiles<Isa, kBlocks.group, kBlocks.minimums>;
   const amx::Tiles tiles(Tiles::kShapes);
   multiply_panels<Isa>(call, task, memory,
-                       {kBlocks, BlockDecoder<Isa, kLayout>::decode, Tiles::multiply});
+                       {kBlocks, ChunkDecoder<Isa, kLayout>::decode, Tiles::multiply});
 }
 
 } // namespace moekern::cpu

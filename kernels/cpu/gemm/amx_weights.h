@@ -148,7 +148,7 @@ public:
     matrix_ = &matrix;
     first_row_ = task_.first_column + column;
     rows_ = rows;
-    fetcher_ = fetcher_for<Isa>({matrix, task_.expert, first_row_, 0, 0}, blocks_, 2 * kTileSide);
+    fetcher_ = fetcher_for<Isa>({matrix, task_.expert, first_row_, 0, 0}, blocks_);
   }
 
   void prepare(int col) {

@@ -19,12 +19,11 @@ public:
         row_bytes_(row_bytes), row_end_(stride == row_bytes ? UINTPTR_MAX : next_ + row_bytes) {}
 
   void fetch(int bytes) {
-    const uintptr_t end = next_ + bytes;
-    for (; next_ < end; next_ += kLineBytes) {
+    for (int done = 0; done < bytes; done += kLineBytes) {
       // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its array
-      __builtin_prefetch(reinterpret_cast<const void *>(next_), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void *>(next_ + done), 0, 2);
     }
-    next_ = end;
+    next_ += bytes;
     if (next_ >= row_end_) {
       next_ = row_end_ - row_bytes_ + stride_;
       row_end_ += stride_;

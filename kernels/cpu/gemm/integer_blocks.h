@@ -2,134 +2,26 @@
 //
 // A vector has a row of weights in each lane, so nothing is ever added across lanes. Such a panel
 // of rows is decoded 256 columns at a time, and each row of integer_inputs.h then multiplies that.
+// The rows of a single route may multiply the codes as they are decoded.
 //
 // Order of additions. A group's products are exact. Times their scale, and followed by their
 // minimum's share, groups are added in ascending order over the 128 columns of an input's scale.
 // Those sums, times that scale, are added in ascending order.
 //
-// Beyond what tile.h lists, an instruction set supplies:
-//   Words, Integers, Bytes     vectors of uint32_t, int32_t and uint8_t
-//   transposed(rows, stride)   16 bytes of each of kLanes rows, as four Words
-//   widen_low_halves(words)    of f16 values
-//   select_each(table, words)  the table's entry for each byte
-//   dot_limit(largest)         the bound on codes that dot() is to be built for
-//   kSignedCodes<limit>        whether dot() takes codes less their zero
+// Beyond what block_decoder.h lists, an instruction set supplies:
 //   dot<limit, words>(sums, codes, inputs)
 //                              adds the products of up to kDotWords<limit> Words of codes
+//   kDotsInRegisters           whether a single route is faster that way
 #pragma once
 
-#include "kernels/cpu/gemm/fetch.h"
+#include "kernels/cpu/gemm/block_decoder.h"
 #include "kernels/cpu/gemm/integer_inputs.h"
 #include "kernels/cpu/vectors.h"
 
 #include <cstring>
+#include <utility>
 
 namespace moekern::cpu {
-
-// A panel's weights in one chunk of columns.
-template <class Isa> struct DecodedChunk {
-  std::array<typename Isa::Words, kChunkCols / 4> codes;
-  std::array<typename Isa::Vector, kChunkGroups> scales, minimums;
-};
-
-template <class Isa> typename Isa::Words less_zero(typename Isa::Words codes, uint8_t zero) {
-  return std::bit_cast<typename Isa::Words>(std::bit_cast<typename Isa::Bytes>(codes) - zero);
-}
-
-// Where a panel's chunk lies.
-struct PanelSource {
-  const Matrix &matrix;
-  int expert;
-  int first_row;
-  int first_col;
-  int cols;
-
-  const uint8_t *row() const {
-    return static_cast<const uint8_t *>(matrix.data) + expert * matrix.expert_stride +
-           first_row * matrix.row_stride;
-  }
-};
-
-template <class Isa>
-RowFetcher<Isa> fetcher_for(const PanelSource &source, const IntegerBlocks &blocks,
-                            int rows_ahead) {
-  const Matrix &matrix = source.matrix;
-  return {source.row(), matrix.row_stride, ptrdiff_t{matrix.cols} / blocks.cols * blocks.bytes,
-          rows_ahead};
-}
-
-template <class Isa>
-using DecodeChunk = void (*)(const PanelSource &, RowFetcher<Isa> &, DecodedChunk<Isa> &);
-
-// The `block` of formats/integer_blocks.h.
-template <class Isa, Layout kLayout> class BlockDecoder {
-public:
-  using Words = typename Isa::Words;
-  using Vector = typename Isa::Vector;
-  static constexpr IntegerBlocks kBlocks = LayoutTraits<kLayout>::kRow.blocks;
-
-  [[gnu::noinline, gnu::flatten]] static void
-  decode(const PanelSource &source, RowFetcher<Isa> &fetcher, DecodedChunk<Isa> &chunk) {
-    BlockDecoder block(source, fetcher, chunk);
-    for (const int cols = source.cols; block.col_ < cols; block.col_ += kBlocks.cols) {
-      block.fetcher_.fetch(Isa::kLanes * kBlocks.bytes);
-      LayoutTraits<kLayout>::decode(block);
-      block.data_ += kBlocks.bytes;
-    }
-    fetcher = block.fetcher_;
-  }
-
-  std::array<Words, 4> words(int offset) const { return Isa::transposed(data_ + offset, stride_); }
-  static Vector half(Words word) { return Isa::widen_low_halves(word); }
-  static Vector number(Words word) {
-    return __builtin_convertvector(std::bit_cast<typename Isa::Integers>(word), Vector);
-  }
-  static Vector power_of_two(Words word) {
-    return std::bit_cast<Vector>(word < 2U ? (word + 1U) << 21U : (word - 1U) << 23U);
-  }
-  static Words look_up(const CodeTable &table, Words codes) {
-    return Isa::select_each(table, codes);
-  }
-  uint32_t sign_bits() const { return sign_bits_; }
-
-  Vector given_scale() {
-    const Matrix &matrix = source_.matrix;
-    if (const int col = source_.first_col + col_; col_ == 0 || col % matrix.group == 0) {
-      for (int lane = 0; lane < Isa::kLanes; ++lane) {
-        const int64_t row = matrix.scales.index(source_.expert, source_.first_row + lane);
-        given_scale_[lane] = value_at(matrix.scales, row + col / matrix.group);
-      }
-    }
-    return given_scale_;
-  }
-
-  void set_codes(int col, Words codes) {
-    if constexpr (Isa::template kSignedCodes<Isa::dot_limit(kBlocks.largest)>) {
-      codes = less_zero<Isa>(codes, kBlocks.zero);
-    }
-    chunk_.codes[col_ / 4 + col / 4] = codes;
-  }
-  void set_scale(int group, Vector scale) { chunk_.scales[col_ / kBlocks.group + group] = scale; }
-  void set_minimum(int group, Vector minimum) {
-    chunk_.minimums[col_ / kBlocks.group + group] = minimum;
-  }
-
-private:
-  BlockDecoder(const PanelSource &source, const RowFetcher<Isa> &fetcher, DecodedChunk<Isa> &chunk)
-      : source_(source), fetcher_(fetcher), chunk_(chunk),
-        data_(source.row() + ptrdiff_t{source.first_col} / kBlocks.cols * kBlocks.bytes),
-        stride_(source.matrix.row_stride),
-        sign_bits_(source.matrix.format.zero_points ? 0 : 0x80808080U) {}
-
-  Vector given_scale_{};
-  const PanelSource &source_;
-  RowFetcher<Isa> fetcher_;
-  DecodedChunk<Isa> &chunk_;
-  const uint8_t *data_;
-  ptrdiff_t stride_;
-  uint32_t sign_bits_;
-  int col_ = 0; // of the block, in the chunk
-};
 
 // The rows of integers that multiply a decoded chunk, and the sums that they add to.
 struct ChunkRows {
@@ -145,40 +37,47 @@ template <class Isa, int kGroup, bool kMinimums, int kLimit> struct IntegerTile 
   using Vector = typename Isa::Vector;
   using Integers = typename Isa::Integers;
 
-  // `dots` are of the codes less their zero.
-  static Vector add_group(Vector sums, Integers dots, const DecodedChunk<Isa> &chunk,
-                          ptrdiff_t group, const InputChunk &input) {
-    sums = Isa::multiply_add(__builtin_convertvector(dots, Vector), chunk.scales[group], sums);
+  // What a group's dot products start from, so that they are those of the codes less their zero.
+  static Integers first_dots(const InputChunk &input, ptrdiff_t group) {
+    constexpr bool kOffset = !kMinimums && !Isa::template kSignedCodes<kLimit>;
+    return Integers{} + (kOffset ? input.sums[group] : 0);
+  }
+
+  static Vector add_group(Vector sums, Integers dots, const Vector &scale, const Vector &minimum,
+                          int32_t input_sum) {
+    sums = Isa::multiply_add(__builtin_convertvector(dots, Vector), scale, sums);
     if constexpr (kMinimums) {
-      const Vector total = std::bit_cast<float>(input.sums[group]) - Vector{};
-      sums = Isa::multiply_add(total, chunk.minimums[group], sums);
+      sums = Isa::multiply_add(std::bit_cast<float>(input_sum) - Vector{}, minimum, sums);
     }
     return sums;
   }
 
-  static void add_span(Vector span_sums, const ChunkRows &rows, int row, int span) {
-    float *address = rows.sums + ptrdiff_t{rows.terms == 1 ? row : row / 2} * kSumStride;
+  static void add_span(Vector span_sums, float scale, float *address) {
     Vector sums;
     std::memcpy(&sums, address, sizeof sums);
-    sums = Isa::multiply_add(span_sums, rows.inputs[row].scales[span] - Vector{}, sums);
+    sums = Isa::multiply_add(span_sums, scale - Vector{}, sums);
     std::memcpy(address, &sums, sizeof sums);
+  }
+
+  static void add_span(Vector span_sums, const ChunkRows &rows, int row, int span) {
+    add_span(span_sums, rows.inputs[row].scales[span],
+             rows.sums + ptrdiff_t{rows.terms == 1 ? row : row / 2} * kSumStride);
   }
 
   // The rows take turns, so that no dot product waits for the one before it.
   template <int kRows>
   static std::array<Integers, kRows> dots_of(const typename Isa::Words *codes,
                                              const InputChunk *inputs, ptrdiff_t group) {
-    constexpr bool kOffset = !kMinimums && !Isa::template kSignedCodes<kLimit>;
     constexpr int kWords = std::min(Isa::template kDotWords<kLimit>, kGroup / 4);
     const int8_t *values = opaque(&inputs->codes[group * kGroup]);
     std::array<Integers, kRows> dots;
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int row = 0; row < kRows; ++row) {
-      dots[row] = Integers{} + (kOffset ? inputs[row].sums[group] : 0);
+      dots[row] = first_dots(inputs[row], group);
     }
 #pragma GCC unroll 8
     for (ptrdiff_t word = 0; word < kGroup / 4; word += kWords) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (size_t row = 0; row < kRows; ++row) {
         dots[row] = Isa::template dot<kLimit, kWords>(dots[row], codes + word,
                                                       values + row * sizeof(InputChunk) + 4 * word);
@@ -195,12 +94,13 @@ template <class Isa, int kGroup, bool kMinimums, int kLimit> struct IntegerTile 
       const ptrdiff_t end = std::min(first + kScaleBlock, rows.cols) / kGroup;
       for (ptrdiff_t group = first / kGroup; group < end; ++group) {
         const auto dots = dots_of<kRows>(opaque(&chunk.codes[group * (kGroup / 4)]), inputs, group);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (int row = 0; row < kRows; ++row) {
-          sums[row] = add_group(sums[row], dots[row], chunk, group, inputs[row]);
+          sums[row] = add_group(sums[row], dots[row], chunk.scales[group], chunk.minimums[group],
+                                inputs[row].sums[group]);
         }
       }
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row) {
         add_span(sums[row], rows, first_row + row, first / kScaleBlock);
       }
@@ -209,6 +109,9 @@ template <class Isa, int kGroup, bool kMinimums, int kLimit> struct IntegerTile 
 
   [[gnu::noinline, gnu::flatten]] static void multiply_from(const DecodedChunk<Isa> &chunk,
                                                             const ChunkRows rows, int row) {
+    for (; Isa::kLanes == 16 && row + 8 <= rows.count; row += 8) { // it has 32 registers
+      multiply_rows<8>(chunk, rows, row);
+    }
     for (; row + 4 <= rows.count; row += 4) {
       multiply_rows<4>(chunk, rows, row);
     }
@@ -224,11 +127,81 @@ template <class Isa, int kGroup, bool kMinimums, int kLimit> struct IntegerTile 
   static void multiply(DecodedChunk<Isa> &chunk, ChunkRows rows) { multiply_from(chunk, rows, 0); }
 };
 
+// Multiplies a whole panel by the kRows rows of one route, with the codes in registers.
+template <class Isa, Layout kLayout, int kRows>
+class RouteDecoder : public BlockReader<Isa, kLayout> {
+public:
+  using Reader = BlockReader<Isa, kLayout>;
+  using Reader::kBlocks;
+  using Vector = typename Isa::Vector;
+
+  [[gnu::noinline, gnu::flatten]] static void multiply(const PanelSource &source, ChunkRows rows) {
+    RouteDecoder block(source, fetcher_for<Isa>(source, kBlocks));
+    std::array<Vector, kRows> sums{};
+    for (const unsigned cols = source.cols; block.col_ < cols; block.advance()) {
+      const unsigned first = block.col_ % kChunkCols / kBlocks.cols * kBlocks.cols;
+      const InputChunk *inputs = rows.inputs + block.col_ / kChunkCols * kRows;
+      block.start(inputs, first);
+      LayoutTraits<kLayout>::decode(block);
+#pragma GCC unroll 16
+      for (int group = 0; group < kGroups; ++group) {
+        const unsigned col = first + group * kBlocks.group;
+        const bool ends_span = (col + kBlocks.group) % kScaleBlock == 0 ||
+                               (kGroups == 1 && block.col_ + kBlocks.cols == cols);
+#pragma GCC unroll 2
+        for (int row = 0; row < kRows; ++row) {
+          sums[row] =
+              Tile::add_group(sums[row], block.dots_[group][row], block.scales_[group],
+                              block.minimums_[group], inputs[row].sums[col / kBlocks.group]);
+        }
+#pragma GCC unroll 2
+        for (int row = 0; ends_span && row < kRows; ++row) {
+          Tile::add_span(std::exchange(sums[row], Vector{}), inputs[row].scales[col / kScaleBlock],
+                         rows.sums);
+        }
+      }
+    }
+  }
+
+  void set_codes(int col, typename Isa::Words codes) {
+    codes = Reader::for_dots(codes);
+#pragma GCC unroll 2
+    for (size_t row = 0; row < kRows; ++row) {
+      auto &dots = dots_[col / kBlocks.group][row];
+      dots = Isa::template dot<Reader::kLimit, 1>(dots, &codes,
+                                                  values_ + row * sizeof(InputChunk) + col);
+    }
+  }
+  void set_scale(int group, Vector scale) { scales_[group] = scale; }
+  void set_minimum(int group, Vector minimum) { minimums_[group] = minimum; }
+
+private:
+  using Tile = IntegerTile<Isa, kBlocks.group, kBlocks.minimums, Reader::kLimit>;
+  static constexpr int kGroups = kBlocks.cols / kBlocks.group;
+
+  using Reader::Reader;
+
+  void start(const InputChunk *inputs, unsigned first) {
+    values_ = opaque(&inputs->codes[first]);
+#pragma GCC unroll 16
+    for (int group = 0; group < kGroups; ++group) {
+      for (int row = 0; row < kRows; ++row) {
+        dots_[group][row] = Tile::first_dots(inputs[row], first / kBlocks.group + group);
+      }
+    }
+  }
+
+  const int8_t *values_ = nullptr;
+  std::array<std::array<typename Isa::Integers, kRows>, kGroups> dots_;
+  std::array<Vector, kGroups> scales_, minimums_;
+};
+
 // What sets one layout's multiplication apart.
 template <class Isa> struct IntegerKernels {
   IntegerBlocks blocks;
   DecodeChunk<Isa> decode;
   void (*multiply)(DecodedChunk<Isa> &, ChunkRows);
+  void (*multiply_route)(const PanelSource &, ChunkRows) = nullptr; // in place of those two
 };
 
 template <class Isa>
@@ -249,13 +222,18 @@ template <class Isa>
     const Matrix &matrix = half == 0 ? call.matrix : call.up;
     for (int column = 0; column < task.columns; column += Isa::kLanes) {
       PanelSource source{matrix, task.expert, task.first_column + column, 0, 0};
-      RowFetcher<Isa> fetcher = fetcher_for<Isa>(source, kernels.blocks, Isa::kLanes);
+      RowFetcher<Isa> fetcher = fetcher_for<Isa>(source, kernels.blocks);
       ChunkRows rows{inputs,
                      count,
                      terms,
                      0,
                      kernels.blocks.zero,
                      memory.sums + ptrdiff_t{half} * kTaskColumns + column};
+      if (kernels.multiply_route != nullptr) {
+        source.cols = cols;
+        kernels.multiply_route(source, rows);
+        continue;
+      }
       for (; source.first_col < cols; source.first_col += kChunkCols, rows.inputs += count) {
         rows.cols = source.cols = std::min(kChunkCols, cols - source.first_col);
         kernels.decode(source, fetcher, chunk);
@@ -269,8 +247,15 @@ template <class Isa, Layout kLayout>
 void multiply_integer_blocks(const GemmCall &call, const Task &task, const TaskMemory &memory) {
   constexpr IntegerBlocks kBlocks = LayoutTraits<kLayout>::kRow.blocks;
   using Tile = IntegerTile<Isa, kBlocks.group, kBlocks.minimums, Isa::dot_limit(kBlocks.largest)>;
-  multiply_panels<Isa>(call, task, memory,
-                       {kBlocks, BlockDecoder<Isa, kLayout>::decode, Tile::multiply});
+  IntegerKernels<Isa> kernels{kBlocks, ChunkDecoder<Isa, kLayout>::decode, Tile::multiply};
+  if constexpr (Isa::kDotsInRegisters) {
+    if (task.rows == 1) {
+      kernels.multiply_route = call.matrix.eight_bit_inputs
+                                   ? RouteDecoder<Isa, kLayout, 1>::multiply
+                                   : RouteDecoder<Isa, kLayout, 2>::multiply;
+    }
+  }
+  multiply_panels<Isa>(call, task, memory, kernels);
 }
 
 } // namespace moekern::cpu

@@ -78,17 +78,20 @@ public:
 
 private:
   static constexpr bool kExpands = !std::is_same_v<T, Weight>;
+  static constexpr int kChannels = kStepOf<Isa>;
 
   int input_row(int row) const { return task_.routes[row] / call_.routes_per_row; }
   int input_scale_stride() const { return call_.input_scales.cols > 1 ? 1 : 0; }
   float *sums(int row) const { return memory_.sums + int64_t{row} * kSumStride; }
   int channels_from(int channel) const { return std::min(kMicropanelDepth, end_ - channel); }
-  int depth_from(int channel) const { return (channels_from(channel) + kStep - 1) & -kStep; }
+  int depth_from(int channel) const {
+    return (channels_from(channel) + kChannels - 1) & -kChannels;
+  }
 
   // Inputs lie in the order they are read: by micropanel of channels, then by tile of rows.
   float *tile_inputs(int first_row, int channel) const {
     return memory_.inputs + int64_t{channel - begin_} * task_.rows +
-           int64_t{first_row} * depth_from(channel);
+           int64_t{first_row} * depth_from(channel) / (kChannels / kStep);
   }
 
   // A micropanel takes one row from each quarter of the task's, so the weights are read as four
@@ -127,7 +130,7 @@ private:
     return {own_micropanel_, depth};
   }
 
-  // Calls widen_one(step, destination) for each kStep inputs of the span.
+  // Calls widen_one(step, destination) for each step of the span.
   template <class Input, class Widen> void for_each_input_step(const Widen &widen_one) const {
     for (int row = 0; row < task_.rows; ++row) {
       const Input *input = call_.input.row<const Input>(input_row(row));
@@ -136,12 +139,12 @@ private:
         Widened tile{tile_inputs(first_row, channel), std::min(kTileRows, task_.rows - first_row)};
         const int end = channel + channels_from(channel);
         int step = channel;
-        for (; step + kStep <= end; step += kStep) {
+        for (; step + kChannels <= end; step += kChannels) {
           widen_one(input + step, tile.row(row - first_row));
           tile.advance();
         }
         if (step < end) {
-          std::array<Input, kStep> last{};
+          std::array<Input, kChannels> last{};
           std::copy(input + step, input + end, last.begin());
           widen_one(last.data(), tile.row(row - first_row));
         }
@@ -168,7 +171,7 @@ private:
   }
 
   void widen_inputs() const {
-    if constexpr (!kScaled<T>) {
+    if constexpr (!kScaled<T> && kChannels == kStep) {
       if (call_.input.dtype != call_.matrix.dtype && dequantize_ == nullptr) {
         return visit_float(call_.input.dtype, [&]<class Input>(Input) {
           if constexpr (!std::is_same_v<Input, T>) {
@@ -198,7 +201,7 @@ private:
     const int tiles = std::min(ceil_div(task_.rows, kTileRows), kFetchingTiles);
     const StoredMicropanel<T> &target = tiles == 1 ? micropanel : upcoming;
     return {reinterpret_cast<const char *>(target.data) + (tiles == 1 ? kLeadBytes : 0),
-            target.stride * kElementBytes, ceil_div(kStep * kElementBytes, tiles)};
+            target.stride * kElementBytes, ceil_div(kChannels * kElementBytes, tiles)};
   }
 
   // The micropanels of a panel take turns, so that it is read as one stream.
@@ -212,12 +215,18 @@ private:
     for (int first = 0; first < micropanels_; first += together) {
       for (int channel = begin_; channel < end_; channel += kMicropanelDepth) {
         tile.inputs = tile_inputs(0, channel);
-        tile.depth = channels_from(channel);
         tile.first_channel = matrix.first_col + channel;
         for (int index = first; index < first + together; ++index) {
           const int column = packed_ ? first * kMicropanelRows + index - first : index;
+          tile.depth = channels_from(channel);
           dequantize_(source_at(matrix, task_, column, band_micropanels(), channel, tile),
                       own_micropanel_);
+          if (kChannels > kStep && tile.depth % kChannels != 0) {
+            for (ptrdiff_t n = 0; n < kMicropanelRows; ++n) {
+              std::fill_n(own_micropanel_ + n * kMicropanelDepth + tile.depth, kStep, Weight{});
+            }
+            tile.depth += kStep;
+          }
           tile.sums = matrix_sums + ptrdiff_t{index} * kMicropanelRows;
           multiply_micropanel<Isa, kExpands>(
               StoredMicropanel<Weight>{own_micropanel_, kMicropanelDepth}, tile, task_.rows,

@@ -35,6 +35,10 @@ constexpr int kTileRows = 3; // 12 sums, 3 inputs and a weight fill 16 registers
 // instructions.
 constexpr int kFetchingTiles = 8;
 
+// The channels of an instruction set's step. With twice as many, a lane holds a pair of bf16
+// values, which load() leaves as they are and multiply_add() takes the dot product of.
+template <class Isa> constexpr int kStepOf = kStep;
+
 template <class T> constexpr bool kScaled = std::is_same_v<T, E4m3>;
 
 // Rows of weights, where the caller keeps them.
@@ -43,7 +47,7 @@ template <class T> struct StoredMicropanel {
   ptrdiff_t stride;
 
   const T *row(int index) const { return data + index * stride; }
-  void advance() { data += kStep; }
+  template <class Isa> void advance() { data += kStepOf<Isa>; }
 };
 
 // Rows widened to fp32 and interleaved step by step, so that they are read as one stream.
@@ -52,7 +56,7 @@ struct Widened {
   ptrdiff_t rows;
 
   float *row(ptrdiff_t index) const { return data + index * kStep; }
-  void advance() { data += rows * kStep; }
+  template <class Isa = void> void advance() { data += rows * kStep; }
 };
 
 // Brings later weights into the cache, a little at each step. It gives hints, which never fault.
@@ -74,7 +78,7 @@ struct Fetcher {
 struct Tile {
   float *inputs;                    // laid out as Widened
   float *sums;                      // added to; rows are kSumStride apart
-  int depth;                        // channels, a multiple of kStep
+  int depth;                        // channels, in whole steps
   const float *const *input_scales; // e4m3: the scales of each input row
   const float *weight_scales;       // e4m3: the scales of the micropanel's rows
   int first_channel;                // e4m3: counted from the start of the first block of scales
@@ -86,7 +90,7 @@ template <class Isa, class T>
 void widen_step(const T *step, float *destination, float factor = 1.0F) {
   std::array<typename Isa::Vector, kStep / Isa::kLanes> parts;
   for (size_t part = 0; part < parts.size(); ++part) {
-    parts[part] = Isa::load(step, part) * factor;
+    parts[part] = factor == 1.0F ? Isa::load(step, part) : Isa::load(step, part) * factor;
   }
   // Only now, since a store in between would keep the parts from sharing their decoding.
   for (size_t part = 0; part < parts.size(); ++part) {
@@ -118,11 +122,11 @@ void multiply_tile(Micropanel micropanel, Tile &tile) {
     const int channels =
         Scaled ? std::min<int>(kScaleBlock - channel % kScaleBlock, tile.depth - first)
                : tile.depth;
-    const float *end = inputs.data + ptrdiff_t{channels} * InputRows;
+    const float *end = inputs.data + ptrdiff_t{channels} / (kStepOf<Isa> / kStep) * InputRows;
     std::array<std::array<typename Isa::Vector, kMicropanelRows>, InputRows> lanes{};
     do {
       multiply_step<Isa, InputRows>(micropanel, inputs, lanes);
-      micropanel.advance();
+      micropanel.template advance<Isa>();
       inputs.advance();
       if constexpr (Fetching) {
         tile.fetcher.advance();
@@ -178,11 +182,11 @@ template <class Isa, bool Scaled, class T>
     return;
   }
   Widened widened{micropanel_memory, kMicropanelRows};
-  for (int channel = 0; channel < tile.depth; channel += kStep) {
+  for (int channel = 0; channel < tile.depth; channel += kStepOf<Isa>) {
     for (int n = 0; n < kMicropanelRows; ++n) {
       widen_step<Isa>(stored.row(n), widened.row(n));
     }
-    stored.advance();
+    stored.template advance<Isa>();
     widened.advance();
   }
   multiply_rows<Isa, Scaled>(Widened{micropanel_memory, kMicropanelRows}, tile, rows);

@@ -100,6 +100,7 @@ struct Avx2 : X86<Avx2> {
   }
   template <int kLimit> static constexpr bool kSignedCodes = kLimit == 128;
   template <int kLimit> static constexpr int kDotWords = 128 / kLimit;
+  static constexpr bool kDotsInRegisters = true;
 
   template <int kLimit, int kWords>
   static Integers dot(Integers sums, const Words *codes, const int8_t *inputs) {

@@ -1,4 +1,5 @@
-// The kernels for AVX-512 with VNNI, and those that add AMX. avx2.cpp says why they are flattened.
+// The kernels for AVX-512 with VNNI, and those that add its bf16 or AMX. avx2.cpp says why they are
+// flattened.
 #include "kernels/cpu/gemm/amx_bf16.h"
 #include "kernels/cpu/gemm/amx_integers.h"
 #include "kernels/cpu/gemm/table.h"
@@ -126,6 +127,7 @@ struct Avx512 : X86<Avx512> {
   static constexpr int dot_limit(int /*largest*/) { return 255; }
   template <int kLimit> static constexpr bool kSignedCodes = false;
   template <int kLimit> static constexpr int kDotWords = 1;
+  static constexpr bool kDotsInRegisters = true;
 
   // GCC would not fold the broadcast into the instruction.
   template <int kLimit, int kWords>
@@ -137,19 +139,58 @@ struct Avx512 : X86<Avx512> {
   }
 };
 
+// Multiplies bf16 in pairs. Subnormal numbers count as zero.
+struct Pairs : Avx512 {
+  static Vector load(const void *step, int /*part*/) { return _mm512_loadu_ps(step); }
+
+  static Vector multiply_add(Vector a, Vector b, Vector c) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+  }
+};
+
+} // namespace
+
+template <> constexpr int kStepOf<Pairs> = 2 * kStep;
+
+namespace {
+
+// The dense GEMM, which keeps no inputs, stays in fp32.
+bool multiplies_bf16(const GemmCall &call, const TaskMemory &memory) {
+  return call.input.dtype == DType::bf16 && memory.kept_inputs != nullptr;
+}
+
+template <Layout kLayout>
+void multiply_in_pairs(const GemmCall &call, const Task &task, const TaskMemory &memory) {
+  if (multiplies_bf16(call, memory)) {
+    multiply_as<Pairs, Bf16>(call, task, memory, dequantizer_of<Avx512, kLayout, Bf16>());
+  } else {
+    multiply_floats<Avx512, kLayout>(call, task, memory);
+  }
+}
+
+consteval Kernels bf16_kernels() {
+  Kernels kernels = kernels_for<Avx512>("avx512_bf16");
+  for_each_layout([&]<Layout kLayout>() {
+    if constexpr (!is_expanded(kLayout) && !LayoutTraits<kLayout>::kRow.blocks.present()) {
+      kernels.entry(kLayout, ActivationType::floats) = multiply_in_pairs<kLayout>;
+    }
+  });
+  return kernels;
+}
+
 template <class Weights> using OnTiles = TileMultiplication<Avx512, Weights>;
 
-// The dense GEMM keeps no inputs, and stays with the vectors.
 template <Layout kLayout>
 [[gnu::flatten]] void multiply_on_tiles(const GemmCall &call, const Task &task,
                                         const TaskMemory &memory) {
-  const bool in_bf16 = call.input.dtype == DType::bf16 && memory.kept_inputs != nullptr;
+  const bool in_bf16 = multiplies_bf16(call, memory);
   constexpr IntegerBlocks kBlocks = LayoutTraits<kLayout>::kRow.blocks;
   if constexpr (kBlocks.present()) {
     if (!in_bf16 || call.matrix.eight_bit_inputs) {
       return multiply_integer_tiles<Avx512, kLayout>(call, task, memory);
     }
-    const DecodeChunk<Avx512> decode = BlockDecoder<Avx512, kLayout>::decode;
+    const DecodeChunk<Avx512> decode = ChunkDecoder<Avx512, kLayout>::decode;
     OnTiles<BlockWeights<Avx512>>::run(call, task, memory, kBlocks, decode);
   } else if (!in_bf16) {
     multiply_floats<Avx512, kLayout>(call, task, memory);
@@ -175,6 +216,7 @@ consteval Kernels amx_kernels() {
 } // namespace
 
 const Kernels kAvx512Kernels = kernels_for<Avx512>("avx512");
+const Kernels kAvx512Bf16Kernels = bf16_kernels();
 const Kernels kAmxKernels = amx_kernels();
 
 } // namespace moekern::cpu

@@ -20,6 +20,9 @@ bool has_avx512() {
          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
 }
 
+// Intel's processors issue these dot products at no more than half the rate of multiply-adds.
+bool has_fast_bf16() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
+
 const Kernels &best_within(int wanted) {
   if (!has_avx2()) {
     return kPortableKernels;
@@ -27,7 +30,10 @@ const Kernels &best_within(int wanted) {
   if (wanted == MOEKERN_KERNELS_AVX2 || !has_avx512()) {
     return kAvx2Kernels;
   }
-  return wanted == MOEKERN_KERNELS_AVX512 || !amx::obtain() ? kAvx512Kernels : kAmxKernels;
+  if (wanted != MOEKERN_KERNELS_AVX512 && amx::obtain()) {
+    return kAmxKernels;
+  }
+  return has_fast_bf16() ? kAvx512Bf16Kernels : kAvx512Kernels;
 }
 
 #elif defined(__aarch64__)

@@ -114,6 +114,7 @@ template <class Isa> struct Quads {
   static constexpr int dot_limit(int /*largest*/) { return 255; }
   template <int kLimit> static constexpr bool kSignedCodes = true;
   template <int kLimit> static constexpr int kDotWords = 1;
+  static constexpr bool kDotsInRegisters = false;
 
   // Two products fit in 16 bits, since no input is -128.
   template <int kLimit, int kWords>
