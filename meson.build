@@ -16,19 +16,31 @@ add_project_arguments('-Werror=switch', language: 'cpp')
 subdir('src/balance')
 subdir('kernels/cpu')
 
-cuda = get_option('cuda')
-cuda_home = run_command('sh', '-c', 'echo "${CUDA_HOME:-/usr/local/cuda}"', check: true)
-nvcc = find_program('nvcc', cuda_home.stdout().strip() / 'bin/nvcc', required: cuda)
-if nvcc.found()
-  nvcc_banner = run_command(nvcc, '--version', check: true).stdout()
-  nvcc_release = nvcc_banner.split('release ')[1].split(',')[0]
-  cuda = cuda.require(
-    nvcc_release.version_compare('>=12.5'),
-    error_message: f'nvcc is release @nvcc_release@, but must be 12.5 or later',
+with_cuda = false
+if get_option('cuda').allowed() and get_option('wheel_library') == ''
+  cuda_home = run_command('sh', '-c', 'echo "${CUDA_HOME:-/usr/local/cuda}"', check: true)
+  nvcc = find_program('nvcc', cuda_home.stdout().strip() / 'bin/nvcc', required: false)
+  choice = run_command(
+    find_program('python3', native: true),
+    files('package/choose_cuda.py'),
+    nvcc.found() ? ['--nvcc', nvcc.full_path()] : [],
+    get_option('cuda').enabled() ? '--required' : [],
+    meson.is_cross_build() ? '--cross' : [],
+    meson.current_build_dir() / 'nvcc',
+    get_option('gpu_architectures'),
+    check: false,
   )
-  summary('nvcc', f'@nvcc_release@ (12.5 or later is needed)')
+  assert(choice.returncode() == 0, choice.stderr().strip())
+  chosen = choice.stdout().split('\n')
+  with_cuda = chosen[0] != ''
+  if with_cuda
+    nvcc = find_program(chosen[0])
+    architectures = chosen[1].split()
+    summary({'nvcc': chosen[0], 'GPU targets': '@0@ (@1@)'.format(chosen[1], chosen[2])})
+  else
+    warning(chosen[2] + ', so this build is for the CPU alone')
+  endif
 endif
-with_cuda = nvcc.found() and cuda.allowed()
 summary('CUDA back end', with_cuda, bool_yn: true)
 if with_cuda
   subdir('kernels/cuda')
@@ -55,6 +67,7 @@ libmoekern = shared_library(
     '-Wl,-z,nodelete',
     # Binding a symbol at its first call would take kilobytes of the caller's stack.
     '-Wl,-z,now',
+    get_option('private_runtime') ? '-static-libstdc++' : [],
   ],
   link_depends: exports,
   # The ABI check reads signatures and struct layouts from the debug information of src/.
@@ -62,6 +75,23 @@ libmoekern = shared_library(
   version: meson.project_version(),
   install: true,
 )
+if get_option('static')
+  libmoekern_static = custom_target(
+    input: [
+      libmoekern.extract_all_objects(recursive: false),
+      [balance_library, cpu_backend, cpu_instruction_sets, with_cuda ? cuda_backend : []],
+    ],
+    output: 'libmoekern.a',
+    command: [
+      [find_program('package/archive.sh'), '@OUTPUT@', find_program('objcopy'), find_program('ar')],
+      [meson.get_compiler('cpp').cmd_array(), '@INPUT@', with_cuda ? cudart_arguments : []],
+      get_option('private_runtime') ? '-lstdc++' : [],
+    ],
+    install: true,
+    install_dir: get_option('libdir'),
+    install_tag: 'devel',
+  )
+endif
 install_headers('include/moekern.h')
 subdir('package')
 moekern_dep = declare_dependency(link_with: libmoekern, include_directories: 'include')
@@ -73,6 +103,10 @@ endif
 
 if get_option('wheel')
   subdir('package/wheel')
+  subdir_done()
+endif
+
+if not (get_option('examples') or get_option('tests'))
   subdir_done()
 endif
 

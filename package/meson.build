@@ -1,7 +1,13 @@
 # What other builds find an installed moekern by.
+static_needs = (get_option('private_runtime') ? [] : ['stdc++']) + ['m', 'dl', 'pthread', 'rt']
+static_flags = []
+foreach name : static_needs
+  static_flags += '-l' + name
+endforeach
 import('pkgconfig').generate(
   libmoekern,
   description: 'The mixture-of-experts layer of LLM inference',
+  libraries_private: static_flags,
 )
 
 # Meson's own CMake module would make CMake a requirement of this build.
@@ -13,6 +19,7 @@ foreach name : ['moekern-config.cmake', 'moekern-config-version.cmake']
     configuration: {
       'version': meson.project_version(),
       'major': meson.project_version().split('.')[0],
+      'static_needs': ';'.join(static_needs),
       'cmake_folder': get_option('prefix') / cmake_folder,
       'include_folder': get_option('prefix') / get_option('includedir'),
     },

@@ -1,10 +1,10 @@
 """Configures and builds with Meson."""
 
-import ctypes
 import json
 import os
 from pathlib import Path
 
+from package import choose_cuda
 from scripts import fetch
 from scripts.shell import ROOT, prepend, run
 
@@ -14,17 +14,7 @@ LIBRARY = BUILD / "libmoekern.so"
 
 def gpu_architecture() -> str | None:
     """The code that suits the first GPU, if there is one."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceComputeCapability(
-        ctypes.byref(major), ctypes.byref(minor), 0
-    ):
-        return None
-    ampere = "sm_89" if minor.value == 9 else "sm_80"
-    return {8: ampere, 9: "sm_90a", 10: "sm_100", 12: "sm_120"}.get(major.value, "compute_80")
+    return next(iter(choose_cuda.look_at_machine().targets), None)
 
 
 def _architectures(*others: str) -> str:
@@ -51,7 +41,7 @@ def configure_with_tests() -> None:
             "Meson cannot configure the tests. They need Catch2 3.3 or later: from the system, "
             "through micromamba, mamba or conda, or downloaded by subprojects/catch2.wrap"
         )
-        tests = ["-Dtests=true", _architectures("sm_80", "sm_90a"), *search]
+        tests = ["-Dtests=true", "-Dstatic=true", _architectures("sm_80", "sm_90a"), *search]
         run("meson", "setup", "--reconfigure", BUILD, *tests, failure=failure)
 
 

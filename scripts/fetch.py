@@ -87,10 +87,10 @@ def from_conda(folder: str, proof: str, *arguments: str) -> Path | None:
     return prefix / proof if (prefix / proof).exists() else None
 
 
-def program(name: str, folder: str, package: str) -> Path:
-    if fetched := from_conda(folder, f"bin/{name}", package):
+def program(name: str, folder: str, *packages: str) -> Path:
+    if fetched := from_conda(folder, f"bin/{name}", *packages):
         return fetched
-    raise Stop(f"found no {name} ({package}): install it, or micromamba to fetch it with")
+    raise Stop(f"found no {name} ({packages[0]}): install it, or micromamba to fetch it with")
 
 
 def catch2() -> Path | None:

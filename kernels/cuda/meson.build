@@ -4,23 +4,15 @@ cpp = meson.get_compiler('cpp')
 # nvcc knows where its toolkit is, whatever links lead to it.
 nvcc_settings = run_command(nvcc, '--dryrun', '-E', '-x', 'cu', '/dev/null', check: true).stderr()
 cuda_include = nvcc_settings.split('INCLUDES="-I')[1].split('"')[0]
-cudart = cpp.find_library(
-  'cudart_static',
-  dirs: [cuda_include / '../lib', cuda_include / '../lib64'],
-)
+cuda_folders = [cuda_include / '../lib', cuda_include / '../lib64']
+cudart = cpp.find_library('cudart_static', dirs: cuda_folders)
+cudart_arguments = ['-L', cuda_folders[0], '-L', cuda_folders[1], '-lcudart_static']
 cuda_headers = declare_dependency(compile_args: ['-isystem', cuda_include])
 
-architectures = get_option('gpu_architectures')
-assert(architectures.length() > 0, 'gpu_architectures is empty, but must name an architecture')
 gencodes = []
 foreach name : architectures
-  assert(
-    name not in ['sm_100', 'sm_120'] or nvcc_release.version_compare('>=12.8'),
-    f'@name@ needs nvcc 12.8 or later: leave it out of -Dgpu_architectures',
-  )
   gencodes += '-gencode=arch=compute_@0@,code=@1@'.format(name.split('_')[1], name)
 endforeach
-summary('CUDA architectures', ' '.join(architectures))
 
 compile_cuda = generator(
   find_program('python3'),

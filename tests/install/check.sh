@@ -17,6 +17,9 @@ skip() { echo "$*"; exit 77; }
 need() { command -v "$1" >/dev/null || skip "$1 is not installed"; }
 expect() { [[ $2 == "$3" ]] || fail "$1 is '$2', but must be '$3'"; }
 quietly() { "$@" >"$work/log" 2>&1 || fail "$(cat "$work/log")"; }
+ask() {
+  PKG_CONFIG_PATH=$libdir/pkgconfig pkg-config --define-variable=prefix="$prefix" "$@" moekern
+}
 run_client() {
   local output
   output=$("$@")
@@ -52,9 +55,6 @@ check_runtimes() {
 check_pkg_config() {
   need pkg-config
   install_moekern
-  ask() {
-    PKG_CONFIG_PATH=$libdir/pkgconfig pkg-config --define-variable=prefix="$prefix" "$1" moekern
-  }
   expect 'the version' "$(ask --modversion)" "$VERSION"
   ${CC:-cc} $(ask --cflags) minimal.c $(ask --libs) -o client
   run_client env LD_LIBRARY_PATH="$libdir" ./client
@@ -69,6 +69,18 @@ check_cmake() {
     -DCMAKE_FIND_ROOT_PATH_MODE_PACKAGE=ONLY
   quietly cmake --build build
   run_client build/client
+  [[ ! -e $libdir/libmoekern.a ]] || run_client build/static_client
+}
+
+check_static() {
+  need pkg-config
+  install_moekern
+  [[ -e $libdir/libmoekern.a ]] || skip 'this build has no static library'
+  expect 'its other global symbols' \
+    "$(nm --extern-only --defined-only --print-file-name "$libdir/libmoekern.a" | grep -vc ' moekern_')" 0
+  rm "$libdir"/libmoekern.so*
+  ${CC:-cc} minimal.c $(ask --static --cflags --libs) -o client
+  run_client ./client
 }
 
 # All but compiling the library again, which takes minutes.

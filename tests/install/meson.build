@@ -1,9 +1,9 @@
-foreach name : ['runtimes', 'pkg-config', 'cmake', 'subproject']
+foreach name : ['runtimes', 'pkg-config', 'cmake', 'static', 'subproject']
   test(
     'install-' + name,
     find_program('check.sh'),
     args: name,
-    depends: [libmoekern, load],
+    depends: [libmoekern, load, get_option('static') ? libmoekern_static : []],
     env: {
       'MESON': find_program('meson').full_path(),
       'SOURCE': meson.project_source_root(),

@@ -16,3 +16,8 @@ find_package(moekern ${VERSION} EXACT REQUIRED)
 
 add_executable(client minimal.c)
 target_link_libraries(client PRIVATE moekern::moekern)
+
+if(TARGET moekern::static)
+  add_executable(static_client minimal.c)
+  target_link_libraries(static_client PRIVATE moekern::static)
+endif()
