@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from textwrap import wrap
 
 from scripts.header import Header, Variable, read
@@ -145,7 +146,7 @@ def go(header: Header) -> Iterator[str]:
         return f"const (\n{''.join(lines)})"
 
     yield "// Code generated from moekern.h by ./dev declarations. DO NOT EDIT.\n"
-    yield 'package moekern\n\n// #include <moekern.h>\nimport "C"\n'
+    yield 'package moekern\n\n// #include "abi.h"\nimport "C"\n'
     yield "// Version is the header's: major * 1000000 + minor * 1000 + patch. StackBytes is what"
     yield "// a call may need of its thread's stack, not the goroutine's. The rest are limits."
     yield block(list(header.macros))
@@ -153,6 +154,46 @@ def go(header: Header) -> Iterator[str]:
         kind = _enum_doc(prefix).split()[0]
         yield f"\n// {_enum_doc(prefix)}\ntype {kind} int32\n"
         yield block([f"MOEKERN_{prefix}_{name}" for name in members], f" {kind}")
+
+
+def go_abi(header: Header) -> Iterator[str]:
+    def declared(of: Variable, name: str) -> str:
+        text = f"{of.base} "
+        for depth, const in enumerate(of.pointers):
+            text = f"{text}{'const ' * const}*" if depth else f"{'const ' * const}{text}*"
+        if of.parameters is not None:
+            name += f"({', '.join(declared(p, p.name) for p in of.parameters) or 'void'})"
+        return text + name + (f"[{of.length}]" if of.length else "")
+
+    def for_cgo(of: Variable) -> Variable:
+        if (of.base, len(of.pointers)) != ("void", 1):
+            return of
+        return Variable(of.name, "uintptr_t") if of.name == "stream" else replace(of, base="char")
+
+    yield f"""// {NOTICE}
+// Its declarations, so that the module builds where the library is not installed.
+// clang-format off
+#pragma once\n\n#include <stddef.h>\n#include <stdint.h>\n"""
+    yield from (f"#define {name} {value}" for name, value in header.constants.items())
+    for name, kind in header.types.items():
+        if isinstance(kind, list):
+            fields = "".join(f"  {declared(field, field.name)};\n" for field in kind)
+            yield f"\ntypedef struct {name} {{\n{fields}}} {name};"
+        else:
+            yield f"\ntypedef {declared(kind, name if kind.parameters is None else f'(*{name})')};"
+    yield "\n// library.go fills the table with the functions of these names.\n#define GO_NAMES \\"
+    yield " \\\n".join(f'  "{name} "' for name in header.functions)
+    yield f"""extern void *moekern_go_functions[{len(header.functions)}];
+
+// A stream is an integer here: Go aborts if it finds a pointer as small as CUDA's 0x1 or 0x2 on a
+// goroutine's stack. Memory is a char *: for a void *, cgo checks all of the object around it."""
+    for index, (name, function) in enumerate(header.functions.items()):
+        given = function.parameters or ()
+        ours = replace(function, parameters=tuple(map(for_cgo, given)))
+        values = ", ".join("(void *)" * (for_cgo(p) != p) + p.name for p in given)
+        yield f"static inline {declared(ours, name)} {{"
+        yield f"  {declared(function, '(*function)')} = moekern_go_functions[{index}];"
+        yield f"  return function({values});\n}}"
 
 
 def layouts(header: Header) -> Iterator[str]:
@@ -180,6 +221,7 @@ WRITERS: dict[str, Callable[[Header], Iterator[str]]] = {
     "bindings/rust/src/sys/declarations.rs": rust,
     "bindings/rust/src/enums.rs": rust_enums,
     "bindings/go/constants.go": go,
+    "bindings/go/abi.h": go_abi,
     "src/core/layouts.h": layouts,
 }
 

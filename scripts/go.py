@@ -1,13 +1,11 @@
 """Runs Go with the strictest checks: `python3 -m scripts.go LIBRARY ARGUMENTS...`."""
 
-import hashlib
 import os
-import shlex
 import shutil
 from pathlib import Path
 
 from scripts import fetch
-from scripts.shell import HEADER, ROOT, Missing, main, output, succeeds
+from scripts.shell import ROOT, Missing, main, output, prepend, succeeds
 
 MODULE = ROOT / "bindings/go"
 
@@ -28,13 +26,11 @@ def is_formatted() -> bool:
 
 def go(library: str, *arguments: str) -> bool:
     """Tests and vet get the same flags, so that the standard library is compiled once."""
-    folder = Path(library).resolve().parent
-    digest = hashlib.sha256(HEADER.read_bytes()).hexdigest()  # Go's cache does not watch it
+    prepend("LD_LIBRARY_PATH", Path(library).resolve().parent)
     variables = {
         "CC": os.environ.get("CC", "cc"),
-        "CGO_CFLAGS": shlex.join([f"-I{HEADER.parent}", f"-DHEADER_{digest}"]),
         "CGO_ENABLED": "1",
-        "CGO_LDFLAGS": shlex.join([f"-L{folder}", f"-Wl,-rpath,{folder}"]),
+        "CGO_LDFLAGS": "-Wl,-rpath,$ORIGIN",  # for library_test.go
         "GOCACHE": str(fetch.TOOLS / "go-cache"),
         "GOEXPERIMENT": "cgocheck2",
         "GOFLAGS": "-race -buildvcs=false '-gcflags=all=-N -l -dwarf=false'",

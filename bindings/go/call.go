@@ -1,6 +1,6 @@
 package moekern
 
-// #include <moekern.h>
+// #include "abi.h"
 import "C"
 
 import (
@@ -132,8 +132,11 @@ func array[From, To any](c *call, list []From, convert func(From) To) *To {
 	return &converted[0]
 }
 
-// try calls into the library, unless an argument was refused.
+// try calls into the library, unless there is none or an argument was refused.
 func (c *call) try(function func(*C.moekern_error)) error {
+	if err := needLibrary(); err != nil {
+		return err
+	}
 	if c.refusal != nil {
 		return c.refusal
 	}

@@ -2,7 +2,7 @@
 
 package moekern
 
-// #include <moekern.h>
+// #include "abi.h"
 import "C"
 
 // Version is the header's: major * 1000000 + minor * 1000 + patch. StackBytes is what

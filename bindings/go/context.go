@@ -1,6 +1,6 @@
 package moekern
 
-// #include "streams.h"
+// #include "abi.h"
 import "C"
 
 import (
@@ -108,7 +108,7 @@ func (ctx *Context) Copy(destination, source Memory, s Stream) error {
 	}
 	to, from := c.hold("destination", destination), c.hold("source", source)
 	return c.run(func(e *C.moekern_error) {
-		C.go_moekern_context_copy(context, (*C.char)(to), (*C.char)(from), C.size_t(source.bytes), stream, e)
+		C.moekern_context_copy(context, (*C.char)(to), (*C.char)(from), C.size_t(source.bytes), stream, e)
 	})
 }
 
@@ -116,7 +116,7 @@ func (ctx *Context) Copy(destination, source Memory, s Stream) error {
 func (ctx *Context) Synchronize(s Stream) error {
 	var c call
 	context, stream := c.context(ctx), c.stream(s)
-	return c.run(func(e *C.moekern_error) { C.go_moekern_context_synchronize(context, stream, e) })
+	return c.run(func(e *C.moekern_error) { C.moekern_context_synchronize(context, stream, e) })
 }
 
 // Stream orders work. The zero value is CUDA's default stream, and suits the CPU.
@@ -151,7 +151,7 @@ func (ctx *Context) WithThreadStream(work func(Stream) error) (err error) {
 		s.raw = perThreadStream
 	}
 	defer func() {
-		waited := c.run(func(e *C.moekern_error) { C.go_moekern_context_synchronize(context, C.uintptr_t(s.raw), e) })
+		waited := c.run(func(e *C.moekern_error) { C.moekern_context_synchronize(context, C.uintptr_t(s.raw), e) })
 		if waited != nil {
 			err = errors.Join(err, waited)
 		}

@@ -1,6 +1,6 @@
 package moekern
 
-// #include "streams.h"
+// #include "abi.h"
 import "C"
 
 import (
@@ -149,14 +149,14 @@ func (a *DispatchArgs) c(c *call) *C.moekern_dispatch_args {
 func (x *Exchange) Dispatch(args DispatchArgs, s Stream) error {
 	var c call
 	exchange, a, stream := c.useExchange(x), args.c(&c), c.stream(s)
-	return c.run(func(e *C.moekern_error) { C.go_moekern_exchange_dispatch(exchange, a, stream, e) })
+	return c.run(func(e *C.moekern_error) { C.moekern_exchange_dispatch(exchange, a, stream, e) })
 }
 
 // Combine enqueues a step that brings the last dispatch's results back and sums them.
 func (x *Exchange) Combine(args CombineArgs, s Stream) error {
 	var c call
 	exchange, a, stream := c.useExchange(x), args.c(&c), c.stream(s)
-	return c.run(func(e *C.moekern_error) { C.go_moekern_exchange_combine(exchange, a, stream, e) })
+	return c.run(func(e *C.moekern_error) { C.moekern_exchange_combine(exchange, a, stream, e) })
 }
 
 // SumArgs are those of [Exchange.Sum].
@@ -177,5 +177,5 @@ func (a *SumArgs) c(c *call) *C.moekern_sum_args {
 func (x *Exchange) Sum(args SumArgs, s Stream) error {
 	var c call
 	exchange, a, stream := c.useExchange(x), args.c(&c), c.stream(s)
-	return c.run(func(e *C.moekern_error) { C.go_moekern_exchange_sum(exchange, a, stream, e) })
+	return c.run(func(e *C.moekern_error) { C.moekern_exchange_sum(exchange, a, stream, e) })
 }

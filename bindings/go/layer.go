@@ -1,6 +1,6 @@
 package moekern
 
-// #include "streams.h"
+// #include "abi.h"
 import "C"
 
 // Layer is an immutable layer. Goroutines may share it, each with its own workspace.
@@ -153,5 +153,5 @@ func (l *Layer) Plan(args LayerArgs) (string, error) {
 func (l *Layer) Run(w *Workspace, args LayerArgs, s Stream) error {
 	var c call
 	layer, workspace, a, stream := c.layer(l), c.workspace(w), args.c(&c), c.stream(s)
-	return c.run(func(e *C.moekern_error) { C.go_moekern_layer_run(layer, workspace, a, stream, e) })
+	return c.run(func(e *C.moekern_error) { C.moekern_layer_run(layer, workspace, a, stream, e) })
 }

@@ -1,6 +1,6 @@
 package moekern
 
-// #include <moekern.h>
+// #include "abi.h"
 import "C"
 
 import (
@@ -28,9 +28,9 @@ type Memory struct {
 	owner *handle // nil unless it is the library's memory
 }
 
-// Element is a type that tensors are kept in: uint16 for bf16 and f16, uint8 for narrower ones.
+// Element is a type that tensors are kept in: uint16 for bf16 and f16, uint8 for narrower floats.
 type Element interface {
-	~uint8 | ~uint16 | ~int32 | ~uint32 | ~int64 | ~float32
+	~int8 | ~uint8 | ~uint16 | ~int32 | ~uint32 | ~int64 | ~float32
 }
 
 // Host is a slice's own memory, pinned for as long as the library uses it. A CUDA context takes

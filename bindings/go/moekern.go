@@ -3,18 +3,27 @@
 // It covers all of moekern.h, which is the reference for shapes, formats and limits. Names are
 // the header's in Go's case, and the zero value of every field is its default.
 //
+// The first call loads the library. Without one, calls fail with [StatusUnavailable]: see [Load].
+//
 // Any goroutine may make any call, Close included. Work that can run at the same time needs a
 // [Workspace] each. Handles have no finalizers: one that is never closed is never freed.
 package moekern
 
-// #cgo LDFLAGS: -lmoekern
-// #include <moekern.h>
+// #include "abi.h"
 import "C"
 
-import "strings"
+import (
+	"fmt"
+	"strings"
+)
 
-// LibraryVersion is the [Version] that the loaded library was built with.
-func LibraryVersion() int { return int(C.moekern_version()) }
+// LibraryVersion is the [Version] that the loaded library was built with, or 0 if there is none.
+func LibraryVersion() int {
+	if needLibrary() != nil {
+		return 0
+	}
+	return int(C.moekern_version())
+}
 
 // LibraryInfo says what the loaded library holds, and what it finds on this machine.
 type LibraryInfo struct {
@@ -45,7 +54,15 @@ func DescribeLibrary() (LibraryInfo, error) {
 }
 
 // Error makes a status a target for errors.Is.
-func (s Status) Error() string { return C.GoString(C.moekern_status_name(C.int(s))) }
+func (s Status) Error() string {
+	switch {
+	case loaded.Load():
+		return C.GoString(C.moekern_status_name(C.int(s)))
+	case s == StatusUnavailable:
+		return "unavailable"
+	}
+	return fmt.Sprintf("status %d", int32(s))
+}
 
 // Error is the failure of a call.
 type Error struct {

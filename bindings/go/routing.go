@@ -1,6 +1,6 @@
 package moekern
 
-// #include "streams.h"
+// #include "abi.h"
 import "C"
 
 // ExpertRange is the experts from First to First + Count - 1.
@@ -114,7 +114,7 @@ func (a *RouteArgs) c(c *call) *C.moekern_route_args {
 func (ctx *Context) Route(args RouteArgs, s Stream) error {
 	var c call
 	context, a, stream := c.context(ctx), args.c(&c), c.stream(s)
-	return c.run(func(e *C.moekern_error) { C.go_moekern_route(context, a, stream, e) })
+	return c.run(func(e *C.moekern_error) { C.moekern_route(context, a, stream, e) })
 }
 
 // RebalanceArgs are those of [Rebalance], all in host memory.

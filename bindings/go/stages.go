@@ -1,6 +1,6 @@
 package moekern
 
-// #include "streams.h"
+// #include "abi.h"
 import "C"
 
 // Alignment is routes sorted by expert, in blocks that each belong to one.
@@ -72,7 +72,7 @@ func (ctx *Context) AlignScratchSize(args AlignArgs) (int, error) {
 func (w *Workspace) Align(args AlignArgs, s Stream) error {
 	var c call
 	workspace, a, stream := c.workspace(w), args.c(&c), c.stream(s)
-	return c.run(func(e *C.moekern_error) { C.go_moekern_align(workspace, a, stream, e) })
+	return c.run(func(e *C.moekern_error) { C.moekern_align(workspace, a, stream, e) })
 }
 
 // QuantizeArgs are those of [Context.Quantize].
@@ -99,7 +99,7 @@ func (a *QuantizeArgs) c(c *call) *C.moekern_quantize_args {
 func (ctx *Context) Quantize(args QuantizeArgs, s Stream) error {
 	var c call
 	context, a, stream := c.context(ctx), args.c(&c), c.stream(s)
-	return c.run(func(e *C.moekern_error) { C.go_moekern_quantize(context, a, stream, e) })
+	return c.run(func(e *C.moekern_error) { C.moekern_quantize(context, a, stream, e) })
 }
 
 // GEMMArgs are those of [Workspace.GEMM].
@@ -153,7 +153,7 @@ func (ctx *Context) GEMMScratchSize(args GEMMArgs) (int, error) {
 func (w *Workspace) GEMM(args GEMMArgs, s Stream) error {
 	var c call
 	workspace, a, stream := c.workspace(w), args.c(&c), c.stream(s)
-	return c.run(func(e *C.moekern_error) { C.go_moekern_gemm(workspace, a, stream, e) })
+	return c.run(func(e *C.moekern_error) { C.moekern_gemm(workspace, a, stream, e) })
 }
 
 // CombineArgs are those of [Context.Combine] and [Exchange.Combine].
@@ -188,7 +188,7 @@ func (a *CombineArgs) c(c *call) *C.moekern_combine_args {
 func (ctx *Context) Combine(args CombineArgs, s Stream) error {
 	var c call
 	context, a, stream := c.context(ctx), args.c(&c), c.stream(s)
-	return c.run(func(e *C.moekern_error) { C.go_moekern_combine(context, a, stream, e) })
+	return c.run(func(e *C.moekern_error) { C.moekern_combine(context, a, stream, e) })
 }
 
 // LinearArgs are those of [Context.Linear].
@@ -227,5 +227,5 @@ func (a *LinearArgs) c(c *call) *C.moekern_linear_args {
 func (ctx *Context) Linear(args LinearArgs, s Stream) error {
 	var c call
 	context, a, stream := c.context(ctx), args.c(&c), c.stream(s)
-	return c.run(func(e *C.moekern_error) { C.go_moekern_linear(context, a, stream, e) })
+	return c.run(func(e *C.moekern_error) { C.moekern_linear(context, a, stream, e) })
 }

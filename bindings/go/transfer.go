@@ -1,6 +1,6 @@
 package moekern
 
-// #include <moekern.h>
+// #include "abi.h"
 // extern int moekernGoAllToAll(void *user, moekern_transfer *transfer);
 import "C"
 
@@ -67,7 +67,7 @@ func (t transport) carry(transfer *C.moekern_transfer) (err error) {
 		}
 		return list
 	}
-	// Read as an integer, for the reason in streams.h.
+	// Read as an integer, for the reason in abi.h.
 	stream := Stream{raw: *(*uintptr)(unsafe.Pointer(&transfer.stream))}
 	if stream.raw == perThreadStream { // a callback stays on its thread
 		stream = stream.onThisThread()

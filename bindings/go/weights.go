@@ -1,6 +1,6 @@
 package moekern
 
-// #include "streams.h"
+// #include "abi.h"
 import "C"
 
 // Matrix is one weight matrix per expert, N outputs by K inputs.
@@ -129,14 +129,14 @@ func (ctx *Context) PackMeasure(matrix Matrix, bytes Tensor, s Stream) error {
 	var c call
 	context, m, stream := c.context(ctx), matrix.c(&c), c.stream(s)
 	b := pinned(&c, c.tensor("bytes", bytes))
-	return c.run(func(e *C.moekern_error) { C.go_moekern_pack_measure(context, m, b, stream, e) })
+	return c.run(func(e *C.moekern_error) { C.moekern_pack_measure(context, m, b, stream, e) })
 }
 
 // Pack enqueues the copy of a four-bit or lossless matrix into its Packed.
 func (ctx *Context) Pack(matrix Matrix, s Stream) error {
 	var c call
 	context, m, stream := c.context(ctx), matrix.c(&c), c.stream(s)
-	return c.run(func(e *C.moekern_error) { C.go_moekern_pack(context, m, stream, e) })
+	return c.run(func(e *C.moekern_error) { C.moekern_pack(context, m, stream, e) })
 }
 
 // RepackArgs are those of [Context.Repack].
@@ -159,5 +159,5 @@ func (a *RepackArgs) c(c *call) *C.moekern_repack_args {
 func (ctx *Context) Repack(args RepackArgs, s Stream) error {
 	var c call
 	context, a, stream := c.context(ctx), args.c(&c), c.stream(s)
-	return c.run(func(e *C.moekern_error) { C.go_moekern_repack(context, a, stream, e) })
+	return c.run(func(e *C.moekern_error) { C.moekern_repack(context, a, stream, e) })
 }

@@ -16,19 +16,22 @@ from scripts.shell import HEADER, ROOT, output
 DECLARED = read()
 
 
-@pytest.fixture(scope="module")
-def facts(tmp_path_factory: pytest.TempPathFactory) -> dict[str, int]:
+def probe(header: Path, folder: Path) -> dict[str, int]:
     """What the C compiler makes of each constant, size and offset, by its C expression."""
     expressions = list(DECLARED.constants)
     for name, fields in DECLARED.structs.items():
         expressions.append(f"sizeof({name})")
         expressions += [f"offsetof({name}, {field.name})" for field in fields]
     lines = "".join(f'printf("%ld\\n", (long){each});\n' for each in expressions)
-    folder = tmp_path_factory.mktemp("probe")
     (folder / "probe.c").write_text(f"#include <stdio.h>\nint main(void) {{\n{lines}}}\n")
     compiler = shlex.split(os.environ.get("CC", "cc"))
-    output(*compiler, "-include", HEADER, folder / "probe.c", "-o", folder / "probe")
+    output(*compiler, "-include", header, folder / "probe.c", "-o", folder / "probe")
     return dict(zip(expressions, map(int, output(folder / "probe").split()), strict=True))
+
+
+@pytest.fixture(scope="module")
+def facts(tmp_path_factory: pytest.TempPathFactory) -> dict[str, int]:
+    return probe(HEADER, tmp_path_factory.mktemp("probe"))
 
 
 @pytest.mark.parametrize("path", WRITERS)
@@ -69,6 +72,10 @@ def test_python_agrees_with_the_c_compiler(facts: dict[str, int]) -> None:
         for field, _ in struct._fields_:
             ours[f"offsetof({name}, {field})"] = getattr(struct, field).offset
     assert ours == facts
+
+
+def test_go_agrees_with_the_c_compiler(facts: dict[str, int], tmp_path: Path) -> None:
+    assert probe(ROOT / "bindings/go/abi.h", tmp_path) == facts
 
 
 def test_rust_agrees_with_the_c_compiler(facts: dict[str, int], tmp_path: Path) -> None:

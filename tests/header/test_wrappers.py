@@ -27,7 +27,7 @@ def test_rust_uses_every_function_choice_and_answer() -> None:
 
 
 def test_go_calls_every_function() -> None:
-    called = re.findall(r"C\.(?:go_)?(moekern_\w+)\(", code("bindings/go/*.go"))
+    called = re.findall(r"C\.(moekern_\w+)\(", code("bindings/go/*.go"))
     assert DECLARED.functions.keys() - called == set()
 
 
