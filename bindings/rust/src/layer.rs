@@ -3,6 +3,7 @@ use crate::{
     Bank, Context, Error, Exchange, Matrix, Norm, Result, Routing, Stream, Tensor, TensorMut,
     TokenRouting, Weighting, Workspace, sys,
 };
+use std::{panic::RefUnwindSafe, ptr::NonNull};
 
 mirror! {
     /// Projections around the routed experts.
@@ -56,12 +57,49 @@ mirror! {
     }
 }
 
-/// A planned layer, which borrows its weights for `'w`. Threads may share it.
+/// A `Box` that may move while its contents are borrowed.
+#[derive(Debug)]
+struct Owned(NonNull<dyn Send + Sync>);
+
+// SAFETY: so are its contents.
+unsafe impl Send for Owned {}
+// SAFETY: as above.
+unsafe impl Sync for Owned {}
+impl RefUnwindSafe for Owned {}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: it came from a box, and what borrowed it is gone.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+/// A planned layer, which borrows its weights for `'w` or [owns](Layer::owning) them.
+/// Threads may share it.
 #[derive(Debug)]
 pub struct Layer<'w> {
     context: Context,
     handle: sys::moekern_layer,
     load: TensorMut<'w>,
+    weights: Option<Owned>,
+}
+
+impl Layer<'static> {
+    /// A layer that keeps `weights`, such as buffers or a mapped file, and drops them with itself.
+    /// `describe` makes its options from them. Layers share weights through an `Arc`.
+    pub fn owning<W: Send + Sync + 'static>(
+        context: &Context,
+        weights: W,
+        describe: impl for<'w> FnOnce(&'w mut W) -> Result<LayerOptions<'w>>,
+    ) -> Result<Self> {
+        let mut place = NonNull::from(Box::leak(Box::new(weights)));
+        let owned = Owned(place);
+        // SAFETY: `describe` cannot keep the borrow, so only the layer has it, and `owned` is
+        // dropped after the layer's handle is destroyed.
+        let mut layer = Self::new(context, describe(unsafe { place.as_mut() })?)?;
+        layer.weights = Some(owned);
+        Ok(layer)
+    }
 }
 
 impl<'w> Layer<'w> {
@@ -75,6 +113,7 @@ impl<'w> Layer<'w> {
             context: context.clone(),
             handle,
             load,
+            weights: None,
         })
     }
 

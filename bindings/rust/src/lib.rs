@@ -5,6 +5,9 @@
 //!
 //! Safe calls return when their work is done. Work that is only enqueued, and memory that is not
 //! a slice or a [`Buffer`], need `unsafe`: see [`Stream::from_raw`] and [`Tensor::from_raw`].
+//!
+//! The crate compiles on every platform. Where the library is missing or cannot run, calls give
+//! [`Status::Unavailable`].
 
 pub mod sys;
 
@@ -29,16 +32,16 @@ pub use {
     stages::*, tensor::*, weights::*,
 };
 
-use std::{ffi::CString, os::unix::ffi::OsStrExt, path::Path};
+use std::{ffi::CString, path::Path};
 
 /// Uses the library at `path`, in place of the one that the system's loader would find.
-/// It is refused once a library is in use, which with the feature `link` is always.
+/// It is refused once a library is in use, which with the feature `link` or `vendored` is always.
 ///
 /// # Safety
 /// If the file exists it must be a build of libmoekern: loading runs its code.
 pub unsafe fn load(path: impl AsRef<Path>) -> Result<()> {
     let path = path.as_ref();
-    let text = CString::new(path.as_os_str().as_bytes())
+    let text = CString::new(path.as_os_str().as_encoded_bytes())
         .map_err(|_| Error::invalid(format!("path is {path:?}, but must hold no NUL")))?;
     // SAFETY: the caller's promise.
     unsafe { sys::load(&text) }

@@ -144,6 +144,21 @@ macro_rules! enums {
             }
         }
 
+        impl std::str::FromStr for $name {
+            type Err = $crate::Error;
+
+            /// From the header's name for it, which `moekern inspect --json` gives.
+            fn from_str(name: &str) -> $crate::Result<Self> {
+                match name {
+                    $(stringify!($constant) => Ok(Self::$variant),)*
+                    _ => Err($crate::Error::invalid(format!(
+                        "the name is {name:?}, but must be one of {}",
+                        [$(stringify!($constant)),*].join(", ")
+                    ))),
+                }
+            }
+        }
+
         impl $crate::lower::Lower<i32> for $name {
             fn lower(&self, _: &mut $crate::lower::Frame, _: &str) -> $crate::Result<i32> {
                 Ok(*self as i32)

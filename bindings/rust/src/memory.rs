@@ -15,17 +15,23 @@ mod sealed {
 }
 use sealed::{Number, Region};
 
-/// What a tensor can borrow: a [`Buffer`], or a slice, array or `Vec` of `u8`, `u16`, `u32`,
-/// `i32`, `i64` or `f32`. Values in bf16, f16 and fp8 go as their bits.
+/// What a tensor can borrow: a [`Buffer`], or a slice, array or `Vec` of `i8`, `u8`, `u16`,
+/// `u32`, `i32`, `i64` or `f32`, and with the feature `half` of its `bf16` or `f16`. Other floats
+/// go as their bits.
 pub trait Memory: Region {}
 impl<T: Region + ?Sized> Memory for T {}
 
+impl Number for i8 {}
 impl Number for u8 {}
 impl Number for u16 {}
 impl Number for u32 {}
 impl Number for i32 {}
 impl Number for i64 {}
 impl Number for f32 {}
+#[cfg(feature = "half")]
+impl Number for half::bf16 {}
+#[cfg(feature = "half")]
+impl Number for half::f16 {}
 
 macro_rules! host_memory {
     ($type:ty $(, $length:ident)?) => {

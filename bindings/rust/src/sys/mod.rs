@@ -1,11 +1,10 @@
 //! The whole C ABI under its own names. `moekern.h` is its manual.
 //!
-//! Call it through [`functions`], or with the feature `link` also directly.
+//! Call it through [`functions`], or with the feature `link` on Linux also directly.
 #![allow(non_camel_case_types)]
 
-use crate::{Error, Result, Status};
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr::NonNull;
+use crate::{Error, Result};
+use std::ffi::CStr;
 use std::sync::OnceLock;
 
 macro_rules! structure {
@@ -26,8 +25,7 @@ macro_rules! structure {
 
 macro_rules! functions {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
-        #[cfg(feature = "link")]
-        #[link(name = "moekern")]
+        #[cfg(all(feature = "link", target_os = "linux"))]
         unsafe extern "C" {
             $(pub fn $name($($argument: $type),*) -> $result;)*
         }
@@ -38,13 +36,15 @@ macro_rules! functions {
         }
 
         impl Functions {
-            #[cfg(feature = "link")]
+            #[cfg(all(feature = "link", target_os = "linux"))]
             pub(super) const LINKED: Self = Self { $($name),* };
 
+            #[cfg(target_os = "linux")]
             pub(super) unsafe fn find(library: *mut c_void) -> crate::Result<Self> {
+                use super::loader::symbol;
                 // SAFETY: the caller vouches that these symbols are the header's.
                 unsafe {
-                    Ok(Self { $($name: super::symbol(library, concat!(stringify!($name), "\0"))?),* })
+                    Ok(Self { $($name: symbol(library, concat!(stringify!($name), "\0"))?),* })
                 }
             }
         }
@@ -55,18 +55,21 @@ macro_rules! functions {
 mod declarations;
 pub use declarations::*;
 
-#[link(name = "dl")]
-unsafe extern "C" {
-    fn dlopen(path: *const c_char, flags: c_int) -> *mut c_void;
-    fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
-    fn dlerror() -> *mut c_char;
+#[cfg(target_os = "linux")]
+mod loader;
+#[cfg(target_os = "linux")]
+use loader::open;
+
+#[cfg(not(target_os = "linux"))]
+unsafe fn open(_: &CStr) -> Result<Functions> {
+    let message = "the moekern library runs only on Linux";
+    Err(Error::new(crate::Status::Unavailable, message.into()))
 }
-const RTLD_NOW: c_int = 2;
 
 // One library for the process, so that no handle can reach a copy that did not make it.
-#[cfg(not(feature = "link"))]
+#[cfg(not(all(feature = "link", target_os = "linux")))]
 static LIBRARY: OnceLock<Functions> = OnceLock::new();
-#[cfg(feature = "link")]
+#[cfg(all(feature = "link", target_os = "linux"))]
 static LIBRARY: std::sync::LazyLock<OnceLock<Functions>> =
     std::sync::LazyLock::new(|| Functions::LINKED.into());
 
@@ -87,28 +90,4 @@ pub(crate) unsafe fn load(path: &CStr) -> Result<()> {
         )));
     }
     Ok(())
-}
-
-unsafe fn open(path: &CStr) -> Result<Functions> {
-    // SAFETY: the caller vouches for the file, which is never closed.
-    unsafe { Functions::find(or_loader_error(dlopen(path.as_ptr(), RTLD_NOW))?) }
-}
-
-unsafe fn symbol<F>(library: *mut c_void, name: &str) -> Result<F> {
-    // SAFETY: `name` ends with a NUL, and `F` is the type of that function.
-    unsafe {
-        let address = or_loader_error(dlsym(library, name.as_ptr().cast()))?;
-        Ok(std::mem::transmute_copy(&address))
-    }
-}
-
-fn or_loader_error(found: *mut c_void) -> Result<*mut c_void> {
-    if !found.is_null() {
-        return Ok(found);
-    }
-    // SAFETY: dlerror gives NULL, or a string that lasts until this thread calls the loader again.
-    let reason = unsafe { NonNull::new(dlerror()).map(|text| CStr::from_ptr(text.as_ptr())) };
-    let reason = reason.unwrap_or_default().to_string_lossy();
-    let message = format!("cannot load the moekern library: {reason}");
-    Err(Error::new(Status::Unavailable, message))
 }

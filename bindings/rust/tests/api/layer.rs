@@ -155,6 +155,49 @@ fn its_four_bit_weights_may_be_packed_for_e4m3() -> Result<()> {
 }
 
 #[test]
+fn it_may_own_its_weights_and_its_load() -> Result<()> {
+    let (context, model, mut y) = (cpu(), std::sync::Arc::new(Model::new()), [0.0; T * H]);
+    let owning = |top_k| {
+        Layer::owning(&context, (model.clone(), [0i32; E]), |(model, load)| {
+            let load = TensorMut::new(load, I32, &[E])?;
+            Ok(LayerOptions {
+                banks: vec![model.bank(0..E)?],
+                routing: Some(Routing {
+                    top_k,
+                    load,
+                    ..default()
+                }),
+                ..default()
+            })
+        })
+    };
+    let users = || std::sync::Arc::strong_count(&model);
+    assert_refused(owning(E + 1), "top_k");
+    assert_eq!(users(), 1);
+
+    let layer = owning(K)?;
+    let mut layer = std::thread::spawn(move || layer).join().unwrap();
+    let workspace = &mut workspace(&context, &layer)?;
+    layer.run(workspace, model.args(&mut y)?, Stream::BLOCKING)?;
+    model.assert_gives(&y);
+    let (logits, mut load) = ([0f32, 1.0, 0.0, 1.0].repeat(T), [0i32; E]);
+    let seen = TensorMut::new(&mut load, I32, &[E])?;
+    context.copy(layer.load(), seen.as_tensor(), Stream::BLOCKING)?;
+    let args = LayerArgs {
+        logits: Tensor::new(&logits, F32, &[T, E])?,
+        ids: default(),
+        weights: default(),
+        ..model.args(&mut y)?
+    };
+    layer.run(workspace, args, Stream::BLOCKING)?;
+    context.copy(seen, layer.load().as_tensor(), Stream::BLOCKING)?;
+    assert_eq!((load, users()), ([0, T as i32, 0, T as i32], 2));
+    drop(layer);
+    assert_eq!(users(), 1);
+    Ok(())
+}
+
+#[test]
 fn it_runs_in_place() -> Result<()> {
     let (context, model) = (cpu(), Model::new());
     let (layer, mut y) = (model.layer(&context)?, model.x.clone());

@@ -1,6 +1,7 @@
 //! The safe layer against the real library, on the CPU unless a test says otherwise.
 
 mod exchange;
+mod formats;
 mod layer;
 mod memory;
 mod stages;
@@ -148,6 +149,12 @@ fn every_status_has_a_variant() -> Result<()> {
     }
     assert_eq!(Status::InvalidArgument.name()?, "invalid argument");
     Ok(())
+}
+
+#[test]
+fn constants_are_read_from_their_names() {
+    assert_eq!("MOEKERN_ENCODING_GGUF_Q8_0".parse(), Ok(Encoding::GgufQ8_0));
+    assert_refused("SOFTMAX".parse::<Score>(), "one of MOEKERN_SCORE_SOFTMAX, ");
 }
 
 #[test]
