@@ -14,8 +14,10 @@
 #include "kernels/formats/traits.h"
 
 // Unrolled, a decoder's codes and scales can stay in registers.
-#ifdef __CUDACC__
+#if defined(__CUDA_ARCH__)
 #define MOEKERN_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define MOEKERN_UNROLL // nvcc's host pass takes neither pragma.
 #else
 #define MOEKERN_UNROLL _Pragma("GCC unroll 16")
 #endif
