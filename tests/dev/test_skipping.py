@@ -34,7 +34,7 @@ def test_catch2(tags: str, required: bool, status: int, tmp_path: Path) -> None:
     [("cuda", False, SKIPPED), ("cuda", True, 1), ("cpu", True, 0)],
 )
 def test_a_c_program(backend: str, required: bool, status: int) -> None:
-    command = ["tests/needs_gpu.sh", BUILD / "tests/kept/client-0.1", backend]
+    command = ["tests/needs_gpu.sh", BUILD / "tests/kept/client-next", backend]
     assert without_gpu(*command, required=required).returncode == status
 
 

@@ -41,15 +41,18 @@ extern float token_rows[TOKENS * WIDTH], route_rows[ROUTES * WIDTH], output_rows
 void work_out_answers(void);
 moekern_tensor token_tensor(void);
 moekern_matrix *plain_matrix(moekern_tensor values);
+moekern_matrix *diagonal(int experts, int outputs, int shift, int growth);
 moekern_bank *model_bank(void);
 moekern_routing *model_routing(void);
+moekern_layer_options *model_options(void);
 /* Runs it through `exchange`, unless that is null. */
 void check_layer(moekern_exchange exchange);
 void check_layer_refusals(void);
 
-/* ---- stages.c and exchange.c ---- */
+/* ---- stages.c, exchange.c and since_0_2.c ---- */
 
 void check_stages(void);
 void check_exchange(void);
+void check_since_0_2(int on_gpu);
 
 #endif

@@ -37,7 +37,7 @@ moekern_matrix *plain_matrix(moekern_tensor values) {
 }
 
 /* Output n of expert e is input n + shift, times 1 + e * growth. */
-static moekern_matrix *diagonal(int experts, int outputs, int shift, int growth) {
+moekern_matrix *diagonal(int experts, int outputs, int shift, int growth) {
   static float values[EXPERTS * WIDTH * WIDTH];
   int row;
   memset(values, 0, sizeof values);
@@ -69,7 +69,7 @@ moekern_routing *model_routing(void) {
   return routing;
 }
 
-static moekern_layer_options *model_options(void) {
+moekern_layer_options *model_options(void) {
   static const moekern_bank *banks[1];
   moekern_layer_options *options = NEW(moekern_layer_options);
   banks[0] = model_bank();

@@ -53,6 +53,9 @@ int main(int count, char **arguments) {
   check_layer_refusals();
   check_stages();
   check_exchange();
+#if MOEKERN_VERSION >= 2000
+  check_since_0_2(on_gpu);
+#endif
 
   WORKS(moekern_context_destroy(context, error));
   GIVES(MOEKERN_STATUS_INVALID_HANDLE, moekern_context_synchronize(context, NULL, error));

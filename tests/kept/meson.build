@@ -1,10 +1,10 @@
-# A program built against each release's header, and run with today's library.
-foreach release : ['0.1']
+# A program built against each release's header and the next one's, and run with today's library.
+foreach release, header : {'0.1': '../../abi/0.1', 'next': '../../include'}
   client = executable(
     'client-' + release,
-    ['exchange.c', 'layer.c', 'main.c', 'stages.c', 'support.c'],
+    ['exchange.c', 'layer.c', 'main.c', 'since_0_2.c', 'stages.c', 'support.c'],
     c_args: ['-pedantic-errors'],
-    include_directories: '../../abi' / release, # and not include/
+    include_directories: header,
     link_with: libmoekern,
     override_options: ['c_std=c89', 'optimization=0'],
   )

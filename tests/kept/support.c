@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { GARBAGE = 0xA5, GUARD_BYTES = 256, MOST_OBJECTS = 256 };
+enum { GARBAGE = 0xA5, GUARD_BYTES = 256, MOST_OBJECTS = 512 };
 enum { MOST_VALUES = EXPERTS * WIDTH * WIDTH };
 
 moekern_context context;
@@ -56,6 +56,9 @@ static void *allocate(size_t bytes) {
 }
 
 static size_t element_bytes(int dtype) {
+  if (dtype == MOEKERN_DTYPE_I64) {
+    return 8;
+  }
   if (dtype == MOEKERN_DTYPE_F32 || dtype == MOEKERN_DTYPE_I32) {
     return 4;
   }
