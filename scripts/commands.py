@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from scripts import build, fetch, ggml, lint, python, sanitized, sass, suites
+from scripts import build, fetch, ggml, lint, python, release, sanitized, sass, suites
 from scripts.shell import REQUIRE_GPU, ROOT, Stop, prepend, say, succeeds
 
 BENCH_MODULES = (
@@ -117,6 +117,8 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("new", type=Path, help="another")
     fuzz = add("fuzz", help="fuzz the ABI on the CPU, under ASan and UBSan")
     fuzz.add_argument("--runs", type=int, default=10_000_000, help="default: %(default)s")
+    ship = add("release", help="build and check the wheels and archives, in dist/")
+    ship.add_argument("--only", nargs="+", choices=release.VARIANTS, default=release.VARIANTS)
     add("check", help="test, abi and lint in one, sharing the cores")
     return parser
 
@@ -136,6 +138,8 @@ def dispatch(*arguments: str) -> bool:
         return report(run_tests(options.only))
     if options.command == "abi":
         return check_abi("--update") if options.update else check_abi()
+    if options.command == "release":
+        return release.make(options.only)
     if options.command == "declarations":
         return succeeds(fetch.python_with("pycparser"), "-m", "scripts.declarations")
     if options.command == "sass":
