@@ -3,11 +3,15 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import moekern
 from moekern.bench import command
 
 from . import peers
+
+if TYPE_CHECKING:
+    from moekern.bench.runner import Peers
 
 
 def _on_gpu(device: str | None) -> bool:
@@ -33,13 +37,22 @@ def main(argv: Sequence[str] | None = None, gpu_shapes: Sequence[str] = ()) -> i
         "--peers",
         metavar="LIST",
         help=f"none, or of {', '.join(peers.MODULES['cuda'])} on a GPU, and of "
-        f"{', '.join(peers.MODULES['cpu'])} on the CPU; default: all that are installed",
+        f"{', '.join(peers.MODULES['cpu'])} on the CPU, or there with a real model of "
+        f"{', '.join(peers.ROTATING_MODULES)}; default: all that are installed",
     )
     arguments = parser.parse_args(argv)
-    if gpu_shapes and not (arguments.shape or arguments.report) and _on_gpu(arguments.device):
+    is_chosen = arguments.shape or arguments.model or arguments.report
+    if gpu_shapes and not is_chosen and _on_gpu(arguments.device):
         arguments.shape = list(gpu_shapes)
+
+    def load_peers(device: str) -> "Peers":
+        rotates = arguments.model and device == "cpu"
+        return peers.load_peers(
+            device, arguments.peers, peers.ROTATING_MODULES if rotates else None
+        )
+
     try:
-        passed = command.run(arguments, lambda device: peers.load_peers(device, arguments.peers))
+        passed = command.run(arguments, load_peers)
         return 0 if passed else 1
     except moekern.Error as error:
         parser.exit(2, f"bench: {error}\n")

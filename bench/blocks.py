@@ -17,9 +17,10 @@ import torch
 from moekern.bench.grid import SHAPES, Cell, Shape
 from moekern.bench.reference import Expected, Routes
 from moekern.bench.report import ratio
+from moekern.bench.residual import block_replays
 from moekern.bench.results import Ceilings, CellResult, Results
 from moekern.bench.table import Figures, Options, Table
-from moekern.bench.timing import Replay, Work, timing_device
+from moekern.bench.timing import timing_device
 from moekern.bench.workload import Batch
 
 from .models import (
@@ -51,10 +52,6 @@ BLOCKS = {
 _CHECKED_ROWS = 32
 # The error of a few rows scatters more than that of the batches for which the bounds hold.
 _SLACK = 1.2
-_HOT_TOKENS = 512  # from here on, a burst of calls can reach the power limit
-_CACHED_REPLAY = 6  # times L2's size; part of a replay that reads less might stay there
-_EVICTING_READ = 4  # times L2's size
-_HEAD_START_CYCLES = 200_000
 _SIZES = ("hidden", "width", "experts", "top_k", "shared_width")
 
 
@@ -85,24 +82,9 @@ class Run:
     def floor_us(self, ceilings: Ceilings) -> float:
         return ceilings.floor_us(*self._work)
 
-    def _replays(self) -> tuple[Replay, Replay]:
-        """Of the calls with their residual adds, and of the adds alone."""
-        device, total = self._weights.device, torch.empty_like(self.batches[0].out)
-        adds = [partial(torch.add, batch.x, batch.out, out=total) for batch in self.batches]
-        steps = [partial(_in_turn, *step) for step in zip(self.calls, adds, strict=True)]
-        evict = head_start = None
-        if device.type == "cuda":
-            cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
-            if self._work[0] * len(steps) < _CACHED_REPLAY * cache_bytes:
-                evict = torch.zeros(_EVICTING_READ * cache_bytes // 4, device=device).sum
-            # The adds alone take less time than the host needs to launch them.
-            head_start = partial(torch.cuda._sleep, _HEAD_START_CYCLES)
-        whole = Replay(steps, device, before=evict, pause=self.tokens >= _HOT_TOKENS)
-        return whole, Replay(adds, device, before=head_start, pause=False)
-
     def us(self) -> float:
         """The time of a call, with no check of its output."""
-        whole, adds = self._replays()
+        whole, adds = block_replays(self.calls, self.batches, self._work[0])
         return whole.us() - adds.us()
 
     def expected(self, rows: int = _CHECKED_ROWS) -> Expected:
@@ -114,15 +96,10 @@ class Run:
         least_bytes, flops = self._work[0], round(sum(self._work[1].values()))
         result = CellResult(name, "uniform", self.tokens, active, least_bytes, flops)
         result.plan, result.floor_us = self.plan, self.floor_us(ceilings) if ceilings else None
-        whole, adds = self._replays()
+        whole, adds = block_replays(self.calls, self.batches, self._work[0])
         us, result.error, fault = whole.checked(expected)
         result.us, result.failures = us - adds.us(), [fault] if fault else []
         return result
-
-
-def _in_turn(*calls: Work) -> None:
-    for call in calls:
-        call()
 
 
 class Record:

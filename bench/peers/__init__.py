@@ -19,7 +19,7 @@ MODULES = {
     "cpu": dict.fromkeys(("hf-eager", "hf-grouped_mm", "hf-batched_mm"), "transformers_cpu"),
 }
 # Those of `./dev bench cpu`, which take turns with copies of the weights.
-ROTATING_MODULES = {"ggml": "ggml", "torch": "torch_cpu"}
+ROTATING_MODULES = {"ggml": "ggml", "torch": "moekern.bench.torch_cpu"}
 FOUR_BIT_PEERS = tuple(_FOUR_BIT)
 # A peer takes their weights with its own kind of activations.
 FOUR_BIT_FORMATS = ("mxfp4", "int4", "mxfp4-a8", "int4-a8")
@@ -37,7 +37,8 @@ def load_peers(device: str, choice: str | None, modules: dict[str, str] | None =
         raise ValueError(f"--peers {choice} must be none or a list of {', '.join(modules)}")
     for name in names:
         try:
-            peers.loaded[name] = importlib.import_module(f".{modules[name]}", __name__).load(name)
+            module = modules[name] if "." in modules[name] else f"{__name__}.{modules[name]}"
+            peers.loaded[name] = importlib.import_module(module).load(name)
             peers.notes.append(f"Peer {name}: {peers.loaded[name].description}.")
         except Exception as error:  # others' code may fail in any way
             peers.missing[name] = f"it could not be loaded: {error!r}"

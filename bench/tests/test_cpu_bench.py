@@ -7,14 +7,14 @@ from dataclasses import replace
 import moekern
 import pytest
 import torch
-from moekern.bench import rotation
+from moekern.bench import rotation, torch_cpu
 from moekern.bench.gguf_weights import GGUF_FORMATS, GgufShape, make_gguf_weights
 from moekern.bench.grid import Shape
 from moekern.bench.library import Library
 from moekern.bench.reference import Reference
 
 from bench import cpu
-from bench.peers import ggml, torch_cpu
+from bench.peers import ggml
 
 SMALL = Shape("", 256, 256, 8, 2, "bf16")
 needs_ggml = pytest.mark.skipif(ggml.VARIABLE not in os.environ, reason="ggml is not built")

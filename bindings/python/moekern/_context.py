@@ -21,7 +21,7 @@ class ContextInfo:
     sm_version: int  # 90 for Hopper; 0 on the CPU
     workers: int  # threads or SMs in use
     name: str
-    kernels: str  # such as "sm_90a", "portable_sm_80", "amx", "avx2", "neon" or "portable"
+    kernels: str  # such as "sm_90a", "portable_sm_80", "amx", "avx512_bf16", "neon" or "portable"
 
 
 class Context(Owner):

@@ -3,7 +3,7 @@
 import argparse
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ._errors import Error, Status
@@ -25,13 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a folder, a GGUF file, or a name on the Hugging Face hub")
     parser.add_argument("--json", action="store_true", help="print JSON, for programs")
     parser.add_argument("--layer", type=int, help="describe only this layer")
-    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
-    parser.add_argument(
-        "--family", help="a model_type or GGUF architecture with the same MoE block"
-    )
-    parser.add_argument(
-        "--dtype", choices=("bfloat16", "float16"), help="convert unquantised weights to this"
-    )
+    add_checkpoint_arguments(parser.add_argument)
+
+
+def add_checkpoint_arguments(add: Callable[..., object]) -> None:
+    add("--revision", help="a branch, tag or commit on the hub")
+    add("--family", help="a model_type or GGUF architecture with the same MoE block")
+    add("--dtype", choices=("bfloat16", "float16"), help="convert unquantised weights to this")
 
 
 def run(arguments: argparse.Namespace) -> bool:

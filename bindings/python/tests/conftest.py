@@ -6,6 +6,7 @@ import moekern
 import pytest
 import record_granite
 from array_kinds import NumpyArrays, TorchArrays
+from moekern.__main__ import main
 
 # Ranks that are streams wait for each other, so they must not share a hardware queue.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
@@ -53,6 +54,20 @@ def tensors(request):
 @pytest.fixture
 def gpu():
     return TorchArrays("cuda")
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a line of `moekern`, and gives its status, output and errors."""
+
+    def run(line):
+        try:
+            status = main(line.split())
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(scope="session")

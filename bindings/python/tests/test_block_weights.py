@@ -185,7 +185,8 @@ def test_refused(message):
 
 def test_kernels_go_no_further_than_asked():
     names = [moekern.Context(threads=1, kernels=kernels).info.kernels for kernels in KERNELS]
-    assert names[1] != "amx" and names[2] not in ("amx", "avx512") and names[3] == "portable"
+    assert names[1] in ("avx512_bf16", "avx512", "avx2", "neon", "portable")
+    assert names[2] in ("avx2", "neon", "portable") and names[3] == "portable"
 
 
 @pytest.mark.cuda

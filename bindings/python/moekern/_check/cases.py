@@ -1,7 +1,6 @@
 """A seeded layer in each format, in NumPy, with the oracle's answer."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -46,9 +45,7 @@ class Case:
         precision = "fp8 on rounded input" if rounded else self._form.precision
         return oracle.BATCH_BOUND[precision], oracle.ROW_BOUND[precision]
 
-    def runner(self, context: Context) -> Callable[[slice], Values]:
-        """What runs some of the tokens through the layer, in that context's memory."""
-
+    def layer(self, context: Context) -> Layer:
         def placed(matrix: Matrix[Values]) -> tuple[Any, Any]:
             arrays: dict[str, Any] = {
                 name: context.upload(value) if isinstance(value, np.ndarray) else value
@@ -63,11 +60,13 @@ class Case:
         (gate, up, down), scales = zip(*map(placed, self._matrices), strict=True)
         first_scales = None if scales[0] is None else scales[:2]
         bank = Bank((gate, up), down, first_scales, scales[2], quantization=self._form.quantization)
-        layer = Layer(bank, top_k=TOP_K, context=context)
+        return Layer(bank, top_k=TOP_K, context=context)
 
-        def run(tokens: slice) -> Values:
-            x, logits = context.upload(self.x[tokens]), context.upload(self.logits[tokens])
-            poisoned = context.upload(np.full(x.shape, np.nan, x.dtype))
-            return layer(x, logits=logits, out=poisoned).numpy()
+    def run(self, layer: Layer, tokens: slice) -> Values:
+        x, logits = (layer.context.upload(each[tokens]) for each in (self.x, self.logits))
+        poisoned = layer.context.upload(np.full(x.shape, np.nan, x.dtype))
+        return layer(x, logits=logits, out=poisoned).numpy()
 
-        return run
+    def plan(self, layer: Layer, tokens: int) -> str:
+        x, logits = (layer.context.upload(each[:tokens]) for each in (self.x, self.logits))
+        return layer.plan(x, logits=logits)

@@ -1,16 +1,19 @@
 """Runs each format on each set of kernels here, and prints a verdict for each."""
 
 import argparse
+import functools
 import importlib.util
 import itertools
+from pathlib import Path
 
 from .. import _abi
 from .._blocks import GGUF_BLOCKS
 from .._context import Context
 from .._errors import Error
 from .._formats import ALL_FORMATS
+from .._layer import Layer
 from .._library import library_info
-from . import oracle
+from . import oracle, report
 from .cases import Case
 
 DESCRIPTION = (
@@ -37,10 +40,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="as `info` lists them",
     )
+    parser.add_argument("--plans", action="store_true", help="print the kernels that each ran")
+    parser.add_argument(
+        "--report",
+        type=Path,
+        nargs="?",
+        const=Path(report.DEFAULT_NAME),
+        metavar="FILE",
+        help="also describe this machine and all outcomes, with nothing private, in a new file; "
+        f"default: {report.DEFAULT_NAME}",
+    )
 
 
 def run(arguments: argparse.Namespace) -> bool:
     """Whether all passed. A GPU that is there but cannot be used is a failure."""
+    if arguments.report:
+        given = {"device": arguments.device, "format": arguments.format}
+        options = [f"--{key}={value}" for key, values in given.items() for value in values or ()]
+        return report.write(arguments.report, options)
     library = library_info()
     contexts: list[Context] = []
     verdicts = []
@@ -68,27 +85,37 @@ def run(arguments: argparse.Namespace) -> bool:
         for backend, same in itertools.groupby(contexts, lambda context: context.info.backend):
             if backend in ALL_FORMATS[name].backends:
                 case = Case(ALL_FORMATS[name], _TOKENS[backend])
-                verdicts += [_report(name, case, context) for context in same]
+                verdicts += [_verdict(name, case, each, arguments.plans) for each in same]
     if not verdicts:
         raise Error("nothing was checked: these devices have none of these formats")
     print(f"\n{sum(verdicts)} passed, {verdicts.count(False)} failed")
     return all(verdicts)
 
 
-def _report(name: str, case: Case, context: Context) -> bool:
+def _verdict(name: str, case: Case, context: Context, with_plans: bool) -> bool:
+    plans: dict[str, list[int]] = {}
     try:
-        cells, faults = _measure(case, context)
+        layer = case.layer(context)
+        for tokens in _batches(case) if with_plans else ():
+            plans.setdefault(case.plan(layer, tokens), []).append(tokens)
+        cells, faults = _measure(case, layer)
     except Error as error:
         cells, faults = ["-"] * 5, [str(error)]
     verdict = f"FAILED: {'; '.join(faults)}" if faults else "ok"
     print(_ROW.format(name, context.device, context.info.kernels, *cells, verdict), flush=True)
+    for plan, counts in plans.items():
+        print(f"    plan at {', '.join(map(str, counts))}: {plan}")
     return not faults
 
 
-def _measure(case: Case, context: Context) -> tuple[list[str], list[str]]:
+def _batches(case: Case) -> list[int]:
+    return [*(n for n in _SMALLER_BATCHES if n < len(case.x)), len(case.x)]
+
+
+def _measure(case: Case, layer: Layer) -> tuple[list[str], list[str]]:
     """The table's figures, and what is wrong."""
-    run, tokens = case.runner(context), len(case.x)
-    y = run(slice(tokens))
+    run = functools.partial(case.run, layer)
+    y = run(slice(None))
     errors = oracle.error(y, case.exact), oracle.error(y, case.exact, axis=1).max()
     cells, faults = [], []
     for what, error, bound in zip(("the error", "a row's error"), errors, case.bounds, strict=True):
@@ -96,7 +123,7 @@ def _measure(case: Case, context: Context) -> tuple[list[str], list[str]]:
         if not error <= bound:
             faults.append(f"{what} is not within its bound")
     # Backwards, so that tokens also change their places and neighbours.
-    parts = {n: slice(-1, -1 - n, -1) for n in (*_SMALLER_BATCHES, tokens) if n <= tokens}
+    parts = {n: slice(-1, -1 - n, -1) for n in _batches(case)}
     differing = [str(n) for n, part in parts.items() if not oracle.same_bits(run(part), y[part])]
     if differing:
         faults.append(f"bits change in a batch of {', '.join(differing)}")

@@ -3,6 +3,7 @@
 It shares no code with the library or the binding.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -59,7 +60,9 @@ def gelu_tanh(x: Values) -> Any:
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "silu": silu,
+    "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
     "gelu_tanh": gelu_tanh,
+    "relu": lambda x: x.clip(min=0),
     "relu2": lambda x: x.clip(min=0) ** 2,
 }
 # The activations that a benchmark's shape may name: their models' layout of gate and up, and the
@@ -89,7 +92,10 @@ def activate(
     if up is not None and (softcap or up_softcap):
         sigmoid = np.exp(-np.logaddexp(0, -first))
         return _softcapped(first, softcap) * sigmoid * _softcapped(up, up_softcap)
-    result = _FUNCTIONS[function](first.clip(max=limit), **parameters)
+    if function == "capped_silu":
+        result = silu(first).clip(max=limit)
+    else:
+        result = _FUNCTIONS[function](first.clip(max=limit), **parameters)
     return result if up is None else result * (up.clip(-limit, limit) + up_offset)
 
 

@@ -11,6 +11,7 @@ from .results import Ceilings
 from .timing import Replay, Work
 
 _READ_VALUES = 8192
+_FIRST_WITH_FP8 = (8, 9)
 
 
 @triton.jit
@@ -38,11 +39,10 @@ def measure_ceilings(device: torch.device, read_bytes: int = 1 << 32, side: int 
     a, b = torch.randn(2, side, side, dtype=torch.bfloat16, device=device, generator=random)
     a8, b8 = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn)
     one = torch.ones((), device=device)
-    gemm_us = {
-        "bf16": us(lambda: a @ b.T),
-        "fp8": us(
+    gemm_us = {"bf16": us(lambda: a @ b.T)}
+    if torch.cuda.get_device_capability(device) >= _FIRST_WITH_FP8:
+        gemm_us["fp8"] = us(
             lambda: torch._scaled_mm(a8, b8.T, one, one, out_dtype=a.dtype, use_fast_accum=True)
-        ),
-    }
+        )
     tflops = {name: 2 * side**3 / time / 1e6 for name, time in gemm_us.items()}
     return Ceilings(read_bytes / read_us / 1e6, tflops)

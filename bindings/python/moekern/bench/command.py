@@ -2,14 +2,16 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .. import _abi
 from .._errors import Error, Status, integer
 from .._formats import FORMATS
+from .._inspect import add_checkpoint_arguments
 from . import report
 from .grid import LOADS, SHAPES, parse_counts, parse_shape, select_cells
 from .recorded import Baseline, read_baseline, read_loads
@@ -18,7 +20,32 @@ from .results import Results, best_of
 if TYPE_CHECKING:
     from .runner import LoadPeers
 
-DESCRIPTION = "Checks and times the MoE layer. Exits with 1 if a cell fails."
+DESCRIPTION = (
+    "Checks and times a real model's MoE block, or the layer on random weights of any shape. "
+    "Exits with 1 if a cell fails."
+)
+_FOR_SHAPES = ("shape", "routing", "loads", "stages", "sustained", "baseline", "report")
+_FOR_MODELS = ("layer", "revision", "family", "dtype")
+
+
+class _ModelOrShape(argparse.Action):
+    """--model also takes what --shape does."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, given: argparse.Namespace, name: Any, _: Any = None
+    ) -> None:
+        is_file = os.path.lexists(os.path.expanduser(name)) or name.endswith(".gguf")
+        if name in SHAPES or ("," in name and "/" not in name and not is_file):
+            given.shape = [*given.shape, name]
+        elif not is_file and "/" not in name:
+            parser.error(
+                f"--model {name!r} must be a folder, a .gguf file, OWNER/NAME on the Hugging Face "
+                f"hub, or one of {', '.join(SHAPES)}"
+            )
+        elif given.model:
+            parser.error("--model names two real models; a run times one")
+        else:
+            given.model = name
 
 
 def add_device_arguments(add: Callable[..., object]) -> None:
@@ -35,12 +62,18 @@ def add_device_arguments(add: Callable[..., object]) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what is timed").add_argument
     add(
-        "--shape",
         "--model",
+        action=_ModelOrShape,
+        metavar="NAME",
+        help="a real model: a folder, a .gguf file, or OWNER/NAME on the Hugging Face hub; "
+        "or else a shape",
+    )
+    add(
+        "--shape",
         action="append",
         default=[],
-        help=f"H,I,E,k,format (of {', '.join(FORMATS)}) or one of {', '.join(SHAPES)}; "
-        "may be repeated",
+        help=f"random weights: H,I,E,k,format (of {', '.join(FORMATS)}) or one of "
+        f"{', '.join(SHAPES)}; may be repeated",
     )
     add("--tokens", metavar="LIST", help="token counts, such as 1,64,4096")
     add(
@@ -52,6 +85,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--loads", metavar="FILE[:KEY]", help="JSON list of expert loads, or an object of them")
     add("--stages", action="store_true", help="time the stage calls too")
     add("--sustained", action="store_true", help="also time the layer for two seconds on end")
+    add = parser.add_argument_group("of a real model").add_argument
+    add("--layer", type=int, help="default: the MoE layer nearest to the middle")
+    add_checkpoint_arguments(add)
     add = parser.add_argument_group("where").add_argument
     add_device_arguments(add)
     add("--threads", type=int, default=0, help="CPU threads; default: all")
@@ -81,13 +117,38 @@ def _routing(arguments: argparse.Namespace) -> list[str]:
     return loads
 
 
+def _tokens(arguments: argparse.Namespace) -> list[int]:
+    tokens = parse_counts(arguments.tokens) if arguments.tokens else []
+    integer("the largest of --tokens", max(tokens, default=1), 1, _abi.MAX_TOKENS)
+    return tokens
+
+
+def _check_kind(arguments: argparse.Namespace) -> None:
+    for option in _FOR_SHAPES if arguments.model else ():
+        if getattr(arguments, option):
+            raise ValueError(f"--{option} does not go with a real model, as {arguments.model} is")
+    for option in () if arguments.model else _FOR_MODELS:
+        if getattr(arguments, option) is not None:
+            raise ValueError(f"--{option} needs --model with a real model")
+
+
+def _measure_model(arguments: argparse.Namespace, load_peers: "LoadPeers | None") -> Results:
+    tokens = _tokens(arguments)
+    try:
+        from .model.command import measure
+
+        return measure(arguments, tokens, load_peers, _show_progress)
+    except ImportError as reason:
+        raise Error(f"{reason}; install moekern[bench,checkpoint]", Status.UNAVAILABLE) from reason
+    finally:
+        _show_progress("")
+
+
 def _measure(
     arguments: argparse.Namespace, baseline: Baseline, load_peers: "LoadPeers | None"
 ) -> Results:
     shapes = [parse_shape(text) for text in arguments.shape]
-    tokens = parse_counts(arguments.tokens) if arguments.tokens else []
-    integer("the largest of --tokens", max(tokens, default=1), 1, _abi.MAX_TOKENS)
-    routing = _routing(arguments)
+    tokens, routing = _tokens(arguments), _routing(arguments)
     loads = read_loads(arguments.loads) if arguments.loads else []
 
     import torch
@@ -143,13 +204,18 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
 def run(arguments: argparse.Namespace, load_peers: "LoadPeers | None" = None) -> bool:
     """Whether every cell passed. Raises `Error` if the run cannot be made."""
     try:
+        _check_kind(arguments)
         _check_outputs(arguments)
         baseline = read_baseline(arguments.baseline) if arguments.baseline else {}
-        if arguments.report:
-            results = _replay_saved(arguments, baseline)
+        if arguments.model:
+            results = _measure_model(arguments, load_peers)
         else:
-            results = _measure(arguments, baseline, load_peers)
-        print(report.summary(results, baseline))
+            results = (
+                _replay_saved(arguments, baseline)
+                if arguments.report
+                else _measure(arguments, baseline, load_peers)
+            )
+            print(report.summary(results, baseline))
         if arguments.markdown:
             arguments.markdown.write_text(report.markdown(results, baseline), encoding="utf-8")
         if arguments.plot:

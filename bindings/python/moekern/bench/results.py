@@ -14,11 +14,17 @@ class Ceilings:
     tflops: dict[str, float]  # by the operands' precision
 
     def floor_us(self, least_bytes: float, flops: Mapping[str, float]) -> float:
-        """`flops` is by the operands' precision."""
-        compute = sum(count / self.tflops[name] for name, count in flops.items())
+        """`flops` is by the operands' precision. One that the device lacks counts as bf16."""
+        compute = sum(
+            n / (self.tflops.get(name) or self.tflops["bf16"]) for name, n in flops.items()
+        )
         return max(least_bytes / self.read_tb_per_s, compute) / 1e6
 
     def __str__(self) -> str:
+        if self.read_tb_per_s < 1 and max(self.tflops.values()) < 10:  # a CPU
+            gemms = ", ".join(f"{name} {1e3 * rate:.0f}" for name, rate in self.tflops.items())
+            read = 1e3 * self.read_tb_per_s
+            return f"Ceilings: memory read {read:.1f} GB/s; dense GEMM {gemms} GFLOPS."
         gemms = ", ".join(f"{name} {rate:.0f}" for name, rate in self.tflops.items())
         return f"Ceilings: memory read {self.read_tb_per_s:.2f} TB/s; dense GEMM {gemms} TFLOPS."
 

@@ -9,12 +9,14 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import torch
 
 from .grid import Shape
+from .results import Ceilings
 from .timing import Work
 from .workload import Batch, Matrix, Weights
 
@@ -106,3 +108,14 @@ def read_gb_per_s(working_set: int) -> float:
     rows = memory[0].clone()
     readers: dict[str, list[Work]] = {"sum": [memory.sum], "rows": [lambda: memory @ rows]}
     return memory.nbytes / min(time_in_turns(readers, 0.3).values()) / 1e3
+
+
+def measure_ceilings(working_set: int, side: int = 2048) -> Ceilings:
+    """What torch's threads reach. 16-bit operands may be widened, so f32's rate holds for them."""
+    a, b = torch.randn(min(128 * torch.get_num_threads(), 2 * side), side), torch.randn(side, side)
+    gemms: dict[str, list[Work]] = {"f32": [partial(torch.mm, a, b.T)]}
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        gemms["bf16"] = [partial(torch.mm, a.bfloat16(), b.bfloat16().T)]
+    times = time_in_turns(gemms, 0.3)
+    tflops = {name: 2 * a.numel() * side / us / 1e6 for name, us in times.items()}
+    return Ceilings(read_gb_per_s(working_set) / 1e3, tflops | {"bf16": max(tflops.values())})

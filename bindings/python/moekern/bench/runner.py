@@ -23,7 +23,7 @@ from .timing import Replay, host_us_per_call, timing_device
 from .workload import Batch, Call, make_batches, make_weights
 
 # A peer's check only shows that it did the same work; some round more often than moekern does.
-_PEER_SLACK = 2.0
+PEER_SLACK = 2.0
 _SMALL_BATCH = 512
 
 
@@ -155,7 +155,7 @@ class Trial:
         replay = self._replay(call)
         self._reference.poison()
         seconds = replay.once()
-        if fault := self._reference.check(_PEER_SLACK, precision)[1]:
+        if fault := self._reference.check(PEER_SLACK, precision)[1]:
             self._peer_failed(name, variant, fault)
         elif (us := replay.us(seconds)) < self.result.peers_us.get(name, math.inf):
             self.result.peers_us[name] = us

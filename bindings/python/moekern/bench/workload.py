@@ -36,6 +36,7 @@ class Batch:
     types: Tensor | None = None
     router_input: Tensor | None = None  # if the router does not read x
     copy: int = 0  # of the weights, where calls take turns with several
+    token_ids: Tensor | None = None
 
 
 Call = Callable[[Batch], object]  # writes the layer's output to `out`

@@ -46,7 +46,7 @@ class Files:
             raise Error(f"source is {self._source!r}; it must be {_SOURCES}")
         if revision is not None and not self._on_hub:
             raise Error(f"revision is {revision!r}; a folder, as {self._source} is, has none")
-        path = self._path(CONFIG)
+        self.config_path = path = self._path(CONFIG)
         self._revision = path.parent.name  # the hub's commit, so that all files are of one
         self.config = _read_object(path)
 

@@ -61,7 +61,6 @@ def load_layer(
     docs/loading.md has the formats.
     """
     target = Target(device, dtype, context, lossless, input_dtype)
-    place = target.device
     if quantization is not None:
         quantization_code(quantization)
     if quantization == "none" and target.input_dtype:
@@ -73,6 +72,19 @@ def load_layer(
         else Checkpoint(Files(source, revision), family)
     )
     block = checkpoint.block(layer, shard, target, quantization)
+    return make_layer(block, shard, target, quantization, context, options)
+
+
+def make_layer(
+    block: StoredBlock,
+    shard: Shard,
+    target: Target,
+    quantization: Quantization | None,
+    context: Context | None,
+    options: Arguments,
+) -> Layer:
+    """Reads the weights of a block that `target` has admitted."""
+    place = target.device
     expert_map = shard.expert_map(
         block.banks, block.experts, block.routed_shared, block.identity_experts
     )

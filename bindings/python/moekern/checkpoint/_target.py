@@ -32,7 +32,7 @@ class Stack(NamedTuple):
 
 
 class Target:
-    """Its arguments are checked before any weights are read."""
+    """Its arguments are checked before any weights are read. Unless it `maps`, all are copied."""
 
     def __init__(
         self,
@@ -41,6 +41,7 @@ class Target:
         context: Context | None,
         lossless: bool,
         input_dtype: object = None,
+        maps: bool = True,
     ) -> None:
         if dtype is not None and dtype not in HALF_DTYPES:
             raise Error(f"dtype is {dtype!r}; it must be torch.bfloat16 or torch.float16")
@@ -53,6 +54,7 @@ class Target:
         self._dtype = dtype
         self._context = context
         self._lossless = lossless
+        self._maps = maps and self.device == "cpu"
         self._forms: dict[str, str] = {}  # of the weights so far, each with one tensor's name
 
     @property
@@ -165,7 +167,7 @@ class Target:
         views = [matrix.parts["values"].read() for matrix in matrices]
         first, is_plain = views[0], matrices[0].encoding == "plain"
         is_converted = is_plain and self._dtype not in (None, first.dtype)
-        if not matrices[0].stays_mapped or is_converted or self.device != "cpu":
+        if not matrices[0].stays_mapped or is_converted or not self._maps:
             return self.stacked(views, follows_calls=is_plain)
         if len(views) == 1:
             return first[None]

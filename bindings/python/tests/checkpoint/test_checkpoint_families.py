@@ -14,6 +14,9 @@ pytest.importorskip("transformers")
 import checkpoints  # noqa: E402
 import families  # noqa: E402
 from checkpoints import BLOCK, LAYER, one_thread  # noqa: E402, F401
+from moekern.bench.model import block as bench_block  # noqa: E402
+from moekern.bench.model.own_block import OwnBlock  # noqa: E402
+from moekern.bench.model.source import Source  # noqa: E402
 from moekern.checkpoint import load_layer  # noqa: E402
 from moekern.transformers import layer_from_block  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
@@ -32,6 +35,22 @@ def saved(request, tmp_path_factory):
 def test_whole_layer(saved):
     y = load_layer(saved.folder, LAYER)(**saved.inputs)
     assert oracle.error(y.numpy(), saved.y) < oracle.F32_BOUND
+
+
+def test_the_benchmark_has_the_reference_and_transformers_block(saved):
+    given = {"model": str(saved.folder)} | dict.fromkeys(("layer", "revision", "family", "dtype"))
+    source = Source(SimpleNamespace(**given), moekern.Context(threads=1))
+    found = source.find()
+    block = bench_block.Block(source, found.layer, [3], working_set=1)
+    routed = block.routed(3)
+    for call in block.calls(block.layers, routed.batches):
+        call()
+    places, exact = block.exact(routed)
+    y = torch.cat([batch.out for batch in routed.batches])[places]
+    assert found.layer == LAYER and oracle.error(y.numpy(), exact.numpy()) < oracle.F32_BOUND
+    if "router_input" not in saved.inputs:
+        said = OwnBlock(block, found, source.config_path).description
+        assert "16 of 16 tokens agree with the reference, with a median error of 0.00%" in said
 
 
 @pytest.mark.parametrize("saved", ["Gemma-4", "Nemotron-H-latent"], indirect=True)

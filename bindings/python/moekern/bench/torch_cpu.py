@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from moekern.bench.library import Library
-from moekern.bench.reference import route
-from moekern.bench.runner import Peer, Variants
-from moekern.bench.workload import Batch, Call, Weights
 from torch import Tensor
 from torch.nn import functional
+
+from .library import Library
+from .reference import route
+from .runner import Peer, Variants
+from .workload import Batch, Call, Weights
 
 Experts = list[list[tuple[Tensor, Tensor]]]  # gate and up, and down, by copy and expert
 

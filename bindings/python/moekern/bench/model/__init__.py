@@ -1,0 +1,1 @@
+"""`moekern bench --model`: a real model's MoE block, beside the floor and the peers."""
