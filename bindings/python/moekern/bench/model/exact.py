@@ -35,7 +35,8 @@ def block_output(block: StoredBlock, x: Tensor, ids: Tensor, weights: Tensor) ->
         rows, slots = (ids == expert).nonzero(as_tuple=True)
         weight = weights[rows, slots, None]
         before, after = (weight, 1) if on_input else (1, weight)
-        y.index_add_(0, rows, _expert(block, *experts[expert], inner[rows] * before) * after)
+        bank, place = experts[expert]
+        y.index_add_(0, rows, _expert(block, bank, place, inner[rows] * before) * after)
     if latent:
         y = _project(_norm(y, latent.output_norm), latent.output)
     if block.shared:
