@@ -103,7 +103,7 @@ def test_failing_peers_are_skipped(bench, monkeypatch):
         "idle": Peer("", lambda library, batches: lambda batch: None),
         "right": Peer("", lambda library, batches: library.layer(1)[0]),
     }
-    monkeypatch.setattr("bench.peers.load_peers", lambda device, choice: Peers(peers))
+    monkeypatch.setattr("bench.peers.load_peers", lambda *_: Peers(peers))
     status, (cell,) = bench("--shape 64,32,4,2,f32 --tokens 1")
     assert (status, list(cell.peers_us)) == (0, ["right"])
     assert [failure.split(":")[0] for failure in cell.peer_failures] == ["raises", "idle"]

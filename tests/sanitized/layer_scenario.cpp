@@ -180,7 +180,7 @@ private:
 
   moekern_layer_args draw_args(size_t tokens) {
     // With f32 the experts may work in bf16, which an exchange of f16 would not carry.
-    const int dtype = !(rank_ && dtype_ == kF16) && choices_.one_in(4) ? kF32 : dtype_;
+    const int dtype = (!rank_ || dtype_ != kF16) && choices_.one_in(4) ? kF32 : dtype_;
     moekern_layer_args args{
         .input = scene_.tensor(takes_e4m3_ ? kE4m3 : dtype, {tokens, hidden_}),
         .input_scales = tensor_if(scene_, takes_e4m3_ && scales_ != 0, kF32, {tokens, scales_}),

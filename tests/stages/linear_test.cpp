@@ -359,13 +359,14 @@ TEST_ON_EVERY_BACKEND(chain, "linear waits for its weights and its input", "[lin
 
 TEST_CASE("linear takes f32 input on the CPU", "[cpu][linear]") {
   for (const Backend backend : {Backend::cpu, Backend::portable}) {
+    const Device &device = device_or_skip(backend);
     for (const int format : {kBf16, kF32}) {
       CAPTURE(backend, name_of(format));
       Random random("f32 input");
       const Dense dense(random, 37, 301,
                         {.weights = format, .gated = true, .bias = kF32, .input = kF32});
       const DenseBatch batch = dense.batch(random, 9);
-      CHECK(obeys_linear(dense, batch, PlacedDense(device_or_skip(backend), dense).run(batch)));
+      CHECK(obeys_linear(dense, batch, PlacedDense(device, dense).run(batch)));
     }
   }
 }

@@ -129,6 +129,10 @@ template <class Isa> struct Quads {
     return sums + (std::bit_cast<Integers>(pairs) >> 16) +
            (std::bit_cast<Integers>(pairs << 16U) >> 16);
   }
+
+private:
+  Quads() = default;
+  friend Isa;
 };
 
 } // namespace moekern::cpu

@@ -78,6 +78,10 @@ template <class Isa> struct X86 {
     return std::bit_cast<StepBytes>(
         _mm_shuffle_epi8(std::bit_cast<__m128i>(table), std::bit_cast<__m128i>(codes)));
   }
+
+private:
+  X86() = default;
+  friend Isa;
 };
 
 } // namespace moekern::cpu

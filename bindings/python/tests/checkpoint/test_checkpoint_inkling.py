@@ -11,7 +11,6 @@ pytest.importorskip("transformers")
 from checkpoints import LAYER, one_thread, tokens, write  # noqa: E402, F401
 from moekern.checkpoint import load_layer  # noqa: E402
 from test_checkpoint_four_bit import as_torch  # noqa: E402
-from test_command import run  # noqa: E402, F401
 from test_inspect import inspect  # noqa: E402, F401
 
 HIDDEN, WIDTH, EXPERTS, SHARED = 128, 64, 6, 2
@@ -110,7 +109,7 @@ def test_missing_shared_experts(tmp_path):
         load_layer(write(tmp_path, CONFIG, stored), LAYER)
 
 
-def test_inspect(inspect, run, tmp_path):  # noqa: F811
+def test_inspect(inspect, command, tmp_path):  # noqa: F811
     options = inspect(write(tmp_path, CONFIG, plain()))["options"]
     routing = options["routing"]
     assert (routing["top_k"], routing["scale"], routing["bias"]["infinities"]) == (5, 8, SHARED)
@@ -118,5 +117,5 @@ def test_inspect(inspect, run, tmp_path):  # noqa: F811
     ups = [bank["up"][0] for bank in options["banks"]]
     assert [(up["first_expert"], up["experts"]) for up in ups] == [(0, EXPERTS), (0, SHARED)]
     assert all(up["rows"] == {"first": 1, "step": 2} for up in ups)
-    out = run(f"inspect {tmp_path} --layer {LAYER}")[1]
+    out = command(f"inspect {tmp_path} --layer {LAYER}")[1]
     assert "mlp.gate.bias BF16 [6], and then 2 of +infinity" in out

@@ -12,7 +12,6 @@ from checkpoints import LAYER, exchanged, one_thread, tokens, write  # noqa: E40
 from descriptions import check_names  # noqa: E402
 from moekern.checkpoint import load_layer  # noqa: E402
 from test_checkpoint_four_bit import GROUP, SAVED_AS, as_torch  # noqa: E402
-from test_command import run  # noqa: E402, F401
 from test_inspect import inspect  # noqa: E402, F401
 
 HIDDEN, LATENT, WIDTH, EXPERTS = 256, 128, 64, 8
@@ -219,13 +218,13 @@ def test_a_config_that_does_not_fit_is_refused(changes, message, tmp_path):
         load_layer(save(tmp_path, TEXT | changes, weights_of(TEXT)), LAYER)
 
 
-def test_inspect(inspect, run, tmp_path):  # noqa: F811
+def test_inspect(inspect, command, tmp_path):  # noqa: F811
     layer = inspect(published(tmp_path)[0])
     check_names(layer, tmp_path, BLOCK)
     latent, [bank] = layer["options"]["latent"], layer["options"]["banks"]
     assert (layer["hidden"], latent["hidden"], layer["call"]) == (HIDDEN, LATENT, [])
     assert (bank["activation"]["softcap"], bank["activation"]["up_softcap"]) == (0.75, 1.5)
     assert layer["options"]["shared"]["activation"] == bank["activation"]
-    out = " ".join(run(f"inspect {tmp_path} --layer {LAYER}")[1].split())
+    out = " ".join(command(f"inspect {tmp_path} --layer {LAYER}")[1].split())
     assert out.startswith("kimi_k3") and "function SILU, softcap 0.75, up_softcap 1.5" in out
     assert "output_norm epsilon 0.01, order WEIGHTS_AFTER weights block_sparse_moe.routed" in out

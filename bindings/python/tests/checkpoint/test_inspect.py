@@ -19,13 +19,12 @@ from descriptions import check_names, header_of  # noqa: E402
 from moekern.checkpoint import load_layer  # noqa: E402
 from test_checkpoint_blocks import mixed  # noqa: E402
 from test_checkpoint_files import hub  # noqa: E402, F401
-from test_command import run  # noqa: E402, F401
 
 
 @pytest.fixture
-def inspect(run):  # noqa: F811
+def inspect(command):
     def inspect(source):
-        status, out, _ = run(f"inspect {source} --layer {LAYER} --json")
+        status, out, _ = command(f"inspect {source} --layer {LAYER} --json")
         [layer] = json.loads(out)["layers"]
         assert status == (layer["status"] == "refused")
         return layer
@@ -150,12 +149,12 @@ def test_the_config_tells_whether_groups_are_reordered(desc_act, inspect, tmp_pa
     assert ("reordered groups" in layer["reason"]) if desc_act else layer["status"] == "runs"
 
 
-def test_for_people(run, tmp_path):  # noqa: F811
+def test_for_people(command, tmp_path):
     config, stored = plain(layers=[1, 2, 3, 5, 6, 7])
     stored["model.layers.0.mlp.up_proj.weight"] = stored["model.layers.3.mlp.odd"] = torch.ones(1)
     config |= {"model_type": "novel", "num_hidden_layers": 7, "num_nextn_predict_layers": 1}
     write(tmp_path, config, stored)
-    status, out, _ = run(f"inspect {tmp_path} --family qwen2_moe")
+    status, out, _ = command(f"inspect {tmp_path} --family qwen2_moe")
     assert status == 1
     assert re.findall(r"^layers? .*", out, re.MULTILINE) == [
         "layer 0: dense",
@@ -166,7 +165,7 @@ def test_for_people(run, tmp_path):  # noqa: F811
     ]
     assert "top_k 2, score SOFTMAX" in out and "a tensor model.layers.N.mlp.odd" in out
     assert "mlp.experts.{e}.down_proj.weight BF16 [128, 32]" in out
-    status, out, error = run(f"inspect {tmp_path}")
+    status, out, error = command(f"inspect {tmp_path}")
     assert (status, out) == (2, "") and "model_type 'novel'" in error
 
 
