@@ -78,7 +78,7 @@ def test_gguf_leaves_a_gpu_for_the_cpu_unless_that_was_asked_for(bench, tmp_path
 def test_a_format_that_the_device_lacks_is_refused(bench, tmp_path, monkeypatch):
     monkeypatch.setattr("moekern.checkpoint._target._place", lambda *_: "cuda:0")
     status, said, _ = bench(Model().bank().write(tmp_path))
-    assert status == 2 and re.search("is gguf_q8_0, which runs only on .*--device cpu runs", said)
+    assert status == 2 and re.search("is gguf_q8_0, which runs only on .*pass --device cpu", said)
 
 
 def test_gguf_runs_in_its_own_types_on_copies_of_the_file(bench, tmp_path, monkeypatch):
@@ -93,7 +93,7 @@ def test_gguf_runs_in_its_own_types_on_copies_of_the_file(bench, tmp_path, monke
     assert status == 0 and "in q8_0" in said and "a GGUF file has none" in said
     assert [cell.shape for cell in cells[:2]] == ["model.gguf", "model.gguf, int8 activations"]
     assert cells[0].error < 0.005 < cells[1].error and len(set(places)) == len(places)
-    assert list(cells[0].peers_us) == ["torch in bf16, experts only"]
+    assert list(cells[0].peers_us) == ["torch, experts only"] and "weights, in bf16." in said
 
 
 @pytest.mark.parametrize("static", [False, True])
@@ -131,8 +131,9 @@ def test_a_peer_that_computes_something_else_is_not_timed(bench, qwen, monkeypat
 
 def test_missing_packages_are_named(bench, qwen, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
+    monkeypatch.delitem(sys.modules, own_block.__name__)
     status, said, _ = bench(qwen)
-    assert status == 0 and "Peer transformers was not run: it is not installed" in said
+    assert status == 0 and "Peer transformers was not run: import of transformers" in said
     monkeypatch.setitem(sys.modules, "moekern.bench.model.command", None)
     status, said, _ = bench(qwen)
     assert status == 2 and "install moekern[bench,checkpoint]" in said
