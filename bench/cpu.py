@@ -160,6 +160,7 @@ def _figures(row: Row, bf16_us: float | None, gb_per_s: float) -> Figures:
     for name in ("default", "int8", "peer"):
         share = ratio(row.weight_bytes / 1e3 / gb_per_s, row.us(name))
         yield f"{100 * share:.0f}" if share and row.tokens == 1 else None
+    yield f"{gb_per_s:.1f}" if row.tokens == 1 else None
 
 
 def _bf16_us(rows: Sequence[Row], row: Row) -> float | None:
@@ -223,17 +224,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         peers = load_peers("cpu", arguments.peers, ROTATING_MODULES)
     except ValueError as error:
         options.refuse(str(error))
-    gb_per_s = rotation.read_gb_per_s(arguments.working_set << 20)
+    # A shared machine's rate varies, and one low reading would flatter every row.
+    read_rate = partial(rotation.read_gb_per_s, arguments.working_set << 20)
+    rates = [read_rate()]
     print(
         *peers.notes,
-        f"Threads: {threads}. They read {arguments.working_set} MiB at {gb_per_s:.1f} GB/s.",
+        f"Threads: {threads}. The working set is {arguments.working_set} MiB.",
         "int8 is ours with 8-bit activations. Speed-ups (x) are the other's time over ours.",
-        "Errors are in %. Reads are of one token's weights, in % of that rate.\n",
+        "Errors are in %. Reads are of one token's weights, in % of torch's best GB/s so far.\n",
         sep="\n",
     )
     columns = [("model", 10), ("format", 6), ("tokens", 6)]
     columns += [("default", 8), ("int8", 8), ("peer", 8), ("peer's best", 12)]
-    titles = "x peer,int8 x,x bf16,error,int8,peer,reads,int8,peer"
+    titles = "x peer,int8 x,x bf16,error,int8,peer,reads,int8,peer,GB/s"
     table = Table([*columns, *((title, 6) for title in titles.split(","))])
     rows: list[Row] = []
 
@@ -242,7 +245,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         def figures(tokens: int) -> Figures:
             rows.append(row := contest.measure(tokens))
-            return _figures(row, _bf16_us(rows, row), gb_per_s)
+            if tokens == 1:
+                rates.append(read_rate())
+            return _figures(row, _bf16_us(rows, row), max(rates))
 
         return figures
 

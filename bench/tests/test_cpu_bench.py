@@ -91,9 +91,11 @@ def test_both_kinds_of_activations_pass_their_checks(run, name):
 def test_speed_ups_and_reads_follow_from_the_times(run, monkeypatch):
     times = iter([{"default": 100.0, "torch linear": 300.0}, {"default": 50.0, "int8": 25.0}])
     monkeypatch.setattr(rotation, "time_in_turns", lambda *_: next(times))
+    rates = iter([5.0, 10.0, 7.0])
+    monkeypatch.setattr(rotation, "read_gb_per_s", lambda _: next(rates))
     status, (bf16, q8, *means) = run("--formats q8_0 bf16 --tokens 1 --peers torch")
     assert (status, bf16[5:9], q8[9]) == (0, ["300", "torch", "linear", "3.00"], "2.00")
-    assert q8[-3:] == ["84", "167", "-"]  # 417,792 bytes at 10 GB/s
+    assert q8[-4:] == ["84", "167", "-", "10.0"]  # 417,792 bytes at the best rate
     assert [" ".join(row[:5]) for row in means[-2:]] == [
         "default over our bf16 2.00",
         "bf16 over torch 3.00 3.00",
