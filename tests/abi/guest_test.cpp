@@ -11,6 +11,7 @@
 #include <future>
 #include <pthread.h>
 #include <sched.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <thread>
 #include <unistd.h>
@@ -65,7 +66,7 @@ std::vector<cpu_set_t> other_threads_processors() {
   for (const auto &task : std::filesystem::directory_iterator("/proc/self/task")) {
     cpu_set_t set;
     const pid_t thread = std::stoi(task.path().filename());
-    if (thread != gettid() && sched_getaffinity(thread, sizeof set, &set) == 0) {
+    if (thread != syscall(SYS_gettid) && sched_getaffinity(thread, sizeof set, &set) == 0) {
       sets.push_back(set);
     }
   }
