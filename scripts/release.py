@@ -110,19 +110,26 @@ def _check(variant: Variant, tools: Toolchain, folder: Path, library: Path) -> N
         if not SYSTEM_LIBRARY.match(name):
             raise Stop(f"{library} needs {name}")
     loader = next((tools.sysroot / "lib64").glob("ld-linux-*"))
-    paths = library.parent, tools.sysroot / "lib64", tools.sysroot.parent / "lib"
-    start: list[str | Path] = [loader, "--library-path", ":".join(map(str, paths))]
-    if variant.is_cross:
-        if not (emulator := shutil.which(f"qemu-{variant.machine}")):
-            raise Stop(f"found no qemu-{variant.machine} to test with (in Debian, qemu-user)")
-        start.insert(0, emulator)
+    runtimes = [each / "lib" for each in tools.sysroot.parents[:2]]  # a cross compiler's come first
+    paths = library.parent, tools.sysroot / "lib64", *runtimes
+    emulator = [f"qemu-{variant.machine}"] if variant.is_cross else []
+    if emulator and not shutil.which(emulator[0]):
+        raise Stop(f"found no qemu-{variant.machine} to test with (in Debian, qemu-user)")
+
+    def run_with_old_glibc(program: Path, *arguments: str, failure: str) -> None:
+        """The program itself names the loader, since one test starts it again."""
+        copy, rpath = folder / f"{program.name}.old", ":".join(map(str, paths))
+        output("patchelf", "--force-rpath", "--set-rpath", rpath, "--output", copy, program)
+        output("patchelf", "--set-interpreter", loader, copy)
+        run(*emulator, copy, *arguments, failure=failure)
+
     client, source = folder / "static_client", ROOT / "examples/c/minimal.c"
     archive = library.with_name("libmoekern.a")
     needs = "-lm", "-ldl", "-lpthread", "-lrt"
     output(tools["gcc"], f"-I{library.parents[1]}/include", source, archive, *needs, "-o", client)
-    run(*start, client, failure="the static library fails")
+    run_with_old_glibc(client, failure="the static library fails")
     tests = EMULATED_TESTS if variant.is_cross else "[cpu],[portable]"
-    run(*start, folder / "tests/moekern_tests", tests, failure="the tests failed")
+    run_with_old_glibc(folder / "tests/moekern_tests", tests, failure="the tests failed")
 
 
 def _make_wheel(
