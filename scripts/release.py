@@ -95,8 +95,9 @@ def _install(folder: Path, prefix: Path) -> Path:
     shutil.rmtree(prefix, ignore_errors=True)
     only = "--no-rebuild", "--skip-subprojects", "--quiet"
     run("meson", "install", "-C", folder, *only, "--destdir", prefix, failure="cannot install")
+    (docs := prefix / "share/doc/moekern").mkdir(parents=True)
     for name in ("LICENSE", "CHANGELOG.md"):
-        shutil.copy(ROOT / name, prefix)
+        shutil.copy(ROOT / name, docs)
     library = (prefix / "lib/libmoekern.so").resolve()
     output("patchelf", "--remove-rpath", library)  # the compiler adds its own folder
     return library
