@@ -111,8 +111,8 @@ def _check(variant: Variant, tools: Toolchain, folder: Path, library: Path) -> N
         if not SYSTEM_LIBRARY.match(name):
             raise Stop(f"{library} needs {name}")
     loader = next((tools.sysroot / "lib64").glob("ld-linux-*"))
-    runtimes = [each / "lib" for each in tools.sysroot.parents[:2]]  # a cross compiler's come first
-    paths = library.parent, tools.sysroot / "lib64", *runtimes
+    unwinder = Path(output(tools["gcc"], "-print-file-name=libgcc_s.so.1").strip())
+    paths = library.parent, tools.sysroot / "lib64", unwinder.parent
     emulator = [f"qemu-{variant.machine}"] if variant.is_cross else []
     if emulator and not shutil.which(emulator[0]):
         raise Stop(f"found no qemu-{variant.machine} to test with (in Debian, qemu-user)")
