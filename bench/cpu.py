@@ -16,7 +16,7 @@ from moekern.bench.grid import SHAPES, Shape
 from moekern.bench.library import Library, bare_call, make_bank
 from moekern.bench.reference import Expected, route
 from moekern.bench.report import ratio
-from moekern.bench.runner import Peers
+from moekern.bench.runner import PEER_SLACK, Peers
 from moekern.bench.table import Figures, Options, Table
 from moekern.bench.timing import Work
 from moekern.bench.workload import Batch, Weights, make_weights
@@ -27,7 +27,7 @@ MODELS = {name: SHAPES[name] for name in ("granite-1b", "qwen3-30b")}
 FORMATS = ("bf16", "q4_k_m", "q4_0", "q8_0", "mxfp4")
 _CHECKED_ROWS = 2
 # Multiples of bf16's error bounds. Ours has some slack too, since so few rows scatter more.
-_SLACK, _PEER_SLACK, _INT8_SLACK = 1.2, 2.0, 7.0
+_SLACK, _INT8_SLACK = 1.2, 7.0
 
 
 @dataclass
@@ -138,7 +138,7 @@ class Contest:
                 for variant, set_up in (prepared or {}).items():
                     with self._peer_attempt(f"{name} {variant}"):
                         call = set_up()
-                        slack = _INT8_SLACK if peer.precision == "int8" else _PEER_SLACK
+                        slack = _INT8_SLACK if peer.precision == "int8" else PEER_SLACK
                         enter(f"{name} {variant}", [partial(call, b) for b in batches], slack)
 
         row = Row(self._model, shape.format, tokens, active * shape.expert_bytes)

@@ -107,14 +107,10 @@ class Cell:
 
     @property
     def calls(self) -> int:
-        return replay_calls(self.tokens)
-
-
-def replay_calls(tokens: int) -> int:
-    """Calls per replay, each with its own batch, so that weights come from memory."""
-    if tokens < 512:
-        return 16
-    return 4 if tokens == 512 else 2
+        """Calls per replay, each with its own batch, so that weights come from memory."""
+        if self.tokens < 512:
+            return 16
+        return 4 if self.tokens == 512 else 2
 
 
 def parse_shape(text: str) -> Shape:

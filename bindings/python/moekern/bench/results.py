@@ -1,6 +1,7 @@
 """What a run measures, and its JSON file."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -58,6 +59,13 @@ class CellResult:
     @property
     def best_peer_us(self) -> float | None:
         return min(self.peers_us.values(), default=None)
+
+    def add_peer(self, name: str, variant: str, us: float) -> None:
+        """A peer's fastest configuration counts."""
+        if us < self.peers_us.get(name, math.inf):
+            self.peers_us[name] = us
+            if variant:
+                self.peer_variants[name] = variant
 
     @property
     def passed_us(self) -> float | None:

@@ -1,6 +1,5 @@
 """Checks and times cells: moekern's layer, its stages, then the peers."""
 
-import math
 import os
 import traceback
 from argparse import Namespace
@@ -89,6 +88,16 @@ class Setup:
         return measure_ceilings(self.device)
 
 
+class CommandSetup(Setup):
+    """With the further options of `moekern bench`. On the CPU, torch gets as many threads."""
+
+    def __init__(self, arguments: Namespace) -> None:
+        pdl = not arguments.no_pdl
+        super().__init__(arguments, threads=arguments.threads, pdl=pdl, max_sms=arguments.max_sms)
+        if self.device.type != "cuda":
+            torch.set_num_threads(self.context.info.workers)
+
+
 class Trial:
     """One cell of the plain layer. Each method checks and times something, and adds to `result`."""
 
@@ -157,29 +166,25 @@ class Trial:
         seconds = replay.once()
         if fault := self._reference.check(PEER_SLACK, precision)[1]:
             self._peer_failed(name, variant, fault)
-        elif (us := replay.us(seconds)) < self.result.peers_us.get(name, math.inf):
-            self.result.peers_us[name] = us
-            if variant:
-                self.result.peer_variants[name] = variant
+        else:
+            self.result.add_peer(name, variant, replay.us(seconds))
 
 
-class Runner(Setup):
+class Runner(CommandSetup):
     """Measures any list of cells, as the options of `moekern bench` ask."""
 
     def __init__(
         self, arguments: Namespace, load_peers: LoadPeers | None, loads: Sequence[float]
     ) -> None:
-        pdl = not arguments.no_pdl
-        super().__init__(arguments, threads=arguments.threads, pdl=pdl, max_sms=arguments.max_sms)
+        super().__init__(arguments)
         self._stages, self._sustained, self._loads = arguments.stages, arguments.sustained, loads
         self._peers = load_peers(self.device.type) if load_peers else Peers()
         info = self.context.info
         note = f"moekern {'.'.join(map(str, moekern.version()))}, {info.kernels} kernels"
         if self.device.type == "cuda":
-            note += f", {info.workers} SMs, PDL {'on' if pdl else 'off'}. "
+            note += f", {info.workers} SMs, PDL {'off' if arguments.no_pdl else 'on'}. "
             note += "Host times are of the bare C call, and of a whole eager call from Python."
         else:
-            torch.set_num_threads(info.workers)
             note += f", threads: {info.workers}, for torch too."
         self.results = Results(info.name, [note, *self._peers.notes], self.measure_ceilings())
 

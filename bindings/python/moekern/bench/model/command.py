@@ -1,6 +1,5 @@
 """A run on a real model, from the options to the printed table."""
 
-import math
 import textwrap
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,7 @@ from ..._library import version
 from .. import rotation, torch_cpu
 from ..residual import CACHED_REPLAY
 from ..results import CellResult, Results
-from ..runner import LoadPeers, Peers, Setup
+from ..runner import CommandSetup, LoadPeers, Peers, Setup
 from . import table, work
 from .block import Block, Routed, arrays, check_room
 from .contest import Entrant, Entry, time_entries
@@ -121,9 +120,8 @@ class Run:
             if entry.us is None:
                 parts = entry.name, entry.variant, entry.fault
                 cell.peer_failures.append(": ".join(filter(None, parts)))
-            elif entry.us < cell.peers_us.get(entry.name, math.inf):
-                cell.peers_us[entry.name] = entry.us
-                cell.peer_variants |= {entry.name: entry.variant} if entry.variant else {}
+            else:
+                cell.add_peer(entry.name, entry.variant, entry.us)
         self.results.cells += cells
         return cells
 
@@ -139,11 +137,13 @@ def measure(
         for each in paragraphs:
             print(textwrap.fill(each, table.WIDTH, subsequent_indent="  "), flush=True)
 
-    setup = _setup(arguments)
+    setup = CommandSetup(arguments)
     device, info = setup.device.type, setup.context.info
     tokens = list(dict.fromkeys(tokens or _TOKENS[device]))
-    peers = Peers({"torch": torch_cpu.load("torch")} if device == "cpu" else {})
-    peers = load_peers(device) if load_peers else peers
+    if load_peers:
+        peers = load_peers(device)
+    else:
+        peers = Peers({"torch": torch_cpu.load("torch")} if device == "cpu" else {})
     progress(f"Reading the headers of {arguments.model}")
     source = Source(arguments, setup.context)
     found = source.find()
@@ -178,11 +178,3 @@ def measure(
     print()
     say(*table.closing(results, device))
     return results
-
-
-def _setup(arguments: Namespace) -> Setup:
-    options = {"pdl": not arguments.no_pdl, "max_sms": arguments.max_sms}
-    setup = Setup(arguments, threads=arguments.threads, **options)
-    if setup.device.type == "cpu":
-        torch.set_num_threads(setup.context.info.workers)
-    return setup
