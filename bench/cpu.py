@@ -11,8 +11,7 @@ from statistics import geometric_mean
 import moekern
 import torch
 from moekern.bench import rotation
-from moekern.bench.gguf_weights import GGUF_FORMATS, GgufShape, make_gguf_bank, make_gguf_weights
-from moekern.bench.grid import SHAPES, Shape
+from moekern.bench.grid import GGUF_FORMATS, SHAPES, Shape
 from moekern.bench.library import Library, bare_call, make_bank
 from moekern.bench.reference import Expected, route
 from moekern.bench.report import ratio
@@ -24,7 +23,7 @@ from moekern.bench.workload import Batch, Weights, make_weights
 from .peers import ROTATING_MODULES, load_peers
 
 MODELS = {name: SHAPES[name] for name in ("granite-1b", "qwen3-30b")}
-FORMATS = ("bf16", "q4_k_m", "q4_0", "q8_0", "mxfp4")
+FORMATS = ("bf16", "q4_k_m", "q4_0", "q8_0", "gguf-mxfp4")
 _CHECKED_ROWS = 2
 # Multiples of bf16's error bounds. Ours has some slack too, since so few rows scatter more.
 _SLACK, _INT8_SLACK = 1.2, 7.0
@@ -51,7 +50,7 @@ class Row:
 
 def make_layer_weights(shape: Shape, form: str) -> Weights:
     if form != "bf16":
-        return make_gguf_weights(GgufShape(**vars(replace(shape, format=form))))
+        return make_weights(replace(shape, format=form), torch.device("cpu"))
     # Drawing takes long, so the later experts are the first few with their rows shifted.
     few = make_weights(replace(shape, experts=min(shape.experts, 4)), torch.device("cpu"))
     matrices = []
@@ -73,14 +72,13 @@ class Contest:
         self._library = Library(weights, context, copies)
         self._kept: list[Work] = []  # what the bare calls point to
         self._peers = {n: peer for n, peer in peers.loaded.items() if peer.covers(weights.shape)}
-        banks: dict[str, Callable[[Weights], moekern.Bank]] = {
-            "default": partial(make_bank, context=context)
-        }
-        if form != "bf16":
-            banks = {"default": make_gguf_bank, "int8": partial(make_gguf_bank, input_dtype="int8")}
+        input_dtypes = {"default": None} | ({} if form == "bf16" else {"int8": "int8"})
         self._layers = {
-            name: [moekern.Layer(bank(each), context=context) for each in self._library.copies]
-            for name, bank in banks.items()
+            name: [
+                moekern.Layer(make_bank(each, context, input_dtype=dtype), context=context)
+                for each in self._library.copies
+            ]
+            for name, dtype in input_dtypes.items()
         }
 
     def _our_calls(self, layers: list[moekern.Layer], batches: Sequence[Batch]) -> list[Work]:
@@ -234,7 +232,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "Errors are in %. Reads are of one token's weights, in % of torch's best GB/s so far.\n",
         sep="\n",
     )
-    columns = [("model", 10), ("format", 6), ("tokens", 6)]
+    columns = [("model", 10), ("format", 10), ("tokens", 6)]
     columns += [("default", 8), ("int8", 8), ("peer", 8), ("peer's best", 12)]
     titles = "x peer,int8 x,x bf16,error,int8,peer,reads,int8,peer,GB/s"
     table = Table([*columns, *((title, 6) for title in titles.split(","))])

@@ -7,8 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from moekern.bench import FORMATS
-from moekern.bench.grid import SHAPES, Cell, Shape
+from moekern.bench.grid import SHAPE_FORMATS, SHAPES, Cell, Shape
 from moekern.bench.library import Library
 from moekern.bench.report import not_run_lines, ratio
 from moekern.bench.results import CellResult
@@ -23,14 +22,23 @@ MODELS = {
     "qwen3-30b": SHAPES["qwen3-30b"],
 }
 _PREFILL_TOKENS = 4096
+_GGUF_WITH_TARGETS = ("q4_k_m", "q8_0")
 
 
-def four_bit_target_us(tokens: int, floor_us: float, bf16_us: float | None) -> float | None:
+def _is_packed_four_bit(name: str) -> bool:
+    form = SHAPE_FORMATS[name][0]
+    return form.bits == 4 and not form.is_blocks
+
+
+def target_us(name: str, tokens: int, floor_us: float, bf16_us: float | None) -> float | None:
+    is_packed = _is_packed_four_bit(name)
+    if not (is_packed or name in _GGUF_WITH_TARGETS):
+        return None
     if tokens == 1:
-        return floor_us + 12
+        return floor_us + (12 if is_packed else 14)
     if 8 <= tokens <= 64:
-        return 1.3 * floor_us
-    return 1.5 * bf16_us if tokens == _PREFILL_TOKENS and bf16_us else None
+        return (1.3 if is_packed else 1.35) * floor_us
+    return 1.5 * bf16_us if is_packed and tokens == _PREFILL_TOKENS and bf16_us else None
 
 
 def _plan(formats: Sequence[str], tokens: Sequence[int]) -> dict[str, Sequence[int]]:
@@ -38,7 +46,7 @@ def _plan(formats: Sequence[str], tokens: Sequence[int]) -> dict[str, Sequence[i
     plan: dict[str, Sequence[int]] = {}
     if "bf16" in formats:
         plan["bf16"] = tokens
-    elif _PREFILL_TOKENS in tokens and any(FORMATS[name].bits == 4 for name in formats):
+    elif _PREFILL_TOKENS in tokens and any(map(_is_packed_four_bit, formats)):
         plan["bf16"] = [_PREFILL_TOKENS]
     return plan | dict.fromkeys(formats, tokens)
 
@@ -64,13 +72,14 @@ def _load_peers(options: Options) -> Peers:
 
 def main(argv: Sequence[str] | None = None) -> int:
     description = "Checks and times the layer in each format of weights."
-    formats = [name for name in FORMATS if name != "f32"]
+    formats = [name for name in SHAPE_FORMATS if name != "f32"]
     options = Options(argv, description, MODELS, "1,8,16,32,64,512,4096", formats, _add_peers)
     peers = _load_peers(options)
     ceilings = options.print_ceilings()
     print(
         "Floors count weights as checkpoints store them. Four-bit targets: the floor + 12 µs at 1 "
         f"token, 1.3x the floor from 8 to 64, and 1.5x our bf16 time at {_PREFILL_TOKENS}.\n"
+        f"Those of {' and '.join(_GGUF_WITH_TARGETS)}: the floor + 14 µs, and 1.35x the floor.\n"
         "Errors are against the exact weights; for fp8-ue8m0, on rounded activations.\n"
     )
     titles = ("tokens", "time", "floor", "/floor", "/bf16", "error %", "target", "met")
@@ -88,8 +97,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if shape.format == "bf16":
             bf16_times[model, tokens] = us
         bf16 = bf16_times.get((model, tokens))
-        four_bit = shape.form.bits == 4
-        target = four_bit_target_us(tokens, floor, bf16) if floor and four_bit else None
+        target = target_us(shape.format, tokens, floor, bf16) if floor else None
         met = us <= target if us and target else None
         yield from (
             us,
@@ -107,13 +115,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         weights = make_weights(replace(MODELS[model], format=form), options.device)
         return partial(figures, model, Library(weights, options.context))
 
+    left_out = []
     for model in options.names:
         for form, counts in _plan(options.formats, options.tokens).items():
+            if misfit := replace(MODELS[model], format=form).misfit:
+                left_out.append(f"{model} in {form} is left out: {misfit}.")
+                continue
             table.sweep([model, form], counts, partial(set_up, model, form))
             torch.cuda.empty_cache()  # a capture cannot reclaim the memory of earlier graphs
     if table.met:
-        print(f"\nFour-bit targets: {sum(table.met)} of {len(table.met)} met.")
-    for line in not_run_lines(peers.not_run(results)):
+        print(f"\nTargets: {sum(table.met)} of {len(table.met)} met.")
+    for line in (*left_out, *not_run_lines(peers.not_run(results))):
         print(line)
     return int(table.failed)
 

@@ -9,8 +9,9 @@ from itertools import takewhile
 from types import SimpleNamespace
 from typing import Any
 
+import gguf
 import torch
-from moekern.bench.gguf_weights import GGUF_FORMATS, ggml_type
+from moekern.bench.grid import GGUF_FORMATS
 from moekern.bench.library import Library
 from moekern.bench.reference import route
 from moekern.bench.runner import Peer, Variants
@@ -61,11 +62,15 @@ class _Arena:
         return self.place(self.tensor(_TYPES[memory.dtype], *memory.shape), memory)
 
 
+def _type(encoding: str) -> int:
+    return gguf.GGMLQuantizationType[encoding.removeprefix("gguf_").upper()]
+
+
 def _matrices(weights: Weights) -> list[tuple[int, tuple[int, int, int], Tensor]]:
     """The type, sizes and bytes of gate, up and down."""
     shape = weights.shape
     return [
-        (ggml_type(matrix.stored["type"]), (shape.experts, part.shape[1], columns), part)
+        (_type(matrix.stored["encoding"]), (shape.experts, part.shape[1], columns), part)
         for matrix, columns in ((weights.gate_up, shape.hidden), (weights.down, shape.width))
         for part in matrix.values
     ]

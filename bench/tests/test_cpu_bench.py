@@ -8,10 +8,10 @@ import moekern
 import pytest
 import torch
 from moekern.bench import rotation, torch_cpu
-from moekern.bench.gguf_weights import GGUF_FORMATS, GgufShape, make_gguf_weights
-from moekern.bench.grid import Shape
+from moekern.bench.grid import GGUF_FORMATS, Shape
 from moekern.bench.library import Library
 from moekern.bench.reference import Reference
+from moekern.bench.workload import make_weights
 
 from bench import cpu
 from bench.peers import ggml
@@ -21,7 +21,7 @@ needs_ggml = pytest.mark.skipif(ggml.VARIABLE not in os.environ, reason="ggml is
 
 
 def gguf_weights(name, **changes):
-    return make_gguf_weights(GgufShape(**vars(SMALL) | {"format": name} | changes))
+    return make_weights(replace(SMALL, format=name, **changes), torch.device("cpu"))
 
 
 @pytest.fixture
@@ -49,6 +49,8 @@ def test_random_blocks_keep_the_variance_and_have_the_counted_size(name):
         first, second = (matrix.dequantize(expert, "float32") * 16 for expert in (0, 1))
         assert 0.9 < first.std() < 1.2 and abs(first.mean()) < 0.15
         assert not torch.equal(first, second)
+        from_bytes = replace(matrix, cycle=None).dequantize(slice(5, 8), "float32")
+        assert torch.equal(matrix.dequantize(slice(5, 8), "float32"), from_bytes)
     held = weights.gate_up.values.nbytes + weights.down.values.nbytes
     assert held == SMALL.experts * weights.shape.expert_bytes
 
@@ -104,7 +106,9 @@ def test_speed_ups_and_reads_follow_from_the_times(run, monkeypatch):
 
 def test_a_wrong_output_fails_the_run_and_has_no_time(run, monkeypatch):
     right = cpu.make_bank
-    monkeypatch.setattr(cpu, "make_bank", lambda w, **k: replace(right(w, **k), layout="up_first"))
+    monkeypatch.setattr(
+        cpu, "make_bank", lambda *a, **k: replace(right(*a, **k), layout="up_first")
+    )
     status, (failure, row) = run("--formats bf16 --tokens 1 --peers none")
     assert (status, failure[0], row[3]) == (1, "FAILED:", "-")
 

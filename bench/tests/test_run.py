@@ -69,6 +69,18 @@ def test_a_shape_takes_every_format(bench, name):
     )
 
 
+@pytest.mark.parametrize("name", ["q4_k_m", "gguf-mxfp4", "int8", "mxfp8"])
+def test_a_shape_takes_the_formats_that_run_in_place(bench, name):
+    status, (cell,) = bench(f"--shape 256,256,8,2,{name} --tokens 8 --stages --peers none")
+    assert (status, cell.failures) == (0, []) and "gate_up" in cell.stages_us
+
+
+def test_a_shape_must_have_whole_blocks(bench, capsys):
+    with pytest.raises(SystemExit):
+        bench("--shape 256,128,8,2,q4_k_m")
+    assert "a row has 128 weights; gguf_q6_k needs a multiple of 256" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [

@@ -5,8 +5,8 @@ from dataclasses import replace
 import moekern
 import pytest
 import torch
-from moekern.bench import FORMATS, timing
-from moekern.bench.grid import Shape
+from moekern.bench import timing
+from moekern.bench.grid import SHAPE_FORMATS, Shape
 from moekern.bench.results import Ceilings
 from moekern.bench.runner import Peer, Peers
 
@@ -103,10 +103,23 @@ def test_a_recipes_floor_counts_the_shared_expert_and_the_router():
 
 
 @pytest.mark.parametrize("name", formats.MODELS)
-def test_every_format_passes_its_check(run, name):
+def test_every_format_passes_its_check(run, monkeypatch, name):
+    monkeypatch.setitem(formats.MODELS, name, replace(formats.MODELS[name], hidden=512, width=256))
     status, rows, failures = run(formats, f"--only {name} --tokens 2")
-    assert (status, len(rows), failures) == (0, len(FORMATS) - 1, [])
+    assert (status, len(rows), failures) == (0, len(SHAPE_FORMATS) - 1, [])
     assert all(float(row[1]) > 0 and float(row[5]) > 0 for row in rows)
+
+
+def test_a_format_whose_blocks_do_not_fit_is_left_out(run):
+    status, (row, note), _ = run(formats, "--only qwen3-30b --formats q4_k_m q8_0 --tokens 1")
+    assert (status, row[0]) == (0, "1")
+    reason = "a row has 192 weights; gguf_q4_k needs a multiple of 256"
+    assert " ".join(note) == f"q4_k_m is left out: {reason}."
+
+
+def test_two_gguf_formats_have_targets_of_their_own():
+    targets = [formats.target_us("q4_k_m", tokens, 20, 100) for tokens in (1, 2, 64, 4096)]
+    assert targets == [34, None, 27, None] and formats.target_us("q4_0", 1, 20, 100) is None
 
 
 @pytest.mark.parametrize(
@@ -130,6 +143,10 @@ def test_a_misread_format_fails_the_run_but_does_not_end_it(run, monkeypatch, na
         ("int4", 4 + 16 / 32),
         ("int4-a8", 4 + 16 / 128),
         ("awq", 4 + (16 + 4) / 128),
+        ("q4_k_m", (2 * 144 + 210) * 8 / (3 * 256)),
+        ("q8_0", 8.5),
+        ("int8", 8 + 16 / 128),
+        ("mxfp8", 8 + 8 / 32),
         ("fp8", 8 + 32 / 128**2),
         ("fp8-channel", 8 + 32 * (2 * 768 + 2048) / (3 * 768 * 2048)),
     ],

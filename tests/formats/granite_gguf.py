@@ -12,7 +12,8 @@ import pytest
 import record_granite
 import torch
 from moekern._check import oracle
-from moekern.bench.gguf_weights import GgufMatrix, GgufShape
+from moekern.bench.gguf_weights import GgufMatrix
+from moekern.bench.grid import Shape
 from moekern.bench.library import Library
 from moekern.bench.workload import Batch, Weights
 from moekern.checkpoint import load_layer
@@ -69,10 +70,11 @@ def ggml_outputs(block):
     def matrix(*parts):
         values = torch.tensor(np.stack([part.data for part in parts]))  # aligned, as ggml needs
         block_size = gguf.GGML_QUANT_SIZES[kind := parts[0].tensor_type][0]
-        return GgufMatrix(values, None, {"type": kind.name}, (1, block_size), len(parts))
+        stored = {"encoding": f"gguf_{kind.name.lower()}"}
+        return GgufMatrix(values, None, stored, (1, block_size), len(parts))
 
     gate, up, down = block.experts
-    shape = GgufShape("granite", *gate.shape.tolist(), top_k=8, format="q4_k_m")
+    shape = Shape("granite", *gate.shape.tolist(), top_k=8, format="q4_k_m")
     library = Library(Weights(shape, matrix(gate, up), matrix(down), None), moekern.Context())
     batch = Batch(block.x, block.logits, torch.empty(block.x.shape))
     for variant, set_up in ggml.load("ggml").prepare(library, [batch]).items():

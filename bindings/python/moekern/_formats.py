@@ -38,7 +38,8 @@ class Format:
 
     @property
     def backends(self) -> tuple[str, ...]:
-        return ("cpu",) if self.bits == 32 or self.is_blocks else ("cpu", "cuda")
+        """Those that run it as such. A GPU ignores a request for int8 activations."""
+        return ("cpu",) if self.precision in ("f32", "int8") else ("cpu", "cuda")
 
     def __str__(self) -> str:
         meets = self.input_dtype or self.activations
@@ -59,6 +60,9 @@ class Format:
         return math.ceil(rows / self.block[0]), math.ceil(columns / self.block[1])
 
     def matrix_bytes(self, rows: int, columns: int) -> int:
+        if self.encoding in GGUF_BLOCKS:
+            weights, size = GGUF_BLOCKS[self.encoding]
+            return rows * columns // weights * size
         scale_bits = 8 * _SCALE_BYTES.get(self.scales, 0) + 4 * self.zero_points
         scales = math.prod(self.scale_counts(rows, columns))
         return (rows * columns * self.bits + scales * scale_bits) // 8
@@ -82,7 +86,7 @@ FORMATS = {
     "fp8-channel": Format(8, "float32", (1, _WHOLE_ROW), quantization="tokens"),
     "fp8-ue8m0": Format(8, "e8m0", quantization="power_of_two"),
 }
-# The benchmarks' grid leaves out these, which are variants of others or run on the CPU alone.
+# With variants of those, and the formats that Blocks takes.
 ALL_FORMATS = FORMATS | {
     "fp8-tensor": Format(8, "float32", (_WHOLE_ROW, _WHOLE_ROW)),
     "gptq_v2": Format(4, "float16", (1, 128), True, "gptq_v2", activations="float16"),

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _abi
 from .._errors import Error, Status, integer
-from .._formats import FORMATS
 from .._inspect import add_checkpoint_arguments
 from . import report
-from .grid import LOADS, SHAPES, parse_counts, parse_shape, select_cells
+from .grid import LOADS, SHAPE_FORMATS, SHAPES, parse_counts, parse_shape, select_cells
 from .recorded import Baseline, read_baseline, read_loads
 from .results import Results, best_of
 
@@ -72,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shape",
         action="append",
         default=[],
-        help=f"random weights: H,I,E,k,format (of {', '.join(FORMATS)}) or one of "
+        help=f"random weights: H,I,E,k,format (of {', '.join(SHAPE_FORMATS)}) or one of "
         f"{', '.join(SHAPES)}; may be repeated",
     )
     add("--tokens", metavar="LIST", help="token counts, such as 1,64,4096")

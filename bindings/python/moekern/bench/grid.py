@@ -6,10 +6,27 @@ from itertools import product
 from typing import Any, Literal
 
 from .. import _abi
+from .._blocks import GGUF_BLOCKS
 from .._check.oracle import ACTIVATIONS
-from .._formats import FORMATS, Format
+from .._formats import ALL_FORMATS, FORMATS, Format
 
 LOADS = ("uniform", "skewed", "same")
+# The encoding of gate and up, and that of down. GGUF's types go by their own names where no other
+# format has that name.
+GGUF_FORMATS = {
+    "q4_k_m": ("gguf_q4_k", "gguf_q6_k"),
+    "q5_k_m": ("gguf_q5_k", "gguf_q6_k"),
+    **{name.removeprefix("gguf_"): (name, name) for name in GGUF_BLOCKS if name != "gguf_mxfp4"},
+    "gguf-mxfp4": ("gguf_mxfp4", "gguf_mxfp4"),
+}
+# What a shape's `format` may be, with the formats of those same matrices.
+SHAPE_FORMATS = {
+    **{name: (ALL_FORMATS[name], ALL_FORMATS[name]) for name in (*FORMATS, "int8", "mxfp8")},
+    **{
+        name: tuple(ALL_FORMATS[each.replace("_", "-", 1)] for each in encodings)
+        for name, encodings in GGUF_FORMATS.items()
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +49,20 @@ class Shape:
 
     @property
     def form(self) -> Format:
-        return FORMATS[self.format]
+        """That of gate and up. Down's has the same activations and error bounds."""
+        return SHAPE_FORMATS[self.format][0]
+
+    @property
+    def down_form(self) -> Format:
+        return SHAPE_FORMATS[self.format][1]
+
+    @property
+    def misfit(self) -> str | None:
+        """Why its format cannot hold these sizes."""
+        for form, columns in ((self.form, self.hidden), (self.down_form, self.width)):
+            if form.encoding in GGUF_BLOCKS and columns % (block := form.block[1]):
+                return f"a row has {columns} weights; {form.encoding} needs a multiple of {block}"
+        return None
 
     @property
     def score(self) -> str:
@@ -58,7 +88,7 @@ class Shape:
         if self.per_tensor:
             return self.expert_values
         first = self.form.matrix_bytes(self.width, self.hidden)
-        return (1 + self.gated) * first + self.form.matrix_bytes(self.hidden, self.width)
+        return (1 + self.gated) * first + self.down_form.matrix_bytes(self.hidden, self.width)
 
     @property
     def token_bytes(self) -> int:
@@ -117,9 +147,9 @@ def parse_shape(text: str) -> Shape:
     if text in SHAPES:
         return SHAPES[text]
     *sizes, weight_format = text.split(",")
-    if len(sizes) != 4 or weight_format not in FORMATS:
+    if len(sizes) != 4 or weight_format not in SHAPE_FORMATS:
         raise ValueError(
-            f"shape {text!r} must be H,I,E,k,format with a format of {', '.join(FORMATS)}, "
+            f"shape {text!r} must be H,I,E,k,format with a format of {', '.join(SHAPE_FORMATS)}, "
             f"or one of {', '.join(SHAPES)}"
         )
     hidden, width, experts, top_k = parse_counts(",".join(sizes))
@@ -131,7 +161,10 @@ def parse_shape(text: str) -> Shape:
     if any(side % _abi.WIDTH_MULTIPLE or side > _abi.MAX_WIDTH for side in (hidden, width)):
         limits = f"multiples of {_abi.WIDTH_MULTIPLE} up to {_abi.MAX_WIDTH}"
         raise ValueError(f"shape {text!r} must have H and I that are {limits}")
-    return Shape(text, hidden, width, experts, top_k, weight_format)
+    shape = Shape(text, hidden, width, experts, top_k, weight_format)
+    if shape.misfit:
+        raise ValueError(f"shape {text!r} must have whole blocks: {shape.misfit}")
+    return shape
 
 
 def parse_counts(text: str) -> list[int]:

@@ -14,6 +14,7 @@ import moekern
 
 from .. import _library
 from .._check.oracle import ACTIVATIONS
+from .gguf_weights import GgufMatrix
 from .timing import Work
 from .workload import DOWN_INPUT_SCALE, INPUT_SCALE, Batch, Call, Matrix, Weights
 
@@ -25,27 +26,44 @@ _SHORT_STAGE_CALLS = 16
 
 
 def make_bank(
-    weights: Weights, context: moekern.Context, experts: slice = slice(None)
+    weights: Weights,
+    context: moekern.Context,
+    experts: slice = slice(None),
+    input_dtype: str | None = None,
 ) -> moekern.Bank:
-    """The weights as the model's checkpoint lays them out, once repacked or packed."""
+    """The weights as the model's checkpoint lays them out, once repacked or packed.
+
+    `input_dtype` is for those that Blocks takes.
+    """
     shape = weights.shape
     layout, activation = ACTIVATIONS[shape.activation]
     options: dict[str, Any] = {"quantization": shape.form.quantization}
 
     def arrays(matrix: Matrix) -> list[Any]:
         """Its weights, scales and bias, as a Bank takes them."""
+        bias = None if matrix.bias is None else matrix.bias[experts]
         stored: dict[str, Any] = {
             name: value[experts] if isinstance(value, Tensor) else value
             for name, value in matrix.stored.items()
         }
-        bias = None if matrix.bias is None else matrix.bias[experts]
         if not shape.form.encoding:
             return [stored["values"], stored.get("scales"), bias]
-        pack = partial(moekern.pack, **stored, context=context)
+        blocks = partial(moekern.Blocks, input_dtype=input_dtype)
+        rows = (
+            [slice(shape.width), slice(shape.width, None)] if matrix.parts == 2 else [slice(None)]
+        )
+        parts: list[Any]
+        if isinstance(matrix, GgufMatrix):
+            parts = [blocks(part[experts], stored["encoding"]) for part in matrix.values]
+        elif shape.form.is_blocks:
+            parts = [blocks(**stored)[:, each] for each in rows]
+        elif matrix.parts == 2:
+            parts = [moekern.pack(**stored, rows=each, context=context) for each in rows]
+        else:
+            parts = [moekern.pack(**stored, context=context)]
         if matrix.parts == 1:
-            return [pack(), None, bias]
-        gate, up = pack(rows=slice(shape.width)), pack(rows=slice(shape.width, None))
-        return [(gate, up), None, _gate_and_up(bias)]
+            return [parts[0], None, bias]
+        return [tuple(parts), None, _gate_and_up(bias)]
 
     first, down = arrays(weights.gate_up), arrays(weights.down)
     if layout == "interleaved" and (shape.form.scales or shape.form.encoding):

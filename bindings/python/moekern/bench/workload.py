@@ -6,7 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .._blocks import GGUF_BLOCKS
 from .._check import matrices
+from .._formats import Format
+from .gguf_weights import random_gguf_matrix
 from .grid import Cell, Shape
 
 SCALE_BLOCK = 128
@@ -64,15 +67,23 @@ class _Random(matrices.Random):
 
 
 def make_matrix(
-    shape: Shape, parts: int, rows: int, columns: int, generator: torch.Generator
+    shape: Shape,
+    parts: int,
+    rows: int,
+    columns: int,
+    generator: torch.Generator,
+    form: Format | None = None,
 ) -> Matrix:
-    """Random weights that keep the variance of their input."""
-    form, random, bias = shape.form, _Random(generator), None
+    """Random weights that keep the variance of their input, by default in the shape's `form`."""
+    form, random, bias = form or shape.form, _Random(generator), None
     if shape.biases:
         bias = random.normal(
             _MATRIX_BIAS_DEVIATION, (shape.experts, parts * rows), form.activations
         )
-    matrix = matrices.random_matrix(form, (shape.experts, rows, columns), random, parts)
+    size = shape.experts, rows, columns
+    if form.encoding in GGUF_BLOCKS:
+        return replace(random_gguf_matrix(form.encoding, (parts, *size), generator), bias=bias)
+    matrix = matrices.random_matrix(form, size, random, parts)
     if shape.per_tensor and matrix.scales is not None:
         first = torch.unflatten(matrix.scales, 1, (parts, -1))[:, :, 0, 0].contiguous()
         stored = matrix.stored | {"scales": first}
@@ -84,7 +95,7 @@ def make_weights(shape: Shape, device: torch.device, seed: int = 0) -> Weights:
     # Apart from the batches' seeds, or some weight rows would be copies of the input.
     random = torch.Generator(device).manual_seed(seed << 24)
     gate_up = make_matrix(shape, 2 if shape.gated else 1, shape.width, shape.hidden, random)
-    down = make_matrix(shape, 1, shape.hidden, shape.width, random)
+    down = make_matrix(shape, 1, shape.hidden, shape.width, random, shape.down_form)
     bias = torch.randn(shape.experts, generator=random, device=device) * BIAS_DEVIATION
     return Weights(shape, gate_up, down, bias if shape.score == "sigmoid" else None)
 

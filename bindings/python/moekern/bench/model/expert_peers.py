@@ -10,7 +10,8 @@ from ..._activation import Activation
 from ..._blocks import GGUF_BLOCKS
 from ...checkpoint._dequantize import dequantized
 from .. import rotation
-from ..grid import Shape
+from ..gguf_weights import GgufMatrix
+from ..grid import GGUF_FORMATS, Shape
 from ..library import Library
 from ..reference import Expected, route
 from ..runner import PEER_SLACK, Peer
@@ -76,9 +77,7 @@ def _shape(block: Block) -> Shape:
         raise LookupError("it runs only plain SwiGLU experts")
     form = "+".join(dict.fromkeys(map(format_of, first)))
     if all(matrix.encoding in GGUF_BLOCKS for matrix in first):
-        from ..gguf_weights import GGUF_FORMATS
-
-        types = format_of(first[0]), format_of(first[-1])
+        types = first[0].encoding, first[-1].encoding
         form = next((name for name, pair in GGUF_FORMATS.items() if pair == types), form)
     elif form != "bf16":
         form = f"stored {form}"  # which the peers take only in layouts of their own
@@ -100,12 +99,10 @@ def _bf16_weights(block: Block, shape: Shape) -> Weights:
 
 
 def _gguf_weights(block: Block, shape: Shape) -> Weights:
-    from ..gguf_weights import GgufMatrix, GgufShape
-
     bank, both = block.stored.routed[0], []
     for roles in (bank.ups, [bank.down]):
         parts = [torch.stack([m.parts["values"].data.flatten(1) for m in role]) for role in roles]
         first = roles[0][0]
-        stored, cell = {"type": format_of(first)}, first.parts["values"].cell
+        stored, cell = {"encoding": first.encoding}, first.parts["values"].cell
         both.append(GgufMatrix(torch.stack(parts), None, stored, cell, len(roles)))
-    return Weights(GgufShape(**vars(shape)), both[0], both[1], None)
+    return Weights(shape, both[0], both[1], None)
