@@ -41,7 +41,7 @@ def dequantize_gguf(values: NDArray[np.uint8], encoding: str) -> NDArray[np.floa
 
 
 class Blocks:
-    """GGUF, int8 or MXFP8 weights, for the CPU. The arrays are never copied, and may be read-only.
+    """GGUF, int8 or MXFP8 weights. The arrays are never copied, and may be read-only.
 
     For N outputs, K inputs and G groups, the shapes after E (which one expert may leave out) are:
 
@@ -52,6 +52,7 @@ class Blocks:
 
     int8 has groups of `group_size` inputs: by default 128, or whole rows if G is 1.
     With `input_dtype="int8"`, int8 and GGUF weights meet activations that are rounded to 8 bits.
+    That is for the CPU; a GPU ignores it.
     """
 
     @takes_dlpack

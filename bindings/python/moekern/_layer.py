@@ -218,9 +218,9 @@ class Layer(Owner):
         """Runs `x` [T, H] with `logits` [T, E], or `ids` and float32 `weights` [T, k], or else
         the layer's router, which reads `router_input` if that differs from `x`.
 
-        An id that names no expert adds nothing. `out` may be `x` itself. On the CPU, `x` may be
-        float32 whatever the weights are, and so is then the result. An e4m3 `x` comes with
-        `x_scale` [T, ceil(H/128)] or [T, 1], unless the banks have an `input_scale`; it gives
+        An id that names no expert adds nothing. `out` may be `x` itself. `x` may be float32
+        whatever the weights are, and so is then the result. An e4m3 `x` comes with `x_scale`
+        [T, ceil(H/128)] or [T, 1], unless the banks have an `input_scale`; it gives
         bfloat16, unless `out` has another dtype. `route` describes `keys`, `token_types`,
         `token_ids` and `masked_scores`. `chosen_ids` and `chosen_weights` [T, k] receive what
         `route` would give. With an `exchange` the call is a step of it, which a rank with no tokens

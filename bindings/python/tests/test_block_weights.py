@@ -43,10 +43,16 @@ def exact_layer(x, logits, gate_up, down):
     return oracle.layer(x, *np.split(gate_up, 2, axis=1), down, *oracle.route(logits, TOP_K))
 
 
-@pytest.fixture(scope="module")
-def contexts():
-    """One for each set of kernels that this processor runs."""
-    made = (moekern.Context(threads=1, kernels=kernels) for kernels in KERNELS)
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def place(request):
+    """On the CPU, NumPy's arrays, which stay read-only."""
+    return NumpyArrays() if request.param == "cpu" else TorchArrays("cuda")
+
+
+@functools.cache
+def contexts(device):
+    """One for each set of kernels that this device runs."""
+    made = (moekern.Context(device, threads=1, kernels=kernels) for kernels in KERNELS)
     return list({context.info.kernels: context for context in made}.values())
 
 
@@ -57,38 +63,39 @@ def test_the_formats_are_the_headers_and_their_sizes_the_packages():
         assert gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name[5:].upper()]] == sizes
 
 
+@pytest.mark.parametrize(("dtype", "half_step"), [(BF16, 2**-8), (F16, 2**-11)])
 @pytest.mark.parametrize("name", FORMATS)
-def test_gemm_reads_every_weight(name, contexts):
+def test_gemm_reads_every_weight(name, dtype, half_step, place):
     """Rows of the identity lose nothing to rounding, even in 8 bits."""
     stored, exact = weights(name, 48, WIDTH)
-    x, ids = np.eye(WIDTH, dtype=BF16), np.full((WIDTH, 1), EXPERTS - 1, "i")
-    for context in contexts:
-        alignment = moekern.align(ids, EXPERTS, 16)
-        found = moekern.gemm(x, Blocks(**stored), alignment, 16, context=context)
-        # Half a step of bf16, and what fp32 leaves where an offset cancels a product.
-        limit = 2**-8 * abs(exact[-1].T) + 1e-4 * abs(exact[-1]).max()
+    x, ids = map(place.put, (np.eye(WIDTH, dtype=dtype), np.full((WIDTH, 1), EXPERTS - 1, "i")))
+    blocks, alignment = Blocks(**put_all(place, stored)), moekern.align(ids, EXPERTS, 16)
+    for context in contexts(place.device):
+        found = place.get(moekern.gemm(x, blocks, alignment, 16, context=context))
+        # One rounding, and what fp32 leaves where an offset cancels a product.
+        limit = half_step * abs(exact[-1].T) + 1e-4 * abs(exact[-1]).max()
         assert (abs(oracle.wide(found) - exact[-1].T) <= limit).all(), context.info.kernels
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_layer_is_within_its_bounds(name, contexts):
+def test_layer_is_within_its_bounds(name, place):
     (gate_up, exact_gate_up), (down, exact_down) = fused(name)
-    (x, logits), precision = batch(), ALL_FORMATS[name].precision
-    exact = exact_layer(x, logits, exact_gate_up, exact_down)
-    for context in contexts:
-        layer = moekern.Layer(Blocks(**gate_up), Blocks(**down), top_k=TOP_K, context=context)
-        y = layer(x, logits=logits)
+    precision = ALL_FORMATS[name].precision if place.device == "cpu" else "bf16"
+    exact = exact_layer(*batch(), exact_gate_up, exact_down)
+    x, logits = map(place.put, batch())
+    both = [Blocks(**put_all(place, each)) for each in (gate_up, down)]
+    for context in contexts(place.device):
+        layer = moekern.Layer(*both, top_k=TOP_K, context=context)
+        y = place.get(layer(x, logits=logits))
         assert oracle.error(y, exact) <= oracle.BATCH_BOUND[precision]
         assert oracle.error(y, exact, axis=1).max() <= oracle.ROW_BOUND[precision]
-        assert same_bits(layer(x[5:6], logits=logits[5:6]), y[5:6])
+        assert same_bits(place.get(layer(x[5:6], logits=logits[5:6])), y[5:6])
     if precision == "int8":  # the option has reached the library
         assert oracle.error(y, exact) > oracle.BATCH_BOUND["bf16"]
 
 
-@pytest.mark.parametrize("kind", ["numpy", "torch"])
 @pytest.mark.parametrize("name", ["gguf-q4_k", "int8"])
-def test_layouts_and_biases_of_a_fused_matrix(name, kind):
-    arrays = NumpyArrays() if kind == "numpy" else TorchArrays("cpu")
+def test_layouts_and_biases_of_a_fused_matrix(name, arrays):
     gate_up, down = (Blocks(**put_all(arrays, each[0])) for each in fused(name, "gguf-q6_k"))
     (x, logits), bias = map(arrays.put, batch()), Random(3).normal(1, (EXPERTS, 2 * WIDTH), "f")
     bias = arrays.put(bias)
@@ -109,27 +116,28 @@ def test_layouts_and_biases_of_a_fused_matrix(name, kind):
     assert not same_bits(output(pair, down), expected)
 
 
-def test_each_matrix_may_have_its_own_format():
+def test_each_matrix_may_have_its_own_format(place):
     (gate_up, exact_gate_up), (down, exact_down) = fused("gguf-q5_k", "f16")
     (first, exact_first), (second, exact_second) = fused("int8", "gguf-q8_0")
-    shared = moekern.Bank(Blocks(**first)[1], Blocks(**second)[1])
-    layer = moekern.Layer(Blocks(**gate_up), down["values"], top_k=TOP_K, shared=shared)
+    gate_up, first, second = (Blocks(**put_all(place, each)) for each in (gate_up, first, second))
+    shared = moekern.Bank(first[1], second[1])
+    layer = moekern.Layer(gate_up, place.put(down["values"]), top_k=TOP_K, shared=shared)
     x, logits = batch(F16)
+    y = place.get(layer(place.put(x), logits=place.put(logits)))
     routes = np.ones((TOKENS, 1), "i"), np.ones((TOKENS, 1))
     exact = oracle.layer(x, *np.split(exact_first, 2, axis=1), exact_second, *routes)
     exact += exact_layer(x, logits, exact_gate_up, exact_down)
-    assert oracle.error(layer(x, logits=logits), exact) <= oracle.BATCH_BOUND["bf16"] / 4
+    assert oracle.error(y, exact) <= oracle.BATCH_BOUND["bf16"] / 4
 
 
-def test_unsigned_int8_and_a_scale_for_each_channel():
+def test_unsigned_int8_and_a_scale_for_each_channel(place):
     stored, _ = weights("int8-a8", 16, HIDDEN)
-    alignment = moekern.align(np.zeros((TOKENS, 1), "i"), EXPERTS, 16)
-    unsigned = Blocks(
-        stored["values"].view("B") ^ 128, "int8", stored["scales"], input_dtype="int8"
+    alignment = moekern.align(place.put(np.zeros((TOKENS, 1), "i")), EXPERTS, 16)
+    values, scales, x = map(
+        place.put, (stored["values"].view("B") ^ 128, stored["scales"], batch()[0])
     )
-    found, expected = (
-        moekern.gemm(batch()[0], each, alignment, 16) for each in (unsigned, Blocks(**stored))
-    )
+    both = Blocks(values, "int8", scales, input_dtype="int8"), Blocks(**put_all(place, stored))
+    found, expected = (place.get(moekern.gemm(x, each, alignment, 16)) for each in both)
     assert same_bits(found, expected) and found.any()
 
 
@@ -190,8 +198,13 @@ def test_kernels_go_no_further_than_asked():
 
 
 @pytest.mark.cuda
-def test_a_gpu_refuses_them(gpu):
-    gate_up, down = (Blocks(**put_all(gpu, each[0])) for each in fused("gguf-q8_0"))
-    with pytest.raises(Error) as refusal:
-        moekern.Layer(gate_up, down)
-    assert refusal.value.status == moekern.Status.UNSUPPORTED
+@pytest.mark.parametrize("name", ["gguf-q4_k", "int8", "mxfp8"])
+def test_a_gpu_runs_f32_tokens_as_bf16(name, gpu):
+    both = [Blocks(**put_all(gpu, each[0])) for each in fused(name)]
+    x, logits = map(gpu.put, batch("f"))
+    for context in contexts("cuda"):
+        layer = moekern.Layer(*both, top_k=TOP_K, context=context)
+        rounded = layer(x.bfloat16(), logits=logits)
+        assert same_bits(gpu.get(layer(x, logits=logits)), gpu.get(rounded.float()))
+        plan = layer.plan(x.bfloat16(), logits=logits)
+        assert layer.plan(x, logits=logits) == f"round, {plan}, widen"

@@ -27,8 +27,10 @@ def test_info_lists_each_device_and_every_encoding(command):
 
 @pytest.mark.cuda
 def test_check_passes_on_the_gpu(command):
-    status, out, _ = command("check --device cuda --format mxfp4 --format fp8")
-    assert status == 0 and re.search(r"mxfp4 +cuda:0 +portable_sm_.* ok", out), out
+    names = "mxfp4", "fp8", "int8", "mxfp8"
+    status, out, _ = command(f"check --device cuda --format {' --format '.join(names)}")
+    assert status == 0, out
+    assert all(re.search(rf"\n{name} +cuda:0 +portable_sm_.* ok", out) for name in names), out
 
 
 def test_check_leaves_out_gguf_without_its_package(command, monkeypatch):
@@ -60,6 +62,7 @@ def one_bit_in_a_batch_of_8(y):
         (scaled, "the error is not within its bound"),
         (one_row_scaled, "a row's error is not within its bound"),
         (one_bit_in_a_batch_of_8, "bits change in a batch of 8\n"),
+        (lambda y: y * y.dtype.type(1 + (y.dtype == "f")), "a row's error with f32 tokens"),
         (lambda y: y * y.dtype.type("nan"), "the error is not within its bound"),
     ],
 )

@@ -44,6 +44,22 @@ def test_f16_layer_and_stages(arrays):
     assert same_bits(y, arrays.get(cases.run_stages(x, placed, ids, weights).y))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(("encoding", "half"), [("bf16", BF16), ("bf16", F16), ("fp8", BF16)])
+def test_a_gpu_rounds_f32_tokens_to_the_layers_dtype(gpu, encoding, half):
+    parts = cases.experts(encoding)
+    parts = parts if encoding == "fp8" else [part.astype(half) for part in parts[:2]]
+    router = gpu.put(cases.normal((EXPERTS, HIDDEN), 4, HIDDEN**-0.5, half))
+    layer = Layer(*map(gpu.put, parts), top_k=TOP_K, router=router)
+    rows = [cases.normal((9, HIDDEN), seed, dtype="f") for seed in (5, 6)]
+
+    def output(dtype):
+        x, router_input = (gpu.put(each.astype(dtype)) for each in rows)
+        return gpu.get(layer(x, router_input=router_input))
+
+    assert same_bits(output("f"), output(half).astype("f"))
+
+
 def test_f16_linear(arrays):
     x, weight = X.astype(F16), cases.normal((5, HIDDEN), 1, dtype=F16)
     y = arrays.get(moekern.linear(arrays.put(x), arrays.put(weight)))

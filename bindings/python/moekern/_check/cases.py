@@ -62,8 +62,9 @@ class Case:
         bank = Bank((gate, up), down, first_scales, scales[2], quantization=self._form.quantization)
         return Layer(bank, top_k=TOP_K, context=context)
 
-    def run(self, layer: Layer, tokens: slice) -> Values:
-        x, logits = (layer.context.upload(each[tokens]) for each in (self.x, self.logits))
+    def run(self, layer: Layer, tokens: slice, dtype: str | None = None) -> Values:
+        rows = self.x[tokens].astype(dtype or self.x.dtype), self.logits[tokens]
+        x, logits = map(layer.context.upload, rows)
         poisoned = layer.context.upload(np.full(x.shape, np.nan, x.dtype))
         return layer(x, logits=logits, out=poisoned).numpy()
 

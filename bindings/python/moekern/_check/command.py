@@ -18,12 +18,13 @@ from .cases import Case
 
 DESCRIPTION = (
     "Runs a layer in each format on each device, with each set of kernels that it can run. "
-    "Compares it with fp64 arithmetic, and smaller batches with it bit for bit. Exits with 1 on a "
-    "failure."
+    "Compares it with fp64 arithmetic, and smaller batches with it bit for bit. Layers for bf16 "
+    "tokens get f32 ones too. Exits with 1 on a failure."
 )
 # Kernels and tiles change with the size of the batch, and on a GPU up to larger ones.
 _TOKENS = {"cpu": 96, "cuda": 1024}
 _SMALLER_BATCHES = (1, 3, 8, 16, 17, 40, 130, 520)
+_F32_TOKENS = slice(17)
 _KERNELS: tuple[_abi.KernelsName, ...] = ("best", "avx512", "avx2", "portable")
 _ROW = "{:<14} {:<7} {:<15} {:>8} {:>7} {:>10} {:>7}  {:<10} {}"
 _TITLES = "format,device,kernels,error %,bound,worst row,bound,same bits,verdict"
@@ -127,4 +128,8 @@ def _measure(case: Case, layer: Layer) -> tuple[list[str], list[str]]:
     differing = [str(n) for n, part in parts.items() if not oracle.same_bits(run(part), y[part])]
     if differing:
         faults.append(f"bits change in a batch of {', '.join(differing)}")
+    if case.x.dtype == oracle.BF16:  # which is what f32 is rounded to if the weights do not say
+        rows = oracle.error(run(_F32_TOKENS, "float32"), case.exact[_F32_TOKENS], axis=1)
+        if not rows.max() <= case.bounds[1]:
+            faults.append("a row's error with f32 tokens is not within its bound")
     return [*cells, "no" if differing else "yes"], faults

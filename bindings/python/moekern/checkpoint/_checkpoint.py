@@ -47,9 +47,6 @@ class StoredBlock:
     def admit_to(self, target: Target, *others: Matrix | None) -> None:
         """Its banks, `others` that have a say in the calls' dtype, its latent and its routers."""
         for bank in filter(None, [*self.routed, self.shared]):
-            for role, mixed in zip((bank.ups[0], bank.down), bank.mixed, strict=True):
-                if not mixed:
-                    target.check_device(role[0])
             for role in (*bank.ups, bank.down):
                 for matrix in role:
                     target.admit(matrix)

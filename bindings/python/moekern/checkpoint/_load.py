@@ -54,10 +54,11 @@ def load_layer(
     it is that of the checkpoint's unquantised weights. `quantization` says how activations meet fp8
     weights, as for a Bank: "none" keeps them in 16 bits. With `input_dtype=torch.float8_e4m3fn`,
     MXFP4 and int4 weights meet e4m3 activations too, and with "int8", GGUF and int8 weights meet
-    8-bit ones. `lossless` packs the experts' bf16 weights into about 12 bits each, which changes no
-    result. Each kind of parallelism is a pair (rank, ranks), and the outputs of all ranks sum to
-    the whole layer's. Expert shards that are `exchanged` run with an Exchange instead, each on
-    tokens of its own. `options` are further keywords of Layer, and replace the checkpoint's.
+    8-bit ones on the CPU. `lossless` packs the experts' bf16 weights into about 12 bits each, which
+    changes no result. Each kind of parallelism is a pair (rank, ranks), and the outputs of all
+    ranks sum to the whole layer's. Expert shards that are `exchanged` run with an Exchange instead,
+    each on tokens of its own. `options` are further keywords of Layer, and replace the
+    checkpoint's.
     docs/loading.md has the formats.
     """
     target = Target(device, dtype, context, lossless, input_dtype)

@@ -32,7 +32,10 @@ class Stack(NamedTuple):
 
 
 class Target:
-    """Its arguments are checked before any weights are read. Unless it `maps`, all are copied."""
+    """Its arguments are checked before any weights are read. Unless it `maps`, all are copied.
+
+    `dtype_option` is how its user would give a `dtype`, for messages.
+    """
 
     def __init__(
         self,
@@ -42,6 +45,7 @@ class Target:
         lossless: bool,
         input_dtype: object = None,
         maps: bool = True,
+        dtype_option: str = "dtype=torch.bfloat16 or torch.float16",
     ) -> None:
         if dtype is not None and dtype not in HALF_DTYPES:
             raise Error(f"dtype is {dtype!r}; it must be torch.bfloat16 or torch.float16")
@@ -51,7 +55,7 @@ class Target:
         self.input_dtype = (
             None if input_dtype is None else dtype_name("input_dtype", input_dtype, *_INPUT_DTYPES)
         )
-        self._dtype = dtype
+        self._dtype, self._dtype_option = dtype, dtype_option
         self._context = context
         self._lossless = lossless
         self._maps = maps and self.device == "cpu"
@@ -68,7 +72,7 @@ class Target:
         name = matrix.name
         dtype = matrix.parts["values"].data.dtype if matrix.encoding == "plain" else None
         form = str(self._dtype or dtype).removeprefix("torch.") if dtype else "quantised"
-        remedy = "pass dtype=torch.bfloat16 or torch.float16 to convert what is not quantised"
+        remedy = f"pass {self._dtype_option} to convert what is not quantised"
         if form == "float32" and self.device != "cpu":
             raise Error(
                 f"{name} is float32, which runs only on the CPU; {remedy}", Status.UNSUPPORTED
@@ -77,12 +81,6 @@ class Target:
             if other != form and ("float32" in (form, other) or "quantised" not in (form, other)):
                 raise Error(f"{name} is {form}, but {holder} is {other}; {remedy}")
         self._forms.setdefault(form, name)
-
-    def check_device(self, matrix: Matrix) -> None:
-        """For a matrix that keeps its encoding."""
-        if matrix.is_blocks and self.device != "cpu":
-            found = f"{matrix.name} is {matrix.encoding}, which runs only on the CPU"
-            raise Error(f"{found}; the device is {self.device}", Status.UNSUPPORTED)
 
     def admit_router(self, matrix: Matrix) -> None:
         """A float32 router suits any calls, and any router suits float32 calls. A quantised one

@@ -1,6 +1,5 @@
 """`moekern bench --model`, on small checkpoints."""
 
-import re
 import sys
 from pathlib import Path
 
@@ -67,18 +66,16 @@ def test_on_a_gpu(bench, qwen):
 
 
 @pytest.mark.cuda
-def test_gguf_leaves_a_gpu_for_the_cpu_unless_that_was_asked_for(bench, tmp_path):
-    file = Model().bank().write(tmp_path)
-    status, said, _ = bench(file, "--device cuda")
-    assert status == 2 and "runs only on the CPU" in said and "--device cpu runs it" in said
-    status, said, _ = bench(file, "--tokens 1")
-    assert status == 0 and "the GPU is not used" in said
+def test_gguf_runs_on_a_gpu_with_16_bit_activations_alone(bench, tmp_path):
+    status, said, cells = bench(Model().bank().write(tmp_path), "--tokens 1,40")
+    assert status == 0 and "in q8_0" in said and " SMs." in said, said
+    assert [(cell.shape, cell.tokens) for cell in cells] == [("model.gguf", 1), ("model.gguf", 40)]
 
 
 def test_a_format_that_the_device_lacks_is_refused(bench, tmp_path, monkeypatch):
     monkeypatch.setattr("moekern.checkpoint._target._place", lambda *_: "cuda:0")
-    status, said, _ = bench(Model().bank().write(tmp_path))
-    assert status == 2 and re.search("is gguf_q8_0, which runs only on .*pass --device cpu", said)
+    status, said, _ = bench(Model().bank(kinds=("F32", "F32")).write(tmp_path))
+    assert status == 2 and "which runs only on the CPU; pass --dtype bfloat16 or float16" in said
 
 
 def test_gguf_runs_in_its_own_types_on_copies_of_the_file(bench, tmp_path, monkeypatch):
@@ -131,9 +128,8 @@ def test_a_peer_that_computes_something_else_is_not_timed(bench, qwen, monkeypat
 
 def test_missing_packages_are_named(bench, qwen, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    monkeypatch.delitem(sys.modules, own_block.__name__)
     status, said, _ = bench(qwen)
-    assert status == 0 and "Peer transformers was not run: import of transformers" in said
+    assert status == 0 and "Peer transformers was not run: it is not installed" in said
     monkeypatch.setitem(sys.modules, "moekern.bench.model.command", None)
     status, said, _ = bench(qwen)
     assert status == 2 and "install moekern[bench,checkpoint]" in said

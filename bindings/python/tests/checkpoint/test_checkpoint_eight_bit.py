@@ -66,11 +66,14 @@ def error(folder, config, exact, y):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_the_layer_and_its_shards_have_the_exact_weights(form, tmp_path):
+def test_the_layer_and_its_shards_have_the_exact_weights(form, tensors, tmp_path):
     config, stored, exact = quantized(form)
-    folder, x = write(tmp_path, config, stored), tokens(HIDDEN)
-    shards = [load_layer(folder, LAYER, tensor_parallel=(rank, 2))(x).float() for rank in (0, 1)]
-    for y in (load_layer(folder, LAYER)(x), sum(shards)):
+    folder, x = write(tmp_path, config, stored), tokens(HIDDEN).to(tensors.device)
+    whole, *shards = (
+        load_layer(folder, LAYER, device=tensors.device, tensor_parallel=shard)(x).float().cpu()
+        for shard in ((0, 1), (0, 2), (1, 2))
+    )
+    for y in (whole, sum(shards)):
         assert error(tmp_path, config, exact, y) <= oracle.BATCH_BOUND["bf16"]
 
 
@@ -175,10 +178,3 @@ def test_refused(message, tmp_path):
     stored |= {UP + name: tensor for name, tensor in tensors.items()}
     with pytest.raises(moekern.Error, match=message):
         load_layer(write(tmp_path, config, stored), LAYER)
-
-
-@pytest.mark.parametrize("form", ["groups", "mxfp8"])
-def test_a_gpu_refuses_them(form, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    with pytest.raises(moekern.Error, match=r"gate_proj\.weight is .* runs only on the CPU"):
-        load_layer(write(tmp_path, *quantized(form)[:2]), LAYER, device="cuda:0")

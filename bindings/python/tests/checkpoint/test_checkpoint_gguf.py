@@ -110,7 +110,7 @@ def sigmoid(x):
 
 
 def error(y, exact):
-    return oracle.error(y.float().numpy(), exact)
+    return oracle.error(y.float().cpu().numpy(), exact)
 
 
 def with_shared(architecture, **keys):
@@ -247,16 +247,17 @@ def test_each_matrix_may_have_its_own_type(routed, shared, dtype, converts, tmp_
 
 
 @pytest.mark.parametrize("kinds", [("Q4_K", "Q6_K"), ("F16", "Q8_0"), ("BF16", "BF16")])
-def test_float32_tokens(kinds, tmp_path):
-    model = mixed(kinds)
-    y = load_layer(model.write(tmp_path), LAYER)(X.float())
+def test_float32_tokens(kinds, tensors, tmp_path):
+    model, device = mixed(kinds), tensors.device
+    y = load_layer(model.write(tmp_path), LAYER, device=device)(X.float().to(device))
     assert y.dtype == torch.float32 and error(y, model.output()) <= BOUND
 
 
 @pytest.mark.parametrize("kind", ENCODINGS)
-def test_each_type_loads(kind, tmp_path):
+def test_each_type_loads(kind, tensors, tmp_path):
     model = Model().bank(kinds=(kind, kind), sides=(HIDDEN, WIDTH))
-    assert error(load_layer(model.write(tmp_path), LAYER)(X), model.output()) <= BOUND
+    layer = load_layer(model.write(tmp_path), LAYER, device=tensors.device)
+    assert error(layer(X.to(tensors.device)), model.output()) <= BOUND
 
 
 def test_a_quantised_router_and_8_bit_activations(tmp_path):
@@ -281,11 +282,12 @@ def test_experts_stay_the_files_pages(kind, tmp_path):
         data[...] = kept
 
 
-def test_shards_sum_to_the_layer(tmp_path):
+def test_shards_sum_to_the_layer(tensors, tmp_path):
     model = mixed(width=3 * WIDTH, ups=["gate_up"])
     path = model.write(tmp_path)
     ranks = [{"expert_parallel": (n % 3, 3), "tensor_parallel": (n // 3, 2)} for n in range(6)]
-    total = sum(load_layer(path, LAYER, **rank)(X).float() for rank in ranks)
+    layers = (load_layer(path, LAYER, device=tensors.device, **rank) for rank in ranks)
+    total = sum(layer(X.to(tensors.device)).float() for layer in layers)
     assert error(total, model.output()) <= BOUND
     with pytest.raises(moekern.Error, match="at least 256 channels"):
         load_layer(path, LAYER, tensor_parallel=(0, 4))
@@ -418,16 +420,29 @@ def test_inspect(tmp_path, capsys):
     assert "ffn_down_exps.weight Q6_K [8, 256, 256]" in capsys.readouterr().out
 
 
-def test_a_gpu_is_refused_before_anything_goes_to_it(tmp_path, monkeypatch):
+def test_f32_experts_are_refused_before_anything_goes_to_a_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    message = r"gate_exps\.weight is gguf_q8_0, which runs only on the CPU; the device is cuda:0"
+    message = r"gate_exps\.weight is float32, which runs only on the CPU; pass dtype=torch"
     with pytest.raises(moekern.Error, match=message) as refusal:
-        load_layer(keyed().write(tmp_path), LAYER, device="cuda:0")
+        load_layer(Model().bank(kinds=("F32", "F32")).write(tmp_path), LAYER, device="cuda:0")
     assert refusal.value.status == moekern.Status.UNSUPPORTED
 
 
 @pytest.mark.cuda
-def test_a_gpu_takes_unquantised_types(tmp_path):
-    model = Model().bank(kinds=("BF16", "BF16"))
-    layer = load_layer(model.write(tmp_path), LAYER, device="cuda")
-    assert error(layer(X.cuda()).cpu(), model.output()) <= BOUND
+@pytest.mark.parametrize(("kind", "dtype"), [("BF16", None), ("F32", torch.bfloat16)])
+def test_a_gpu_takes_unquantised_types(kind, dtype, tmp_path):
+    model = Model().bank(kinds=(kind, kind))
+    layer = load_layer(model.write(tmp_path), LAYER, device="cuda", dtype=dtype)
+    assert error(layer(X.cuda()), model.output()) <= BOUND
+
+
+@pytest.mark.cuda
+def test_a_gpu_agrees_with_the_cpu_and_has_its_own_copy(tmp_path):
+    path = mixed().write(tmp_path)
+    layer, on_cpu = load_layer(path, LAYER, device="cuda"), load_layer(path, LAYER)(X)
+    y = layer(X.cuda())
+    assert error(y, on_cpu.double().numpy()) <= 2**0.5 * BOUND  # each has an error of its own
+    assert torch.equal(load_layer(path, LAYER, device="cuda", input_dtype="int8")(X.cuda()), y)
+    for tensor in gguf.GGUFReader(path, "r+").tensors:
+        tensor.data[...] = 0
+    assert torch.equal(layer(X.cuda()), y)

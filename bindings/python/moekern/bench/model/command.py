@@ -1,5 +1,6 @@
 """A run on a real model, from the options to the printed table."""
 
+import importlib.util
 import textwrap
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
@@ -38,7 +39,7 @@ class Run:
         self._block = block = Block(source, found.layer, tokens, working_set)
         self._layers = {table.OURS: block.layers}
         first = block.stored.routed[0].down[0]
-        if first.is_blocks and first.encoding != "mxfp8":
+        if first.is_blocks and first.encoding != "mxfp8" and not self._on_gpu:
             self._layers[table.INT8] = block.more_layers(block.copies, "int8")
         self._peers: dict[str, Entrant] = {}
         self.results = Results(setup.context.info.name, [self._method()], self._ceilings)
@@ -57,6 +58,8 @@ class Run:
         with self._attempt("transformers"):
             if self._source.config_path is None:
                 raise LookupError("its block needs a config.json, and a GGUF file has none")
+            if not importlib.util.find_spec("transformers"):
+                raise LookupError("it is not installed")
             from .own_block import OwnBlock
 
             own = OwnBlock(self._block, self._found, self._source.config_path)

@@ -43,7 +43,10 @@ class Source:
     def target(self, input_dtype: str | None = None) -> Target:
         """It copies, so that each layer has weights of its own."""
         dtype = getattr(torch, self._arguments.dtype) if self._arguments.dtype else None
-        return Target(None, dtype, self.context, False, input_dtype, maps=False)
+        option = "--dtype bfloat16 or float16"
+        return Target(
+            None, dtype, self.context, False, input_dtype, maps=False, dtype_option=option
+        )
 
     def find(self) -> Found:
         """From headers alone."""
@@ -85,14 +88,7 @@ class Source:
             raise
 
     def _found(self, checkpoint: Layers, layer: int, target: Target) -> Found:
-        try:
-            block = checkpoint.block(layer, WHOLE, target)
-        except Error as refusal:
-            text = re.sub(
-                r"pass dtype=\S+ or \S+", "pass --dtype bfloat16 or float16", str(refusal)
-            )
-            text += "; pass --device cpu" * ("only on the CPU; the device" in text)
-            raise type(refusal)(text, refusal.status) from refusal
+        block = checkpoint.block(layer, WHOLE, target)
         if not block.routing:
             raise Error(
                 f"{checkpoint.family}'s router is its caller's, so there is no whole block to "
