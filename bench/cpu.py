@@ -11,6 +11,7 @@ from statistics import geometric_mean
 import moekern
 import torch
 from moekern.bench import rotation
+from moekern.bench.contest import Entry, time_entries
 from moekern.bench.grid import GGUF_FORMATS, SHAPES, Shape
 from moekern.bench.library import Library, bare_call, make_bank
 from moekern.bench.reference import Expected, route
@@ -111,19 +112,10 @@ class Contest:
         expected = Expected([library.weights], distinct, routes, _CHECKED_ROWS)
         ((active, _),) = routes.use([shape.experts], len(distinct))
         self._kept.clear()
-        cycles: dict[str, list[Work]] = {}
-        errors: dict[str, float] = {}
+        entries: list[Entry] = []
 
         def enter(name: str, calls: list[Work], slack: float) -> None:
-            """Checks the last copy, so that timing starts with one that is not in the cache."""
-            expected.poison()
-            rotation.wait_until_idle()
-            for call in calls[-len(distinct) :]:
-                call()
-            error, fault = expected.check(slack)
-            if fault:
-                raise ArithmeticError(fault)
-            cycles[name], errors[name] = calls, error or 0.0
+            entries.append(Entry(name, calls, batches, expected.loosened(slack)))
 
         for name, layers in self._layers.items():
             with self._table.attempt(name):
@@ -140,10 +132,16 @@ class Contest:
                         enter(f"{name} {variant}", [partial(call, b) for b in batches], slack)
 
         row = Row(self._model, shape.format, tokens, active * shape.expert_bytes)
-        times = rotation.time_in_turns(cycles, self._options.arguments.seconds)
-        for name in sorted(times, key=times.__getitem__):
-            role = name if name in self._layers else "peer"
-            row.figures.setdefault(role, Figure(times[name], errors[name], name))
+        if entries:
+            time_entries(entries, row.weight_bytes, self._options.arguments.seconds)
+        for entry in sorted(entries, key=lambda each: each.us or 0):
+            is_ours = entry.name in self._layers
+            if entry.us is None:
+                with (self._table.attempt if is_ours else self._peer_attempt)(entry.name):
+                    raise ArithmeticError(entry.fault)
+            else:
+                figure = Figure(entry.us, entry.error or 0.0, entry.name)
+                row.figures.setdefault(entry.name if is_ours else "peer", figure)
         return row
 
 

@@ -91,8 +91,8 @@ def test_both_kinds_of_activations_pass_their_checks(run, name):
 
 
 def test_speed_ups_and_reads_follow_from_the_times(run, monkeypatch):
-    times = iter([{"default": 100.0, "torch linear": 300.0}, {"default": 50.0, "int8": 25.0}])
-    monkeypatch.setattr(rotation, "time_in_turns", lambda *_: next(times))
+    times = iter([{"0": 100.0, "1": 300.0}, {"0": 50.0, "1": 25.0}])  # by place in the contest
+    monkeypatch.setattr(rotation, "time_in_turns", lambda c, _: dict.fromkeys(c, 999) | next(times))
     rates = iter([5.0, 10.0, 7.0])
     monkeypatch.setattr(rotation, "read_gb_per_s", lambda _: next(rates))
     status, (bf16, q8, *means) = run("--formats q8_0 bf16 --tokens 1 --peers torch")

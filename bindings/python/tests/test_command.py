@@ -124,7 +124,7 @@ def test_bench_shows_progress_and_plots(command, monkeypatch, tmp_path):
         ("bench --tokens 0", "positive integers"),
         ("bench --tokens 1,200000", "--tokens is 200000; it must be from 1 to 131072"),
         (f"{TINY} --threads -1", "threads is -1"),
-        (f"{TINY} --shape 65536,65536,4096,1,f32", "tokens needs over 211106.2 GB"),
+        (f"{TINY} --shape 65536,65536,4096,1,f32", "tokens needs 211106.2 GB"),
         (f"{TINY} --json absent/run.json", "in a folder that exists"),
         (f"{TINY} --plot times.doc", "times.doc must end in one of"),
         (f"{TINY} --loads absent.json", "No such file"),

@@ -152,12 +152,14 @@ def _measure(
 
     import torch
 
-    from .runner import Runner
+    from .runner import Runner, check_room
 
     runner = Runner(arguments, load_peers, loads)
     results = runner.results
     cells = select_cells(runner.device.type, shapes, tokens, routing)
-    runner.check_room(cells)
+    for cell in cells:
+        least = cell.shape.least_bytes(cell.calls * cell.tokens, cell.shape.experts)
+        check_room(f"{cell.shape.name} at {cell.tokens} tokens", least, runner.device)
     print(report.header(results), flush=True)
     measured = runner.run(cells)
     for number, cell in enumerate(cells, 1):

@@ -1,5 +1,6 @@
 """What timed calls must give: the routes of all rows, and the oracle's output for a sample."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -173,6 +174,12 @@ class Expected:
         self._expected = torch.from_numpy(exact).to(x)
         if routes.identity is not None:
             self._expected += routes.identity[self._rows, None] * x
+
+    def loosened(self, slack: float, precision: str = "") -> "Expected":
+        """One whose `check` has these as its defaults."""
+        other = copy.copy(self)
+        other._slack, other._precision = self._slack * slack, precision or self._precision
+        return other
 
     def poison(self) -> None:
         for batch in self._batches:

@@ -1,6 +1,5 @@
 """Checks and times cells: moekern's layer, its stages, then the peers."""
 
-import os
 import traceback
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -70,6 +70,19 @@ class Peers:
 
 
 LoadPeers = Callable[[str], Peers]  # for a type of device
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10
+
+
+def check_room(what: str, size: float, device: torch.device) -> None:
+    """The CPU's allocator grants more than there is, and the process is then killed."""
+    if size > (free := free_bytes(device)):
+        found = f"{what} needs {size / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} free"
+        raise moekern.Error(found, moekern.Status.OUT_OF_MEMORY)
 
 
 class Setup:
@@ -187,19 +200,6 @@ class Runner(CommandSetup):
         else:
             note += f", threads: {info.workers}, for torch too."
         self.results = Results(info.name, [note, *self._peers.notes], self.measure_ceilings())
-
-    def check_room(self, cells: Sequence[Cell]) -> None:
-        """The CPU's allocator grants more than there is, and the process is then killed."""
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if self.device.type == "cuda":
-            memory = torch.cuda.get_device_properties(self.device).total_memory
-        for cell in cells:
-            least = cell.shape.least_bytes(cell.calls * cell.tokens, cell.shape.experts)
-            if least > memory:
-                raise ValueError(
-                    f"{cell.shape.name} at {cell.tokens} tokens needs over {least / 1e9:.1f} GB; "
-                    f"{self.results.device} has {memory / 1e9:.1f}"
-                )
 
     def run(self, cells: Sequence[Cell]) -> Iterator[CellResult]:
         """Adds each cell to `results`, and yields it."""

@@ -13,7 +13,7 @@ import checkpoints  # noqa: E402
 import record_granite  # noqa: E402
 from checkpoints import BLOCK, HIDDEN, LAYER, WIDTH, one_thread  # noqa: E402, F401
 from moekern.bench import rotation  # noqa: E402
-from moekern.bench.model import block, contest, own_block  # noqa: E402
+from moekern.bench.model import block, own_block  # noqa: E402
 from moekern.bench.results import Ceilings, Results  # noqa: E402
 from moekern.checkpoint._target import Target  # noqa: E402
 from test_checkpoint_gguf import Model, with_gate  # noqa: E402
@@ -28,7 +28,7 @@ def bench(command, monkeypatch, tmp_path):
     monkeypatch.setattr(rotation, "working_set_bytes", lambda: 1 << 18)
     monkeypatch.setattr(rotation, "measure_ceilings", lambda _: CEILINGS)
     monkeypatch.setattr(rotation, "wait_until_idle", lambda: None)
-    monkeypatch.setattr(contest, "_CPU_SECONDS", 0)
+    monkeypatch.setattr("moekern.bench.model.command._CPU_SECONDS", 0)
 
     def run(model, options="--device cpu --tokens 1,5"):
         saved = tmp_path / "run.json"
@@ -136,7 +136,7 @@ def test_missing_packages_are_named(bench, qwen, monkeypatch):
 
 
 def test_a_block_too_large_for_memory_is_refused(bench, qwen, monkeypatch):
-    monkeypatch.setattr(block, "free_bytes", lambda _: EXPERT_BYTES)
+    monkeypatch.setattr("moekern.bench.runner.free_bytes", lambda _: EXPERT_BYTES)
     status, said, _ = bench(qwen)
     assert status == 2 and "this block needs" in said
 

@@ -4,17 +4,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._errors import Error, Status
 from ..._layer import Layer
 from ..._workspace import Workspace
 from ...checkpoint._load import make_layer
+from ..runner import free_bytes
 from ..timing import Work
 from ..workload import Batch
 from . import work
@@ -25,19 +24,6 @@ _POOL_TOKENS = 256  # from which small batches are chosen
 _MOST_BATCHES = 16
 _MOST_COPIES = 64
 _CHECKED_ROWS = 8
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10
-
-
-def check_room(what: str, size: float, device: torch.device) -> None:
-    """The CPU's allocator grants more than there is, and the process is then killed."""
-    if size > (free := free_bytes(device)):
-        found = f"{what} needs {size / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} free"
-        raise Error(found, Status.OUT_OF_MEMORY)
 
 
 def arrays(batch: Batch) -> dict[str, Any]:

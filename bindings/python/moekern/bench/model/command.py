@@ -13,17 +13,20 @@ import torch
 from ..._errors import Error, Status
 from ..._library import version
 from .. import rotation, torch_cpu
+from ..contest import Entry, time_entries
 from ..residual import CACHED_REPLAY
 from ..results import CellResult, Results
-from ..runner import CommandSetup, LoadPeers, Peers, Setup
+from ..runner import CommandSetup, LoadPeers, Peers, Setup, check_room
 from . import table, work
-from .block import Block, Routed, arrays, check_room
-from .contest import Entrant, Entry, time_entries
+from .block import Block, Routed, arrays
 from .exact import Written
 from .expert_peers import ExpertPeer
 from .source import Found, Source
 
 _TOKENS = {"cpu": (1, 16, 256), "cuda": (1, 8, 64, 512, 4096)}
+_CPU_SECONDS = 0.3  # for each entry
+# A peer's configurations for some batches. Each is set up by a call, which may fail.
+Entrant = Callable[[Routed], Iterator[Callable[[], Entry]]]
 
 
 class Run:
@@ -115,7 +118,7 @@ class Run:
                 for set_up in entrant(routed):
                     with self._attempt(name, cell):
                         theirs.append(set_up())
-        time_entries(ours + theirs, least_bytes)
+        time_entries(ours + theirs, least_bytes, _CPU_SECONDS)
         for each, entry in zip(cells, ours, strict=True):
             each.us, each.error = entry.us, entry.error
             each.failures += [entry.fault] if entry.fault else []

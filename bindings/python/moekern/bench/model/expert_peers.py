@@ -10,25 +10,17 @@ from ..._activation import Activation
 from ..._blocks import GGUF_BLOCKS
 from ...checkpoint._dequantize import dequantized
 from .. import rotation
+from ..contest import Entry
 from ..gguf_weights import GgufMatrix
 from ..grid import GGUF_FORMATS, Shape
 from ..library import Library
 from ..reference import Expected, route
-from ..runner import PEER_SLACK, Peer
-from ..timing import Verdict
+from ..runner import PEER_SLACK, Peer, check_room
 from ..workload import Call, Matrix, Weights
-from .block import Block, Routed, check_room
-from .contest import Entry
+from .block import Block, Routed
 from .work import expert_hidden, format_of, matrices
 
 _CHECKED_ROWS = 2
-
-
-class _Expected(Expected):
-    precision = ""  # of the peer's activations
-
-    def check(self, slack: float = PEER_SLACK, precision: str = "") -> Verdict:
-        return super().check(slack, self.precision)
 
 
 class ExpertPeer:
@@ -55,8 +47,8 @@ class ExpertPeer:
         own = [replace(b, x=b.x.bfloat16(), out=b.out.bfloat16()) for b in routed.batches]
         batches = replace(routed, batches=own).turns(len(library.copies))
         routes = route(library.weights, torch.cat([batch.logits for batch in own]))
-        expected = _Expected([library.weights], own, routes, _CHECKED_ROWS)
-        expected.precision = self._peer.precision
+        expected = Expected([library.weights], own, routes, _CHECKED_ROWS)
+        expected = expected.loosened(PEER_SLACK, self._peer.precision)
 
         def entry(variant: str, set_up: Callable[[], Call]) -> Entry:
             call = set_up()

@@ -15,9 +15,10 @@ from ...checkpoint._banks import StoredBank
 from ...checkpoint._dequantize import dequantized
 from ...checkpoint._routers import read_routing
 from ...transformers._reader import read_block
+from ..contest import Entry
+from ..runner import check_room
 from ..workload import Batch
-from .block import Block, Routed, check_room
-from .contest import Entry
+from .block import Block, Routed
 from .exact import Written
 from .source import Found
 from .work import matrices

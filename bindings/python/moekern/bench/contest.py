@@ -1,18 +1,15 @@
 """Checks and times the implementations of one cell."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from .. import rotation
-from ..residual import block_replays, in_turn
-from ..timing import Checker, Replay, Work
-from ..workload import Batch
-from .block import Routed
-
-_CPU_SECONDS = 0.3  # for each entry
+from . import rotation
+from .residual import block_replays, in_turn
+from .timing import Checker, Replay, Work
+from .workload import Batch
 
 
 @dataclass
@@ -30,12 +27,8 @@ class Entry:
     fault: str | None = None
 
 
-# A peer's configurations for some batches. Each is set up by a call, which may fail.
-Entrant = Callable[[Routed], Iterator[Callable[[], Entry]]]
-
-
-def time_entries(entries: Sequence[Entry], least_bytes: float) -> None:
-    """Gives each its error and its time, or else its fault."""
+def time_entries(entries: Sequence[Entry], least_bytes: float, cpu_seconds: float) -> None:
+    """Gives each its error and its time, or else its fault. `cpu_seconds` are for each."""
     if entries[0].batches[0].x.device.type == "cuda":
         for entry in entries:
             _attempt(entry, partial(_time_on_gpu, entry, least_bytes))
@@ -43,7 +36,7 @@ def time_entries(entries: Sequence[Entry], least_bytes: float) -> None:
     for entry in entries:
         _attempt(entry, partial(_check_on_cpu, entry))
     right = {str(n): entry for n, entry in enumerate(entries) if not entry.fault}
-    times = rotation.time_in_turns({key: each.calls for key, each in right.items()}, _CPU_SECONDS)
+    times = rotation.time_in_turns({key: each.calls for key, each in right.items()}, cpu_seconds)
     for key, entry in right.items():
         entry.us = times[key]
 
