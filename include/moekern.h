@@ -241,8 +241,6 @@ enum {
    * call's half dtype must be bf16. */
   MOEKERN_ENCODING_LOSSLESS = 8,
 
-  /* The rest run on the CPU alone, and are UNSUPPORTED on CUDA. */
-
   /* value * scales[n][group], with values [N, K] that are i8, or u8 and then 128
    * too large, and float scales [N, G]. K is a multiple of 32. block_cols is a
    * multiple of 32 or, for a scale per channel, at least K; 0 means 128. */
@@ -250,7 +248,8 @@ enum {
   /* The same with e4m3 values, and e8m0 or u8 scales. block_cols is 32 or 0. */
   MOEKERN_ENCODING_MXFP8 = 10,
   /* GGUF's types. `values` are u8 [N, K / C * B]: each row as the file has it, in
-   * blocks of C weights in B bytes, which hold their own scales. */
+   * blocks of C weights in B bytes, which hold their own scales. They are wide,
+   * but need only the alignment of the greatest common divisor of B and 16. */
   MOEKERN_ENCODING_GGUF_Q4_0 = 11,   /* 32 in 18 */
   MOEKERN_ENCODING_GGUF_Q4_1 = 12,   /* 32 in 20 */
   MOEKERN_ENCODING_GGUF_Q5_0 = 13,   /* 32 in 22 */
@@ -316,8 +315,8 @@ typedef struct moekern_matrix {
    * under 2^-51 of the largest in its row: its values are rounded to that scale.
    *
    * With INT8 and GGUF weights it is 0 or MOEKERN_DTYPE_I8. Activations are half
-   * either way, but with I8 the GEMM rounds each 128 of a row to steps of 1/127 of
-   * their largest. That is faster, and costs 1 to 2% of error. */
+   * either way, but with I8 the CPU rounds each 128 of a row to steps of 1/127 of
+   * their largest. That is faster, and costs 1 to 2% of error. CUDA ignores it. */
   int input_dtype;
   int reserved; /* zero */
 } moekern_matrix;
@@ -758,8 +757,8 @@ typedef struct moekern_layer_args {
    * would quantise it and there is no shared_gate, identity expert or latent. Its
    * scales are then `input_scales`, or else each bank's input_scale. */
   moekern_tensor input;
-  /* [T, H], wide; f32 with f32 weights, else half or, on the CPU, f32. It may be
-   * the very same view as `input` or `router_input`. */
+  /* [T, H], wide; f32 with f32 weights, else half or f32. It may be the very same
+   * view as `input` or `router_input`. */
   moekern_tensor output;
   moekern_tensor logits;  /* float [T, E]; needs the layer's routing */
   moekern_tensor ids;     /* index [T, k]; an id may repeat within a token */
@@ -796,11 +795,12 @@ typedef struct moekern_layer_args {
  *
  * With f32 output and other weights, the experts still work in the layer's half
  * dtype, or in bf16 if it has no half tensor. They read the input rounded to that,
- * which is also the dtype of latent rows and of an exchange. The router,
+ * which is also the dtype of latent rows and of an exchange. On the CPU, the router,
  * shared_gate, identity experts and a latent's projection read it as it is, and
- * the output is not rounded.
- * Statuses: UNSUPPORTED (f32 on CUDA); with an exchange, CAPACITY_EXCEEDED and
- * PEER_FAILED. */
+ * the output is not rounded. CUDA gives the bits of a run in that half dtype, on
+ * the rounded input and router_input.
+ * Statuses: UNSUPPORTED (on CUDA, an f32 router_input wider than the output); with
+ * an exchange, CAPACITY_EXCEEDED and PEER_FAILED. */
 moekern_status moekern_layer_run(moekern_layer layer, moekern_workspace workspace,
                                  const moekern_layer_args *args, void *stream,
                                  moekern_error *error);
@@ -818,9 +818,10 @@ moekern_status moekern_layer_run(moekern_layer layer, moekern_workspace workspac
  *   norm            of one bank's outputs, or of latent rows
  *   combine         the weighted sum
  *   project         into or out of the latent space
- * L is the loop along K: plain, e4m3 or dequantize. With a latent, the shared
- * expert has kernels of its own, at the end. The text is for people, and may
- * differ between releases. */
+ *   round, widen    f32 tokens to half and back, on a GPU
+ * L is the loop along K: plain, e4m3, dequantize, expand or blocks. With a latent,
+ * the shared expert has kernels of its own, at the end. The text is for people,
+ * and may differ between releases. */
 typedef struct moekern_plan {
   size_t struct_size;
   char kernels[1024];

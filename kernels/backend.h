@@ -86,6 +86,8 @@ public:
   virtual void route(const RouteCall &call, void *stream) = 0;
   virtual void align(const AlignCall &call, const Resources &resources) = 0;
   virtual void quantize(const QuantizeCall &call, void *stream) = 0;
+  // Only for a back end without runs_f32.
+  virtual void convert(const ConvertCall & /*call*/, void * /*stream*/) {}
   virtual void gemm(const GemmCall &call, const Resources &resources) = 0;
   virtual void combine(const CombineCall &call, void *stream) = 0;
   virtual void normalize(const NormCall &call, void *stream) = 0;

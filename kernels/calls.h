@@ -169,6 +169,11 @@ struct QuantizeCall {
   Quantization quantization = Quantization::groups; // never none, and ignored with `scale`
 };
 
+// Between f32 and 16 bits. A row of the output may start where that of the input does.
+struct ConvertCall {
+  Rows input, output;
+};
+
 // Groups of the input start `first_col` columns early, and those of the output `first_row`.
 struct GemmCall {
   Matrix matrix, up;   // of one format, first_row and first_col

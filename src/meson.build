@@ -9,7 +9,7 @@ library_sources = files(
   'api/pack.cpp',
   'api/plan_text.cpp',
   'api/rebalance.cpp',
-  'api/repack.cpp',
+  'api/repack.cpp', 'api/rounding.cpp',
   'api/row_stages.cpp',
   'api/workspace.cpp',
   'arguments/alignment.cpp',

@@ -55,6 +55,7 @@ public:
     const Device::Scope scope(device_);
     load_route_kernels(kernels_);
     load_quantize_kernel(kernels_);
+    load_convert_kernels(kernels_);
     load_align_kernels(kernels_);
     load_list_tiles_kernel(kernels_);
     set_ = load_kernel_set(device_, options, kernels_);
@@ -146,6 +147,11 @@ public:
   void quantize(const QuantizeCall &call, void *stream) override {
     const Device::Scope scope(device_);
     launch_quantize(call, on(stream));
+  }
+
+  void convert(const ConvertCall &call, void *stream) override {
+    const Device::Scope scope(device_);
+    launch_convert(call, on(stream));
   }
 
   void gemm(const GemmCall &call, const Resources &resources) override {

@@ -45,17 +45,18 @@ compile_cuda = generator(
 # The slowest come first.
 cuda_objects = [
   compile_cuda.process(
-    'experts/sm80/portable_decode.cu',
+    ['experts/sm80/portable_decode.cu', 'experts/decode/blocks_decode.cu'],
+    'experts/sm80/blocks_pass.cu',
     ['experts/sm80/dequant_pass.cu', 'experts/sm80/pass.cu', 'linear/linear.cu'],
     ['sort/large_sort.cu', 'sort/small_sort.cu', 'sort/batched_align.cu', 'sort/list_tiles.cu'],
-    ['route/route.cu', 'combine/combine.cu', 'combine/norm.cu'],
+    ['route/route.cu', 'combine/combine.cu', 'combine/norm.cu', 'formats/convert.cu'],
     ['formats/pack.cu', 'formats/lossless_pack.cu', 'formats/quantize.cu', 'formats/repack.cu'],
     ['exchange/send.cu', 'exchange/unpack.cu', 'exchange/reply.cu'],
     ['exchange/counters.cu', 'exchange/notices.cu', 'exchange/nccl_watch.cu'],
     extra_args: gencodes,
   ),
 ]
-kernel_sets = files('experts/sm80/kernel_set.cpp')
+kernel_sets = files('experts/sm80/gemm.cpp', 'experts/sm80/kernel_set.cpp')
 with_sm90 = 'sm_90a' in architectures
 if with_sm90
   kernel_sets += files('experts/sm90/kernel_set.cpp', 'experts/sm90/tensor_maps.cpp')

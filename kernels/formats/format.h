@@ -18,6 +18,7 @@ enum class Layout : uint8_t {};
 namespace layouts {
 constexpr Layout kPlain{0};
 constexpr Layout kE4m3{3};
+constexpr Layout kFirstOfBlocks{8}; // from here on, each row has its own scales and lies in place
 } // namespace layouts
 
 // A layout, with the choices that it leaves to each matrix.
@@ -87,12 +88,14 @@ enum class Mainloop : uint8_t {
   e4m3,       // both are e4m3, and sums are scaled block by block
   dequantize, // the weights are first turned into the activations' 16 bits
   expand,     // four-bit weights are first turned into e4m3, and then go the way of those
+  blocks,     // as dequantize, from int8, MXFP8 or GGUF's types
 };
 
 constexpr ActivationType activations_of(Mainloop mainloop) {
   switch (mainloop) {
   case Mainloop::plain:
   case Mainloop::dequantize:
+  case Mainloop::blocks:
     break;
   case Mainloop::e4m3:
   case Mainloop::expand:
@@ -107,6 +110,9 @@ constexpr Mainloop mainloop_of(Layout layout, ActivationType activations) {
     break;
   case ActivationType::e4m3:
     return layout == layouts::kE4m3 ? Mainloop::e4m3 : Mainloop::expand;
+  }
+  if (layout >= layouts::kFirstOfBlocks) {
+    return Mainloop::blocks;
   }
   return layout == layouts::kPlain ? Mainloop::plain : Mainloop::dequantize;
 }

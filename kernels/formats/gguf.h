@@ -26,18 +26,18 @@ namespace gguf {
 // Sixteen bytes hold 32 columns: the first half in their low bits, and the rest in their high ones.
 // finish(codes, their column among the 32) gives what is set.
 template <class Block, class Finish>
-void decode_nibbles(Block &block, int offset, int first_col, Finish finish) {
-  const auto words = block.words(offset);
+MOEKERN_DECODER void decode_nibbles(Block &block, int offset, int first_col, Finish finish) {
+  const auto words = block.codes(offset);
   MOEKERN_UNROLL
   for (int i = 0; i < 8; ++i) {
     block.set_codes(first_col + 4 * i, finish(bits_of_bytes(words[i % 4], i / 4 * 4, 4), 4 * i));
   }
 }
 
-template <class Block>
-void decode_levels(Block &block, int offset, int first_col, const CodeTable &levels) {
+template <CodeTable kLevels, class Block>
+MOEKERN_DECODER void decode_levels(Block &block, int offset, int first_col) {
   decode_nibbles(block, offset, first_col,
-                 [&](auto codes, int /*col*/) { return block.look_up(levels, codes); });
+                 [&](auto codes, int /*col*/) { return block.template look_up<kLevels>(codes); });
 }
 
 // Q4_0 to Q5_1: an f16 scale, perhaps an f16 minimum, perhaps a word of fifth bits, and nibbles.
@@ -50,7 +50,7 @@ template <int kBits, bool kMinimum> struct SmallBlock {
                                          .zero = kMinimum ? 0 : 1 << (kBits - 1),
                                          .minimums = kMinimum};
 
-  template <class Block> static void decode(Block &block) {
+  template <class Block> MOEKERN_DECODER static void decode(Block &block) {
     const auto head = block.words(0);
     block.set_scale(0, block.half(head[0]));
     if constexpr (kMinimum) {
@@ -59,7 +59,9 @@ template <int kBits, bool kMinimum> struct SmallBlock {
     const auto fifth_bits = kMinimum ? head[1] : head[0] >> 16U | head[1] << 16U;
     decode_nibbles(block, kNibbles, 0, [&](auto codes, int col) {
       // The product moves each of four bits into a byte of its own.
-      return kBits == 4 ? codes : codes | ((fifth_bits >> col & 15U) * 0x02040810U & 0x10101010U);
+      return kBits == 4
+                 ? codes
+                 : codes | (block.bits_of_columns(fifth_bits, col) * 0x02040810U & 0x10101010U);
     });
   }
 };
@@ -71,25 +73,25 @@ template <int kBits> struct SuperBlock {
   static constexpr IntegerBlocks kBlocks{
       .cols = 256, .bytes = kNibbles + 128, .largest = (1 << kBits) - 1, .minimums = true};
 
-  template <class Block> static void decode(Block &block) {
+  template <class Block> MOEKERN_DECODER static void decode(Block &block) {
     const auto head = block.words(0);
-    const auto factor = [&](int of_minimums, int group) {
+    const auto times = [&](auto scale, int of_minimums, int group) {
       const auto first = head[1 + of_minimums];
       const auto last = bits_of_bytes(head[3], 4 * of_minimums, 4) | bits_of_bytes(first, 6, 2)
                                                                          << 4U;
-      return block.number(byte_of(group < 4 ? bits_of_bytes(first, 0, 6) : last, group % 4));
+      return block.times_byte(scale, group < 4 ? bits_of_bytes(first, 0, 6) : last, group % 4, 0);
     };
     MOEKERN_UNROLL
     for (int group = 0; group < 8; ++group) {
-      block.set_scale(group, block.half(head[0]) * factor(0, group));
-      block.set_minimum(group, -block.half(head[0] >> 16U) * factor(1, group));
+      block.set_scale(group, times(block.half(head[0]), 0, group));
+      block.set_minimum(group, times(-block.half(head[0] >> 16U), 1, group));
     }
     MOEKERN_UNROLL
     for (int col = 0; col < 32; col += 16) {
-      const auto fifth_bits = block.words(16 + col);
+      const auto fifth_bits = block.codes(16 + col);
       MOEKERN_UNROLL
       for (int group = 0; group < 8; group += 2) {
-        const auto words = block.words(kNibbles + 16 * group + col);
+        const auto words = block.codes(kNibbles + 16 * group + col);
         MOEKERN_UNROLL
         for (int i = 0; i < 8; ++i) {
           const auto low = bits_of_bytes(words[i % 4], i / 4 * 4, 4);
@@ -104,13 +106,13 @@ template <int kBits> struct SuperBlock {
 
 // Q2_K and Q3_K keep two bits of 256 columns in 64 bytes, each 32 of which hold 128 columns. Q3_K's
 // third bits come first.
-template <int kBits, class Block> void decode_bit_pairs(Block &block, int offset) {
+template <int kBits, class Block> MOEKERN_DECODER void decode_bit_pairs(Block &block, int offset) {
   MOEKERN_UNROLL
   for (int col = 0; col < 32; col += 16) {
-    const auto third_bits = block.words(col);
+    const auto third_bits = block.codes(col);
     MOEKERN_UNROLL
     for (int first = 0; first < 8; first += 4) {
-      const auto words = block.words(offset + 8 * first + col);
+      const auto words = block.codes(offset + 8 * first + col);
       MOEKERN_UNROLL
       for (int i = 0; i < 16; ++i) {
         const auto low = bits_of_bytes(words[i % 4], i / 4 * 2, 2);
@@ -166,11 +168,11 @@ template <> struct LayoutTraits<layouts::kQ80> {
   static constexpr LayoutRow kRow =
       row_for("GGUF_Q8_0", {.cols = 32, .bytes = 34, .largest = 255, .zero = 128});
 
-  template <class Block> static void decode(Block &block) {
+  template <class Block> MOEKERN_DECODER static void decode(Block &block) {
     block.set_scale(0, block.half(block.words(0)[0]));
     MOEKERN_UNROLL
     for (int col = 0; col < 32; col += 16) {
-      const auto words = block.words(2 + col);
+      const auto words = block.codes(2 + col);
       MOEKERN_UNROLL
       for (int i = 0; i < 4; ++i) {
         block.set_codes(col + 4 * i, words[i] ^ 0x80808080U);
@@ -184,14 +186,16 @@ template <> struct LayoutTraits<layouts::kQ2K> {
   static constexpr LayoutRow kRow =
       row_for("GGUF_Q2_K", {.cols = 256, .bytes = 84, .group = 16, .largest = 3, .minimums = true});
 
-  template <class Block> static void decode(Block &block) {
+  template <class Block> MOEKERN_DECODER static void decode(Block &block) {
     const auto factors = block.words(0);
     const auto halves = block.words(68)[3];
     MOEKERN_UNROLL
     for (int group = 0; group < 16; ++group) {
-      const auto both = byte_of(factors[group / 4], group % 4);
-      block.set_scale(group, block.half(halves) * block.number(both & 15U));
-      block.set_minimum(group, -block.half(halves >> 16U) * block.number(both >> 4U));
+      const auto times = [&](auto scale, int bit) {
+        return block.times_byte(scale, bits_of_bytes(factors[group / 4], bit, 4), group % 4, 0);
+      };
+      block.set_scale(group, times(block.half(halves), 0));
+      block.set_minimum(group, times(-block.half(halves >> 16U), 4));
     }
     gguf::decode_bit_pairs<2>(block, 16);
   }
@@ -202,14 +206,14 @@ template <> struct LayoutTraits<layouts::kQ3K> {
   static constexpr LayoutRow kRow =
       row_for("GGUF_Q3_K", {.cols = 256, .bytes = 110, .group = 16, .largest = 7, .zero = 4});
 
-  template <class Block> static void decode(Block &block) {
+  template <class Block> MOEKERN_DECODER static void decode(Block &block) {
     const auto factors = block.words(92);
     const auto scale = block.half(block.words(94)[3] >> 16U);
     MOEKERN_UNROLL
     for (int group = 0; group < 16; ++group) {
       const auto four = bits_of_bytes(factors[1 + group / 4 % 2], group / 8 * 4, 4) |
                         bits_of_bytes(factors[3], group / 4 * 2, 2) << 4U;
-      block.set_scale(group, scale * block.number(byte_of(four, group % 4) - 32U));
+      block.set_scale(group, block.times_byte(scale, four, group % 4, 32));
     }
     gguf::decode_bit_pairs<3>(block, 32);
   }
@@ -220,22 +224,22 @@ template <> struct LayoutTraits<layouts::kQ6K> {
   static constexpr LayoutRow kRow =
       row_for("GGUF_Q6_K", {.cols = 256, .bytes = 210, .group = 16, .largest = 63, .zero = 32});
 
-  template <class Block> static void decode(Block &block) {
+  template <class Block> MOEKERN_DECODER static void decode(Block &block) {
     const auto factors = block.words(192);
     const auto scale = block.half(block.words(194)[3] >> 16U);
     MOEKERN_UNROLL
     for (int group = 0; group < 16; ++group) {
-      const auto factor = byte_of(factors[group / 4] ^ 0x80808080U, group % 4) - 128U;
-      block.set_scale(group, scale * block.number(factor));
+      block.set_scale(group,
+                      block.times_byte(scale, factors[group / 4] ^ 0x80808080U, group % 4, 128));
     }
     MOEKERN_UNROLL
     for (int part = 0; part < 4; ++part) {
       const int half = part / 2;
       const int col = part % 2 * 16;
-      const auto pairs = block.words(128 + 32 * half + col);
+      const auto pairs = block.codes(128 + 32 * half + col);
       MOEKERN_UNROLL
       for (int run = 0; run < 2; ++run) {
-        const auto words = block.words(64 * half + 32 * run + col);
+        const auto words = block.codes(64 * half + 32 * run + col);
         MOEKERN_UNROLL
         for (int i = 0; i < 8; ++i) {
           const int quarter = run + i / 4 * 2;
@@ -253,9 +257,9 @@ template <> struct LayoutTraits<layouts::kIq4Nl> {
   static constexpr LayoutRow kRow =
       row_for("GGUF_IQ4_NL", {.cols = 32, .bytes = 18, .largest = 241, .zero = 128});
 
-  template <class Block> static void decode(Block &block) {
+  template <class Block> MOEKERN_DECODER static void decode(Block &block) {
     block.set_scale(0, block.half(block.words(0)[0]));
-    gguf::decode_levels(block, 2, 0, gguf::kIq4Levels);
+    gguf::decode_levels<gguf::kIq4Levels>(block, 2, 0);
   }
 };
 
@@ -264,13 +268,13 @@ template <> struct LayoutTraits<layouts::kIq4Xs> {
   static constexpr LayoutRow kRow =
       row_for("GGUF_IQ4_XS", {.cols = 256, .bytes = 136, .largest = 241, .zero = 128});
 
-  template <class Block> static void decode(Block &block) {
+  template <class Block> MOEKERN_DECODER static void decode(Block &block) {
     const auto head = block.words(0);
     MOEKERN_UNROLL
     for (int group = 0; group < 8; ++group) {
       const auto factor = (head[1] >> 4 * group & 15U) | (head[0] >> (16 + 2 * group) & 3U) << 4U;
-      block.set_scale(group, block.half(head[0]) * block.number(factor - 32U));
-      gguf::decode_levels(block, 8 + 16 * group, 32 * group, gguf::kIq4Levels);
+      block.set_scale(group, block.times_byte(block.half(head[0]), factor, 0, 32));
+      gguf::decode_levels<gguf::kIq4Levels>(block, 8 + 16 * group, 32 * group);
     }
   }
 };
@@ -280,9 +284,9 @@ template <> struct LayoutTraits<layouts::kGgufMxfp4> {
   static constexpr LayoutRow kRow =
       row_for("GGUF_MXFP4", {.cols = 32, .bytes = 17, .largest = 24, .zero = 12});
 
-  template <class Block> static void decode(Block &block) {
+  template <class Block> MOEKERN_DECODER static void decode(Block &block) {
     block.set_scale(0, block.power_of_two(byte_of(block.words(0)[0], 0)));
-    gguf::decode_levels(block, 1, 0, gguf::kE2m1Levels);
+    gguf::decode_levels<gguf::kE2m1Levels>(block, 1, 0);
   }
 };
 

@@ -1,5 +1,5 @@
 // The table of weight formats. Each family below adds its encodings and layouts, as traits.h says.
-// Both are numbered from 0 with no gaps, and the order of their numbers means nothing.
+// Both are numbered from 0 with no gaps, and the layouts that are read as blocks come last.
 #pragma once
 
 #include "kernels/formats/expanded.h"
@@ -54,6 +54,11 @@ template <class Test> consteval uint32_t layouts_where(Test test) {
   }
   return set;
 }
+
+static_assert(layouts_where([](const LayoutRow &row) {
+                return !row.packed() && row.scale_cols > 0;
+              }) == (1U << kLayouts) - (1U << static_cast<unsigned>(layouts::kFirstOfBlocks)),
+              "the layouts of blocks must be the last");
 
 constexpr bool is_among(Layout layout, uint32_t set) {
   return (set >> static_cast<unsigned>(layout) & 1U) != 0;

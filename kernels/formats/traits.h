@@ -4,6 +4,8 @@
 #include "kernels/calls.h"
 #include "kernels/formats/panels.h"
 
+#include <numeric>
+
 namespace moekern {
 
 // A weight is scale * (code - zero) + minimum, with a scale and a minimum for each group.
@@ -16,6 +18,8 @@ struct IntegerBlocks {
   bool minimums = false;
 
   constexpr bool present() const { return cols > 0; }
+  // That all blocks of a tensor have, if its first is aligned to 16 bytes.
+  constexpr int alignment() const { return std::gcd(bytes, 16); }
 };
 
 struct LayoutRow {

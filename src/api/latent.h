@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/scratch.h"
+#include "src/api/rounding.h"
 #include "src/arguments/layer_spec.h"
 
 namespace moekern {
@@ -40,12 +41,15 @@ private:
 
 // `latent` may be null. `routed(resources)` runs `call`, as it is by then.
 template <class Routed>
-void run_within(const Latent *latent, LayerCall &call, Resources resources, const Routed &routed) {
+void run_within(const Rounding &rounding, const Latent *latent, LayerCall &call,
+                Resources resources, const Routed &routed) {
+  rounding.enter(resources.stream);
   const Latent::Work work = latent != nullptr ? latent->enter(call, resources) : Latent::Work{};
   routed(resources);
   if (latent != nullptr) {
     latent->leave(work, resources);
   }
+  rounding.leave(resources.stream);
 }
 
 } // namespace moekern

@@ -106,12 +106,13 @@ MOEKERN_EXPORT moekern_status moekern_layer_plan(moekern_layer layer,
            {kArgs / "exchange", " is given, but this release has plans only for runs without one"});
     }
     TensorChecker checker(*planned->context->backend, Reading::shapes_only);
-    const LayerCall call = read_layer_call(checker, planned->spec, given);
+    LayerCall call = read_layer_call(checker, planned->spec, given);
     moekern_plan answer{};
     if (call.input.rows > 0) {
       const LayerRunner &runner = *planned->runner;
-      const std::string text =
-          planned->latent ? planned->latent->plan(call, runner) : text_of(runner.plan(call));
+      const Rounding rounding(*planned->context->backend, planned->spec, call);
+      const std::string text = rounding.plan(planned->latent ? planned->latent->plan(call, runner)
+                                                             : text_of(runner.plan(call)));
       text.copy(answer.kernels, sizeof answer.kernels - 1);
     }
     write_struct(plan, answer, "plan");
@@ -143,9 +144,10 @@ MOEKERN_EXPORT moekern_status moekern_layer_run(moekern_layer layer, moekern_wor
       return;
     }
     const int top_k = call.top_k(planned->spec.routing);
+    const Rounding rounding(*planned->context->backend, planned->spec, call);
     space->use(checker.footprint(), planned->scratch_bytes(call.input.rows, top_k),
                "moekern_layer_scratch_size", stream, [&](const Resources &resources) {
-                 run_within(latent, call, resources,
+                 run_within(rounding, latent, call, resources,
                             [&](const Resources &rest) { planned->runner->run(call, rest); });
                });
   });

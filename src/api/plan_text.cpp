@@ -13,6 +13,8 @@ std::string name_of(Mainloop mainloop) {
     return "dequantize";
   case Mainloop::expand:
     return "expand";
+  case Mainloop::blocks:
+    return "blocks";
   }
   return "plain";
 }

@@ -78,16 +78,12 @@ void check_both_or_neither_f32(const moekern_layer_args &args) {
 
 void read_input_and_output(TensorChecker &checker, const LayerSpec &spec,
                            const moekern_layer_args &args, LayerCall &call) {
-  DTypes plain = spec.dtype == DType::none ? kHalfTypes : DTypes{spec.dtype};
-  // A refusal suggests f32 to no other caller, since a GPU lacks it.
-  if (args.input.dtype == MOEKERN_DTYPE_F32 || args.output.dtype == MOEKERN_DTYPE_F32) {
-    plain = plain.with(DType::f32);
-  }
+  const DTypes plain =
+      (spec.dtype == DType::none ? kHalfTypes : DTypes{spec.dtype}).with(DType::f32);
   const DTypes inputs = input_dtypes(spec.banks[0].up, plain);
   check_dtype(args.input, kInput, inputs);
   check_dtype(args.output, kOutput, plain);
   check_both_or_neither_f32(args);
-  checker.check_supported(args.output, kOutput);
   const Range hidden = exactly(spec.outer_hidden != 0 ? spec.outer_hidden : spec.hidden(),
                                "the layer's hidden size");
   const Access access = access_beside(args.input, args.output);
@@ -114,6 +110,9 @@ Rows read_router_input(TensorChecker &checker, const Matrix &router, const moeke
   }
   if (!present(args.router_input)) {
     return call.input;
+  }
+  if (router.cols > call.output.cols) { // a rounded row must fit into half of the output's
+    checker.check_supported(args.router_input, kRouterInput);
   }
   const Access access = access_beside(args.router_input, args.output);
   const Rows input = checker.rows(args.router_input, kRouterInput, {call.output.dtype}, tokens,

@@ -117,13 +117,13 @@ Weights read_in_place(TensorChecker &checker, const moekern_matrix &given, const
             given.values.dtype, " (", static_cast<DType>(given.values.dtype),
             "), but the values of MOEKERN_ENCODING_", row.name, " must be ", text_of(row.values)});
   }
+  Use wide = kReadWide;
+  wide.most_alignment = row_of(row.layout).blocks.alignment();
   const Tensor values = checker.stack(
       given.values, name / "values", row.layout == layouts::kPlain ? rule.floats : row.values,
       stacking_of(given, rule),
       {rule.experts, rule.rows, row.inputs == Density{} ? rule.cols : kAnyLength},
-      rule.linear               ? kReadHalf
-      : row.inputs == Density{} ? kReadWide
-                                : kRead);
+      rule.linear ? kReadHalf : wide);
   Matrix matrix{.data = values.data,
                 .dtype = values.dtype,
                 .experts = values.shape[0],

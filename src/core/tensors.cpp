@@ -156,10 +156,11 @@ Tensor TensorChecker::check(const moekern_tensor &view, const Name &name, DTypes
   }
 
   const size_t alignment =
-      std::max<size_t>(size_of(tensor.dtype), use.wide ? backend_.info().wide_alignment : 1);
+      std::max<size_t>(size_of(tensor.dtype),
+                       use.wide ? std::min(backend_.info().wide_alignment, use.most_alignment) : 1);
   const bool empty = std::count(view.shape, view.shape + view.rank, 0) != 0;
   const bool touched = !empty && reading_ == Reading::everything && use.access != Access::none;
-  // Dense strides suit a wide tensor, since its last side is a multiple of 16.
+  // Dense strides suit a wide tensor, since its last side is a multiple of its alignment.
   resolve_strides(tensor, view, name, !touched || is_dense(view), alignment);
 
   if (touched && use.wide) {
@@ -237,7 +238,7 @@ void TensorChecker::check_supported(const moekern_tensor &view, const Name &name
   if (view.dtype == MOEKERN_DTYPE_F32 && !backend_.info().runs_f32) {
     fail(MOEKERN_STATUS_UNSUPPORTED,
          {name / "dtype", " is ", view.dtype, " (f32), but the ", backend_.info().kernels,
-          " kernels lack f32 weights and activations: use bf16 or f16"});
+          " kernels lack f32 here: use bf16 or f16"});
   }
 }
 

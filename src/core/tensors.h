@@ -15,6 +15,7 @@ struct Use {
   Access access = Access::read;
   bool wide = false;
   bool half = wide; // if it has 16 bits, then of the dtype of the call's other such tensors
+  size_t most_alignment = SIZE_MAX; // that being wide may ask for
 };
 constexpr Use kDescribe{Access::none};
 constexpr Use kReadHalf{.access = Access::read, .half = true};

@@ -92,10 +92,11 @@ void run_with(Exchange &exchange, const LayerSpec &spec, const LayerRunner &runn
   check_formats(shape, spec, call, name);
   call.tokens.replica_offset += exchange.options().rank;
   Exchanger &exchanger = exchange.exchanger();
+  const Rounding rounding(*exchange.context().backend, spec, call);
   exchange.step(false, stream, [&] {
     workspace.use(footprint, scratch_bytes(exchange, runner, latent, call.input.rows),
                   "moekern_layer_scratch_size", stream, [&](const Resources &resources) {
-                    run_within(latent, call, resources,
+                    run_within(rounding, latent, call, resources,
                                [&](const Resources &rest) { exchanger.run(runner, call, rest); });
                   });
   });

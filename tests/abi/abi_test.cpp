@@ -126,7 +126,7 @@ TEST_ON_EVERY_BACKEND(describes, "a context describes itself", "[abi]") {
 TEST_ON_EVERY_BACKEND(buffers, "buffers are aligned, and refused if they cannot be had", "[abi]") {
   moekern_buffer buffer{77};
   void *data = nullptr;
-  for (const size_t bytes : {size_t{1} << 46, SIZE_MAX}) {
+  for (const size_t bytes : {size_t{1} << 58, SIZE_MAX}) {
     CHECK(refused(attempt(moekern_buffer_create, device.handle, bytes, &buffer, &data),
                   MOEKERN_STATUS_OUT_OF_MEMORY, ""));
   }

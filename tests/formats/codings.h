@@ -141,7 +141,6 @@ inline const Styles kOtherExpandedStyles{
     {"gptq for e4m3, 256 cut at 128", for_e4m3(cut(int4(kGptq, kF16, 256, kZeroPoints), 128, 128))},
 };
 
-// These and the next run on the CPU alone.
 inline const Styles kMxfp8Styles{{"mxfp8", {.coding = {MOEKERN_ENCODING_MXFP8, kE8m0}}}};
 
 inline const Styles kIntegerBlockStyles = [] {

@@ -190,13 +190,14 @@ TEST_ON_EVERY_BACKEND(shards, "gemm takes matrices cut on both sides", "[gemm][f
                         {"widened fp8 cut at 80 and 48", cut(fp8(kUnquantized), 80, 48)}});
 }
 
-TEST_ON_THE_CPU(mxfp8, "gemm takes MXFP8", "[gemm][formats]") {
+TEST_ON_EVERY_BACKEND(mxfp8, "gemm takes MXFP8", "[gemm][formats][blocks]") {
   check_styles(device, kMxfp8Styles);
 }
 
 // Heights for each kernel's leftover rows, and rows that end inside a chunk or span if they can.
 // Every tensor ends at an unmapped page.
-TEST_ON_THE_CPU(integer_blocks, "gemm takes int8 and GGUF weights", "[gemm][formats][blocks]") {
+TEST_ON_EVERY_BACKEND(integer_blocks, "gemm takes int8 and GGUF weights",
+                      "[gemm][formats][blocks]") {
   const Device fenced(device.options, Allocation::fenced);
   size_t turn = 0;
   for (const auto &[name, style] : kIntegerBlockStyles) {
@@ -205,6 +206,10 @@ TEST_ON_THE_CPU(integer_blocks, "gemm takes int8 and GGUF weights", "[gemm][form
     const Case heights{
         long_blocks ? 256U : 96U, long_blocks ? 256U : 32U, {1, 0, 3, 7, 12, 40, 101}};
     const Case lengths{long_blocks ? 768U : 672U, long_blocks ? 256U : 160U, {2, 17}};
+    if (device.is_cuda()) { // the lowest tiles, and several turns of the tallest
+      check_case(fenced, {name, style}, {512, lengths.width, {1, 2, 0, 9}}, kF16, turn + 1);
+      check_case(fenced, {name, style}, {lengths.hidden, 256, {300, 70}}, kBf16, turn + 2);
+    }
     for (const ExpertStyle &inputs : {style, with_eight_bit_inputs(style)}) {
       check_case(fenced, {name, inputs}, heights, kBf16, turn++);
       check_case(fenced, {name, inputs}, lengths, turn / 3 % 2 == 0 ? kBf16 : kF16, turn);
@@ -213,7 +218,8 @@ TEST_ON_THE_CPU(integer_blocks, "gemm takes int8 and GGUF weights", "[gemm][form
   }
 }
 
-TEST_ON_THE_CPU(every_weight, "every int8 and GGUF weight is read", "[gemm][formats][blocks]") {
+TEST_ON_EVERY_BACKEND(every_weight, "every int8 and GGUF weight is read",
+                      "[gemm][formats][blocks]") {
   for (const auto &[name, style] : kIntegerBlockStyles) {
     DYNAMIC_SECTION(name) {
       Random random(name);

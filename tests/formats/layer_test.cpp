@@ -171,8 +171,8 @@ constexpr Plan kWholeBlocks{"whole blocks",
                             },
                             2};
 
-TEST_ON_THE_CPU(blocks, "the layer runs int8, MXFP8 and GGUF weights",
-                "[recipe][formats][blocks]") {
+TEST_ON_EVERY_BACKEND(blocks, "the layer runs int8, MXFP8 and GGUF weights",
+                      "[recipe][formats][blocks]") {
   constexpr ExpertStyle kQ4K = gguf(MOEKERN_ENCODING_GGUF_Q4_K);
   constexpr ExpertStyle kQ6K = gguf(MOEKERN_ENCODING_GGUF_Q6_K);
   constexpr ExpertStyle kQ80 = gguf(MOEKERN_ENCODING_GGUF_Q8_0);
@@ -208,9 +208,42 @@ TEST_ON_THE_CPU(blocks, "the layer runs int8, MXFP8 and GGUF weights",
         {with_down(kQ6K, mxfp4())}},
        BankRecipe{}},
       {"mxfp8", 2, 0, {}, {{kMxfp8Styles[0].style}}},
+      {"beside plain weights",
+       2,
+       kRouter,
+       {},
+       {{with_down(kQ4K, {})}, {with_down({}, kQ6K)}},
+       BankRecipe{}},
+      {"a shared expert alone", 8, 0, {}, {{}}, BankRecipe{kQ80}},
   };
   for (size_t index = 0; index < recipes.size(); ++index) {
     check(device, recipes[index], kWholeBlocks, index == 2 || index == 3 ? kF16 : kBf16);
+  }
+}
+
+// The windows pass from a GPU's decode kernel to its GEMM. Rows are several stages long, and those
+// of short blocks end inside a step.
+TEST_ON_EVERY_BACKEND(block_types, "the layer runs each type of blocks",
+                      "[recipe][formats][blocks]") {
+  constexpr Plan kLongBlocks{"blocks of 256",
+                             [](size_t, bool) {
+                               return Geometry{160, 2, 1280, 256, 0};
+                             },
+                             2};
+  constexpr Plan kShortBlocks{"blocks of 32",
+                              [](size_t, bool) {
+                                return Geometry{160, 2, 1184, 96, 0};
+                              },
+                              2};
+  Styles styles = kIntegerBlockStyles;
+  styles.push_back(kMxfp8Styles[0]);
+  for (size_t index = 0; index < (device.is_cuda() ? styles.size() : 1); ++index) {
+    const auto &[name, style] = styles[index];
+    const GgufType *type = gguf_type(style.coding.encoding);
+    for (const int half : {kBf16, kF16}) {
+      check(device, {name, 2, half == kF16 ? kPadded : 0U, {}, {{style, layout_in_turn(index)}}},
+            type != nullptr && type->cols == 256 ? kLongBlocks : kShortBlocks, half);
+    }
   }
 }
 
@@ -707,8 +740,8 @@ TEST_ON_EVERY_BACKEND(expanded_neighbours, "weights for e4m3 let no neighbour ch
   check_neighbours(device, kExpandedLayoutStyles);
 }
 
-TEST_ON_THE_CPU(block_neighbours, "int8 and GGUF weights let no neighbour change a bit",
-                "[invariance][formats][faults][blocks]") {
+TEST_ON_EVERY_BACKEND(block_neighbours, "int8 and GGUF weights let no neighbour change a bit",
+                      "[invariance][formats][faults][blocks]") {
   const ExpertStyle style = gguf(MOEKERN_ENCODING_GGUF_Q4_1);
   check_neighbours(
       device,

@@ -470,7 +470,7 @@ const std::vector<Change<Args>> kLosslessFaults{
     {plan, CHANGE(a.use(kLossless); a.first.bank.quantization = 1), "quantization is 1"},
     {plan, CHANGE(a.use(kPlain); a.add_bank(kLossless)),
      "banks[1].gate.values.dtype is 2 (bf16), but must be f16"},
-    {run, CHANGE(a.use(kLossless)), "input.dtype is 3 (f16), but must be bf16"},
+    {run, CHANGE(a.use(kLossless)), "input.dtype is 3 (f16), but must be f32 or bf16"},
     {gemm, CHANGE(a.use(kLossless)),
      "input.dtype is 3 (f16), but must be bf16, as that of args.matrix.values"},
     {gemm, CHANGE(a.use(kLossless); a.use_e4m3()), "input.dtype is 4"},
@@ -482,7 +482,9 @@ const std::vector<Change<Args>> kCpuFaults{
     {pack, CHANGE(a.load(kMxfp4); a.stream = &a), "stream is 0x"},
     {plan, CHANGE(a.add_bank(kMxfp4); a.first.remake(a.arena, kF32, 1, kHidden)),
      "gate.encoding is 2"},
+};
 
+const std::vector<Change<Args>> kBlockFaults{
     {size, CHANGE(a.use_in_place(kQ80); a.source = a.first.up),
      "encoding is 15, but must be a four-bit"},
     {plan, CHANGE(a.use_in_place(kQ80); a.first.gate.values.dtype = kI8),
@@ -523,9 +525,8 @@ const std::vector<Change<Args>> kCpuFaults{
 };
 
 const std::vector<Change<Args>> kCudaFaults{
-    {plan, CHANGE(a.use_in_place(kQ80)), "GGUF_Q8_0", kUnsupported},
-    {gemm, CHANGE(a.use_in_place(kInt8)), "int8", kUnsupported},
-    {plan, CHANGE(a.use_in_place(kMxfp8)), "mxfp8", kUnsupported},
+    {plan, CHANGE(a.use_in_place(kQ80); shift(a.first.up.values.data, 1)), "up.values.data is 0x"},
+    {plan, CHANGE(a.use_in_place(kInt8); shift(a.first.up.values.data, 8)), "up.values.data is 0x"},
     {pack, CHANGE(a.load(kMxfp4); shift(a.source.packed.data, 8)), "packed.data is 0x"},
     {plan, CHANGE(a.use(kInt4); set_strides(a.first.up.packed, (1 << 15) + 8)),
      "packed.strides[0] is 32776"},
@@ -566,7 +567,7 @@ const std::vector<Change<Args>> kVariants{
 TEST_ON_EVERY_BACKEND(format_faults, "bad formats are refused", "[abi]") {
   Arena arena(device);
   for (const auto *faults : {&kHalfFaults, &kScalingFaults, &kFourBitFaults, &kLosslessFaults,
-                             device.is_cuda() ? &kCudaFaults : &kCpuFaults}) {
+                             &kBlockFaults, device.is_cuda() ? &kCudaFaults : &kCpuFaults}) {
     check_refused(arena, *faults);
   }
   check_accepted(arena, kVariants);

@@ -54,6 +54,7 @@ const std::vector<std::pair<LayerRecipe, int>> kMainloops{
     {{"fp8 with a shared expert", 2, 0, {}, {{}}, BankRecipe{}}, kE4m3},
     {{"mxfp4", 2, 0, {}, {{mxfp4()}}}, kBf16},
     {{"mxfp4 for e4m3", 2, 0, {}, {{for_e4m3(mxfp4())}}}, kBf16},
+    {{"mxfp8", 2, 0, {}, {{kMxfp8Styles[0].style}}}, kBf16},
     {{"lossless", 2, 0, {}, {{kLosslessStyle}}}, kBf16},
     {{"widened fp8", 2, kIdentityExperts, {}, {{fp8(kUnquantized)}}}, kF16}};
 
@@ -74,6 +75,18 @@ void run_tall_tiles(const Device &device) {
   }
 }
 
+void check_f32_tokens(const Device &device) {
+  Random random("f32 tokens");
+  const LayerRecipe recipe{"f32 tokens", 2, kByIds};
+  const Mixture mixture(random, recipe, {3, 1, 80, 48, 0}, kBf16);
+  Batch batch = mixture.draw_batch(random, 3);
+  const Batch halves = batch;
+  batch.half = kF32;
+  batch.input = Table(kF32, 3, mixture.hidden, halves.input.values());
+  const PlacedMixture placed(device, mixture);
+  CHECK(mixture.obeyed_by(halves, Layer(device, placed.options).run(batch)));
+}
+
 void run_other_layers(const Device &device) {
   const Geometry small{28, 1, 80, 48, 0};
   // Each dequantiser and each layout to pack, and each build of combine for many routes.
@@ -83,8 +96,11 @@ void run_other_layers(const Device &device) {
   check_layer(device, {"gptq", 3, 0, {}, {{int4(kGptq, kF16, 64, kSymmetric)}}}, kF16, small, {2});
   check_layer(device, {"int4", 2, 0, {}, {{int4(kInt4, kBf16, 32, kSymmetric)}}}, kBf16, small,
               {2});
+  check_layer(device, {"unaligned blocks", 2, 0, {}, {{gguf(MOEKERN_ENCODING_GGUF_MXFP4)}}}, kBf16,
+              {70, 1, 352, 64, 0}, {2});
   check_layer(device, {"a cut block", 2, 0, {}, {{cut(fp8(kByTokens), 112)}}}, kBf16, small, {});
   check_layer(device, {"the GEMM combines", 1}, kBf16, {56, 1, 80, 48, 0}, {});
+  check_f32_tokens(device);
   // The large sort with a recipe, and with a grid barrier. Combine then discards its rows.
   check_layer(device, {"the large sort", 8, kExpertMap}, kE4m3, {130, 1, 16, 16, 0}, {});
   check_layer(device, {"two spans", 8}, kBf16, {1030, 1, 64, 16, 0}, {});
@@ -172,31 +188,17 @@ TEST_ON_EVERY_BACKEND(every_build, "every build of every kernel runs", "[memchec
   if (!device.is_cuda()) {
     return;
   }
-  std::set<std::string> kernels{"align_batches",
-                                "combine",
-                                "decode",
-                                "list_tiles",
-                                "measure_steps",
-                                "pack",
-                                "quantize",
-                                "repack",
-                                "route_few_experts",
-                                "route_many_experts",
-                                "route_many_tokens",
-                                "sort_few_routes",
-                                "sort_routes",
-                                "split",
-                                "start_measure",
-                                "tiled",
-                                "write_entries",
-                                "write_steps"};
+  std::set<std::string> kernels{
+      "align_batches",     "combine",         "convert",           "decode",
+      "list_tiles",        "measure_steps",   "multiply_pass",     "pack",
+      "quantize",          "repack",          "route_few_experts", "route_many_experts",
+      "route_many_tokens", "sort_few_routes", "sort_routes",       "split",
+      "start_measure",     "tiled",           "write_entries",     "write_steps"};
   if (device.kernels().find("sm_90") != std::string::npos) {
     kernels.insert("staged");
   }
   if (device.kernels() == "sm_90a") {
     kernels.insert({"decode_dequant", "decode_fused", "dense_gemm", "grouped_gemm"});
-  } else {
-    kernels.insert("multiply_pass");
   }
   CHECK(launches.all == kernels);
   for (const std::string &build : launches.missed()) {

@@ -54,6 +54,10 @@ struct Args {
     run.input = arena.in(kF32, {kTokens, kHidden});
     run.output = arena.out(kF32, {kTokens, kHidden});
   }
+  void use_wide_router() {
+    router = arena.matrix(kF32, {6, kHidden + 1});
+    run.router_input = arena.in(kF32, {kTokens, kHidden + 1});
+  }
   void use_narrow_router() {
     router = arena.matrix(kF32, {6, 7});
     router.bias = arena.in(kF32, {6});
@@ -248,7 +252,8 @@ const std::vector<Change<Args>> kCpuFaults{
 const std::vector<Change<Args>> kCudaFaults{
     {plan, CHANGE(a.add_shared_gate(); shift(a.options.shared_gate.data, 2)),
      "shared_gate.data is 0x"},
-    {run, CHANGE(a.use_f32()), "args.output.dtype is 1 (f32), but the", kUnsupported},
+    {run, CHANGE(a.use_f32(); a.use_wide_router()), "args.router_input.dtype is 1 (f32), but the",
+     kUnsupported},
 };
 
 const std::vector<Change<Args>> kVariants{

@@ -19,9 +19,16 @@ LayerShape draw_shape(Draw &draw) {
                                     Format{layouts::kE4m3},
                                     Format{layouts::kLossless}};
   LayerShape shape = draw.shape_with_recipes();
+  const bool has_blocks = draw.below(4) == 0;
   for (BankShape &bank : shape.banks) {
     for (const int pass : {kGateUp, kDown}) {
-      const Mainloop mainloop = bank.mainloops.at(pass);
+      Mainloop &mainloop = bank.mainloops.at(pass);
+      if (has_blocks && mainloop != Mainloop::plain) {
+        constexpr int kFirst = static_cast<int>(layouts::kFirstOfBlocks);
+        mainloop = Mainloop::blocks;
+        bank.formats.at(pass) = {static_cast<Layout>(kFirst + draw.below(kLayouts - kFirst))};
+        continue;
+      }
       bank.formats.at(pass) = mainloop == Mainloop::dequantize
                                   ? kDequantized.at(draw.below(kDequantized.size()))
                               : mainloop == Mainloop::e4m3 ? Format{layouts::kE4m3}
@@ -40,6 +47,11 @@ void check_stage(const Plan &plan, const PassPlan &pass, int panels, int columns
   REQUIRE(stage.bytes <= plan.ring_bytes);
   REQUIRE(stage.steps >= pass.fewest_steps[columns <= kGroup ? 0 : 1]);
   REQUIRE(stage.panel_bytes % 16 == 0);
+  if (pass.mainloop == Mainloop::blocks) {
+    REQUIRE(stage.panel_bytes % pass.chunks().panel_bytes() == 0);
+    REQUIRE(columns <= kMostBlockColumns);
+    return;
+  }
   if (pass.packed) {
     return;
   }

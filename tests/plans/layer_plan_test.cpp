@@ -57,6 +57,12 @@ TEST_CASE("a plan runs each pass of each bank once, after what makes its input")
     shape.routes_to_banks = round % 2 == 0;
     for (BankShape &bank : shape.banks) {
       bank.formats.fill({layouts::kMxfp4});
+      for (int pass = 0; pass < kPasses && round % 3 == 0 && bank.present(); ++pass) {
+        if (bank.mainloops.at(pass) == Mainloop::dequantize && draw.below(4) > 0) {
+          bank.mainloops.at(pass) = Mainloop::blocks;
+          bank.formats.at(pass) = {layouts::kInt8};
+        }
+      }
     }
     const Batch batch{draw.size(512), draw.size(4)};
     LayerPlan portable;
@@ -120,6 +126,23 @@ TEST_CASE("no decode kernel takes a layer with weights for e4m3", "[four-bit-e4m
         CHECK(std::ranges::count(kernels_of(shape, {tokens, 4}, hopper), Kernel::sort) == 1);
       }
     }
+  }
+}
+
+TEST_CASE("blocks have a decode kernel only beside plain weights, and a launch for each pass",
+          "[blocks]") {
+  LayerShape shape{2048, 256, 0, {bank_of(Mainloop::blocks, layouts::kQ4K, 256)}};
+  for (const bool hopper : {false, true}) {
+    CAPTURE(hopper);
+    const auto count = [&](int tokens, Kernel kernel) {
+      return std::ranges::count(kernels_of(shape, {tokens, 8}, hopper), kernel);
+    };
+    shape.banks[kSharedBank] = bank_of(Mainloop::plain, layouts::kPlain, 1);
+    CHECK(count(1, Kernel::decode) == 1);
+    CHECK(count(128, Kernel::decode) == 1);
+    CHECK(count(4096, Kernel::gemm) == (hopper ? 3 : 4));
+    shape.banks[kSharedBank] = bank_of(Mainloop::e4m3, layouts::kE4m3, 1);
+    CHECK(count(1, Kernel::gemm) == (hopper ? 3 : 4));
   }
 }
 

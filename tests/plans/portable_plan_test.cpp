@@ -42,6 +42,25 @@ TEST_CASE("a portable stage has one place for each piece, and ldmatrix meets no 
   CHECK(*places.rbegin() < kGroup * kStepBytes);
 }
 
+TEST_CASE("a chunk of blocks fits its row with any skew, and eight rows meet no bank twice",
+          "[blocks]") {
+  for (int index = static_cast<int>(layouts::kFirstOfBlocks); index < kLayouts; ++index) {
+    const IntegerBlocks blocks = blocks_of(kLayoutRows.at(index));
+    CAPTURE(kLayoutRows.at(index).name);
+    for (const Chunks &chunks : {chunks_of(blocks), gemm_chunks_of(blocks)}) {
+      CHECK(chunks.steps * packing::kStepCols % blocks.cols == 0);
+      for (int block = 0; block < kPieceBytes; ++block) {
+        CHECK(block * blocks.bytes % kPieceBytes + chunks.bytes <= chunks.pitch);
+      }
+      CHECK(chunks.pitch % (2 * kPieceBytes) == kPieceBytes);
+    }
+    CHECK(gemm_chunks_of(blocks).pitch <= kMostGemmPitch);
+    for (int variant = 0; variant < kVariants; ++variant) {
+      CHECK(blocks_shape_of(variant).stages <= gemm_chunks_of(blocks).steps + 1);
+    }
+  }
+}
+
 void check_division(const Shape &shape) {
   const int rows_at_once = shape.threads() / kStepPieces;
   CHECK(shape.box_rows % rows_at_once == 0);

@@ -103,7 +103,10 @@ void store_together(const Device &device, std::deque<Placed> &storage, std::dequ
                     const std::vector<Destination> &matrices, bool interleaved, bool padded) {
   const bool four_bit = matrices.front().first->is_four_bit();
   const bool packed = matrices.front().first->is_packed();
-  const bool wide = !packed && !matrices.front().first->is_in_integer_blocks();
+  const bool may_be_odd =
+      matrices.front().first->is_in_integer_blocks() &&
+      (!device.is_cuda() || matrices.front().first->encoding == MOEKERN_ENCODING_GGUF_MXFP4);
+  const bool wide = !packed && !may_be_odd;
   std::deque<Checkpoint> checkpoints;
   std::vector<Plane> values;
   std::vector<Plane> scales;

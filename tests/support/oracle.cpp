@@ -110,7 +110,9 @@ Values quantize(Values values, const Table &scale, int quantization) {
 }
 
 Values multiply(const Weights &matrix, size_t expert, const Values &given, double weight) {
-  const Values input = matrix.eight_bit_inputs ? in_eight_bits(given) : given;
+  const Values input = matrix.eight_bit_inputs && matrix.rounded(expert, 0) == nullptr
+                           ? in_eight_bits(given)
+                           : given;
   Values output = matrix.bias.present() ? matrix.bias.row(expert) : Values(matrix.rows);
   const std::vector<Group> groups = matrix.groups();
   Values input_sums; // for zero points

@@ -251,16 +251,25 @@ void Weights::suit(std::string_view kernels) {
       std::ranges::all_of(groups(), starts_a_block)) {
     forget_rounding();
   }
-  if (kernels == "amx" && is_in_integer_blocks() && operand == kBf16 && !eight_bit_inputs) {
-    constexpr double kAwayFromTies = 1 + 0x1p-30;
-    Table values(kBf16, experts * rows, cols);
+  const bool on_gpu = kernels.find("sm_") != std::string_view::npos;
+  if (is_in_integer_blocks() &&
+      (on_gpu || (kernels == "amx" && operand == kBf16 && !eight_bit_inputs))) {
+    const double away_from_ties = on_gpu ? 1 : 1 + 0x1p-30;
+    // A GPU's offsets, which are 256 steps or more, must be exact in fp32.
+    const std::array with_minimums{MOEKERN_ENCODING_GGUF_Q4_1, MOEKERN_ENCODING_GGUF_Q5_1,
+                                   MOEKERN_ENCODING_GGUF_Q2_K, MOEKERN_ENCODING_GGUF_Q4_K,
+                                   MOEKERN_ENCODING_GGUF_Q5_K};
+    rounds_as_plain_ =
+        on_gpu && (gguf() != nullptr ? std::ranges::count(with_minimums, encoding) == 0
+                                     : scale_dtype != kF32);
+    Table values(operand, experts * rows, cols);
     for (size_t line = 0; line < values.rows; ++line) {
       const size_t expert = line / rows;
       const size_t row = line % rows;
       const float *codes = unscaled(expert, row);
       for (const auto &[index, first, last] : groups()) {
         const double zero = zero_point(expert, row, index);
-        const double step = scale(expert, row, index) * kAwayFromTies;
+        const double step = scale(expert, row, index) * away_from_ties;
         for (size_t col = first; col < last; ++col) {
           values.set(line, col, (codes[col] - zero) * step);
         }
@@ -271,8 +280,9 @@ void Weights::suit(std::string_view kernels) {
 }
 
 bool Weights::has_plain_twin() const {
-  return is_lossless() || (rounded_ && !is_in_integer_blocks() && globals != GlobalScales::any &&
-                           (!is_per_channel() || scale_dtype == kE8m0));
+  return is_lossless() ||
+         (rounded_ && (!is_in_integer_blocks() || rounds_as_plain_) &&
+          globals != GlobalScales::any && (!is_per_channel() || scale_dtype == kE8m0));
 }
 
 Weights Weights::plain_twin() const {

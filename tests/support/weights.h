@@ -105,6 +105,7 @@ private:
 
   Indices seeds_; // of each expert
   std::shared_ptr<const Pool> pool_, rounded_;
+  bool rounds_as_plain_ = false; // of integer blocks: every weight has just the bits of `rounded_`
 };
 
 } // namespace test

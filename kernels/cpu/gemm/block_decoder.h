@@ -59,15 +59,18 @@ public:
     fetch(kBlocks.bytes < 32 ? kBlocks.bytes : 16);
     return Isa::transposed(data_ + offset, stride_);
   }
+  std::array<Words, 4> codes(int offset) { return words(offset); }
+  static Words bits_of_columns(Words word, int col) { return word >> col & 15U; }
   static Vector half(Words word) { return Isa::widen_low_halves(word); }
-  static Vector number(Words word) {
-    return __builtin_convertvector(std::bit_cast<typename Isa::Integers>(word), Vector);
+  static Vector times_byte(Vector scale, Words word, int index, uint8_t zero) {
+    const Words factor = byte_of(word, index) - zero;
+    return scale * __builtin_convertvector(std::bit_cast<typename Isa::Integers>(factor), Vector);
   }
   static Vector power_of_two(Words word) {
     return std::bit_cast<Vector>(word < 2U ? (word + 1U) << 21U : (word - 1U) << 23U);
   }
-  static Words look_up(const CodeTable &table, Words codes) {
-    return Isa::select_each(table, codes);
+  template <CodeTable kTable> static Words look_up(Words codes) {
+    return Isa::select_each(kTable, codes);
   }
   uint32_t sign_bits() const { return sign_bits_; }
 

@@ -33,6 +33,11 @@ struct Activations {
   constexpr const float *static_scale() const { return scale_row_stride == 0 ? scales : nullptr; }
 };
 
+struct ScaleGroups {
+  uint16_t blocks; // of 32 columns, that share a scale
+  bool is_unsigned;
+};
+
 // A matrix, as Matrix describes it. Only `scales` counts rows as passes do; the others start at the
 // pass's first_row.
 struct Weights {
@@ -42,6 +47,7 @@ struct Weights {
   union {
     int scale_col_stride = 0;
     int overflow_entries; // of lossless weights, which have no scales
+    ScaleGroups groups;   // of int8 and MXFP8
   };
   Table scales; // absent means 1
   Table factors;

@@ -42,6 +42,7 @@ public:
     switch (mainloop_of(weights, activations)) {
     case Mainloop::plain:
     case Mainloop::expand:
+    case Mainloop::blocks:
       break;
     case Mainloop::e4m3:
       return weights == layouts::kE4m3;

@@ -1,5 +1,6 @@
 #include "kernels/cuda/experts/passes.h"
 
+#include "kernels/cuda/formats/blocks.h"
 #include "kernels/formats/packing.h"
 
 #include <algorithm>
@@ -46,6 +47,10 @@ Weights describe(const Matrix *matrix) {
                   matrix->bias};
   if (matrix->format.layout == layouts::kLossless) {
     weights.overflow_entries = matrix->overflow_entries;
+  } else if (matrix->group > 0) {
+    weights.groups = {static_cast<uint16_t>(ceil_div(matrix->group, 32)),
+                      matrix->format.zero_points};
+    weights.scales.dtype = matrix->scales.dtype == DType::u8 ? DType::e8m0 : matrix->scales.dtype;
   }
   return weights;
 }
@@ -88,10 +93,20 @@ Activations by_position(const ScaledRows &rows) {
   return activations;
 }
 
+int64_t prefetchable_bytes(const Matrix &matrix) {
+  if (matrix.format.layout < layouts::kFirstOfBlocks) {
+    return packing::unbroken_bytes(matrix);
+  }
+  const int row_bytes = row_bytes_of(blocks_of(row_of(matrix.format.layout)), matrix.cols);
+  const bool aligned =
+      (reinterpret_cast<uintptr_t>(matrix.data) | matrix.expert_stride) % kBlockPieceBytes == 0;
+  return aligned && matrix.row_stride == row_bytes ? int64_t{matrix.rows} * row_bytes : 0;
+}
+
 WeightGuess guess_weights(const Matrix &matrix, int most_bytes) {
   const int most_runs = most_bytes / WeightGuess::kRunBytes;
   const int64_t size = size_of(matrix.dtype);
-  const int64_t bytes = packing::unbroken_bytes(matrix);
+  const int64_t bytes = prefetchable_bytes(matrix);
   // Spread over all experts, so that the share that is of use does not depend on luck.
   const auto runs_per_expert = static_cast<int>(
       std::min<int64_t>(bytes / WeightGuess::kRunBytes, most_runs / matrix.experts));

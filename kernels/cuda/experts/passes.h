@@ -26,6 +26,9 @@ Activations by_route(const ScaledRows &rows, int routes_per_row);
 // Rows in the order of the sorted routes. `scales` has a row per scale block.
 Activations by_position(const ScaledRows &rows);
 
+// Of one expert, if they are aligned and have no gaps; else 0.
+int64_t prefetchable_bytes(const Matrix &matrix);
+
 WeightGuess guess_weights(const Matrix &matrix, int most_bytes);
 
 // Hopper's builds without recipes take only such weights, and only jobs that have none.

@@ -12,6 +12,9 @@ const void *sample_kernel();
 void load_quantize_kernel(Kernels &kernels);
 void launch_quantize(const QuantizeCall &call, const Stream &stream);
 
+void load_convert_kernels(Kernels &kernels);
+void launch_convert(const ConvertCall &call, const Stream &stream);
+
 void load_repack_kernels(Kernels &kernels);
 void launch_repack(const RepackCall &call, const Stream &stream);
 

@@ -58,10 +58,9 @@ struct LayerShape {
       return !bank.present() || bank.runs_only(banks[0].mainloops[kGateUp]);
     });
   }
-  // Only the grouped GEMMs have that mainloop.
-  constexpr bool expands() const {
-    return std::ranges::any_of(banks, [](const BankShape &bank) {
-      return std::ranges::count(bank.mainloops, Mainloop::expand) > 0;
+  constexpr bool has(Mainloop mainloop) const {
+    return std::ranges::any_of(banks, [&](const BankShape &bank) {
+      return std::ranges::count(bank.mainloops, mainloop) > 0;
     });
   }
 };

@@ -25,18 +25,28 @@ RouterJob make_router_job(const Matrix &router, const Rows &input, const Plan &p
 }
 
 // At most one f32 factor may adjust all rows of an expert. Lossless weights leave no registers for
-// it.
+// it, and blocks have too many loops.
 bool down_runs_on(const GemmBank &bank) {
   const Weights &down = bank.weights[kDownMatrix];
   const Table &factors = down.factors;
-  return bank.passes[kDown].format.layout != layouts::kLossless && !down.bias.present() &&
+  const Pass &pass = bank.passes[kDown];
+  return pass.format.layout != layouts::kLossless && pass.mainloop != Mainloop::blocks &&
+         !down.bias.present() &&
          (!factors.present() || (factors.dtype == DType::f32 && factors.row_stride == 0));
 }
 
 } // namespace
 
+void load_builds(Kernels &kernels, Build own, int shared_bytes) {
+  kernels.load(own, shared_bytes);
+  // The limit belongs to the kernel, which a context of another set may be using.
+  kernels.load(blocks_build(),
+               is_roomy(kernels.architecture()) ? kMostSharedBytes : kPortableSharedBytes);
+}
+
 Decoder::Decoder(const LayerSetup &layer, Build build, const Room &room)
-    : layer_(layer), build_(build), room_(room) {
+    : layer_(layer), build_(layer.shape.has(Mainloop::blocks) ? blocks_build() : build),
+      room_(room) {
   constexpr int kGuessedBytes = 24 << 20; // what memory can fetch until the experts are chosen
   const LayerSpec &spec = layer.spec;
   const std::array matrices{&spec.shared.gate, &spec.shared.up, &spec.shared.down,
@@ -58,7 +68,7 @@ HeadStart Decoder::head_start(const Plan &plan) const {
   return {.data = guesses_.back().data,
           .expert_stride = guesses_.back().expert_stride,
           .experts = up.experts,
-          .stride = static_cast<int>(packing::unbroken_bytes(up) / room_.sms / kLine * kLine),
+          .stride = static_cast<int>(prefetchable_bytes(up) / room_.sms / kLine * kLine),
           .tokens = plan.by_route ? 0 : tokens,
           .bytes = kBytes / tokens};
 }

@@ -68,6 +68,11 @@ struct Params : Job {
 // A kernel set's build of the kernel.
 using Build = void (*)(Params);
 
+Build blocks_build();
+
+// That, and the set's own.
+void load_builds(Kernels &kernels, Build own, int shared_bytes);
+
 // A layer as the kernel runs it.
 class Decoder {
 public:

@@ -6,6 +6,7 @@
 #include "kernels/cuda/common/mma.cuh"
 #include "kernels/cuda/experts/decode/shared.cuh"
 #include "kernels/cuda/experts/sm90/ptx.cuh"
+#include "kernels/cuda/formats/blocks.cuh"
 
 namespace moekern::cuda::decode {
 
@@ -24,7 +25,10 @@ public:
                           // Weights that another visit reads too should stay in L2.
                           work.columns < 1 << plan.visit_shift ? evict_first() : evict_normal()};
       gate_up_end_ = pass == kGateUp ? work.end_stage : gate_up_end_;
-      if (!plan.packed) {
+      if constexpr (Set::kReadsBlocks) {
+        plan.mainloop == Mainloop::blocks ? load_blocks(work, plan, source)
+                                          : load_lines(work, plan, source);
+      } else if (!plan.packed) {
         load_lines(work, plan, source);
       } else if constexpr (Set::kCopiesInBulk) {
         load_in_bulk(work, plan, source);
@@ -132,6 +136,51 @@ private:
                    from = address_now(from, gap, source.stride);
                  }
                });
+  }
+
+  // A piece has the same place in every panel, so those come innermost.
+  __device__ __forceinline__ void load_blocks(const Work &work, const PassPlan &plan,
+                                              const Source &source) {
+    constexpr int kAtOnce = 4;
+    const Chunks chunks = plan.chunks();
+    const int pitch = uniform(work.stage.panel_bytes);
+    const int panels = uniform(work.height + 1 - parity_) >> 1;
+    const int gap = 2 * packing::kPanelRows >> plan.unit_shift;
+    uint32_t place = 0; // of the chunk, in this warp's first panel
+    const auto copy = [&](bool wanted, int offset, const char *from, int bytes) {
+      uint32_t to = place + offset;
+      const auto copy_next = [&](bool is_there, int size) {
+        stream_16_if(is_there, whole(to), from, size, source.policy);
+        to += 2 * pitch;
+        from = address_now(from, gap, source.stride);
+      };
+      const bool is_cut = __any_sync(kAllLanes, wanted && bytes < kBlockPieceBytes);
+      const int own_panels = wanted ? panels : 0;
+      if (is_cut) {
+#pragma unroll 1
+        for (int done = 0; done < panels; ++done) {
+          copy_next(wanted, bytes);
+        }
+        return;
+      }
+#pragma unroll
+      for (int done = 0; done < kMmaWarps / 2 && (done % kAtOnce != 0 || done < panels); ++done) {
+        copy_next(done < own_panels, kBlockPieceBytes);
+      }
+    };
+    walk(work, plan, source,
+         [&](uint32_t stage, const char *matrix, int first, int begin, int end) {
+           PanelChunk chunk{address_now(matrix, first * packing::kPanelRows, source.stride),
+                            source.stride, plan.end_byte,
+                            quotient(begin, chunks.panel_bytes()) * chunks.bytes, plan.is_ragged};
+           place = stage + parity_ * pitch;
+#pragma unroll 1
+           for (; begin < end; begin += chunks.panel_bytes()) {
+             chunk.for_each_piece(chunks, lane_index(), copy);
+             chunk.begin += chunks.bytes;
+             place += chunks.panel_bytes();
+           }
+         });
   }
 
   // Two lines at a time, which zeros fill.

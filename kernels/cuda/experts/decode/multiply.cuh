@@ -3,6 +3,7 @@
 //
 // A kernel set says how they keep its own GEMM's bits, by a class with:
 //   kColumns        the most of a visit
+//   kReadsBlocks    if so, the build has only those and plain weights, and needs only kPanelsAtOnce
 //   kCopiesInBulk   whether packed weights come by TMA
 //   kConverts       as in Dequantizers
 //   kPanelsAtOnce   the warps that multiply e4m3 together
@@ -15,6 +16,7 @@
 #include "kernels/cuda/common/arithmetic.cuh"
 #include "kernels/cuda/experts/decode/shared.cuh"
 #include "kernels/cuda/experts/panel_reader.cuh"
+#include "kernels/cuda/formats/blocks.cuh"
 
 namespace moekern::cuda::decode {
 
@@ -58,7 +60,8 @@ public:
     const Weights &weights; // of this warp's panel
     const Work &work;
     const Plan &plan;
-    const int &channels;
+    const Pass &pass;
+    int panel; // in its matrix
   };
 
   __device__ explicit Multiplier(Shared &shared) : shared_(shared) {}
@@ -106,7 +109,15 @@ public:
         with.template operator()<kMostGroups>();
       }
     };
-    if (loop.mainloop == Mainloop::dequantize) {
+    if constexpr (Set::kReadsBlocks) {
+      if (loop.mainloop == Mainloop::blocks) {
+        return multiply_blocks(loop, place, sums);
+      }
+      with_groups([&]<int kGroups>(auto repeat) __attribute__((always_inline)) {
+        loop.f16 ? multiply_plain<true, kGroups>(loop, place, sums, repeat)
+                 : multiply_plain<false, kGroups>(loop, place, sums, repeat);
+      });
+    } else if (loop.mainloop == Mainloop::dequantize) {
       visit_dequantizer<Set::kConverts>(
           loop.format,
           loop.f16, [&]<class Dequantizer>(Dequantizer) __attribute__((always_inline)) {
@@ -150,16 +161,21 @@ private:
     } while ((left -= loop.stage_steps) > 0);
   }
 
+  // This lane's address for load_matrices in a stage's input. Spare columns repeat the last.
+  __device__ static unsigned own_tokens(const Loop &loop, unsigned lane, int group) {
+    return loop.stage.rows_offset + lane / kGroup * 16 +
+           min(group * kGroup + lane % kGroup, loop.columns - 1) * loop.stage.row_pitch;
+  }
+
   // read(reader, stage, first, step) brings step first + step, where `first` is even.
   template <bool kF16, int kGroups, int kUnrolled, class Reader, class Repeat, class Read>
   __device__ __forceinline__ void multiply(const Loop &loop, const Reader &fresh, Sums &sums,
                                            Repeat repeat, Read read) {
     const unsigned lane = own_lane();
-    unsigned rows[kGroups]; // spare columns repeat the last
+    unsigned rows[kGroups];
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      rows[group] = loop.stage.rows_offset + lane / kGroup * 16 +
-                    min(group * kGroup + lane % kGroup, loop.columns - 1) * loop.stage.row_pitch;
+      rows[group] = own_tokens(loop, lane, group);
     }
     repeat([&]() __attribute__((always_inline)) {
       Reader reader = fresh;
@@ -249,12 +265,74 @@ private:
   __device__ __forceinline__ void multiply_lossless(const Loop &loop, int place, Sums &sums) {
     PanelReader<Lossless> fresh;
     fresh.use_overflow(
-        loop.weights.overflow(shared_.await_expert(loop.plan, loop.work), loop.channels));
+        loop.weights.overflow(shared_.await_expert(loop.plan, loop.work), loop.pass.channels));
     const unsigned own = place * loop.stage.panel_bytes;
     multiply<false, kGroups, 1>(
         loop, fresh, sums, [](auto round) { round(); },
         [&](auto &reader, const char *stage, unsigned, unsigned step) {
           reader.read({}, 0, stage + own + step * packing::kLosslessStepBytes);
+        });
+  }
+
+  // Its rounds never run on. With so many formats, one loop serves for any number of columns.
+  __device__ __forceinline__ void multiply_blocks(const Loop &loop, int place, Sums &sums) {
+    const unsigned lane = own_lane();
+    const int expert = uniform(shared_.await_expert(loop.plan, loop.work));
+    const unsigned rows[] = {own_tokens(loop, lane, 0), own_tokens(loop, lane, 1)};
+    const unsigned own = place * loop.stage.panel_bytes;
+    const auto multiply_as = [&]<Layout kLayout, bool kF16>() __attribute__((always_inline)) {
+      uint4 second = {}; // tokens, of two slices
+      const auto add = [&](const StepCodes &codes, uint32_t tokens) __attribute__((always_inline)) {
+#pragma unroll
+        for (int slice = 0; slice < packing::kSlices; slice += 2) {
+          const uint4 first = load_matrices(tokens + rows[0] + slice * 32);
+          // Before Hopper, the test would cost the kernel its uniform registers.
+          load_matrices_if(!kHasUniformRegisters || loop.columns > kGroup, second,
+                           tokens + rows[1] + slice * 32);
+#pragma unroll
+          for (int i = 0; i < 2; ++i) {
+            const Fragment weights = codes.dequantize<kF16, kLayout == layouts::kMxfp8>(slice + i);
+            add_slice<kF16>(sums[0], weights,
+                            i == 0 ? uint2{first.x, first.y} : uint2{first.z, first.w});
+            add_slice<kF16>(sums[1], weights,
+                            i == 0 ? uint2{second.x, second.y} : uint2{second.z, second.w});
+          }
+        }
+      };
+      BlockReader reader(loop.weights, expert, loop.panel * packing::kPanelRows,
+                         loop.pass.input.row_bytes / 2, lane);
+      int chunk = 0;
+      walk<2>(
+          loop, sums, [&](const char *stage, int steps) __attribute__((always_inline)) {
+            constexpr Chunks kChunks = chunks_of(kBlocksOf<kLayout>);
+            uint32_t tokens = shared_address(stage);
+            uint32_t weights = tokens + own;
+#pragma unroll 1
+            for (; steps > 0; steps -= kChunks.steps, weights += kChunks.panel_bytes()) {
+              // Steps of one block share its scales, where there are registers for that.
+              if constexpr (kBlocksOf<kLayout>.cols > packing::kStepCols && kHasUniformRegisters) {
+                reader.open<kLayout>(kChunks, chunk, weights);
+#pragma unroll
+                for (int step = 0; step < kChunks.steps; ++step) {
+                  add(reader.read<kLayout>(step), tokens + step * kStepBytes);
+                }
+              } else {
+#pragma unroll 1
+                for (int step = 0; step < min(steps, kChunks.steps); ++step) {
+                  reader.open<kLayout>(kChunks, chunk,
+                                       kHasUniformRegisters ? weights : opaque(weights));
+                  add(reader.read<kLayout>(step), tokens + step * kStepBytes);
+                }
+              }
+              ++chunk;
+              tokens += kChunks.steps * kStepBytes;
+            }
+          });
+    };
+    visit_blocks(
+        loop.format.layout, [&]<Layout kLayout>() __attribute__((always_inline)) {
+          loop.f16 ? multiply_as.template operator()<kLayout, true>()
+                   : multiply_as.template operator()<kLayout, false>();
         });
   }
 

@@ -32,10 +32,10 @@ PassPlan plan_pass(const LayerShape &shape, int index, int pass, const Room &roo
   const bool quantizes = down && mainloop == Mainloop::e4m3;
   const int steps = ceil_div(end * operand_bytes(mainloop), kStepBytes);
   const int unrolled = format.layout == layouts::kLossless ? 2 : 4;
-  const int fewest = mainloop == Mainloop::dequantize ? unrolled : 1;
+  const int fewest = mainloop == Mainloop::plain || mainloop == Mainloop::e4m3 ? 1 : unrolled;
   PassPlan plan{.mainloop = mainloop,
                 .packed = packed,
-                .scaled = !packed && mainloop != Mainloop::plain,
+                .scaled = format.layout == layouts::kE4m3,
                 .quantizes = quantizes,
                 .unit_shift = !down && bank.gated ? 1 : 0,
                 .input_shift = quantizes ? 9 : 7,
@@ -48,6 +48,15 @@ PassPlan plan_pass(const LayerShape &shape, int index, int pass, const Room &roo
                 .first_byte = first * size,
                 .end_byte = end * size};
   plan.ktile_bytes = packed ? packing::step_offset(format, 4) : 4 * kLineBytes >> plan.line_shift();
+  if (mainloop == Mainloop::blocks) {
+    const IntegerBlocks blocks = blocks_of(row_of(format.layout));
+    const Chunks chunks = chunks_of(blocks);
+    plan.panel_bytes = ceil_div(steps, chunks.steps) * chunks.panel_bytes();
+    plan.ktile_bytes = chunks.panel_bytes();
+    plan.end_byte = row_bytes_of(blocks, end);
+    plan.chunk_bytes = chunks.bytes;
+    plan.is_ragged = end % packing::kStepCols != 0;
+  }
   while (shape_stage(plan, plan.most_units, 1, 0).operand_offset > ring_bytes / 3) {
     plan.most_units /= 2;
   }
@@ -83,6 +92,13 @@ int64_t plan_visits(int experts, int columns, int size, int64_t warps, std::span
     }
   }
   return idle();
+}
+
+// No build expands, and the one for blocks has only plain weights beside them.
+bool has_build(const LayerShape &shape) {
+  return !shape.has(Mainloop::expand) &&
+         (!shape.has(Mainloop::blocks) ||
+          (!shape.has(Mainloop::e4m3) && !shape.has(Mainloop::dequantize)));
 }
 
 // Every block routes all tokens, which pays only while that takes less than a launch.
@@ -149,7 +165,7 @@ Load largest_load(const LayerShape &shape, int tokens, int top_k) {
 }
 
 std::optional<Plan> plan_decode(const LayerShape &shape, const Batch &batch, const Room &room) {
-  if (batch.from_exchange || shape.expands() || shape.experts > kMostExperts ||
+  if (batch.from_exchange || !has_build(shape) || shape.experts > kMostExperts ||
       room.sms <= kMostBanks ||
       largest_load(shape, batch.tokens, batch.top_k).routes < batch.routes()) {
     return std::nullopt;
@@ -177,10 +193,11 @@ std::optional<Plan> plan_decode(const LayerShape &shape, const Batch &batch, con
       }
     }
   }
+  const int columns = shape.has(Mainloop::blocks) ? kMostBlockColumns : room.columns;
   const int64_t idle =
-      plan_visits(shape.experts, batch.routes() / shape.logits, room.columns,
+      plan_visits(shape.experts, batch.routes() / shape.logits, columns,
                   int64_t{plan.shares} * kMmaWarps, std::span(plan.passes).first(kSharedBank));
-  plan_visits(1, batch.tokens, room.columns, idle, std::span(plan.passes).last(1));
+  plan_visits(1, batch.tokens, columns, idle, std::span(plan.passes).last(1));
   plan.visit_shift = plan.passes[0][kGateUp].visit_shift;
   plan_routing(shape, batch, plan);
   plan.by_route = visits_by_route(shape, batch, plan);

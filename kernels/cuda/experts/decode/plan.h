@@ -1,6 +1,7 @@
 // How the decode kernel divides its work and its shared memory.
 #pragma once
 
+#include "kernels/cuda/formats/blocks.h"
 #include "kernels/cuda/layer/plan.h"
 #include "kernels/cuda/runtime/workspace.h"
 #include "kernels/formats/packing.h"
@@ -16,6 +17,7 @@ constexpr int kMostUnits = 1 << 20; // of a pass; see `quotient`
 constexpr int kMmaWarps = 16;
 constexpr int kGroup = 8;                                    // columns of an MMA
 constexpr int kMostColumns = 4 * kGroup;                     // routes of a visit
+constexpr int kMostBlockColumns = 2 * kGroup;                // in a layer with blocks
 constexpr int kFixedBytes = 8 * 1024;                        // of shared memory, before the ring
 constexpr int kLineBytes = packing::kPanelRows * kStepBytes; // 128 bytes of each row of a panel
 constexpr int kRouterRows = 16;                              // at most, in a tile
@@ -27,6 +29,7 @@ struct PassPlan {
   bool scaled;     // its weights have scales apart from them
   bool quantizes;  // its input, which comes as f32
   bool runs_on;    // its works may: see Work
+  bool is_ragged;  // see PanelChunk
   int visit_shift; // of the most routes in a visit
   int unit_shift;  // of panels in a unit
   int input_shift; // of the bytes that a row of input has in a step
@@ -38,9 +41,13 @@ struct PassPlan {
   int ktile_bytes; // of four steps of a panel
   int first_byte;  // where a row of weights that are not packed starts, and ends
   int end_byte;
-  float cost; // of a unit, in bytes
+  int chunk_bytes; // of blocks: four steps of a row, as global memory has them
+  float cost;      // of a unit, in bytes
 
   constexpr bool quantized() const { return mainloop == Mainloop::e4m3; }
+  constexpr Chunks chunks() const {
+    return {kLongestBlockSteps, chunk_bytes, ktile_bytes / packing::kPanelRows};
+  }
   // Of the steps in a line: e4m3 that is dequantised has two.
   constexpr int line_shift() const { return mainloop == Mainloop::dequantize ? 1 : 0; }
 };
@@ -52,7 +59,7 @@ constexpr int groups_for(int columns) {
 }
 
 // A stage holds some steps of a round. Offsets count from its start, where the weights lie: if
-// packed, panel by panel; else as [line][panel], swizzled.
+// packed or blocks, panel by panel; else as [line][panel], swizzled.
 struct StageShape {
   int steps; // a power of two
   int panel_bytes;

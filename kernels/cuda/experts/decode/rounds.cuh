@@ -90,7 +90,8 @@ private:
                                               visit.bank.weights[matrix_of(visit.kind, warp_)],
                                               work,
                                               params_.plan,
-                                              pass.channels};
+                                              pass,
+                                              visit.panel};
     const int place = visit.place;
     int panel = visit.panel;
     Column column{};

@@ -7,6 +7,7 @@
 #include "kernels/cuda/common/mma.cuh"
 #include "kernels/cuda/experts/routes.cuh"
 #include "kernels/cuda/experts/sm80/pass.h"
+#include "kernels/cuda/formats/blocks.cuh"
 
 #include <type_traits>
 
@@ -227,11 +228,78 @@ private:
   const char *sources_[kPanels];
 };
 
+// Blocks, whose chunks take turns in two places. A warp copies the panels that it multiplies, and
+// reads them too.
+template <int kVariant> class BlockLoader {
+public:
+  __device__ BlockLoader(const Params &params, const Work &work, const OwnPiece &own, int warp)
+      : params_(params), panels_(params, work, warp), expert_(work.expert),
+        lane_(own.thread % kWarpSize), first_panel_(warp * kPanels) {}
+
+  __device__ void copy(char *, int fill, const Format &) const {
+    const Chunks &chunks = params_.chunks;
+    const int rows_left = params_.pass.channels - panels_.row;
+    if ((fill & (chunks.steps - 1)) != 0 || fill >= params_.pass.steps || rows_left <= 0) {
+      return;
+    }
+    const Weights &source = panels_.source;
+    const int index = fill >> (__ffs(chunks.steps) - 1);
+    const PanelChunk chunk{
+        address_now(source.data + expert_ * source.expert_stride, panels_.row, source.row_stride),
+        static_cast<unsigned>(source.row_stride), params_.row_bytes, index * chunks.bytes,
+        params_.pass.input.row_bytes % kStepBytes != 0};
+    chunk.for_each_piece(chunks, lane_, [&](bool wanted, int offset, const char *from, int bytes) {
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const int row = panel * packing::kPanelRows;
+        copy_16_if(wanted && row < rows_left, place(index, panel) + offset,
+                   address_now(from, row, chunk.row_stride), bytes);
+      }
+    });
+  }
+
+  // Once the step's stage has landed.
+  template <int kCount>
+  __device__ __forceinline__ void read(unsigned step, StepCodes (&codes)[kCount]) const {
+    const Pass &pass = params_.pass;
+    visit_blocks(
+        pass.format.layout, [&]<Layout kLayout>() __attribute__((always_inline)) {
+          constexpr Chunks kChunks = gemm_chunks_of(kBlocksOf<kLayout>);
+          const int index = step / kChunks.steps;
+#pragma unroll
+          for (int panel = 0; panel < kPanels; ++panel) {
+            const int row = panels_.row + panel * packing::kPanelRows;
+            BlockReader reader(panels_.source, expert_, row < pass.channels ? row : 0,
+                               pass.input.row_bytes / 2, opaque(lane_));
+            reader.open<kLayout>(kChunks, index, opaque(place(index, panel)));
+            codes[panel] = reader.read<kLayout>(step % kChunks.steps);
+          }
+        });
+  }
+
+private:
+  static constexpr int kPanels = shape_of(WeightKind::blocks, kVariant).row_groups();
+
+  __device__ uint32_t place(unsigned chunk, int panel) const {
+    constexpr Shape kShape = shape_of(WeightKind::blocks, kVariant);
+    alignas(128) extern __shared__ char stages[];
+    return shared_address(stages) + kShape.chunk_offset(chunk % 2) +
+           (first_panel_ + panel) * packing::kPanelRows * kMostGemmPitch;
+  }
+
+  const Params &params_;
+  WarpPanels<WeightKind::blocks, kVariant> panels_;
+  int expert_;
+  unsigned lane_;
+  int first_panel_;
+};
+
 template <WeightKind kKind, int kVariant>
-using WeightLoader =
-    std::conditional_t<has_four_bits(kKind), PanelLoader<kKind, kVariant>,
-                       std::conditional_t<kKind == WeightKind::lossless, LosslessLoader<kVariant>,
-                                          RowLoader<kKind, kVariant>>>;
+using WeightLoader = std::conditional_t<
+    has_four_bits(kKind), PanelLoader<kKind, kVariant>,
+    std::conditional_t<kKind == WeightKind::lossless, LosslessLoader<kVariant>,
+                       std::conditional_t<kKind == WeightKind::blocks, BlockLoader<kVariant>,
+                                          RowLoader<kKind, kVariant>>>>;
 
 // The routes' rows, and all scales that are not packed. Made after the wait for the previous
 // kernel.

@@ -8,6 +8,7 @@
 
 #include "kernels/cuda/common/arithmetic.cuh"
 #include "kernels/cuda/experts/sm80/fragments.cuh"
+#include "kernels/cuda/experts/sm80/load.cuh"
 #include "kernels/cuda/experts/sm80/operands.cuh"
 
 namespace moekern::cuda::sm80 {
@@ -33,6 +34,28 @@ public:
     } else {
       add_step<Operands>(stage, format);
     }
+  }
+
+  // Only the reading differs between formats, so all share the code that follows it.
+  __device__ __forceinline__ void add_blocks(const char *stage,
+                                             const BlockLoader<kVariant> &weights, int step,
+                                             const Params &params) {
+    StepCodes codes[kRowGroups];
+    weights.read(step, codes);
+    const auto add_as = [&]<bool kF16>() __attribute__((always_inline)) {
+      Fragment fragments[packing::kSlices][kRowGroups];
+      const auto dequantize = [&]<bool kE4m3>() __attribute__((always_inline)) {
+#pragma unroll
+        for (int i = 0; i < packing::kSlices * kRowGroups; ++i) {
+          fragments[i / kRowGroups][i % kRowGroups] =
+              codes[i % kRowGroups].template dequantize<kF16, kE4m3>(i / kRowGroups);
+        }
+      };
+      params.pass.format.layout == layouts::kMxfp8 ? dequantize.template operator()<true>()
+                                                   : dequantize.template operator()<false>();
+      add_fragments<kF16>(stage, fragments, 0);
+    };
+    params.job.f16 ? add_as.template operator()<true>() : add_as.template operator()<false>();
   }
 
   // To sums[route * sums_stride + box * box_rows + row].
@@ -194,13 +217,9 @@ private:
     }
   }
 
-  // The step's weights wait in registers for the routes, which come a quarter at a time. The first
-  // quarter's MMAs hide the dequantising.
   template <class Operands>
   __device__ __forceinline__ void add_dequantized(const char *stage, const Format &format,
                                                   const packing::Overflow &overflow, int step) {
-    constexpr int kAtOnce = ceil_div(kRouteGroups, 4);
-    static_assert(kRouteStride == kGroup);
     Fragment fragments[packing::kSlices][kRowGroups];
 #pragma unroll
     for (int rows = 0; rows < kRowGroups; ++rows) {
@@ -211,6 +230,17 @@ private:
         fragments[slice][rows] = weights.dequantize(slice);
       }
     }
+    add_fragments<Operands::kF16>(stage, fragments, step);
+  }
+
+  // The step's weights wait in registers for the routes, which come a quarter at a time. The first
+  // quarter's MMAs hide the dequantising.
+  template <bool kF16>
+  __device__ __forceinline__ void
+  add_fragments(const char *stage, const Fragment (&fragments)[packing::kSlices][kRowGroups],
+                int step) {
+    constexpr int kAtOnce = ceil_div(kRouteGroups, 4);
+    static_assert(kRouteStride == kGroup);
     const uint32_t tokens = own_tokens(stage, step);
 #pragma unroll
     for (int first = 0; first < kRouteGroups; first += kAtOnce) {
@@ -226,8 +256,7 @@ private:
 #pragma unroll
           for (int rows = 0; rows < kRowGroups; ++rows) {
             const auto &pairs = fragments[slice][rows].pairs;
-            mma<Operands::kF16>(values_[rows][first + i], {pairs[0], pairs[2]},
-                                {pairs[1], pairs[3]}, column);
+            mma<kF16>(values_[rows][first + i], {pairs[0], pairs[2]}, {pairs[1], pairs[3]}, column);
           }
         }
       }

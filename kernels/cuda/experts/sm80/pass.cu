@@ -1,3 +1,4 @@
+#include "kernels/cuda/experts/sm80/gemm.h"
 #include "kernels/cuda/experts/sm80/pass.cuh"
 
 namespace moekern::cuda::sm80 {
@@ -13,6 +14,8 @@ Kernel kernel_for(WeightKind kind, int variant) {
     return kernel_of<WeightKind::e4m3>(variant);
   case WeightKind::expanded:
     return kernel_of<WeightKind::expanded>(variant);
+  case WeightKind::blocks:
+    return blocks_kernel(variant);
   case WeightKind::widened:
   case WeightKind::packed:
   case WeightKind::lossless:
@@ -23,13 +26,11 @@ Kernel kernel_for(WeightKind kind, int variant) {
 
 } // namespace
 
-void load_gemm_kernels(Kernels &kernels) {
-  for (const WeightKind kind : kWeightKinds) {
-    for (int variant = 0; variant < kVariants; ++variant) {
-      if (has_variant(kind, variant)) {
-        const Shape shape = shape_of(kind, variant, kernels.architecture());
-        kernels.load(kernel_for(kind, variant), shape.shared_bytes(shape.stages * shape.span));
-      }
+void load_gemm_kernels(Kernels &kernels, WeightKind kind) {
+  for (int variant = 0; variant < kVariants; ++variant) {
+    if (has_variant(kind, variant)) {
+      const Shape shape = shape_of(kind, variant, kernels.architecture());
+      kernels.load(kernel_for(kind, variant), shape.shared_bytes(shape.stages * shape.span));
     }
   }
 }

@@ -36,6 +36,8 @@ __device__ __forceinline__ void choose_operands(const Params &params, Visit visi
     visit_expander(params.pass.format, visit);
   } else if constexpr (kKind == WeightKind::lossless) {
     visit(Lossless());
+  } else if constexpr (kKind == WeightKind::blocks) {
+    visit(StepCodes());
   } else if constexpr (!dequantizes(kKind)) {
     visit(HalfOperands<kKind == WeightKind::f16>());
   } else if (params.job.f16) {
@@ -76,37 +78,41 @@ __device__ __forceinline__ void run_turn(const Params &params, const Work &work,
     overflow = weights.overflow();
   }
   float make_up = 1.0F;
-  choose_operands<kKind>(params, [&](auto operands) {
-    using Operands = decltype(operands);
-    Format format;
-    if constexpr (kIsPacked<Operands>) {
-      format = Operands::known(params.pass.format);
-      make_up = Operands::kMakeUp;
-    }
-    int stage = 0;
-    int spent = (kStages - 1) * kStageBytes;
+  choose_operands<kKind>(
+      params, [&](auto operands) __attribute__((always_inline)) {
+        using Operands = decltype(operands);
+        Format format;
+        if constexpr (kIsPacked<Operands>) {
+          format = Operands::known(params.pass.format);
+          make_up = Operands::kMakeUp;
+        }
+        int stage = 0;
+        int spent = (kStages - 1) * kStageBytes;
 #pragma unroll 1
-    for (int next = kStages - 1; next < fills + kStages - 1; ++next) {
-      wait_for_commits<kStages - 2>();
-      if constexpr (shape_of(kKind, kVariant).widens_tokens) {
-        tokens.widen(ring + stage);
-      }
-      __syncthreads(); // everyone's part of this stage has landed, and nobody reads the last one
-      // A deep ring can afford to copy late, in the shadow of the MMAs.
-      constexpr bool kCopiesLate = kStages > 4;
-      if constexpr (kCopiesLate) {
-        sums.template add<Operands>(ring + stage, format, overflow);
-      }
-      weights.copy(ring + spent, next, format);
-      tokens.copy(ring + spent, next);
-      commit_copies();
-      if constexpr (!kCopiesLate) {
-        sums.template add<Operands>(ring + stage, format, overflow);
-      }
-      spent = stage;
-      stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
-    }
-  });
+        for (int next = kStages - 1; next < fills + kStages - 1; ++next) {
+          wait_for_commits<kStages - 2>();
+          if constexpr (shape_of(kKind, kVariant).widens_tokens) {
+            tokens.widen(ring + stage);
+          }
+          __syncthreads(); // everyone's part of this stage has landed, and nobody reads the last
+                           // one
+          // A deep ring can afford to copy late, in the shadow of the MMAs.
+          constexpr bool kCopiesLate = kStages > 4 && kKind != WeightKind::blocks;
+          if constexpr (kCopiesLate) {
+            sums.template add<Operands>(ring + stage, format, overflow);
+          }
+          weights.copy(ring + spent, next, format);
+          tokens.copy(ring + spent, next);
+          commit_copies();
+          if constexpr (kKind == WeightKind::blocks) {
+            sums.add_blocks(ring + stage, weights, next - (kStages - 1), params);
+          } else if constexpr (!kCopiesLate) {
+            sums.template add<Operands>(ring + stage, format, overflow);
+          }
+          spent = stage;
+          stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
+        }
+      });
   __syncthreads();
   sums.store(reinterpret_cast<float *>(ring), make_up);
   auto *const terms = reinterpret_cast<RowTerms *>(ring + kShape.terms_offset());

@@ -24,13 +24,15 @@ struct Params {
   bool spares_sms = false;
   float *spill = nullptr; // as the rows of the output, but dense
   int *arrivals = nullptr;
+  Chunks chunks{};   // of blocks
+  int row_bytes = 0; // likewise
 };
 
 using Kernel = void (*)(Params);
 
 Kernel dequant_kernel(WeightKind kind, int variant);
+Kernel blocks_kernel(int variant);
 
-void load_gemm_kernels(Kernels &kernels);
 void launch_pass(const Params &params, const Stream &stream);
 
 } // namespace moekern::cuda::sm80

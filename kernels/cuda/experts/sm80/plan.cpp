@@ -64,6 +64,14 @@ Load load_of(const LayerShape &shape, const Batch &batch, int bank) {
   return {routes, bank == kSharedBank ? 1 : sharers, tiles, tiles};
 }
 
+Launch pass_launch(const LayerShape &shape, const Batch &batch, int bank, int pass) {
+  Launch gemm{.kernel = Kernel::gemm,
+              .mainloop = shape.banks[bank].mainloops[pass],
+              .combines = pass == kDown && gemm_combines(shape, batch)};
+  gemm.passes[pass] = only(bank);
+  return gemm;
+}
+
 void plan_experts(const LayerShape &shape, const Batch &batch, int sms, LayerPlan &plan) {
   if (const auto decoding = decode::plan_decode(shape, batch, decode_room(sms));
       decoding && !decode::is_crowded(shape, batch, sms)) {
@@ -76,11 +84,7 @@ void plan_experts(const LayerShape &shape, const Batch &batch, int sms, LayerPla
   for (const int pass : {kGateUp, kDown}) {
     for (int index = 0; index < kMostBanks; ++index) {
       if (holds(banks, index)) {
-        Launch gemm{.kernel = Kernel::gemm,
-                    .mainloop = shape.banks[index].mainloops[pass],
-                    .combines = pass == kDown && gemm_combines(shape, batch)};
-        gemm.passes[pass] = only(index);
-        plan.push_back(gemm);
+        plan.push_back(pass_launch(shape, batch, index, pass));
       }
     }
   }

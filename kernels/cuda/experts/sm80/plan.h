@@ -32,7 +32,7 @@ constexpr uint32_t at_slice(uint32_t address, int slice) {
 // Where tokens are widened, each group of routes has 16 rows.
 constexpr int widened_row(int route) { return route + (route & -kGroup); }
 
-// What a stage holds of the weights. The last three are dequantised to 16 bits in registers.
+// What a stage holds of the weights. The last four are dequantised to 16 bits in registers.
 enum class WeightKind {
   bf16,     // 128 bytes of each row
   f16,      // the same
@@ -41,17 +41,18 @@ enum class WeightKind {
   widened,  // as `e4m3`, for activations of 16 bits
   packed,   // the values of each panel's steps, and then a record for each of those
   lossless, // each panel's steps, as they lie in memory
+  blocks,   // nothing: two chunks of each row follow the stages
 };
 inline constexpr std::array kWeightKinds = {
-    WeightKind::bf16,    WeightKind::f16,    WeightKind::e4m3,    WeightKind::expanded,
-    WeightKind::widened, WeightKind::packed, WeightKind::lossless};
+    WeightKind::bf16,    WeightKind::f16,    WeightKind::e4m3,     WeightKind::expanded,
+    WeightKind::widened, WeightKind::packed, WeightKind::lossless, WeightKind::blocks};
 
 constexpr bool has_four_bits(WeightKind kind) {
   return kind == WeightKind::packed || kind == WeightKind::expanded;
 }
 
 constexpr bool has_panels(WeightKind kind) {
-  return has_four_bits(kind) || kind == WeightKind::lossless;
+  return has_four_bits(kind) || kind == WeightKind::lossless || kind == WeightKind::blocks;
 }
 
 constexpr bool dequantizes(WeightKind kind) { return kind >= WeightKind::widened; }
@@ -69,6 +70,8 @@ constexpr WeightKind kind_of(const Pass &pass, bool f16) {
     return WeightKind::e4m3;
   case Mainloop::expand:
     return WeightKind::expanded;
+  case Mainloop::blocks:
+    return WeightKind::blocks;
   case Mainloop::dequantize:
     return is_four_bit(pass.format.layout) ? WeightKind::packed
            : is_packed(pass.format.layout) ? WeightKind::lossless
@@ -104,8 +107,9 @@ struct Shape {
   constexpr int slots() const { return 2 * box_rows / packing::kPanelRows * panel_span(); }
   constexpr int records_offset() const { return slots() * packing::kValueBytes; }
   constexpr int routes_offset(int step = 0) const {
-    const int slot_bytes = kind == WeightKind::lossless
-                               ? packing::kLosslessStepBytes
+    const int slot_bytes = kind == WeightKind::lossless ? packing::kLosslessStepBytes
+                           : kind == WeightKind::blocks
+                               ? 0
                                : packing::kValueBytes + packing::kMostRecordBytes;
     return (has_panels(kind) ? round_up(slots() * slot_bytes, kStepBytes)
                              : 2 * box_rows * kStepBytes) +
@@ -116,13 +120,20 @@ struct Shape {
     return scales_offset() + round_up((route_scales() + box_scales()) * 4, kStepBytes);
   }
 
+  constexpr int chunk_bytes() const { return 2 * box_rows * kMostGemmPitch; }
+  constexpr int chunk_offset(int index) const {
+    return stages * stage_bytes() + index * chunk_bytes();
+  }
+
   // The sums take the stages' place, and after them each row's factor and bias. This many floats
   // lie between two routes' sums: the padding spreads the banks.
   constexpr int sums_stride() const { return 2 * box_rows + 4; }
   constexpr int terms_offset() const { return routes * sums_stride() * 4; }
   // A short K leaves stages unused, and so room for more blocks.
   constexpr int shared_bytes(int steps) const {
-    return std::max(std::min(ceil_div(steps, span), stages) * stage_bytes(),
+    return std::max(kind == WeightKind::blocks
+                        ? chunk_offset(2)
+                        : std::min(ceil_div(steps, span), stages) * stage_bytes(),
                     terms_offset() + 2 * box_rows * 8);
   }
 };
@@ -133,6 +144,9 @@ enum Variant : int { kSliver, kThin, kLow, kMiddling, kLargest, kVariants };
 constexpr bool has_variant(WeightKind kind, int variant) {
   if (kind == WeightKind::expanded) { // its largest has as few routes as a middling one
     return variant != kLow && variant != kMiddling;
+  }
+  if (kind == WeightKind::blocks) {
+    return variant != kSliver && variant != kLow;
   }
   return variant != kLow || !dequantizes(kind) || kind == WeightKind::lossless;
 }
@@ -169,6 +183,15 @@ constexpr Shape lossless_shape_of(int variant) {
   }
 }
 
+// A chunk is copied while the last is multiplied, so there may be only one more stage than it has
+// steps.
+constexpr Shape blocks_shape_of(int variant) {
+  constexpr WeightKind kKind = WeightKind::blocks;
+  return variant < kMiddling    ? Shape{kKind, 32, 16, 4, 1, 3, 4}
+         : variant == kMiddling ? Shape{kKind, 64, 64, 8, 1, 3, 2}
+                                : Shape{kKind, 64, 128, 4, 1, 2, 2};
+}
+
 // It holds a whole scale block of gated channels. Unless it is multiplied as it lies, one warp
 // takes a weight to all routes.
 constexpr Shape largest_promoting_shape(WeightKind kind, int architecture) {
@@ -191,6 +214,9 @@ constexpr Shape shape_of(WeightKind kind, int variant, int architecture = kArchi
   }
   if (kind == WeightKind::lossless) {
     return lossless_shape_of(variant);
+  }
+  if (kind == WeightKind::blocks) {
+    return blocks_shape_of(variant);
   }
   if (dequantizes(kind)) {
     return dequant_shape_of(kind, variant);
@@ -246,6 +272,9 @@ Plan plan_pass(const Pass &pass, WeightKind kind, const Load &load, int sms, boo
 constexpr decode::Room decode_room(int sms) {
   return {.sms = sms, .shared_bytes = kPortableSharedBytes, .columns = 16, .steps_at_once = 1};
 }
+
+// The launch for one pass of a bank.
+Launch pass_launch(const LayerShape &shape, const Batch &batch, int bank, int pass);
 
 // The decode kernel; or the sort, a launch for each pass of each bank, and combine.
 void plan_experts(const LayerShape &shape, const Batch &batch, int sms, LayerPlan &plan);

@@ -8,6 +8,7 @@ namespace {
 
 struct HopperSums {
   static constexpr int kColumns = decode::Room{}.columns;
+  static constexpr bool kReadsBlocks = false;
   static constexpr bool kCopiesInBulk = true;
   static constexpr bool kConverts = true;
   static constexpr int kPanelsAtOnce = kMmaRows / packing::kPanelRows;

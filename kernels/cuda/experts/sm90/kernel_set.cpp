@@ -2,6 +2,7 @@
 #include "kernels/cuda/experts/kernel_set.h"
 
 #include "kernels/cuda/experts/decode/decode.h"
+#include "kernels/cuda/experts/sm80/gemm.h"
 #include "kernels/cuda/experts/sm90/decode_dequant/decode_dequant.h"
 #include "kernels/cuda/experts/sm90/linear/linear.h"
 #include "kernels/cuda/experts/sm90/plan.h"
@@ -58,6 +59,8 @@ public:
       decode_dequant(launch, chunk, scratch);
     } else if (launch.kernel == Kernel::decode) {
       decoder_.run(launch, chunk, scratch);
+    } else if (launch.mainloop == Mainloop::blocks) {
+      sm80::run_gemm(device_, layer_, launch, earlier, chunk, scratch, nullptr);
     } else {
       gemm(launch, earlier, chunk, scratch);
     }
@@ -175,14 +178,13 @@ public:
     return carver.bytes_needed();
   }
 
-  void run(const GemmStage &stage, ScratchCarver /*carver*/, Counters * /*counters*/,
+  void run(const GemmStage &stage, ScratchCarver /*carver*/, Counters *counters,
            const Stream &stream) const override {
-    const Pass &pass = stage.bank.passes[stage.pass];
-    GemmParams params{stage.job, {stage.bank}, {}, {make_gemm_tensor_maps(device_, stage.weights)}};
-    params.plan =
-        plan_gemm(pass.mainloop, params.routes, stage.experts, pass.channels, pass.columns,
-                  device_.info().workers, 0, pass.format.layout == layouts::kLossless);
-    launch_gemm(pass.mainloop, params, stream);
+    if (stage.bank.passes[stage.pass].mainloop == Mainloop::blocks) {
+      sm80::run_gemm(device_, stage, nullptr, counters, stream);
+    } else {
+      gemm(stage, stream);
+    }
   }
 
   void run_planned(const LinearCall &call, const linear::Plan &usual,
@@ -195,6 +197,16 @@ public:
   }
 
 private:
+  // Out of line, or the stack would hold the parameters of both GEMMs.
+  [[gnu::noinline]] void gemm(const GemmStage &stage, const Stream &stream) const {
+    const Pass &pass = stage.bank.passes[stage.pass];
+    GemmParams params{stage.job, {stage.bank}, {}, {make_gemm_tensor_maps(device_, stage.weights)}};
+    params.plan =
+        plan_gemm(pass.mainloop, params.routes, stage.experts, pass.channels, pass.columns,
+                  device_.info().workers, 0, pass.format.layout == layouts::kLossless);
+    launch_gemm(pass.mainloop, params, stream);
+  }
+
   const Device &device_;
 };
 
@@ -205,7 +217,8 @@ std::unique_ptr<KernelSet> load_kernel_set(const Device &device, Kernels &kernel
   sm90::load_linear_kernels(kernels);
   load_decode_fused_kernels(kernels);
   load_decode_dequant_kernel(kernels);
-  kernels.load(decode_build(), kMostSharedBytes);
+  sm80::load_gemm_kernels(kernels, sm80::WeightKind::blocks);
+  decode::load_builds(kernels, decode_build(), kMostSharedBytes);
   return std::make_unique<HopperKernels>(device);
 }
 

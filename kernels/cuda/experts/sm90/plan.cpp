@@ -1,6 +1,7 @@
 #include "kernels/cuda/experts/sm90/plan.h"
 
 #include "kernels/cuda/experts/decode/plan.h"
+#include "kernels/cuda/experts/sm80/plan.h"
 #include "kernels/cuda/experts/sm90/decode_dequant/plan.h"
 #include "kernels/cuda/experts/sm90/decode_fused/plan.h"
 
@@ -9,12 +10,12 @@
 namespace moekern::cuda::sm90 {
 namespace {
 
-// A launch runs every pass of its mainloop whose input it or an earlier one makes.
+// A launch runs every pass of its mainloop whose input it or an earlier one makes. Blocks go
+// to the portable GEMM, a pass at a time.
 void plan_gemms(const LayerShape &shape, const Batch &batch, LayerPlan &plan) {
   // Those that come twice do so for a down that must wait for a gate/up of another kind.
   constexpr std::array kOrder{Mainloop::dequantize, Mainloop::expand, Mainloop::e4m3,
                               Mainloop::expand,     Mainloop::plain,  Mainloop::dequantize};
-  static_assert(kOrder.size() <= TileQueue::kMostLaunches);
   const BankSet banks = banks_to_run(shape, batch);
   std::array<BankSet, kPasses> left{banks, banks};
   if (launches_shared_alone(shape, batch)) {
@@ -22,6 +23,15 @@ void plan_gemms(const LayerShape &shape, const Batch &batch, LayerPlan &plan) {
     plan.push_back({Kernel::gemm, shape.banks[kSharedBank].mainloops[kGateUp], {kShared, kShared}});
     left.fill(banks ^ kShared);
   }
+  const auto plan_blocks = [&](int pass) {
+    for (int index = 0; index < kMostBanks; ++index) {
+      if (holds(banks, index) && shape.banks[index].mainloops[pass] == Mainloop::blocks) {
+        plan.push_back(sm80::pass_launch(shape, batch, index, pass));
+        left[pass] ^= only(index);
+      }
+    }
+  };
+  plan_blocks(kGateUp);
   for (const Mainloop mainloop : kOrder) {
     Launch gemm{Kernel::gemm, mainloop};
     for (const int pass : {kGateUp, kDown}) {
@@ -38,6 +48,7 @@ void plan_gemms(const LayerShape &shape, const Batch &batch, LayerPlan &plan) {
       plan.push_back(gemm);
     }
   }
+  plan_blocks(kDown);
 }
 
 // It plans for all routes to stay here, and each of its blocks holds every token's row.
@@ -58,7 +69,7 @@ bool suits_general(const LayerShape &shape, const decode::Plan &plan) {
 
 // With one mainloop the grouped GEMM is a single launch, and overtakes the decode kernel early.
 bool fills_gemm(const LayerShape &shape, const Batch &batch, const decode::Plan &plan, int sms) {
-  if (!shape.has_one_mainloop()) {
+  if (!shape.has_one_mainloop() || shape.has(Mainloop::blocks)) {
     return false;
   }
   const BankShape &bank = shape.banks[0];
@@ -107,7 +118,7 @@ bool launches_shared_alone(const LayerShape &shape, const Batch &batch) {
       return false;
     }
   }
-  return holds(banks, 0) && holds(banks, kSharedBank) &&
+  return !shape.has(Mainloop::blocks) && holds(banks, 0) && holds(banks, kSharedBank) &&
          shape.banks[kSharedBank].runs_only(mainloop);
 }
 

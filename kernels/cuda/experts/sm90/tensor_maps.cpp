@@ -11,7 +11,8 @@ namespace {
 template <class Map> BankMaps map_each(const Bank &bank, Map map) {
   BankMaps maps{};
   std::ranges::transform(matrices_of(bank), maps.of, [&](const Matrix *matrix) {
-    return matrix->present() ? map(*matrix, int64_t{size_of(matrix->dtype)}) : CUtensorMap{};
+    const bool mapped = matrix->present() && matrix->format.layout < layouts::kFirstOfBlocks;
+    return mapped ? map(*matrix, int64_t{size_of(matrix->dtype)}) : CUtensorMap{};
   });
   return maps;
 }

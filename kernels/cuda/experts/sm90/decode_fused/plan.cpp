@@ -77,9 +77,9 @@ bool suits(const LayerShape &shape, const BankShape &routed, int tokens, int top
   return tokens <= kMostDecodeTokens && tokens * top_k <= kMostDecodeRoutes &&
          (tokens - 1) * top_k * kFewestExpertsPerRoute <= routed.experts &&
          whole_steps(shape.hidden) && whole_steps(routed.width) && whole_steps(shared.width) &&
-         mainloop != Mainloop::dequantize && !shape.expands() && routed.runs_only(mainloop) &&
-         routed.first_channel == 0 && shared.first_channel == 0 &&
-         (!shared.present() || shared.runs_only(mainloop));
+         mainloop != Mainloop::dequantize && !shape.has(Mainloop::expand) &&
+         !shape.has(Mainloop::blocks) && routed.runs_only(mainloop) && routed.first_channel == 0 &&
+         shared.first_channel == 0 && (!shared.present() || shared.runs_only(mainloop));
 }
 
 } // namespace

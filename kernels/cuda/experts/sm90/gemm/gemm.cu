@@ -13,6 +13,7 @@ template <class Params> auto kernel_for(Mainloop mainloop) {
 GemmKernel recipe_kernel_for(Mainloop mainloop, bool f16) {
   switch (mainloop) {
   case Mainloop::plain:
+  case Mainloop::blocks: // which the portable GEMM runs
     break;
   case Mainloop::e4m3:
     return kernel_for<GemmParams>(mainloop);
