@@ -51,11 +51,11 @@ std::vector<int> nodes_of(const std::vector<Seat> &seats, int count) {
   return nodes;
 }
 
-// Locks `mutex` once `ready()` holds, or regardless after about as long as waking from sleep takes.
-// Polling that long bridges the gaps between the stages of a layer, and keeps workers that arrive
-// together from sleeping on the mutex, yet soon leaves the processor to other threads.
+// Locks `mutex` once `ready()` holds, or regardless after a few times as long as waking from sleep
+// takes. Polling that long bridges the gaps between the stages of a layer, and keeps workers that
+// arrive together from sleeping on the mutex, yet soon leaves the processor to other threads.
 template <class Ready> std::unique_lock<std::mutex> lock_eagerly(std::mutex &mutex, Ready ready) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
   do {
     if (ready() && mutex.try_lock()) {
       return {mutex, std::adopt_lock};

@@ -61,7 +61,7 @@ with_sm90 = 'sm_90a' in architectures
 if with_sm90
   kernel_sets += files('experts/sm90/kernel_set.cpp', 'experts/sm90/tensor_maps.cpp')
   cuda_objects += compile_cuda.process(
-    'experts/sm90/hopper_decode.cu',
+    ['experts/sm90/hopper_decode.cu', 'experts/sm90/expanding_decode.cu'],
     ['experts/sm90/gemm/gemm_dequant.cu', 'experts/sm90/gemm/gemm.cu'],
     ['experts/sm90/gemm/gemm_expand.cu', 'experts/sm90/decode_fused/decode_fused.cu'],
     'experts/sm90/decode_dequant/decode_dequant.cu',

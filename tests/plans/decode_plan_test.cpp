@@ -11,7 +11,7 @@ namespace moekern::cuda::decode {
 namespace {
 
 LayerShape draw_shape(Draw &draw) {
-  draw.expands = false;
+  draw.expands = draw.below(4) == 0;
   constexpr std::array kDequantized{Format{layouts::kMxfp4},
                                     Format{layouts::kNvfp4},
                                     Format{layouts::kInt4, false, true},
@@ -29,10 +29,11 @@ LayerShape draw_shape(Draw &draw) {
         bank.formats.at(pass) = {static_cast<Layout>(kFirst + draw.below(kLayouts - kFirst))};
         continue;
       }
-      bank.formats.at(pass) = mainloop == Mainloop::dequantize
-                                  ? kDequantized.at(draw.below(kDequantized.size()))
-                              : mainloop == Mainloop::e4m3 ? Format{layouts::kE4m3}
-                                                           : Format{};
+      bank.formats.at(pass) =
+          mainloop == Mainloop::expand       ? Format{layouts::kInt4ForE4m3, false, true}
+          : mainloop == Mainloop::dequantize ? kDequantized.at(draw.below(kDequantized.size()))
+          : mainloop == Mainloop::e4m3       ? Format{layouts::kE4m3}
+                                             : Format{};
     }
   }
   shape.routes_in_registers = shape.logits <= 512;
@@ -47,9 +48,10 @@ void check_stage(const Plan &plan, const PassPlan &pass, int panels, int columns
   REQUIRE(stage.bytes <= plan.ring_bytes);
   REQUIRE(stage.steps >= pass.fewest_steps[columns <= kGroup ? 0 : 1]);
   REQUIRE(stage.panel_bytes % 16 == 0);
+  REQUIRE((!pass.quantized() || stage.operand_offset % 1024 == 0));
   if (pass.mainloop == Mainloop::blocks) {
     REQUIRE(stage.panel_bytes % pass.chunks().panel_bytes() == 0);
-    REQUIRE(columns <= kMostBlockColumns);
+    REQUIRE(columns <= kMostSpecialColumns);
     return;
   }
   if (pass.packed) {

@@ -14,7 +14,7 @@ constexpr int kMostRoutes = MOEKERN_MAX_TOKENS * MOEKERN_MAX_TOP_K;
 
 class Draw {
 public:
-  bool expands = true; // whether banks may have that mainloop, which no decode kernel takes
+  bool expands = true; // whether banks may have that mainloop
 
   int below(int limit) { return static_cast<int>(engine_() % limit); }
 

@@ -115,7 +115,7 @@ TEST_CASE("Hopper's kernels change at the stated sizes") {
   CHECK(first_kernel(Mainloop::dequantize, layouts::kLossless, 256, 8) == Kernel::route);
 }
 
-TEST_CASE("no decode kernel takes a layer with weights for e4m3", "[four-bit-e4m3]") {
+TEST_CASE("only Hopper has a decode kernel for weights for e4m3", "[four-bit-e4m3]") {
   const BankShape expanded = bank_of(Mainloop::expand, layouts::kMxfp4ForE4m3, 256);
   LayerShape beside{2048, 256, 0, {bank_of(Mainloop::e4m3, layouts::kE4m3, 256)}};
   beside.banks[kSharedBank] = bank_of(Mainloop::expand, layouts::kInt4ForE4m3, 1);
@@ -123,7 +123,8 @@ TEST_CASE("no decode kernel takes a layer with weights for e4m3", "[four-bit-e4m
     for (const bool hopper : {false, true}) {
       for (const int tokens : {1, 2, 8, 16, 64}) {
         CAPTURE(hopper, tokens);
-        CHECK(std::ranges::count(kernels_of(shape, {tokens, 4}, hopper), Kernel::sort) == 1);
+        CHECK(std::ranges::count(kernels_of(shape, {tokens, 4}, hopper),
+                                 hopper ? Kernel::decode : Kernel::sort) == 1);
       }
     }
   }

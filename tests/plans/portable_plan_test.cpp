@@ -50,10 +50,11 @@ TEST_CASE("a chunk of blocks fits its row with any skew, and eight rows meet no 
     for (const Chunks &chunks : {chunks_of(blocks), gemm_chunks_of(blocks)}) {
       CHECK(chunks.steps * packing::kStepCols % blocks.cols == 0);
       for (int block = 0; block < kPieceBytes; ++block) {
-        CHECK(block * blocks.bytes % kPieceBytes + chunks.bytes <= chunks.pitch);
+        CHECK(2 * (block * blocks.bytes % kPieceBytes) + chunks.bytes <= chunks.pitch);
       }
       CHECK(chunks.pitch % (2 * kPieceBytes) == kPieceBytes);
     }
+    CHECK(chunks_of(blocks).pitch <= kMostPitch);
     CHECK(gemm_chunks_of(blocks).pitch <= kMostGemmPitch);
     for (int variant = 0; variant < kVariants; ++variant) {
       CHECK(blocks_shape_of(variant).stages <= gemm_chunks_of(blocks).steps + 1);

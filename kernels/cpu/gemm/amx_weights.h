@@ -140,29 +140,43 @@ public:
   static constexpr bool kInLanes = true;
   static constexpr int kDepth = kChunkCols;
 
-  BlockWeights(const GemmCall & /*call*/, const Task &task, const TaskMemory &memory,
+  BlockWeights(const GemmCall &call, const Task &task, const TaskMemory &memory,
                const IntegerBlocks &blocks, DecodeChunk<Isa> decode)
-      : task_(task), memory_(memory), blocks_(blocks), decode_(decode) {}
+      : call_(call), task_(task), memory_(memory), blocks_(blocks), decode_(decode),
+        fetched_bytes_(ceil_div(kTileSide * kTileCols * blocks.bytes / blocks.cols, 3)) {
+    fetch_first_rows<Isa>(call, task, blocks, 2 * kTileSide);
+  }
 
   void start(const Matrix &matrix, int column, int rows) {
     matrix_ = &matrix;
     first_row_ = task_.first_column + column;
     rows_ = rows;
-    fetcher_ = fetcher_for<Isa>({matrix, task_.expert, first_row_, 0, 0}, blocks_);
+    const int place = (&matrix == &call_.up ? task_.columns : 0) + column;
+    fetcher_ = fetcher_at<Isa>(call_, task_, blocks_, place + 2 * kTileSide);
   }
 
   void prepare(int col) {
     auto &chunk = *reinterpret_cast<DecodedChunk<Isa> *>(memory_.own_micropanel);
     const int cols = std::min(kDepth, matrix_->cols - col);
+    // Decoding is too short a part of the work to keep memory busy, so its hints stay in L1. Those
+    // for a tile come in three parts: two as it is dequantised, and one as it is first loaded.
+    RowFetcher<Isa> idle(&chunk, 0, 1, 0);
     for (int row = 0; row < rows_; row += kTileSide) {
-      decode_({*matrix_, task_.expert, first_row_ + row, col, cols}, fetcher_, chunk);
+      decode_({*matrix_, task_.expert, first_row_ + row, col, cols}, idle, chunk);
       auto *pairs = reinterpret_cast<Words *>(at(row, col));
       blocks_.largest < 128 ? dequantize<true>(chunk, cols, pairs)
                             : dequantize<false>(chunk, cols, pairs);
     }
+    fresh_tiles_ = 2 * cols / kTileCols;
   }
 
-  template <int kTile> void load(int row, int col) { amx::load<kTile>(at(row, col)); }
+  template <int kTile> void load(int row, int col) {
+    amx::load<kTile>(at(row, col));
+    if (fresh_tiles_ > 0) {
+      --fresh_tiles_;
+      fetcher_.fetch(fetched_bytes_);
+    }
+  }
 
   static constexpr int row_at(int index) { return index; }
 
@@ -176,8 +190,7 @@ private:
   }
 
   // A code of seven bits becomes a float that is 128 too large in one instruction.
-  template <bool kSmall>
-  void dequantize(const DecodedChunk<Isa> &chunk, int cols, Words *pairs) const {
+  template <bool kSmall> void dequantize(const DecodedChunk<Isa> &chunk, int cols, Words *pairs) {
     const auto zero = static_cast<float>(blocks_.zero + (kSmall ? 128 : 0));
     const int group_words = blocks_.group / 4;
     const bool minimums = blocks_.minimums;
@@ -187,6 +200,7 @@ private:
       const Vector offset =
           Isa::multiply_add(scale, Vector{} - zero, minimums ? chunk.minimums[group] : Vector{});
       for (const Words *end = codes + group_words; codes != end;) {
+        fetcher_.fetch(fetched_bytes_);
 #pragma GCC unroll 4
         for (int word = 0; word < 4; ++word) {
           const Words four = *codes++;
@@ -201,10 +215,13 @@ private:
     }
   }
 
+  const GemmCall &call_;
   const Task &task_;
   const TaskMemory &memory_;
   IntegerBlocks blocks_;
   DecodeChunk<Isa> decode_;
+  int fetched_bytes_;
+  int fresh_tiles_ = 0;
   const Matrix *matrix_ = nullptr;
   int first_row_ = 0;
   int rows_ = 0;

@@ -39,12 +39,26 @@ struct PanelSource {
   }
 };
 
+// Starts at this place among a task's rows, where up's follow the gate's and then come those of the
+// next task.
 template <class Isa>
-RowFetcher<Isa> fetcher_for(const PanelSource &source, const IntegerBlocks &blocks) {
-  constexpr int kRowsAhead = 32;
-  const Matrix &matrix = source.matrix;
-  return {source.row(), matrix.row_stride, ptrdiff_t{matrix.cols} / blocks.cols * blocks.bytes,
-          kRowsAhead};
+RowFetcher<Isa> fetcher_at(const GemmCall &call, const Task &task, const IntegerBlocks &blocks,
+                           int place) {
+  const bool in_up = call.up.present() && place / task.columns == 1;
+  const Matrix &matrix = in_up ? call.up : call.matrix;
+  const int row = place - (call.up.present() && place >= task.columns ? task.columns : 0);
+  return {PanelSource{matrix, task.expert, task.first_column, 0, 0}.row(), matrix.row_stride,
+          ptrdiff_t{matrix.cols} / blocks.cols * blocks.bytes, row};
+}
+
+// No earlier task has asked for the first rows, unless this one follows it.
+template <class Isa>
+void fetch_first_rows(const GemmCall &call, const Task &task, const IntegerBlocks &blocks,
+                      int rows) {
+  RowFetcher<Isa> fetcher = fetcher_at<Isa>(call, task, blocks, 0);
+  for (int row = 0; row < rows && !task.repeats_routes; ++row) {
+    fetcher.fetch(call.matrix.cols / blocks.cols * blocks.bytes);
+  }
 }
 
 // The `block` of formats/integer_blocks.h, but for where its codes and scales go.

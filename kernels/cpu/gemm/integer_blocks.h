@@ -135,8 +135,9 @@ public:
   using Reader::kBlocks;
   using Vector = typename Isa::Vector;
 
-  [[gnu::noinline, gnu::flatten]] static void multiply(const PanelSource &source, ChunkRows rows) {
-    RouteDecoder block(source, fetcher_for<Isa>(source, kBlocks));
+  [[gnu::noinline, gnu::flatten]] static void
+  multiply(const PanelSource &source, const RowFetcher<Isa> &fetcher, ChunkRows rows) {
+    RouteDecoder block(source, fetcher);
     std::array<Vector, kRows> sums{};
     for (const unsigned cols = source.cols; block.col_ < cols; block.advance()) {
       const unsigned first = block.col_ % kChunkCols / kBlocks.cols * kBlocks.cols;
@@ -201,7 +202,8 @@ template <class Isa> struct IntegerKernels {
   IntegerBlocks blocks;
   DecodeChunk<Isa> decode;
   void (*multiply)(DecodedChunk<Isa> &, ChunkRows);
-  void (*multiply_route)(const PanelSource &, ChunkRows) = nullptr; // in place of those two
+  // In place of those two.
+  void (*multiply_route)(const PanelSource &, const RowFetcher<Isa> &, ChunkRows) = nullptr;
 };
 
 template <class Isa>
@@ -211,6 +213,8 @@ template <class Isa>
   static_assert(sizeof(DecodedChunk<Isa>) <= kOwnMicropanelBytes);
   auto &chunk = *reinterpret_cast<DecodedChunk<Isa> *>(memory.own_micropanel);
   auto *inputs = reinterpret_cast<InputChunk *>(memory.kept_inputs);
+  constexpr int kRowsAhead = 16;
+  fetch_first_rows<Isa>(call, task, kernels.blocks, kRowsAhead);
   if (!task.repeats_routes) {
     round_inputs(call, task, kernels.blocks, inputs);
   }
@@ -222,7 +226,8 @@ template <class Isa>
     const Matrix &matrix = half == 0 ? call.matrix : call.up;
     for (int column = 0; column < task.columns; column += Isa::kLanes) {
       PanelSource source{matrix, task.expert, task.first_column + column, 0, 0};
-      RowFetcher<Isa> fetcher = fetcher_for<Isa>(source, kernels.blocks);
+      RowFetcher<Isa> fetcher =
+          fetcher_at<Isa>(call, task, kernels.blocks, half * task.columns + column + kRowsAhead);
       ChunkRows rows{inputs,
                      count,
                      terms,
@@ -231,7 +236,7 @@ template <class Isa>
                      memory.sums + ptrdiff_t{half} * kTaskColumns + column};
       if (kernels.multiply_route != nullptr) {
         source.cols = cols;
-        kernels.multiply_route(source, rows);
+        kernels.multiply_route(source, fetcher, rows);
         continue;
       }
       for (; source.first_col < cols; source.first_col += kChunkCols, rows.inputs += count) {

@@ -26,35 +26,63 @@ __device__ __forceinline__ void visit_blocks(Layout layout, Visit visit) {
   }
 }
 
-// A chunk of the 16 rows from `panel` on. Any other panel of that matrix has the same skews.
-struct PanelChunk {
-  const char *panel;
-  unsigned row_stride;
-  int row_bytes;
-  int begin;      // in a row
-  bool is_ragged; // rows end inside a step, which zeros must fill
+// Calls visit<kF16, kE4m3>() with the arguments for StepCodes::dequantize.
+template <class Visit>
+__device__ __forceinline__ void visit_rounding(bool f16, Layout layout, Visit visit) {
+  if (layout == layouts::kMxfp8) {
+    f16 ? visit.template operator()<true, true>() : visit.template operator()<false, true>();
+  } else {
+    f16 ? visit.template operator()<true, false>() : visit.template operator()<false, false>();
+  }
+}
 
-  // The warp calls copy(wanted, offset in shared memory, source, bytes) for each piece, with zeros
-  // to make up its 16 bytes. Whole pieces are cheaper, so a row's last may reach into the next row.
-  template <class Copy>
-  __device__ __forceinline__ void for_each_piece(const Chunks &chunks, int lane, Copy copy) const {
-    const float rows_per_byte = approximate_reciprocal(static_cast<float>(chunks.pitch));
-    const char *start = panel + begin;
-#pragma unroll 1
-    for (int first = 0; first < chunks.panel_bytes(); first += kWarpSize * kBlockPieceBytes) {
-      const int offset = first + lane * kBlockPieceBytes;
-      const int row = __float2int_rz(static_cast<float>(offset + 1) * rows_per_byte);
-      const char *own = address_now(start, row, row_stride);
-      const int byte = offset - row * chunks.pitch - static_cast<int>(skew_of(own));
-      const int left = row_bytes - begin - byte;
-      const bool cuts = is_ragged || row == packing::kPanelRows - 1;
-      copy(row < packing::kPanelRows && byte < chunks.bytes && (left > 0 || is_ragged), offset,
-           own + byte, cuts ? min(max(left, 0), kBlockPieceBytes) : kBlockPieceBytes);
-    }
+__device__ inline unsigned skew_of(const char *address) {
+  return static_cast<unsigned>(reinterpret_cast<uintptr_t>(address)) % kBlockPieceBytes;
+}
+
+// One of the 16-byte copies of a chunk. It is the same for every chunk and panel of a matrix.
+struct ChunkPiece {
+  static constexpr int kAbsent = INT16_MAX;
+
+  unsigned distance; // from the first piece in global memory, in pieces
+  int byte;          // where it starts in its row's chunk, if the first row has no skew
+
+  ChunkPiece() = default;
+  // `offset` is its place in the panel's shared memory.
+  __device__ ChunkPiece(const Chunks &chunks, unsigned row_stride, int offset) {
+    const unsigned row = __float2int_rz(static_cast<float>(offset + 1) *
+                                        approximate_reciprocal(static_cast<float>(chunks.pitch)));
+    const unsigned place = offset - row * chunks.pitch;
+    const unsigned skews = row * (row_stride % kBlockPieceBytes);
+    distance = row * (row_stride / kBlockPieceBytes) + (skews + place) / kBlockPieceBytes;
+    byte = row < packing::kPanelRows ? static_cast<int>(place - skews % kBlockPieceBytes) : kAbsent;
   }
 
-  __device__ static unsigned skew_of(const char *address) {
-    return static_cast<unsigned>(reinterpret_cast<uintptr_t>(address)) % kBlockPieceBytes;
+  __device__ const char *source(const char *first) const {
+    return address_now(first, distance, kBlockPieceBytes);
+  }
+};
+
+// A chunk of a panel in global memory.
+struct PanelChunk {
+  const char *first; // piece
+  int row_end;       // these count as ChunkPiece::byte does
+  int end;           // of the pieces that are wanted
+
+  // If rows end inside a step, they are ragged, and zeros must fill it.
+  __device__ PanelChunk(const Chunks &chunks, const char *panel, int begin, int row_bytes,
+                        bool is_ragged) {
+    const int skew = static_cast<int>(skew_of(panel + begin));
+    first = panel + (begin - skew);
+    row_end = row_bytes - begin + skew;
+    end = is_ragged ? chunks.bytes + skew : min(chunks.bytes + skew, row_end);
+  }
+
+  __device__ bool wants(const ChunkPiece &piece) const { return piece.byte < end; }
+  // Whether some piece reaches past its row, and so has fewer than 16 bytes to copy.
+  __device__ bool is_cut() const { return end + kBlockPieceBytes > row_end; }
+  __device__ int bytes_of(const ChunkPiece &piece) const {
+    return min(max(row_end - piece.byte, 0), kBlockPieceBytes);
   }
 };
 
@@ -205,9 +233,7 @@ class BlockReader {
 public:
   __device__ BlockReader(const Weights &weights, int expert, int first_row, int cols, unsigned lane)
       : weights_(weights), cols_(cols), own_row_(lane / 4), own_col_(lane % 4 * 2), expert_(expert),
-        first_row_(first_row),
-        skew_(PanelChunk::skew_of(weights.data + expert * weights.expert_stride) +
-              own_row_ * weights.row_stride) {}
+        first_row_(first_row), skew_(skew_of(weights.data + expert * weights.expert_stride)) {}
 
   // Chunk `index` of the panel lies at `address`.
   template <Layout kLayout>
@@ -215,10 +241,11 @@ public:
     constexpr int kAlignment = kBlocksOf<kLayout>.alignment();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
+      const unsigned distance = (own_row_ + (kAlignment == 1 ? 8 * row : 0)) * weights_.row_stride;
       const unsigned skew =
-          skew_ + index * chunks.bytes + (kAlignment == 1 ? 8 * row * weights_.row_stride : 0);
+          (skew_ + index * chunks.bytes) % kBlockPieceBytes + distance % kBlockPieceBytes;
       rows_[row] = address + (own_row_ + 8 * row) * chunks.pitch +
-                   (kAlignment < kBlockPieceBytes ? skew % kBlockPieceBytes : 0);
+                   (kAlignment < kBlockPieceBytes ? skew : 0);
     }
     first_col_ = index * chunks.steps * packing::kStepCols;
   }
@@ -275,7 +302,7 @@ private:
   unsigned cols_;
   unsigned own_row_, own_col_;
   int expert_, first_row_;
-  unsigned skew_; // in its low bits, of the upper row's start
+  unsigned skew_; // of the matrix
   uint32_t rows_[2] = {};
   int first_col_ = 0;
 };

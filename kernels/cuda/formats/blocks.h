@@ -1,7 +1,8 @@
 // How weights that are read as blocks lie in shared memory: GGUF's types, int8 and MXFP8.
 //
 // A chunk is some steps of a row. Copies take aligned pieces of 16 bytes and blocks need not be
-// aligned, so a chunk starts as far into its first piece there as in global memory: its skew.
+// aligned, so a chunk starts some way into its row there. That skew is the sum of two remainders:
+// of the chunk's address in the panel's first row, and of the row's distance from that one.
 #pragma once
 
 #include "kernels/formats/table.h"
@@ -30,9 +31,11 @@ struct Chunks {
 
 constexpr Chunks chunks_of(const IntegerBlocks &blocks, int steps = kLongestBlockSteps) {
   const int bytes = row_bytes_of(blocks, steps * packing::kStepCols);
-  const int most_skew = kBlockPieceBytes - blocks.alignment();
+  const int most_skew = 2 * (kBlockPieceBytes - blocks.alignment());
   return {steps, bytes, (ceil_div(bytes + most_skew, kBlockPieceBytes) | 1) * kBlockPieceBytes};
 }
+
+constexpr int kMostPitch = 304;
 
 // A GEMM has less room for each row.
 constexpr int kMostGemmPitch = 240;

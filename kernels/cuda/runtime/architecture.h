@@ -32,6 +32,12 @@ constexpr bool fits_two_portable_blocks(int architecture) {
   return architecture >= kHopper && architecture < 120;
 }
 
+// Whether memory brings an SM so many bytes that dequantising them sets the pace, and there are
+// uniform registers for longer loops. Elsewhere shorter code is worth more.
+constexpr bool unrolls_blocks(int architecture) {
+  return architecture >= kHopper && architecture < 120;
+}
+
 constexpr bool has_dependent_launch(int architecture) { return architecture >= kHopper; }
 
 constexpr bool converts_e4m3(int architecture) { return architecture >= 89; }

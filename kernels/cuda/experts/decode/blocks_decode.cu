@@ -6,8 +6,8 @@ namespace moekern::cuda::decode {
 namespace {
 
 struct BlockSums {
-  static constexpr int kColumns = kMostBlockColumns;
-  static constexpr bool kReadsBlocks = true;
+  static constexpr int kColumns = unrolls_blocks(kArchitecture) ? kMostSpecialColumns : kGroup;
+  static constexpr Mainloop kMainloop = Mainloop::blocks;
   static constexpr int kPanelsAtOnce = 1;
 };
 

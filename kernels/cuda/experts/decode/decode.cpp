@@ -25,12 +25,13 @@ RouterJob make_router_job(const Matrix &router, const Rows &input, const Plan &p
 }
 
 // At most one f32 factor may adjust all rows of an expert. Lossless weights leave no registers for
-// it, and blocks have too many loops.
-bool down_runs_on(const GemmBank &bank) {
+// it, nor do blocks on some GPUs.
+bool down_runs_on(const GemmBank &bank, int architecture) {
   const Weights &down = bank.weights[kDownMatrix];
   const Table &factors = down.factors;
   const Pass &pass = bank.passes[kDown];
-  return pass.format.layout != layouts::kLossless && pass.mainloop != Mainloop::blocks &&
+  return pass.format.layout != layouts::kLossless &&
+         (pass.mainloop != Mainloop::blocks || unrolls_blocks(architecture)) &&
          !down.bias.present() &&
          (!factors.present() || (factors.dtype == DType::f32 && factors.row_stride == 0));
 }
@@ -118,7 +119,7 @@ size_t Decoder::scratch_bytes(ScratchCarver carver, int tokens, int top_k) const
     BankPlan &passes = params.plan.passes[params.bank_count++];
     bank = layer_.make_bank(gemm, index, chunk, scratch);
     passes = plan.passes[index];
-    passes[kDown].runs_on = down_runs_on(bank);
+    passes[kDown].runs_on = down_runs_on(bank, chunk.stream.kernels.architecture());
     if (shape.quantizes() && shape.input_of == index && !chunk.batch.quantized) {
       params.copies[params.copy_count++] = layer_.copy_for(index, chunk, scratch);
     }

@@ -99,4 +99,5 @@ decode::Build decode_build();
 
 namespace moekern::cuda::sm90 {
 decode::Build decode_build();
+decode::Build expanding_decode_build();
 } // namespace moekern::cuda::sm90

@@ -25,7 +25,7 @@ public:
                           // Weights that another visit reads too should stay in L2.
                           work.columns < 1 << plan.visit_shift ? evict_first() : evict_normal()};
       gate_up_end_ = pass == kGateUp ? work.end_stage : gate_up_end_;
-      if constexpr (Set::kReadsBlocks) {
+      if constexpr (Set::kMainloop == Mainloop::blocks) {
         plan.mainloop == Mainloop::blocks ? load_blocks(work, plan, source)
                                           : load_lines(work, plan, source);
       } else if (!plan.packed) {
@@ -138,46 +138,56 @@ private:
                });
   }
 
-  // A piece has the same place in every panel, so those come innermost.
   __device__ __forceinline__ void load_blocks(const Work &work, const PassPlan &plan,
                                               const Source &source) {
-    constexpr int kAtOnce = 4;
+    constexpr int kPieces = ceil_div(packing::kPanelRows * kMostPitch, kRun); // of a lane
+    constexpr int kAtOnce = kPieces / 2;                                      // as predicates allow
     const Chunks chunks = plan.chunks();
     const int pitch = uniform(work.stage.panel_bytes);
     const int panels = uniform(work.height + 1 - parity_) >> 1;
-    const int gap = 2 * packing::kPanelRows >> plan.unit_shift;
-    uint32_t place = 0; // of the chunk, in this warp's first panel
-    const auto copy = [&](bool wanted, int offset, const char *from, int bytes) {
-      uint32_t to = place + offset;
-      const auto copy_next = [&](bool is_there, int size) {
-        stream_16_if(is_there, whole(to), from, size, source.policy);
-        to += 2 * pitch;
-        from = address_now(from, gap, source.stride);
-      };
-      const bool is_cut = __any_sync(kAllLanes, wanted && bytes < kBlockPieceBytes);
-      const int own_panels = wanted ? panels : 0;
-      if (is_cut) {
-#pragma unroll 1
-        for (int done = 0; done < panels; ++done) {
-          copy_next(wanted, bytes);
-        }
-        return;
-      }
+    const int gap = 2 >> plan.unit_shift;
+    ChunkPiece pieces[kPieces];
+    const auto find_pieces = [&](int first, int count) __attribute__((always_inline)) {
+      const int own_byte = static_cast<int>(opaque(threadIdx.x) % kWarpSize * 16);
 #pragma unroll
-      for (int done = 0; done < kMmaWarps / 2 && (done % kAtOnce != 0 || done < panels); ++done) {
-        copy_next(done < own_panels, kBlockPieceBytes);
+      for (int i = first; i < first + count; ++i) {
+        pieces[i] = ChunkPiece(chunks, source.stride, i * kRun + own_byte);
+      }
+    };
+    constexpr int kKept = kHasUniformRegisters ? kPieces : 0; // from chunk to chunk
+    find_pieces(0, kKept);
+    const auto copy = [&](const PanelChunk &chunk, uint32_t place, bool cuts)
+        __attribute__((always_inline)) {
+#pragma unroll
+      for (int first = 0; first < kPieces && first * kRun < chunks.panel_bytes();
+           first += kAtOnce) {
+        find_pieces(first, first < kKept ? 0 : kAtOnce);
+        const char *from = chunk.first;
+        uint32_t to = place;
+#pragma unroll 1
+        for (int left = panels; left > 0; --left, to += 2 * pitch) {
+#pragma unroll
+          for (int i = first; i < first + kAtOnce; ++i) {
+            stream_16_if(chunk.wants(pieces[i]), whole(to) + i * kRun, pieces[i].source(from),
+                         cuts ? chunk.bytes_of(pieces[i]) : 16, source.policy);
+          }
+          from = address_now(from, gap * packing::kPanelRows, source.stride);
+        }
       }
     };
     walk(work, plan, source,
          [&](uint32_t stage, const char *matrix, int first, int begin, int end) {
-           PanelChunk chunk{address_now(matrix, first * packing::kPanelRows, source.stride),
-                            source.stride, plan.end_byte,
-                            quotient(begin, chunks.panel_bytes()) * chunks.bytes, plan.is_ragged};
-           place = stage + parity_ * pitch;
+           const char *panel = address_now(matrix, first * packing::kPanelRows, source.stride);
+           // Whole pieces are cheaper, and may reach into the next row.
+           const bool may_cut = plan.is_ragged || first + panels * gap >= plan.units;
+           int byte = quotient(begin, chunks.panel_bytes()) * chunks.bytes;
+           uint32_t place = stage + parity_ * pitch + lane_index() * 16;
 #pragma unroll 1
            for (; begin < end; begin += chunks.panel_bytes()) {
-             chunk.for_each_piece(chunks, lane_index(), copy);
-             chunk.begin += chunks.bytes;
+             const PanelChunk chunk(chunks, panel, byte, plan.end_byte, plan.is_ragged);
+             __any_sync(kAllLanes, may_cut && chunk.is_cut()) ? copy(chunk, place, true)
+                                                              : copy(chunk, place, false);
+             byte += chunks.bytes;
              place += chunks.panel_bytes();
            }
          });

@@ -3,7 +3,8 @@
 //
 // A kernel set says how they keep its own GEMM's bits, by a class with:
 //   kColumns        the most of a visit
-//   kReadsBlocks    if so, the build has only those and plain weights, and needs only kPanelsAtOnce
+//   kMainloop       dequantize, expand or blocks: which of those the build has. The last has no
+//                   e4m3, and needs only kPanelsAtOnce.
 //   kCopiesInBulk   whether packed weights come by TMA
 //   kConverts       as in Dequantizers
 //   kPanelsAtOnce   the warps that multiply e4m3 together
@@ -11,6 +12,7 @@
 //   kMakeUp         for their products
 //   begin_stage     called before a stage of e4m3
 //   multiply_e4m3   a product for each of some steps, from the first of those warps' panels
+//   expand          see multiply_expanded
 #pragma once
 
 #include "kernels/cuda/common/arithmetic.cuh"
@@ -101,24 +103,33 @@ public:
           }
         });
       };
-      if (loop.columns <= kGroup) {
+      if (Set::kColumns == kGroup || loop.columns <= kGroup) {
         with.template operator()<1>();
       } else if (Set::kColumns == 2 * kGroup || loop.columns <= 2 * kGroup) {
-        with.template operator()<2>();
+        with.template operator()<std::min(Set::kColumns / kGroup, 2)>();
       } else if constexpr (Set::kColumns > 2 * kGroup) {
         with.template operator()<kMostGroups>();
       }
     };
-    if constexpr (Set::kReadsBlocks) {
+    if constexpr (Set::kMainloop == Mainloop::blocks) {
       if (loop.mainloop == Mainloop::blocks) {
-        return multiply_blocks(loop, place, sums);
+        return with_groups([&]<int kGroups>(auto repeat) __attribute__((always_inline)) {
+          if constexpr (unrolls_blocks(kArchitecture)) {
+            multiply_blocks<kGroups>(loop, place, sums, repeat);
+          } else {
+            multiply_blocks<kGroups>(
+                loop, place, sums, [](auto round) __attribute__((always_inline)) { round(); });
+          }
+        });
       }
-      with_groups([&]<int kGroups>(auto repeat) __attribute__((always_inline)) {
-        loop.f16 ? multiply_plain<true, kGroups>(loop, place, sums, repeat)
-                 : multiply_plain<false, kGroups>(loop, place, sums, repeat);
-      });
+    } else if constexpr (Set::kMainloop == Mainloop::expand) {
+      if (loop.mainloop == Mainloop::expand) {
+        return with_groups([&]<int kGroups>(auto repeat) __attribute__((always_inline)) {
+          multiply_expanded<kGroups>(loop, place, sums, repeat);
+        });
+      }
     } else if (loop.mainloop == Mainloop::dequantize) {
-      visit_dequantizer<Set::kConverts>(
+      return visit_dequantizer<Set::kConverts>(
           loop.format,
           loop.f16, [&]<class Dequantizer>(Dequantizer) __attribute__((always_inline)) {
             with_groups([&]<int kGroups>(auto repeat) __attribute__((always_inline)) {
@@ -131,17 +142,19 @@ public:
               }
             });
           });
-    } else {
-      with_groups([&]<int kGroups>(auto repeat) __attribute__((always_inline)) {
-        if (loop.mainloop == Mainloop::e4m3) {
-          multiply_e4m3<kGroups>(loop, place, sums, repeat);
-        } else if (loop.f16) {
-          multiply_plain<true, kGroups>(loop, place, sums, repeat);
-        } else {
-          multiply_plain<false, kGroups>(loop, place, sums, repeat);
-        }
-      });
     }
+    with_groups([&]<int kGroups>(auto repeat) __attribute__((always_inline)) {
+      if constexpr (Set::kMainloop != Mainloop::blocks) {
+        if (loop.mainloop == Mainloop::e4m3) {
+          return multiply_e4m3<kGroups>(loop, place, sums, repeat);
+        }
+      }
+      if (loop.f16) {
+        multiply_plain<true, kGroups>(loop, place, sums, repeat);
+      } else {
+        multiply_plain<false, kGroups>(loop, place, sums, repeat);
+      }
+    });
   }
 
 private:
@@ -274,65 +287,109 @@ private:
         });
   }
 
-  // Its rounds never run on. With so many formats, one loop serves for any number of columns.
-  __device__ __forceinline__ void multiply_blocks(const Loop &loop, int place, Sums &sums) {
-    const unsigned lane = own_lane();
+  // For one group of columns each format has a loop. More are rare, and choose it at every step.
+  template <int kGroups, class Repeat>
+  __device__ __forceinline__ void multiply_blocks(const Loop &loop, int place, Sums &sums,
+                                                  Repeat repeat) {
     const int expert = uniform(shared_.await_expert(loop.plan, loop.work));
-    const unsigned rows[] = {own_tokens(loop, lane, 0), own_tokens(loop, lane, 1)};
-    const unsigned own = place * loop.stage.panel_bytes;
-    const auto multiply_as = [&]<Layout kLayout, bool kF16>() __attribute__((always_inline)) {
-      uint4 second = {}; // tokens, of two slices
-      const auto add = [&](const StepCodes &codes, uint32_t tokens) __attribute__((always_inline)) {
+    const Layout layout = loop.format.layout;
+    int panel = loop.panel;
+    repeat([&]() __attribute__((always_inline)) {
+      BlockReader reader(loop.weights, expert, panel * packing::kPanelRows,
+                         loop.pass.input.row_bytes / 2, own_lane());
+      panel += loop.height;
+      if constexpr (kGroups == 1) {
+        visit_blocks(
+            layout, [&]<Layout kLayout>() __attribute__((always_inline)) {
+              loop.f16 ? walk_blocks<kLayout, true>(loop, place, reader, sums)
+                       : walk_blocks<kLayout, false>(loop, place, reader, sums);
+            });
+      } else {
+        walk_any_blocks<kGroups>(loop, place, reader, sums);
+      }
+    });
+  }
+
+  template <bool kF16, bool kE4m3, int kGroups>
+  __device__ __forceinline__ static void
+  add_codes(const StepCodes &codes, const uint32_t (&tokens)[kGroups], int step, Sums &sums) {
+    uint4 words[kGroups]; // of two slices
 #pragma unroll
-        for (int slice = 0; slice < packing::kSlices; slice += 2) {
-          const uint4 first = load_matrices(tokens + rows[0] + slice * 32);
-          // Before Hopper, the test would cost the kernel its uniform registers.
-          load_matrices_if(!kHasUniformRegisters || loop.columns > kGroup, second,
-                           tokens + rows[1] + slice * 32);
+    for (int slice = 0; slice < packing::kSlices; ++slice) {
+      const Fragment weights = codes.dequantize<kF16, kE4m3>(slice);
 #pragma unroll
-          for (int i = 0; i < 2; ++i) {
-            const Fragment weights = codes.dequantize<kF16, kLayout == layouts::kMxfp8>(slice + i);
-            add_slice<kF16>(sums[0], weights,
-                            i == 0 ? uint2{first.x, first.y} : uint2{first.z, first.w});
-            add_slice<kF16>(sums[1], weights,
-                            i == 0 ? uint2{second.x, second.y} : uint2{second.z, second.w});
-          }
+      for (int group = 0; group < kGroups; ++group) {
+        if (slice % 2 == 0) {
+          words[group] = load_matrices(tokens[group] + step * kStepBytes + slice * 32);
         }
-      };
-      BlockReader reader(loop.weights, expert, loop.panel * packing::kPanelRows,
-                         loop.pass.input.row_bytes / 2, lane);
-      int chunk = 0;
-      walk<2>(
-          loop, sums, [&](const char *stage, int steps) __attribute__((always_inline)) {
-            constexpr Chunks kChunks = chunks_of(kBlocksOf<kLayout>);
-            uint32_t tokens = shared_address(stage);
-            uint32_t weights = tokens + own;
+        const auto [x, y, z, w] = words[group];
+        add_slice<kF16>(sums[group], weights, slice % 2 == 0 ? uint2{x, y} : uint2{z, w});
+      }
+    }
+  }
+
+  template <Layout kLayout, bool kF16>
+  __device__ __forceinline__ void walk_blocks(const Loop &loop, int place, BlockReader reader,
+                                              Sums &sums) {
+    constexpr Chunks kChunks = chunks_of(kBlocksOf<kLayout>);
+    // The steps of a long block share its scales.
+    constexpr bool kUnrolls =
+        kBlocksOf<kLayout>.cols > packing::kStepCols && unrolls_blocks(kArchitecture);
+    const unsigned rows = own_tokens(loop, own_lane(), 0);
+    const unsigned own = place * loop.stage.panel_bytes;
+    int chunk = 0;
+    walk<1>(
+        loop, sums, [&](const char *stage, int steps) __attribute__((always_inline)) {
+          uint32_t tokens[] = {shared_address(stage) + rows};
+          uint32_t weights = shared_address(stage) + own;
 #pragma unroll 1
-            for (; steps > 0; steps -= kChunks.steps, weights += kChunks.panel_bytes()) {
-              // Steps of one block share its scales, where there are registers for that.
-              if constexpr (kBlocksOf<kLayout>.cols > packing::kStepCols && kHasUniformRegisters) {
-                reader.open<kLayout>(kChunks, chunk, weights);
-#pragma unroll
-                for (int step = 0; step < kChunks.steps; ++step) {
-                  add(reader.read<kLayout>(step), tokens + step * kStepBytes);
-                }
-              } else {
-#pragma unroll 1
-                for (int step = 0; step < min(steps, kChunks.steps); ++step) {
-                  reader.open<kLayout>(kChunks, chunk,
-                                       kHasUniformRegisters ? weights : opaque(weights));
-                  add(reader.read<kLayout>(step), tokens + step * kStepBytes);
-                }
+          for (; steps > 0; steps -= kChunks.steps, ++chunk) {
+            reader.open<kLayout>(kChunks, chunk, weights);
+#pragma unroll(kUnrolls ? kChunks.steps : 1)
+            for (int step = 0; step < (kUnrolls ? kChunks.steps : min(steps, kChunks.steps));
+                 ++step) {
+              if constexpr (!unrolls_blocks(kArchitecture)) {
+                reader.open<kLayout>(kChunks, chunk, opaque(weights));
               }
-              ++chunk;
-              tokens += kChunks.steps * kStepBytes;
+              add_codes<kF16, kLayout == layouts::kMxfp8>(reader.read<kLayout>(step), tokens, step,
+                                                          sums);
             }
-          });
-    };
-    visit_blocks(
-        loop.format.layout, [&]<Layout kLayout>() __attribute__((always_inline)) {
-          loop.f16 ? multiply_as.template operator()<kLayout, true>()
-                   : multiply_as.template operator()<kLayout, false>();
+            weights += kChunks.panel_bytes();
+            tokens[0] += kChunks.steps * kStepBytes;
+          }
+        });
+  }
+
+  template <int kGroups>
+  __device__ __forceinline__ void walk_any_blocks(const Loop &loop, int place, BlockReader reader,
+                                                  Sums &sums) {
+    unsigned first = 0; // step of the stage
+    walk<kGroups>(
+        loop, sums, [&](const char *stage, unsigned steps) __attribute__((always_inline)) {
+          const unsigned own = place * loop.stage.panel_bytes;
+          uint32_t tokens[kGroups];
+#pragma unroll
+          for (int group = 0; group < kGroups; ++group) {
+            tokens[group] = shared_address(stage) + own_tokens(loop, own_lane(), group);
+          }
+#pragma unroll 1
+          for (unsigned step = 0; step < steps; ++step) {
+            StepCodes codes;
+            visit_blocks(
+                loop.format.layout, [&]<Layout kLayout>() __attribute__((always_inline)) {
+                  constexpr Chunks kChunks = chunks_of(kBlocksOf<kLayout>);
+                  reader.open<kLayout>(kChunks, (first + step) / kChunks.steps,
+                                       opaque(shared_address(stage) + own +
+                                              step / kChunks.steps * kChunks.panel_bytes()));
+                  codes = reader.read<kLayout>(step % kChunks.steps);
+                });
+            visit_rounding(
+                loop.f16,
+                loop.format.layout, [&]<bool kF16, bool kE4m3>() __attribute__((always_inline)) {
+                  add_codes<kF16, kE4m3>(codes, tokens, step, sums);
+                });
+          }
+          first += steps;
         });
   }
 
@@ -385,6 +442,35 @@ private:
             }
           });
     });
+  }
+
+  template <int kGroups, class Repeat>
+  __device__ __forceinline__ void multiply_expanded(const Loop &loop, int place, Sums &sums,
+                                                    Repeat repeat) {
+    constexpr int kRows = kGroups * kGroup;
+    const int operand = uniform(loop.stage.operand_offset);
+    const int own = min(place, loop.height - 1) * loop.stage.panel_bytes;
+    const int input_scales = loop.stage.scales_offset + kInputScales * 4 + (own_lane() & 3) * 8;
+    const int cols = loop.plan.passes[uniform(loop.work.bank)][uniform(loop.work.pass)].end_byte;
+    auto &flat = reinterpret_cast<float(&)[4 * kGroups]>(sums);
+    Set::expand(
+        loop.format, flat, [&](auto panel) __attribute__((always_inline)) {
+          repeat([&]() __attribute__((always_inline)) {
+            int col = 0;
+            walk<kGroups>(
+                loop, sums, [&](const char *stage, int steps) __attribute__((always_inline)) {
+                  Set::begin_stage();
+#pragma unroll 1
+                  for (int step = 0; step < steps; ++step, col += kScaleBlock) {
+                    panel.add(stage + own + step * panel.step_bytes(), col == 0,
+                              col + packing::kStepCols >= cols,
+                              stage + operand + step * kRows * kStepBytes,
+                              reinterpret_cast<const float *>(stage + input_scales) + step * kRows);
+                  }
+                });
+            panel.finish();
+          });
+        });
   }
 
   Shared &shared_;

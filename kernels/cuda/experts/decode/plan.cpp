@@ -29,10 +29,11 @@ PassPlan plan_pass(const LayerShape &shape, int index, int pass, const Room &roo
   const Format &format = bank.formats[pass];
   const int size = mainloop == Mainloop::plain ? 2 : 1;
   const bool packed = is_packed(format.layout);
-  const bool quantizes = down && mainloop == Mainloop::e4m3;
+  const bool quantized = bank.input(pass) == ActivationType::e4m3;
+  const bool quantizes = down && quantized;
   const int steps = ceil_div(end * operand_bytes(mainloop), kStepBytes);
   const int unrolled = format.layout == layouts::kLossless ? 2 : 4;
-  const int fewest = mainloop == Mainloop::plain || mainloop == Mainloop::e4m3 ? 1 : unrolled;
+  const int fewest = mainloop == Mainloop::plain || quantized ? 1 : unrolled;
   PassPlan plan{.mainloop = mainloop,
                 .packed = packed,
                 .scaled = format.layout == layouts::kE4m3,
@@ -43,11 +44,12 @@ PassPlan plan_pass(const LayerShape &shape, int index, int pass, const Room &roo
                 .fewest_steps = {mainloop == Mainloop::e4m3 ? room.steps_at_once : fewest, fewest},
                 .units = (down ? shape.hidden : bank.width) / packing::kPanelRows,
                 .most_units = kMmaWarps,
-                .panel_bytes = packed ? packing::step_offset(format, steps)
+                .panel_bytes = packed ? packing::panel_bytes(format, end)
                                       : ceil_div(end * size, kStepBytes) * kLineBytes,
                 .first_byte = first * size,
                 .end_byte = end * size};
-  plan.ktile_bytes = packed ? packing::step_offset(format, 4) : 4 * kLineBytes >> plan.line_shift();
+  plan.ktile_bytes = packed ? packing::step_offset(format, quantized ? 8 : 4)
+                            : 4 * kLineBytes >> plan.line_shift();
   if (mainloop == Mainloop::blocks) {
     const IntegerBlocks blocks = blocks_of(row_of(format.layout));
     const Chunks chunks = chunks_of(blocks);
@@ -94,11 +96,13 @@ int64_t plan_visits(int experts, int columns, int size, int64_t warps, std::span
   return idle();
 }
 
-// No build expands, and the one for blocks has only plain weights beside them.
-bool has_build(const LayerShape &shape) {
-  return !shape.has(Mainloop::expand) &&
-         (!shape.has(Mainloop::blocks) ||
-          (!shape.has(Mainloop::e4m3) && !shape.has(Mainloop::dequantize)));
+// Each build has one of three mainloops, with plain weights and, except for blocks, e4m3 ones.
+bool has_build(const LayerShape &shape, const Room &room) {
+  if (shape.has(Mainloop::blocks)) {
+    return !shape.has(Mainloop::e4m3) && !shape.has(Mainloop::dequantize) &&
+           !shape.has(Mainloop::expand);
+  }
+  return !shape.has(Mainloop::expand) || (room.expands && !shape.has(Mainloop::dequantize));
 }
 
 // Every block routes all tokens, which pays only while that takes less than a launch.
@@ -165,7 +169,7 @@ Load largest_load(const LayerShape &shape, int tokens, int top_k) {
 }
 
 std::optional<Plan> plan_decode(const LayerShape &shape, const Batch &batch, const Room &room) {
-  if (batch.from_exchange || !has_build(shape) || shape.experts > kMostExperts ||
+  if (batch.from_exchange || !has_build(shape, room) || shape.experts > kMostExperts ||
       room.sms <= kMostBanks ||
       largest_load(shape, batch.tokens, batch.top_k).routes < batch.routes()) {
     return std::nullopt;
@@ -193,7 +197,9 @@ std::optional<Plan> plan_decode(const LayerShape &shape, const Batch &batch, con
       }
     }
   }
-  const int columns = shape.has(Mainloop::blocks) ? kMostBlockColumns : room.columns;
+  const int columns = shape.has(Mainloop::blocks)   ? room.block_columns
+                      : shape.has(Mainloop::expand) ? kMostSpecialColumns
+                                                    : room.columns;
   const int64_t idle =
       plan_visits(shape.experts, batch.routes() / shape.logits, columns,
                   int64_t{plan.shares} * kMmaWarps, std::span(plan.passes).first(kSharedBank));

@@ -17,7 +17,7 @@ constexpr int kMostUnits = 1 << 20; // of a pass; see `quotient`
 constexpr int kMmaWarps = 16;
 constexpr int kGroup = 8;                                    // columns of an MMA
 constexpr int kMostColumns = 4 * kGroup;                     // routes of a visit
-constexpr int kMostBlockColumns = 2 * kGroup;                // in a layer with blocks
+constexpr int kMostSpecialColumns = 2 * kGroup;              // with blocks or expanded weights
 constexpr int kFixedBytes = 8 * 1024;                        // of shared memory, before the ring
 constexpr int kLineBytes = packing::kPanelRows * kStepBytes; // 128 bytes of each row of a panel
 constexpr int kRouterRows = 16;                              // at most, in a tile
@@ -44,7 +44,9 @@ struct PassPlan {
   int chunk_bytes; // of blocks: four steps of a row, as global memory has them
   float cost;      // of a unit, in bytes
 
-  constexpr bool quantized() const { return mainloop == Mainloop::e4m3; }
+  constexpr bool quantized() const {
+    return mainloop == Mainloop::e4m3 || mainloop == Mainloop::expand;
+  }
   constexpr Chunks chunks() const {
     return {kLongestBlockSteps, chunk_bytes, ktile_bytes / packing::kPanelRows};
   }
@@ -82,7 +84,8 @@ constexpr StageShape shape_stage(const PassPlan &pass, int panels, int columns, 
     shape.steps *= 2;
   }
   shape.panel_bytes = shape.steps * pass.ktile_bytes >> 2;
-  shape.operand_offset = panels * shape.panel_bytes;
+  const int weight_bytes = panels * shape.panel_bytes;
+  shape.operand_offset = pass.quantized() ? (weight_bytes + 1023) & -1024 : weight_bytes;
   shape.rows_offset = shape.operand_offset + operand_rows * shape.steps * kStepBytes;
   shape.row_pitch = shape.steps * row_bytes + 16; // spreads the banks
   shape.scales_offset = shape.rows_offset + columns * shape.row_pitch;
@@ -130,8 +133,10 @@ struct Plan {
 struct Room {
   int sms = 0;
   int shared_bytes = 0;
-  int columns = kMostColumns; // the most of a visit
-  int steps_at_once = 2;      // of e4m3, for one group of columns
+  int columns = kMostColumns;              // the most of a visit
+  int block_columns = kMostSpecialColumns; // likewise, in a layer with blocks
+  int steps_at_once = 2;                   // of e4m3, for one group of columns
+  bool expands = true;                     // it has a build for that mainloop
 };
 
 // Empty if the batch does not fit.

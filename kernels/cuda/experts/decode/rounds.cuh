@@ -171,7 +171,9 @@ private:
       if (visit.kind == kDown) {
         store_output(output, column, first, panel, values);
       } else if (activate(visit.bank.activator, pass.gated, values)) {
-        if (visit.bank.passes[kDown].mainloop == Mainloop::e4m3) {
+        if (const Mainloop down = visit.bank.passes[kDown].mainloop;
+            down == Mainloop::e4m3 ||
+            (Set::kMainloop == Mainloop::expand && down == Mainloop::expand)) {
           store_floats(output, column, first, panel, values);
         } else {
           store_halves(output, column, first, panel, values);

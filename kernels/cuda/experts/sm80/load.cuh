@@ -244,18 +244,22 @@ public:
     }
     const Weights &source = panels_.source;
     const int index = fill >> (__ffs(chunks.steps) - 1);
-    const PanelChunk chunk{
+    const PanelChunk chunk(
+        chunks,
         address_now(source.data + expert_ * source.expert_stride, panels_.row, source.row_stride),
-        static_cast<unsigned>(source.row_stride), params_.row_bytes, index * chunks.bytes,
-        params_.pass.input.row_bytes % kStepBytes != 0};
-    chunk.for_each_piece(chunks, lane_, [&](bool wanted, int offset, const char *from, int bytes) {
+        index * chunks.bytes, params_.row_bytes, params_.pass.input.row_bytes % kStepBytes != 0);
+#pragma unroll 1
+    for (int offset = lane_ * kPieceBytes; offset < chunks.panel_bytes();
+         offset += kWarpSize * kPieceBytes) {
+      const ChunkPiece piece(chunks, source.row_stride, offset);
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const int row = panel * packing::kPanelRows;
-        copy_16_if(wanted && row < rows_left, place(index, panel) + offset,
-                   address_now(from, row, chunk.row_stride), bytes);
+        copy_16_if(chunk.wants(piece) && row < rows_left, place(index, panel) + offset,
+                   address_now(piece.source(chunk.first), row, source.row_stride),
+                   chunk.bytes_of(piece));
       }
-    });
+    }
   }
 
   // Once the step's stage has landed.

@@ -42,20 +42,17 @@ public:
                                              const Params &params) {
     StepCodes codes[kRowGroups];
     weights.read(step, codes);
-    const auto add_as = [&]<bool kF16>() __attribute__((always_inline)) {
-      Fragment fragments[packing::kSlices][kRowGroups];
-      const auto dequantize = [&]<bool kE4m3>() __attribute__((always_inline)) {
+    Fragment fragments[packing::kSlices][kRowGroups];
+    visit_rounding(
+        params.job.f16,
+        params.pass.format.layout, [&]<bool kF16, bool kE4m3>() __attribute__((always_inline)) {
 #pragma unroll
-        for (int i = 0; i < packing::kSlices * kRowGroups; ++i) {
-          fragments[i / kRowGroups][i % kRowGroups] =
-              codes[i % kRowGroups].template dequantize<kF16, kE4m3>(i / kRowGroups);
-        }
-      };
-      params.pass.format.layout == layouts::kMxfp8 ? dequantize.template operator()<true>()
-                                                   : dequantize.template operator()<false>();
-      add_fragments<kF16>(stage, fragments, 0);
-    };
-    params.job.f16 ? add_as.template operator()<true>() : add_as.template operator()<false>();
+          for (int i = 0; i < packing::kSlices * kRowGroups; ++i) {
+            fragments[i / kRowGroups][i % kRowGroups] =
+                codes[i % kRowGroups].template dequantize<kF16, kE4m3>(i / kRowGroups);
+          }
+          add_fragments<kF16>(stage, fragments, 0);
+        });
   }
 
   // To sums[route * sums_stride + box * box_rows + row].

@@ -270,7 +270,12 @@ Plan plan_pass(const Pass &pass, WeightKind kind, const Load &load, int sms, boo
 // More columns would not fit the registers before Hopper, and with more steps fewer panels would
 // fit a stage.
 constexpr decode::Room decode_room(int sms) {
-  return {.sms = sms, .shared_bytes = kPortableSharedBytes, .columns = 16, .steps_at_once = 1};
+  return {.sms = sms,
+          .shared_bytes = kPortableSharedBytes,
+          .columns = 16,
+          .block_columns = decode::kGroup,
+          .steps_at_once = 1,
+          .expands = false};
 }
 
 // The launch for one pass of a bank.

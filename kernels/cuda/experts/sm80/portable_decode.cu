@@ -8,7 +8,7 @@ namespace {
 
 struct PortableSums {
   static constexpr int kColumns = decode_room(0).columns;
-  static constexpr bool kReadsBlocks = false;
+  static constexpr Mainloop kMainloop = Mainloop::dequantize;
   static constexpr bool kCopiesInBulk = false;
   static constexpr bool kConverts = false;
   static constexpr int kPanelsAtOnce = 1;

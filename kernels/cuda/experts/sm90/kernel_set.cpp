@@ -21,7 +21,9 @@ public:
         up_guess_(guess_weights(layer.spec.banks[0].up, kIdleBytes)),
         down_guess_(guess_weights(layer.spec.banks[0].down, kIdleBytes)),
         head_start_(plan_head_start(layer.spec.banks[0].up, sms_)),
-        decoder_(layer, decode_build(), {sms_, kMostSharedBytes}) {
+        decoder_(layer,
+                 layer.shape.has(Mainloop::expand) ? expanding_decode_build() : decode_build(),
+                 {sms_, kMostSharedBytes}) {
     for (int index = 0; index < kMostBanks; ++index) {
       gemm_maps_[index] = make_gemm_tensor_maps(device, layer.spec.bank(index));
     }
@@ -218,6 +220,7 @@ std::unique_ptr<KernelSet> load_kernel_set(const Device &device, Kernels &kernel
   load_decode_fused_kernels(kernels);
   load_decode_dequant_kernel(kernels);
   sm80::load_gemm_kernels(kernels, sm80::WeightKind::blocks);
+  kernels.load(expanding_decode_build(), kMostSharedBytes);
   decode::load_builds(kernels, decode_build(), kMostSharedBytes);
   return std::make_unique<HopperKernels>(device);
 }

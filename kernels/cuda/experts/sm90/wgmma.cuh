@@ -133,6 +133,7 @@ MOEKERN_DEFINE_MMA(256, 128)
     }                                                                                              \
   }
 
+MOEKERN_DEFINE_HELD_MMA(8, 4, "{%7, %8, %9, %10}")
 MOEKERN_DEFINE_HELD_MMA(16, 8, "{%11, %12, %13, %14}")
 MOEKERN_DEFINE_HELD_MMA(32, 16, "{%19, %20, %21, %22}")
 MOEKERN_DEFINE_HELD_MMA(48, 24, "{%27, %28, %29, %30}")

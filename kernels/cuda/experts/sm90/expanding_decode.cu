@@ -1,0 +1,110 @@
+// Hopper's build of the decode kernel for four-bit weights with e4m3 activations.
+#include "kernels/cuda/experts/sm90/decode_sums.cuh"
+#include "kernels/cuda/formats/expand.cuh"
+
+namespace moekern::cuda::sm90 {
+namespace {
+
+// A warp's way along a panel. It scales as gemm/expand.cuh does, and so gives the same bits.
+template <class Expander, int kCount> class ExpandedSums {
+public:
+  __device__ ExpandedSums(const Format &format, float (&sums)[kCount])
+      : format_(Expander::known(format)), sums_(sums) {}
+
+  __device__ int step_bytes() const { return packing::four_bit_offset(format_, 2); }
+
+  // Four warps call it together. A row that ends half way has zeros for the rest of its tokens, so
+  // the first half's weights serve again.
+  __device__ __forceinline__ void add(const char *weights, bool is_first, bool ends_half_way,
+                                      const char *tokens, const float *token_scales) {
+    const int lane = decode::own_lane();
+    Scales scales[2];
+    uint4 words[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int step = ends_half_way ? 0 : half;
+      const char *record = weights + packing::four_bit_offset(format_, step);
+      const char *values =
+          weights + packing::four_bit_offset(format_, step + 1) - packing::kValueBytes;
+      scales[half] = packing::has_record(format_, half)
+                         ? Expander::read(format_, record + (lane & ~3))
+                         : scales[0];
+      words[half] = reinterpret_cast<const uint4 *>(values)[lane];
+    }
+#pragma unroll
+    for (int first = 0; first < kBlockGroups; first += kGroups) {
+      Fragment fragments[kGroups];
+#pragma unroll
+      for (int group = first; group < first + kGroups; ++group) {
+        const auto [x, y, z, w] = words[group / 2];
+        fragments[group - first] = group % 2 == 0 ? Expander::expand(x, y, scales[group / 2], 0)
+                                                  : Expander::expand(z, w, scales[group / 2], 1);
+      }
+      float product[kCount] = {};
+      pin(product);
+      begin_mmas();
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) {
+        mma_held<DType::e4m3>(product, fragments[i].pairs,
+                              (Operand(tokens) + (first + i) * kMmaBytes).descriptor(), i > 0);
+      }
+      commit_mmas();
+      if constexpr (kHasUnits) {
+        convert(scales[0], is_first);
+      }
+      wait_for_mmas<0>();
+      pin(product);
+      if constexpr (!kHasUnits) {
+        multiply_rows(product, Expander::scale(format_, scales[first / 2], first % 2, 0),
+                      Expander::scale(format_, scales[first / 2], first % 2, 1));
+      }
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        sums_[i] = __fmaf_rn(product[i], token_scales[i / 4 * decode::kGroup + i % 2], sums_[i]);
+      }
+    }
+  }
+
+  __device__ void finish() {
+    const auto factor = [&](int half) {
+      return (kHasUnits ? Expander::scale(format_, units_, 0, half) : 1.0F) * Expander::kMakeUp;
+    };
+    multiply_rows(sums_, factor(0), factor(1));
+  }
+
+private:
+  using Scales = typename Expander::Scales;
+  static constexpr int kGroups = Expander::kGroups;
+  static constexpr bool kHasUnits = std::is_same_v<Expander, Mxfp4Expander>;
+
+  __device__ void convert(const Scales &scales, bool is_first) {
+    if (!is_first && !__all_sync(kAllLanes, Expander::are_equal(scales, units_))) {
+      multiply_rows(sums_, Expander::ratio(units_, scales, 0), Expander::ratio(units_, scales, 1));
+    }
+    units_ = scales;
+  }
+
+  Format format_;
+  float (&sums_)[kCount];
+  Scales units_ = {};
+};
+
+struct ExpandingSums : HopperSums {
+  static constexpr int kColumns = decode::kMostSpecialColumns;
+  static constexpr Mainloop kMainloop = Mainloop::expand;
+
+  template <int kCount, class Visit>
+  __device__ __forceinline__ static void expand(const Format &format, float (&sums)[kCount],
+                                                Visit visit) {
+    visit_expander(
+        format, [&]<class Expander>(Expander) __attribute__((always_inline)) {
+          visit(ExpandedSums<Expander, kCount>(format, sums));
+        });
+  }
+};
+
+} // namespace
+
+decode::Build expanding_decode_build() { return decode::decode<ExpandingSums>; }
+
+} // namespace moekern::cuda::sm90
