@@ -105,7 +105,7 @@ struct Kernels {
   }
   constexpr bool takes_tiles(const Matrix &matrix) const {
     const Layout layout = matrix.format.layout;
-    return has_tiles && !matrix.eight_bit_inputs && !is_expanded(layout) &&
+    return has_tiles && !row_of(layout).blocks.present() && !is_expanded(layout) &&
            (layout != layouts::kPlain || matrix.dtype == DType::bf16);
   }
 

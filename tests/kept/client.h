@@ -53,6 +53,6 @@ void check_layer_refusals(void);
 
 void check_stages(void);
 void check_exchange(void);
-void check_since_0_2(int on_gpu);
+void check_since_0_2(void);
 
 #endif

@@ -54,7 +54,7 @@ int main(int count, char **arguments) {
   check_stages();
   check_exchange();
 #if MOEKERN_VERSION >= 2000
-  check_since_0_2(on_gpu);
+  check_since_0_2();
 #endif
 
   WORKS(moekern_context_destroy(context, error));

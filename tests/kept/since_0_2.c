@@ -106,13 +106,11 @@ static void check_gguf(void) {
   check_run(with_down(down), output_rows);
 }
 
-void check_since_0_2(int on_gpu) {
+void check_since_0_2(void) {
   check_routing();
   check_latent();
   check_lossless();
-  if (!on_gpu) {
-    check_gguf();
-  }
+  check_gguf();
 }
 
 #endif

@@ -51,7 +51,7 @@ void check_stage(const Plan &plan, const PassPlan &pass, int panels, int columns
   REQUIRE((!pass.quantized() || stage.operand_offset % 1024 == 0));
   if (pass.mainloop == Mainloop::blocks) {
     REQUIRE(stage.panel_bytes % pass.chunks().panel_bytes() == 0);
-    REQUIRE(columns <= kMostSpecialColumns);
+    REQUIRE(columns <= kGroup);
     return;
   }
   if (pass.packed) {

@@ -251,17 +251,13 @@ void Weights::suit(std::string_view kernels) {
       std::ranges::all_of(groups(), starts_a_block)) {
     forget_rounding();
   }
-  const bool on_gpu = kernels.find("sm_") != std::string_view::npos;
-  if (is_in_integer_blocks() &&
-      (on_gpu || (kernels == "amx" && operand == kBf16 && !eight_bit_inputs))) {
-    const double away_from_ties = on_gpu ? 1 : 1 + 0x1p-30;
+  if (is_in_integer_blocks() && kernels.find("sm_") != std::string_view::npos) {
     // A GPU's offsets, which are 256 steps or more, must be exact in fp32.
     const std::array with_minimums{MOEKERN_ENCODING_GGUF_Q4_1, MOEKERN_ENCODING_GGUF_Q5_1,
                                    MOEKERN_ENCODING_GGUF_Q2_K, MOEKERN_ENCODING_GGUF_Q4_K,
                                    MOEKERN_ENCODING_GGUF_Q5_K};
     rounds_as_plain_ =
-        on_gpu && (gguf() != nullptr ? std::ranges::count(with_minimums, encoding) == 0
-                                     : scale_dtype != kF32);
+        gguf() != nullptr ? std::ranges::count(with_minimums, encoding) == 0 : scale_dtype != kF32;
     Table values(operand, experts * rows, cols);
     for (size_t line = 0; line < values.rows; ++line) {
       const size_t expert = line / rows;
@@ -269,7 +265,7 @@ void Weights::suit(std::string_view kernels) {
       const float *codes = unscaled(expert, row);
       for (const auto &[index, first, last] : groups()) {
         const double zero = zero_point(expert, row, index);
-        const double step = scale(expert, row, index) * away_from_ties;
+        const double step = scale(expert, row, index);
         for (size_t col = first; col < last; ++col) {
           values.set(line, col, (codes[col] - zero) * step);
         }

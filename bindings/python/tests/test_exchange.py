@@ -80,6 +80,16 @@ def test_float32_tokens_travel_rounded(encoding, payload):
         assert same_bits(y, moekern.Layer(*parts, **options)(x[rank], logits=logits[rank]))
 
 
+@pytest.mark.cuda
+def test_float32_tokens_travel_rounded_on_a_gpu(gpu):
+    spread = Spread(gpu, (9, 0, 4))
+    for call in spread.calls:
+        call["x"] = call["x"].float() * 1.001
+        call["out"] = call["out"].float()
+    spread.team.run(spread.step)
+    assert [same_bits(*pair) for pair in spread.results(gpu)] == [True, True]
+
+
 def test_lean_mode_rounds_once_more(arrays):
     spread = Spread(arrays, (9, 4), mode="lean")
     spread.team.run(spread.step)

@@ -133,6 +133,18 @@ def test_the_result_is_right_and_the_same_in_any_batch(tensors, name, dtype, por
         assert same_bits(tensors.get(part), y[:count]), count
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("name", MODELS)
+def test_float32_tokens_on_a_gpu_give_the_bits_of_rounded_ones(gpu, name, dtype):
+    model, hidden = make(name, dtype)
+    layer, x = Layer(**placed(gpu, model)), normal((20, hidden), 11, dtype="f")
+    expected = gpu.get(layer(gpu.put(x.astype(dtype)))).astype("f")
+    tokens = gpu.put(x)
+    assert same_bits(gpu.get(layer(tokens)), expected)
+    assert same_bits(gpu.get(layer(tokens, out=tokens)), expected)
+
+
 @pytest.mark.parametrize("dtype", [BF16, F16])
 @pytest.mark.parametrize("name", MODELS)
 def test_float32_tokens_give_an_unrounded_result(name, dtype):

@@ -1,7 +1,7 @@
 // One task of the expert GEMM in bf16, on AMX.
 //
 // Two tiles of 16 rows of weights meet one or two tiles of 16 routes. One operand must have a row
-// in each word of its tiles' rows, and unless the weights do, the inputs are transposed so. A sum
+// in each word of its tiles' rows, so the inputs are transposed. A sum
 // stays in its tile for all of K, so it depends on nothing but its own row and route. Subnormal
 // numbers count as zero.
 #pragma once
@@ -62,20 +62,8 @@ private:
         for (int row = 0; row < kTileSide; ++row) {
           square[row] = row < count ? padded_step<Isa>(rows[row] + col, cols_ - col) : Words{};
         }
-        if constexpr (Weights::kInLanes) {
-          *tile = square;
-        } else {
-          Isa::transpose(square, tile->data());
-        }
+        Isa::transpose(square, tile->data());
       }
-    }
-  }
-
-  template <int kSums, int kWeights, int kInputs> static void multiply_tiles() {
-    if constexpr (Weights::kInLanes) {
-      amx::multiply_bf16<kSums, kInputs, kWeights>();
-    } else {
-      amx::multiply_bf16<kSums, kWeights, kInputs>();
     }
   }
 
@@ -87,9 +75,7 @@ private:
     for (int row = 0; row < kTileSide; ++row) {
       square[Weights::row_at(row)] = stored[row];
     }
-    if constexpr (!Weights::kInLanes) {
-      Isa::transpose(Square(square), square.data());
-    }
+    Isa::transpose(Square(square), square.data());
     const int count = task_.rows - route;
 #pragma GCC unroll 16
     for (ptrdiff_t row = 0; row < kTileSide; ++row) {
@@ -114,13 +100,13 @@ private:
       }
       weights.template load<4>(0, col);
       amx::load<6>(first_inputs++);
-      multiply_tiles<0, 4, 6>();
+      amx::multiply_bf16<0, 4, 6>();
       weights.template load<5>(more_weights ? kTileSide : 0, col);
-      multiply_tiles<1, 5, 6>();
+      amx::multiply_bf16<1, 5, 6>();
       if (more_routes) {
         amx::load<7>(second_inputs++);
-        multiply_tiles<2, 4, 7>();
-        multiply_tiles<3, 5, 7>();
+        amx::multiply_bf16<2, 4, 7>();
+        amx::multiply_bf16<3, 5, 7>();
       }
     }
     store_sums<0>(route, sums);

@@ -1,6 +1,5 @@
 // The ways in which weights reach AMX's tiles as bf16, 32 rows at a time. Each class supplies:
-//   kInLanes             whether a tile has a row of weights in each word of its rows, or in each
-//   row kDepth               the columns that prepare() works out, a multiple of a tile's
+//   kDepth               the columns that prepare() works out, a multiple of a tile's
 //   start(matrix, column, rows)
 //   prepare(col)         before the first use of the columns from `col` on
 //   load<tile>(row, col) loads the 16 rows from `row` on
@@ -8,7 +7,7 @@
 #pragma once
 
 #include "kernels/cpu/gemm/amx.h"
-#include "kernels/cpu/gemm/integer_blocks.h"
+#include "kernels/cpu/gemm/fetch.h"
 #include "kernels/cpu/gemm/multiply.h"
 
 namespace moekern::cpu {
@@ -49,7 +48,6 @@ static inline Bf16 *dequantized_at(const Task &task, const TaskMemory &memory, p
 // Read where they lie.
 template <class Isa> class PlainWeights {
 public:
-  static constexpr bool kInLanes = false;
   static constexpr int kDepth = MOEKERN_MAX_WIDTH;
 
   PlainWeights(const GemmCall & /*call*/, const Task &task, const TaskMemory &memory)
@@ -88,7 +86,6 @@ private:
 // Worked out by dequantize.h, in micropanels.
 template <class Isa> class DequantizedWeights {
 public:
-  static constexpr bool kInLanes = false;
   static constexpr int kDepth = kMicropanelDepth;
 
   DequantizedWeights(const GemmCall &call, const Task &task, const TaskMemory &memory,
@@ -129,103 +126,6 @@ private:
   int rows_ = 0;
   Tile tile_{};
   RowScales scales_;
-};
-
-// Decoded by integer_blocks.h, and rounded to bf16. Beyond what that lists, `Isa` supplies:
-//   byte(words, index)           of each lane, as a float
-//   byte_plus_128(words, index)  the same, for bytes below 128
-//   bf16_pairs(low, high)        both rounded, with ties away from zero
-template <class Isa> class BlockWeights {
-public:
-  static constexpr bool kInLanes = true;
-  static constexpr int kDepth = kChunkCols;
-
-  BlockWeights(const GemmCall &call, const Task &task, const TaskMemory &memory,
-               const IntegerBlocks &blocks, DecodeChunk<Isa> decode)
-      : call_(call), task_(task), memory_(memory), blocks_(blocks), decode_(decode),
-        fetched_bytes_(ceil_div(kTileSide * kTileCols * blocks.bytes / blocks.cols, 3)) {
-    fetch_first_rows<Isa>(call, task, blocks, 2 * kTileSide);
-  }
-
-  void start(const Matrix &matrix, int column, int rows) {
-    matrix_ = &matrix;
-    first_row_ = task_.first_column + column;
-    rows_ = rows;
-    const int place = (&matrix == &call_.up ? task_.columns : 0) + column;
-    fetcher_ = fetcher_at<Isa>(call_, task_, blocks_, place + 2 * kTileSide);
-  }
-
-  void prepare(int col) {
-    auto &chunk = *reinterpret_cast<DecodedChunk<Isa> *>(memory_.own_micropanel);
-    const int cols = std::min(kDepth, matrix_->cols - col);
-    // Decoding is too short a part of the work to keep memory busy, so its hints stay in L1. Those
-    // for a tile come in three parts: two as it is dequantised, and one as it is first loaded.
-    RowFetcher<Isa> idle(&chunk, 0, 1, 0);
-    for (int row = 0; row < rows_; row += kTileSide) {
-      decode_({*matrix_, task_.expert, first_row_ + row, col, cols}, idle, chunk);
-      auto *pairs = reinterpret_cast<Words *>(at(row, col));
-      blocks_.largest < 128 ? dequantize<true>(chunk, cols, pairs)
-                            : dequantize<false>(chunk, cols, pairs);
-    }
-    fresh_tiles_ = 2 * cols / kTileCols;
-  }
-
-  template <int kTile> void load(int row, int col) {
-    amx::load<kTile>(at(row, col));
-    if (fresh_tiles_ > 0) {
-      --fresh_tiles_;
-      fetcher_.fetch(fetched_bytes_);
-    }
-  }
-
-  static constexpr int row_at(int index) { return index; }
-
-private:
-  using Words = typename Isa::Words;
-  using Vector = typename Isa::Vector;
-
-  Bf16 *at(ptrdiff_t row, int col) const {
-    return dequantized_at(task_, memory_, col & -kDepth) + row * kDepth +
-           ptrdiff_t{col & (kDepth - 1)} * kTileSide;
-  }
-
-  // A code of seven bits becomes a float that is 128 too large in one instruction.
-  template <bool kSmall> void dequantize(const DecodedChunk<Isa> &chunk, int cols, Words *pairs) {
-    const auto zero = static_cast<float>(blocks_.zero + (kSmall ? 128 : 0));
-    const int group_words = blocks_.group / 4;
-    const bool minimums = blocks_.minimums;
-    const Words *codes = chunk.codes.data();
-    for (int group = 0; group * group_words < cols / 4; ++group) {
-      const Vector scale = chunk.scales[group];
-      const Vector offset =
-          Isa::multiply_add(scale, Vector{} - zero, minimums ? chunk.minimums[group] : Vector{});
-      for (const Words *end = codes + group_words; codes != end;) {
-        fetcher_.fetch(fetched_bytes_);
-#pragma GCC unroll 4
-        for (int word = 0; word < 4; ++word) {
-          const Words four = *codes++;
-          const auto weights = [&](int byte) {
-            const Vector code = kSmall ? Isa::byte_plus_128(four, byte) : Isa::byte(four, byte);
-            return Isa::multiply_add(code, scale, offset);
-          };
-          *pairs++ = Isa::bf16_pairs(weights(0), weights(1));
-          *pairs++ = Isa::bf16_pairs(weights(2), weights(3));
-        }
-      }
-    }
-  }
-
-  const GemmCall &call_;
-  const Task &task_;
-  const TaskMemory &memory_;
-  IntegerBlocks blocks_;
-  DecodeChunk<Isa> decode_;
-  int fetched_bytes_;
-  int fresh_tiles_ = 0;
-  const Matrix *matrix_ = nullptr;
-  int first_row_ = 0;
-  int rows_ = 0;
-  RowFetcher<Isa> fetcher_;
 };
 
 } // namespace moekern::cpu

@@ -102,28 +102,6 @@ struct Avx512 : X86<Avx512> {
         _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_bytes(table.data())), bits(codes)));
   }
 
-  // The bytes of each word that `from` names, at the `places` whose bits are set, among `others`.
-  static Words move_bytes(Words words, uint32_t from, uint64_t places, Words others) {
-    const Words order =
-        Words{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101U + from;
-    return std::bit_cast<Words>(_mm512_mask_shuffle_epi8(bits(others), places * 0x1111111111111111,
-                                                         bits(words), bits(order)));
-  }
-
-  static Vector byte(Words words, int index) {
-    return _mm512_cvtepi32_ps(bits(move_bytes(words, index, 1, Words{})));
-  }
-
-  static Vector byte_plus_128(Words words, int index) {
-    const Words floats = Words{} + std::bit_cast<uint32_t>(128.0F);
-    return std::bit_cast<Vector>(move_bytes(words, index << 16U, 4, floats));
-  }
-
-  static Words bf16_pairs(Vector low, Vector high) {
-    const auto rounded = [](Vector values) { return std::bit_cast<Words>(values) + 0x8000U; };
-    return move_bytes(rounded(low), 0x0302, 3, rounded(high));
-  }
-
   static constexpr int dot_limit(int /*largest*/) { return 255; }
   template <int kLimit> static constexpr bool kSignedCodes = false;
   template <int kLimit> static constexpr int kDotWords = 1;
@@ -184,15 +162,9 @@ template <class Weights> using OnTiles = TileMultiplication<Avx512, Weights>;
 template <Layout kLayout>
 [[gnu::flatten]] void multiply_on_tiles(const GemmCall &call, const Task &task,
                                         const TaskMemory &memory) {
-  const bool in_bf16 = multiplies_bf16(call, memory);
-  constexpr IntegerBlocks kBlocks = LayoutTraits<kLayout>::kRow.blocks;
-  if constexpr (kBlocks.present()) {
-    if (!in_bf16 || call.matrix.eight_bit_inputs) {
-      return multiply_integer_tiles<Avx512, kLayout>(call, task, memory);
-    }
-    const DecodeChunk<Avx512> decode = ChunkDecoder<Avx512, kLayout>::decode;
-    OnTiles<BlockWeights<Avx512>>::run(call, task, memory, kBlocks, decode);
-  } else if (!in_bf16) {
+  if constexpr (LayoutTraits<kLayout>::kRow.blocks.present()) {
+    multiply_integer_tiles<Avx512, kLayout>(call, task, memory);
+  } else if (!multiplies_bf16(call, memory)) {
     multiply_floats<Avx512, kLayout>(call, task, memory);
   } else if constexpr (kLayout == layouts::kPlain) {
     OnTiles<PlainWeights<Avx512>>::run(call, task, memory);

@@ -6,7 +6,7 @@ namespace moekern::cuda::decode {
 namespace {
 
 struct BlockSums {
-  static constexpr int kColumns = unrolls_blocks(kArchitecture) ? kMostSpecialColumns : kGroup;
+  static constexpr int kColumns = kGroup;
   static constexpr Mainloop kMainloop = Mainloop::blocks;
   static constexpr int kPanelsAtOnce = 1;
 };

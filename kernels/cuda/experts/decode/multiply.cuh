@@ -115,9 +115,9 @@ public:
       if (loop.mainloop == Mainloop::blocks) {
         return with_groups([&]<int kGroups>(auto repeat) __attribute__((always_inline)) {
           if constexpr (unrolls_blocks(kArchitecture)) {
-            multiply_blocks<kGroups>(loop, place, sums, repeat);
+            multiply_blocks(loop, place, sums, repeat);
           } else {
-            multiply_blocks<kGroups>(
+            multiply_blocks(
                 loop, place, sums, [](auto round) __attribute__((always_inline)) { round(); });
           }
         });
@@ -287,10 +287,11 @@ private:
         });
   }
 
-  // For one group of columns each format has a loop. More are rare, and choose it at every step.
-  template <int kGroups, class Repeat>
+  // With so many formats, there are loops for one group of columns only.
+  template <class Repeat>
   __device__ __forceinline__ void multiply_blocks(const Loop &loop, int place, Sums &sums,
                                                   Repeat repeat) {
+    static_assert(Set::kColumns == kGroup);
     const int expert = uniform(shared_.await_expert(loop.plan, loop.work));
     const Layout layout = loop.format.layout;
     int panel = loop.panel;
@@ -298,34 +299,12 @@ private:
       BlockReader reader(loop.weights, expert, panel * packing::kPanelRows,
                          loop.pass.input.row_bytes / 2, own_lane());
       panel += loop.height;
-      if constexpr (kGroups == 1) {
-        visit_blocks(
-            layout, [&]<Layout kLayout>() __attribute__((always_inline)) {
-              loop.f16 ? walk_blocks<kLayout, true>(loop, place, reader, sums)
-                       : walk_blocks<kLayout, false>(loop, place, reader, sums);
-            });
-      } else {
-        walk_any_blocks<kGroups>(loop, place, reader, sums);
-      }
+      visit_blocks(
+          layout, [&]<Layout kLayout>() __attribute__((always_inline)) {
+            loop.f16 ? walk_blocks<kLayout, true>(loop, place, reader, sums)
+                     : walk_blocks<kLayout, false>(loop, place, reader, sums);
+          });
     });
-  }
-
-  template <bool kF16, bool kE4m3, int kGroups>
-  __device__ __forceinline__ static void
-  add_codes(const StepCodes &codes, const uint32_t (&tokens)[kGroups], int step, Sums &sums) {
-    uint4 words[kGroups]; // of two slices
-#pragma unroll
-    for (int slice = 0; slice < packing::kSlices; ++slice) {
-      const Fragment weights = codes.dequantize<kF16, kE4m3>(slice);
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        if (slice % 2 == 0) {
-          words[group] = load_matrices(tokens[group] + step * kStepBytes + slice * 32);
-        }
-        const auto [x, y, z, w] = words[group];
-        add_slice<kF16>(sums[group], weights, slice % 2 == 0 ? uint2{x, y} : uint2{z, w});
-      }
-    }
   }
 
   template <Layout kLayout, bool kF16>
@@ -340,56 +319,30 @@ private:
     int chunk = 0;
     walk<1>(
         loop, sums, [&](const char *stage, int steps) __attribute__((always_inline)) {
-          uint32_t tokens[] = {shared_address(stage) + rows};
+          uint32_t tokens = shared_address(stage) + rows;
           uint32_t weights = shared_address(stage) + own;
 #pragma unroll 1
           for (; steps > 0; steps -= kChunks.steps, ++chunk) {
-            reader.open<kLayout>(kChunks, chunk, weights);
 #pragma unroll(kUnrolls ? kChunks.steps : 1)
             for (int step = 0; step < (kUnrolls ? kChunks.steps : min(steps, kChunks.steps));
                  ++step) {
-              if constexpr (!unrolls_blocks(kArchitecture)) {
-                reader.open<kLayout>(kChunks, chunk, opaque(weights));
+              reader.open<kLayout>(kChunks, chunk,
+                                   unrolls_blocks(kArchitecture) ? weights : opaque(weights));
+              const StepCodes codes = reader.read<kLayout>(step);
+              uint4 words; // of two slices
+#pragma unroll
+              for (int slice = 0; slice < packing::kSlices; ++slice) {
+                const Fragment fragment = codes.dequantize<kF16, kLayout == layouts::kMxfp8>(slice);
+                if (slice % 2 == 0) {
+                  words = load_matrices(tokens + step * kStepBytes + slice * 32);
+                }
+                add_slice<kF16>(sums[0], fragment,
+                                slice % 2 == 0 ? uint2{words.x, words.y} : uint2{words.z, words.w});
               }
-              add_codes<kF16, kLayout == layouts::kMxfp8>(reader.read<kLayout>(step), tokens, step,
-                                                          sums);
             }
             weights += kChunks.panel_bytes();
-            tokens[0] += kChunks.steps * kStepBytes;
+            tokens += kChunks.steps * kStepBytes;
           }
-        });
-  }
-
-  template <int kGroups>
-  __device__ __forceinline__ void walk_any_blocks(const Loop &loop, int place, BlockReader reader,
-                                                  Sums &sums) {
-    unsigned first = 0; // step of the stage
-    walk<kGroups>(
-        loop, sums, [&](const char *stage, unsigned steps) __attribute__((always_inline)) {
-          const unsigned own = place * loop.stage.panel_bytes;
-          uint32_t tokens[kGroups];
-#pragma unroll
-          for (int group = 0; group < kGroups; ++group) {
-            tokens[group] = shared_address(stage) + own_tokens(loop, own_lane(), group);
-          }
-#pragma unroll 1
-          for (unsigned step = 0; step < steps; ++step) {
-            StepCodes codes;
-            visit_blocks(
-                loop.format.layout, [&]<Layout kLayout>() __attribute__((always_inline)) {
-                  constexpr Chunks kChunks = chunks_of(kBlocksOf<kLayout>);
-                  reader.open<kLayout>(kChunks, (first + step) / kChunks.steps,
-                                       opaque(shared_address(stage) + own +
-                                              step / kChunks.steps * kChunks.panel_bytes()));
-                  codes = reader.read<kLayout>(step % kChunks.steps);
-                });
-            visit_rounding(
-                loop.f16,
-                loop.format.layout, [&]<bool kF16, bool kE4m3>() __attribute__((always_inline)) {
-                  add_codes<kF16, kE4m3>(codes, tokens, step, sums);
-                });
-          }
-          first += steps;
         });
   }
 

@@ -197,8 +197,8 @@ std::optional<Plan> plan_decode(const LayerShape &shape, const Batch &batch, con
       }
     }
   }
-  const int columns = shape.has(Mainloop::blocks)   ? room.block_columns
-                      : shape.has(Mainloop::expand) ? kMostSpecialColumns
+  const int columns = shape.has(Mainloop::blocks)   ? kGroup
+                      : shape.has(Mainloop::expand) ? kMostExpandingColumns
                                                     : room.columns;
   const int64_t idle =
       plan_visits(shape.experts, batch.routes() / shape.logits, columns,
@@ -214,16 +214,19 @@ std::optional<Plan> plan_decode(const LayerShape &shape, const Batch &batch, con
 
 bool is_crowded(const LayerShape &shape, const Batch &batch, int sms) {
   // From about 7 on, a third of the visits need a second group of columns. Lossless weights hide
-  // that, and so lose only once experts need a second visit.
+  // that, and so lose only once experts need a second visit. Blocks have a slower GEMM.
   const BankShape &bank = shape.banks[0];
-  const float most = bank.formats[kGateUp].layout == layouts::kLossless ? 24.0F : 7.0F;
+  const float most = bank.formats[kGateUp].layout == layouts::kLossless ? 24.0F
+                     : bank.mainloops[kGateUp] == Mainloop::blocks      ? 10.0F
+                                                                        : 7.0F;
   const float routes = routes_per_expert(shape, batch);
   // A grouped GEMM's further launches cost more than a small layer can lose.
   constexpr int64_t kManyWeights = int64_t{64} << 20;
   const bool large = int64_t{bank.experts} * bank.width * shape.hidden >= kManyWeights;
   // It would also leave most SMs idle while a few walk a long K.
   constexpr int kLongRow = 1024;
-  const int visits = static_cast<int>(std::ceil(routes / kMostColumns));
+  const int visits = static_cast<int>(
+      std::ceil(routes / static_cast<float>(shape.has(Mainloop::blocks) ? kGroup : kMostColumns)));
   const bool narrow =
       shape.hidden >= kLongRow && 2 * bank.gate_up_tiles() <= sms / std::max(visits, 1);
   return !narrow && routes >= (large || shape.has_one_mainloop() ? most : 4 * most);

@@ -15,9 +15,9 @@ constexpr int kMostRoutes = 2048;
 constexpr int kMostExperts = 1024;  // 32 for each lane
 constexpr int kMostUnits = 1 << 20; // of a pass; see `quotient`
 constexpr int kMmaWarps = 16;
-constexpr int kGroup = 8;                                    // columns of an MMA
-constexpr int kMostColumns = 4 * kGroup;                     // routes of a visit
-constexpr int kMostSpecialColumns = 2 * kGroup;              // with blocks or expanded weights
+constexpr int kGroup = 8;                // columns of an MMA
+constexpr int kMostColumns = 4 * kGroup; // routes of a visit
+constexpr int kMostExpandingColumns = 2 * kGroup;
 constexpr int kFixedBytes = 8 * 1024;                        // of shared memory, before the ring
 constexpr int kLineBytes = packing::kPanelRows * kStepBytes; // 128 bytes of each row of a panel
 constexpr int kRouterRows = 16;                              // at most, in a tile
@@ -133,10 +133,9 @@ struct Plan {
 struct Room {
   int sms = 0;
   int shared_bytes = 0;
-  int columns = kMostColumns;              // the most of a visit
-  int block_columns = kMostSpecialColumns; // likewise, in a layer with blocks
-  int steps_at_once = 2;                   // of e4m3, for one group of columns
-  bool expands = true;                     // it has a build for that mainloop
+  int columns = kMostColumns; // the most of a visit
+  int steps_at_once = 2;      // of e4m3, for one group of columns
+  bool expands = true;        // it has a build for that mainloop
 };
 
 // Empty if the batch does not fit.

@@ -273,7 +273,6 @@ constexpr decode::Room decode_room(int sms) {
   return {.sms = sms,
           .shared_bytes = kPortableSharedBytes,
           .columns = 16,
-          .block_columns = decode::kGroup,
           .steps_at_once = 1,
           .expands = false};
 }

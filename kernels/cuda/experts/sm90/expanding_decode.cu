@@ -90,7 +90,7 @@ private:
 };
 
 struct ExpandingSums : HopperSums {
-  static constexpr int kColumns = decode::kMostSpecialColumns;
+  static constexpr int kColumns = decode::kMostExpandingColumns;
   static constexpr Mainloop kMainloop = Mainloop::expand;
 
   template <int kCount, class Visit>
