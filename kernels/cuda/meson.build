@@ -23,7 +23,7 @@ compile_cuda = generator(
     nvcc.full_path(),
     '-std=c++20',
     '-O3',
-    '-lineinfo',
+    get_option('strip') ? [] : '-lineinfo', # for profilers
     '@EXTRA_ARGS@',
     '-Xfatbin=-compress-all',
     '--expt-relaxed-constexpr',

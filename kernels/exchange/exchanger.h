@@ -60,6 +60,8 @@ public:
   // Never waits, so that one thread can connect many: it is called until it gives true.
   virtual bool try_to_connect(std::span<const Address> addresses) = 0;
   virtual Fault fault() const = 0;
+  // Throws if a step cannot use the stream. It comes before anything of the step is enqueued.
+  virtual void check_stream(void * /*stream*/) const {}
 
   virtual void dispatch(const DispatchCall &call, void *stream) = 0;
   // `call.input` has replies_per_record() rows for each row of the dispatch's output.

@@ -8,8 +8,9 @@ Rounding::Rounding(Backend &backend, const LayerSpec &spec, LayerCall &call) : b
     return;
   }
   const auto half_of_rows = [&](int half, int cols) -> Rows {
-    return {output.row<uint16_t>(0) + ptrdiff_t{half} * output.cols, spec.working_dtype(DType::f32),
-            output.rows, cols, 2 * output.stride};
+    const int first = output.data != nullptr ? half * output.cols : 0; // a plan needs no memory
+    return {output.row<uint16_t>(0) + first, spec.working_dtype(DType::f32), output.rows, cols,
+            2 * output.stride};
   };
   // The first takes the first half, so it must be the one that the output replaces, if either is.
   std::array sources{&call.input, &call.router_input};

@@ -151,6 +151,7 @@ void Exchange::check_ready(bool combines, void *stream) const {
   if (!connected) {
     refuse({"exchange is not connected, but must have been given to moekern_exchange_connect"});
   }
+  exchanger_->check_stream(stream);
   if (combines && !dispatched) {
     refuse({"exchange has no dispatch to combine, but each combine must follow one"});
   }

@@ -1,5 +1,6 @@
 # A program built against each release's header and the next one's, and run with today's library.
-foreach release, header : {'0.1': '../../abi/0.1', 'next': '../../include'}
+headers = {'0.1': '../../abi/0.1', '0.2': '../../abi/0.2', 'next': '../../include'}
+foreach release, header : headers
   client = executable(
     'client-' + release,
     ['exchange.c', 'layer.c', 'main.c', 'since_0_2.c', 'stages.c', 'support.c'],

@@ -90,6 +90,24 @@ def test_float32_tokens_travel_rounded_on_a_gpu(gpu):
     assert [same_bits(*pair) for pair in spread.results(gpu)] == [True, True]
 
 
+@pytest.mark.cuda
+def test_a_refused_capture_leaves_float32_tokens_alone(gpu):
+    torch, context = gpu.torch, moekern.Context("cuda")
+    options = {"context": context, "transport": lambda *_: None, "counts": "exact"}
+    exchange = moekern.Exchange(0, 1, *SIZES, **options)
+    moekern.connect([exchange])
+    layer = moekern.Layer(*map(gpu.put, experts()), top_k=TOP_K, context=context)
+    workspace = moekern.Workspace(layer.scratch_size(CAPACITY, exchange=exchange), context)
+    x, logits = map(gpu.put, batch(CAPACITY))
+    x, graph = x.float(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        before = x.clone()
+        with pytest.raises(moekern.Error, match="being captured"):
+            layer(x, logits=logits, out=x, exchange=exchange, workspace=workspace)
+    graph.replay()
+    assert torch.equal(x, before)
+
+
 def test_lean_mode_rounds_once_more(arrays):
     spread = Spread(arrays, (9, 4), mode="lean")
     spread.team.run(spread.step)

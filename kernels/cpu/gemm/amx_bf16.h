@@ -1,9 +1,8 @@
 // One task of the expert GEMM in bf16, on AMX.
 //
 // Two tiles of 16 rows of weights meet one or two tiles of 16 routes. One operand must have a row
-// in each word of its tiles' rows, so the inputs are transposed. A sum
-// stays in its tile for all of K, so it depends on nothing but its own row and route. Subnormal
-// numbers count as zero.
+// in each word of its tiles' rows, so the inputs are transposed. A sum stays in its tile for all of
+// K, so it depends on nothing but its own row and route. Subnormal numbers count as zero.
 #pragma once
 
 #include "kernels/cpu/gemm/amx_weights.h"

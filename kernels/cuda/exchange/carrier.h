@@ -9,7 +9,7 @@
 
 namespace moekern::cuda {
 
-// The device's context must be current in every call but fault().
+// The device's context must be current in every call but fault() and check_stream().
 class Carrier {
 public:
   Carrier(const Device &device, const ExchangeOptions &options);
@@ -22,8 +22,8 @@ public:
   virtual void meet(const Carrier & /*neighbour*/) {}
   virtual bool try_to_connect(std::span<const Address> addresses) = 0;
   virtual Fault fault() const;
+  virtual void check_stream(CUstream /*stream*/) const {}
 
-  // Throws if no step can be made on this stream.
   virtual void begin_step(const Stream & /*stream*/) {}
   // Kernels that follow find every rank's records there, or the exchange failed. `room` is given
   // for a dispatch alone, whose inbox needs its marks.

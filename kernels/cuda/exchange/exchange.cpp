@@ -33,6 +33,10 @@ public:
 
   Fault fault() const override { return carrier_->fault(); }
 
+  void check_stream(void *handle) const override {
+    carrier_->check_stream(static_cast<CUstream>(handle));
+  }
+
   void dispatch(const DispatchCall &call, void *handle) override {
     const Device::Scope scope(device_);
     const Stream stream = step_on(handle);

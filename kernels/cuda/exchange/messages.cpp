@@ -10,6 +10,12 @@
 namespace moekern::cuda {
 namespace {
 
+bool is_captured(CUstream stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &status), "asking whether the stream is captured");
+  return status != cudaStreamCaptureStatusNone;
+}
+
 ExchangeOptions through(NcclLink *nccl, ExchangeOptions options) {
   if (nccl != nullptr) {
     options.all_to_all = NcclLink::all_to_all;
@@ -57,18 +63,19 @@ public:
     return error_ != 0 ? Fault{FaultKind::transport, link_.rank, 0, error_} : Fault{};
   }
 
-  void begin_step(const Stream &stream) override {
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    if (link_.shape.exact_counts || nccl_) {
-      check(cudaStreamIsCapturing(stream.handle, &status), "asking whether the stream is captured");
+  void check_stream(CUstream stream) const override {
+    if (!link_.shape.exact_counts) {
+      return;
     }
-    const bool captured = status != cudaStreamCaptureStatusNone;
-    if (captured && link_.shape.exact_counts) {
+    if (const Device::Scope scope(device_); is_captured(stream)) {
       throw Failure(MOEKERN_STATUS_INVALID_ARGUMENT,
                     "stream is being captured, but must not be for an exchange with "
                     "MOEKERN_COUNTS_EXACT, whose steps wait for it");
     }
-    link_.capture = captured ? ++captured_steps_ : 0;
+  }
+
+  void begin_step(const Stream &stream) override {
+    link_.capture = nccl_ && is_captured(stream.handle) ? ++captured_steps_ : 0;
   }
 
   Inbox deliver(const SendJob &given, std::optional<int> room, const Stream &stream) override {

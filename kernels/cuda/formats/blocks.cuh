@@ -6,8 +6,6 @@
 #include "kernels/cuda/formats/blocks.h"
 #include "kernels/cuda/formats/fp8.cuh"
 
-#include <numeric>
-
 namespace moekern::cuda {
 
 template <Layout kLayout>
@@ -295,7 +293,8 @@ private:
     const int64_t index = scales.index(expert_, first_row_ + own_row_ + 8 * row) +
                           min(col, cols_ - 1) / 32 / weights_.groups.blocks;
     const float scale = load_value(scales.data, scales.dtype, index);
-    return col < cols_ ? scale : 0.0F;
+    // Without its last two bits, the scale gives an exact offset, and so zeros stay zeros.
+    return col < cols_ ? __uint_as_float(__float_as_uint(scale) & ~3U) : 0.0F;
   }
 
   const Weights &weights_;

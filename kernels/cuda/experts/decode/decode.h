@@ -65,7 +65,7 @@ struct Params : Job {
   GemmBank banks[kMostBanks];
 };
 
-// A kernel set's build of the kernel.
+// A build of the kernel, for some of the mainloops.
 using Build = void (*)(Params);
 
 Build blocks_build();

@@ -4,7 +4,7 @@
 // A kernel set says how they keep its own GEMM's bits, by a class with:
 //   kColumns        the most of a visit
 //   kMainloop       dequantize, expand or blocks: which of those the build has. The last has no
-//                   e4m3, and needs only kPanelsAtOnce.
+//                   e4m3, and needs only kColumns and kPanelsAtOnce.
 //   kCopiesInBulk   whether packed weights come by TMA
 //   kConverts       as in Dequantizers
 //   kPanelsAtOnce   the warps that multiply e4m3 together
@@ -79,9 +79,9 @@ public:
     }
   }
 
-  // For the panel at `place`. With e4m3 that may be past the last, if others of its warps' are not.
-  // It runs one round and leaves the sums; or, if `rounds` is not 0, so many, each followed by
-  // store<groups>().
+  // For the panel at `place`. With e4m3 input that may be past the last, if others of its warps'
+  // are not. It runs one round and leaves the sums; or, if `rounds` is not 0, so many, each
+  // followed by store<groups>().
   template <class Store>
   __device__ __forceinline__ void run(const Loop &loop, int place, Sums &sums, int rounds,
                                       Store store) {

@@ -105,6 +105,11 @@ bool has_build(const LayerShape &shape, const Room &room) {
   return !shape.has(Mainloop::expand) || (room.expands && !shape.has(Mainloop::dequantize));
 }
 
+// Of a visit. The builds for rarer mainloops take one group.
+int most_columns(const LayerShape &shape, int usual) {
+  return shape.has(Mainloop::blocks) || shape.has(Mainloop::expand) ? kGroup : usual;
+}
+
 // Every block routes all tokens, which pays only while that takes less than a launch.
 void plan_routing(const LayerShape &shape, const Batch &batch, Plan &plan) {
   constexpr int kMostSteps = 176; // with a token for each warp: top-8 of 224 experts
@@ -197,9 +202,7 @@ std::optional<Plan> plan_decode(const LayerShape &shape, const Batch &batch, con
       }
     }
   }
-  const int columns = shape.has(Mainloop::blocks)   ? kGroup
-                      : shape.has(Mainloop::expand) ? kMostExpandingColumns
-                                                    : room.columns;
+  const int columns = most_columns(shape, room.columns);
   const int64_t idle =
       plan_visits(shape.experts, batch.routes() / shape.logits, columns,
                   int64_t{plan.shares} * kMmaWarps, std::span(plan.passes).first(kSharedBank));
@@ -225,8 +228,8 @@ bool is_crowded(const LayerShape &shape, const Batch &batch, int sms) {
   const bool large = int64_t{bank.experts} * bank.width * shape.hidden >= kManyWeights;
   // It would also leave most SMs idle while a few walk a long K.
   constexpr int kLongRow = 1024;
-  const int visits = static_cast<int>(
-      std::ceil(routes / static_cast<float>(shape.has(Mainloop::blocks) ? kGroup : kMostColumns)));
+  const int visits =
+      static_cast<int>(std::ceil(routes / static_cast<float>(most_columns(shape, kMostColumns))));
   const bool narrow =
       shape.hidden >= kLongRow && 2 * bank.gate_up_tiles() <= sms / std::max(visits, 1);
   return !narrow && routes >= (large || shape.has_one_mainloop() ? most : 4 * most);

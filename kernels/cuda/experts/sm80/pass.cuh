@@ -3,7 +3,8 @@
 // Tile    see plan.h. Weights are the MMA's rows, and routes its columns.
 // Warps   all copy, multiply and store, with a barrier for each stage.
 // Memory  a ring of stages, whose place the sums take at the end. In a shape that widens tokens,
-//         each thread does so with its own copies, before the barrier.
+//         each thread does so with its own copies, before the barrier. Blocks have two chunks of
+//         each row behind the stages.
 // Sums    ascending K. Values of 16 bits, dequantised ones too, add inside the tensor core. e4m3
 //         starts each step from zero and promotes it to fp32 with its scales. So do expanded
 //         weights, but those with a scale for each 32 columns do it for each slice.
@@ -97,7 +98,7 @@ __device__ __forceinline__ void run_turn(const Params &params, const Work &work,
           __syncthreads(); // everyone's part of this stage has landed, and nobody reads the last
                            // one
           // A deep ring can afford to copy late, in the shadow of the MMAs.
-          constexpr bool kCopiesLate = kStages > 4 && kKind != WeightKind::blocks;
+          constexpr bool kCopiesLate = kStages > 4;
           if constexpr (kCopiesLate) {
             sums.template add<Operands>(ring + stage, format, overflow);
           }

@@ -6,8 +6,10 @@ namespace moekern::cuda::sm90 {
 namespace {
 
 // A warp's way along a panel. It scales as gemm/expand.cuh does, and so gives the same bits.
-template <class Expander, int kCount> class ExpandedSums {
+template <class Expander> class ExpandedSums {
 public:
+  static constexpr int kCount = 4; // one group of columns
+
   __device__ ExpandedSums(const Format &format, float (&sums)[kCount])
       : format_(Expander::known(format)), sums_(sums) {}
 
@@ -60,7 +62,7 @@ public:
       }
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        sums_[i] = __fmaf_rn(product[i], token_scales[i / 4 * decode::kGroup + i % 2], sums_[i]);
+        sums_[i] = __fmaf_rn(product[i], token_scales[i % 2], sums_[i]);
       }
     }
   }
@@ -90,15 +92,15 @@ private:
 };
 
 struct ExpandingSums : HopperSums {
-  static constexpr int kColumns = decode::kMostExpandingColumns;
+  static constexpr int kColumns = decode::kGroup;
   static constexpr Mainloop kMainloop = Mainloop::expand;
 
-  template <int kCount, class Visit>
-  __device__ __forceinline__ static void expand(const Format &format, float (&sums)[kCount],
+  template <class Visit>
+  __device__ __forceinline__ static void expand(const Format &format, float (&sums)[4],
                                                 Visit visit) {
     visit_expander(
         format, [&]<class Expander>(Expander) __attribute__((always_inline)) {
-          visit(ExpandedSums<Expander, kCount>(format, sums));
+          visit(ExpandedSums<Expander>(format, sums));
         });
   }
 };
