@@ -109,6 +109,8 @@ TEST_CASE("Hopper's kernels change at the stated sizes") {
   CHECK(first_kernel(Mainloop::dequantize, layouts::kInt4, 17, 1) == Kernel::route);
   CHECK(first_kernel(Mainloop::dequantize, layouts::kInt4, 127, 8) == Kernel::route);
   CHECK(first_kernel(Mainloop::dequantize, layouts::kInt4, 128, 8) == Kernel::sort);
+  CHECK(first_kernel(Mainloop::expand, layouts::kInt4ForE4m3, 63, 8) == Kernel::route);
+  CHECK(first_kernel(Mainloop::expand, layouts::kInt4ForE4m3, 64, 8) == Kernel::sort);
   CHECK(first_kernel(Mainloop::dequantize, layouts::kE4m3, 4, 8) == Kernel::decode_dequant);
   CHECK(first_kernel(Mainloop::dequantize, layouts::kE4m3, 5, 8) == Kernel::decode);
   CHECK(first_kernel(Mainloop::dequantize, layouts::kLossless, 1, 8) == Kernel::decode);
