@@ -70,6 +70,27 @@ static void check_latent(void) {
   check_run(options, expected);
 }
 
+/* Beside an epsilon of 2^40 the squares vanish, so weights of 2^21 double the rows. */
+static void check_norm(void) {
+  static float weights[WIDTH], expected[TOKENS * WIDTH];
+  moekern_layer_options *options = model_options();
+  moekern_latent *latent = NEW(moekern_latent);
+  moekern_norm *norm = NEW(moekern_norm);
+  int i;
+  for (i = 0; i < TOKENS * WIDTH; ++i) {
+    weights[i % WIDTH] = 2097152.0F;
+    expected[i] = 2 * output_rows[i];
+  }
+  norm->weights = tensor(MOEKERN_DTYPE_F32, 0, 0, WIDTH, weights);
+  norm->epsilon = 1099511627776.0F;
+  norm->order = MOEKERN_NORM_WEIGHTS_AFTER;
+  latent->input = diagonal(1, WIDTH, 0, 0);
+  latent->output = diagonal(1, WIDTH, 0, 0);
+  latent->output_norm = norm;
+  options->latent = latent;
+  check_run(options, expected);
+}
+
 static void check_lossless(void) {
   moekern_matrix *down = diagonal(EXPERTS, WIDTH, 1, 0);
   const moekern_tensor needs = tensor(MOEKERN_DTYPE_I64, 0, 0, EXPERTS, NULL);
@@ -109,6 +130,7 @@ static void check_gguf(void) {
 void check_since_0_2(void) {
   check_routing();
   check_latent();
+  check_norm();
   check_lossless();
   check_gguf();
 }
