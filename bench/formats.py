@@ -32,7 +32,7 @@ def _is_packed_four_bit(name: str) -> bool:
 
 def target_us(name: str, tokens: int, floor_us: float, bf16_us: float | None) -> float | None:
     is_packed = _is_packed_four_bit(name)
-    if not (is_packed or name in _GGUF_WITH_TARGETS):
+    if not (is_packed or name.removesuffix("-packed") in _GGUF_WITH_TARGETS):
         return None
     if tokens == 1:
         return floor_us + (12 if is_packed else 14)
@@ -83,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "Errors are against the exact weights; for fp8-ue8m0, on rounded activations.\n"
     )
     titles = ("tokens", "time", "floor", "/floor", "/bf16", "error %", "target", "met")
-    columns = [("model", 13), ("format", 11), *((title, 8) for title in titles)]
+    columns = [("model", 13), ("format", 17), *((title, 8) for title in titles)]
     table = Table([*columns, *((name, 16) for name in peers.loaded)])
     results: list[CellResult] = []
     bf16_times: dict[tuple[str, int], float | None] = {}

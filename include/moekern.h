@@ -274,9 +274,12 @@ enum {
 
 /* One weight matrix per expert, N outputs by K inputs. Four-bit weights, which
  * are those from MXFP4 to AWQ, and lossless ones go through moekern_pack first.
- * All others are used where they lie. If E is 1, all tensors may leave that
- * dimension out together. What an encoding does not use is absent or zero. Other
- * block shapes are UNSUPPORTED.
+ * All others are used where they lie. INT8 and GGUF weights, but for Q2_K, may be
+ * packed too, which takes more memory and is faster on a GPU. Their scales then
+ * keep about 11 bits. Gate and up are both packed, or neither is.
+ *
+ * If E is 1, all tensors may leave that dimension out together. What an encoding
+ * does not use is absent or zero. Other block shapes are UNSUPPORTED.
  *
  * Quantised weights that meet half activations are worked out as the kernel runs,
  * and may be rounded to that dtype. Scaled weights' scales per channel and global
@@ -314,9 +317,10 @@ typedef struct moekern_matrix {
    * group of MXFP4 whose scale is under 2^-11 of the largest in its 128 columns, or
    * under 2^-51 of the largest in its row: its values are rounded to that scale.
    *
-   * With INT8 and GGUF weights it is 0 or MOEKERN_DTYPE_I8. Activations are half
-   * either way, but with I8 the CPU rounds each 128 of a row to steps of 1/127 of
-   * their largest. That is faster, and costs 1 to 2% of error. CUDA ignores it. */
+   * With INT8 and GGUF weights it is 0 or, unless they are packed, MOEKERN_DTYPE_I8.
+   * Activations are half either way, but with I8 the CPU rounds each 128 of a row to
+   * steps of 1/127 of their largest. That is faster, and costs 1 to 2% of error.
+   * CUDA ignores it. */
   int input_dtype;
   int reserved; /* zero */
 } moekern_matrix;
@@ -1242,17 +1246,18 @@ moekern_status moekern_linear(moekern_context context, const moekern_linear_args
 
 /* ---- Repacking weights, once ---------------------------------------------- */
 
-/* The bytes that moekern_pack writes for one expert: little more than its values,
- * scales and zero points take. For lossless weights it is the least, whatever
- * their values. It reads no `data`, and ignores `packed`. Like the next two
- * calls, it also ignores bias, global_scales and contents.
+/* The bytes that moekern_pack writes for one expert. For four-bit weights that is
+ * little more than its values, scales and zero points take, and for INT8 and GGUF
+ * ones at most 8.75 bits a weight, with K rounded up to 64. For lossless weights it
+ * is the least, whatever their values. It reads no `data`, and ignores `packed`.
+ * Like the next two calls, it also ignores bias, global_scales and contents.
  * Statuses: UNSUPPORTED. */
 moekern_status moekern_pack_size(moekern_context context, const moekern_matrix *matrix,
                                  size_t *bytes, moekern_error *error);
 
 /* Enqueues the count of the bytes that each expert needs in `packed`, which it
  * ignores, into `bytes`: i64 [E], even if the matrix leaves that out. Each is a
- * multiple of 16. Four-bit weights need moekern_pack_size. Lossless ones need
+ * multiple of 16. Most weights need moekern_pack_size. Lossless ones need
  * more where many are far from their neighbours in magnitude, as scattered zeros
  * are: a third more at most, and as a rule next to nothing.
  * Statuses: UNSUPPORTED. */

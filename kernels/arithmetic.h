@@ -39,6 +39,23 @@ constexpr float from_e8m0(uint32_t byte) {
   return std::bit_cast<float>(byte << 23U | (byte == 0 || byte == 255 ? kHalfStep : 0));
 }
 
+// Of an f16 in the top half of `bits`, which may be a vector. No operand is subnormal, as those are
+// slow on some processors.
+template <class Float, class Bits> constexpr Float widen_f16(Bits bits) {
+  constexpr uint32_t kUnit = 1U << 23U; // of the exponent
+  constexpr uint32_t kRebias = 112 * kUnit;
+  const Bits fields = (bits & 0x7FFF0000U) >> 3U;
+  const Float subnormal = std::bit_cast<Float>(fields + kRebias + kUnit) - 0x1p-14F;
+  const Bits normal = fields < 31 * kUnit ? fields + kRebias : fields + 2 * kRebias;
+  const Bits magnitude = fields < kUnit ? std::bit_cast<Bits>(subnormal) : normal;
+  return std::bit_cast<Float>(magnitude | (bits & 0x80000000U));
+}
+
+// Shifts out the low `dropped` bits, rounding to nearest even. Bits may be a vector.
+template <class Bits> constexpr Bits round_bits(Bits bits, uint32_t dropped) {
+  return (bits + (1U << (dropped - 1)) - 1 + ((bits >> dropped) & 1U)) >> dropped;
+}
+
 // NaN fails the first comparison, so it joins -infinity at the bottom.
 constexpr float finite_logit(float logit) {
   return logit > -FLT_MAX ? (logit < FLT_MAX ? logit : FLT_MAX) : -FLT_MAX;

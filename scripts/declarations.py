@@ -74,7 +74,8 @@ def python(header: Header) -> Iterator[str]:
     yield "from typing import Any, Literal\n"
     yield from (f"{_short(name)} = {value}" for name, value in header.constants.items())
     encodings = header.enums["ENCODING"]
-    packed = {k: v for k, v in encodings.items() if encodings["SCALED"] < v < encodings["INT8"]}
+    in_place_only = ("PLAIN", "SCALED", "MXFP8", "GGUF_Q2_K")
+    packed = {name: value for name, value in encodings.items() if name not in in_place_only}
     for prefix, members in (header.enums | {"PACKED_ENCODING": packed}).items():
         choices = {name.lower(): value for name, value in members.items()}
         yield f"\n{camel(prefix)}Name = Literal{json.dumps(list(choices))}"

@@ -36,6 +36,7 @@ suite = executable(
   'formats/gemm_test.cpp',
   'formats/layer_test.cpp',
   'formats/lossless_test.cpp',
+  'formats/packed_blocks_test.cpp',
   'formats/range_test.cpp',
   'formats/refusal_test.cpp',
   'layer/chosen_test.cpp',

@@ -132,7 +132,7 @@ func (ctx *Context) PackMeasure(matrix Matrix, bytes Tensor, s Stream) error {
 	return c.run(func(e *C.moekern_error) { C.moekern_pack_measure(context, m, b, stream, e) })
 }
 
-// Pack enqueues the copy of a four-bit or lossless matrix into its Packed.
+// Pack enqueues the copy of a matrix into its Packed.
 func (ctx *Context) Pack(matrix Matrix, s Stream) error {
 	var c call
 	context, m, stream := c.context(ctx), matrix.c(&c), c.stream(s)

@@ -25,18 +25,6 @@ inline float widen(float value) { return value; }
 
 inline float widen(Bf16 value) { return std::bit_cast<float>(static_cast<uint32_t>(value) << 16U); }
 
-// Of an f16 in the top half of `bits`, which may be a vector. No operand is subnormal, as those are
-// slow on some processors.
-template <class Float, class Bits> Float widen_f16(Bits bits) {
-  constexpr uint32_t kUnit = 1U << 23U; // of the exponent
-  constexpr uint32_t kRebias = 112 * kUnit;
-  const Bits fields = (bits & 0x7FFF0000U) >> 3U;
-  const Float subnormal = std::bit_cast<Float>(fields + kRebias + kUnit) - 0x1p-14F;
-  const Bits normal = fields < 31 * kUnit ? fields + kRebias : fields + 2 * kRebias;
-  const Bits magnitude = fields < kUnit ? std::bit_cast<Bits>(subnormal) : normal;
-  return std::bit_cast<Float>(magnitude | (bits & 0x80000000U));
-}
-
 inline float widen(F16 value) { return widen_f16<float>(static_cast<uint32_t>(value) << 16U); }
 
 inline float widen(E8m0 value) { return from_e8m0(static_cast<uint32_t>(value)); }
@@ -48,11 +36,6 @@ constexpr float widen(E4m3 value) {
                                      : std::bit_cast<float>((fields + (120U << 3U)) << 20U);
   const float number = (bits & 0x80U) != 0 ? -magnitude : magnitude;
   return fields == 0x7FU ? kNan : number;
-}
-
-// Shifts out the low `dropped` bits, rounding to nearest even. Bits may be a vector.
-template <class Bits> constexpr Bits round_bits(Bits bits, uint32_t dropped) {
-  return (bits + (1U << (dropped - 1)) - 1 + ((bits >> dropped) & 1U)) >> dropped;
 }
 
 // Rounds to nearest even; e4m3 saturates.

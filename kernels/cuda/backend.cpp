@@ -210,7 +210,8 @@ public:
 
   void pack(const PackCall &call, void *stream) override {
     const Device::Scope scope(device_);
-    (is_four_bit(call.packed.format.layout) ? launch_pack : launch_lossless_pack)(call, on(stream));
+    (call.packed.format.layout == layouts::kLossless ? launch_lossless_pack
+                                                     : launch_pack)(call, on(stream));
   }
 
 private:

@@ -18,8 +18,11 @@ enum class Layout : uint8_t {};
 namespace layouts {
 constexpr Layout kPlain{0};
 constexpr Layout kE4m3{3};
-constexpr Layout kFirstOfBlocks{8}; // from here on, each row has its own scales and lies in place
+constexpr Layout kFirstOfBlocks{12};
 } // namespace layouts
+
+// Whether each row has its own scales and lies in place.
+constexpr bool is_blocks(Layout layout) { return layout >= layouts::kFirstOfBlocks; }
 
 // A layout, with the choices that it leaves to each matrix.
 struct Format {
@@ -111,7 +114,7 @@ constexpr Mainloop mainloop_of(Layout layout, ActivationType activations) {
   case ActivationType::e4m3:
     return layout == layouts::kE4m3 ? Mainloop::e4m3 : Mainloop::expand;
   }
-  if (layout >= layouts::kFirstOfBlocks) {
+  if (is_blocks(layout)) {
     return Mainloop::blocks;
   }
   return layout == layouts::kPlain ? Mainloop::plain : Mainloop::dequantize;

@@ -21,7 +21,7 @@ template <> struct EncodingTraits<MOEKERN_ENCODING_SCALED> {
 };
 
 namespace layouts {
-constexpr Layout kMxfp8{9};
+constexpr Layout kMxfp8{13};
 } // namespace layouts
 
 template <> struct LayoutTraits<layouts::kMxfp8> : LayoutTraits<layouts::kE4m3> {

@@ -1,24 +1,26 @@
 // GGUF's quantised types, each decoded as integer_blocks.h describes.
 #pragma once
 
+#include "kernels/formats/fp4.h"
+#include "kernels/formats/int4.h"
 #include "kernels/formats/integer_blocks.h"
 
 namespace moekern {
 
 namespace layouts {
-constexpr Layout kQ40{10};
-constexpr Layout kQ41{11};
-constexpr Layout kQ50{12};
-constexpr Layout kQ51{13};
-constexpr Layout kQ80{14};
-constexpr Layout kQ2K{15};
-constexpr Layout kQ3K{16};
-constexpr Layout kQ4K{17};
-constexpr Layout kQ5K{18};
-constexpr Layout kQ6K{19};
-constexpr Layout kIq4Nl{20};
-constexpr Layout kIq4Xs{21};
-constexpr Layout kGgufMxfp4{22};
+constexpr Layout kQ40{14};
+constexpr Layout kQ41{15};
+constexpr Layout kQ50{16};
+constexpr Layout kQ51{17};
+constexpr Layout kQ80{18};
+constexpr Layout kQ2K{19};
+constexpr Layout kQ3K{20};
+constexpr Layout kQ4K{21};
+constexpr Layout kQ5K{22};
+constexpr Layout kQ6K{23};
+constexpr Layout kIq4Nl{24};
+constexpr Layout kIq4Xs{25};
+constexpr Layout kGgufMxfp4{26};
 } // namespace layouts
 
 namespace gguf {
@@ -129,13 +131,31 @@ constexpr CodeTable kIq4Levels{1,   24,  45,  63,  79,  93,  106, 118,
                                129, 141, 153, 166, 181, 197, 217, 241};
 constexpr CodeTable kE2m1Levels{12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
-template <Layout kLayout> struct Encoded {
+template <Layout kLayout, Layout kPacked = layouts::kPlain> struct Encoded {
   static constexpr LayoutRow kOfLayout = LayoutTraits<kLayout>::kRow;
   static constexpr EncodingRow kRow{.name = kOfLayout.name,
                                     .layout = kLayout,
                                     .values = {DType::u8},
-                                    .inputs = {kOfLayout.blocks.cols, kOfLayout.blocks.bytes}};
+                                    .inputs = {kOfLayout.blocks.cols, kOfLayout.blocks.bytes},
+                                    .optional_layout = kPacked};
 };
+
+// Q4_0 and MXFP4 are packed as four-bit weights. This is the block that has a column, or past the
+// row's end the last.
+template <Layout kLayout> constexpr const uint8_t *block_at(const SourceRow &source, int col) {
+  constexpr IntegerBlocks kBlocks = LayoutTraits<kLayout>::kRow.blocks;
+  const int index = (source.holds(col) ? col : source.call.packed.cols - 1) / kBlocks.cols;
+  return source.at<uint8_t>(source.call.values, source.row, index * kBlocks.bytes);
+}
+
+// Of the 16 bytes that decode_nibbles takes.
+constexpr uint64_t slice_codes(const uint8_t *bytes, int first) {
+  uint64_t codes = 0;
+  for (int i = 0; i < packing::kSliceCols; ++i) {
+    codes |= uint64_t{bytes[i] >> (first & 16) / 4 & 15U} << 4 * i;
+  }
+  return codes;
+}
 
 } // namespace gguf
 
@@ -290,19 +310,58 @@ template <> struct LayoutTraits<layouts::kGgufMxfp4> {
   }
 };
 
-template <> struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q4_0> : gguf::Encoded<layouts::kQ40> {};
-template <> struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q4_1> : gguf::Encoded<layouts::kQ41> {};
-template <> struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q5_0> : gguf::Encoded<layouts::kQ50> {};
-template <> struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q5_1> : gguf::Encoded<layouts::kQ51> {};
-template <> struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q8_0> : gguf::Encoded<layouts::kQ80> {};
-template <> struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q2_K> : gguf::Encoded<layouts::kQ2K> {};
-template <> struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q3_K> : gguf::Encoded<layouts::kQ3K> {};
-template <> struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q4_K> : gguf::Encoded<layouts::kQ4K> {};
-template <> struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q5_K> : gguf::Encoded<layouts::kQ5K> {};
-template <> struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q6_K> : gguf::Encoded<layouts::kQ6K> {};
-template <> struct EncodingTraits<MOEKERN_ENCODING_GGUF_IQ4_NL> : gguf::Encoded<layouts::kIq4Nl> {};
-template <> struct EncodingTraits<MOEKERN_ENCODING_GGUF_IQ4_XS> : gguf::Encoded<layouts::kIq4Xs> {};
 template <>
-struct EncodingTraits<MOEKERN_ENCODING_GGUF_MXFP4> : gguf::Encoded<layouts::kGgufMxfp4> {};
+struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q4_1>
+    : gguf::Encoded<layouts::kQ41, layouts::kPanels4> {};
+template <>
+struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q5_0>
+    : gguf::Encoded<layouts::kQ50, layouts::kPanels5> {};
+template <>
+struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q5_1>
+    : gguf::Encoded<layouts::kQ51, layouts::kPanels5> {};
+template <>
+struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q8_0>
+    : gguf::Encoded<layouts::kQ80, layouts::kPanels8> {};
+template <> struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q2_K> : gguf::Encoded<layouts::kQ2K> {};
+template <>
+struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q3_K>
+    : gguf::Encoded<layouts::kQ3K, layouts::kPanels6> {};
+template <>
+struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q4_K>
+    : gguf::Encoded<layouts::kQ4K, layouts::kPanels4> {};
+template <>
+struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q5_K>
+    : gguf::Encoded<layouts::kQ5K, layouts::kPanels5> {};
+template <>
+struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q6_K>
+    : gguf::Encoded<layouts::kQ6K, layouts::kPanels6> {};
+template <>
+struct EncodingTraits<MOEKERN_ENCODING_GGUF_IQ4_NL>
+    : gguf::Encoded<layouts::kIq4Nl, layouts::kPanels8> {};
+template <>
+struct EncodingTraits<MOEKERN_ENCODING_GGUF_IQ4_XS>
+    : gguf::Encoded<layouts::kIq4Xs, layouts::kPanels8> {};
+
+template <>
+struct EncodingTraits<MOEKERN_ENCODING_GGUF_Q4_0> : gguf::Encoded<layouts::kQ40, layouts::kInt4> {
+  static constexpr packing::Slice read(const SourceRow &source, int first) {
+    using namespace packing;
+    const uint8_t *block = gguf::block_at<layouts::kQ40>(source, first);
+    return {source.holds(first) ? gguf::slice_codes(block + 2, first)
+                                : kDefaultZeroPoint * kEachCode,
+            int4_scale(block[0] | block[1] << 8U, true)};
+  }
+};
+
+template <>
+struct EncodingTraits<MOEKERN_ENCODING_GGUF_MXFP4>
+    : gguf::Encoded<layouts::kGgufMxfp4, layouts::kMxfp4> {
+  static constexpr packing::Slice read(const SourceRow &source, int first) {
+    const uint8_t *block = gguf::block_at<layouts::kGgufMxfp4>(source, first);
+    const packing::Fp4Scale scale = packing::mxfp4_scale(block[0]);
+    return {source.holds(first) && !scale.clears ? gguf::slice_codes(block + 1, first) : 0,
+            scale.byte};
+  }
+};
 
 } // namespace moekern

@@ -14,7 +14,7 @@
 //   set_scale(group, float), set_minimum(group, float)
 #pragma once
 
-#include "kernels/formats/traits.h"
+#include "kernels/formats/block_panels.h"
 
 // Unrolled, a decoder's codes and scales can stay in registers.
 #if defined(__CUDA_ARCH__)
@@ -78,7 +78,8 @@ template <> struct EncodingTraits<MOEKERN_ENCODING_INT8> {
                                     .scales = kFloatTypes,
                                     .inputs = {32, 32},
                                     .group = kScaleBlock,
-                                    .any_group = true};
+                                    .any_group = true,
+                                    .optional_layout = layouts::kPanels8};
 };
 
 } // namespace moekern

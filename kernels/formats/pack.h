@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/formats/mxfp4_raises.h"
-#include "kernels/formats/packing.h"
+#include "kernels/formats/pack_blocks.h"
 
 namespace moekern::packing {
 
@@ -119,12 +119,12 @@ private:
   int lower_exponent_ = 0;
 };
 
-// Calls `visit` with a LinePacker of the type that a four-bit matrix needs.
+// Calls `visit` with the packer that a matrix needs, unless it is lossless.
 template <int kIndex = 0, class Visit>
-constexpr void visit_packer(const PackCall &call, Visit visit) {
+[[gnu::always_inline]] constexpr void visit_packer(const PackCall &call, Visit visit) {
   if constexpr (kIndex < kEncodings) {
     using Source = EncodingTraits<kIndex>;
-    constexpr Layout kLayout = Source::kRow.layout;
+    constexpr Layout kLayout = Source::kRow.packed_layout();
     constexpr Layout kForE4m3 = Source::kRow.layout_for_e4m3;
     if constexpr (is_expanded(kForE4m3)) {
       if (call.encoding == Encoding{kIndex} && call.packed.format.layout == kForE4m3) {
@@ -137,6 +137,12 @@ constexpr void visit_packer(const PackCall &call, Visit visit) {
       }
     }
     visit_packer<kIndex + 1>(call, visit);
+  } else if (const Layout layout = call.packed.format.layout; layout <= layouts::kPanels5) {
+    layout == layouts::kPanels4 ? visit(BlockPacker<layouts::kPanels4>())
+                                : visit(BlockPacker<layouts::kPanels5>());
+  } else {
+    layout == layouts::kPanels6 ? visit(BlockPacker<layouts::kPanels6>())
+                                : visit(BlockPacker<layouts::kPanels8>());
   }
 }
 

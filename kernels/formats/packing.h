@@ -13,7 +13,9 @@ constexpr int scale_fields(const Format &format) {
 }
 
 constexpr int record_bytes(const Format &format) {
-  return (scale_fields(format) + (format.zero_points ? 1 : 0)) * kFieldBytes;
+  return is_block_panels(format.layout)
+             ? block_panels(format.layout).record_bytes()
+             : (scale_fields(format) + (format.zero_points ? 1 : 0)) * kFieldBytes;
 }
 
 // Bytes from a row's half of the first field to the scale of a slice.
@@ -33,7 +35,7 @@ constexpr bool has_record(const Format &format, int step) {
 }
 
 // Where a step starts in its panel, with its record if it has one. The first is for a caller that
-// knows the weights to be four-bit, but not their layout.
+// knows the weights not to be lossless, but not their layout.
 constexpr int four_bit_offset(const Format &format, int step) {
   return step * kValueBytes + (format.coarse ? (step + 1) / 2 : step) * record_bytes(format);
 }

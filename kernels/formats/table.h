@@ -71,7 +71,7 @@ constexpr bool is_packed(Layout layout) {
 
 constexpr bool is_four_bit(Layout layout) {
   constexpr uint32_t kFourBit = layouts_where([](const LayoutRow &row) { return row.bits == 4; });
-  return is_among(layout, kFourBit);
+  return is_among(layout, kFourBit) && !is_block_panels(layout);
 }
 
 // Whether it is packed for e4m3 activations, and so takes no others.

@@ -41,7 +41,7 @@ struct LayoutRow {
 // A specialisation has the layout's kRow, and tells the CPU what its weights are:
 //   four-bit    kLevels, the number that each code stands for. Scales of one byte also have
 //               scale(byte). Those of two are bf16 or f16, and kZeroPoint is for want of others.
-//               Those of expanded.h have nothing more: the CPU has a reader for each.
+//               Those of expanded.h and block_panels.h have nothing more: the CPU has readers.
 //   blocks      decode(block), as integer_blocks.h describes.
 //   others      widen<Isa>(row, channel, part): vector `part` of the 16 values from `channel` on,
 //               before the matrix's scales.
@@ -72,10 +72,15 @@ struct EncodingRow {
   bool zero_points = false;  // it may have them
   bool global_scales = false;
   Layout layout_for_e4m3 = layouts::kPlain; // if it can be packed for such activations
+  Layout optional_layout = layouts::kPlain; // if it runs in place, but can be packed too
+
+  constexpr Layout packed_layout() const {
+    return optional_layout != layouts::kPlain ? optional_layout : layout;
+  }
 };
 
-// A specialisation has the encoding's kRow. If that is four-bit, read(source, first) gives the
-// Slice from column `first` on. Past the row's end its weights must be zero.
+// A specialisation has the encoding's kRow. If that is packed as four-bit, read(source, first)
+// gives the Slice from column `first` on. Past the row's end its weights must be zero.
 template <int kEncoding> struct EncodingTraits;
 
 // One output of one expert, where the checkpoint keeps it.

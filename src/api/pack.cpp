@@ -10,9 +10,11 @@ constexpr Name kMatrix = "matrix";
 
 moekern_matrix read_packable(const moekern_matrix *source) {
   const moekern_matrix given = read_struct(source, kMatrix);
-  if (!is_packed(row_of(read_encoding(given, kMatrix)).layout)) {
+  if (const EncodingRow &row = row_of(read_encoding(given, kMatrix));
+      !is_packed(row.packed_layout())) {
     refuse({kMatrix / "encoding", " is ", given.encoding,
-            ", but must be a four-bit or the lossless one: other weights are used where they lie"});
+            ", but must be one that can be packed: MOEKERN_ENCODING_", row.name,
+            " is only used where it lies"});
   }
   return given;
 }

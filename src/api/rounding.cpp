@@ -23,8 +23,9 @@ Rounding::Rounding(Backend &backend, const LayerSpec &spec, LayerCall &call) : b
         source->cols == first.cols && source->stride == first.stride) {
       *source = *sources[0];
     } else if (source->dtype == DType::f32) {
-      inputs_.push_back({*source, half_of_rows(half, source->cols)});
-      *source = half_of_rows(half, source->cols);
+      const Rows rounded = half_of_rows(half, source->cols);
+      inputs_.push_back({*source, rounded});
+      *source = rounded;
     }
     ++half;
   }

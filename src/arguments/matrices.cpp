@@ -11,8 +11,6 @@ namespace {
 constexpr Range kFirstInBlock{0, kScaleBlock - MOEKERN_WIDTH_MULTIPLE,
                               "channels into a block of scales", MOEKERN_WIDTH_MULTIPLE};
 
-constexpr Range kAnyLength{1, INT32_MAX, "elements"};
-
 // The blocks of scales along one side of a matrix.
 struct Blocks {
   int count = 1;
@@ -134,7 +132,7 @@ Weights read_in_place(TensorChecker &checker, const moekern_matrix &given, const
                 .row_stride = values.strides[1],
                 .format = {row.layout}};
   check_absent(given.zero_points, name / "zero_points", "unless the weights are four-bit");
-  check_absent(given.packed, name / "packed", "unless the weights are four-bit or lossless");
+  check_absent(given.packed, name / "packed", "with an encoding that cannot be packed");
   matrix.eight_bit_inputs = takes_eight_bits(given, name, row.layout);
   matrix.format.zero_points =
       row.layout == layouts::kInt8 && given.values.dtype == MOEKERN_DTYPE_U8;
@@ -262,8 +260,9 @@ Weights read_matrix(TensorChecker &checker, const moekern_matrix *source, const 
   }
   const EncodingRow &row = row_of(encoding);
   check_allowed(given, name, rule, row.layout);
-  Weights weights = is_packed(row.layout) ? read_packed_weights(checker, given, name, rule)
-                                          : read_in_place(checker, given, name, rule, encoding);
+  const bool packed = is_packed(present(given.packed) ? row.packed_layout() : row.layout);
+  Weights weights = packed ? read_packed_weights(checker, given, name, rule)
+                           : read_in_place(checker, given, name, rule, encoding);
   Matrix &matrix = weights.matrix;
   matrix.settled = check_enum(given.contents, name / "contents", MOEKERN_CONTENTS_SETTLED,
                               "MOEKERN_CONTENTS_*") == MOEKERN_CONTENTS_SETTLED;
@@ -297,6 +296,10 @@ Weights read_up(TensorChecker &checker, const moekern_matrix *source, const Name
             gate.group});
   }
   const Format &format = up.matrix.format;
+  if (is_packed(format.layout) != is_packed(gate.matrix.format.layout)) {
+    refuse({name / "packed", is_packed(format.layout) ? " is given" : " is absent",
+            ", but gate and up must both be packed, or neither"});
+  }
   if (input_dtype_of(up.matrix) != input_dtype_of(gate.matrix)) {
     refuse({name / "input_dtype", " is ", input_dtype_of(up.matrix), ", but must be the gate's, ",
             input_dtype_of(gate.matrix)});

@@ -19,6 +19,7 @@ struct MatrixRule {
   std::optional<Encoding> encoding{};  // the gate's, if it is an up
 };
 
+constexpr Range kAnyLength{1, INT32_MAX, "elements"};
 constexpr Range kOneMatrix = exactly(1, "the number of matrices");
 constexpr MatrixRule kLinearRule{
     .experts = kOneMatrix, .rows = kAnyWidth, .cols = kAnyWidth, .linear = true};

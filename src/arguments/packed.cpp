@@ -16,10 +16,12 @@ bool is_coarse(const PackCall &call, int groups) {
 Layout read_layout(const moekern_matrix &given, const Name &name, const EncodingRow &row) {
   const Name field = name / "input_dtype";
   if (!is_four_bit(row.layout)) {
-    check_zero(given.input_dtype, field, "unless the weights are four-bit");
+    check_zero(given.input_dtype, field,
+               is_blocks(row.layout) ? "with int8 or GGUF weights that are packed"
+                                     : "unless the weights are four-bit");
   }
   if (given.input_dtype == MOEKERN_DTYPE_NONE) {
-    return row.layout;
+    return row.packed_layout();
   }
   if (given.input_dtype != MOEKERN_DTYPE_F8_E4M3) {
     refuse({field, " is ", given.input_dtype, ", but must be 0, for half activations, or ",
@@ -76,9 +78,10 @@ PackCall read_source(TensorChecker &checker, const moekern_matrix &given, const 
         {experts, outputs_first ? outputs : inputs, outputs_first ? inputs : outputs}, use);
   };
 
-  const Tensor values =
-      read(given.values, "values", row.values, rule.experts, kAnyWidth, kAnyWidth);
+  const Tensor values = read(given.values, "values", row.values, rule.experts, kAnyWidth,
+                             is_blocks(row.layout) ? kAnyLength : kAnyWidth);
   call.values = table_of(values);
+  call.values.dtype = static_cast<DType>(given.values.dtype); // with its sign
   Matrix &matrix = call.packed;
   matrix.dtype = DType::u8;
   matrix.experts = values.shape[0];
@@ -93,12 +96,16 @@ PackCall read_source(TensorChecker &checker, const moekern_matrix &given, const 
   }
   if (row.scales.empty()) {
     check_unscaled(given, name);
-    matrix.format = {layout};
+    matrix.format = {.layout = layout, .f16_scales = layout == layouts::kInt4}; // as Q4_0 has
     return call;
   }
 
-  check_zero(given.block_rows, name / "block_rows", "with four-bit weights");
-  check_zero(given.first_row, name / "first_row", "with four-bit weights");
+  const char *reason = is_blocks(row.layout) ? "with int8 weights" : "with four-bit weights";
+  check_zero(given.block_rows, name / "block_rows", reason);
+  check_zero(given.first_row, name / "first_row", reason);
+  if (is_blocks(row.layout)) {
+    check_zero(given.first_col, name / "first_col", reason);
+  }
   const auto [group, first_col] = read_groups(given, name, row, matrix.cols);
   call.group = group;
   call.first_col = first_col;
@@ -113,10 +120,12 @@ PackCall read_source(TensorChecker &checker, const moekern_matrix &given, const 
         table_of(read(given.zero_points, "zero_points", row.values, experts,
                       exactly(matrix.rows / kPerWord, "an eighth of the outputs,"), groups));
   }
-  matrix.format = {.layout = layout,
-                   .coarse = row.any_group && is_coarse(call, group_count),
-                   .zero_points = call.zero_points.present(),
-                   .f16_scales = call.scales.dtype == DType::f16};
+  matrix.format = is_block_panels(layout)
+                      ? Format{layout}
+                      : Format{.layout = layout,
+                               .coarse = row.any_group && is_coarse(call, group_count),
+                               .zero_points = call.zero_points.present(),
+                               .f16_scales = call.scales.dtype == DType::f16};
   return call;
 }
 

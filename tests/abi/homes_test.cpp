@@ -1,11 +1,17 @@
-// The order in which the CPU's GEMM takes its experts, on simulated NUMA nodes.
+// The order in which the CPU's GEMM takes its experts, on simulated NUMA nodes or real ones.
 #include "kernels/cpu/stages.h"
 
 #include <algorithm>
+#include <atomic>
+#include <bit>
 #include <catch2/catch_test_macros.hpp>
+#include <linux/mempolicy.h>
 #include <map>
 #include <mutex>
 #include <numeric>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #include <vector>
 
 namespace moekern::cpu {
@@ -107,6 +113,39 @@ TEST_CASE("on one node nothing is looked up") {
     CHECK(outcome.order == std::vector{0, 1, 2, 3, 4, 5});
     CHECK(outcome.lookups == 0);
   }
+}
+
+TEST_CASE("on real nodes, experts have the home that their memory is bound to") {
+  const Machine machine{kPortableKernels, Pool(0, true)};
+  const std::vector<int> &nodes = machine.homes.nodes;
+  if (nodes.size() < 2) {
+    SKIP("this process has one NUMA node");
+  }
+  constexpr size_t kBytes = kExpertSize * sizeof(float);
+  auto *memory = static_cast<char *>(
+      mmap(nullptr, kExperts * kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  const Matrix matrix{memory, DType::f32, kExperts, kOutputs, kInputs, kExpertSize, kInputs};
+  for (int expert = 0; expert < kExperts; ++expert) {
+    const int home = (expert + 1) % 2; // not the one that it would be dealt
+    char *own = memory + expert * kBytes;
+    const uint64_t mask = uint64_t{1} << nodes[home];
+    if (syscall(SYS_mbind, own, kBytes, MPOL_BIND, &mask, 64, 0) != 0) {
+      SKIP("this process may not bind memory");
+    }
+    std::fill_n(own, kBytes, 1);
+    CHECK(machine.homes.of_expert(matrix, expert) == home);
+  }
+  munmap(memory, kExperts * kBytes);
+
+  std::atomic<int> busy = 0;
+  std::atomic<unsigned> homes = 0;
+  machine.pool.run(machine.pool.threads(), [&](int /*slot*/) {
+    homes |= 1U << machine.homes.of_this_thread();
+    for (++busy; busy < machine.pool.threads();) { // until every worker has joined
+      sched_yield();
+    }
+  });
+  CHECK(std::popcount(homes.load()) == machine.homes.count());
 }
 
 } // namespace

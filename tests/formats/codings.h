@@ -37,6 +37,11 @@ constexpr ExpertStyle with_eight_bit_inputs(ExpertStyle style) {
   return style;
 }
 
+constexpr ExpertStyle packed(ExpertStyle style) {
+  style.coding.packs_blocks = true;
+  return style;
+}
+
 constexpr ExpertStyle fp8(int quantization, Scaling scaling = Scaling::blocks,
                           int scale_dtype = kF32) {
   return {.scaling = scaling, .coding = {kScaled, scale_dtype, quantization}};
@@ -149,6 +154,16 @@ inline const Styles kIntegerBlockStyles = [] {
                 {"unsigned int8, 128, f16 scales", int8(kU8, kF16, 128)}};
   for (const GgufType &type : gguf_types()) {
     styles.push_back({type.name, gguf(type.encoding)});
+  }
+  return styles;
+}();
+
+inline const Styles kPackedBlockStyles = [] {
+  Styles styles;
+  for (const auto &[name, style] : kIntegerBlockStyles) {
+    if (style.coding.encoding != MOEKERN_ENCODING_GGUF_Q2_K) {
+      styles.push_back({name, packed(style)});
+    }
   }
   return styles;
 }();

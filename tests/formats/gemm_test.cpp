@@ -50,7 +50,7 @@ public:
         experts_(random_, {0, test.routes.size(), 0, test.hidden, test.width}, half, style),
         bank_(device, experts_, layout_in_turn(turn), padded_),
         ids_(ids_for(random_, test.routes)) {
-    experts_.suit(device.kernels());
+    experts_.suit(device);
     if (experts_.has_plain_twin()) {
       twin_.emplace(device, experts_.plain_twin());
     }
@@ -227,6 +227,24 @@ TEST_ON_EVERY_BACKEND(every_weight, "every int8 and GGUF weight is read",
       // A weight may be the small difference of two large terms, and is rounded to f16.
       CHECK(reads_back(device, experts, 0x1p-22, 0x1.1p-11));
     }
+  }
+}
+
+TEST_ON_EVERY_BACKEND(packed_blocks, "gemm takes packed int8 and GGUF weights",
+                      "[gemm][formats][blocks][packed-blocks]") {
+  const Device fenced(device.options, Allocation::fenced);
+  size_t turn = 0;
+  for (const NamedStyle &named : kPackedBlockStyles) {
+    const GgufType *type = gguf_type(named.style.coding.encoding);
+    const bool long_blocks = type != nullptr && type->cols == 256;
+    const Case heights{256, long_blocks ? 256U : 96U,
+                       (device.is_cuda() ? kEveryHeight : kFewRoutes).routes};
+    const Case lengths{long_blocks ? 768U : 672U, long_blocks ? 256U : 32U, {2, 17}};
+    for (const int half : {kBf16, kF16}) {
+      check_case(fenced, named, heights, half, turn++);
+      check_case(fenced, named, lengths, half, turn++);
+    }
+    ++turn;
   }
 }
 

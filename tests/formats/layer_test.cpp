@@ -215,6 +215,18 @@ TEST_ON_EVERY_BACKEND(blocks, "the layer runs int8, MXFP8 and GGUF weights",
        {{with_down(kQ4K, {})}, {with_down({}, kQ6K)}},
        BankRecipe{}},
       {"a shared expert alone", 8, 0, {}, {{}}, BankRecipe{kQ80}},
+      {"packed Q4_K_M",
+       2,
+       kRouter | kSharedGate,
+       kCounted,
+       {{with_down(packed(kQ4K), packed(kQ6K))}},
+       BankRecipe{packed(kQ80)}},
+      {"packed, beside blocks and plain weights",
+       2,
+       kPadded,
+       {},
+       {{with_down(packed(kQ4K), kQ6K)}},
+       BankRecipe{}},
   };
   for (size_t index = 0; index < recipes.size(); ++index) {
     check(device, recipes[index], kWholeBlocks, index == 2 || index == 3 ? kF16 : kBf16);
@@ -223,8 +235,7 @@ TEST_ON_EVERY_BACKEND(blocks, "the layer runs int8, MXFP8 and GGUF weights",
 
 // The windows pass from a GPU's decode kernel to its GEMM. Rows are several stages long, and those
 // of short blocks end inside a step.
-TEST_ON_EVERY_BACKEND(block_types, "the layer runs each type of blocks",
-                      "[recipe][formats][blocks]") {
+void check_block_types(const Device &device, const Styles &styles) {
   constexpr Plan kLongBlocks{"blocks of 256",
                              [](size_t, bool) {
                                return Geometry{160, 2, 1280, 256, 0};
@@ -235,8 +246,6 @@ TEST_ON_EVERY_BACKEND(block_types, "the layer runs each type of blocks",
                                 return Geometry{160, 2, 1184, 96, 0};
                               },
                               2};
-  Styles styles = kIntegerBlockStyles;
-  styles.push_back(kMxfp8Styles[0]);
   for (size_t index = 0; index < (device.is_cuda() ? styles.size() : 1); ++index) {
     const auto &[name, style] = styles[index];
     const GgufType *type = gguf_type(style.coding.encoding);
@@ -245,6 +254,17 @@ TEST_ON_EVERY_BACKEND(block_types, "the layer runs each type of blocks",
             type != nullptr && type->cols == 256 ? kLongBlocks : kShortBlocks, half);
     }
   }
+}
+
+TEST_ON_EVERY_BACKEND(block_types, "the layer runs each type of blocks",
+                      "[recipe][formats][blocks]") {
+  check_block_types(device, kIntegerBlockStyles);
+  check_block_types(device, kMxfp8Styles);
+}
+
+TEST_ON_EVERY_BACKEND(packed_types, "the layer runs each type of packed blocks",
+                      "[recipe][formats][blocks][packed-blocks]") {
+  check_block_types(device, kPackedBlockStyles);
 }
 
 TEST_CASE("the tables of cases have every encoding that the library knows", "[host][formats]") {
@@ -597,7 +617,7 @@ TEST_ON_EVERY_BACKEND(few, "dequantised weights take any ids for a few tokens, o
   for (size_t index = 0; index < recipes.size(); ++index) {
     Random random(recipes[index].name);
     Mixture mixture(random, recipes[index], kSizes, index % 2 == 0 ? kBf16 : kF16);
-    mixture.suit(device.kernels());
+    mixture.suit(device);
     const PlacedMixture placed(device, mixture);
     for (const auto &[load, top_k, counts] : loads) {
       CAPTURE(mixture.recipe.name, load, top_k);

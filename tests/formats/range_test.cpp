@@ -35,7 +35,7 @@ TEST_ON_EVERY_BACKEND(f16_routes, "in f16, an expert's output is weighed before 
       CAPTURE(name, recipe.name);
       Random random(name);
       Mixture mixture(random, recipe, {600, 1, 256, 128, 0}, kF16);
-      mixture.suit(device.kernels());
+      mixture.suit(device);
       raise_bias(mixture.banks[0]);
       Batch batch = mixture.draw_batch(random, 600);
       if (mixture.shared) {

@@ -22,25 +22,20 @@ inline void fill_with_every_scale(Weights &weights) {
   weights.assign(codes);
 }
 
-// There is a token for each column, with a 1 there. `matrix` has one expert, which should stand for
-// `weights`.
+inline Values column_of(const Weights &weights, size_t col) {
+  Values unit(weights.cols);
+  unit[col] = 1;
+  return oracle::multiply(weights, 0, unit);
+}
+
+// `matrix` should stand for `weights`.
 inline Verdict reads_back(const Device &device, const moekern_matrix &matrix,
                           const Weights &weights, double slack, double share = 0) {
-  const size_t tokens = weights.cols;
-  Activations input(weights.operand, tokens, tokens);
-  input.values = Table(weights.operand, tokens, tokens, Values(tokens * tokens));
-  for (size_t token = 0; token < tokens; ++token) {
-    input.values.set(token, token, 1);
-  }
-  if (input.scales.present()) {
-    input.scales = Table(kF32, tokens, input.scales.cols, Values(tokens * input.scales.cols, 1));
-  }
-  Activations output(activation_dtype(weights.operand), tokens, weights.rows);
-  gemm(device, matrix, nullptr, {}, Table(kI32, tokens, 1, Values(tokens)), input, output);
+  const Table read = read_back(device, matrix, weights);
   WrongCells wrong;
-  for (size_t token = 0; token < tokens; ++token) {
-    const Values want = oracle::multiply(weights, 0, input.values.row(token));
-    const Values got = output.values.row(token);
+  for (size_t token = 0; token < weights.cols; ++token) {
+    const Values want = column_of(weights, token);
+    const Values got = read.row(token);
     for (size_t row = 0; row < weights.rows; ++row) {
       const double allowed = share > 0 ? slack + share * std::abs(want[row]) : slack;
       if (std::isnan(want[row])

@@ -313,7 +313,7 @@ const std::vector<Change<Args>> kScalingFaults{
 };
 
 const std::vector<Change<Args>> kFourBitFaults{
-    {size, CHANGE(a.source = a.first.up), "encoding is 1, but must be a four-bit"},
+    {size, CHANGE(a.source = a.first.up), "encoding is 1, but must be one that can be packed"},
     {size, CHANGE(a.load(kAwq); a.source.encoding = 99), "encoding is 99"},
     {size, CHANGE(a.load(kMxfp4); a.context = {}), "null handle", MOEKERN_STATUS_INVALID_HANDLE},
     {size, CHANGE(a.load(kMxfp4); a.source.values.dtype = kI32), "values.dtype is 5"},
@@ -345,7 +345,8 @@ const std::vector<Change<Args>> kFourBitFaults{
      "first_col is 65536"},
     {size, CHANGE(a.load(kInt4); a.source.first_col = 32), "scales.shape[2] is 2"},
 
-    {pack, CHANGE(a.source = a.make(kPlain, 16, 16)), "encoding is 0, but must be a four-bit"},
+    {pack, CHANGE(a.source = a.make(kPlain, 16, 16)),
+     "encoding is 0, but must be one that can be packed"},
     {pack, CHANGE(a.load(kInt4); a.source.values.data = nullptr), "values.data is NULL"},
     {pack, CHANGE(a.load(kInt4); a.source.scales.data = nullptr), "scales.data is NULL"},
     {pack, CHANGE(a.load(kAwq); shift(a.source.zero_points.data, 2)), "zero_points.data is 0x"},
@@ -448,7 +449,7 @@ const std::vector<Change<Args>> kLosslessFaults{
     {size, CHANGE(a.load(kLossless); a.source.zero_points = a.zeros), "zero_points is given"},
     {size, CHANGE(a.load(kLossless); a.source.block_cols = 64), "block_cols is 64"},
     {measure, CHANGE(a.source = a.make(kPlain, 16, 16)),
-     "encoding is 0, but must be a four-bit or"},
+     "encoding is 0, but must be one that can be packed"},
     {measure, CHANGE(a.load(kLossless); a.source.values.data = nullptr), "values.data is NULL"},
     {measure, CHANGE(a.load(kLossless); a.measured_bytes = nullptr), "bytes is NULL"},
     {measure, CHANGE(a.load(kLossless); a.bytes.dtype = kI32), "bytes.dtype is 5"},
@@ -485,8 +486,6 @@ const std::vector<Change<Args>> kCpuFaults{
 };
 
 const std::vector<Change<Args>> kBlockFaults{
-    {size, CHANGE(a.use_in_place(kQ80); a.source = a.first.up),
-     "encoding is 15, but must be a four-bit"},
     {plan, CHANGE(a.use_in_place(kQ80); a.first.gate.values.dtype = kI8),
      "gate.values.dtype is 10 (i8)"},
     {plan, CHANGE(a.use_in_place(kQ80); a.first.gate.values.shape[2] = kHidden),
@@ -504,6 +503,19 @@ const std::vector<Change<Args>> kBlockFaults{
     {plan, CHANGE(a.use_in_place(kQ80); a.first.down.input_dtype = kE4m3), "down.input_dtype is 4"},
     {gemm, CHANGE(a.use_in_place(kQ80); a.first.up.input_dtype = kI8),
      "up.input_dtype is 10, but must be the gate's"},
+    {plan, CHANGE(a.use_in_place(kQ80); a.first.up = a.with_packed(a.first.up)),
+     "up.packed is given, but gate and up must both be packed"},
+    {plan, CHANGE(a.use_in_place(kQ80); a.first.down.packed = a.arena.in(kU8, {kExperts, 16})),
+     "down.packed.shape[1] is 16"},
+    {plan, CHANGE(a.use_in_place(kMxfp8); a.first.down.packed = a.zeros), "down.packed is given"},
+    {size, CHANGE(a.use_in_place(kMxfp8); a.source = a.first.up),
+     "MOEKERN_ENCODING_MXFP8 is only used where it lies"},
+    {size, CHANGE(a.use_in_place(kQ80); a.source = a.first.up; a.source.input_dtype = kI8),
+     "input_dtype is 10"},
+    {size, CHANGE(a.use_in_place(kQ80); a.source = a.first.up; a.source.values.shape[2] = 32),
+     "values.shape[2] is 32"},
+    {size, CHANGE(a.use_in_place(kInt8); a.source = a.first.up; a.source.first_col = 32),
+     "first_col is 32"},
     {gemm, CHANGE(a.use_in_place(kQ80); a.use_e4m3()), "input.dtype is 4"},
     {linear, CHANGE(a.use_in_place(kQ80); a.linear.matrix = &a.first.up), "matrix.encoding is 15",
      kUnsupported},

@@ -61,7 +61,7 @@ void check_chosen(const Device &device, const LayerRecipe &recipe, const Geometr
   CAPTURE(recipe.name);
   Random random(recipe.name);
   Mixture mixture(random, recipe, geometry, format);
-  mixture.suit(device.kernels());
+  mixture.suit(device);
   const PlacedMixture placed(device, mixture);
   const Layer layer(device, placed.options);
   const Batch whole = mixture.draw_batch(random, counts.back());

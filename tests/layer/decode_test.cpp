@@ -11,7 +11,7 @@ void check_decode(const Device &device, const LayerRecipe &recipe, const Geometr
                   const Indices &counts) {
   Random random(recipe.name);
   Mixture mixture(random, recipe, geometry, kBf16);
-  mixture.suit(device.kernels());
+  mixture.suit(device);
   const Batch batch = mixture.draw_batch(random, geometry.tokens);
   PlacedMixture placed(device, mixture);
   const Staged staged = placed.run_stages(batch);

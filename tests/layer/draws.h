@@ -64,9 +64,16 @@ private:
     if (dice_.one_in(is_plain ? 2 : 6)) {
       return {"fp8", fp8(kByGroups)};
     }
-    const Styles &styles = *dice_.pick({&kFp4Styles, &kFp4Styles, &kInt4Styles, &kCutInt4Styles,
-                                        &kWidenedFp8Styles, &kQuantizedFp8Styles});
-    return styles[dice_.below(styles.size())];
+    const Styles &styles =
+        *dice_.pick({&kFp4Styles, &kFp4Styles, &kInt4Styles, &kCutInt4Styles, &kWidenedFp8Styles,
+                     &kQuantizedFp8Styles, &kIntegerBlockStyles, &kPackedBlockStyles});
+    const NamedStyle &named = styles[dice_.below(styles.size())];
+    const int encoding = named.style.coding.encoding;
+    const GgufType *type = gguf_type(encoding);
+    unit_ = std::max<size_t>(unit_, type != nullptr                     ? type->cols
+                                    : encoding == MOEKERN_ENCODING_INT8 ? 32
+                                                                        : 0);
+    return named;
   }
 
   BankRecipe draw_bank(const NamedStyle &coding, bool is_plain) {
@@ -82,9 +89,10 @@ private:
       style.static_input = dice_.one_in(5);
       style.static_down_input = dice_.one_in(5);
     }
-    description += text("{", coding.name, style.gated ? "" : ", ungated", ", function ",
-                        style.activation.function, ", bias ", style.bias, ", layout ",
-                        static_cast<int>(bank.layout), ", blocks ", bank.blocks, "} ");
+    description += text("{", style.coding.packs_blocks ? "packed " : "", coding.name,
+                        style.gated ? "" : ", ungated", ", function ", style.activation.function,
+                        ", bias ", style.bias, ", layout ", static_cast<int>(bank.layout),
+                        ", blocks ", bank.blocks, "} ");
     return bank;
   }
 
@@ -158,7 +166,9 @@ private:
     const size_t experts = 8 * geometry.eighth;
     const size_t expert_size = 3 * geometry.hidden * width;
     const size_t route_work = expert_size + 80 * (geometry.hidden + width);
-    return experts * expert_size * weight_cost <= kMostWeights &&
+    const bool is_least =
+        geometry.eighth == 1 && std::max(geometry.hidden, geometry.block) == unit_;
+    return (is_least || experts * expert_size * weight_cost <= kMostWeights) &&
            geometry.tokens * ((recipe.top_k + 1) * route_work + 400 * experts) <= kMostWork;
   }
 
@@ -168,12 +178,12 @@ private:
     const bool wants_blocks = dice_.one_in(3);
     const bool wants_tall_tiles = dice_.one_in(4);
     for (size_t attempt = 0;; ++attempt) {
-      const size_t step = wants_blocks && attempt < 200 ? kGroup : 16;
+      const size_t step = std::max(unit_, wants_blocks && attempt < 200 ? kGroup : 0);
       geometry = {.tokens = dice_.spread(16, 5000),
                   .eighth = dice_.one_in(2) ? 1 : dice_.spread(1, 256),
                   .hidden = step * dice_.spread(1, 3072 / step),
                   .block = step * dice_.spread(1, 768 / step),
-                  .tail = step * dice_.below(step == kGroup ? 1 : 4)};
+                  .tail = step * dice_.below(step >= kGroup ? 1 : 4)};
       recipe.top_k = dice_.spread(1, geometry.eighth > 64 ? 8 : MOEKERN_MAX_TOP_K);
       const bool is_tall = geometry.tokens * recipe.top_k >= 8 * geometry.eighth * 64;
       if (is_affordable() && (is_tall || !wants_tall_tiles || attempt > 100) &&
@@ -240,6 +250,7 @@ private:
 
   Dice &dice_;
   std::vector<BankRecipe> all_banks_; // the shared one too
+  size_t unit_ = 16;                  // of its sides, which the formats ask for
 };
 
 } // namespace test

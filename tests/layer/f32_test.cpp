@@ -37,7 +37,7 @@ void check_f32(const Device &device, const LayerRecipe &recipe, int format,
   const size_t tokens = geometry.tokens;
   Random random(recipe.name);
   Mixture mixture(random, recipe, geometry, format);
-  mixture.suit(device.kernels());
+  mixture.suit(device);
   PlacedMixture placed(device, mixture);
 
   Batch batch = mixture.draw_batch(random, tokens);

@@ -24,7 +24,7 @@ void check_layer(const Device &device, const LayerRecipe &recipe, int format,
   CAPTURE(recipe.name, geometry.tokens);
   Random random(recipe.name);
   Mixture mixture(random, recipe, geometry, format);
-  mixture.suit(device.kernels());
+  mixture.suit(device);
   Batch batch = mixture.draw_batch(random, geometry.tokens);
   const PlacedMixture placed(device, mixture);
   const Layer layer(device, placed.options);

@@ -112,7 +112,7 @@ void check_layer(Dice &dice, const Device &device, const Device &twin, std::stri
   description = drawn.description;
   const size_t tokens = drawn.geometry.tokens;
   Mixture mixture(dice, drawn.recipe, drawn.geometry, drawn.format);
-  mixture.suit(device.kernels());
+  mixture.suit(device);
   const Batch batch = draw_batch(dice, mixture, tokens);
   PlacedMixture placed(device, mixture);
   const Staged staged = placed.run_stages(batch);

@@ -87,7 +87,7 @@ inline void check_recipe(const Device &device, const LayerRecipe &recipe, const 
   const size_t tokens = geometry.tokens;
   Random random(recipe.name);
   Mixture mixture(random, recipe, geometry, format);
-  mixture.suit(device.kernels());
+  mixture.suit(device);
   INFO("T " << tokens << ", k " << recipe.top_k << ", E " << mixture.experts << ", H "
             << mixture.hidden << ", first I " << mixture.banks.front().up.rows);
   const Batch batch = mixture.draw_batch(random, tokens);
@@ -152,7 +152,7 @@ inline void check_replays(const Device &device, const LayerRecipe &recipe, const
   const size_t tokens = geometry.tokens;
   Random random(recipe.name);
   Mixture mixture(random, recipe, geometry, format);
-  mixture.suit(device.kernels());
+  mixture.suit(device);
   PlacedMixture placed(device, mixture);
   const Layer layer(device, placed.options);
   MixtureCall call(placed, device, layer, mixture.draw_batch(random, tokens));

@@ -17,6 +17,10 @@ LayerShape draw_shape(Draw &draw) {
                                     Format{layouts::kInt4, false, true},
                                     Format{layouts::kInt4, true, true},
                                     Format{layouts::kE4m3},
+                                    Format{layouts::kPanels4},
+                                    Format{layouts::kPanels5},
+                                    Format{layouts::kPanels6},
+                                    Format{layouts::kPanels8},
                                     Format{layouts::kLossless}};
   LayerShape shape = draw.shape_with_recipes();
   const bool has_blocks = draw.below(4) == 0;

@@ -33,6 +33,8 @@ void draw_in_place(Choices &choices, Format &format) {
   format.stored_bytes = kBlockBytes[index];
   format.stored_cols = format.stored_bytes > 34 ? 256 : 32;
   format.eight_bit_inputs = choices.flip();
+  format.packs_blocks =
+      !format.eight_bit_inputs && format.encoding != MOEKERN_ENCODING_GGUF_Q2_K && choices.flip();
   if (format.encoding == MOEKERN_ENCODING_INT8) {
     format.dtype = choices.pick({kI8, kU8});
     format.scales = choices.real();
@@ -162,9 +164,6 @@ const moekern_matrix *draw_matrix(Scene &scene, const Format &format, const Matr
     matrix.values =
         stack(format.dtype, shape.rows, shape.cols / format.stored_cols * format.stored_bytes);
   }
-  if (format.is_four_bit() || format.is_lossless()) {
-    pack(scene, stack, shape.experts, matrix);
-  }
   if (format.is_scaled()) {
     const auto blocks = [](size_t end, size_t block) {
       return ceil_div(end, block != 0 ? block : kScaleBlock);
@@ -173,6 +172,9 @@ const moekern_matrix *draw_matrix(Scene &scene, const Format &format, const Matr
                           blocks(shape.first_col + shape.cols, format.block_cols));
   } else if (!format.is_four_bit() && format.scales != MOEKERN_DTYPE_NONE) {
     matrix.scales = stack(format.scales, shape.rows, ceil_div(shape.cols, group_of(format)));
+  }
+  if (format.is_four_bit() || format.is_lossless() || format.packs_blocks) {
+    pack(scene, stack, shape.experts, matrix);
   }
   if (choices.one_in(4)) {
     const int dtype = choices.real();

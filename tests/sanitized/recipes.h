@@ -16,6 +16,7 @@ struct Format {
   size_t first = 0;      // where a shard may start, along K or with scaled weights along N too
   bool for_e4m3 = false; // of four-bit weights
   bool eight_bit_inputs = false;
+  bool packs_blocks = false;
   size_t stored_cols = 1, stored_bytes = 1; // of a block of int8 or GGUF weights
 
   bool is_scaled() const { return encoding == MOEKERN_ENCODING_SCALED; }

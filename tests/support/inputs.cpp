@@ -1,5 +1,7 @@
 #include "inputs.h"
 
+#include "stages.h"
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -103,7 +105,8 @@ Storage storage_of(int format, const ExpertStyle &style, ScaleBlock if_mixed, bo
                        : is_down ? coding.first_input
                                  : coding.first_channel,
           .first_col = is_down ? coding.first_channel : coding.first_input,
-          .eight_bit_inputs = coding.eight_bit_inputs};
+          .eight_bit_inputs = coding.eight_bit_inputs,
+          .packs_blocks = coding.packs_blocks};
 }
 
 } // namespace
@@ -179,9 +182,18 @@ int Experts::down_quantization() const {
   return chosen == MOEKERN_QUANTIZATION_POWER_OF_TWO ? chosen : MOEKERN_QUANTIZATION_GROUPS;
 }
 
-void Experts::suit(std::string_view kernels) {
+void Experts::suit(const Device &device) {
   for (Weights *matrix : {&gate, &up, &down}) {
-    matrix->suit(kernels);
+    matrix->suit(device.kernels());
+  }
+  if (up.is_refitted() || down.is_refitted()) {
+    const Bank bank(device, *this);
+    for (const auto &[weights, matrix] :
+         {std::pair{&gate, bank.gate}, {&up, bank.up}, {&down, bank.down}}) {
+      if (weights->is_refitted() && (weights != &gate || style.gated)) {
+        weights->take_rounded(read_back(device, matrix, *weights));
+      }
+    }
   }
 }
 

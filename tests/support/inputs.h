@@ -9,6 +9,8 @@
 
 namespace test {
 
+class Device;
+
 // SplitMix64, with its own distributions so that every standard library gives the same data.
 class Random {
 public:
@@ -87,6 +89,7 @@ struct Coding {
   bool for_e4m3 = false;                     // of four-bit weights
   bool eight_bit_inputs = false;             // of int8 and GGUF weights
   bool is_signed = false;                    // of int8 weights
+  bool packs_blocks = false;                 // of int8 and GGUF weights
 };
 
 // Inputs this large reach the limits of an activation, and now and then those of a static scale.
@@ -108,7 +111,7 @@ struct Experts {
 
   bool quantizes() const { return up.operand == kE4m3; }
   int down_quantization() const;
-  void suit(std::string_view kernels);
+  void suit(const Device &device);
   bool has_plain_twin() const;
   // With plain weights that must give the same bits, if there are such; else a copy.
   Experts plain_twin() const;

@@ -117,12 +117,12 @@ Batch Mixture::draw_batch(Random &random, size_t tokens) const {
   return batch;
 }
 
-void Mixture::suit(std::string_view kernels) {
+void Mixture::suit(const Device &device) {
   for (Experts &bank : banks) {
-    bank.suit(kernels);
+    bank.suit(device);
   }
   if (shared) {
-    shared->suit(kernels);
+    shared->suit(device);
   }
 }
 

@@ -63,7 +63,7 @@ public:
   void draw_tables(Random &random);
   Batch draw_batch(Random &random, size_t tokens) const;
 
-  void suit(std::string_view kernels);
+  void suit(const Device &device);
   bool has_plain_twins() const;
   // Ids through the map, counted from `first`; -1 for those that are not among the next `count`.
   Table local_ids(const Table &ids, size_t first, size_t count) const;

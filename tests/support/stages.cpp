@@ -217,4 +217,28 @@ Verdict Pipeline::obeys_contract() const {
   return verdict;
 }
 
+// There is a token for each column, with a 1 there.
+Table read_back(const Device &device, moekern_matrix matrix, const Weights &weights) {
+  const size_t tokens = weights.cols;
+  Activations input(weights.operand, tokens, tokens);
+  input.values = Table(weights.operand, tokens, tokens, Values(tokens * tokens));
+  for (size_t token = 0; token < tokens; ++token) {
+    input.values.set(token, token, 1);
+  }
+  if (input.scales.present()) {
+    input.scales = Table(kF32, tokens, input.scales.cols, Values(tokens * input.scales.cols, 1));
+  }
+  matrix.bias = {};
+  Table columns(activation_dtype(weights.operand), weights.experts * tokens, weights.rows);
+  for (size_t expert = 0; expert < weights.experts; ++expert) {
+    const Table ids(kI32, tokens, 1, Values(tokens, static_cast<double>(expert)));
+    Activations output(columns.dtype, tokens, weights.rows);
+    gemm(device, matrix, nullptr, {}, ids, input, output);
+    for (size_t token = 0; token < tokens; ++token) {
+      columns.set_raw(expert * tokens + token, output.values.raw(token));
+    }
+  }
+  return columns;
+}
+
 } // namespace test

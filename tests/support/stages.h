@@ -73,4 +73,8 @@ private:
   Activations quantized_, hidden_, per_route_;
 };
 
+// The weights that gemm works with, as a row for each input of each expert. `weights` has their
+// shape and operand.
+Table read_back(const Device &device, moekern_matrix matrix, const Weights &weights);
+
 } // namespace test

@@ -251,7 +251,8 @@ void Weights::suit(std::string_view kernels) {
       std::ranges::all_of(groups(), starts_a_block)) {
     forget_rounding();
   }
-  if (is_in_integer_blocks() && kernels.find("sm_") != std::string_view::npos) {
+  if (packs_blocks ? !is_refitted()
+                   : is_in_integer_blocks() && kernels.find("sm_") != std::string_view::npos) {
     // A GPU's offsets, which are 256 steps or more, must be exact in fp32.
     const std::array with_minimums{MOEKERN_ENCODING_GGUF_Q4_1, MOEKERN_ENCODING_GGUF_Q5_1,
                                    MOEKERN_ENCODING_GGUF_Q2_K, MOEKERN_ENCODING_GGUF_Q4_K,
@@ -273,6 +274,11 @@ void Weights::suit(std::string_view kernels) {
     }
     rounded_ = std::make_shared<Pool>(std::move(values), MOEKERN_ENCODING_PLAIN);
   }
+}
+
+void Weights::take_rounded(const Table &columns) {
+  rounded_ = std::make_shared<Pool>(transposed(columns, experts), MOEKERN_ENCODING_PLAIN);
+  rounds_as_plain_ = true;
 }
 
 bool Weights::has_plain_twin() const {

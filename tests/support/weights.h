@@ -25,6 +25,7 @@ struct Storage {
   GlobalScales globals = GlobalScales::none;
   size_t first_row = 0, first_col = 0;
   bool eight_bit_inputs = false; // of integer blocks
+  bool packs_blocks = false;     // likewise
 
   const GgufType *gguf() const { return gguf_type(encoding); }
   bool is_in_integer_blocks() const {
@@ -34,7 +35,12 @@ struct Storage {
     return encoding >= MOEKERN_ENCODING_MXFP4 && encoding <= MOEKERN_ENCODING_AWQ;
   }
   bool is_lossless() const { return encoding == MOEKERN_ENCODING_LOSSLESS; }
-  bool is_packed() const { return is_four_bit() || is_lossless(); }
+  bool is_packed() const { return is_four_bit() || is_lossless() || packs_blocks; }
+  // Packing gives them scales that are not quite the same.
+  bool is_refitted() const {
+    return packs_blocks && encoding != MOEKERN_ENCODING_GGUF_Q4_0 &&
+           encoding != MOEKERN_ENCODING_GGUF_MXFP4;
+  }
   bool is_int4() const {
     return is_four_bit() && encoding != MOEKERN_ENCODING_MXFP4 &&
            encoding != MOEKERN_ENCODING_NVFP4;
@@ -73,6 +79,8 @@ public:
   void forget_rounding() { rounded_.reset(); }
   // From now on they are exact or rounded as these kernels have them: see docs/numerics.md.
   void suit(std::string_view kernels);
+  // From now on they stand for these, which have a row for each input of each expert.
+  void take_rounded(const Table &columns);
 
   // Whether plain weights can stand for them: they are lossless, or rounded with factors that are
   // powers of two.

@@ -200,8 +200,8 @@ LAYOUT_BY_NAME = {"transposed": 0}
 BalanceName = Literal["eplb", "refined"]
 BALANCE_BY_NAME = {"eplb": 0, "refined": 1}
 
-PackedEncodingName = Literal["mxfp4", "nvfp4", "int4", "gptq", "gptq_v2", "awq", "lossless"]
-PACKED_ENCODING_BY_NAME = {"mxfp4": 2, "nvfp4": 3, "int4": 4, "gptq": 5, "gptq_v2": 6, "awq": 7, "lossless": 8}
+PackedEncodingName = Literal["mxfp4", "nvfp4", "int4", "gptq", "gptq_v2", "awq", "lossless", "int8", "gguf_q4_0", "gguf_q4_1", "gguf_q5_0", "gguf_q5_1", "gguf_q8_0", "gguf_q3_k", "gguf_q4_k", "gguf_q5_k", "gguf_q6_k", "gguf_iq4_nl", "gguf_iq4_xs", "gguf_mxfp4"]
+PACKED_ENCODING_BY_NAME = {"mxfp4": 2, "nvfp4": 3, "int4": 4, "gptq": 5, "gptq_v2": 6, "awq": 7, "lossless": 8, "int8": 9, "gguf_q4_0": 11, "gguf_q4_1": 12, "gguf_q5_0": 13, "gguf_q5_1": 14, "gguf_q8_0": 15, "gguf_q3_k": 17, "gguf_q4_k": 18, "gguf_q5_k": 19, "gguf_q6_k": 20, "gguf_iq4_nl": 21, "gguf_iq4_xs": 22, "gguf_mxfp4": 23}
 
 Status = c_int
 

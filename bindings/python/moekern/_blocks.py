@@ -40,6 +40,12 @@ def dequantize_gguf(values: NDArray[np.uint8], encoding: str) -> NDArray[np.floa
     return gguf.dequantize(values, kind)
 
 
+def weights_in(elements: int, encoding: str) -> int:
+    """Of a row of `values`."""
+    weights, size = GGUF_BLOCKS.get(encoding, (1, 1))
+    return elements // size * weights
+
+
 class Blocks:
     """GGUF, int8 or MXFP8 weights. The arrays are never copied, and may be read-only.
 
@@ -52,7 +58,7 @@ class Blocks:
 
     int8 has groups of `group_size` inputs: by default 128, or whole rows if G is 1.
     With `input_dtype="int8"`, int8 and GGUF weights meet activations that are rounded to 8 bits.
-    That is for the CPU; a GPU ignores it.
+    That is for the CPU; a GPU ignores it. For a GPU, `pack` makes a faster copy.
     """
 
     @takes_dlpack
@@ -94,8 +100,7 @@ class Blocks:
     def shape(self) -> tuple[int, ...]:
         """That of the weights: [E, N, K], or [N, K] if the arrays leave E out."""
         *rows, width = self._values.shape
-        weights, size = GGUF_BLOCKS.get(self._encoding, (1, 1))
-        return (*rows, width // size * weights)
+        return (*rows, weights_in(width, self._encoding))
 
     @property
     def encoding(self) -> str:

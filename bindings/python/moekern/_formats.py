@@ -1,7 +1,7 @@
 """The formats of weights, by the names that the `moekern` command gives them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ._blocks import ENCODINGS, GGUF_BLOCKS
@@ -22,10 +22,15 @@ class Format:
     quantization: Literal["groups", "power_of_two", "tokens", "none"] = "groups"  # of e4m3 inputs
     activations: str = "bfloat16"
     input_dtype: str | None = None  # that the weights meet, if not 16 bits
+    packs_blocks: bool = False  # they could run in place, but go through moekern.pack
 
     @property
     def is_blocks(self) -> bool:
         return self.encoding in ENCODINGS
+
+    @property
+    def is_packed(self) -> bool:
+        return self.packs_blocks if self.is_blocks else bool(self.encoding)
 
     @property
     def precision(self) -> str:
@@ -42,7 +47,7 @@ class Format:
         return ("cpu",) if self.precision in ("f32", "int8") else ("cpu", "cuda")
 
     def __str__(self) -> str:
-        meets = self.input_dtype or self.activations
+        meets = "packed; " * self.packs_blocks + (self.input_dtype or self.activations)
         if self.encoding in GGUF_BLOCKS:
             return "blocks of {} weights in {} bytes; ".format(*GGUF_BLOCKS[self.encoding]) + meets
         if not self.scales:
@@ -103,4 +108,12 @@ ALL_FORMATS = FORMATS | {
         for name, (weights, size) in GGUF_BLOCKS.items()
         for suffix, input_dtype in (("", None), ("-a8", "int8"))
     },
+}
+# At least one for each layout that blocks are packed into.
+ALL_FORMATS |= {
+    f"{name}-packed": replace(ALL_FORMATS[name], packs_blocks=True)
+    for name in (
+        "int8",
+        *(f"gguf-{each}" for each in ("q4_0", "q4_k", "q5_k", "q6_k", "q8_0", "mxfp4")),
+    )
 }

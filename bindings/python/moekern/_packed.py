@@ -1,4 +1,4 @@
-"""Four-bit and lossless weights: from a checkpoint's arrays into the form that kernels take."""
+"""Packed weights: from a checkpoint's arrays into the form that kernels take."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,6 +18,8 @@ from ._arrays import (
     shape_of,
     view,
 )
+from ._blocks import ENCODINGS as BLOCK_ENCODINGS
+from ._blocks import Blocks, weights_in
 from ._buffers import DeviceArray
 from ._context import Context, context_for
 from ._devices import NOWHERE, Device
@@ -53,7 +55,7 @@ class _Format:
 
 
 class Packed:
-    """Four-bit or lossless weights, with any scales, from `pack`. They live in memory only."""
+    """Weights, with any scales, from `pack`. They live in memory only."""
 
     def __init__(self, form: _Format, data: Any, global_scales: Any, single: bool) -> None:
         self._format = form
@@ -194,6 +196,7 @@ def pack(
         int4            32-bit [N, K/8]             16-bit [N, G]         [N/8, G]
         gptq, gptq_v2   32-bit [K/8, N]             16-bit [G, N]         [G, N/8]
         awq             32-bit [K, N/8]             16-bit [G, N]         [G, N/8]
+        int8, gguf_*    as for Blocks
 
     `global_scales`, float32 [E], multiply nvfp4 weights. The integer encodings have groups of
     `group_size` inputs (by default 128), and a shard may start at `first_col` within its first.
@@ -206,6 +209,9 @@ def pack(
     then run the new weights. Tensors on torch's "meta" device, with a `context`, give a result that
     has no memory, for `Layer.check` and `Packed.with_data`.
 
+    int8 and GGUF weights also run where they lie, as `Blocks`. Packed, they take more memory and
+    are faster on a GPU. gguf_q2_k cannot be packed.
+
     Lossless weights take about 12 bits each, and give the bits of the plain ones. Their size
     depends on their values, so packing them waits for the stream.
     """
@@ -215,7 +221,11 @@ def pack(
     assert encoding is not None
     input_name = checked_input_dtype(input_dtype)
     lossless = encoding == "lossless"
-    rank = len(shape_of("values", values, 2, 3) if lossless else shape_of("scales", scales, 2, 3))
+    if encoding in BLOCK_ENCODINGS:
+        blocks = Blocks(values, encoding, scales, group_size=group_size)
+        rank, group_size = len(blocks.shape), blocks._group_size or None
+    else:
+        rank = len(shape_of(*(("values", values) if lossless else ("scales", scales)), 2, 3))
     given = zip(_STORED, (_joined_blocks(values, encoding, rank), scales, zero_points), strict=True)
     arrays = {name: alias(array) for name, array in given if _is_given(name, array, rank, device)}
     if rank == 2:
@@ -329,8 +339,8 @@ def _copied_global_scales(scales: Any, values: Any, device: Device) -> Any:
 def _sides(values: Any, encoding: Encoding) -> tuple[int, int]:
     """N and K."""
     _, rows, columns = values.shape
-    if encoding == "lossless":
-        return rows, columns
+    if encoding == "lossless" or encoding in BLOCK_ENCODINGS:
+        return rows, weights_in(columns, encoding)
     if encoding == "awq":
         return columns * _WORD, rows
     if encoding in OUTPUTS_LAST:

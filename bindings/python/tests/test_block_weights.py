@@ -18,7 +18,8 @@ from moekern._formats import ALL_FORMATS
 gguf = pytest.importorskip("gguf")
 
 EXPERTS, TOP_K, HIDDEN, WIDTH, TOKENS = 3, 2, 256, 512, 21
-FORMATS = [name for name, form in ALL_FORMATS.items() if form.is_blocks]
+FORMATS = [name for name, form in ALL_FORMATS.items() if form.is_blocks and not form.is_packed]
+PACKABLE = [name for name in FORMATS if "-a8" not in name and name not in ("mxfp8", "gguf-q2_k")]
 KERNELS = ("best", "avx512", "avx2", "portable")
 
 
@@ -92,6 +93,61 @@ def test_layer_is_within_its_bounds(name, place):
         assert same_bits(place.get(layer(x[5:6], logits=logits[5:6])), y[5:6])
     if precision == "int8":  # the option has reached the library
         assert oracle.error(y, exact) > oracle.BATCH_BOUND["bf16"]
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16, np.dtype("f")])
+@pytest.mark.parametrize("name", PACKABLE)
+def test_a_packed_layer_is_within_its_bounds(name, dtype, place):
+    (gate_up, exact_gate_up), (down, exact_down) = fused(name)
+    x, logits = batch()
+    exact = exact_layer(x.astype(dtype), logits, exact_gate_up, exact_down)
+    x, logits = map(place.put, (x.astype(dtype), logits))
+    halves = slice(WIDTH), slice(WIDTH, None)
+    pair = tuple(moekern.pack(**put_all(place, gate_up), rows=rows) for rows in halves)
+    down = moekern.pack(**put_all(place, down))
+    assert (pair[0].shape, down.shape) == ((EXPERTS, WIDTH, HIDDEN), (EXPERTS, HIDDEN, WIDTH))
+    for context in contexts(place.device):
+        layer = moekern.Layer(pair, down, top_k=TOP_K, context=context)
+        y = place.get(layer(x, logits=logits))
+        assert oracle.error(y, exact) <= oracle.BATCH_BOUND["bf16"]
+        assert oracle.error(y, exact, axis=1).max() <= oracle.ROW_BOUND["bf16"]
+        assert same_bits(place.get(layer(x[5:6], logits=logits[5:6])), y[5:6])
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"),
+    [
+        *(("gguf-mxfp4", 4.25), ("gguf-q4_0", 4.5), ("gguf-q4_k", 5.25), ("gguf-q4_1", 5.25)),
+        *(("gguf-q5_k", 6.25), ("gguf-q5_0", 6.25), ("gguf-q5_1", 6.25), ("gguf-q6_k", 7.25)),
+        *(("gguf-q3_k", 7.25), ("gguf-q8_0", 8.75), ("gguf-iq4_xs", 8.75), ("int8", 8.75)),
+    ],
+)
+def test_packed_sizes_are_those_of_the_manual(name, bits):
+    stored, exact = weights(name, 48, WIDTH)
+    assert 8 * moekern.pack(**stored).nbytes == bits * exact.size
+
+
+def test_packed_int8_has_whole_rows_if_there_is_one_scale():
+    stored, _ = weights("int8-a8", 16, HIDDEN)
+    values, scales = stored["values"][0], stored["scales"][0]
+    expected = moekern.pack(values, scales.repeat(2, axis=1), "int8").data
+    assert (moekern.pack(values, scales, "int8").data == expected).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("gguf-q2_k", {}, "encoding is 'gguf_q2_k'"),
+        ("mxfp8", {}, "encoding is 'mxfp8'"),
+        ("gguf-q4_k", {"group_size": 32}, "group_size is given"),
+        ("gguf-q4_k", {"first_col": 32}, "first_col is 32"),
+        ("gguf-q4_0", {"input_dtype": "float8_e4m3fn"}, "input_dtype is 4"),
+        ("gguf-q8_0", {"rows": slice(8)}, "rows is slice"),
+    ],
+)
+def test_pack_refuses(name, options, message):
+    with pytest.raises(Error, match=message):
+        moekern.pack(**weights(name, 48, WIDTH)[0] | options)
 
 
 @pytest.mark.parametrize("name", ["gguf-q4_k", "int8"])

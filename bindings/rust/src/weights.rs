@@ -109,7 +109,7 @@ impl Context {
         })
     }
 
-    /// Writes a four-bit or lossless matrix to `packed`, which is then that field for other calls.
+    /// Writes a matrix to `packed`, which is then that field for other calls.
     pub fn pack(&self, matrix: &Matrix, packed: TensorMut, stream: Stream) -> Result<()> {
         let matrix = Matrix {
             packed: packed.as_tensor(),

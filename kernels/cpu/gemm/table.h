@@ -1,6 +1,7 @@
 // The pairs of weights and activations that the CPU runs, for one instruction set.
 #pragma once
 
+#include "kernels/cpu/gemm/block_panels.h"
 #include "kernels/cpu/gemm/expand.h"
 #include "kernels/cpu/gemm/integer_blocks.h"
 #include "kernels/cpu/gemm/lossless.h"
@@ -14,6 +15,8 @@ template <class Isa, Layout kLayout, class T> constexpr Dequantize<T> dequantize
     return nullptr;
   } else if constexpr (kLayout == layouts::kLossless) {
     return restore_lossless<Isa>;
+  } else if constexpr (is_block_panels(kLayout)) {
+    return dequantize_block_panels<Isa, kLayout, T>;
   } else {
     return dequantize<Isa, kLayout, T>;
   }

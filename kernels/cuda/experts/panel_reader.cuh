@@ -26,6 +26,8 @@ public:
     if (has_record_) {
       if constexpr (kConverts) {
         scales_ = Dequantizer::read(format, record + lane_ / 4 * 4, scales_);
+      } else if constexpr (is_block_panels(Dequantizer::known({}).layout)) {
+        scales_ = Dequantizer::read(record, lane_);
       } else {
         scales_ = Dequantizer::read(format, record + lane_ / 4 * 4);
       }

@@ -94,10 +94,10 @@ Activations by_position(const ScaledRows &rows) {
 }
 
 int64_t prefetchable_bytes(const Matrix &matrix) {
-  if (matrix.format.layout < layouts::kFirstOfBlocks) {
+  if (!is_blocks(matrix.format.layout)) {
     return packing::unbroken_bytes(matrix);
   }
-  const int row_bytes = row_bytes_of(blocks_of(row_of(matrix.format.layout)), matrix.cols);
+  const int row_bytes = row_bytes_of(blocks_of(matrix.format.layout), matrix.cols);
   const bool aligned =
       (reinterpret_cast<uintptr_t>(matrix.data) | matrix.expert_stride) % kBlockPieceBytes == 0;
   return aligned && matrix.row_stride == row_bytes ? int64_t{matrix.rows} * row_bytes : 0;

@@ -105,8 +105,8 @@ constexpr int operand_bytes(Mainloop mainloop) {
 // The list in device memory, bank by bank. The shared expert's tiles need no sort, and lie before
 // index 0. Without kRecipes there must be one bank and no shared expert.
 struct TileQueue {
-  static constexpr int kMostLaunches =
-      kPasses * kMostBanks; // that work through one list, each with a counter
+  // That work through one list, each with a counter.
+  static constexpr int kMostLaunches = kPasses * kMostBanks;
 
   Tile *tiles = nullptr;
   int *finished = nullptr; // per tile: columns of activations that are stored; zeroed with the tile

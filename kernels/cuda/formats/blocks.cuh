@@ -254,8 +254,13 @@ public:
     constexpr int kCols = kBlocksOf<kLayout>.cols;
     StepCodes codes;
     if constexpr (kCols < kStepCols) {
-      decode<kLayout, 0>(codes, 2 * step);
-      decode<kLayout, -kCols>(codes, 2 * step + 1);
+      // The four lanes that share two rows each fetch one of their four scales.
+      const float scale =
+          kScalesApart<kLayout>
+              ? scale_at(own_col_ / 2 % 2, first_col_ + step * kStepCols + own_col_ / 4 * kCols)
+              : 0;
+      decode<kLayout, 0>(codes, 2 * step, scale);
+      decode<kLayout, -kCols>(codes, 2 * step + 1, scale);
     } else if (step < 2) {
       step == 0 ? decode<kLayout, 0>(codes, 0) : decode<kLayout, kStepCols>(codes, 0);
     } else {
@@ -266,18 +271,23 @@ public:
   }
 
 private:
+  template <Layout kLayout>
+  static constexpr bool kScalesApart = kLayout == layouts::kInt8 || kLayout == layouts::kMxfp8;
+
   template <Layout kLayout, int kFirstCol>
-  __device__ __forceinline__ void decode(StepCodes &codes, int index) const {
-    constexpr bool kScalesApart = kLayout == layouts::kInt8 || kLayout == layouts::kMxfp8;
+  __device__ __forceinline__ void decode(StepCodes &codes, int index, float own_scale = 0) const {
     constexpr int kBytes = kBlocksOf<kLayout>.bytes;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      LaneBlock<kLayout, kFirstCol> block{codes,
-                                          row,
-                                          rows_[row] + index * kBytes,
-                                          own_col_,
-                                          kScalesApart ? scale_at(row, first_col_ + 32 * index) : 0,
-                                          weights_.groups.is_unsigned ? 0 : 0x80808080U};
+      LaneBlock<kLayout, kFirstCol> block{
+          codes,
+          row,
+          rows_[row] + index * kBytes,
+          own_col_,
+          kScalesApart<kLayout>
+              ? __shfl_sync(kAllLanes, own_scale, (kFirstCol < 0 ? 2 : 0) + row, 4)
+              : 0,
+          weights_.groups.is_unsigned ? 0 : 0x80808080U};
       if constexpr (kLayout == layouts::kMxfp8) {
         block.set_scale(0, block.given_scale());
         block.set_codes(0, block.codes(0)[0]);

@@ -17,6 +17,8 @@ constexpr IntegerBlocks blocks_of(const LayoutRow &row) {
   return row.blocks.present() ? row.blocks : IntegerBlocks{.cols = 32, .bytes = 32};
 }
 
+constexpr IntegerBlocks blocks_of(Layout layout) { return blocks_of(row_of(layout)); }
+
 constexpr int row_bytes_of(const IntegerBlocks &blocks, int cols) {
   return cols * blocks.bytes / blocks.cols;
 }

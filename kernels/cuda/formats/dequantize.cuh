@@ -1,6 +1,7 @@
 // The layouts that the GPU dequantises: each family below adds its own, as dequantizer.cuh says.
 #pragma once
 
+#include "kernels/cuda/formats/block_panels.cuh"
 #include "kernels/cuda/formats/fp4.cuh"
 #include "kernels/cuda/formats/fp8.cuh"
 #include "kernels/cuda/formats/int4.cuh"
@@ -23,9 +24,17 @@ static_assert((kDequantizedLayouts & layouts_where([](const LayoutRow &row) {
                })) == 1U << static_cast<unsigned>(layouts::kE4m3),
               "of the layouts that are not packed, the kernels can load e4m3 alone");
 
+template <class Test> consteval uint32_t dequantized_layouts(Test test) {
+  uint32_t set = 0;
+  for (uint8_t index = 0; index < kLayouts; ++index) {
+    set |= uint32_t{test(Layout{index})} << index;
+  }
+  return set & kDequantizedLayouts;
+}
+
 // Those that run in f16 too.
 constexpr uint32_t kLossyLayouts =
-    kDequantizedLayouts & ~(1U << static_cast<unsigned>(layouts::kLossless));
+    dequantized_layouts([](Layout layout) { return layout != layouts::kLossless; });
 
 // Calls `visit` with the format's dequantiser. The host refuses a layout that has none, so the last
 // needs no test.

@@ -4,8 +4,7 @@
 //   known(format)                    the format, with constants where the choice of it implies them
 //   read(format, record)             the Scales of a record
 //   dequantize(word, scales, slice)  the Fragment of a word of the step
-//   kF16, kMakeUp                    its dtype, and what sums of its fragments are to be multiplied
-//   by
+//   kF16, kMakeUp                    its dtype, and a factor for the sums of its fragments
 #pragma once
 
 #include "kernels/cuda/common/half.cuh"

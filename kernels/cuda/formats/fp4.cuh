@@ -21,7 +21,7 @@ template <bool kIsF16> struct Mxfp4 {
     uint32_t words[2];
   };
 
-  __device__ static Format known(const Format &) { return {layouts::kMxfp4}; }
+  __device__ static constexpr Format known(const Format &) { return {layouts::kMxfp4}; }
 
   __device__ static Scales read(const Format &, const char *record) {
     const auto scale = [word = read_field(record, 0)](int index) {
@@ -50,7 +50,7 @@ template <bool kIsF16> struct Nvfp4 {
     uint32_t words[2];
   };
 
-  __device__ static Format known(const Format &) { return {layouts::kNvfp4}; }
+  __device__ static constexpr Format known(const Format &) { return {layouts::kNvfp4}; }
 
   __device__ static Scales read(const Format &, const char *record) {
     return {{read_field(record, 0), read_field(record, 1)}};

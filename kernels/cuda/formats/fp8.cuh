@@ -10,7 +10,7 @@ template <bool kIsF16> struct E4m3 {
   static constexpr bool kF16 = kIsF16;
   static constexpr float kMakeUp = 1.0F;
 
-  __device__ static Format known(const Format &) { return {layouts::kE4m3}; }
+  __device__ static constexpr Format known(const Format &) { return {layouts::kE4m3}; }
 
   __device__ static uint2 dequantize(uint32_t values, float scale) {
     const auto scaled = [&](uint32_t pair) {

@@ -33,7 +33,7 @@ template <class Dequantizer> struct Int4 {
     Int4Group groups[2];
   };
 
-  __device__ static Format known(const Format &format) {
+  __device__ static constexpr Format known(const Format &format) {
     return {layouts::kInt4, format.coarse, format.zero_points, format.f16_scales};
   }
 
@@ -84,7 +84,7 @@ template <Int4Way kWay> struct Int4AsBf16 : Int4<Int4AsBf16<kWay>> {
   static constexpr bool kF16 = false;
   static constexpr float kMakeUp = 0x1p39F; // leaves room for scales below 2^34
 
-  __device__ static Format known(const Format &format) {
+  __device__ static constexpr Format known(const Format &format) {
     return {layouts::kInt4, format.coarse,
             kWay == Int4Way::splits ? format.zero_points : kWay == Int4Way::subtracts};
   }
@@ -134,7 +134,7 @@ struct Int4Unscaled {
     float conversions[2] = {};
   };
 
-  __device__ static Format known(const Format &format) {
+  __device__ static constexpr Format known(const Format &format) {
     return {layouts::kInt4, true, format.zero_points, true};
   }
 

@@ -13,7 +13,7 @@ struct Lossless {
 
   struct Scales {}; // it is packed, but has none
 
-  __device__ static Format known(const Format &) { return {layouts::kLossless}; }
+  __device__ static constexpr Format known(const Format &) { return {layouts::kLossless}; }
 
   // The whole warp calls it, with a step in shared memory that may hold anything.
   __device__ __forceinline__ static packing::LaneBytes read(const char *step, unsigned lane,

@@ -1,4 +1,4 @@
-// Packs four-bit weights: a thread for each line of a step. kernels/formats/pack.h does the work.
+// Packs all but lossless weights, a thread for each line of a step. formats/pack.h does the work.
 #include "kernels/cuda/common/ptx.cuh"
 #include "kernels/cuda/formats/dequantize.cuh"
 #include "kernels/cuda/formats/formats.h"
@@ -24,12 +24,13 @@ __global__ void __launch_bounds__(kThreads) pack(const __grid_constant__ PackCal
     return;
   }
   const int steps = ceil_div(call.packed.cols, packing::kStepCols);
-  packing::visit_packer(call, [&]<class Packer>(Packer) {
-    const Packer packer(call, expert, line);
-    for (int step = threadIdx.x / kLinesOfBlock; step < steps; step += kStepsAtOnce) {
-      packer.write(call, step, StoreWord());
-    }
-  });
+  packing::visit_packer(
+      call, [&]<class Packer>(Packer) __attribute__((always_inline)) {
+        const Packer packer(call, expert, line);
+        for (int step = threadIdx.x / kLinesOfBlock; step < steps; step += kStepsAtOnce) {
+          packer.write(call, step, StoreWord());
+        }
+      });
 }
 
 } // namespace

@@ -51,10 +51,10 @@ class Case:
                 name: context.upload(value) if isinstance(value, np.ndarray) else value
                 for name, value in matrix.stored.items()
             }
+            if self._form.is_packed:
+                return pack(**arrays, context=context), None
             if self._form.is_blocks:
                 return Blocks(**arrays), None
-            if self._form.encoding:
-                return pack(**arrays, context=context), None
             return arrays["values"], arrays.get("scales")
 
         (gate, up, down), scales = zip(*map(placed, self._matrices), strict=True)

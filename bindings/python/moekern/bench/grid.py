@@ -1,7 +1,7 @@
 """The layer shapes and the cells that are timed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, Literal
 
@@ -26,6 +26,11 @@ SHAPE_FORMATS = {
         name: tuple(ALL_FORMATS[each.replace("_", "-", 1)] for each in encodings)
         for name, encodings in GGUF_FORMATS.items()
     },
+}
+SHAPE_FORMATS |= {
+    f"{name}-packed": tuple(replace(form, packs_blocks=True) for form in forms)
+    for name, forms in SHAPE_FORMATS.items()
+    if all(replace(form, packs_blocks=True) in ALL_FORMATS.values() for form in forms)
 }
 
 

@@ -48,19 +48,21 @@ def make_bank(
         }
         if not shape.form.encoding:
             return [stored["values"], stored.get("scales"), bias]
-        blocks = partial(moekern.Blocks, input_dtype=input_dtype)
+        make: Callable[..., Any] = (
+            partial(moekern.pack, context=context)
+            if shape.form.is_packed
+            else partial(moekern.Blocks, input_dtype=input_dtype)
+        )
         rows = (
             [slice(shape.width), slice(shape.width, None)] if matrix.parts == 2 else [slice(None)]
         )
         parts: list[Any]
         if isinstance(matrix, GgufMatrix):
-            parts = [blocks(part[experts], stored["encoding"]) for part in matrix.values]
-        elif shape.form.is_blocks:
-            parts = [blocks(**stored)[:, each] for each in rows]
-        elif matrix.parts == 2:
-            parts = [moekern.pack(**stored, rows=each, context=context) for each in rows]
+            parts = [make(part[experts], **stored) for part in matrix.values]
+        elif shape.form.is_packed:
+            parts = [make(**stored, rows=each) for each in rows]
         else:
-            parts = [moekern.pack(**stored, context=context)]
+            parts = [make(**stored)[:, each] for each in rows]
         if matrix.parts == 1:
             return [parts[0], None, bias]
         return [tuple(parts), None, _gate_and_up(bias)]

@@ -35,6 +35,7 @@ def load_layer(
     quantization: Quantization | None = None,
     input_dtype: object = None,
     lossless: bool = False,
+    pack: bool = False,
     revision: str | None = None,
     expert_parallel: tuple[int, int] = (0, 1),
     tensor_parallel: tuple[int, int] = (0, 1),
@@ -55,13 +56,15 @@ def load_layer(
     weights, as for a Bank: "none" keeps them in 16 bits. With `input_dtype=torch.float8_e4m3fn`,
     MXFP4 and int4 weights meet e4m3 activations too, and with "int8", GGUF and int8 weights meet
     8-bit ones on the CPU. `lossless` packs the experts' bf16 weights into about 12 bits each, which
-    changes no result. Each kind of parallelism is a pair (rank, ranks), and the outputs of all
-    ranks sum to the whole layer's. Expert shards that are `exchanged` run with an Exchange instead,
-    each on tokens of its own. `options` are further keywords of Layer, and replace the
-    checkpoint's.
+    changes no result. `pack` packs GGUF and int8 weights, which takes more memory and is faster on
+    a GPU. A layer that has Q2_K or MXFP8 weights stays as it is.
+
+    Each kind of parallelism is a pair (rank, ranks), and the outputs of all ranks sum to the whole
+    layer's. Expert shards that are `exchanged` run with an Exchange instead, each on tokens of its
+    own. `options` are further keywords of Layer, and replace the checkpoint's.
     docs/loading.md has the formats.
     """
-    target = Target(device, dtype, context, lossless, input_dtype)
+    target = Target(device, dtype, context, lossless, input_dtype, packs_blocks=pack)
     if quantization is not None:
         quantization_code(quantization)
     if quantization == "none" and target.input_dtype:

@@ -46,18 +46,22 @@ class Target:
         input_dtype: object = None,
         maps: bool = True,
         dtype_option: str = "dtype=torch.bfloat16 or torch.float16",
+        packs_blocks: bool = False,
     ) -> None:
         if dtype is not None and dtype not in HALF_DTYPES:
             raise Error(f"dtype is {dtype!r}; it must be torch.bfloat16 or torch.float16")
-        if not isinstance(lossless, bool):
-            raise Error(f"lossless is {lossless!r}; it must be True or False")
+        for name, flag in (("lossless", lossless), ("pack", packs_blocks)):
+            if not isinstance(flag, bool):
+                raise Error(f"{name} is {flag!r}; it must be True or False")
         self.device = _place(device, context)
         self.input_dtype = (
             None if input_dtype is None else dtype_name("input_dtype", input_dtype, *_INPUT_DTYPES)
         )
+        if packs_blocks and self.input_dtype == "int8":
+            raise Error("pack is True; it must be False, as only weights in place take int8 inputs")
         self._dtype, self._dtype_option = dtype, dtype_option
         self._context = context
-        self._lossless = lossless
+        self._lossless, self._packs_blocks = lossless, packs_blocks
         self._maps = maps and self.device == "cpu"
         self._forms: dict[str, str] = {}  # of the weights so far, each with one tensor's name
 
@@ -81,6 +85,9 @@ class Target:
             if other != form and ("float32" in (form, other) or "quantised" not in (form, other)):
                 raise Error(f"{name} is {form}, but {holder} is {other}; {remedy}")
         self._forms.setdefault(form, name)
+        # A layer with both packed blocks and others would have no decode kernel.
+        if matrix.is_blocks and matrix.encoding not in _abi.PACKED_ENCODING_BY_NAME:
+            self._packs_blocks = False
 
     def admit_router(self, matrix: Matrix) -> None:
         """A float32 router suits any calls, and any router suits float32 calls. A quantised one
@@ -148,7 +155,7 @@ class Target:
         bias = gathered("bias")[..., 0] if "bias" in first.parts else None
         if packed is not None:
             return Stack(packed, None, bias)
-        if first.is_four_bit:
+        if first.is_four_bit or (first.is_blocks and self._packs_blocks):
             # Each is packed into its place, so that none is in memory twice.
             stack = Packed.stack([self._packed(first, symmetric, input_dtype)] * len(matrices))
             for expert, matrix in enumerate(matrices[1:], 1):
@@ -172,7 +179,7 @@ class Target:
         step = int(views[1].storage_offset() - first.storage_offset())
         return first.as_strided((len(views), *first.shape), (step, *first.stride()))
 
-    def _blocks(self, first: Matrix, values: Tensor, scales: Tensor | None) -> Blocks:
+    def _blocks(self, first: Matrix, values: Tensor, scales: Tensor | None = None) -> Blocks:
         if first.encoding in GGUF_BLOCKS:
             return Blocks(values.flatten(2), first.encoding, input_dtype=self.input_dtype)
         return Blocks(
@@ -188,6 +195,19 @@ class Target:
     ) -> Packed:
         """Symmetric weights leave their zero points out, so that no kernel has to load them."""
         encoding = cast(Encoding, matrix.encoding)
+        if matrix.is_blocks:
+            keys = [key for key in ("values", "scales") if key in matrix.parts]
+            blocks = self._blocks(
+                matrix, *(self.stacked([matrix.parts[key].read()]) for key in keys)
+            )
+            return pack(
+                blocks.values,
+                blocks.scales,
+                encoding,
+                group_size=blocks._group_size or None,
+                out=out,
+                context=self._context,
+            )
         arrays: dict[str, Any] = {}
         for key, part in matrix.parts.items():
             if key != "bias" and not (key == "zero_points" and symmetric):

@@ -65,12 +65,15 @@ def error(folder, config, exact, y):
     return oracle.error(y.float().numpy(), expected.double().numpy())
 
 
+@pytest.mark.parametrize("pack", [False, True])
 @pytest.mark.parametrize("form", FORMS)
-def test_the_layer_and_its_shards_have_the_exact_weights(form, tensors, tmp_path):
+def test_the_layer_and_its_shards_have_the_exact_weights(form, pack, tensors, tmp_path):
     config, stored, exact = quantized(form)
     folder, x = write(tmp_path, config, stored), tokens(HIDDEN).to(tensors.device)
     whole, *shards = (
-        load_layer(folder, LAYER, device=tensors.device, tensor_parallel=shard)(x).float().cpu()
+        load_layer(folder, LAYER, device=x.device, tensor_parallel=shard, pack=pack)(x)
+        .float()
+        .cpu()
         for shard in ((0, 1), (0, 2), (1, 2))
     )
     for y in (whole, sum(shards)):

@@ -253,11 +253,31 @@ def test_float32_tokens(kinds, tensors, tmp_path):
     assert y.dtype == torch.float32 and error(y, model.output()) <= BOUND
 
 
+@pytest.mark.parametrize("pack", [False, True])
 @pytest.mark.parametrize("kind", ENCODINGS)
-def test_each_type_loads(kind, tensors, tmp_path):
+def test_each_type_loads(kind, pack, tensors, tmp_path):
     model = Model().bank(kinds=(kind, kind), sides=(HIDDEN, WIDTH))
-    layer = load_layer(model.write(tmp_path), LAYER, device=tensors.device)
+    layer = load_layer(model.write(tmp_path), LAYER, device=tensors.device, pack=pack)
     assert error(layer(X.to(tensors.device)), model.output()) <= BOUND
+
+
+@pytest.mark.parametrize(("shared", "packs"), [("Q5_K", True), ("Q2_K", False)])
+def test_a_layer_is_packed_if_all_its_blocks_can_be(shared, packs, tmp_path):
+    path = mixed(shared=(shared, "Q8_0")).write(tmp_path)
+    layer = load_layer(path, LAYER, pack=True)
+    before = layer(X)
+    for tensor in gguf.GGUFReader(path, "r+").tensors:
+        if "exps" in tensor.name:
+            tensor.data[...] = 0
+    assert torch.equal(layer(X), before) == packs
+
+
+def test_pack_is_a_flag_and_takes_no_8_bit_activations(tmp_path):
+    path = mixed().write(tmp_path)
+    with pytest.raises(moekern.Error, match="pack is 'yes'"):
+        load_layer(path, LAYER, pack="yes")
+    with pytest.raises(moekern.Error, match=r"pack is True; .* int8"):
+        load_layer(path, LAYER, pack=True, input_dtype="int8")
 
 
 def test_a_quantised_router_and_8_bit_activations(tmp_path):
@@ -282,11 +302,12 @@ def test_experts_stay_the_files_pages(kind, tmp_path):
         data[...] = kept
 
 
-def test_shards_sum_to_the_layer(tensors, tmp_path):
+@pytest.mark.parametrize("pack", [False, True])
+def test_shards_sum_to_the_layer(pack, tensors, tmp_path):
     model = mixed(width=3 * WIDTH, ups=["gate_up"])
     path = model.write(tmp_path)
     ranks = [{"expert_parallel": (n % 3, 3), "tensor_parallel": (n // 3, 2)} for n in range(6)]
-    layers = (load_layer(path, LAYER, device=tensors.device, **rank) for rank in ranks)
+    layers = (load_layer(path, LAYER, device=tensors.device, pack=pack, **rank) for rank in ranks)
     total = sum(layer(X.to(tensors.device)).float() for layer in layers)
     assert error(total, model.output()) <= BOUND
     with pytest.raises(moekern.Error, match="at least 256 channels"):

@@ -51,7 +51,7 @@ PassPlan plan_pass(const LayerShape &shape, int index, int pass, const Room &roo
   plan.ktile_bytes = packed ? packing::step_offset(format, quantized ? 8 : 4)
                             : 4 * kLineBytes >> plan.line_shift();
   if (mainloop == Mainloop::blocks) {
-    const IntegerBlocks blocks = blocks_of(row_of(format.layout));
+    const IntegerBlocks blocks = blocks_of(format.layout);
     const Chunks chunks = chunks_of(blocks);
     plan.panel_bytes = ceil_div(steps, chunks.steps) * chunks.panel_bytes();
     plan.ktile_bytes = chunks.panel_bytes();

@@ -4,9 +4,9 @@
 namespace moekern::cuda::sm80 {
 
 Kernel dequant_kernel(WeightKind kind, int variant) {
-  return kind == WeightKind::packed     ? kernel_of<WeightKind::packed>(variant)
-         : kind == WeightKind::lossless ? kernel_of<WeightKind::lossless>(variant)
-                                        : kernel_of<WeightKind::widened>(variant);
+  return kind == WeightKind::packed ? kernel_of<WeightKind::packed>(variant)
+         : kind == WeightKind::wide ? kernel_of<WeightKind::wide>(variant)
+                                    : kernel_of<WeightKind::widened>(variant);
 }
 
 } // namespace moekern::cuda::sm80

@@ -2,9 +2,9 @@
 // lands in the slot that it has with 16-bit weights, since tensor cores may add the slots in parts.
 #pragma once
 
+#include "kernels/cuda/experts/panel_reader.cuh"
 #include "kernels/cuda/experts/sm80/operands.cuh"
 #include "kernels/cuda/experts/sm80/plan.h"
-#include "kernels/cuda/formats/dequantize.cuh"
 #include "kernels/cuda/formats/expand.cuh"
 
 #include <type_traits>
@@ -35,20 +35,20 @@ private:
 };
 
 // Likewise.
-template <int kVariant> class LosslessFragments {
+template <class Dequantizer, int kVariant> class WideFragments : public PanelReader<Dequantizer> {
 public:
-  __device__ __forceinline__ LosslessFragments(const char *stage, const Format &,
-                                               const packing::Overflow &overflow, int row, int step,
-                                               int lane) {
-    constexpr int kSpan = shape_of(WeightKind::lossless, kVariant).span;
-    const int slot = static_cast<unsigned>(row) / packing::kPanelRows * kSpan + step;
-    bytes_ = Lossless::read(stage + slot * packing::kLosslessStepBytes, lane, overflow);
+  __device__ __forceinline__ WideFragments(const char *stage, const Format &format,
+                                           const packing::Overflow &overflow, int row, int step,
+                                           int) {
+    using namespace packing;
+    constexpr int kFillBytes = shape_of(WeightKind::wide, kVariant).span * kLosslessStepBytes;
+    const char *record =
+        stage + static_cast<unsigned>(row) / kPanelRows * kFillBytes + step_offset(format, step);
+    if constexpr (kIsLossless<Dequantizer>) {
+      this->use_overflow(overflow);
+    }
+    this->read(format, step, record, record + record_bytes(format));
   }
-
-  __device__ Fragment dequantize(int slice) const { return Lossless::dequantize(bytes_, slice); }
-
-private:
-  packing::LaneBytes bytes_;
 };
 
 // Of the group that starts at `row`, in both boxes.
@@ -81,9 +81,12 @@ private:
   float2 scales_;
 };
 
+template <class Dequantizer>
+constexpr bool kIsWide = kIsPacked<Dequantizer> && !is_four_bit(Dequantizer::known({}).layout);
+
 template <class Dequantizer, int kVariant>
 using Fragments = std::conditional_t<
-    kIsLossless<Dequantizer>, LosslessFragments<kVariant>,
+    kIsWide<Dequantizer>, WideFragments<Dequantizer, kVariant>,
     std::conditional_t<kIsPacked<Dequantizer>, PackedFragments<Dequantizer, kVariant>,
                        WidenedFragments<Dequantizer, kVariant>>>;
 

@@ -20,7 +20,7 @@ void run_pass(Params params, const GemmBank &bank, int pass, const Load &load, c
   params.plan = plan_pass(params.pass, kind_of(params.pass, params.job.f16), load,
                           device.info().workers, params.spares_sms);
   if (params.plan.kind == WeightKind::blocks) {
-    const IntegerBlocks blocks = blocks_of(row_of(params.pass.format.layout));
+    const IntegerBlocks blocks = blocks_of(params.pass.format.layout);
     params.chunks = gemm_chunks_of(blocks);
     params.row_bytes = row_bytes_of(blocks, params.pass.input.row_bytes / size_of(DType::bf16));
   }

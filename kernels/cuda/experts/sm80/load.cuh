@@ -182,13 +182,13 @@ private:
   const char *sources_[kPanels];
 };
 
-// Lossless weights. Here too a warp copies the panels that it multiplies.
-template <int kVariant> class LosslessLoader {
+// Lossless weights and packed blocks. Here too a warp copies the panels that it multiplies.
+template <int kVariant> class WideLoader {
 public:
-  __device__ LosslessLoader(const Params &params, const Work &work, const OwnPiece &own, int warp)
+  __device__ WideLoader(const Params &params, const Work &work, const OwnPiece &own, int warp)
       : params_(params), own_byte_(own.thread % kWarpSize * kPieceBytes),
         place_(warp * kPanels * kFillBytes + own_byte_) {
-    const WarpPanels<WeightKind::lossless, kVariant> panels(params, work, warp);
+    const WarpPanels<WeightKind::wide, kVariant> panels(params, work, warp);
     rows_left_ = params.pass.channels - panels.row;
     overflow_ = panels.source.overflow(work.expert, params.pass.channels);
 #pragma unroll
@@ -197,16 +197,18 @@ public:
     }
   }
 
-  __device__ void copy(char *stage, int fill, const Format &) const {
+  __device__ void copy(char *stage, int fill, const Format &format) const {
     constexpr int kRunBytes = kWarpSize * kPieceBytes;
-    const int bytes_left = (params_.pass.steps - fill * kSpan) * packing::kLosslessStepBytes;
+    const int step_bytes = packing::step_offset(format, 1);
+    const int fill_bytes = kSpan * step_bytes;
+    const int bytes_left = (params_.pass.steps - fill * kSpan) * step_bytes;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const bool wanted = bytes_left > 0 && panel * packing::kPanelRows < rows_left_;
-      const char *source = sources_[panel] + static_cast<unsigned>(fill) * kFillBytes;
+      const char *source = sources_[panel] + static_cast<unsigned>(fill) * fill_bytes;
 #pragma unroll
-      for (int byte = 0; byte < kFillBytes; byte += kRunBytes) {
-        copy_16_if(wanted && (byte + kRunBytes <= kFillBytes || byte + own_byte_ < kFillBytes),
+      for (int byte = 0; byte < kFillBytes && byte < fill_bytes; byte += kRunBytes) {
+        copy_16_if(wanted && (byte + kRunBytes <= fill_bytes || byte + own_byte_ < fill_bytes),
                    shared_address(stage) + place_ + panel * kFillBytes + byte, source + byte,
                    kSpan == 1 || byte + own_byte_ < bytes_left ? kPieceBytes : 0);
       }
@@ -216,9 +218,9 @@ public:
   __device__ const packing::Overflow &overflow() const { return overflow_; }
 
 private:
-  static constexpr int kPanels = shape_of(WeightKind::lossless, kVariant).row_groups();
-  static constexpr int kSpan = shape_of(WeightKind::lossless, kVariant).span;
-  static constexpr int kFillBytes = kSpan * packing::kLosslessStepBytes; // of a panel
+  static constexpr int kPanels = shape_of(WeightKind::wide, kVariant).row_groups();
+  static constexpr int kSpan = shape_of(WeightKind::wide, kVariant).span;
+  static constexpr int kFillBytes = kSpan * packing::kLosslessStepBytes; // a panel has room for
 
   const Params &params_;
   int own_byte_;
@@ -301,7 +303,7 @@ private:
 template <WeightKind kKind, int kVariant>
 using WeightLoader = std::conditional_t<
     has_four_bits(kKind), PanelLoader<kKind, kVariant>,
-    std::conditional_t<kKind == WeightKind::lossless, LosslessLoader<kVariant>,
+    std::conditional_t<kKind == WeightKind::wide, WideLoader<kVariant>,
                        std::conditional_t<kKind == WeightKind::blocks, BlockLoader<kVariant>,
                                           RowLoader<kKind, kVariant>>>>;
 

@@ -18,7 +18,7 @@ Kernel kernel_for(WeightKind kind, int variant) {
     return blocks_kernel(variant);
   case WeightKind::widened:
   case WeightKind::packed:
-  case WeightKind::lossless:
+  case WeightKind::wide:
     break;
   }
   return dequant_kernel(kind, variant);

@@ -20,11 +20,10 @@ __device__ __forceinline__ void choose_dequantizer(const Format &format, Visit v
   if constexpr (kKind == WeightKind::widened) {
     visit(E4m3<kF16>());
   } else {
-    visit_dequantizer<kF16, false, kLossyLayouts>(format, [&](auto operands) {
-      if constexpr (kIsPacked<decltype(operands)>) {
-        visit(operands);
-      }
+    constexpr uint32_t kOfKind = dequantized_layouts([](Layout layout) {
+      return is_packed(layout) && is_four_bit(layout) == (kKind == WeightKind::packed);
     });
+    visit_dequantizer<kF16, false, kOfKind &(kF16 ? kLossyLayouts : ~0U)>(format, visit);
   }
 }
 
@@ -35,8 +34,6 @@ __device__ __forceinline__ void choose_operands(const Params &params, Visit visi
     visit(E4m3Operands());
   } else if constexpr (kKind == WeightKind::expanded) {
     visit_expander(params.pass.format, visit);
-  } else if constexpr (kKind == WeightKind::lossless) {
-    visit(Lossless());
   } else if constexpr (kKind == WeightKind::blocks) {
     visit(StepCodes());
   } else if constexpr (!dequantizes(kKind)) {
@@ -75,7 +72,7 @@ __device__ __forceinline__ void run_turn(const Params &params, const Work &work,
 
   Sums<kKind, kVariant> sums(warp, work.count);
   packing::Overflow overflow;
-  if constexpr (kKind == WeightKind::lossless) {
+  if constexpr (kKind == WeightKind::wide) {
     overflow = weights.overflow();
   }
   float make_up = 1.0F;
@@ -95,8 +92,8 @@ __device__ __forceinline__ void run_turn(const Params &params, const Work &work,
           if constexpr (shape_of(kKind, kVariant).widens_tokens) {
             tokens.widen(ring + stage);
           }
-          __syncthreads(); // everyone's part of this stage has landed, and nobody reads the last
-                           // one
+          // Everyone's part of this stage has landed, and nobody reads the last one.
+          __syncthreads();
           // A deep ring can afford to copy late, in the shadow of the MMAs.
           constexpr bool kCopiesLate = kStages > 4;
           if constexpr (kCopiesLate) {

@@ -40,19 +40,19 @@ enum class WeightKind {
   expanded, // as `packed`, for activations of e4m3
   widened,  // as `e4m3`, for activations of 16 bits
   packed,   // the values of each panel's steps, and then a record for each of those
-  lossless, // each panel's steps, as they lie in memory
+  wide,     // each panel's steps as they lie in memory, which are lossless or packed blocks
   blocks,   // nothing: two chunks of each row follow the stages
 };
 inline constexpr std::array kWeightKinds = {
-    WeightKind::bf16,    WeightKind::f16,    WeightKind::e4m3,     WeightKind::expanded,
-    WeightKind::widened, WeightKind::packed, WeightKind::lossless, WeightKind::blocks};
+    WeightKind::bf16,    WeightKind::f16,    WeightKind::e4m3, WeightKind::expanded,
+    WeightKind::widened, WeightKind::packed, WeightKind::wide, WeightKind::blocks};
 
 constexpr bool has_four_bits(WeightKind kind) {
   return kind == WeightKind::packed || kind == WeightKind::expanded;
 }
 
 constexpr bool has_panels(WeightKind kind) {
-  return has_four_bits(kind) || kind == WeightKind::lossless || kind == WeightKind::blocks;
+  return has_four_bits(kind) || kind == WeightKind::wide || kind == WeightKind::blocks;
 }
 
 constexpr bool dequantizes(WeightKind kind) { return kind >= WeightKind::widened; }
@@ -74,7 +74,7 @@ constexpr WeightKind kind_of(const Pass &pass, bool f16) {
     return WeightKind::blocks;
   case Mainloop::dequantize:
     return is_four_bit(pass.format.layout) ? WeightKind::packed
-           : is_packed(pass.format.layout) ? WeightKind::lossless
+           : is_packed(pass.format.layout) ? WeightKind::wide
                                            : WeightKind::widened;
   }
   return f16 ? WeightKind::f16 : WeightKind::bf16;
@@ -107,7 +107,7 @@ struct Shape {
   constexpr int slots() const { return 2 * box_rows / packing::kPanelRows * panel_span(); }
   constexpr int records_offset() const { return slots() * packing::kValueBytes; }
   constexpr int routes_offset(int step = 0) const {
-    const int slot_bytes = kind == WeightKind::lossless ? packing::kLosslessStepBytes
+    const int slot_bytes = kind == WeightKind::wide ? packing::kLosslessStepBytes
                            : kind == WeightKind::blocks
                                ? 0
                                : packing::kValueBytes + packing::kMostRecordBytes;
@@ -148,7 +148,7 @@ constexpr bool has_variant(WeightKind kind, int variant) {
   if (kind == WeightKind::blocks) {
     return variant != kSliver && variant != kLow;
   }
-  return variant != kLow || !dequantizes(kind) || kind == WeightKind::lossless;
+  return variant != kLow || !dequantizes(kind) || kind == WeightKind::wide;
 }
 
 // To dequantise a weight only once, one warp takes it to all routes.
@@ -167,8 +167,8 @@ constexpr Shape dequant_shape_of(WeightKind kind, int variant) {
 }
 
 // They keep about as many bytes in flight as those of 16-bit weights.
-constexpr Shape lossless_shape_of(int variant) {
-  constexpr WeightKind kKind = WeightKind::lossless;
+constexpr Shape wide_shape_of(int variant) {
+  constexpr WeightKind kKind = WeightKind::wide;
   switch (variant) {
   case kSliver:
     return {kKind, 16, 8, 2, 1, 6, 8, 2};
@@ -212,8 +212,8 @@ constexpr Shape shape_of(WeightKind kind, int variant, int architecture = kArchi
     return variant == kSliver ? Shape{kind, 16, 8, 2, 1, 10, 8}
                               : Shape{kind, 64, 16, 4, 1, 5, 3, 1, true};
   }
-  if (kind == WeightKind::lossless) {
-    return lossless_shape_of(variant);
+  if (kind == WeightKind::wide) {
+    return wide_shape_of(variant);
   }
   if (kind == WeightKind::blocks) {
     return blocks_shape_of(variant);

@@ -1,11 +1,11 @@
 // Hopper's build of the decode kernel for four-bit weights with e4m3 activations.
 #include "kernels/cuda/experts/sm90/decode_sums.cuh"
-#include "kernels/cuda/formats/expand.cuh"
+#include "kernels/cuda/experts/sm90/expanded_sums.cuh"
 
 namespace moekern::cuda::sm90 {
 namespace {
 
-// A warp's way along a panel. It scales as gemm/expand.cuh does, and so gives the same bits.
+// A warp's way along a panel.
 template <class Expander> class ExpandedSums {
 public:
   static constexpr int kCount = 4; // one group of columns
@@ -51,15 +51,12 @@ public:
                               (Operand(tokens) + (first + i) * kMmaBytes).descriptor(), i > 0);
       }
       commit_mmas();
-      if constexpr (kHasUnits) {
+      if constexpr (Scaling::kHasUnits) {
         convert(scales[0], is_first);
       }
       wait_for_mmas<0>();
       pin(product);
-      if constexpr (!kHasUnits) {
-        multiply_rows(product, Expander::scale(format_, scales[first / 2], first % 2, 0),
-                      Expander::scale(format_, scales[first / 2], first % 2, 1));
-      }
+      Scaling::scale_product(product, format_, scales[first / 2], first % 2);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         sums_[i] = __fmaf_rn(product[i], token_scales[i % 2], sums_[i]);
@@ -68,20 +65,17 @@ public:
   }
 
   __device__ void finish() {
-    const auto factor = [&](int half) {
-      return (kHasUnits ? Expander::scale(format_, units_, 0, half) : 1.0F) * Expander::kMakeUp;
-    };
-    multiply_rows(sums_, factor(0), factor(1));
+    multiply_rows(sums_, Scaling::factor(format_, units_, 0), Scaling::factor(format_, units_, 1));
   }
 
 private:
   using Scales = typename Expander::Scales;
+  using Scaling = SumScaling<Expander>;
   static constexpr int kGroups = Expander::kGroups;
-  static constexpr bool kHasUnits = std::is_same_v<Expander, Mxfp4Expander>;
 
   __device__ void convert(const Scales &scales, bool is_first) {
     if (!is_first && !__all_sync(kAllLanes, Expander::are_equal(scales, units_))) {
-      multiply_rows(sums_, Expander::ratio(units_, scales, 0), Expander::ratio(units_, scales, 1));
+      Scaling::convert(sums_, units_, scales);
     }
     units_ = scales;
   }

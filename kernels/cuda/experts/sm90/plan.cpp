@@ -77,7 +77,7 @@ bool fills_gemm(const LayerShape &shape, const Batch &batch, const decode::Plan 
   const float routes = routes_per_expert(shape, batch);
   if (is_packed(layout)) {
     const float fewest = is_expanded(layout) ? 2.0F : 4.0F;
-    return is_four_bit(layout) && routes >= fewest && bank.gate_up_tiles() >= sms;
+    return layout != layouts::kLossless && routes >= fewest && bank.gate_up_tiles() >= sms;
   }
   const float waves = plan.router.count > 0 ? 2.0F : 1.5F; // the router's launch counts too
   return -std::expm1(-routes) * static_cast<float>(bank.gate_up_tiles()) >=

@@ -11,7 +11,7 @@ namespace {
 template <class Map> BankMaps map_each(const Bank &bank, Map map) {
   BankMaps maps{};
   std::ranges::transform(matrices_of(bank), maps.of, [&](const Matrix *matrix) {
-    const bool mapped = matrix->present() && matrix->format.layout < layouts::kFirstOfBlocks;
+    const bool mapped = matrix->present() && !is_blocks(matrix->format.layout);
     return mapped ? map(*matrix, int64_t{size_of(matrix->dtype)}) : CUtensorMap{};
   });
   return maps;

@@ -3,8 +3,8 @@
 // for the other.
 #pragma once
 
+#include "kernels/cuda/experts/sm90/expanded_sums.cuh"
 #include "kernels/cuda/experts/sm90/gemm/multiply.cuh"
-#include "kernels/cuda/formats/expand.cuh"
 
 namespace moekern::cuda::sm90 {
 
@@ -50,18 +50,15 @@ public:
     } while (left > 0);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float unit = kHasUnits ? Expander::scale(format_, units_[i / 2], 0, i % 2) : 1.0F;
-      factors[i] = unit * Expander::kMakeUp;
+      factors[i] = Scaling::factor(format_, units_[i / 2], i % 2);
     }
   }
 
 private:
   using Scales = typename Expander::Scales;
+  using Scaling = SumScaling<Expander>;
 
   static constexpr StageShape kShape = expand_stage(kRoutes);
-  // An MXFP4 row has one scale as a rule. So its sums count in units of the latest, and are
-  // converted where that changes.
-  static constexpr bool kHasUnits = std::is_same_v<Expander, Mxfp4Expander>;
   static constexpr int kPanels = kRoutes <= 64 ? 2 : 1;                  // of a batch
   static constexpr int kColumns = kRoutes <= 96 ? kRoutes : kRoutes / 2; // likewise
   static constexpr int kGroups = Expander::kGroups;
@@ -140,7 +137,7 @@ private:
 #pragma unroll
     for (int route = 0; route < kRoutes; route += kColumns) {
       start(tokens + route * kStepBytes);
-      if constexpr (kHasUnits) {
+      if constexpr (Scaling::kHasUnits) {
         if (route == 0) {
           convert(sums, first);
         }
@@ -189,10 +186,8 @@ private:
     if (!__all_sync(kAllLanes, same)) {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        Scales &units = units_[first + panel];
-        multiply_rows(sums[first + panel], Expander::ratio(units, scales_[panel], 0),
-                      Expander::ratio(units, scales_[panel], 1));
-        units = scales_[panel];
+        Scaling::convert(sums[first + panel], units_[first + panel], scales_[panel]);
+        units_[first + panel] = scales_[panel];
       }
     }
   }
@@ -202,10 +197,7 @@ private:
                                               int group) {
     auto &product = products_[panel];
     pin(product);
-    if constexpr (!kHasUnits) {
-      multiply_rows(product, Expander::scale(format_, scales_[panel], group, 0),
-                    Expander::scale(format_, scales_[panel], group, 1));
-    }
+    Scaling::scale_product(product, format_, scales_[panel], group);
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) {
       const float own[] = {fours[i / 8].x, fours[i / 8].y, fours[i / 8].z, fours[i / 8].w};

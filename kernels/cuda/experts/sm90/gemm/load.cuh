@@ -168,7 +168,7 @@ private:
     const Format format = pass.format;
     const bool packed = is_packed(format.layout);
     const int steps = opaque(pass.steps);
-    const int at_once = dequant_stage(packed, false, work.count).steps;
+    const int at_once = dequant_stage(format, work.count).steps;
     const int box_bytes = opaque(kBoxPanels * panel_step_bytes(format));
     const uint64_t policy = cache_policy(work.reads_weights_once);
     const CUtensorMap *maps[2] = {&map_of(work, 0), &map_of(work, 1)};
@@ -177,9 +177,9 @@ private:
     // Steps without a record start early, so that values always land in the same place.
     const int even_stride =
         packed ? packing::step_offset(format, 2) - packing::step_offset(format, 1) : 0;
-    const int strides[2] = {packed ? even_stride / int{sizeof(uint32_t)} : packing::kStepCols,
-                            packed ? panel_step_bytes(format) / int{sizeof(uint32_t)}
-                                   : packing::kStepCols};
+    const int element = box_element_bytes(panel_step_bytes(format));
+    const int strides[2] = {packed ? even_stride / element : packing::kStepCols,
+                            packed ? panel_step_bytes(format) / element : packing::kStepCols};
     ScaleSource scales[2] = {scales_of(work, 0), scales_of(work, 1)};
 #pragma unroll 1
     for (int step = 0, column = -pass.first_col; step < steps; stage_.advance()) {

@@ -66,19 +66,16 @@ constexpr bool fits(const StageShape &shape, const Format &format) {
   return shape.steps * 2 * kBoxPanels * panel_step_bytes(format) <= shape.tokens_offset();
 }
 static_assert(fits(kLowStage, {.layout = layouts::kInt4, .zero_points = true}));
-static_assert(fits(kMiddlingStage, {layouts::kE4m3}));
 static_assert(fits(StageShape{}, {layouts::kLossless}));
 static_assert(fits(kLowExpandedStage, {.layout = layouts::kInt4ForE4m3, .zero_points = true}));
 
-constexpr StageShape dequant_stage(bool packed, bool lossless, int routes) {
-  return lossless || routes > kMiddlingStage.routes ? StageShape{}
-         : packed && routes <= kLowStage.routes
-             ? StageShape{kLowStage.routes, kLowStage.steps}
-             : StageShape{kMiddlingStage.routes, kMiddlingStage.steps};
-}
-
+// That with the most steps which holds the routes and the weights.
 constexpr StageShape dequant_stage(const Format &format, int routes) {
-  return dequant_stage(is_packed(format.layout), format.layout == layouts::kLossless, routes);
+  constexpr StageShape kLow = kLowStage;
+  constexpr StageShape kMiddling = kMiddlingStage;
+  return routes <= kLow.routes && fits(kLow, format)             ? kLow
+         : routes <= kMiddling.routes && fits(kMiddling, format) ? kMiddling
+                                                                 : StageShape{};
 }
 
 constexpr StageShape expand_stage(int routes) {
