@@ -12,6 +12,9 @@
 //   halves    for each line, a word for each group's scale, and then for each one's rest
 //   nibbles   for each line, a word with four bits for each of those: a factor, or a zero
 //   plane     for each lane, the bits of its codes that the step's values have no room for
+//
+// With 6 bits, nibbles would take too much room. A factor's nibble is then even, and stands in
+// place of the top three bits of its scale's exponent, which are ones. So no scale is 0 there.
 #pragma once
 
 #include "kernels/formats/traits.h"
@@ -32,21 +35,29 @@ constexpr bool is_block_panels(Layout layout) {
 namespace packing {
 
 struct BlockPanels {
-  static constexpr float kRaise = 0x1p13F; // stored scales are this much too large
+  static constexpr uint32_t kSpareBits = 0x7000; // of a half, where it holds its own factor
+  static constexpr int kSpareShift = 11;         // of the nibble that those are the top of
 
   int bits;
 
   constexpr bool has_rests() const { return bits < 6; }
+  constexpr bool has_nibbles() const { return bits != 6; }
   constexpr int group() const { return bits == 6 ? kSliceCols : 2 * kSliceCols; }
   constexpr int groups() const { return kStepCols / group(); }
   constexpr int halves() const { return groups() * (has_rests() ? 2 : 1); } // of a row
   constexpr int plane_words() const { return bits - 4; }                    // of a lane
 
   constexpr int nibbles_offset() const { return halves() * kFieldBytes; }
-  constexpr int plane_offset() const { return nibbles_offset() + kFieldBytes; }
+  constexpr int plane_offset() const {
+    return nibbles_offset() + (has_nibbles() ? kFieldBytes : 0);
+  }
   constexpr int record_bytes() const {
     return plane_offset() + plane_words() * kLanes * kWordBytes;
   }
+
+  // Stored scales are this much too large, and true ones below the limit.
+  constexpr float raise() const { return has_nibbles() ? 0x1p13F : 0x1p122F; }
+  constexpr float limit() const { return has_nibbles() ? 0x1p34F : 64.0F; }
 
   // The bits of a float. A nibble counts from bit factor_shift().
   constexpr uint32_t least_factor() const {
@@ -82,6 +93,19 @@ constexpr BlockPanels block_panels(Layout layout) {
   return {layout == layouts::kPanels8
               ? 8
               : 4 + static_cast<int>(layout) - static_cast<int>(layouts::kPanels4)};
+}
+
+// In few instructions, for a kernel that does not know the layout.
+constexpr int block_record_bytes(Layout layout) {
+  constexpr auto kFields = [] {
+    uint32_t fields = 0; // a byte for each layout
+    for (const int bits : {8, 6, 5, 4}) {
+      fields = fields << 8U | BlockPanels{bits}.record_bytes() / kFieldBytes;
+    }
+    return fields;
+  }();
+  const int index = static_cast<int>(layout) - static_cast<int>(layouts::kPanels4);
+  return static_cast<int>(kFields >> 8 * index & 0xFFU) * kFieldBytes;
 }
 
 } // namespace packing

@@ -93,15 +93,19 @@ constexpr uint32_t nearest_bf16(float value) {
 
 constexpr float from_bf16(uint32_t bits) { return std::bit_cast<float>(bits << 16U); }
 
-constexpr bool is_packable(float value) { return value > -0x1p34F && value < 0x1p34F; }
-
-// The scale is rounded down, and the factor makes up for that within 2^-12.
+// The scale is rounded down, and the factor makes up for that.
 constexpr PackedGroup fit_group(BlockPanels panels, float scale) {
-  const float raised = scale * BlockPanels::kRaise;
-  const float unit = panels.factor(1) - panels.factor(0);
+  const uint32_t step = panels.has_nibbles() ? 1 : 2;
+  const float raised = scale * panels.raise();
+  const float unit = panels.factor(step) - panels.factor(0);
   const uint32_t low = std::bit_cast<uint32_t>(raised / (panels.factor(0) - unit / 2)) >> 16U;
-  const float nibble = (raised / from_bf16(low) - panels.factor(0)) / unit + 0.5F;
-  return {low, nibble >= 15 ? 15U : nibble >= 1 ? static_cast<uint32_t>(nibble) : 0U};
+  const float units = (raised / from_bf16(low) - panels.factor(0)) / unit + 0.5F;
+  const uint32_t factor =
+      std::min(units >= 1 ? step * static_cast<uint32_t>(units) : 0U, 16 - step);
+  return {panels.has_nibbles()
+              ? low
+              : (low & ~BlockPanels::kSpareBits) | factor << BlockPanels::kSpareShift,
+          factor};
 }
 
 // It tries every zero for the least error at the weights nearest to 0, and then every factor.
@@ -129,7 +133,7 @@ constexpr PackedGroup fit_group(BlockPanels panels, float scale, float minimum) 
   least = FLT_MAX;
   for (uint32_t nibble = 0; nibble < 16; ++nibble) {
     const uint32_t factor = 16 + nibble;
-    const float wanted = scale * BlockPanels::kRaise / panels.factor(nibble);
+    const float wanted = scale * panels.raise() / panels.factor(nibble);
     const float error =
         square((from_bf16(nearest_bf16(wanted)) - wanted) / size * panels.factor(nibble));
     if (farthest * (factor / (factor & (0 - factor))) <= 256 && error < least) {
@@ -193,7 +197,7 @@ public:
       }
     };
     store_words(0, line_ % kLines, halves, kPanels.halves());
-    store_words(kPanels.nibbles_offset(), line_ % kLines, &nibbles, 1);
+    store_words(kPanels.nibbles_offset(), line_ % kLines, &nibbles, kPanels.has_nibbles() ? 1 : 0);
     MOEKERN_UNROLL
     for (int lane = 0; lane < kLineLanes; ++lane) {
       const int index = line_ % kLines * kLineLanes + lane;
@@ -205,7 +209,8 @@ public:
 private:
   static constexpr PackedGroup fit(float scale, float minimum) {
     constexpr BlockPanels kPanels = block_panels(kLayout);
-    if (!is_packable(scale) || !is_packable(minimum)) {
+    if (!(scale > -kPanels.limit() && scale < kPanels.limit() && minimum >= -FLT_MAX &&
+          minimum <= FLT_MAX)) {
       return {};
     }
     return kPanels.has_rests() ? fit_group(kPanels, scale, minimum) : fit_group(kPanels, scale);
@@ -255,8 +260,10 @@ private:
     }
     if constexpr (!kPanels.has_rests()) {
       MOEKERN_UNROLL
-      for (uint32_t &codes : decoded.codes) {
-        codes += (kPanels.zero(0) - kBlocks.zero) * 0x01010101U;
+      for (int i = 0; i < kStepCols / 4; ++i) { // a scale of 0 may become the least one
+        const uint32_t offsets = decoded.codes[i] - kBlocks.zero * 0x01010101U;
+        decoded.codes[i] =
+            kPanels.zero(0) * 0x01010101U + (decoded.scales[i / 4] != 0 ? offsets : 0);
       }
     } else if constexpr (!kBlocks.minimums) {
       MOEKERN_UNROLL

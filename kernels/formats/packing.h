@@ -14,7 +14,7 @@ constexpr int scale_fields(const Format &format) {
 
 constexpr int record_bytes(const Format &format) {
   return is_block_panels(format.layout)
-             ? block_panels(format.layout).record_bytes()
+             ? block_record_bytes(format.layout)
              : (scale_fields(format) + (format.zero_points ? 1 : 0)) * kFieldBytes;
 }
 

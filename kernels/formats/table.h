@@ -12,6 +12,7 @@
 #include "kernels/formats/plain.h"
 
 #include <algorithm>
+#include <type_traits>
 #include <utility>
 
 namespace moekern {
@@ -46,11 +47,16 @@ constexpr const LayoutRow &row_of(Layout layout) {
   return kLayoutRows[static_cast<size_t>(layout)];
 }
 
-// A bit for each layout, which a kernel can test without reading the table.
+// A bit for each layout, which a kernel can test without reading the table. `test` takes a layout
+// or its row.
 template <class Test> consteval uint32_t layouts_where(Test test) {
   uint32_t set = 0;
   for (int index = 0; index < kLayouts; ++index) {
-    set |= uint32_t{test(kLayoutRows[index])} << index;
+    if constexpr (std::is_invocable_v<Test, Layout>) {
+      set |= uint32_t{test(static_cast<Layout>(index))} << index;
+    } else {
+      set |= uint32_t{test(kLayoutRows[index])} << index;
+    }
   }
   return set;
 }

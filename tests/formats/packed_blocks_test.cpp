@@ -50,7 +50,7 @@ TEST_ON_EVERY_BACKEND(accuracy, "packing adds little to the rounding of int8 and
 Experts with_heads(int encoding, const std::vector<std::pair<double, double>> &heads) {
   Random random("heads");
   const GgufType &type = *gguf_type(encoding);
-  Experts experts(random, {0, 1, 0, kSide, 32}, kBf16, packed(gguf(encoding)));
+  Experts experts(random, {0, 1, 0, kSide, type.cols}, kBf16, packed(gguf(encoding)));
   Table blocks(kU8, experts.up.rows, kSide / type.cols * type.bytes);
   for (size_t row = 0; row < blocks.rows; ++row) {
     blocks.set_raw(row, experts.up.raw(0, row));
@@ -90,6 +90,26 @@ TEST_ON_EVERY_BACKEND(edges, "packed blocks keep scales and minimums from all of
     }
     CHECK(wrong.verdict(gguf_type(encoding)->name));
   }
+}
+
+TEST_ON_EVERY_BACKEND(six_bits, "packed Q6_K has zeros, the least scale, and NaN past its limit",
+                      "[gemm][formats][blocks][packed-blocks]") {
+  // A block's own scales are up to 128 times these.
+  const Experts experts =
+      with_heads(MOEKERN_ENCODING_GGUF_Q6_K,
+                 {{0, 0}, {0x1p-24, 0}, {-0x1p-24, 0}, {0.4997, 0}, {NAN, 0}, {64, 0}});
+  const Table got = read_back(device, Bank(device, experts).up, experts.up);
+  WrongCells wrong;
+  for (size_t row = 0; row < experts.up.rows; ++row) {
+    for (size_t col = 0; col < kSide; ++col) {
+      const double want = experts.up.unscaled(0, row)[col];
+      if (row % 6 >= 4 ? !std::isnan(got.at(col, row))
+                       : !(std::abs(got.at(col, row) - want) <= 0x1.4p-8 * std::abs(want))) {
+        wrong.add(row, col, got.at(col, row), want);
+      }
+    }
+  }
+  CHECK(wrong.verdict("Q6_K"));
 }
 
 } // namespace

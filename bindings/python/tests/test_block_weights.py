@@ -118,8 +118,8 @@ def test_a_packed_layer_is_within_its_bounds(name, dtype, place):
     ("name", "bits"),
     [
         *(("gguf-mxfp4", 4.25), ("gguf-q4_0", 4.5), ("gguf-q4_k", 5.25), ("gguf-q4_1", 5.25)),
-        *(("gguf-q5_k", 6.25), ("gguf-q5_0", 6.25), ("gguf-q5_1", 6.25), ("gguf-q6_k", 7.25)),
-        *(("gguf-q3_k", 7.25), ("gguf-q8_0", 8.75), ("gguf-iq4_xs", 8.75), ("int8", 8.75)),
+        *(("gguf-q5_k", 6.25), ("gguf-q5_0", 6.25), ("gguf-q5_1", 6.25), ("gguf-q6_k", 7)),
+        *(("gguf-q3_k", 7), ("gguf-q8_0", 8.75), ("gguf-iq4_xs", 8.75), ("int8", 8.75)),
     ],
 )
 def test_packed_sizes_are_those_of_the_manual(name, bits):

@@ -16,11 +16,17 @@ void dequantize_panel_step(const uint8_t *record, int line, int row, T *weights)
     std::memcpy(&value, record + offset + ptrdiff_t{index} * kWordBytes, sizeof value);
     return value;
   };
+  const auto stored = [&](int index) {
+    return word(0, line * kPanels.halves() + index) >> 16 * row;
+  };
   const auto half = [&](int index) {
-    return widen(static_cast<Bf16>(word(0, line * kPanels.halves() + index) >> 16 * row));
+    return widen(
+        static_cast<Bf16>(stored(index) | (kPanels.has_nibbles() ? 0 : BlockPanels::kSpareBits)));
   };
   const auto nibble = [&](int index) {
-    return word(kPanels.nibbles_offset(), line) >> (16 * row + 4 * index) & 15U;
+    return kPanels.has_nibbles()
+               ? word(kPanels.nibbles_offset(), line) >> (16 * row + 4 * index) & 15U
+               : (stored(index) & BlockPanels::kSpareBits) >> BlockPanels::kSpareShift;
   };
   for (int slice = 0; slice < kSlices; ++slice) {
     std::array<float, kSliceCols> codes{};
@@ -41,7 +47,7 @@ void dequantize_panel_step(const uint8_t *record, int line, int row, T *weights)
     const int second = kPanels.has_rests() ? kPanels.groups() + group : group;
     const auto zero = static_cast<float>(kPanels.zero(nibble(second)));
     const float scale =
-        narrow<float>(half(group) * (kPanels.factor(nibble(group)) / BlockPanels::kRaise));
+        narrow<float>(half(group) * (kPanels.factor(nibble(group)) / kPanels.raise()));
     const float rest = kPanels.has_rests() ? half(second) : 0.0F;
     Step<Isa> values;
     for (size_t part = 0; part < values.size(); ++part) {

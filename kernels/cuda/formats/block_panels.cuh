@@ -30,7 +30,7 @@ public:
     return {reinterpret_cast<const Halves *>(record)[lane / 4],
             kBits > 4 ? reinterpret_cast<const Plane *>(record + panels().plane_offset())[lane]
                       : Plane{},
-            read_field(record + (lane & ~3U), panels().halves())};
+            panels().has_nibbles() ? read_field(record + (lane & ~3U), panels().halves()) : 0};
   }
 
   __device__ static Fragment dequantize(uint32_t word, const Scales &scales, int slice) {
@@ -73,11 +73,20 @@ private:
     return __byte_perm(bytes, carrier(row) >> 8U, pair < 2 ? 0x4240 : 0x4341);
   }
 
-  // Nibble `index` of both rows, at bit `shift` of their halves.
-  __device__ static uint32_t nibbles_at(const Scales &scales, int index, int shift, uint32_t set) {
-    const int right = 4 * index - shift;
-    return mask_and_set(right < 0 ? scales.nibbles << -right : scales.nibbles >> right,
-                        0x000F000FU << shift, set);
+  // Moves nibble `index` of the upper row to bit `to`, and so the lower row's 16 bits further. It
+  // keeps those that `rows` has a 1 for.
+  __device__ static uint32_t nibbles_at(const Scales &scales, int index, int to, uint32_t set,
+                                        uint32_t rows = 0x00010001) {
+    const bool apart = panels().has_nibbles();
+    const int from = apart ? 4 * index : packing::BlockPanels::kSpareShift;
+    const uint32_t word = apart ? scales.nibbles : scales.halves.of[index];
+    return mask_and_set(to < from ? word >> (from - to) : word << (to - from),
+                        std::rotl(rows * (apart ? 15 : 14), to), set);
+  }
+
+  __device__ static uint32_t scale_of(const Scales &scales, int group) {
+    constexpr uint32_t kSpare = packing::BlockPanels::kSpareBits * 0x10001U;
+    return scales.halves.of[group] | (panels().has_nibbles() ? 0 : kSpare);
   }
 
   __device__ static constexpr uint32_t bf16_pair(float upper, float lower) {
@@ -86,10 +95,10 @@ private:
 
   // Without rests, `rests` is what the factor adds to the scale.
   __device__ static Terms bf16_terms(const Scales &scales, int group) {
-    constexpr float kUpper = 0x1p120F; // leaves values too small by BlockPanels::kRaise
+    constexpr float kUpper = 0x1p133 / panels().raise(); // leaves values too small by that
     constexpr float kLower = kUpper / (1 << panels().code_shift(1));
     constexpr int kFactorShift = 3;
-    const uint32_t scale = scales.halves.of[group];
+    const uint32_t scale = scale_of(scales, group);
     if constexpr (panels().has_rests()) {
       constexpr float kOfZeros = -16 * kUpper * panels().zero(1);
       const int second = panels().groups() + group;
@@ -99,7 +108,7 @@ private:
                   nibbles_at(scales, group, kFactorShift, bf16_pair(kOfZeros, kOfZeros))),
               scale, scales.halves.of[second]};
     } else {
-      constexpr float kZero = panels().zero(0) / -packing::BlockPanels::kRaise;
+      constexpr float kZero = panels().zero(0) / -panels().raise();
       constexpr float kExcess = panels().factor(0) - 1;
       return {bf16_pair(kUpper, kLower), bf16_pair(kZero, kZero), scale,
               multiply_pairs<false>(
@@ -109,12 +118,11 @@ private:
 
   __device__ static Terms f16_terms(const Scales &scales, int group) {
     const auto factor = [&](int row) {
-      constexpr float kLeast = panels().factor(0) / packing::BlockPanels::kRaise;
+      constexpr auto kLeast = std::bit_cast<uint32_t>(panels().factor(0) / panels().raise());
       return __uint_as_float(
-          mask_and_set(std::rotl(scales.nibbles, panels().factor_shift() - 16 * row - 4 * group),
-                       15U << panels().factor_shift(), std::bit_cast<uint32_t>(kLeast)));
+          nibbles_at(scales, group, panels().factor_shift() - 16 * row, kLeast, 1U << 16 * row));
     };
-    const uint32_t scale = scales.halves.of[group];
+    const uint32_t scale = scale_of(scales, group);
     const uint32_t scales_f16 =
         pack_f16(__fmul_rn(Half{}.low(scale), factor(0)), __fmul_rn(Half{}.high(scale), factor(1)));
     const auto carried = [](int row, uint32_t zero) {
@@ -124,9 +132,8 @@ private:
     if constexpr (panels().has_rests()) {
       const int second = panels().groups() + group;
       const uint32_t rests = scales.halves.of[second];
-      const uint32_t upper =
-          mask_and_set(scales.nibbles >> (4 * second + 4 - kBits), panels().zero(15), kZeros);
-      return {0, mask_and_set(scales.nibbles >> (4 * second - 4), 0x00F00000U, upper), scales_f16,
+      const uint32_t upper = nibbles_at(scales, second, kBits - 4, kZeros, 1);
+      return {0, nibbles_at(scales, second, 4, upper, 1U << 16U), scales_f16,
               pack_f16(Half{}.low(rests), Half{}.high(rests))};
     } else {
       return {0, kZeros, scales_f16, 0};

@@ -24,17 +24,9 @@ static_assert((kDequantizedLayouts & layouts_where([](const LayoutRow &row) {
                })) == 1U << static_cast<unsigned>(layouts::kE4m3),
               "of the layouts that are not packed, the kernels can load e4m3 alone");
 
-template <class Test> consteval uint32_t dequantized_layouts(Test test) {
-  uint32_t set = 0;
-  for (uint8_t index = 0; index < kLayouts; ++index) {
-    set |= uint32_t{test(Layout{index})} << index;
-  }
-  return set & kDequantizedLayouts;
-}
-
 // Those that run in f16 too.
 constexpr uint32_t kLossyLayouts =
-    dequantized_layouts([](Layout layout) { return layout != layouts::kLossless; });
+    kDequantizedLayouts & ~(1U << static_cast<unsigned>(layouts::kLossless));
 
 // Calls `visit` with the format's dequantiser. The host refuses a layout that has none, so the last
 // needs no test.
@@ -55,7 +47,9 @@ __device__ __forceinline__ void visit_dequantizer(const Format &format, Visit vi
 template <class Dequantizer, class Visit>
 __device__ __forceinline__ void visit_known_format(const Format &given, Visit visit) {
   const Format format = Dequantizer::known(given);
-  if (!format.coarse) {
+  if constexpr (!Dequantizer::known({.coarse = true}).coarse) {
+    visit(format); // dead copies of the loop would slow the compiler
+  } else if (!format.coarse) {
     visit(Format{format.layout, false, format.zero_points, format.f16_scales});
   } else if (format.zero_points && format.f16_scales) {
     visit(Format{format.layout, true, true, true});

@@ -20,9 +20,10 @@ __device__ __forceinline__ void choose_dequantizer(const Format &format, Visit v
   if constexpr (kKind == WeightKind::widened) {
     visit(E4m3<kF16>());
   } else {
-    constexpr uint32_t kOfKind = dequantized_layouts([](Layout layout) {
-      return is_packed(layout) && is_four_bit(layout) == (kKind == WeightKind::packed);
-    });
+    constexpr uint32_t kOfKind =
+        kDequantizedLayouts & layouts_where([](Layout layout) {
+          return is_packed(layout) && is_four_bit(layout) == (kKind == WeightKind::packed);
+        });
     visit_dequantizer<kF16, false, kOfKind &(kF16 ? kLossyLayouts : ~0U)>(format, visit);
   }
 }

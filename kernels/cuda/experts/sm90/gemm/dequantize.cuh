@@ -42,7 +42,7 @@ private:
   // Reads each step's weights, and calls `add` with its tokens' offset in the ring.
   template <int kUnrolled, class Add>
   __device__ __forceinline__ void walk(const Format &format, Add add) {
-    constexpr StageShape kShape = dequant_stage(Dequantizer::known({}), kRoutes);
+    constexpr StageShape kShape = dequant_stage(Dequantizer::known({}).layout, kRoutes);
     constexpr int kAtOnce = kUnrolled < kShape.steps ? kUnrolled : kShape.steps;
     const int panel_bytes = panel_step_bytes(format);
 #pragma unroll 1

@@ -130,7 +130,7 @@ __device__ void gather_tokens(const Params &params, GemmShared &shared, unsigned
     }
     if constexpr (kType == kDequantized) {
       const Format &format = bank_of(params, work).passes[work.pass].format;
-      const int steps = uniform(dequant_stage(format, work.count).steps);
+      const int steps = uniform(dequant_stage(format.layout, work.count).steps);
       if (steps == kLowStage.steps) {
         gather_tile<kType, kLowStage>(params, shared, work, thread, stage);
         continue;

@@ -21,6 +21,9 @@ constexpr int panel_step_bytes(const Format &format) {
                                   : packing::kPanelRows * packing::kStepCols;
 }
 
+// Of a box that is so many bytes wide. It takes no division, since a loader asks for every tile.
+constexpr int box_elements(int bytes) { return bytes >> (box_element_bytes(bytes) == 4 ? 2 : 3); }
+
 struct BankMaps {
   CUtensorMap of[kBankMatrices];
 };

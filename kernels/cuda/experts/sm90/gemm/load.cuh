@@ -114,8 +114,7 @@ private:
   // A stage holds one step, whatever the routes. So the CTAs of a pair keep step, and can share.
   __device__ void load_lossless(const Work &work) {
     constexpr int kBytes = kBoxPanels * packing::kLosslessStepBytes; // of a box
-    constexpr int kStride =
-        packing::kLosslessStepBytes / box_element_bytes(packing::kLosslessStepBytes);
+    constexpr int kStride = box_elements(packing::kLosslessStepBytes);
     static_assert(kBytes % 128 == 0); // as TMA wants of a destination
     const int end = pass_of(work).steps * kStride;
     const uint64_t policy = cache_policy(work.reads_weights_once);
@@ -141,7 +140,7 @@ private:
 
   __device__ void load_expanded(const Work &work) {
     const int bytes = panel_step_bytes(pass_of(work).format);
-    const int stride = opaque(bytes / box_element_bytes(bytes));
+    const int stride = opaque(box_elements(bytes));
     const int box_bytes = opaque(kBoxPanels * bytes);
     const int at_once = expand_stage(work.count).steps;
     const uint64_t policy = cache_policy(work.reads_weights_once);
@@ -168,19 +167,25 @@ private:
     const Format format = pass.format;
     const bool packed = is_packed(format.layout);
     const int steps = opaque(pass.steps);
-    const int at_once = dequant_stage(format, work.count).steps;
-    const int box_bytes = opaque(kBoxPanels * panel_step_bytes(format));
+    const int at_once = dequant_stage(format.layout, work.count).steps;
+    const int bytes = opaque(packed ? packing::record_bytes(format) + packing::kValueBytes
+                                    : panel_step_bytes({layouts::kE4m3}));
+    const int box_bytes = opaque(kBoxPanels * bytes);
     const uint64_t policy = cache_policy(work.reads_weights_once);
     const CUtensorMap *maps[2] = {&map_of(work, 0), &map_of(work, 1)};
-    const int rows_in_one = packed ? packing::kPanelRows : 1; // see make_gemm_tensor_maps
-    const int rows[2] = {first_row(work, 0) / rows_in_one, first_row(work, 1) / rows_in_one};
-    // Steps without a record start early, so that values always land in the same place.
-    const int even_stride =
-        packed ? packing::step_offset(format, 2) - packing::step_offset(format, 1) : 0;
-    const int element = box_element_bytes(panel_step_bytes(format));
-    const int strides[2] = {packed ? even_stride / element : packing::kStepCols,
-                            packed ? panel_step_bytes(format) / element : packing::kStepCols};
-    ScaleSource scales[2] = {scales_of(work, 0), scales_of(work, 1)};
+    int rows[2] = {first_row(work, 0), first_row(work, 1)};
+    int strides[2] = {packing::kStepCols, packing::kStepCols};
+    ScaleSource scales[2];
+    if (packed) { // see make_gemm_tensor_maps
+      rows[0] /= unsigned{packing::kPanelRows};
+      rows[1] /= unsigned{packing::kPanelRows};
+      // Steps without a record start early, so that values always land in the same place.
+      strides[1] = box_elements(bytes);
+      strides[0] = format.coarse ? box_elements(packing::kValueBytes) : strides[1];
+    } else {
+      scales[0] = scales_of(work, 0);
+      scales[1] = scales_of(work, 1);
+    }
 #pragma unroll 1
     for (int step = 0, column = -pass.first_col; step < steps; stage_.advance()) {
       const int end = step + at_once;

@@ -69,13 +69,17 @@ static_assert(fits(kLowStage, {.layout = layouts::kInt4, .zero_points = true}));
 static_assert(fits(StageShape{}, {layouts::kLossless}));
 static_assert(fits(kLowExpandedStage, {.layout = layouts::kInt4ForE4m3, .zero_points = true}));
 
-// That with the most steps which holds the routes and the weights.
-constexpr StageShape dequant_stage(const Format &format, int routes) {
+// That with the most steps which holds the routes, and any format of the layout.
+constexpr StageShape dequant_stage(Layout layout, int routes) {
   constexpr StageShape kLow = kLowStage;
   constexpr StageShape kMiddling = kMiddlingStage;
-  return routes <= kLow.routes && fits(kLow, format)             ? kLow
-         : routes <= kMiddling.routes && fits(kMiddling, format) ? kMiddling
-                                                                 : StageShape{};
+  constexpr uint32_t kFitLow = layouts_where(
+      [](Layout each) { return fits(kLowStage, {.layout = each, .zero_points = true}); });
+  constexpr uint32_t kFitMiddling = layouts_where(
+      [](Layout each) { return fits(kMiddlingStage, {.layout = each, .zero_points = true}); });
+  return routes <= kLow.routes && is_among(layout, kFitLow)             ? kLow
+         : routes <= kMiddling.routes && is_among(layout, kFitMiddling) ? kMiddling
+                                                                        : StageShape{};
 }
 
 constexpr StageShape expand_stage(int routes) {
