@@ -95,21 +95,21 @@ TEST_CASE("a plan of decode_dequant covers both GEMMs and fits shared memory") {
   CHECK(planned[1] > 100);
 }
 
-TEST_CASE("rounds take each unit once, and only the first leaves the schedulers unequal") {
+TEST_CASE("rounds take each unit once, and only one leaves the schedulers unequal") {
   constexpr int kFirst = 7;
-  for (const int warps_per_unit : {1, 2}) {
+  for (const auto &[warps_per_unit, long_down] : {std::pair{1, false}, {2, false}, {1, true}}) {
     for (int units = 0; units < 100; ++units) {
-      CAPTURE(warps_per_unit, units);
+      CAPTURE(warps_per_unit, long_down, units);
       int taken = 0;
       int rounds = 0;
-      Rounds round({kFirst, kFirst + units}, warps_per_unit == 2);
+      Rounds round({kFirst, kFirst + units}, warps_per_unit == 2, long_down);
       CHECK((round.size == 0) == (units == 0));
       for (; !round.is_over(); round.advance(), ++rounds) {
         const int warps = round.size * warps_per_unit;
         REQUIRE(round.first == kFirst + taken);
         REQUIRE(warps <= kDequantMmaWarps);
         REQUIRE((warps > 4 || round.size == units));
-        REQUIRE((rounds == 0 || warps % 4 == 0));
+        REQUIRE(((long_down ? round.is_last() : rounds == 0) || warps % 4 == 0));
         taken += round.size;
         REQUIRE(round.is_last() == (taken == units));
       }

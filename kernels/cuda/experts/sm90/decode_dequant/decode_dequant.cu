@@ -26,7 +26,7 @@ __device__ void prepare(const DequantParams &params, DequantShared &shared) {
     }
     if (threadIdx.x == 0) {
       shared.routed.init(1);
-      shared.half_arrived.init(1);
+      shared.some_arrived.init(1);
     }
     fence_barrier_init();
   }
@@ -66,8 +66,8 @@ __device__ __forceinline__ void multiply_shares(const DequantParams &params, Deq
         __threadfence();
       }
       if (speaks) {
-        await_jobs(grid_barrier, params.plan.blocks / 2);
-        shared.half_arrived.arrive();
+        await_jobs(grid_barrier, params.plan.blocks / 4);
+        shared.some_arrived.arrive();
         await_jobs(grid_barrier, params.plan.blocks);
         left_earlier = start_leaving(grid_barrier);
       }

@@ -96,12 +96,6 @@ private:
     due_ += stage_bytes / kBytesPerCycle;
   }
 
-  // Such a share of down is bound by its MMAs. More than one stage of it before the grid barrier
-  // would only take memory from the blocks that the grid barrier waits for.
-  __device__ static bool is_long(const DequantShare &share, int ktiles) {
-    return (share.units.end - share.units.first) * ktiles > 10 * kDequantMmaWarps;
-  }
-
   __device__ __forceinline__ void load(const DequantShare &share) {
     const Pass &pass = params_.banks[share.part].passes[share.pass];
     const Weights &weights = params_.banks[share.part].weights[matrix_for(share, served_)];
@@ -113,9 +107,11 @@ private:
     char *own = shared_.at(kDequantFixedBytes + served_ * plan_.ktile_pitch);
     const UnitPlan &units = plan_.parts[share.part].passes[share.pass];
     const int place = place_in_round(served_, pass.gated);
-    Rounds round(share.units, pass.gated);
+    const bool long_down = share.is_long_down(pass.steps);
+    Rounds round(share.units, pass.gated, long_down);
     const bool paces = !round.is_last();
-    int until_held = share.pass == kDown && is_long(share, ktiles) ? 1 : -1;
+    // More than one stage would only take memory from the blocks that the grid barrier waits for.
+    int until_held = long_down ? 1 : -1;
 #pragma unroll 1
     for (; !round.is_over(); round.advance()) {
       const bool present = place < round.size;
@@ -136,7 +132,7 @@ private:
           pace((pass.gated ? 2 : 1) * round.size * bytes);
         }
         if (until_held-- == 0) {
-          shared_.half_arrived.wait(0);
+          shared_.some_arrived.wait(0);
         }
         if (lane_index() == 0) {
           full.arrive_expecting(panels * bytes);

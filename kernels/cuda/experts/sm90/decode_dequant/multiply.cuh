@@ -37,7 +37,7 @@ public:
     const int steps = opaque(pass.steps);
     const Format format = opaque_format(pass.format);
     const int place = place_in_round(warp_, gated);
-    Rounds round(share.units, gated);
+    Rounds round(share.units, gated, share.is_long_down(steps));
     Columns columns;
     RawValue term;
     bool has_rows = false;

@@ -84,19 +84,25 @@ constexpr UnitRange share_of_units(const DequantPart &part, int units, int index
   return {first, first + each + (index < longer ? 1 : 0)};
 }
 
+// Such a share of down is bound by its MMAs, and not by memory.
+constexpr bool is_long(const UnitRange &units, int steps) {
+  return (units.end - units.first) * ceil_div(steps, int{kKtileSteps}) > 10 * kDequantMmaWarps;
+}
+
 // A share's way through its units, of which each round gives one to a warp, or if gated to two.
 // A scheduler has every fourth warp, so only one round leaves them unequal. The thin rounds come
 // first, while memory is still too slow for full ones, and none is so thin that it would starve it.
+// A long share of down has stages waiting when it starts, so its thin rounds come last.
 class Rounds {
 public:
-  constexpr Rounds(const UnitRange &units, bool gated)
-      : first(units.first), end_(units.end),
-        full_(gated ? kDequantMmaWarps / 2 : kDequantMmaWarps) {
+  constexpr Rounds(const UnitRange &units, bool gated, bool long_down)
+      : first(units.first), end_(units.end), full_(gated ? kDequantMmaWarps / 2 : kDequantMmaWarps),
+        thin_last_(long_down) {
     const int left = units.end - units.first;
     const int rest = gated ? left % (kDequantMmaWarps / 2) : left % kDequantMmaWarps;
     const int layer = gated ? kSchedulers / 2 : kSchedulers;
     const int borrowed = left > full_ && rest > 0 && rest <= layer ? layer : 0;
-    size = left > 0 && rest == 0 ? full_ : rest + borrowed;
+    size = thin_last_ ? size_from_front() : left > 0 && rest == 0 ? full_ : rest + borrowed;
     next_size_ = full_ - borrowed;
   }
 
@@ -104,7 +110,7 @@ public:
   constexpr bool is_last() const { return first + size >= end_; }
   constexpr void advance() {
     first += size;
-    size = next_size_;
+    size = thin_last_ ? size_from_front() : next_size_;
     next_size_ = full_;
   }
 
@@ -114,7 +120,16 @@ public:
 private:
   static constexpr int kSchedulers = 4;
 
+  constexpr int size_from_front() const {
+    const int left = end_ - first;
+    if (left <= kDequantMmaWarps) {
+      return left;
+    }
+    return kDequantMmaWarps - (left <= kDequantMmaWarps + kSchedulers ? kSchedulers : 0);
+  }
+
   int end_, full_, next_size_ = 0;
+  bool thin_last_;
 };
 
 // Empty if the batch is better served by

@@ -19,6 +19,8 @@ struct alignas(16) DequantShare {
   UnitRange units;
   int16_t part;
   int16_t pass;
+
+  __device__ bool is_long_down(int steps) const { return pass == kDown && is_long(units, steps); }
 };
 
 struct alignas(1024) DequantShared {
@@ -26,9 +28,9 @@ struct alignas(1024) DequantShared {
   DequantShare shares[kDequantShareSlots];
   Barrier posted[kDequantShareSlots]; // the first loader
   Barrier routed;                     // the first warp
-  Barrier half_arrived;              // the warp that speaks, once half of gate/up's shares are done
-  Barrier full[kMostDequantStages];  // each loader, with bytes
-  Barrier empty[kMostDequantStages]; // each MMA warp
+  Barrier some_arrived;               // the warp that speaks, after a quarter of gate/up's shares
+  Barrier full[kMostDequantStages];   // each loader, with bytes
+  Barrier empty[kMostDequantStages];  // each MMA warp
   float weights[kMostDequantRoutes];
   float shared_weights[kMostDequantTokens]; // if the shared expert's down applies them
   int16_t experts[kMostDequantRoutes];      // negative if there is nothing to multiply
