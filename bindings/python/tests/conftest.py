@@ -38,6 +38,13 @@ def pytest_runtest_setup(item):
             pytest.skip(reason)
 
 
+def pytest_runtest_teardown(item):
+    """The benchmark moves its thread to a stream of its own, which later tests must not inherit."""
+    if item.get_closest_marker("cuda") and not why_no_gpu():
+        cuda = importlib.import_module("torch").cuda
+        cuda.set_stream(cuda.default_stream())
+
+
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
 
