@@ -44,7 +44,8 @@ def make_copies(weights: Weights, working_set: int) -> list[Weights]:
 
     def copy(matrix: Matrix) -> Matrix:
         values = matrix.values.clone()
-        return replace(matrix, values=values, stored=matrix.stored | {"values": values})
+        stored = {key: values if key == "values" else old for key, old in matrix.stored.items()}
+        return replace(matrix, values=values, stored=stored)
 
     count = math.ceil(working_set / (weights.shape.experts * weights.shape.expert_bytes))
     return [
