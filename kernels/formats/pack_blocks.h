@@ -209,8 +209,9 @@ public:
 private:
   static constexpr PackedGroup fit(float scale, float minimum) {
     constexpr BlockPanels kPanels = block_panels(kLayout);
-    if (!(scale > -kPanels.limit() && scale < kPanels.limit() && minimum >= -FLT_MAX &&
-          minimum <= FLT_MAX)) {
+    const bool in_range = scale > -kPanels.limit() && scale < kPanels.limit() &&
+                          minimum >= -FLT_MAX && minimum <= FLT_MAX; // false for NaN
+    if (!in_range) {
       return {};
     }
     return kPanels.has_rests() ? fit_group(kPanels, scale, minimum) : fit_group(kPanels, scale);
