@@ -68,6 +68,8 @@ def test(suite: str, library: str, *arguments: str) -> bool:
     folder, packages = SUITES[suite]
     python, targets = fetch.python_with(*packages), [folder]
     build.expose_to_python(Path(library).resolve())
+    # On busy cores, torch's spinning threads make some tests five times as slow.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if suite == "formats" and not _overlay(python, f"{folder}/requirements.txt", "makers"):
         say("pip failed, so the tests that need what it lacks are skipped")
     if suite == "newest":
